@@ -1,0 +1,40 @@
+"""Run a language model over a data set on a Slurm cluster, and finish.
+
+The names here, and those of `hpcbatch.engines`, are the public API. Every other module is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError
+
+if TYPE_CHECKING:
+    from hpcbatch.api import Run, run, sbatch_script, submit
+    from hpcbatch.report.status import Status
+    from hpcbatch.spec.job import Job
+    from hpcbatch.spec.loading import load_job
+    from hpcbatch.store.verify import Verification
+
+__all__ = [
+    "HpcbatchError",
+    "Job",
+    "JobError",
+    "Run",
+    "RunFailedError",
+    "RunStoppedError",
+    "Status",
+    "Verification",
+    "load_job",
+    "run",
+    "sbatch_script",
+    "submit",
+]
+
+_HOMES = {"Job": "spec.job", "load_job": "spec.loading", "Status": "report.status", "Verification": "store.verify"}
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use: each helper process on a node imports this package, and needs none of them.
+    if name not in __all__:
+        raise AttributeError(f"module 'hpcbatch' has no attribute {name!r}")
+    return getattr(import_module(f"hpcbatch.{_HOMES.get(name, 'api')}"), name)

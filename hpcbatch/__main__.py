@@ -1,0 +1,3 @@
+from hpcbatch.cli import main
+
+main()

@@ -1,0 +1,149 @@
+"""The Python API. It says what it does through the logger named "hpcbatch"."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError
+from hpcbatch.launch import liveness, slurm, starting
+from hpcbatch.report.export import export
+from hpcbatch.report.status import Status, StatusReader
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.loading import change_job, load_job
+from hpcbatch.store import verify
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import all_launches
+
+JobLike = Job | str | os.PathLike[str]
+OnProgress = Callable[[Status], None]
+
+
+def submit(
+    job: JobLike, *, restart: bool = False, limit: int | None = None, alongside: bool = False, jobs: int = 1
+) -> "Run":
+    """Queues the job, or a job file, on Slurm. Repeating the call resumes the run."""
+    folder = starting.queue_job(_as_job(job), restart=restart, limit=limit, alongside=alongside, jobs=jobs)
+    return Run(folder.path)
+
+
+def sbatch_script(job: JobLike, *, restart: bool = False, limit: int | None = None) -> str:
+    """Checks the job and its input, and returns the script that `submit` would queue. Writes nothing."""
+    return starting.script_for(_as_job(job), restart=restart, limit=limit)
+
+
+def run(
+    job: JobLike, *, restart: bool = False, limit: int | None = None, on_progress: OnProgress | None = None
+) -> "Run":
+    """Runs the job on this machine, or on the nodes of the surrounding allocation, until it is done.
+
+    Raises RunFailedError or RunStoppedError if it is not. Repeating the call resumes the run.
+    """
+
+    def watch(folder: RunFolder) -> Callable[[], None]:
+        reader = StatusReader(folder)
+        return lambda: on_progress(reader.read(queue_max_age=float("inf"))) if on_progress else None
+
+    finished = Run(starting.run_job(_as_job(job), restart=restart, limit=limit, watch=watch).path)
+    status = finished.status()
+    if on_progress:
+        on_progress(status)
+    finished._require_done(status)
+    return finished
+
+
+def _as_job(job: JobLike) -> Job:
+    return job if isinstance(job, Job) else load_job(job)
+
+
+class Run:
+    """A run folder: the `output` of a job."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = RunFolder(path)
+        self._folder.manifest  # noqa: B018  Refuses what is no run, here rather than later.
+        self._reader = StatusReader(self._folder)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    @property
+    def job(self) -> Job:
+        """The job as it was last started."""
+        launches = all_launches(self._folder)
+        if not launches:
+            raise JobError(f"The run at {self.path} was never started. Repeat its `submit` or `run` command.")
+        return change_job(launches[-1].job, {"output": self.path})
+
+    def status(self) -> Status:
+        return self._reader.read()
+
+    def wait(self, *, timeout: float | None = None, on_progress: OnProgress | None = None) -> Status:
+        """Waits until no job of the run is left. Raises RunFailedError or RunStoppedError unless it is done."""
+        began = time.monotonic()
+        status = self.status()
+        while self._reader.has_live_launch:
+            waited = time.monotonic() - began
+            if on_progress:
+                on_progress(status)
+            if timeout is not None and waited > timeout:
+                raise TimeoutError(f"The run at {self.path} is still {status.state} after {timeout:g} s.")
+            time.sleep(min(5, 0.5 + waited / 120))
+            # The folder is cheap to read, but the controller serves the whole cluster.
+            status = self._reader.read(queue_max_age=2 if status.state == "done" else min(60, 2 + waited / 20))
+        if on_progress:
+            on_progress(status)
+        self._require_done(status)
+        return status
+
+    def resume(
+        self,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        alongside: bool = False,
+        jobs: int = 1,
+        on_progress: OnProgress | None = None,
+    ) -> "Run":
+        """Queues what is left. `overrides` maps dotted keys to values: `{"slurm.nodes": 2}`.
+
+        A run that never used Slurm, on a machine without it, goes on here instead, as `run` does.
+        """
+        if not overrides and self.status().state == "done":
+            return self
+        job = change_job(self.job, overrides or {})
+        if not slurm.is_installed() and all(each.record.kind == "here" for each in all_launches(self._folder)):
+            return run(job, on_progress=on_progress)
+        return submit(job, alongside=alongside, jobs=jobs)
+
+    def cancel(self) -> bool:
+        """Stops the run, and keeps it from continuing itself. False if nothing was queued or running."""
+        return starting.cancel_run(self._folder)
+
+    def export(
+        self, file: str | os.PathLike[str], *, format: str | None = None, partial: bool = False, raw: bool = False
+    ) -> int:
+        """Writes all rows to one file, in input order, and returns their number."""
+        return export(self._folder, Path(file).expanduser().absolute(), format, partial, raw)
+
+    def verify(self, *, repair: bool = False) -> verify.Verification:
+        """Checks every shard's checksum and rows. With `repair`, the damaged ones become pending again."""
+        if repair and liveness.settled_lives(self._folder):
+            raise HpcbatchError(f"A live run cannot be repaired. Wait for it, or: hpcbatch cancel {self.path}")
+        found = verify.verify(self._folder)
+        if repair and found.damaged:
+            verify.repair(self._folder, list(found.damaged))
+        return found
+
+    def _require_done(self, status: Status) -> None:
+        if status.state == "failed":
+            raise RunFailedError(f"The run failed. {status.message}")
+        if status.state != "done":
+            raise RunStoppedError(
+                f"The run stopped with {status.rows_done:,} of {status.rows_total:,} rows done. {status.message}\n"
+                f"To go on, repeat the command, or: hpcbatch resume {self.path}"
+            )

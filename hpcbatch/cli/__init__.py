@@ -1,0 +1,55 @@
+"""The command line: it parses, calls the Python API, and prints."""
+
+import logging
+import os
+import signal
+import sys
+from importlib.metadata import version
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from hpcbatch.cli import inspecting, starting
+from hpcbatch.cli.display import LogLines, complain
+from hpcbatch.errors import HpcbatchError, JobError, RunStoppedError
+
+app = App(
+    name="hpcbatch",
+    help="Run a language model over a data set on a Slurm cluster, and finish.",
+    version=lambda: version("hpcbatch"),
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+for _order, _command in enumerate([*starting.COMMANDS, *inspecting.COMMANDS]):
+    app.command(_command, sort_key=_order)
+
+
+def main() -> NoReturn:
+    logger = logging.getLogger("hpcbatch")
+    logger.addHandler(LogLines())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(execute(sys.argv[1:]))
+
+
+def execute(arguments: list[str]) -> int:
+    try:
+        app(arguments, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        complain(f"{error} See --help.")
+        return JobError.exit_code
+    except HpcbatchError as error:
+        complain(str(error))
+        return error.exit_code
+    except KeyboardInterrupt:
+        complain("Interrupted.")
+        return RunStoppedError.exit_code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        complain(f"{error.strerror or error}: {error.filename}" if error.filename else str(error))
+        return 1
+    return 0

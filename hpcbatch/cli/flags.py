@@ -1,0 +1,89 @@
+"""The flags that set keys of the job."""
+
+import glob
+import os
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from hpcbatch.errors import JobError
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.loading import build_job, load_job, parse_assignment
+
+DEFAULT_JOB_FILE = Path("hpcbatch.yaml")
+_KEYS = {
+    "max_tokens": "sampling.max_tokens",
+    "temperature": "sampling.temperature",
+    "engine": "engine.name",
+    **{name: f"engine.{name}" for name in ("tp", "pp", "dp")},
+    **{name: f"slurm.{name}" for name in ("nodes", "gpus_per_node", "time", "partition", "account")},
+}
+_Text = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
+
+
+@Parameter(name="*", group="Job settings (these override the job file)")
+@dataclass(frozen=True, kw_only=True)
+class JobFlags:
+    input: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
+    """Files, globs or folders of JSON Lines, Parquet or CSV."""
+    output: str | None = None
+    """The run folder."""
+    model: str | None = None
+    """A Hub name or a folder."""
+    prompt: _Text = None
+    """A Jinja template over the row, such as 'Solve: {{ question }}'."""
+    system: _Text = None
+    """The system message."""
+    max_tokens: int | None = None
+    """The longest answer."""
+    temperature: float | None = None
+    """0 is greedy."""
+    engine: str | None = None
+    """auto, vllm, transformers, openai or package.module:Class."""
+    tp: int | None = None
+    """Tensor-parallel GPUs of each replica."""
+    pp: int | None = None
+    """Pipeline stages of each replica."""
+    dp: int | None = None
+    """Replicas in the whole job; by default as many as fit."""
+    nodes: str | None = None
+    """A number, or a range such as 2-8."""
+    gpus_per_node: int | None = None
+    """By default tp x pp."""
+    time: str | None = None
+    """The time limit of each Slurm job, such as 04:00:00."""
+    partition: str | None = None
+    """Slurm's partition."""
+    account: str | None = None
+    """Slurm's account."""
+    set: Annotated[list[str], Parameter(json_list=False)] = field(default_factory=list)
+    """Any key of the job file, as in --set sampling.top_p=0.9. May be repeated."""
+
+    def overrides(self) -> dict[str, Any]:
+        given = dict(map(parse_assignment, self.set))
+        for name in (each.name for each in fields(self) if each.name != "set"):
+            if (value := getattr(self, name)) is not None:
+                given[_KEYS.get(name, name)] = value
+        # A path on the command line is relative to where it was typed, not to the job file.
+        if inputs := given.get("input"):
+            given["input"] = [_anchor_input(str(each)) for each in (inputs if isinstance(inputs, list) else [inputs])]
+        for key in ("output", "model"):
+            if given.get(key) and (key == "output" or os.path.isdir(str(given[key]))):
+                given[key] = os.path.abspath(os.path.expanduser(str(given[key])))
+        return given
+
+    def job(self, job_file: Path | None) -> Job:
+        if job_file or DEFAULT_JOB_FILE.exists():
+            return load_job(job_file or DEFAULT_JOB_FILE, self.overrides())
+        if not self.overrides().keys() & {"input", "output", "model"}:
+            raise JobError(
+                f"There is no {DEFAULT_JOB_FILE} here. Name a job file, or pass --input, --output and --model."
+            )
+        return build_job({}, self.overrides())
+
+
+def _anchor_input(pattern: str) -> str:
+    pattern = os.path.expanduser(pattern)
+    return os.path.abspath(pattern) if os.path.exists(pattern) else os.path.join(glob.escape(os.getcwd()), pattern)

@@ -1,0 +1,107 @@
+"""The commands that start and stop work."""
+
+import contextlib
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import hpcbatch
+from hpcbatch.cli.display import ProgressBar, say, show_outcome
+from hpcbatch.cli.flags import JobFlags
+from hpcbatch.errors import JobError, RunStoppedError
+
+_NO_FLAGS = JobFlags()
+
+
+def submit(
+    job: Path | None = None,
+    /,
+    *,
+    dry_run: bool = False,
+    wait: bool = False,
+    restart: bool = False,
+    limit: int | None = None,
+    jobs: int = 1,
+    alongside: bool = False,
+    flags: JobFlags = _NO_FLAGS,
+) -> None:
+    """Queue the job on Slurm. Repeating the command resumes it.
+
+    Args:
+        job: The job file; by default ./hpcbatch.yaml.
+        dry_run: Check the job and print the sbatch script, but queue nothing.
+        wait: Block until the run ends.
+        restart: Move an existing run aside, and start again.
+        limit: A trial on this many random rows, into OUTPUT.trial.
+        jobs: Queue this many independent jobs on the one run.
+        alongside: Add a job to a run that is queued or running.
+    """
+    if dry_run:
+        with contextlib.redirect_stdout(sys.stderr):  # stdout is to hold the script alone.
+            script = hpcbatch.sbatch_script(flags.job(job), restart=restart, limit=limit)
+        say(script)
+    else:
+        _follow(hpcbatch.submit(flags.job(job), restart=restart, limit=limit, alongside=alongside, jobs=jobs), wait)
+
+
+def run(
+    job: Path | None = None, /, *, restart: bool = False, limit: int | None = None, flags: JobFlags = _NO_FLAGS
+) -> None:
+    """Run the job here: on this machine, or on the allocation this is called in.
+
+    Args:
+        job: The job file; by default ./hpcbatch.yaml.
+        restart: Move an existing run aside, and start again.
+        limit: A trial on this many random rows, into OUTPUT.trial.
+    """
+    with ProgressBar() as bar:
+        finished = hpcbatch.run(flags.job(job), restart=restart, limit=limit, on_progress=bar.update)
+    show_outcome(finished)
+
+
+def resume(
+    run: Path, /, *, wait: bool = False, jobs: int = 1, alongside: bool = False, flags: JobFlags = _NO_FLAGS
+) -> None:
+    """Queue what is left of a run. Resources may change, the work may not.
+
+    Args:
+        run: The run folder.
+        wait: Block until the run ends.
+        jobs: Queue this many independent jobs.
+        alongside: Add a job to a run that is queued or running.
+    """
+    overrides = flags.overrides()
+    if "output" in overrides:
+        raise JobError("resume takes no --output: it goes on in the run folder that you name.")
+    with ProgressBar() as bar:
+        resumed = hpcbatch.Run(run).resume(overrides, alongside=alongside, jobs=jobs, on_progress=bar.update)
+    _follow(resumed, wait)
+
+
+def cancel(run: Path, /) -> None:
+    """Stop a run, and keep it from continuing itself. Finished rows are kept.
+
+    Args:
+        run: The run folder.
+    """
+    if hpcbatch.Run(run).cancel():
+        say(f"Cancelled. To go on later: hpcbatch resume {shlex.quote(str(run))}")
+    else:
+        say("Nothing of this run is queued or running.")
+
+
+def _follow(queued: "hpcbatch.Run", wait: bool) -> None:
+    status_command = f"hpcbatch status {shlex.quote(str(queued.path))}"
+    if not wait and queued.status().state in ("queued", "running"):
+        say(f"To follow it: {status_command} --watch")
+        return
+    try:
+        with ProgressBar() as bar:
+            queued.wait(on_progress=bar.update)
+    except KeyboardInterrupt:
+        raise RunStoppedError(f"No longer waiting. The job goes on: {status_command}") from None
+    show_outcome(queued)
+
+
+COMMANDS: tuple[Callable[..., None], ...] = (submit, run, resume, cancel)

@@ -1,0 +1,36 @@
+"""Finds the real cause of a failure in a process's log."""
+
+import re
+from pathlib import Path
+
+_ERROR = re.compile(r"\b(?:\w+\.)*(\w*(?:Error|Exception)\b: .+)")
+# What a parent says when its child has died of something else.
+_ECHOES = re.compile(r"See root cause|initialization failed|EngineDeadError|see logs above", re.IGNORECASE)
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def is_echo(cause: str) -> bool:
+    return bool(_ECHOES.search(cause))
+
+
+def cause_in(log: Path) -> str | None:
+    """The last error that is no echo, with the line after it if its text starts there."""
+    lines = tail(log).splitlines()
+    for number in reversed(range(len(lines))):
+        if (match := _ERROR.search(lines[number])) and not is_echo(lines[number]):
+            more = lines[number + 1 : number + 2] if "validation error" in match[1] else []
+            return " ".join([match[1], *map(str.strip, more)])[:600]
+    return None
+
+
+def last_words(log: Path) -> str:
+    return cause_in(log) or next(reversed(tail(log).strip().splitlines()), "its log is empty")[:600]
+
+
+def tail(log: Path) -> str:
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - (1 << 17)))
+            return _COLOURS.sub("", file.read().decode(errors="replace"))
+    except OSError:
+        return ""

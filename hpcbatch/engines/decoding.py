@@ -1,0 +1,67 @@
+"""Samples one row's tokens for the transformers engine, in the order of steps that vLLM uses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+from hpcbatch.engines.base import Completion, Request
+
+
+class Decoding:
+    def __init__(
+        self, request: Request, tokenizer: Any, eos: set[int], device: Any, report: Callable[[Completion], object]
+    ) -> None:
+        self.tokens = list(request.token_ids)
+        self.finished = False
+        self._prompt_length = len(self.tokens)
+        self._sampling = sampling = request.sampling
+        self._tokenizer = tokenizer
+        self._eos = set() if sampling.get("ignore_eos") else eos
+        self._report = report
+        self._generator = torch.Generator(device).manual_seed(request.seed)
+        self._filters = []
+        if sampling.get("min_p"):
+            self._filters.append(transformers.MinPLogitsWarper(sampling["min_p"]))
+        if sampling.get("top_k", 0) > 0:
+            self._filters.append(transformers.TopKLogitsWarper(sampling["top_k"]))
+        if sampling.get("top_p", 1) < 1:
+            self._filters.append(transformers.TopPLogitsWarper(sampling["top_p"]))
+
+    def step(self, logits: Any) -> None:
+        self.tokens.append(self._choose(self._penalize(logits.float()[None])))
+        generated = self.tokens[self._prompt_length :]
+        reason = "length" if len(generated) >= self._sampling["max_tokens"] else None
+        if generated[-1] in self._eos:
+            reason = "stop"
+        stops = self._sampling.get("stop") or []
+        if not (reason or stops):
+            return
+        text = self._tokenizer.decode(generated, skip_special_tokens=True)
+        if found := [text.index(stop) for stop in stops if stop in text]:
+            text, reason = text[: min(found)], "stop"
+        if reason:
+            self.finished = True
+            self._report(Completion(text, reason, self._prompt_length, len(generated)))
+
+    def _penalize(self, logits: Any) -> Any:
+        sampling = self._sampling
+        if (penalty := sampling.get("repetition_penalty", 1)) != 1:
+            seen = torch.tensor([self.tokens], device=logits.device)
+            logits = transformers.RepetitionPenaltyLogitsProcessor(float(penalty))(seen, logits)
+        frequency, presence = sampling.get("frequency_penalty", 0), sampling.get("presence_penalty", 0)
+        if frequency or presence:
+            generated = torch.tensor(self.tokens[self._prompt_length :], dtype=torch.long, device=logits.device)
+            counts = torch.bincount(generated, minlength=logits.shape[1])
+            logits = logits - frequency * counts - presence * (counts > 0)
+        return logits
+
+    def _choose(self, logits: Any) -> int:
+        temperature = self._sampling.get("temperature", 1)
+        if temperature < 1e-5:
+            return int(logits.argmax())
+        logits = logits / temperature
+        for narrow in self._filters:
+            logits = narrow(None, logits)
+        return int(torch.multinomial(logits.softmax(-1), 1, generator=self._generator))

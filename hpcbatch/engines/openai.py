@@ -1,0 +1,109 @@
+"""Any server with OpenAI's chat completions API."""
+
+import asyncio
+import email.utils
+import json
+import math
+import os
+import random
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import aiohttp
+
+from hpcbatch.engines.base import Completion, Engine, EngineUnavailableError, Request, RowError
+from hpcbatch.errors import describe
+
+_ROW_STATUSES = (400, 413, 422)
+_BUSY_STATUSES = (408, 409, 425, 429, 502, 503, 504)
+_TOO_LONG = re.compile(r"context.{0,12}(length|size|window)|too (long|large)|maximum model length", re.IGNORECASE)
+_LONGEST_BACKOFF = 60
+_LONGEST_RETRY_AFTER = 3600
+
+
+class OpenAIEngine(Engine):
+    max_in_flight = 64
+
+    async def start(self) -> None:
+        config = self.config
+        self._url = str(config.url).rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        self._key = os.environ.get(config.api_key_env, "").strip()
+        self._resume_at = 0.0
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=config.args.get("timeout", 1800), sock_connect=30),
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            trust_env=True,
+        )
+
+    async def generate(self, request: Request) -> Completion:
+        args = self.config.args
+        body = {"model": self.config.model, "messages": request.messages, "seed": request.seed}
+        body |= {**request.sampling, **args.get("extra_body", {})}
+        # A null in extra_body takes out a field that the server rejects.
+        body = {key: value for key, value in body.items() if value is not None}
+        tries = args.get("max_retries", 8) + 1
+        for attempt in range(tries):
+            if attempt:
+                await asyncio.sleep(min(_LONGEST_BACKOFF, 2 ** (attempt - 1)) * random.uniform(0.5, 1))
+            while (pause := self._resume_at - time.monotonic()) > 0:
+                await asyncio.sleep(pause)
+            try:
+                async with self._session.post(self._url, json=body) as response:
+                    status, text = response.status, await response.text(errors="replace")
+                    # It holds for all requests: the limit that it speaks of is the account's.
+                    self._resume_at = max(self._resume_at, time.monotonic() + _retry_after(response.headers))
+            except (aiohttp.ClientError, TimeoutError) as error:
+                status, text = 503, describe(error)
+                failure = self._without_key(text)
+                continue
+            if status == 200 and (completion := _completion(text)):
+                return completion
+            failure = f"HTTP {status}: {self._without_key(text)[:500]}"
+            if status in _ROW_STATUSES:
+                raise RowError(failure, "too_long" if status == 413 or _TOO_LONG.search(text) else "refused")
+            if 300 <= status < 500 and status not in _BUSY_STATUSES:
+                raise EngineUnavailableError(
+                    f"{self._url} answered {failure}. Check engine.url, the model's name, and the key "
+                    f"in ${self.config.api_key_env}."
+                )
+        message = f"{self._url} gave no answer in {tries} tries. The last: {failure}"
+        if status in _BUSY_STATUSES:
+            raise EngineUnavailableError(f"{message}. Check that the server is up and has capacity, then resume.")
+        raise RuntimeError(message)  # It may be this row that the server fails on.
+
+    def _without_key(self, text: str) -> str:
+        """Servers echo the key in their errors, and errors are saved with the run."""
+        return text.replace(self._key, "[key]") if self._key else text
+
+    def progress(self) -> float:
+        return time.monotonic()  # Each request has a time-out of its own.
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+def _completion(text: str) -> Completion | None:
+    try:
+        reply: Any = json.loads(text)
+        choice, usage = reply["choices"][0], reply.get("usage") or {}
+        content, refusal = choice["message"].get("content"), choice["message"].get("refusal")
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None
+    if refusal and not content:
+        raise RowError(str(refusal))
+    reason = choice.get("finish_reason") or "stop"
+    return Completion(content or "", reason, usage.get("prompt_tokens"), usage.get("completion_tokens"))
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    """Seconds, or a date, which is measured against the server's own clock where it tells it."""
+    value = headers.get("Retry-After", "0")
+    try:
+        seconds = float(value)
+    except ValueError:
+        then, now = (email.utils.parsedate_tz(date) for date in (value, headers.get("Date", "")))
+        seconds = email.utils.mktime_tz(then) - (email.utils.mktime_tz(now) if now else time.time()) if then else 0
+    return min(seconds, _LONGEST_RETRY_AFTER) if math.isfinite(seconds) else 0

@@ -1,0 +1,41 @@
+"""The errors that reach users. Each message names the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class HpcbatchError(Exception):
+    """The base of every error that hpcbatch raises on purpose."""
+
+    exit_code = 1
+
+
+class JobError(HpcbatchError):
+    """The job or its input is wrong."""
+
+    exit_code = 2
+
+
+class RunFailedError(HpcbatchError):
+    """The run ended on a fault that would come back if it were only resumed."""
+
+
+class RunStoppedError(HpcbatchError):
+    """The run ended early, and can be resumed as it is."""
+
+    exit_code = 75
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence with the nearest known name, or else with the choices."""
+    names = list(known)
+    if nearest := difflib.get_close_matches(name, names, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"There are: {', '.join(names[:30]) or 'none'}{', ...' * (len(names) > 30)}."
+
+
+def describe(error: BaseException) -> str:
+    """Our own errors speak for themselves; any other needs its type."""
+    if isinstance(error, HpcbatchError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,0 +1,1 @@
+"""Reading the input: finding files, cutting them into shards, and turning rows into prompts."""

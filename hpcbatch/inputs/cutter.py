@@ -1,0 +1,69 @@
+"""Gathers the pieces that the readers cut into shards."""
+
+import math
+from typing import BinaryIO, Literal
+
+from hpcbatch.inputs.rows import Rows, spool_rows
+from hpcbatch.spec.plan import Piece, Shard
+
+MAX_SHARD_BYTES = 64 << 20
+
+
+def choose_shard_rows(total_rows: int) -> int:
+    """Small enough to spread a small job over many replicas; at most about 10,000 shards."""
+    return max(4, round(math.sqrt(total_rows) / 2), math.ceil(total_rows / 10_000))
+
+
+class Cutter:
+    def __init__(self, shard_rows: int, spool: BinaryIO) -> None:
+        self.shard_rows = shard_rows
+        self.rows = 0
+        self._spool = spool
+        self._shards: list[Shard] = []
+        self._open: list[Piece] = []
+        self._open_rows = self._open_bytes = 0
+
+    def is_full(self, rows: int, size: int) -> bool:
+        """Would a piece of this size fill the open shard?"""
+        return self._open_rows + rows >= self.shard_rows or self._open_bytes + size >= MAX_SHARD_BYTES
+
+    @property
+    def room(self) -> int:
+        return self.shard_rows - self._open_rows
+
+    def add_in_place(
+        self,
+        kind: Literal["lines", "row_groups"],
+        file: int,
+        span: tuple[int, int],
+        *,
+        rows: int,
+        size: int,
+        first_line: int,
+        checksum: str,
+    ) -> None:
+        self.add(Piece(kind, file, *span, self.rows, rows, first_line, checksum), size)
+
+    def add_spooled(self, file: int, rows: Rows) -> None:
+        size = sum(map(len, rows.data)) if isinstance(rows.data, list) else rows.data.nbytes
+        self.add(spool_rows(self._spool, rows, file, self.rows), size)
+
+    def add(self, piece: Piece, size: int) -> None:
+        if piece.rows > self.room:
+            self._close()
+        full = self.is_full(piece.rows, size)
+        self._open.append(piece)
+        self._open_rows += piece.rows
+        self._open_bytes += size
+        self.rows += piece.rows
+        if full:
+            self._close()
+
+    def finish(self) -> list[Shard]:
+        self._close()
+        return self._shards
+
+    def _close(self) -> None:
+        if self._open:
+            self._shards.append(Shard(self._open))
+        self._open, self._open_rows, self._open_bytes = [], 0, 0

@@ -1,0 +1,78 @@
+"""Opens text files however they were saved: compressed, with a BOM, in UTF-16 or in Windows-1252."""
+
+import codecs
+import io
+import re
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+def compression(path: Path) -> str | None:
+    with path.open("rb") as file:
+        magic = file.read(4)
+    return next((codec for prefix, codec in _CODECS.items() if magic.startswith(prefix)), None)
+
+
+def open_bytes(path: Path) -> BinaryIO:
+    codec = compression(path)
+    if codec is None:
+        return path.open("rb", buffering=1 << 20)
+    return io.BufferedReader(pa.input_stream(str(path), compression=codec), 1 << 20)
+
+
+def open_text(path: Path, encoding: str, newline: str) -> io.TextIOWrapper:
+    """Bytes that cannot be decoded are kept as marks, for `is_undecodable` to find row by row."""
+    is_utf8 = codecs.lookup(encoding).name == "utf-8"
+    return io.TextIOWrapper(open_bytes(path), "utf-8-sig" if is_utf8 else encoding, "surrogateescape", newline)
+
+
+def is_undecodable(text: str) -> bool:
+    return not text.isascii() and bool(_UNDECODED.search(text))
+
+
+def declared_encoding(path: Path) -> str | None:
+    """What the first bytes show."""
+    with open_bytes(path) as file:
+        head = file.read(4096)
+    for bom, encoding in _BOMS.items():
+        if head.startswith(bom):
+            return encoding
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > max(len(head) // 8, 4 * min(even, odd)):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return None
+
+
+def detect_encoding(path: Path) -> str:
+    """UTF-8, unless the first text that is not ASCII is nearly all invalid as UTF-8."""
+    if declared := declared_encoding(path):
+        return declared
+    with open_bytes(path) as file:
+        while block := file.read(1 << 20) + file.readline(1 << 20):
+            if not block.isascii():
+                text = block.decode(errors="surrogateescape")
+                broken = len(_UNDECODED.findall(text))
+                whole = len(text) - len(text.encode("ascii", "ignore")) - broken
+                return "cp1252" if broken > 4 * whole else "utf-8"
+    return "utf-8"
+
+
+def estimate_lines(path: Path) -> int:
+    with open_bytes(path) as file:
+        head = file.read(1 << 20)
+        if not file.read(1):
+            return head.count(b"\n") + 1
+    size = path.stat().st_size * (4 if compression(path) else 1)
+    return max(1, size * head.count(b"\n") // len(head))

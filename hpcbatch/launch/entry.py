@@ -1,0 +1,11 @@
+"""What a node runs. A queued job's pickle names this function, so it must keep its name and arguments."""
+
+import os
+import sys
+
+
+def run_slurm_task(run: str, launch: int) -> None:
+    from hpcbatch.launch.task import run_task  # That module submits successors, so it imports this one.
+
+    attempt = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    sys.exit(run_task(run, launch, attempt, int(os.environ["SLURM_PROCID"]), in_allocation=True))

@@ -1,0 +1,113 @@
+"""Which of a run's launches are queued or running."""
+
+import os
+import socket
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+import psutil
+
+from hpcbatch.launch import slurm
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import Launch, Process, SlurmJob, all_launches
+
+_SECONDS_FOR_SLURM_TO_CLEAN_UP = 60
+
+
+@dataclass(frozen=True)
+class Life:
+    launch: Launch
+    # "ending": Slurm is cleaning up, and may requeue it. "unsure": only its heartbeats could tell.
+    state: Literal["queued", "running", "ending", "unsure"]
+    job: SlurmJob | None = None
+    reason: str | None = None
+
+
+def this_process() -> Process:
+    return Process(socket.gethostname(), os.getpid(), psutil.Process().create_time())
+
+
+def is_running(process: Process) -> bool | None:
+    """None for a process on another host."""
+    if process.host != socket.gethostname():
+        return None
+    try:
+        found = psutil.Process(process.pid)
+        # The start time tells a reused pid. It is derived from the clock, so it can drift a little.
+        return abs(found.create_time() - process.started) < 5 and found.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def live_launches(folder: RunFolder) -> list[Life]:
+    """Calls squeue at most once."""
+    return _survey(folder)[0]
+
+
+def mark_ended_launches(folder: RunFolder) -> list[Life]:
+    """Voids the claims of launches that are known to be gone, so that nobody waits for them to lapse."""
+    lives, gone = _survey(folder)
+    for launch in gone:
+        launch.mark_ended()
+    return lives
+
+
+def _survey(folder: RunFolder) -> tuple[list[Life], list[Launch]]:
+    jobs = {launch: launch.slurm_job() for launch in all_launches(folder) if not launch.has_ended()}
+    queued = [job for job in jobs.values() if job]
+    entries = slurm.queue(queued) if queued and slurm.is_installed("squeue") else None
+    lives, gone = [], []
+    for launch, job in jobs.items():
+        if job is None:  # It runs without Slurm, or is being submitted just now.
+            running = is_running(launch.record.launcher)
+            if running is False:
+                gone.append(launch)
+            else:
+                lives.append(Life(launch, "unsure" if running is None else _state_before_slurm(launch)))
+        elif entries is None:
+            if not _has_finished(launch):
+                lives.append(Life(launch, "unsure", job))
+        elif entry := entries.get(job):
+            lives.append(Life(launch, _STATES.get(entry.state, "queued"), job, entry.reason))
+        else:
+            gone.append(launch)
+    return lives, gone
+
+
+_STATES: dict[str, Literal["running", "ending"]] = {"RUNNING": "running", "COMPLETING": "ending"}
+
+
+def _state_before_slurm(launch: Launch) -> Literal["queued", "running"]:
+    return "queued" if launch.record.kind == "slurm" else "running"
+
+
+def _has_finished(launch: Launch) -> bool:
+    attempts = launch.attempts()
+    return launch.is_cancelled() or bool(attempts and attempts[-1].is_over())
+
+
+def settled_lives(folder: RunFolder) -> list[Life]:
+    """Like `live_launches`, but waits until it can be sure. For those about to start a launch."""
+    deadline = time.monotonic() + _SECONDS_FOR_SLURM_TO_CLEAN_UP
+    lives = live_launches(folder)
+    while any(life.state == "ending" for life in lives) and time.monotonic() < deadline:
+        time.sleep(2)
+        lives = live_launches(folder)
+    unsure = [life for life in lives if life.state == "unsure"]
+    return [life for life in lives if life.state in ("queued", "running")] or _beating(unsure)
+
+
+def _beating(lives: list[Life]) -> list[Life]:
+    def counters(life: Life) -> list[int]:
+        return [beat.counter for attempt in life.launch.attempts() for beat in attempt.heartbeats().values()]
+
+    first = [counters(life) for life in lives]
+    deadline = time.monotonic() + max((life.launch.job.timeouts.silence for life in lives), default=0)
+    while time.monotonic() < deadline:
+        time.sleep(0.5)
+        if moved := [life for life, before in zip(lives, first, strict=True) if counters(life) != before]:
+            return moved
+    for life in lives:
+        life.launch.mark_ended()
+    return []

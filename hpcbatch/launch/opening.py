@@ -1,0 +1,196 @@
+"""Checks a job against its input and its output folder, and creates the run or reopens it."""
+
+import contextlib
+import itertools
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from hpcbatch.engines.model import resolve_model
+from hpcbatch.engines.registry import check_engine, engine_class
+from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.inputs.discover import find_files
+from hpcbatch.inputs.planner import make_plan, make_trial_plan, match_files
+from hpcbatch.launch import liveness
+from hpcbatch.spec.job import Job, locate
+from hpcbatch.spec.loading import change_job
+from hpcbatch.spec.plan import Plan
+from hpcbatch.spec.work import Model, context_shrank, describe_work, work_differences
+from hpcbatch.store import files
+from hpcbatch.store.folder import FORMAT_VERSION, Manifest, RunFolder
+from hpcbatch.store.launches import Launch, LaunchRecord, add_launch, all_launches, timestamp
+
+log = logging.getLogger("hpcbatch")
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    folder: RunFolder
+    job: Job
+    inputs: list[Path]
+    model: Model
+
+    def add_launch(self, kind: Literal["slurm", "here"], gpus_per_node: int, alongside: bool = False) -> Launch:
+        self.folder.make_subfolders()
+        job, inputs = self.job.model_dump(mode="json"), [str(path) for path in self.inputs]
+        record = LaunchRecord(
+            kind, timestamp(), job, inputs, self.model, gpus_per_node, liveness.this_process(), alongside
+        )
+        return add_launch(self.folder, record)
+
+
+class Opening:
+    def __init__(self, job: Job, *, has_gpus: bool, restart: bool, limit: int | None) -> None:
+        """Only reads."""
+        if limit is not None and limit < 1:
+            raise JobError(f"--limit takes a number of rows, at least 1, not {limit}.")
+        output = os.path.abspath(locate(job, job.output))
+        self.folder = RunFolder(output if limit is None else f"{output}.trial")
+        self._limit = limit
+        self._refuse_strangers()
+        self.resumes = self.folder.holds_a_run() and not restart and limit is None
+        self.job = change_job(job, {"engine.name": self._engine_name(job, has_gpus), "output": self.folder.path})
+        self._paths = find_files(self.job)
+        check_engine(self.job)
+        self._needs_files = engine_class(self.job.engine.name, job.workdir).takes_token_ids
+
+    def _refuse_strangers(self) -> None:
+        path = self.folder.path
+        with self._explaining():
+            if path.exists() and not path.is_dir():
+                raise JobError(f"The output {path} is a file. 'output' names a folder, which hpcbatch creates.")
+            if path.is_dir() and not self.folder.holds_a_run() and (names := self.folder.strangers()):
+                raise JobError(
+                    f"The output folder {path} holds other files ({', '.join(names[:3])}"
+                    f"{', ...' * (len(names) > 3)}), and no run. Choose a new or empty folder."
+                )
+
+    def _engine_name(self, job: Job, has_gpus: bool) -> str:
+        if job.engine.name != "auto":
+            return job.engine.name
+        if self.resumes:
+            return str(self.folder.manifest.work["engine.name"])
+        name = "vllm" if has_gpus else "transformers"
+        log.info("Engine: %s, as the job has %s.", name, "GPUs" if has_gpus else "no GPU")
+        return name
+
+    def rehearse(self) -> None:
+        """Finds what is wrong with the input, without creating the run or fetching the model."""
+        if self.resumes:
+            self._reopen()
+        else:
+            with tempfile.TemporaryFile() as spool:
+                self._plan(spool)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[OpenRun]:
+        """If the body fails before it has added a launch, the output folder is put back as it was."""
+        if self.resumes:
+            with self._explaining():
+                yield self._reopen()
+            return
+        path = self.folder.path
+        aside = self._move_aside() if self.folder.holds_a_run() else None
+        made = [folder for folder in (path, *path.parents) if not folder.exists()]
+        name = f"plan-{secrets.token_hex(8)}"
+        try:
+            with self._explaining():
+                yield self._create(name)
+        except BaseException:
+            if not all_launches(self.folder):
+                self._undo(name, made, aside)
+            raise
+        if aside and self._limit is not None:
+            shutil.rmtree(aside, ignore_errors=True)
+        elif aside:
+            log.info("The old run is now at %s.", aside)
+
+    def _create(self, name: str) -> OpenRun:
+        folder = self.folder
+        folder.path.mkdir(parents=True, exist_ok=True)
+        with folder.spool_file(name).open("xb") as spool:
+            plan = self._plan(spool)
+            spool.flush()
+            os.fsync(spool.fileno())
+            if spool.tell() == 0:
+                folder.spool_file(name).unlink()
+        model = self._model(None)
+        work = describe_work(self.job, model, plan.output_format)
+        if not folder.create(Manifest(FORMAT_VERSION, timestamp(), name, work, model), plan):
+            self._remove_plan(name)
+            raise HpcbatchError(f"Another command has just created a run at {folder.path}. Repeat this one.")
+        return OpenRun(folder, self.job, self._paths, model)
+
+    def _plan(self, spool: BinaryIO) -> Plan:
+        if self._limit is None:
+            return make_plan(self.job, self._paths, spool)
+        return make_trial_plan(self.job, self._paths, spool, self._limit)
+
+    def _model(self, pinned_revision: str | None) -> Model:
+        return resolve_model(self.job, pinned_revision) if self._needs_files else Model(self.job.model)
+
+    def _reopen(self) -> OpenRun:
+        folder, job = self.folder, self.job
+        manifest = folder.manifest
+        # Named before any model is fetched, which could be a large one.
+        if manifest.model.revision and manifest.work["model"] != job.model:
+            self._refuse_changes(work_differences({"model": manifest.work["model"]}, {"model": job.model}))
+        model = self._model(manifest.model.revision)
+        paths, differences = match_files(folder.plan.files, self._paths)
+        work = describe_work(job, model, job.format or folder.plan.output_format)
+        differences += work_differences(manifest.work, work)
+        worked = [each for each in all_launches(folder) if any(a.tally().finished for a in each.attempts())]
+        if worked and (shrank := context_shrank(worked[-1].job, job)):
+            differences.append(shrank)
+        self._refuse_changes(differences)
+        return OpenRun(folder, job, paths, model)
+
+    def _refuse_changes(self, differences: list[str]) -> None:
+        if differences:
+            listed = "".join(f"\n  - {difference}" for difference in differences[:20])
+            raise JobError(
+                f"{self.folder.path} holds a run of other work, and resuming would mix their results:{listed}\n"
+                "Undo the change, choose another output, or pass --restart to move the old run aside."
+            )
+
+    def _move_aside(self) -> Path:
+        path = self.folder.path
+        if liveness.settled_lives(self.folder):
+            raise HpcbatchError(f"The run at {path} is queued or running. First: hpcbatch cancel {path}")
+        names = (path.with_name(f"{path.name}.old-{number}") for number in itertools.count(1))
+        with self._explaining():
+            return path.rename(next(name for name in names if not name.exists()))
+
+    def _undo(self, name: str, made: list[Path], aside: Path | None) -> None:
+        folder = self.folder
+        manifest = files.read_record(folder.manifest_file, Manifest)
+        if manifest and manifest.plan == name:
+            files.remove(folder.manifest_file)
+            made = [folder.data, folder.receipts, folder.work, folder.launches, folder.logs, *made]
+        self._remove_plan(name)
+        for each in made:
+            with contextlib.suppress(OSError):
+                each.rmdir()
+        if aside and not folder.path.exists():
+            aside.rename(folder.path)
+
+    def _remove_plan(self, name: str) -> None:
+        files.remove(self.folder.plan_file(name))
+        files.remove(self.folder.spool_file(name))
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise HpcbatchError(
+                f"Cannot set up the run at {self.folder.path}: {error.strerror or error}"
+                f"{f' ({error.filename})' if error.filename else ''}. Choose an output folder that you can "
+                "write to, with free space."
+            ) from None

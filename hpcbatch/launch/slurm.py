@@ -1,0 +1,70 @@
+"""Slurm's commands. Nothing here needs sacct."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from hpcbatch.errors import HpcbatchError
+from hpcbatch.store.launches import SlurmJob
+
+_ENDED = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
+    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
+}
+
+
+class SlurmError(HpcbatchError):
+    pass
+
+
+@dataclass(frozen=True)
+class QueueEntry:
+    state: str
+    reason: str
+
+
+def is_installed(command: str = "sbatch") -> bool:
+    return shutil.which(command) is not None
+
+
+def queue(jobs: Collection[SlurmJob]) -> dict[SlurmJob, QueueEntry]:
+    """Those of the jobs that have not ended."""
+    ids = ",".join(sorted({job.id for job in jobs}))
+    try:
+        listing = _call("squeue", "--noheader", "--states=all", f"--jobs={ids}", "--format=%i|%T|%r|%j")
+    except SlurmError as error:
+        if "Invalid job id" in str(error):  # Its answer for a single job that it has forgotten.
+            return {}
+        raise
+    rows = (line.split("|", 3) for line in listing.splitlines() if line.count("|") >= 3)
+    entries = {SlurmJob(id_, name): QueueEntry(state, reason) for id_, state, reason, name in rows}
+    return {job: entry for job, entry in entries.items() if job in jobs and entry.state not in _ENDED}
+
+
+def cancel(jobs: Collection[SlurmJob]) -> None:
+    if jobs:
+        _call("scancel", "--quiet", *(job.id for job in jobs))
+
+
+def requeue(job: SlurmJob) -> bool:
+    """False where the site does not allow it."""
+    try:
+        _call("scontrol", "requeue", job.id)
+    except SlurmError as error:
+        print(error, flush=True)
+        return False
+    return True
+
+
+def _call(*command: str) -> str:
+    # These hold the user's default filters, which would hide our jobs.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", env=env, timeout=120)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SlurmError(f"Cannot run {command[0]}: {error}. Try again on a login node of the cluster.") from None
+    if result.returncode:
+        raise SlurmError(f"{command[0]} failed: {result.stderr.strip()}")
+    return result.stdout

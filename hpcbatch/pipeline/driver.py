@@ -1,0 +1,68 @@
+"""One rank's Ray Data pipeline, pinned to its node. Run as a module, with a Setup file and two addresses."""
+
+import sys
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+import ray
+import ray.data
+
+from hpcbatch.cluster.ray_node import RANK_LABEL
+from hpcbatch.pipeline.prepare import TAKE_OVER, PrepareStage
+from hpcbatch.pipeline.replica import ReplicaStage
+from hpcbatch.pipeline.setup import Setup
+
+# Prepared shards that wait at each replica. A call returns once its rows are in the window.
+_SHARDS_AHEAD = 3
+# Ray's CPUs are only bookkeeping, and a job with one CPU must still place every actor.
+_TOKEN_CPU = 0.01
+
+
+def drive(setup: Setup) -> None:
+    context = ray.data.DataContext.get_current()
+    context.execution_options.label_selector = {RANK_LABEL: f"r{setup.rank}"}
+    context.enable_progress_bars = False
+    context.execution_no_progress_timeout_s = -1  # It counts model loading. The warden has its own limits.
+
+    # A take-over item stays with its replica to the end, which also keeps Ray from retiring that replica.
+    # With this many, each replica gets one.
+    items = setup.share + [TAKE_OVER] * ((setup.replicas - 1) * _SHARDS_AHEAD + 1)
+    preparers = max(1, min(setup.replicas, setup.cpus // 4))
+    common = {
+        "fn_constructor_args": (setup,),
+        "batch_size": 1,
+        "batch_format": "pyarrow",
+        # The warden decides whether a restarted replica may load its engine.
+        "max_restarts": -1,
+        "max_task_retries": -1,
+    }
+    dataset = (
+        ray.data.from_blocks([pa.table({"shard": [item]}) for item in items])
+        .map_batches(
+            PrepareStage,
+            compute=ray.data.ActorPoolStrategy(size=preparers, max_tasks_in_flight_per_actor=4),
+            num_cpus=2 * _TOKEN_CPU,
+            **common,
+        )
+        .map_batches(
+            ReplicaStage,
+            compute=ray.data.ActorPoolStrategy(
+                size=setup.replicas,
+                max_tasks_in_flight_per_actor=_SHARDS_AHEAD,
+                max_concurrent_calls_per_actor=_SHARDS_AHEAD,
+                enable_true_multi_threading=True,
+            ),
+            num_cpus=_TOKEN_CPU,
+            num_gpus=setup.gpus_per_replica,
+            **common,
+        )
+    )
+    for _ in dataset.iter_internal_ref_bundles():
+        pass
+
+
+if __name__ == "__main__":
+    setup_file, cluster_address, own_address = sys.argv[1:]
+    ray.init(address=cluster_address, _node_ip_address=own_address, log_to_driver=False)
+    drive(msgspec.json.decode(Path(setup_file).read_bytes(), type=Setup))

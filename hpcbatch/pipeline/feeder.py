@@ -1,0 +1,261 @@
+"""Keeps one engine full. Many shards share one window, so that no shard's end drains it."""
+
+import asyncio
+import contextlib
+import os
+import traceback
+from array import array
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeVar
+
+from hpcbatch.engines import EngineConfig, EngineUnavailableError
+from hpcbatch.engines.registry import engine_class
+from hpcbatch.errors import HpcbatchError, describe
+from hpcbatch.inputs.prompts import Messages
+from hpcbatch.pipeline.asker import Asker
+from hpcbatch.pipeline.open_shard import OpenShard
+from hpcbatch.pipeline.prepare import Prepared, Preparer
+from hpcbatch.pipeline.setup import Claim, Desk, Grant, Report, report_preparation_fault
+from hpcbatch.pipeline.window import Window
+from hpcbatch.spec.results import Problem, Sample
+from hpcbatch.spec.work import effective_sampling
+from hpcbatch.store.attempts import Stop, Tally
+from hpcbatch.store.files import explain_storage_fault
+from hpcbatch.store.launches import Launch
+from hpcbatch.store.output import row_error
+
+T = TypeVar("T")
+
+_SECONDS_BETWEEN_SAVES = 1.5
+_SECONDS_BETWEEN_CALLS = 0.3
+_MAX_WAITING_COMMITS = 8
+
+
+class Feeder:
+    def __init__(self, launch: Launch, desk: Desk, grant: Grant) -> None:
+        self._launch = launch
+        self._desk = desk
+        self._grant = grant
+        self._preparer = Preparer(launch)
+        self._open: dict[int, OpenShard] = {}
+        self._tally = Tally()
+        self._answers = 0
+        self._admission = asyncio.Lock()  # one shard at a time enters the window, in order of arrival
+        self._feeding: set[asyncio.Task[None]] = set()  # cancelled at a stop
+        self._commits: set[asyncio.Task[None]] = set()  # awaited at a stop
+        self._own_shards_used_up = asyncio.Event()
+        self._ending = asyncio.Event()
+        self._crash: Exception | None = None
+        self._proven = False
+        # Threads of their own, so that slow commits delay neither the journal nor the reports.
+        self._caller = ThreadPoolExecutor(1, "desk")
+        self._saver = ThreadPoolExecutor(1, "journal")
+
+    async def start(self) -> None:
+        job, model = self._launch.job, self._launch.record.model
+        settings = job.engine
+        config = EngineConfig(
+            model=model.location,
+            args=settings.args,
+            tp=settings.tp,
+            pp=settings.pp,
+            gpus=self._grant.gpus,
+            url=settings.url,
+            api_key_env=settings.api_key_env,
+        )
+        try:
+            self._engine = engine_class(settings.name, job.workdir)(config)
+            await self._engine.start()
+            self._window = Window(settings.max_in_flight or self._engine.max_in_flight, Path(self._grant.board))
+        except BaseException as error:  # Engines call sys.exit too.
+            self._die(error, final=isinstance(error, HpcbatchError))
+        self._asker = Asker(self._engine, effective_sampling(job, model))
+        for chore in (self._keep_reporting(), self._keep_saving(), self._keep_taking_over()):
+            self._spawn(chore, self._feeding)
+        self._end = asyncio.create_task(self._wind_down())
+
+    async def offer(self, prepared: Prepared) -> None:
+        """Returns when the shard's rows are all in the window, or it is somebody else's."""
+        await asyncio.wait([self._spawn(self._claim_and_admit(prepared), self._feeding)])
+        if self._ending.is_set():
+            await asyncio.Event().wait()  # Returning would draw every remaining shard here.
+
+    def begin_taking_over(self) -> None:
+        self._own_shards_used_up.set()
+
+    async def _claim_and_admit(self, prepared: Prepared) -> None:
+        async with self._admission:
+            await self._room_for_a_shard()
+            while (claim := await self._call(self._desk.claim, self._report(), prepared.shard)) == "wait":
+                await asyncio.sleep(_SECONDS_BETWEEN_CALLS)
+            if isinstance(claim, Claim):
+                await self._admit(claim, prepared)
+
+    async def _keep_taking_over(self) -> None:
+        # A predecessor's shards come first: they may hold the row that killed it.
+        async with self._admission:
+            while await self._take_over_one(orphans_only=True):
+                pass
+        await self._own_shards_used_up.wait()
+        while True:
+            async with self._admission:
+                found = await self._take_over_one(orphans_only=False)
+            if not found:
+                await asyncio.sleep(_SECONDS_BETWEEN_CALLS)
+
+    async def _take_over_one(self, orphans_only: bool) -> bool:
+        await self._room_for_a_shard()
+        if (claim := await self._call(self._desk.take_over, self._report(), orphans_only)) is None:
+            return False
+        try:
+            prepared = await asyncio.to_thread(self._preparer.prepare, claim.shard)
+        except Exception as error:
+            traceback.print_exc()
+            await self._call(report_preparation_fault, self._desk, error)
+            return False
+        await self._admit(claim, prepared)
+        return True
+
+    async def _room_for_a_shard(self) -> None:
+        await self._window.room()
+        while len(self._commits) >= _MAX_WAITING_COMMITS:
+            await asyncio.wait(self._commits, return_when=asyncio.FIRST_COMPLETED)
+
+    async def _admit(self, claim: Claim, prepared: Prepared) -> None:
+        shard = await self._store(OpenShard, self._launch, self._grant.owner, claim, prepared)
+        self._open[shard.number] = shard
+        if shard.unfinished_rows == 0:
+            self._spawn(self._commit(shard), self._commits)
+        for row, prompt, place in zip(shard.rows, prepared.prompts, prepared.places, strict=True):
+            if numbers := shard.missing_samples(row):
+                self._tally.started += 1
+                for number in numbers:
+                    await self._admit_sample(shard, prompt, row, number, place)
+
+    async def _admit_sample(
+        self, shard: OpenShard, prompt: "Messages | array[int] | Problem", row: int, number: int, place: str
+    ) -> None:
+        suspicion = shard.suspects.get(row)
+        if isinstance(prompt, Problem):
+            return self._finish(shard, Sample(row, number, error=prompt.at(place)))
+        if problem := self._asker.too_long(prompt) or (suspicion and suspicion.verdict):
+            return self._finish(shard, Sample(row, number, error=problem.at(place)))
+        if suspicion and not self._proven:
+            await self._prove_health(shard, prompt)
+        max_company = suspicion.max_company if suspicion else None
+        await self._window.room(max_company)
+        seat = self._window.enter(shard.number, row, max_company)
+
+        async def answer() -> None:
+            sample = await self._asker.ask(prompt, row, number, place)
+            self._window.leave(seat)  # Not after a crash: the warden reads who was in the engine.
+            self._answers += 1
+            self._finish(shard, sample)
+
+        self._spawn(answer(), self._feeding)
+        return None
+
+    async def _prove_health(self, shard: OpenShard, suspect: "Messages | array[int]") -> None:
+        await self._window.room()
+        seat = self._window.enter(shard.number, -1, None)  # On the board, so that a hang here is noticed.
+        await self._asker.prove_health(suspect)
+        self._window.leave(seat)
+        self._proven = True
+
+    def _finish(self, shard: OpenShard, sample: Sample) -> None:
+        if samples := shard.add(sample):
+            self._tally.finished += 1
+            if error := row_error(samples):
+                self._tally.errors[error.kind] = self._tally.errors.get(error.kind, 0) + 1
+                self._tally.examples.setdefault(error.kind, error.message)
+            if shard.unfinished_rows == 0:
+                self._spawn(self._commit(shard), self._commits)
+
+    async def _commit(self, shard: OpenShard) -> None:
+        await self._store(shard.commit)
+        del self._open[shard.number]
+
+    async def _keep_saving(self) -> None:
+        while True:
+            await asyncio.sleep(_SECONDS_BETWEEN_SAVES)
+            await self._save()
+
+    async def _save(self) -> None:
+        shards = list(self._open.values())
+        await self._store(lambda: [shard.save() for shard in shards], thread=self._saver)  # type: ignore[func-returns-value]
+
+    async def _keep_reporting(self) -> None:
+        while await self._call(self._desk.report, self._report()):
+            await asyncio.sleep(_SECONDS_BETWEEN_CALLS)
+        self._ending.set()
+
+    async def _wind_down(self) -> None:
+        await self._ending.wait()
+        for task in self._feeding:
+            task.cancel()
+        with contextlib.suppress(_StorageFaultError):
+            await self._save()
+        await asyncio.gather(*self._commits)
+        await self._call(self._desk.report, self._report("flushed"))
+        if self._crash:
+            self._die(self._crash, final=isinstance(self._crash, EngineUnavailableError))
+        try:
+            await self._engine.close()
+        except Exception:
+            traceback.print_exc()
+        await self._call(self._desk.report, self._report("closed"))
+
+    def _die(self, error: BaseException, final: bool) -> NoReturn:
+        """Ray starts another process in this one's place, and the warden decides what that may do."""
+        try:
+            traceback.print_exception(error)
+            self._desk.dying(self._grant.owner, describe(error), final)
+        finally:
+            os._exit(1)
+
+    def _report(self, state: Literal["working", "flushed", "closed"] = "working") -> Report:
+        held = sum(shard.unfinished_rows for shard in self._open.values())
+        activity = self._answers + self._engine.progress()
+        return Report(self._grant.owner, state, activity, held, self._tally + Tally())
+
+    def _spawn(self, work: Coroutine[Any, Any, None], group: set[asyncio.Task[None]]) -> asyncio.Task[None]:
+        async def guarded() -> None:
+            try:
+                await work
+            except _StorageFaultError:
+                self._ending.set()
+            except Exception as error:
+                if not self._ending.is_set():
+                    self._crash = error
+                self._ending.set()
+
+        task = asyncio.create_task(guarded())
+        group.add(task)
+        task.add_done_callback(group.discard)
+        if self._ending.is_set() and group is self._feeding:
+            work.close()
+            task.cancel()
+        return task
+
+    async def _call(self, function: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._caller, function, *args)
+
+    async def _store(self, function: Callable[..., T], *args: Any, thread: ThreadPoolExecutor | None = None) -> T:
+        """A fault here is never the engine's or a row's."""
+        try:
+            return await asyncio.get_running_loop().run_in_executor(thread, function, *args)
+        except Exception as error:
+            if isinstance(error, OSError):
+                stop = Stop("storage", explain_storage_fault(error))
+            else:
+                stop = Stop("failed", f"Cannot save the results: {describe(error)}. See {self._grant.log}.")
+            await self._call(self._desk.stop_attempt, stop)
+            with contextlib.suppress(OSError):  # The log lies on the same disk.
+                traceback.print_exc()
+            raise _StorageFaultError from error
+
+
+class _StorageFaultError(Exception):
+    """Already reported."""

@@ -1,0 +1,165 @@
+"""Brings up Ray and the driver on this node, and brings them back when they die."""
+
+import contextlib
+import socket
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from hpcbatch.cluster import logs, machine
+from hpcbatch.cluster.keeper import KeptProcess
+from hpcbatch.cluster.ray_node import RayNode
+from hpcbatch.errors import HpcbatchError
+from hpcbatch.pipeline.peers import ACTIVE, Peers
+from hpcbatch.pipeline.setup import Setup
+from hpcbatch.store.attempts import Attempt, Head, Start
+from hpcbatch.store.launches import Launch
+
+_START_TRIES = 2
+_MAX_RESTARTS = 3
+_SECONDS_TO_FORGIVE = 1800
+
+
+class NodeFailedError(HpcbatchError):
+    """This node cannot work. The others may."""
+
+
+class HeadLostError(HpcbatchError):
+    """No node can work until the job starts again."""
+
+
+class Node:
+    def __init__(
+        self,
+        launch: Launch,
+        attempt: Attempt,
+        start: Start,
+        setup: Setup,
+        peers: Peers,
+        scratch: Path,
+        on_pipeline_lost: Callable[[], None],
+    ) -> None:
+        self._launch = launch
+        self._attempt = attempt
+        self._hosts = start.hosts
+        self._setup = setup
+        self._peers = peers
+        self._scratch = scratch
+        self._on_pipeline_lost = on_pipeline_lost
+        self._ray: RayNode | None = None
+        self._driver: KeptProcess | None = None
+        self._ray_started = 0.0
+        self._failed_starts = 0
+        self._losses: list[float] = []
+        self.head: Head | None = None
+
+    @property
+    def is_head(self) -> bool:
+        return self.head is not None and self.head.rank == self._setup.rank
+
+    def check_head(self) -> None:
+        self.head = self.head or self._attempt.head()
+        if self.head is None:
+            return
+        host = self._hosts[self.head.rank]
+        if not self.is_head and self._peers.standing(self.head.rank) in ("silent", "left"):
+            raise HeadLostError(f"The head node, {host}, was lost.")
+        if self.is_head and self._ray and not self._ray.process.is_running():
+            self._save_logs()
+            raise HeadLostError(f"Ray's head on {host} died. Log: {self._ray.process.log}")
+
+    def advance(self) -> None:
+        """Takes the next step, if one is due. Never waits."""
+        if self._ray is None:
+            # The lowest rank that has not failed founds the cluster.
+            if self.head or all(self._peers.standing(rank) not in ACTIVE for rank in range(self._setup.rank)):
+                self._start_ray()
+        elif (cluster := self._ray.cluster_address()) is None:
+            self._check_ray_start(self._ray)
+        elif self._ray.is_head and not self.is_head:
+            if self._attempt.announce_head(Head(self._setup.rank, cluster)):
+                self.head = Head(self._setup.rank, cluster)
+            else:
+                self.stop()
+        elif not self._ray.process.is_running():
+            if not self.is_head:
+                self._lost("Ray", self._ray.process, self.stop)
+        elif self._driver is None:
+            # Ray Data puts its cluster-wide helpers on the first driver's node, which must be the head.
+            if self.is_head or (self.head and self._peers.standing(self.head.rank) != "starting"):
+                self._start_driver(self._ray, cluster)
+        elif not self._driver.is_running():
+            self._lost("the Ray Data driver", self._driver, self._stop_driver)
+
+    def _start_ray(self) -> None:
+        if (token := self._attempt.token()) is None:
+            return
+        rank = self._setup.rank
+        others = self._hosts[:rank] + self._hosts[rank + 1 :]
+        self._ray = RayNode(
+            rank=rank,
+            address=machine.own_address([self.head.address.rpartition(":")[0]] if self.head else others),
+            head=self.head.address if self.head else None,
+            gpus=self._setup.replicas * self._setup.gpus_per_replica,
+            token=token,
+            scratch=self._scratch,
+            log=self._log("ray"),
+        )
+        self._ray_started = time.monotonic()
+
+    def _check_ray_start(self, ray: RayNode) -> None:
+        limit = self._launch.job.timeouts.join
+        if is_late := time.monotonic() - self._ray_started > limit:
+            cause = f"Ray was not ready after {limit:g} s (timeouts.join)"
+        elif not ray.process.is_running():
+            cause = f"Ray failed to start: {logs.last_words(ray.process.log)}"
+        else:
+            return
+        self._save_logs()
+        self.stop()
+        self._failed_starts += 1
+        if is_late or self._failed_starts >= _START_TRIES:
+            raise NodeFailedError(f"{cause.rstrip('.')}. Log: {ray.process.log}")
+
+    def _start_driver(self, ray: RayNode, cluster: str) -> None:
+        setup_file = self._scratch / "setup.json"
+        setup_file.write_bytes(msgspec.json.encode(self._setup))
+        command = [sys.executable, "-P", "-m", "hpcbatch.pipeline.driver", str(setup_file), cluster, ray.address]
+        self._driver = KeptProcess(command, ray.env, self._log("driver"), self._scratch)
+
+    def _lost(self, what: str, process: KeptProcess, clear: Callable[[], None]) -> None:
+        now = time.monotonic()
+        self._losses = [then for then in self._losses if now - then < _SECONDS_TO_FORGIVE] + [now]
+        cause = logs.last_words(process.log)
+        self._save_logs()
+        clear()
+        if len(self._losses) > _MAX_RESTARTS:
+            raise NodeFailedError(f"{what} kept dying: {cause.rstrip('.')}. Log: {process.log}")
+        print(f"Restarting {what}, which died: {cause}", flush=True)
+
+    def _log(self, name: str) -> Path:
+        return self._launch.log(self._attempt.number, f"{socket.gethostname()}-{name}")
+
+    def _save_logs(self) -> None:
+        if self._ray:
+            with contextlib.suppress(OSError):
+                self._ray.save_logs(self._log("ray").with_suffix(""))
+
+    def _stop_driver(self) -> None:
+        self._on_pipeline_lost()
+        if self._driver:
+            self._driver.stop()
+        self._driver = None
+
+    def give_up(self) -> None:
+        """The head's Ray stays up for the other nodes."""
+        self._stop_driver() if self.is_head else self.stop()
+
+    def stop(self) -> None:
+        self._stop_driver()
+        if self._ray:
+            self._ray.process.stop()
+        self._ray = None

@@ -1,0 +1,223 @@
+"""One node's part in one attempt: the loop that watches everything, and the orderly way out."""
+
+import contextlib
+import itertools
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from hpcbatch.cluster import machine
+from hpcbatch.pipeline import verdicts
+from hpcbatch.pipeline.desk import NodeDesk, serve
+from hpcbatch.pipeline.dispatcher import Dispatcher
+from hpcbatch.pipeline.node import HeadLostError, Node, NodeFailedError
+from hpcbatch.pipeline.peers import ACTIVE, Peers
+from hpcbatch.pipeline.setup import Setup
+from hpcbatch.pipeline.warden import Warden
+from hpcbatch.spec.layout import Layout
+from hpcbatch.store.attempts import Attempt, Heartbeat, RankState, Start, Stop
+from hpcbatch.store.claims import Owner
+from hpcbatch.store.files import explain_storage_fault
+from hpcbatch.store.launches import Launch, gpu_hours
+
+_TICK = 0.1
+_SECONDS_BETWEEN_BEATS = 1
+_SECONDS_TO_FLUSH = 12
+_SECONDS_TO_CLOSE = 5
+
+
+class Rank:
+    def __init__(
+        self, launch: Launch, attempt: Attempt, start: Start, rank: int, layout: Layout, scratch: Path
+    ) -> None:
+        self._launch, self._attempt, self._start, self._rank = launch, attempt, start, rank
+        self._job = job = launch.job
+        self._others = [other for other in range(len(start.hosts)) if other != rank]
+        self._began = time.monotonic()
+        self._next_survey = self._next_audit = 0.0
+        self._failure: str | None = None
+        self._has_left = False
+        self._beats = itertools.count()
+        self._beating = threading.Lock()
+
+        replicas, size = layout.replicas_on(rank), layout.gpus_per_replica
+        gpus = machine.visible_gpus(os.environ)
+        if len(gpus) < replicas * size:
+            self._failure = f"the job sees {len(gpus)} GPU(s), and needs {replicas * size}."
+        each = [gpus[index * size : (index + 1) * size] for index in range(replicas)]
+        self._warden = Warden(launch, attempt, rank, each, scratch)
+        self._peers = Peers(launch.folder, attempt, job.timeouts)
+        self._dispatcher = Dispatcher(launch.folder, start, rank, self._peers, self._is_dead, job.rebalance)
+        self._desk = NodeDesk(self._warden, self._dispatcher, self._judge_errors)
+        setup = Setup(
+            str(launch.folder.path),
+            launch.number,
+            rank,
+            start.share(rank),
+            replicas,
+            size,
+            machine.usable_cpus(),
+            os.environ.get("HOME"),
+            *serve(self._desk),
+        )
+        self._node = Node(launch, attempt, start, setup, self._peers, scratch, self._warden.excuse_all)
+
+    def work(self, outside_stop: Callable[[], Stop | None]) -> Stop:
+        """Works until there is a reason to stop, and returns it."""
+        threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True).start()
+        try:
+            while not (stop := outside_stop() or self._desk.stop or self._survey()):
+                self._tend_node()
+                self._warden.patrol()
+                time.sleep(_TICK)
+        except HeadLostError as error:
+            return Stop("node_lost", str(error))
+        except OSError as error:
+            return Stop("storage", explain_storage_fault(error))
+        return stop
+
+    def leave(self) -> None:
+        """Saves what is finished, and ends every process of this rank."""
+        try:
+            self._flush()
+            with contextlib.suppress(OSError):
+                self._beat(leaving=True)
+            self._wait(lambda: not self._warden.any_in("flushed"), _SECONDS_TO_CLOSE)
+            if self._node.is_head:  # The others' replicas need it until they have flushed.
+                self.wait_for_others()
+        finally:
+            self._node.stop()
+
+    def wait_for_others(self) -> None:
+        def have_left() -> bool:
+            self._peers.survey()
+            return all(self._peers.standing(rank) not in ACTIVE for rank in self._others)
+
+        with contextlib.suppress(OSError):
+            self._wait(have_left, _SECONDS_TO_FLUSH)
+
+    @property
+    def speaks_for_all(self) -> bool:
+        return self._node.is_head or self._node.head is None
+
+    def all_have_left(self) -> bool:
+        return all(self._peers.standing(rank) == "left" for rank in self._others)
+
+    def _tend_node(self) -> None:
+        if self._failure:
+            return
+        try:
+            if not self._warden.places:
+                raise NodeFailedError(self._warden.retirements[0])
+            if self._desk.failure:
+                raise NodeFailedError(self._desk.failure)
+            self._node.advance()
+        except NodeFailedError as error:
+            self._flush()
+            self._node.give_up()
+            self._failure = str(error)
+
+    def _survey(self) -> Stop | None:
+        """Looks at the run folder, for at most a twentieth of the time however slow the file system is."""
+        began = time.monotonic()
+        if began < self._next_survey:
+            return None
+        if stop := self._attempt.stop():
+            return stop
+        if self._launch.is_cancelled():
+            return Stop("cancelled")
+        self._peers.survey()
+        self._dispatcher.refresh(self._warden.places)
+        self._next_survey = began + min(5, max(0.3, 20 * (time.monotonic() - began)))
+        if not self._dispatcher.pending:
+            return Stop("done")
+        self._node.check_head()
+        return self._judge_errors() or self._judge_nodes() or self._audit()
+
+    def _judge_errors(self) -> Stop | None:
+        beats = filter(None, map(self._peers.heartbeat, self._others))
+        tally = sum((beat.tally for beat in beats), self._warden.tally())
+        return verdicts.too_many_errors(tally, self._job.max_error_rate)
+
+    def _judge_nodes(self) -> Stop | None:
+        start, pending = self._start, self._dispatcher.pending
+        ranks = [r for r in range(len(start.hosts)) if self._job.rebalance or pending.intersection(start.share(r))]
+        standings = {r: self._state() if r == self._rank else self._peers.standing(r) for r in ranks}
+        if not ranks or any(standing in ACTIVE for standing in standings.values()):
+            return None
+        causes = {r: self._failure if r == self._rank else self._failure_of(r) for r in ranks}
+        failures = {start.hosts[rank]: cause for rank, cause in causes.items() if cause}
+        return verdicts.no_node_can_work(failures, [start.hosts[rank] for rank in ranks if not causes[rank]])
+
+    def _failure_of(self, rank: int) -> str | None:
+        beat = self._peers.heartbeat(rank)
+        return beat.failure if beat else None
+
+    def _audit(self) -> Stop | None:
+        if self._job.max_gpu_hours is None or not self.speaks_for_all or time.monotonic() < self._next_audit:
+            return None
+        self._next_audit = time.monotonic() + 5
+        return verdicts.over_budget(gpu_hours(self._launch.folder), self._job.max_gpu_hours)
+
+    def _is_dead(self, owner: Owner) -> bool:
+        if owner[:3] == (self._attempt.launch, self._attempt.number, self._rank):
+            return owner.serial not in self._warden.serials()[1]
+        return self._peers.is_dead(owner)
+
+    def _flush(self) -> None:
+        self._warden.stopping = True
+        self._wait(lambda: not self._warden.any_in("working"), _SECONDS_TO_FLUSH)
+
+    def _wait(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(_TICK)
+            self._warden.patrol()
+
+    def _state(self) -> RankState:
+        if self._has_left:
+            return "left"
+        if self._failure:
+            return "failed"
+        return "working" if self._desk.is_fed else "loading" if self._warden.serials_issued else "starting"
+
+    def _warnings(self) -> list[str]:
+        host = self._start.hosts[self._rank]
+        if self._failure:
+            warnings = [f"{host} was left out: {self._failure}"]
+        else:
+            warnings = [f"{host} lost a replica: {cause}" for cause in self._warden.retirements]
+        if self._node.is_head:
+            words = {"missing": "did not join in time (timeouts.join)", "silent": "stopped responding"}
+            standings = ((self._start.hosts[rank], self._peers.standing(rank)) for rank in self._others)
+            warnings += [f"{other} {words[standing]}." for other, standing in standings if standing in words]
+        return warnings
+
+    def _keep_beating(self) -> None:
+        while not self._has_left:
+            try:
+                self._beat()
+            except OSError as error:
+                self._desk.stop_attempt(Stop("storage", explain_storage_fault(error)))
+            time.sleep(_SECONDS_BETWEEN_BEATS)
+
+    def _beat(self, leaving: bool = False) -> None:
+        with self._beating:
+            self._has_left |= leaving
+            issued, alive = self._warden.serials()
+            beat = Heartbeat(
+                counter=next(self._beats),
+                host=socket.gethostname(),
+                state=self._state(),
+                seconds=round(time.monotonic() - self._began, 1),
+                replicas=self._warden.places,
+                serials_issued=issued,
+                serials_alive=alive,
+                tally=self._warden.tally(),
+                failure=self._failure,
+                warnings=self._warnings(),
+            )
+            self._attempt.beat(self._rank, beat)

@@ -1,0 +1,51 @@
+"""The Ray Data actor around one engine. It gives the feeder a process, a log and an event loop."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import signal
+import threading
+import time
+
+import pyarrow as pa
+
+from hpcbatch.cluster.keeper import SHIELDED_SIGNALS
+from hpcbatch.pipeline.feeder import Feeder
+from hpcbatch.pipeline.prepare import TAKE_OVER
+from hpcbatch.pipeline.setup import Setup, call_desk
+
+
+class ReplicaStage:
+    def __init__(self, setup: Setup) -> None:
+        launch = setup.open_launch()
+        setup.enter_job_environment(launch)
+        # The engine's children join this group, so the warden finds them even after their parent died.
+        with contextlib.suppress(PermissionError):  # It leads a session, and so a group, already.
+            os.setpgid(0, 0)
+        # Still deaf to Slurm's signals, but the engine can now end its own children with them.
+        for shielded in SHIELDED_SIGNALS:
+            signal.signal(shielded, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SHIELDED_SIGNALS)
+
+        desk = call_desk(setup)
+        while (grant := desk.enrol(os.getpid())) is None:
+            time.sleep(0.2)
+        os.environ.update(grant.env)
+        log = os.open(grant.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        for stream in (1, 2):
+            os.dup2(log, stream)
+
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="engine", daemon=True).start()
+        self._feeder = Feeder(launch, desk, grant)
+        # Ray Data sends nothing here until the constructor returns, so no shard waits on a loading engine.
+        asyncio.run_coroutine_threadsafe(self._feeder.start(), self._loop).result()
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        if batch["shard"][0].as_py() == TAKE_OVER:
+            self._loop.call_soon_threadsafe(self._feeder.begin_taking_over)
+            threading.Event().wait()  # The node's task ends the pipeline, when the run folder says so.
+        elif payload := batch["prepared"][0].as_py():
+            asyncio.run_coroutine_threadsafe(self._feeder.offer(pickle.loads(payload)), self._loop).result()
+        return batch.select(["shard"])

@@ -1,0 +1,106 @@
+"""What a rank's processes under Ray are told, and how they call the node's task."""
+
+import os
+from multiprocessing.managers import BaseManager
+from typing import Literal, Protocol, cast
+
+from msgspec import Struct
+
+from hpcbatch.errors import describe
+from hpcbatch.inputs.reader import InputChangedError
+from hpcbatch.store.attempts import Stop, Tally
+from hpcbatch.store.claims import Owner
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import Launch
+
+
+class Setup(Struct, frozen=True):
+    run: str
+    launch: int
+    rank: int
+    share: list[int]
+    replicas: int
+    gpus_per_replica: int
+    cpus: int
+    home: str | None
+    desk_address: str
+    desk_key: bytes
+
+    def open_launch(self) -> Launch:
+        return Launch(RunFolder(self.run), self.launch)
+
+    def enter_job_environment(self, launch: Launch) -> None:
+        """Call it before the engine or tokenizer is imported: they read these once."""
+        if self.home is not None:
+            os.environ["HOME"] = self.home
+        os.environ["VLLM_NO_USAGE_STATS"] = "1"
+        os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+        # A replica lies within one node. Without this, vLLM asks for a route to a public address.
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        if launch.job.workdir.is_dir():
+            os.chdir(launch.job.workdir)
+
+
+class Grant(Struct, frozen=True):
+    """A replica's permission to start."""
+
+    owner: Owner
+    env: dict[str, str]
+    gpus: int
+    log: str
+    board: str
+
+
+class Report(Struct, frozen=True):
+    owner: Owner
+    state: Literal["working", "flushed", "closed"]
+    activity: float  # changes while the engine makes progress
+    held_rows: int
+    tally: Tally
+
+
+class Claim(Struct, frozen=True):
+    shard: int
+    taken_over: bool
+
+
+class Desk(Protocol):
+    """The node's task, as the processes under Ray see it."""
+
+    def enrol(self, pid: int) -> Grant | None:
+        """None: ask again later."""
+
+    def report(self, report: Report) -> bool:
+        """False: save the results and stop."""
+
+    def claim(self, report: Report, shard: int) -> Claim | Literal["skip", "wait"]: ...
+
+    def take_over(self, report: Report, orphans_only: bool) -> Claim | None:
+        """Claims a shard that nobody works on. Orphans are those of this node's dead replicas."""
+
+    def dying(self, owner: Owner, cause: str, final: bool) -> None: ...
+
+    def fail_rank(self, cause: str) -> None: ...
+
+    def stop_attempt(self, stop: Stop) -> None: ...
+
+
+class _Client(BaseManager):
+    pass
+
+
+_Client.register("desk")
+
+
+def call_desk(setup: Setup) -> Desk:
+    client = _Client(setup.desk_address, setup.desk_key)
+    client.connect()
+    return cast(Desk, client.desk())  # type: ignore[attr-defined]
+
+
+def report_preparation_fault(desk: Desk, error: Exception) -> None:
+    """A changed input is the whole run's fault. Anything else may be this node's alone."""
+    if isinstance(error, InputChangedError):
+        desk.stop_attempt(Stop("failed", str(error)))
+    else:
+        desk.fail_rank(f"cannot prepare the input: {describe(error)}")

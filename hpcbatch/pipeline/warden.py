@@ -1,0 +1,211 @@
+"""Watches this node's replicas from outside: gives them GPUs, ends those that hang, and buries the dead."""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from hpcbatch.cluster import logs, machine
+from hpcbatch.pipeline.restarts import RestartBudget
+from hpcbatch.pipeline.setup import Grant, Report
+from hpcbatch.pipeline.window import read_board
+from hpcbatch.store.attempts import Attempt, Tally
+from hpcbatch.store.claims import Owner
+from hpcbatch.store.launches import Launch
+from hpcbatch.store.suspects import Death, record_death, suspects
+
+# Blame waits this long, in case the death was the first sign of a preemption or of Ray going down.
+_SECONDS_BEFORE_BLAME = 1.5
+
+
+@dataclass
+class _Replica:
+    grant: Grant
+    process: psutil.Process
+    state: Literal["loading", "working", "flushed", "closed"] = "loading"
+    activity: float | None = None
+    active_at: float = field(default_factory=time.monotonic)
+    reported_at: float = field(default_factory=time.monotonic)
+    loaded_at: float = 0
+    died_at: float | None = None
+    cause: str | None = None
+    hung: bool = False
+    final: bool = False
+    blameless: bool = False
+
+
+@dataclass
+class _Slot:
+    gpus: list[str]
+    budget: RestartBudget
+    replica: _Replica | None = None
+    retired_for: str | None = None
+
+
+class Warden:
+    def __init__(self, launch: Launch, attempt: Attempt, rank: int, gpus: list[list[str]], scratch: Path) -> None:
+        """`gpus` lists each replica's."""
+        self._launch = launch
+        self._attempt = attempt
+        self._rank = rank
+        self._scratch = scratch
+        self._slots = [_Slot(own, RestartBudget(launch.job.engine.max_restarts)) for own in gpus]
+        self._tallies: dict[Owner, Tally] = {}
+        self._lock = threading.RLock()
+        self.serials_issued = 0
+        self.stopping = False
+
+    def enrol(self, pid: int) -> Grant | None:
+        with self._lock:
+            slot = next((slot for slot in self._slots if not slot.replica and not slot.retired_for), None)
+            if slot is None or self.stopping:
+                return None
+            serial, attempt = self.serials_issued, self._attempt
+            env = {machine.gpu_mask_name(os.environ): ",".join(slot.gpus)}
+            if "OMP_NUM_THREADS" not in os.environ:  # Ray sets 1, and the libraries would count the host's cores.
+                settings = self._launch.job.engine
+                processes = len(self._slots) * settings.tp * settings.pp
+                env["OMP_NUM_THREADS"] = str(max(1, machine.usable_cpus() // processes))
+            log = self._launch.log(attempt.number, f"{socket.gethostname()}-replica-{serial}")
+            owner = Owner(attempt.launch, attempt.number, self._rank, serial)
+            grant = Grant(owner, env, len(slot.gpus), str(log), str(self._scratch / f"board-{serial}"))
+            slot.replica = _Replica(grant, psutil.Process(pid))
+            self.serials_issued += 1
+            return grant
+
+    def note(self, report: Report) -> None:
+        with self._lock:
+            self._tallies[report.owner] = report.tally
+            if replica := self._find(report.owner):
+                now = replica.reported_at = time.monotonic()
+                if replica.state == "loading":
+                    replica.loaded_at = now
+                if report.activity != replica.activity or report.held_rows == 0:
+                    replica.activity, replica.active_at = report.activity, now
+                replica.state = report.state
+
+    def note_dying(self, owner: Owner, cause: str, final: bool) -> None:
+        with self._lock:
+            if replica := self._find(owner):
+                replica.cause, replica.final = cause, final
+
+    def patrol(self) -> None:
+        for slot in self._slots:
+            if (replica := slot.replica) is None:
+                continue
+            now = time.monotonic()
+            if replica.died_at is None and (not _is_running(replica.process) or self._is_overdue(replica, now)):
+                replica.died_at = now
+            # The next engine gets these GPUs only when every process of this one is gone.
+            if replica.died_at and _kill_group(replica.process.pid):
+                if self.stopping or replica.blameless:
+                    slot.replica = None
+                elif now - replica.died_at > _SECONDS_BEFORE_BLAME:
+                    self._bury(slot, replica)
+
+    def _is_overdue(self, replica: _Replica, now: float) -> bool:
+        timeouts = self._launch.job.timeouts
+        if replica.state == "loading":
+            if now - replica.active_at > timeouts.load:
+                replica.cause, replica.final = f"it did not load in {timeouts.load:g} s (timeouts.load)", True
+                return True
+        elif now - replica.active_at > timeouts.stall:
+            if now - replica.reported_at < timeouts.stall / 2 and not read_board(Path(replica.grant.board)):
+                replica.active_at = now  # It waits for something else than the engine.
+                return False
+            replica.cause, replica.hung = (f"it made no progress for {timeouts.stall:g} s (timeouts.stall)", True)
+            return True
+        return False
+
+    def _bury(self, slot: _Slot, replica: _Replica) -> None:
+        cause = replica.cause
+        if cause is None or logs.is_echo(cause):
+            silent = "its process died without a word: a crash, or a kill for lack of memory (see slurm.mem)"
+            cause = logs.cause_in(Path(replica.grant.log)) or cause or silent
+        if replica.state == "loading":
+            slot.budget.failed_to_start()
+            summary = f"the engine failed to start: {cause}"
+        else:
+            summary = f"the engine {'failed' if replica.final else 'kept failing'}: {cause}"
+            if not replica.final:
+                self._blame_rows(slot, replica, cause)
+        with self._lock:
+            if replica.final or slot.budget.is_spent:
+                slot.retired_for = f"{summary.rstrip('.')}. Log: {replica.grant.log}"
+            slot.replica = None
+        print(f"Replica {replica.grant.owner} died: {cause}", flush=True)
+
+    def _blame_rows(self, slot: _Slot, replica: _Replica, cause: str) -> None:
+        folder, owner = self._launch.folder, replica.grant.owner
+        board = read_board(Path(replica.grant.board))
+        rows = [entry for entry in board if entry.row >= 0]
+        probing = any(entry.suspect for entry in rows)
+        tally = self._tallies.get(owner, Tally())
+        slot.budget.died(
+            {entry.row for entry in rows},
+            probing=probing,
+            answered=tally.finished > tally.failed,
+            seconds_worked=time.monotonic() - replica.loaded_at,
+        )
+        for shard in {entry.shard for entry in rows}:
+            own = sorted({entry.row for entry in rows if entry.shard == shard})
+            kind: Literal["engine_hang", "engine_crash"] = "engine_hang" if replica.hung else "engine_crash"
+            record_death(folder, shard, owner, Death(own, len(board), probing, kind, cause[:500]))
+            for row, suspicion in suspects(folder, shard).items():
+                if suspicion.verdict:
+                    for each in self._slots:
+                        each.budget.excuse(row)
+
+    def excuse_all(self) -> None:
+        """The pipeline under the replicas is gone, which is no fault of theirs or of their rows."""
+        for replica in self._replicas():
+            replica.blameless, replica.died_at = True, time.monotonic()
+
+    def _find(self, owner: Owner) -> _Replica | None:
+        return next((replica for replica in self._replicas() if replica.grant.owner == owner), None)
+
+    def _replicas(self) -> list[_Replica]:
+        return [replica for slot in self._slots if (replica := slot.replica)]
+
+    def serials(self) -> tuple[int, list[int]]:
+        """How many were issued, and which of them still hold their claims."""
+        with self._lock:
+            return self.serials_issued, [replica.grant.owner.serial for replica in self._replicas()]
+
+    def any_in(self, *states: str) -> bool:
+        return any(replica.state in states and not replica.died_at for replica in self._replicas())
+
+    def tally(self) -> Tally:
+        with self._lock:
+            return sum(self._tallies.values(), Tally())
+
+    @property
+    def places(self) -> int:
+        """Those that have an engine, or will have one again."""
+        return len(self._slots) - len(self.retirements)
+
+    @property
+    def retirements(self) -> list[str]:
+        return [slot.retired_for for slot in self._slots if slot.retired_for]
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _kill_group(group: int) -> bool:
+    """True once the group is empty. The keeper reaps its orphans, so it does become empty."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
+        return False
+    return True

@@ -1,0 +1,50 @@
+"""The requests that are in the engine, kept where the warden can read them after a crash."""
+
+import asyncio
+import mmap
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+_ENTRY = struct.Struct("??qq")  # in use, suspect, shard, row
+
+
+class InFlight(NamedTuple):
+    suspect: bool
+    shard: int
+    row: int
+
+
+class Window:
+    def __init__(self, size: int, board: Path) -> None:
+        board.write_bytes(bytes(size * _ENTRY.size))
+        with board.open("r+b") as file:
+            self._board = mmap.mmap(file.fileno(), 0)
+        self._size = size
+        self._free = list(range(size))
+        self._limits: dict[int, int] = {}  # by place: the most company that the suspect there may have
+        self._freed = asyncio.Event()
+
+    async def room(self, max_company: int | None = None) -> None:
+        """One caller at a time."""
+        while self._size - len(self._free) >= min([self._size, max_company or self._size, *self._limits.values()]):
+            self._freed.clear()
+            await self._freed.wait()
+
+    def enter(self, shard: int, row: int, max_company: int | None) -> int:
+        place = self._free.pop()
+        _ENTRY.pack_into(self._board, place * _ENTRY.size, True, max_company is not None, shard, row)
+        if max_company is not None:
+            self._limits[place] = max_company
+        return place
+
+    def leave(self, place: int) -> None:
+        self._board[place * _ENTRY.size] = 0
+        self._limits.pop(place, None)
+        self._free.append(place)
+        self._freed.set()
+
+
+def read_board(board: Path) -> list[InFlight]:
+    data = board.read_bytes() if board.exists() else b""
+    return [InFlight(*entry) for in_use, *entry in _ENTRY.iter_unpack(data) if in_use]

@@ -1,0 +1,1 @@
+"""Reading a run: its status, and its results as one file."""

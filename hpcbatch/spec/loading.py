@@ -1,0 +1,97 @@
+"""From a job file and overrides to a Job."""
+
+import os
+import re
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hpcbatch.errors import JobError
+from hpcbatch.spec.job import Job
+
+
+class _Loader(yaml.SafeLoader):
+    """Without YAML 1.1's surprises: 24:00:00 is not 86400, 0123 is not octal, and `no` is a word."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise yaml.MarkedYAMLError(None, None, "text that starts with {{ needs quotes", key.start_mark)
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(None, None, f"the key '{key.value}' stands twice", key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+for _tag, _pattern in {
+    "null": r"~|null|",
+    "bool": r"true|false|True|False|TRUE|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]\d+)",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
+
+
+def load_job(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Job:
+    """Reads a job file. `overrides` maps dotted keys to values: `{"slurm.nodes": 4}`."""
+    file = Path(path).expanduser().absolute()
+    try:
+        settings = yaml.load(file.read_bytes(), _Loader)
+    except OSError as error:
+        raise JobError(f"Cannot read the job file {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or "it is not UTF-8 text"
+        raise JobError(
+            f"{place}: {problem}. A job file is YAML: check the indentation, and put quotes around "
+            "text that holds ': ' or starts with '{'."
+        ) from None
+    if not isinstance(settings, dict):
+        raise JobError(f"{path} is no job file: it should hold keys such as input, output and model.")
+    settings = {str(key): value for key, value in settings.items()}
+    settings["workdir"] = file.parent / os.path.expanduser(str(settings.get("workdir") or "."))
+    return build_job(settings, overrides or {})
+
+
+def build_job(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Job:
+    merged = {key: value for key, value in settings.items() if value is not None}
+    if isinstance(merged.get("engine"), str):
+        merged["engine"] = {"name": merged["engine"]}
+    for key, value in overrides.items():
+        path = "engine.name" if key == "engine" and isinstance(value, str) else key
+        merged = _with_value(merged, path.split("."), value)
+    return Job(**merged)
+
+
+def change_job(job: Job, overrides: Mapping[str, Any]) -> Job:
+    return build_job(job.model_dump(), overrides)
+
+
+def _with_value(settings: Any, path: list[str], value: Any) -> dict[str, Any]:
+    """A copy with one value set. None removes the key, which brings its default back."""
+    copy = dict(settings) if isinstance(settings, Mapping) else {}
+    name, *rest = path
+    copy[name] = _with_value(copy.get(name), rest, value) if rest else value
+    if copy[name] is None:
+        del copy[name]
+    return copy
+
+
+def parse_assignment(assignment: str) -> tuple[str, Any]:
+    """Reads `a.b=value`, whose value is YAML."""
+    key, equals, text = assignment.partition("=")
+    if not key or not equals:
+        raise JobError(f"--set takes KEY=VALUE, such as --set sampling.top_p=0.9, not '{assignment}'.")
+    if text and (key in ("prompt", "system") or key.startswith("env.")):
+        return key, text
+    try:
+        return key, yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        return key, text

@@ -1,0 +1,158 @@
+"""An attempt is one start of a launch on its nodes. Its ranks talk through its folder."""
+
+import secrets
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from hpcbatch.store import files
+
+StopReason = Literal[
+    "done",
+    "time_limit",
+    "node_lost",
+    "terminated",  # by scancel or preemption, which look alike from inside
+    "interrupted",
+    "cancelled",
+    "budget",
+    "storage",
+    "failed",
+]
+# "left": it has saved its results and holds no claim.
+RankState = Literal["starting", "loading", "working", "failed", "left"]
+
+
+class Start(Struct, frozen=True):
+    time: str
+    hosts: list[str]  # by rank
+    gpus: int
+    pending: list[int]
+
+    def share(self, rank: int) -> list[int]:
+        return self.pending[rank :: len(self.hosts)]
+
+
+class Head(Struct, frozen=True):
+    rank: int
+    address: str
+
+
+class Stop(Struct, frozen=True):
+    reason: StopReason
+    message: str = ""
+
+    @property
+    def continues(self) -> bool:
+        return self.reason in ("time_limit", "node_lost")
+
+
+class Tally(Struct):
+    """Rows in this attempt. Those recovered from journals do not count."""
+
+    started: int = 0
+    finished: int = 0
+    errors: dict[str, int] = {}
+    examples: dict[str, str] = {}
+
+    @property
+    def failed(self) -> int:
+        return sum(self.errors.values())
+
+    def __add__(self, other: "Tally") -> "Tally":
+        errors = {kind: self.errors.get(kind, 0) + other.errors.get(kind, 0) for kind in self.errors | other.errors}
+        examples = other.examples | self.examples
+        return Tally(self.started + other.started, self.finished + other.finished, errors, examples)
+
+
+class Heartbeat(Struct, frozen=True):
+    counter: int
+    host: str
+    state: RankState
+    seconds: float  # since this rank started, by its own clock
+    replicas: int  # that work, load or will restart
+    serials_issued: int
+    serials_alive: list[int]
+    tally: Tally
+    failure: str | None  # why this rank gave up
+    warnings: list[str]
+
+
+class Attempt:
+    def __init__(self, launch_folder: Path, launch: int, number: int) -> None:
+        self.launch = launch
+        self.number = number
+        self.path = launch_folder / f"attempt-{number}"
+        self._token = self.path / "token"
+        self._reserve = self.path / "reserve"
+
+    def begin(self, start: Start) -> bool:
+        """Every rank calls this. True for the first, whose record holds for all."""
+        self.path.mkdir(exist_ok=True)
+        if first := files.create(self.path / "start.json", msgspec.json.encode(start)):
+            # Given up when the disk is full, to leave room for saying so.
+            files.create(self._reserve, secrets.token_bytes(1 << 16))
+        return first
+
+    def start(self) -> Start | None:
+        return files.read_record(self.path / "start.json", Start)
+
+    def token(self) -> bytes | None:
+        """The secret that admits a process to this attempt's Ray cluster."""
+        if not self._token.exists():
+            files.create(self._token, secrets.token_hex(32).encode(), mode=0o600)
+        return files.read(self._token) or None
+
+    def announce_head(self, head: Head) -> bool:
+        return files.create(self.path / "head.json", files.encode(head))
+
+    def head(self) -> Head | None:
+        return files.read_record(self.path / "head.json", Head)
+
+    def beat(self, rank: int, heartbeat: Heartbeat) -> None:
+        files.replace(self.path / f"rank-{rank}.json", msgspec.json.encode(heartbeat), sync=False)
+
+    def heartbeats(self) -> dict[int, Heartbeat]:
+        ranks = sorted(int(name[5:-5]) for name in files.names_in(self.path) if name.startswith("rank-"))
+        return {rank: beat for rank in ranks if (beat := self.heartbeat(rank))}
+
+    def heartbeat(self, rank: int) -> Heartbeat | None:
+        return files.read_record(self.path / f"rank-{rank}.json", Heartbeat)
+
+    def request_stop(self, stop: Stop) -> Stop:
+        """The first request holds for all ranks."""
+        if stop.reason == "storage":
+            files.remove(self._reserve)
+        self.path.mkdir(exist_ok=True)
+        files.create(self.path / "stop.json", files.encode(stop))
+        return self.stop() or stop
+
+    def overrule_stop(self, stop: Stop) -> None:
+        """For the rank that closes the attempt, when it will not continue after all."""
+        files.replace(self.path / "stop.json", files.encode(stop))
+
+    def stop(self) -> Stop | None:
+        return files.read_record(self.path / "stop.json", Stop)
+
+    def take_closing(self) -> bool:
+        """True for one rank, which then continues the run or releases the nodes."""
+        return files.create(self.path / "closer", b"\n")
+
+    def mark_over(self) -> None:
+        """No process of this attempt works any more, so its claims are void."""
+        files.remove(self._token)
+        files.remove(self._reserve)
+        if not self.is_over():
+            files.create(self.path / "over", b"\n")
+
+    def is_over(self) -> bool:
+        return (self.path / "over").exists()
+
+    def tally(self) -> Tally:
+        return sum((beat.tally for beat in self.heartbeats().values()), Tally())
+
+    def gpu_hours(self) -> float:
+        start = self.start()
+        seconds = max((beat.seconds for beat in self.heartbeats().values()), default=0)
+        return seconds * start.gpus / 3600 if start else 0

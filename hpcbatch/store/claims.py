@@ -1,0 +1,43 @@
+"""Claims keep two replicas from doing the same shard. They only save work: the commit decides."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hpcbatch.store import files
+from hpcbatch.store.folder import RunFolder
+
+
+class Owner(NamedTuple):
+    """One start of one replica."""
+
+    launch: int
+    attempt: int
+    rank: int
+    serial: int
+
+    def __str__(self) -> str:
+        return "-".join(map(str, self))
+
+
+def claim(folder: RunFolder, shard: int, owner: Owner, is_dead: Callable[[Owner], bool]) -> Owner | None:
+    """Tries to take the shard. Returns who holds it then, or None if it is committed or just changed hands."""
+    if folder.shard_file(shard).exists():
+        return None
+    work = folder.shard_work(shard)
+    try:
+        work.mkdir(exist_ok=True)
+        names = files.names_in(work)
+        last = max((int(name[6:]) for name in names if name.startswith("claim.")), default=-1)
+        holder = files.read_record(work / f"claim.{last}", Owner) if last >= 0 else None
+        if holder is not None and not is_dead(holder):
+            return holder
+        if not files.create(work / f"claim.{last + 1}", files.encode(owner), sync=False):
+            return None
+    except (FileNotFoundError, FileExistsError):
+        if folder.shard_file(shard).exists():  # Its committer removed the folder under us.
+            return None
+        raise
+    if folder.shard_file(shard).exists():
+        folder.discard_work(shard)
+        return None
+    return owner

@@ -1,0 +1,129 @@
+"""The run folder's paths, and its manifest."""
+
+import functools
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.spec.plan import Plan
+from hpcbatch.spec.work import Model
+from hpcbatch.store import files
+
+FORMAT_VERSION = 1
+
+# What a creation that was cut short leaves behind, and what desktops and file servers put in any folder.
+_HARMLESS = re.compile(rf"{re.escape(files.TEMPORARY_PREFIX)}.*|plan-[0-9a-f]{{16}}\.\w+|\.DS_Store|lost\+found")
+
+
+class Manifest(Struct, frozen=True):
+    hpcbatch_format: int
+    created: str
+    plan: str  # the name of the plan's files
+    work: dict[str, Any]
+    model: Model
+
+
+class _Version(Struct):
+    hpcbatch_format: int
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.manifest_file = self.path / "manifest.json"
+        self.data = self.path / "data"
+        self.receipts = self.path / "receipts"
+        self.work = self.path / "work"
+        self.epochs = self.path / "epochs"
+        self.launches = self.path / "launches"
+        self.logs = self.path / "logs"
+
+    def holds_a_run(self) -> bool:
+        return files.read_record(self.manifest_file, _Version) is not None
+
+    def strangers(self) -> list[str]:
+        """What lies in a folder that holds no run."""
+        names = [name for name in os.listdir(self.path) if not _HARMLESS.fullmatch(name)]
+        return sorted(name for name in names if name != "manifest.json" or self.manifest_file.stat().st_size)
+
+    @functools.cached_property
+    def manifest(self) -> Manifest:
+        version = files.read_record(self.manifest_file, _Version)
+        if version is None:
+            raise JobError(f"There is no run at {self.path}. Name the output folder of a job.")
+        if version.hpcbatch_format > FORMAT_VERSION:
+            raise JobError(
+                f"{self.path} has format {version.hpcbatch_format}, and this hpcbatch reads up to "
+                f"format {FORMAT_VERSION}. Upgrade hpcbatch."
+            )
+        return files.read_record(self.manifest_file, Manifest) or self._damaged(self.manifest_file)
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        path = self.plan_file(self.manifest.plan)
+        return files.read_record(path, Plan) or self._damaged(path)
+
+    def _damaged(self, path: Path) -> Any:
+        raise HpcbatchError(f"{path} is damaged or missing. Restore it, or start again with --restart.")
+
+    def plan_file(self, name: str) -> Path:
+        return self.path / f"{name}.json"
+
+    def spool_file(self, name: str) -> Path:
+        return self.path / f"{name}.spool"
+
+    def create(self, manifest: Manifest, plan: Plan) -> bool:
+        """The manifest comes last, and makes the folder a run. False if another process got there first."""
+        files.write(self.plan_file(manifest.plan), msgspec.json.encode(plan))
+        if files.read(self.manifest_file) == b"":
+            files.remove(self.manifest_file)
+        created = files.create(self.manifest_file, files.encode(manifest))
+        files.sync_folder(self.path)
+        return created
+
+    def make_subfolders(self) -> None:
+        for folder in (self.data, self.receipts, self.work, self.launches, self.logs):
+            folder.mkdir(exist_ok=True)
+
+    def shard_name(self, shard: int) -> str:
+        """Padded, so that the files sort in input order."""
+        return str(shard).zfill(max(5, len(str(len(self.plan.shards)))))
+
+    def shard_file(self, shard: int) -> Path:
+        return self.data / f"{self.shard_name(shard)}.{self.plan.output_format}"
+
+    def shard_work(self, shard: int) -> Path:
+        return self.work / self.shard_name(shard)
+
+    def committed(self) -> set[int]:
+        suffix = f".{self.plan.output_format}"
+        stems = (name.removesuffix(suffix) for name in files.names_in(self.data) if name.endswith(suffix))
+        return {int(stem) for stem in stems if stem.isdecimal() and int(stem) < len(self.plan.shards)}
+
+    def begun(self) -> set[int]:
+        """The shards that have claims or journals."""
+        return {int(name) for name in files.names_in(self.work) if name.isdecimal()}
+
+    def discard_work(self, shard: int) -> None:
+        shutil.rmtree(self.shard_work(shard), ignore_errors=True)
+
+    def epoch(self) -> int:
+        return max((int(name.split(".")[0]) for name in files.names_in(self.epochs)), default=0)
+
+    def shard_epochs(self) -> dict[int, int]:
+        """For each shard that was made pending again, the epoch before which its journals are void."""
+        since: dict[int, int] = {}
+        for epoch in range(1, self.epoch() + 1):
+            since |= dict.fromkeys(files.read_record(self.epochs / f"{epoch}.json", list[int]) or [], epoch)
+        return since
+
+    def begin_epoch(self, shards: list[int]) -> None:
+        self.epochs.mkdir(exist_ok=True)
+        files.replace(self.epochs / f"{self.epoch() + 1}.json", files.encode(shards))
+        files.sync_folder(self.epochs)

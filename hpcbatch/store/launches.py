@@ -1,0 +1,148 @@
+"""A launch is one Slurm job, or one `hpcbatch run`. A job that is requeued makes several attempts."""
+
+import functools
+import shutil
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from hpcbatch.errors import HpcbatchError
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.work import Model
+from hpcbatch.store import files
+from hpcbatch.store.attempts import Attempt
+from hpcbatch.store.folder import RunFolder
+
+
+class Process(Struct, frozen=True):
+    host: str
+    pid: int
+    started: float
+
+
+class LaunchRecord(Struct, frozen=True):
+    kind: Literal["slurm", "here"]
+    time: str
+    job: dict[str, Any]
+    inputs: list[str]  # where the plan's files lie now
+    model: Model
+    gpus_per_node: int
+    launcher: Process
+    alongside: bool = False  # other jobs may work on the run at the same time
+    origin: int | None = None  # the launch that the user made, if this one continues it
+
+
+class SlurmJob(Struct, frozen=True):
+    id: str
+    name: str  # Slurm reuses ids, and each cluster has its own
+
+
+class Launch:
+    def __init__(self, folder: RunFolder, number: int) -> None:
+        self.folder = folder
+        self.number = number
+        self.path = folder.launches / f"{number:04}"
+
+    @functools.cached_property
+    def record(self) -> LaunchRecord:
+        record = files.read_record(self.path / "launch.json", LaunchRecord)
+        if record is None:
+            raise HpcbatchError(f"Cannot read {self.path}/launch.json. Is the output folder on a shared disk?")
+        return record
+
+    @functools.cached_property
+    def job(self) -> Job:
+        return Job(**self.record.job)
+
+    @property
+    def origin(self) -> int:
+        return self.record.origin or self.number
+
+    def slurm_job(self) -> SlurmJob | None:
+        return files.read_record(self.path / "slurm.json", SlurmJob)
+
+    def set_slurm_job(self, job: SlurmJob) -> None:
+        files.replace(self.path / "slurm.json", files.encode(job))
+
+    def attempt(self, number: int) -> Attempt:
+        return Attempt(self.path, self.number, number)
+
+    def attempts(self) -> list[Attempt]:
+        numbers = (int(name[8:]) for name in files.names_in(self.path) if name.startswith("attempt-"))
+        return [self.attempt(number) for number in sorted(numbers)]
+
+    def lineage(self) -> list["Launch"]:
+        """The launch that the user made, and all that continue it."""
+        return [launch for launch in all_launches(self.folder) if launch.origin == self.origin]
+
+    def mark_ended(self) -> None:
+        """It is known never to start or work again."""
+        for attempt in self.attempts():
+            attempt.mark_over()
+        files.create(self.path / "ended", b"\n")
+
+    def has_ended(self) -> bool:
+        return (self.path / "ended").exists()
+
+    def take_succession(self) -> bool:
+        """True once, for the caller that is to queue this launch's successor."""
+        return files.create(self.path / "succeeded", b"\n")
+
+    def give_up_succession(self) -> None:
+        files.remove(self.path / "succeeded")
+
+    def cancel(self) -> None:
+        files.create(self._cancel_marker, b"\n")
+
+    def is_cancelled(self) -> bool:
+        return self._cancel_marker.exists()
+
+    @property
+    def _cancel_marker(self) -> Path:
+        # One for the lineage, so that it also stops a successor that is being queued just now.
+        return Launch(self.folder, self.origin).path / "cancelled"
+
+    def log(self, attempt: int, name: str) -> Path:
+        self.logs(attempt).mkdir(parents=True, exist_ok=True)
+        return self.logs(attempt) / f"{name}.log"
+
+    def logs(self, attempt: int) -> Path:
+        return self.folder.logs / f"{self.number:04}-{attempt}"
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def all_launches(folder: RunFolder) -> list[Launch]:
+    numbers = sorted(int(name) for name in files.names_in(folder.launches) if name.isdecimal())
+    return [Launch(folder, number) for number in numbers]
+
+
+def add_launch(folder: RunFolder, record: LaunchRecord) -> Launch:
+    """Renames a whole folder into place, which fails if another process took the number."""
+    staged = files.temporary_in(folder.launches)
+    staged.mkdir()
+    try:
+        files.write(staged / "launch.json", files.encode(record))
+        while True:
+            launch = Launch(folder, max((other.number for other in all_launches(folder)), default=0) + 1)
+            try:
+                staged.rename(launch.path)
+            except OSError:
+                if not launch.path.exists():
+                    raise
+            else:
+                return launch
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+def gpu_hours(folder: RunFolder) -> float:
+    return sum(attempt.gpu_hours() for launch in all_launches(folder) for attempt in launch.attempts())
+
+
+def timestamp() -> str:
+    """For people to read. Nothing compares these, as they come from different hosts' clocks."""
+    return datetime.now(UTC).isoformat(timespec="seconds")

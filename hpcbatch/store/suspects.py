@@ -1,0 +1,57 @@
+"""Finds the row that kills an engine, by running the rows of each death in ever smaller company.
+
+The evidence lies beside a shard's journals, so that any later replica or attempt carries the search on.
+"""
+
+import contextlib
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+
+from hpcbatch.spec.results import Problem
+from hpcbatch.store import files
+from hpcbatch.store.claims import Owner
+from hpcbatch.store.folder import RunFolder
+
+# Each step costs an engine start, so the suspects are split eight ways rather than two.
+_SPLIT = 8
+_STRIKES = 2
+
+
+class Death(Struct, frozen=True):
+    rows: list[int]  # this shard's rows that were in the engine
+    company: int  # the requests that were in the engine, of any shard
+    probing: bool  # it held known suspects, and had first answered a harmless request
+    kind: Literal["engine_crash", "engine_hang"]
+    cause: str
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    max_company: int
+    verdict: Problem | None
+
+
+def record_death(folder: RunFolder, shard: int, owner: Owner, death: Death) -> None:
+    with contextlib.suppress(FileNotFoundError):  # Another owner has committed the shard.
+        files.replace(folder.shard_work(shard) / f"{owner}.death", files.encode(death))
+
+
+def suspects(folder: RunFolder, shard: int) -> dict[int, Suspicion]:
+    work = folder.shard_work(shard)
+    deaths: defaultdict[int, list[Death]] = defaultdict(list)
+    for name in sorted(files.names_in(work)):
+        if name.endswith(".death") and (death := files.read_record(work / name, Death)):
+            for row in death.rows:
+                deaths[row].append(death)
+    return {row: _judge(history) for row, history in deaths.items()}
+
+
+def _judge(history: list[Death]) -> Suspicion:
+    alone = [death for death in history if death.company == 1 and death.probing]
+    verdict = None
+    if len(alone) >= _STRIKES:
+        verdict = Problem(alone[-1].kind, f"the engine failed twice on this row alone: {alone[-1].cause}")
+    return Suspicion(max(1, min(death.company for death in history) // _SPLIT), verdict)

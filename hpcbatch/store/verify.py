@@ -1,0 +1,73 @@
+"""Proves from the files that each row is there exactly once, and makes damaged shards pending again."""
+
+import json
+import os
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hpcbatch.store import files, output
+from hpcbatch.store.commit import read_receipt, receipt_names
+from hpcbatch.store.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Verification:
+    rows_total: int
+    rows_verified: int
+    damaged: dict[int, str]  # shard -> what is wrong with it
+    stray_files: list[str]  # in data/, where a reader would take them for results
+
+    @property
+    def ok(self) -> bool:
+        """Is every row there, exactly once?"""
+        return self.rows_verified == self.rows_total and not self.stray_files
+
+
+def verify(folder: RunFolder) -> Verification:
+    plan = folder.plan
+    # In this order, so that a shard which a live run commits meanwhile does not look deleted.
+    receipted, begun, committed = set(receipt_names(folder)), folder.begun(), folder.committed()
+    names = receipt_names(folder)
+    damaged = dict.fromkeys(receipted - committed - begun, "its file was deleted")
+    for shard in committed:
+        if fault := _fault(folder, shard, names[shard]):
+            damaged[shard] = fault
+    expected = {folder.shard_file(shard).name for shard in range(len(plan.shards))}
+    return Verification(
+        rows_total=plan.rows,
+        rows_verified=sum(plan.shards[shard].rows for shard in committed - damaged.keys()),
+        damaged=dict(sorted(damaged.items())),
+        stray_files=sorted(set(files.names_in(folder.data)) - expected),
+    )
+
+
+def _fault(folder: RunFolder, shard: int, receipts: list[str]) -> str | None:
+    if not receipts:
+        return "it has no receipt"
+    if read_receipt(folder, shard, receipts, check=True) is None:
+        return "its checksum is not its receipt's"
+    column = folder.manifest.work.get("output_prefix", "") + "row_index"
+    path = folder.shard_file(shard)
+    try:
+        if folder.plan.output_format == "parquet":
+            found = pq.read_table(path, columns=[column])[column].to_pylist()
+        else:
+            found = [json.loads(line)[column] for line in output.read_lines(path)]
+    except (ValueError, KeyError, pa.ArrowException) as error:
+        return f"it cannot be read: {error}"
+    return None if found == folder.plan.shards[shard].row_indexes() else "it holds other rows than planned"
+
+
+def repair(folder: RunFolder, shards: list[int]) -> None:
+    """Only for a run that is not live. Damaged files are kept, in damaged/."""
+    folder.begin_epoch(shards)
+    names = receipt_names(folder)
+    for shard in shards:
+        if (path := folder.shard_file(shard)).exists():
+            (folder.path / "damaged").mkdir(exist_ok=True)
+            os.rename(path, folder.path / "damaged" / f"{folder.epoch()}.{path.name}")
+        folder.discard_work(shard)
+        for name in names[shard]:
+            os.unlink(folder.receipts / name)

@@ -1,0 +1,75 @@
+"""A deterministic engine for testing scheduling and faults.
+
+Its answer depends only on the prompt and the seed. Variables steer its speed and its faults, so that they
+are no part of the work. A prompt that holds CRASH, RAISE, HANG or REFUSE does that.
+"""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from hpcbatch.engines import Completion, Engine, RowError
+
+
+def answer_to(prompt, seed):
+    return f"{prompt[::-1]} #{seed}"
+
+
+def setting(name, default=""):
+    """FAKE_X_node2 overrides FAKE_X on that host."""
+    return os.environ.get(f"FAKE_{name}_{socket.gethostname()}", os.environ.get(f"FAKE_{name}", default))
+
+
+class FakeEngine(Engine):
+    max_in_flight = 32
+
+    async def start(self):
+        self.delay = float(setting("DELAY", "0"))
+        self.steps = 0
+        self.trace = None
+        if folder := setting("TRACE"):
+            name = f"{socket.gethostname()}-{os.getpid()}-{time.time_ns()}.jsonl"
+            self.trace = Path(folder, name).open("a", buffering=1)  # noqa: SIM115
+        child = subprocess.Popen(["sleep", "3600"]).pid if setting("CHILD") else None
+        self.note("start", gpus=os.environ.get("CUDA_VISIBLE_DEVICES"), home=os.environ.get("HOME"), child=child)
+        print("chatter from the engine", file=sys.stderr)
+        if failure := setting("START_ERROR"):
+            raise MemoryError(failure)
+        await asyncio.sleep(float(setting("LOAD", "0")))
+        self.note("loaded")
+
+    def note(self, event, **more):
+        if self.trace:
+            place = {"host": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
+            self.trace.write(json.dumps({"event": event, **place, **more}) + "\n")
+
+    async def generate(self, request):
+        prompt = request.messages[-1]["content"]
+        if "CRASH" in prompt or setting("BROKEN"):
+            os._exit(9)
+        if "RAISE" in prompt:
+            raise ZeroDivisionError("this row")
+        if "HANG" in prompt:
+            await asyncio.Event().wait()
+        if "FREEZE" in prompt:
+            time.sleep(3600)
+        if "REFUSE" in prompt:
+            raise RowError("not this one")
+        for _ in range(int(prompt.partition("STEPS=")[2] or 0)):
+            await asyncio.sleep(1)
+            self.steps += 1
+        if "WAIT" in prompt:
+            while not os.path.exists(setting("GATE")):
+                await asyncio.sleep(0.1)
+                self.steps += 1
+        await asyncio.sleep(self.delay)
+        self.note("answer", prompt=prompt)
+        return Completion(answer_to(prompt, request.seed), "stop", len(prompt), 3)
+
+    def progress(self):
+        return self.steps
