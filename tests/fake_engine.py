@@ -67,7 +67,10 @@ class FakeEngine(Engine):
             while not os.path.exists(setting("GATE")):
                 await asyncio.sleep(0.1)
                 self.steps += 1
-        await asyncio.sleep(self.delay)
+        # A machine with few cores starts the replicas one after another. This stands in for their starting together.
+        while setting("TOGETHER") and len(os.listdir(setting("TRACE"))) < int(setting("TOGETHER")):
+            await asyncio.sleep(0.2)
+        await asyncio.sleep(0 if os.path.exists(setting("HURRY")) else self.delay)
         self.note("answer", prompt=prompt)
         return Completion(answer_to(prompt, request.seed), "stop", len(prompt), 3)
 

@@ -12,6 +12,7 @@ from hpcbatch.launch import slurm
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, Process, SlurmJob, all_launches
 
+_SECONDS_FOR_SLURM_TO_NOTICE = 8
 _SECONDS_FOR_SLURM_TO_CLEAN_UP = 60
 
 
@@ -89,25 +90,33 @@ def _has_finished(launch: Launch) -> bool:
 
 def settled_lives(folder: RunFolder) -> list[Life]:
     """Like `live_launches`, but waits until it can be sure. For those about to start a launch."""
-    deadline = time.monotonic() + _SECONDS_FOR_SLURM_TO_CLEAN_UP
     lives = live_launches(folder)
+    # Slurm takes a moment to notice that a job's processes were killed.
+    running = [life for life in lives if life.job and life.state == "running"]
+    if running and not _beating(running, _SECONDS_FOR_SLURM_TO_NOTICE):
+        lives = live_launches(folder)
+    deadline = time.monotonic() + _SECONDS_FOR_SLURM_TO_CLEAN_UP
     while any(life.state == "ending" for life in lives) and time.monotonic() < deadline:
         time.sleep(2)
         lives = live_launches(folder)
+    if sure := [life for life in lives if life.state in ("queued", "running")]:
+        return sure
     unsure = [life for life in lives if life.state == "unsure"]
-    return [life for life in lives if life.state in ("queued", "running")] or _beating(unsure)
+    if beating := _beating(unsure, max((life.launch.job.timeouts.silence for life in unsure), default=0)):
+        return beating
+    for life in unsure:
+        life.launch.mark_ended()
+    return []
 
 
-def _beating(lives: list[Life]) -> list[Life]:
+def _beating(lives: list[Life], seconds: float) -> list[Life]:
     def counters(life: Life) -> list[int]:
         return [beat.counter for attempt in life.launch.attempts() for beat in attempt.heartbeats().values()]
 
     first = [counters(life) for life in lives]
-    deadline = time.monotonic() + max((life.launch.job.timeouts.silence for life in lives), default=0)
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
-        time.sleep(0.5)
+        time.sleep(0.3)
         if moved := [life for life, before in zip(lives, first, strict=True) if counters(life) != before]:
             return moved
-    for life in lives:
-        life.launch.mark_ended()
     return []

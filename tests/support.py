@@ -1,0 +1,176 @@
+"""What the tests share: a folder with a job in it, and ways to run and watch that job."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import yaml
+from fake_engine import answer_to
+
+import hpcbatch
+from hpcbatch.launch.opening import Opening
+from hpcbatch.pipeline.open_shard import OpenShard
+from hpcbatch.pipeline.prepare import Preparer
+from hpcbatch.pipeline.setup import Claim
+from hpcbatch.spec.results import Problem, Sample, sample_seed
+from hpcbatch.store.claims import Owner
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.progress import ProgressReader
+
+ROOT = Path(__file__).resolve().parent.parent
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FAKE = "fake_engine:FakeEngine"
+
+
+def wait_until(condition, what, timeout=240):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.2)
+    return result
+
+
+def questions(count, **special):
+    """`special` adds a word to some rows: questions(10, CRASH=[3])."""
+    words = {index: f" {word}" for word, indexes in special.items() for index in indexes}
+    return [{"id": index, "q": f"question {index}{words.get(index, '')}"} for index in range(count)]
+
+
+def unbroken(rows):
+    """What a run of the default job over these rows must give."""
+    prompts = [f"Q: {row['q']}" for row in rows]
+    return [
+        row
+        | {"row_index": index, "generated_text": answer_to(prompt, sample_seed(0, index, 0)), "finish_reason": "stop"}
+        | {"num_input_tokens": len(prompt), "num_generated_tokens": 3, "error": None}
+        for index, (row, prompt) in enumerate(zip(rows, prompts, strict=True))
+    ]
+
+
+def snapshot(folder):
+    return {str(path): path.read_bytes() if path.is_file() else None for path in Path(folder).rglob("*")}
+
+
+class Project:
+    def __init__(self, path):
+        self.path = path
+        self.out = path / "out"
+        self.prefix = []
+        self.program = [str(Path(sys.executable).with_name("hpcbatch"))]
+        (path / "trace").mkdir()
+        shutil.copy(ROOT / "tests/fake_engine.py", path)
+        # The mark finds this test's processes, on any node. SPT_NOENV keeps process titles from overwriting it.
+        marks = {"TEST_MARK": str(path), "SPT_NOENV": "1"}
+        self.env = os.environ | marks | {"FAKE_TRACE": str(path / "trace"), "FAKE_GATE": str(path / "gate")}
+
+    def write(self, rows=None, **settings):
+        if rows is not None:
+            (self.path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        job = {"input": "rows.jsonl", "output": "out", "model": "none", "prompt": "Q: {{ q }}", "engine": FAKE}
+        job = {key: value for key, value in (job | settings).items() if value is not None}
+        (self.path / "hpcbatch.yaml").write_text(yaml.safe_dump(job))
+        return rows
+
+    @property
+    def job(self):
+        return hpcbatch.load_job(self.path / "hpcbatch.yaml")
+
+    @property
+    def folder(self):
+        return RunFolder(self.out)
+
+    def start(self, *arguments, **options):
+        command = [*self.prefix, *self.program, *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, cwd=self.path, env=self.env, **pipes | options)
+
+    def finish(self, process, code=0):
+        stdout, stderr = process.communicate()
+        assert process.returncode == code, f"{stdout}\n{stderr}\n{self.logs()}"
+        assert "Traceback" not in stderr
+        return stdout + stderr
+
+    def cli(self, *arguments, code=0):
+        return self.finish(self.start(*arguments), code)
+
+    def status(self):
+        return json.loads(self.cli("status", "out", "--json"))
+
+    def logs(self):
+        paths = [*self.out.glob("launches/*/*.out"), *self.out.glob("logs/*/*.log")]
+        return "\n".join(f"--- {path}\n{path.read_text(errors='replace')[-1500:]}" for path in paths)
+
+    def exported(self, run=None):
+        hpcbatch.Run(run or self.out).export(self.path / "export.jsonl")
+        return [json.loads(line) for line in (self.path / "export.jsonl").read_bytes().splitlines()]
+
+    def rows_done(self):
+        return ProgressReader(self.folder).read().rows_done if self.folder.holds_a_run() else 0
+
+    def wait_for_rows(self, count):
+        wait_until(lambda: self.rows_done() >= count, f"{count} saved rows")
+
+    def open_gate(self):
+        """Lets the rows that say WAIT finish."""
+        (self.path / "gate").touch()
+
+    def events(self, kind):
+        lines = [line for path in (self.path / "trace").iterdir() for line in path.read_text().split("\n")[:-1]]
+        return sorted((event for event in map(json.loads, lines) if event["event"] == kind), key=lambda e: e["time"])
+
+    def receipts(self):
+        return {int(path.name.split(".")[0]): json.loads(path.read_text()) for path in self.out.glob("receipts/[0-9]*")}
+
+    def stops(self):
+        """Why each attempt ended; None if it was killed."""
+        paths = [attempt / "stop.json" for attempt in sorted(self.out.glob("launches/*/attempt-*"))]
+        return [json.loads(path.read_text())["reason"] if path.exists() else None for path in paths]
+
+    def processes(self, word=""):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_MARK") == str(self.path) and word in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def kill_everything(self):
+        """Frozen first, so that no process sees another die."""
+        while processes := self.processes():
+            for action in ("suspend", "kill"):
+                for process in processes:
+                    with contextlib.suppress(psutil.Error):
+                        getattr(process, action)()
+            time.sleep(0.1)
+
+    def assert_nothing_is_left(self):
+        wait_until(lambda: not self.processes(), "the job's processes to end", 20)
+
+    def create_run(self, limit=None, restart=False):
+        """Plans the run, and records a launch that is over."""
+        with Opening(self.job, has_gpus=False, restart=restart, limit=limit).opened() as run:
+            launch = run.add_launch("here", 0)
+        launch.mark_ended()
+        return launch
+
+    def run_without_ray(self, shards=None, **options):
+        """Takes the real path from the input to the commit, but answers each prompt with its own text."""
+        launch = self.create_run(**options)
+        launch.folder.work.mkdir(exist_ok=True)
+        for number in range(len(launch.folder.plan.shards)) if shards is None else shards:
+            prepared = Preparer(launch).prepare(number)
+            shard = OpenShard(launch, Owner(launch.number, 0, 0, 0), Claim(number, False), prepared)
+            for row, prompt, place in zip(shard.rows, prepared.prompts, prepared.places, strict=True):
+                for sample in shard.missing_samples(row):
+                    if isinstance(prompt, Problem):
+                        shard.add(Sample(row, sample, error=prompt.at(place)))
+                    else:
+                        shard.add(Sample(row, sample, " | ".join(m["content"] for m in prompt), "stop", 1, 1))
+            shard.commit()
+        return hpcbatch.Run(launch.folder.path)

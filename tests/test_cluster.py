@@ -1,0 +1,227 @@
+"""The main job, on real Slurm."""
+
+import json
+import re
+import shutil
+import stat
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from support import MODEL, ROOT, questions, snapshot, unbroken, wait_until
+
+pytestmark = pytest.mark.cluster
+
+CPU_VLLM = {
+    "model": MODEL,
+    "prompt": "{{ question }} Answer in one sentence.",
+    "env": {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
+    "sampling": {"temperature": 0, "max_tokens": 32},
+    "shard_rows": 2,
+}
+CPU_ARGS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 256}
+QUESTIONS = [json.loads(line) for line in (ROOT / "examples/questions.jsonl").read_text().splitlines()]
+
+
+def test_four_nodes_do_4000_rows(project, cluster):
+    rows = project.write(questions(4000))
+    said = project.cli("submit", "--nodes", 4)
+    assert "4 node(s), each with 1 GPU(s) and 4 CPU(s)" in said
+
+    [token] = wait_until(lambda: list(project.out.glob("launches/*/*/token")), "Ray's token")
+    assert stat.S_IMODE(token.stat().st_mode) == 0o600
+    assert re.search("already (queued|running)", project.cli("submit", "--nodes", 4))
+    assert len(cluster.jobs()) == 1
+
+    project.cli("status", "out", "--watch")
+    assert project.status() == {
+        **{"state": "done", "job_id": re.search(r"Slurm job (\d+)", said)[1], "message": None, "warnings": []},
+        **{"rows_total": 4000, "rows_done": 4000, "rows_failed": 0, "errors": {}},
+        **{"shards_total": 125, "shards_done": 125},
+    }
+    project.cli("export", "out", "all.jsonl")
+    assert [json.loads(line) for line in (project.path / "all.jsonl").open()] == unbroken(rows)
+    ranks = {receipt["owner"][2] for shard, receipt in project.receipts().items() if receipt["owner"][2] == shard % 4}
+    assert ranks == {0, 1, 2, 3}, "every rank commits shards of its own share"
+    assert len(project.events("answer")) == 4000
+    assert not cluster.jobs() and not token.exists()
+    project.assert_nothing_is_left()
+
+    assert "already finished" in project.cli("submit", "--nodes", 4)
+    assert not cluster.jobs()
+
+
+def test_kill_9_then_the_same_command_then_another_node_count(project, cluster):
+    project.env["FAKE_DELAY"] = "0.3"
+    rows = project.write(questions(3000, WAIT=[2999]), shard_rows=500)
+    allowed = 0
+    for nodes, saved in [(2, 500), (2, 1500)]:
+        project.cli("submit", "--nodes", nodes)
+        project.wait_for_rows(saved)
+        killed_at = time.time()
+        project.kill_everything()
+        allowed += sum(event["time"] > killed_at - 5 for event in project.events("answer"))
+    project.open_gate()
+    project.cli("resume", "out", "--nodes", 3, "--wait")
+
+    assert project.exported() == unbroken(rows)
+    assert len(project.events("answer")) - 3000 <= allowed
+    assert project.stops() == [None, None, "done"]
+
+
+def test_replicas_get_their_own_gpus_and_nothing_outside_is_contacted(project, cluster):
+    # A stand-in for srun that has strace watch each node's task, and all that it starts.
+    (project.path / "bin").mkdir()
+    watch = (
+        f"strace -f --seccomp-bpf -qq -e trace=connect,sendto,sendmsg -e signal=none -o {project.path}/net.$(hostname)"
+    )
+    wrapper = project.path / "bin/srun"
+    wrapper.write_text(
+        f'#!/bin/bash\nwhile [[ $1 != */python* ]]; do flags+=("$1"); shift; done\n'
+        f'exec {shutil.which("srun")} "${{flags[@]}}" bash -c \'exec {watch} "$@"\' - "$@"\n'
+    )
+    wrapper.chmod(0o755)
+    project.env["PATH"] = f"{wrapper.parent}:{project.env['PATH']}"
+    rows = project.write(questions(200, WAIT=[0]))
+    job = project.start("submit", "--nodes", 2, "--gpus-per-node", 2, "--wait")
+    wait_until(lambda: len(project.events("loaded")) == 4, "four replicas")
+    project.open_gate()
+    project.finish(job)
+
+    assert project.exported() == unbroken(rows)
+    starts = project.events("start")
+    assert sorted((event["host"], event["gpus"]) for event in starts) == [
+        (host, gpu) for host in ("node1", "node2") for gpu in "01"
+    ]
+    assert {event["home"] for event in starts} == {project.env["HOME"]}
+    calls = "".join(path.read_text() for path in project.path.glob("net.node*"))
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', calls))
+    assert addresses - {"127.0.0.1", "::1"} == {"10.77.0.1", "10.77.0.2"}
+    assert "htons(53)" not in calls, "no name is looked up"
+
+
+def test_a_refusal_by_sbatch_touches_nothing(project, cluster):
+    project.write(questions(10))
+    said = project.cli("submit", "--partition", "nowhere", code=1)
+    assert "Slurm refused the job" in said and said.count("invalid partition specified") == 1
+    assert not project.out.exists()
+
+    project.run_without_ray(shards=[0])
+    before = snapshot(project.out)
+    for more in ([], ["--restart"]):
+        project.cli("submit", "--partition", "nowhere", *more, code=1)
+        assert snapshot(project.out) == before
+    assert not list(project.path.glob("out.old*"))
+
+
+def test_cancel_in_the_queue_and_at_work(project, cluster):
+    rows = project.write(questions(300, WAIT=[299]), output="out")
+    blocker = cluster.occupy(4)
+    project.cli("submit")
+    assert project.status()["state"] == "queued"
+    assert "Cancelled" in project.cli("cancel", "out")
+    assert project.status()["state"] == "stopped"
+    cluster.slurm("scancel", blocker)
+
+    project.cli("resume", "out")
+    project.wait_for_rows(299)
+    project.cli("cancel", "out")
+    cluster.wait_until_idle()
+    status = project.status()
+    assert (status["state"], status["rows_done"], status["message"]) == ("stopped", 299, "The run was cancelled.")
+    project.assert_nothing_is_left()
+
+    project.open_gate()
+    project.cli("resume", "out", "--wait")
+    assert project.exported() == unbroken(rows)
+    assert len(project.events("answer")) == 300
+
+
+def test_run_takes_every_node_of_its_allocation(project, cluster):
+    rows = project.write(questions(400))
+    project.prefix = [*cluster.login, "salloc", "--nodes=2"]
+    project.cli("run")
+    assert project.exported() == unbroken(rows)
+    assert {event["host"] for event in project.events("answer")} == {"node1", "node2"}
+
+
+@pytest.mark.model
+def test_real_vllm_on_two_nodes(project, cluster, vllm):
+    too_long = {"question": "word " * 300, "expected": None}
+    project.write([*QUESTIONS, too_long], engine={"name": "vllm", "args": CPU_ARGS}, **CPU_VLLM)
+    project.cli("submit", "--nodes", 2, "--gpus-per-node", 0, "--wait")
+
+    *answers, refused = project.exported()
+    for row in answers:
+        assert row["expected"] in row["generated_text"], row
+        assert row["error"] is None and 0 < row["num_generated_tokens"] <= 32 and row["num_input_tokens"] > 30
+    assert "stop" in {row["finish_reason"] for row in answers}
+    assert refused["error"]["kind"] == "too_long" and "rows.jsonl, line 9" in refused["error"]["message"]
+    assert {receipt["owner"][2] for receipt in project.receipts().values()} == {0, 1}
+    project.assert_nothing_is_left()
+
+
+@pytest.mark.model
+@pytest.mark.slow
+def test_real_vllm_with_tensor_parallelism(project, cluster, vllm):
+    project.write(QUESTIONS[:4], engine={"name": "vllm", "tp": 3, "args": CPU_ARGS}, **CPU_VLLM)
+    job = project.start("submit", "--gpus-per-node", 0, "--wait")
+    wait_until(lambda: len(project.processes("Worker_TP")) == 3, "three tensor-parallel workers", 600)
+    project.finish(job)
+    for row in project.exported():
+        assert row["expected"] in row["generated_text"], row
+    project.assert_nothing_is_left()
+
+
+@pytest.mark.model
+@pytest.mark.slow
+def test_real_vllm_survives_kill_9_of_its_engine_core(project, cluster, vllm):
+    engine = {"name": "vllm", "max_in_flight": 4, "args": CPU_ARGS}
+    project.write(QUESTIONS * 4, engine=engine, **CPU_VLLM)
+    job = project.start("submit", "--gpus-per-node", 0, "--wait")
+    wait_until(lambda: project.rows_done() >= 4, "the first answers", 600)
+    [core] = project.processes("VLLM::EngineCore")
+    core.kill()
+    project.finish(job)
+
+    rows = project.exported()
+    assert len(rows) == 32 and all(row["expected"] in row["generated_text"] for row in rows)
+    assert set(Counter(receipt["owner"][3] for receipt in project.receipts().values())) == {0, 1}
+    project.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def test_an_installed_copy_runs_the_main_job(project, cluster, source, tmp_path_factory):
+    place = tmp_path_factory.mktemp("install")
+    uv = shutil.which("uv", path=f"{Path(sys.executable).parent}:{project.env['PATH']}")
+    copy = place / "source"
+    copy.mkdir()
+    shutil.copytree(ROOT / "hpcbatch", copy / "hpcbatch", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, copy)
+
+    def call(*command):
+        subprocess.run(command, cwd=copy, check=True)
+
+    if source == "wheel":
+        call(uv, "build", "--quiet", "--wheel", "--out-dir", place)
+        [requirement] = place.glob("*.whl")
+    else:
+        call("git", "init", "--quiet")
+        call("git", "add", ".")
+        call("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "--quiet", "-m", "Copy")
+        requirement = f"git+file://{copy}"
+    call(uv, "venv", "--quiet", "--python", sys.executable, place / "env")
+    pins = ["--constraint", ROOT / "scripts/constraints.txt"]
+    call(uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", place / "env", *pins, requirement)
+    shutil.rmtree(copy)
+    assert not list(place.glob("env/lib/*/site-packages/torch")), "the base install needs no PyTorch"
+
+    project.program = [str(place / "env/bin/hpcbatch")]
+    rows = project.write(questions(4000))
+    project.cli("submit", "--nodes", 4, "--wait")
+    assert project.exported() == unbroken(rows)
+    assert str(place / "env") in next(project.out.glob("launches/*/*_submission.sh")).read_text()

@@ -1,0 +1,220 @@
+"""From input files to output rows, through the plan, the readers, the prompts and the commit."""
+
+import datetime
+import decimal
+import gzip
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import questions
+
+import hpcbatch
+from hpcbatch.inputs.reader import InputChangedError
+from hpcbatch.pipeline.prepare import Preparer
+
+
+def results(project, name=None, content=None, **settings):
+    if name:
+        (project.path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        settings["input"] = name
+    project.write(**settings)
+    return project.exported(project.run_without_ray().path)
+
+
+def texts(rows):
+    return [row["generated_text"] or row["error"]["kind"] for row in rows]
+
+
+JSONL = '{"q": "café"}\n{"q": "b"}\n{"q": "c"}\n'
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        JSONL.encode("utf-8-sig"),
+        JSONL.encode("utf-16"),
+        JSONL.encode("utf-16-be"),
+        JSONL.encode("cp1252"),
+        JSONL.replace("\n", "\r\n"),
+        "\n \n" + JSONL.replace("\n", "\n\n"),
+        JSONL.rstrip(),
+        gzip.compress(JSONL.encode(), mtime=0),
+        pa.compress(JSONL.encode(), "zstd", asbytes=True),
+    ],
+    ids=["bom", "utf-16", "utf-16-be", "cp1252", "crlf", "blank-lines", "no-last-newline", "gzip", "zstd"],
+)
+def test_json_lines_as_people_save_them(project, content):
+    rows = results(project, "rows.jsonl", content, shard_rows=2)
+    assert [(row["row_index"], row["q"], row["generated_text"]) for row in rows] == [
+        (0, "café", "Q: café"),
+        (1, "b", "Q: b"),
+        (2, "c", "Q: c"),
+    ]
+
+
+CSV = 'id,q\n007,"café, ""x""\nmore"\n1e3,b\n'
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CSV,
+        CSV.encode("utf-8-sig"),
+        CSV.encode("utf-16"),
+        CSV.encode("cp1252"),
+        'id;q\r\n007;"café, ""x""\nmore"\r\n;\r\n1e3;b',
+        'id\tq\n007\t"café, ""x""\nmore"\n1e3\tb\n',
+        "sep=,\n" + CSV,
+        "My questions, 2026\n\n" + CSV,
+        "q,\n" + CSV,
+        CSV.replace("id,q", " id , Q "),
+    ],
+    ids=["clean", "bom", "utf-16", "cp1252", "semicolons", "tabs", "sep", "title", "title-like-a-column", "header"],
+)
+def test_csv_as_people_save_it(project, content):
+    rows = results(project, "rows.csv", content)
+    assert [(row["id"], row["generated_text"]) for row in rows] == [("007", 'Q: café, "x"\nmore'), ("1e3", "Q: b")]
+
+
+def test_a_broken_csv_line_spoils_only_itself(project):
+    rows = results(project, "rows.csv", 'id,q\n1,"open\n2,b\n3,c,extra\n4\n5,"e"\n')
+    assert texts(rows) == ["malformed_row", "Q: b", "malformed_row", "missing_column", "Q: e"]
+    assert rows[2]["error"]["message"].startswith("rows.csv, line 4: 3 cells, where the header has 2")
+
+
+def test_json_values_pass_through_as_written(project):
+    line = '{"q": "a", "big": 123456789012345678901234567890, "f": 1.10, "nan": NaN, "n": {"x": [1, "b"]}}'
+    results(project, "rows.jsonl", line + "\n")
+    assert (project.out / "data/00000.jsonl").read_text().startswith(line[:-1] + ',"row_index":0,')
+
+
+def test_broken_json_lines_become_error_rows_with_file_and_line(project):
+    lines = [b'{"q": "\xc3\xa9"}', b"", b'{"q": ', b"7", b"{}", b'{"q": null}', b'{"q": "\xff"}', b'{"q": "\\ud800"}']
+    lines += [b"[" * 5000, b'{"q": "{{ 7 * 7 }}"}']
+    rows = results(project, "rows.jsonl", b"\n".join(lines), shard_rows=3)
+    assert texts(rows) == [
+        *["Q: é", "malformed_row", "malformed_row", "missing_column", "missing_column"],
+        *["malformed_row", "bad_prompt", "malformed_row", "Q: {{ 7 * 7 }}"],
+    ]
+    places = [row["error"]["message"].partition(":")[0] for row in rows[1:-1]]
+    assert places == [f"rows.jsonl, line {number}" for number in range(3, 10)]
+    assert [row["row_index"] for row in rows] == list(range(9))
+    assert hpcbatch.Run(project.out).status().errors == {"malformed_row": 4, "missing_column": 2, "bad_prompt": 1}
+
+
+@pytest.mark.parametrize("group_rows", [3, 100])
+def test_parquet_keeps_its_types_in_small_and_large_row_groups(project, group_rows):
+    table = pa.table(
+        {
+            "q": [f"q{index}" for index in range(25)],
+            "small": pa.array(range(25), pa.int8()),
+            "money": [decimal.Decimal("1.10")] * 25,
+            "when": pa.array([datetime.datetime(2026, 1, 2)] * 25, pa.timestamp("ms")),
+            "raw": [b"\x00\xff"] * 25,
+            "nested": [{"a": [1.5, None]}] * 25,
+            "kind": pa.array(["x", "y"] * 12 + ["z"]).dictionary_encode(),
+        }
+    )
+    pq.write_table(table, project.path / "rows.parquet", row_group_size=group_rows)
+    rows = results(project, input="rows.parquet", shard_rows=7)
+    assert texts(rows) == [f"Q: q{index}" for index in range(25)]
+    assert (rows[0]["money"], rows[0]["when"], rows[0]["raw"]) == ("1.10", "2026-01-02T00:00:00", "AP8=")
+    written = pq.read_table(project.out / "data").select(table.column_names)
+    assert written.schema == table.schema and written.to_pylist() == table.to_pylist()
+    assert max(shard.rows for shard in project.folder.plan.shards) <= 7
+    assert bool(list(project.out.glob("*.spool"))) == (group_rows == 100), "only what cannot be sliced is copied"
+
+
+def test_parquet_shards_of_uneven_json_rows_share_one_schema(project):
+    rows = [
+        {"q": "a", "n": 1, "mixed": 1},
+        {"q": "b", "n": 2.5, "mixed": "x", "late": {"k": [1]}},
+        {"q": "c", "id": 2**70},
+    ]
+    results(project, rows=rows, format="parquet", shard_rows=1)
+    assert len({pq.read_schema(path) for path in (project.out / "data").iterdir()}) == 1
+    table = pq.read_table(project.out / "data").to_pydict()
+    assert (table["n"], table["mixed"]) == ([1, 2.5, None], ["1", '"x"', None])
+    assert (table["late"], table["id"]) == ([None, {"k": [1]}, None], [None, None, str(2**70)])
+
+
+def test_small_files_merge_and_large_ones_split(project):
+    (project.path / "in [1]/deep").mkdir(parents=True)
+    for name, count in {"a.jsonl": 1, "b.jsonl": 2, "deep/c.jsonl": 9, "empty.jsonl": 0, ".hidden.jsonl": 1}.items():
+        (project.path / "in [1]" / name).write_text("".join(f'{{"q": "{name} {i}"}}\n' for i in range(count)))
+    for marker in ("_SUCCESS", "README.md", "dataset_info.json"):
+        (project.path / "in [1]" / marker).write_text("{}")
+    rows = results(project, input="in [1]", shard_rows=5)
+    assert [row["q"] for row in rows] == [
+        "a.jsonl 0",
+        "b.jsonl 0",
+        "b.jsonl 1",
+        *[f"deep/c.jsonl {i}" for i in range(9)],
+    ]
+    assert [shard.rows for shard in project.folder.plan.shards] == [5, 5, 2]
+
+
+def test_a_wide_glob_leaves_out_the_runs_own_output(project):
+    assert len(results(project, rows=questions(5), input="**/rows.jsonl")) == 5
+    (project.path / "export.jsonl").unlink()
+    project.write(input="**/*.jsonl")
+    assert project.run_without_ray().status().rows_total == 5
+
+
+def test_rows_bring_their_own_messages_or_prompt(project):
+    chat = [{"role": "user", "content": "hi"}]
+    own_system = [{"role": "system", "content": "own"}, *chat]
+    rows = [{"messages": chat, "prompt": "unused"}, {"prompt": "plain"}, chat, {"messages": own_system}]
+    rows += [{"messages": json.dumps(chat)}, {"messages": [{"role": "user"}]}, {"other": 1}]
+    found = results(project, rows=rows, prompt=None, system="be kind")
+    assert texts(found) == [
+        *["be kind | hi", "be kind | plain", "be kind | hi", "own | hi", "be kind | hi"],
+        *["bad_prompt", "missing_column"],
+    ]
+    assert found[2]["messages"] == chat
+
+
+def test_templates_may_test_for_a_value_and_are_sandboxed(project):
+    rows = [{"q": "a", "Hint Text": "h"}, {"q": "b", "Hint Text": None}, {"q": "c"}, {"q": "escape"}]
+    prompt = "{{ q }}{% if hint_text %} ({{ row['Hint Text'] }}){% endif %}{{ q.__class__.__mro__ if q == 'escape' else '' }}"
+    found = results(project, rows=rows, prompt=prompt)
+    assert texts(found) == ["a (h)", "b", "c", "bad_prompt"]
+
+
+def test_samples_and_the_output_prefix(project):
+    [row] = results(
+        project, rows=[{"q": "a", "error": "mine"}], sampling={"n": 2}, output_prefix="x_", format="jsonl.zst"
+    )
+    sample = {"generated_text": "Q: a", "finish_reason": "stop", "num_generated_tokens": 1, "error": None}
+    assert (row["error"], row["x_error"], row["x_samples"]) == ("mine", None, [sample, sample])
+    assert hpcbatch.Run(project.out).verify().ok
+
+
+def test_a_trial_is_a_fixed_random_sample_that_replaces_the_last(project):
+    project.write(questions(500))
+    first = project.exported(project.run_without_ray(limit=20).path)
+    indexes = [row["row_index"] for row in first]
+    assert len(indexes) == 20 and indexes == sorted(indexes) and indexes[-1] > 250
+    assert all(row["id"] == row["row_index"] for row in first)
+    project.write(prompt="New: {{ q }}")
+    second = project.exported(project.run_without_ray(limit=20).path)
+    assert texts(second) == [f"New: question {index}" for index in indexes]
+    assert [path.name for path in project.path.glob("out*")] == ["out.trial"]
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet"])
+def test_every_shard_is_checked_as_it_is_read(project, name):
+    def write(word):
+        rows = [{"q": "same"}] * 4 + [{"q": word}] * 4
+        (project.path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        pq.write_table(pa.Table.from_pylist(rows), project.path / "rows.parquet", row_group_size=4)
+
+    write("old")
+    project.write(input=name, shard_rows=4)
+    preparer = Preparer(project.create_run())
+    write("new")
+    assert len(preparer.prepare(0).prompts) == 4
+    with pytest.raises(InputChangedError, match=f"{name} has changed"):
+        preparer.prepare(1)

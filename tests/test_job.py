@@ -1,0 +1,129 @@
+"""The job file, the flags, and the layout."""
+
+import pytest
+from support import ROOT
+
+from hpcbatch import Job, JobError, load_job
+from hpcbatch.cli.flags import JobFlags
+from hpcbatch.spec.job import EngineSettings, SlurmSettings, all_keys
+from hpcbatch.spec.layout import fit_layout, requested_cpus, requested_gpus
+from hpcbatch.spec.results import sample_seed
+
+BASE = "input: a.jsonl\noutput: out\nmodel: m\n"
+
+
+def load(tmp_path, text):
+    (tmp_path / "job.yaml").write_text(text)
+    return load_job(tmp_path / "job.yaml")
+
+
+def job(**settings):
+    return Job(input="a", output="b", model="c", **settings)
+
+
+def test_yaml_keeps_what_people_mean(tmp_path):
+    loaded = load(
+        tmp_path, BASE + "slurm: {time: 24:00:00, account: 0123}\nsampling: {stop: no, min_p: 1e-3}\nenv: {A: 1}"
+    )
+    assert (loaded.slurm.minutes, loaded.slurm.account) == (1440, "0123")
+    assert (loaded.sampling.stop, loaded.sampling.min_p, loaded.env) == (["no"], 0.001, {"A": "1"})
+    assert loaded.workdir == tmp_path
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("promt: x", "Unknown key 'promt'. Did you mean 'prompt'?"),
+        ("sampling: {temprature: 1}", "Unknown key 'sampling.temprature'. Did you mean 'temperature'?"),
+        ("max_tokens: 5", "Did you mean 'sampling.max_tokens'?"),
+        ("sampling: {n: 0}", "sampling.n: it should be greater than 0, not 0."),
+        ("sampling: 3", "sampling: it should hold keys and values"),
+        ("prompt: {{ q }}", "line 4: text that starts with {{ needs quotes"),
+        ("model: again", "line 4: the key 'model' stands twice"),
+        ("engine: vlm", "there is no engine 'vlm'. Did you mean 'vllm'?"),
+        ("engine: openai", "needs engine.url"),
+        ("engine: {name: openai, url: 'http://me:secret@host/v1'}", "export OPENAI_API_KEY"),
+        ("env: {OPENAI_API_KEY: secret}", "cannot hold OPENAI_API_KEY"),
+        ("engine: {args: {tensor_parallel_size: 2}}", "use the key 'engine.tp'"),
+        ("slurm: {time: 4h}", "'4h' is no time limit"),
+        ("slurm: {nodes: 8-2}", "'8-2' is no node count"),
+        ('slurm: {account: "a\\n#SBATCH --x"}', "slurm.account"),
+    ],
+)
+def test_a_wrong_job_names_cause_and_fix(tmp_path, text, message):
+    with pytest.raises(JobError) as caught:
+        load(tmp_path, BASE + text)
+    assert message in str(caught.value) and "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("time", "minutes"),
+    [("90", 90), ("1:30", 2), ("02:00:00", 120), ("1-2", 1560), ("1-0:30", 1470), ("2-00:00:01", 2881)],
+)
+def test_time_limits_are_read_as_slurm_does(time, minutes):
+    assert SlurmSettings(time=time).minutes == minutes
+
+
+def test_flags_beat_the_file_and_their_paths_start_where_they_were_typed(tmp_path, monkeypatch):
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/job.yaml").write_text(BASE + "sampling: {temperature: 1, top_p: 0.5}\nengine: vllm")
+    monkeypatch.chdir(tmp_path)
+    assignments = ["engine.args.max_model_len=99", "prompt={{ q }}", "sampling.top_p=null"]
+    loaded = JobFlags(temperature=0, tp=2, output="here", set=assignments).job(tmp_path / "jobs/job.yaml")
+    assert (loaded.sampling.temperature, loaded.sampling.top_p, loaded.prompt) == (0, None, "{{ q }}")
+    assert (loaded.engine.name, loaded.engine.tp, loaded.engine.args) == ("vllm", 2, {"max_model_len": 99})
+    assert (loaded.output, loaded.workdir) == (str(tmp_path / "here"), tmp_path / "jobs")
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "cpus"),
+    [
+        ({}, 1, 4),
+        ({"engine": {"tp": 2, "pp": 2}}, 4, 16),
+        ({"engine": {"dp": 8}, "slurm": {"nodes": 2}}, 4, 16),
+        ({"engine": {"name": "openai", "url": "http://host/v1"}}, 0, 4),
+        ({"slurm": {"gpus_per_node": 8, "cpus_per_node": 1}}, 8, 1),
+    ],
+)
+def test_what_submit_asks_for(settings, gpus, cpus):
+    assert (requested_gpus(job(**settings)), requested_cpus(job(**settings))) == (gpus, cpus)
+
+
+@pytest.mark.parametrize(
+    ("engine", "nodes", "gpus", "replicas"),
+    [({"tp": 2}, 2, 8, [4, 4]), ({"tp": 2, "pp": 2}, 1, 8, [2]), ({"dp": 5}, 2, 8, [3, 2]), ({"tp": 3}, 2, 0, [1, 1])],
+)
+def test_replicas_on_each_node(engine, nodes, gpus, replicas):
+    layout = fit_layout(EngineSettings(**engine), nodes, gpus)
+    assert [layout.replicas_on(rank) for rank in range(nodes)] == replicas
+
+
+@pytest.mark.parametrize(
+    ("engine", "message"),
+    [
+        ({"tp": 3}, r"tp 3 x pp 1 does not fit .* tp 1 \(dp 4\), tp 2 \(dp 2\)"),
+        ({"dp": 5}, "dp 5 does not fit"),
+        ({"dp": 1}, "leave some of the 2 nodes idle"),
+        ({"name": "transformers", "tp": 2}, "cannot split a model"),
+    ],
+)
+def test_a_layout_that_cannot_fit(engine, message):
+    with pytest.raises(JobError, match=message):
+        fit_layout(EngineSettings(**engine), 2, 2)
+
+
+def test_seeds_differ_by_job_row_and_sample_and_never_change():
+    assert len({sample_seed(job, row, number) for job in range(3) for row in range(300) for number in range(3)}) == 2700
+    assert sample_seed(0, 0, 0) == 759540517790923586
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_examples_are_valid(path):
+    example = load_job(path)
+    assert (example.workdir / example.input[0]).exists()
+
+
+def test_every_key_is_documented():
+    manual = (ROOT / "docs/job-file.md").read_text()
+    sections = {key.partition(".")[0] for key in all_keys() if "." in key}
+    assert [key for key in all_keys() if key not in sections and f"`{key}`" not in manual] == []

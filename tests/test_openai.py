@@ -1,0 +1,125 @@
+"""The openai engine, against a server of our own on the loopback address."""
+
+import asyncio
+import email.utils
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from support import questions, snapshot
+
+from hpcbatch.engines import Completion, EngineConfig, EngineUnavailableError, Request, RowError
+from hpcbatch.engines.openai import OpenAIEngine
+
+KEY = "sk-test-0123456789"
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            made.seen.append((time.monotonic(), self.path, self.headers["Authorization"], body))
+            prompt = body["messages"][-1]["content"]
+            reply = {
+                "choices": [{"message": {"content": prompt.upper()}, "finish_reason": "length"}],
+                "usage": {"prompt_tokens": 5, "completion_tokens": 2},
+            }
+            status, text, headers = made.script.pop(0) if made.script else (200, json.dumps(reply), {})
+            if "REFUSE" in prompt:
+                status, text = 400, f"not for {self.headers['Authorization']}"
+            self.send_response_only(status)
+            for name, value in {"Content-Length": len(text), **headers}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 128
+
+    made = Server(("127.0.0.1", 0), Handler)
+    made.script, made.seen, made.url = [], [], f"http://127.0.0.1:{made.server_port}/v1"
+    threading.Thread(target=made.serve_forever, args=(0.02,), daemon=True).start()
+    yield made
+    made.shutdown()
+    made.server_close()
+
+
+def ask(server, **args):
+    async def session():
+        engine = OpenAIEngine(EngineConfig(model="m", url=server.url, args=args))
+        await engine.start()
+        try:
+            messages = [{"role": "user", "content": "hi"}]
+            return await engine.generate(Request(sampling={"max_tokens": 9}, seed=7, messages=messages))
+        finally:
+            await engine.close()
+
+    return asyncio.run(session())
+
+
+def test_the_request_and_its_answer(server):
+    assert ask(server, extra_body={"user": "me"}) == Completion("HI", "length", 5, 2)
+    body = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "seed": 7, "max_tokens": 9, "user": "me"}
+    assert server.seen[0][1:] == ("/v1/chat/completions", f"Bearer {KEY}", body)
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [{"Retry-After": "2"}, {"Retry-After": email.utils.formatdate(1002), "Date": email.utils.formatdate(1000)}],
+)
+def test_retry_after_is_honoured(server, headers):
+    server.script = [(429, "slow down", headers)]
+    assert ask(server).text == "HI"
+    assert server.seen[1][0] - server.seen[0][0] >= 2
+
+
+def test_passing_faults_are_retried_with_growing_pauses(server):
+    server.script = [(500, "oops", {}), (200, "<html>", {})]
+    assert ask(server).text == "HI"
+    first, second, third = (seen[0] for seen in server.seen)
+    assert second - first >= 0.5 and third - second >= 1
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "message", "calls"),
+    [
+        (503, EngineUnavailableError, "no answer in 2 tries", 2),
+        (500, RuntimeError, "no answer in 2 tries", 2),
+        (401, EngineUnavailableError, r"the key in \$OPENAI_API_KEY", 1),
+        (400, RowError, "HTTP 400", 1),
+    ],
+)
+def test_who_is_to_blame(server, status, error, message, calls):
+    server.script = [(status, f"bad {KEY}", {})] * 5
+    with pytest.raises(error, match=message) as caught:
+        ask(server, max_retries=1)
+    assert len(server.seen) == calls and KEY not in str(caught.value)
+
+
+def test_a_prompt_over_the_context_is_too_long(server):
+    server.script = [(400, "This model's maximum context length is 8 tokens", {})]
+    with pytest.raises(RowError) as caught:
+        ask(server)
+    assert caught.value.kind == "too_long"
+
+
+@pytest.mark.ray
+def test_a_whole_run_blames_no_row_for_the_server_and_never_saves_the_key(server, project):
+    engine = {"name": "openai", "url": server.url, "args": {"max_retries": 0}}
+    project.write(questions(30, REFUSE=[4]), engine=engine)
+    server.script = [(503, f"down {KEY}", {})] * 30
+    assert "Check that the server is up" in project.cli("run", code=1)
+    assert project.status()["errors"].keys() <= {"refused"}
+
+    server.script.clear()
+    project.cli("run")
+    rows = project.exported()
+    assert rows.pop(4)["error"] == {"kind": "refused", "message": "rows.jsonl, line 5: HTTP 400: not for Bearer [key]"}
+    assert all(row["generated_text"] == f"Q: QUESTION {row['id']}" for row in rows)
+    assert not any(KEY.encode() in (content or b"") for content in snapshot(project.out).values())

@@ -1,0 +1,138 @@
+"""The decisions of a rank, one at a time, with a clock that the test winds."""
+
+import pytest
+from support import questions
+
+from hpcbatch.launch.continuation import open_attempt
+from hpcbatch.pipeline.dispatcher import Dispatcher
+from hpcbatch.pipeline.peers import Peers
+from hpcbatch.pipeline.restarts import RestartBudget
+from hpcbatch.pipeline.setup import Claim
+from hpcbatch.pipeline.verdicts import too_many_errors
+from hpcbatch.store import claims
+from hpcbatch.store.attempts import Heartbeat, Start, Stop, Tally
+from hpcbatch.store.claims import Owner
+from hpcbatch.store.suspects import Death, record_death, suspects
+
+ME = Owner(1, 0, 0, 0)
+
+
+class ThreeRanks:
+    """Nine shards of ten rows, as rank 0 sees them."""
+
+    def __init__(self, project, rebalance=True):
+        project.write(questions(90), shard_rows=10)
+        launch = project.create_run()
+        self.folder, self.attempt, self.now = launch.folder, launch.attempt(0), 0
+        start = Start("", ["a", "b", "c"], 0, list(range(9)))
+        self.attempt.begin(start)
+        self.peers = Peers(self.folder, self.attempt, launch.job.timeouts, lambda: self.now)
+        self.dispatcher = Dispatcher(self.folder, start, 0, self.peers, self.peers.is_dead, rebalance)
+
+    def later(self, seconds, *states, alive=(0,)):
+        self.now += seconds
+        for rank, state in enumerate(states):
+            if state:
+                self.attempt.beat(rank, Heartbeat(self.now, "", state, 0, 1, 1, list(alive), Tally(), None, []))
+        self.peers.survey()
+        self.dispatcher.refresh(1)
+
+    def take_all(self):
+        return [claim.shard for claim in iter(lambda: self.dispatcher.take_over(ME, 0, False), None)]
+
+
+def test_take_over_starts_at_the_next_rank_from_the_back_and_spares_one_that_loads(project):
+    ranks = ThreeRanks(project)
+    ranks.later(1, "working", "loading", "working")
+    assert ranks.take_all() == [0, 3, 6, 8, 5, 2]
+    ranks.later(4000, "working", "loading", "working")
+    assert ranks.take_all() == [7, 4, 1]
+
+
+def test_a_strict_split_takes_nothing_over(project):
+    ranks = ThreeRanks(project, rebalance=False)
+    ranks.later(1, "working", "failed", "working")
+    assert ranks.take_all() == [0, 3, 6]
+
+
+def test_a_claim_lapses_after_30_s_of_silence_on_the_readers_clock(project):
+    ranks = ThreeRanks(project)
+    claims.claim(ranks.folder, 1, Owner(1, 0, 1, 0), lambda owner: False)
+    ranks.later(1, "working", "working", "working")
+    assert 1 not in ranks.take_all()
+    ranks.later(29, "working", None, "working")
+    assert ranks.take_all() == []
+    ranks.now += 1000  # This process was paused, and has not looked since.
+    assert ranks.take_all() == []
+    ranks.later(0, "working", None, "working")
+    assert ranks.dispatcher.take_over(ME, 0, False) == Claim(1, taken_over=True)
+
+
+def test_a_replica_is_dead_as_soon_as_its_rank_says_so(project):
+    ranks = ThreeRanks(project)
+    ranks.later(1, "working", "working", "left", alive=())
+    assert ranks.peers.is_dead(Owner(1, 0, 1, 0)) and ranks.peers.is_dead(Owner(1, 0, 2, 5))
+    assert not ranks.peers.is_dead(Owner(1, 0, 1, 1)), "it started after that heartbeat"
+
+
+def test_a_replica_holds_no_more_than_its_share_of_what_remains(project):
+    ranks = ThreeRanks(project)
+    ranks.later(1, "working", "loading", "working")
+    assert ranks.dispatcher.claim(ME, 29, 0) == Claim(0, taken_over=False)
+    assert ranks.dispatcher.claim(ME, 30, 3) == "wait" and ranks.dispatcher.take_over(ME, 30, False) is None
+    ranks.later(1, "working", "failed", "working")
+    assert ranks.dispatcher.claim(ME, 30, 3) == Claim(3, taken_over=False)
+    assert ranks.dispatcher.claim(ME, 0, 3) == "skip", "Ray may deliver a shard twice"
+
+
+def test_a_row_is_convicted_only_after_failing_alone_twice_in_a_healthy_engine(project):
+    ranks = ThreeRanks(project)
+    claims.claim(ranks.folder, 0, ME, lambda owner: False)
+    steps = [([1, 2], 1536, False, 192), ([1], 190, True, 23), ([1], 1, False, 1), ([1], 1, True, 1)]
+    for serial, (rows, company, probing, allowed) in enumerate(steps):
+        record_death(ranks.folder, 0, ME._replace(serial=serial), Death(rows, company, probing, "engine_crash", "x"))
+        assert (suspects(ranks.folder, 0)[1].max_company, suspects(ranks.folder, 0)[1].verdict) == (allowed, None)
+    record_death(ranks.folder, 0, ME._replace(serial=9), Death([1], 1, True, "engine_hang", "x"))
+    assert suspects(ranks.folder, 0)[1].verdict.kind == "engine_hang" and not suspects(ranks.folder, 0)[2].verdict
+
+
+def test_poison_rows_cost_no_restarts_but_other_deaths_do():
+    budget = RestartBudget(max_restarts=1)
+    for poison in range(50):
+        for probing in (False, True, True, True):
+            budget.died({poison, 999}, probing=probing, answered=not probing, seconds_worked=1)
+            assert not budget.is_spent
+        budget.excuse(poison)
+    budget.died({1}, probing=False, answered=True, seconds_worked=1)
+    budget.died({2}, probing=False, answered=True, seconds_worked=7200)
+    assert not budget.is_spent, "a long healthy spell wipes the slate"
+    budget.died({3}, probing=False, answered=True, seconds_worked=1)
+    assert budget.is_spent
+
+
+@pytest.mark.parametrize(("started", "failed", "stops"), [(199, 199, False), (200, 20, False), (200, 21, True)])
+def test_the_error_rate_is_judged_from_200_rows_on(started, failed, stops):
+    tally = Tally(started, failed, {"refused": failed}, {"refused": "why"})
+    assert bool(too_many_errors(tally, 0.1)) == stops
+
+
+@pytest.mark.parametrize(
+    ("history", "fails"),
+    [
+        (["time_limit", None, "node_lost"], True),
+        (["time_limit", "terminated", "terminated", "time_limit"], False),
+        (["time_limit", "terminated", "time_limit", "time_limit"], True),
+        (["time_limit", "time_limit", "progress", "time_limit", "time_limit"], False),
+    ],
+)
+def test_three_fruitless_attempts_not_counting_preemptions(project, history, fails):
+    project.write(questions(5))
+    launch = project.create_run()
+    for number, ending in enumerate([*history, None]):
+        attempt = launch.attempt(number)
+        attempt.begin(Start("", ["a"], 0, [0, 1]))
+        attempt.beat(0, Heartbeat(0, "a", "left", 1, 1, 1, [], Tally(1, int(ending == "progress")), None, []))
+        if ending:
+            attempt.request_stop(Stop(ending.replace("progress", "time_limit")))
+    open_attempt(launch, attempt)
+    assert (attempt.stop() and attempt.stop().reason) == ("failed" if fails else None)

@@ -1,0 +1,257 @@
+"""Claims, journals and commits, under a fault at every file operation and under random interleavings."""
+
+import contextlib
+import errno
+import itertools
+import json
+import os
+import random
+import shutil
+import threading
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import questions
+
+from hpcbatch.pipeline.open_shard import OpenShard
+from hpcbatch.pipeline.prepare import Preparer
+from hpcbatch.pipeline.setup import Claim
+from hpcbatch.spec.results import Sample
+from hpcbatch.store import claims, files, journal, verify
+from hpcbatch.store.claims import Owner
+from hpcbatch.store.commit import tidy_finished
+
+OPERATIONS = ("open", "write", "fsync", "link", "rename", "unlink", "mkdir", "rmdir", "listdir")
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def before_each_operation(hook, hard_links=True):
+    def wrap(name, real):
+        def operation(*args, **kwargs):
+            hook(name, real, args)
+            if name == "link" and not hard_links:
+                raise OSError(errno.EPERM, "no hard links")
+            return real(*args, **kwargs)
+
+        return operation
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in OPERATIONS:
+            patch.setattr(os, name, wrap(name, getattr(os, name)))
+        # What is checked here is the order of operations, which does not need the disk's time.
+        patch.setattr(os, "fsync", wrap("fsync", lambda descriptor: None))
+        yield
+
+
+class Fault:
+    """Fails the operation with this number. After a kill, none runs any more, not even to tidy up."""
+
+    def __init__(self, at, kill):
+        self.left, self.kill = at, kill
+
+    def __call__(self, name, real, args):
+        self.left -= 1
+        if self.left == -1 and name == "write":
+            real(args[0], args[1][: len(args[1]) // 2])
+        if self.kill and self.left < 0:
+            raise Killed
+        if self.left == -1:
+            raise OSError(errno.EIO, "injected")
+
+    @property
+    def struck(self):
+        return self.left < 0
+
+
+class Bench:
+    """One shard of four rows, and owners that work on it as a replica does."""
+
+    def __init__(self, project):
+        project.write(questions(4), shard_rows=4)
+        self.launch = project.create_run()
+        self.folder = self.launch.folder
+        self.prepared = Preparer(self.launch).prepare(0)
+        self.reset()
+
+    def reset(self):
+        for folder in (self.folder.data, self.folder.work, self.folder.receipts):
+            shutil.rmtree(folder)
+        self.folder.make_subfolders()
+        self.saved, self.redone = set(), set()
+
+    def work(self, serial):
+        owner = Owner(1, 0, 0, serial)
+        if claims.claim(self.folder, 0, owner, lambda other: True) != owner:
+            return
+        shard = OpenShard(self.launch, owner, Claim(0, False), self.prepared)
+        for row in shard.rows:
+            if shard.missing_samples(row):
+                self.redone |= self.saved & {row}
+                shard.add(Sample(row, 0, f"row {row} by {serial}", "stop", 1, 1))
+                if row == 1:
+                    shard.save()
+                    self.saved |= {0, 1}
+        shard.commit()
+
+    def assert_absent_or_whole(self):
+        assert os.listdir(self.folder.data) in ([], ["00000.jsonl"])
+        if self.folder.committed():
+            assert verify.verify(self.folder).ok
+            rows = [json.loads(line) for line in self.folder.shard_file(0).read_text().splitlines()]
+            assert [row["generated_text"].partition(" by")[0] for row in rows] == [f"row {i}" for i in range(4)]
+
+    def work_with(self, fault, serial, hard_links):
+        with before_each_operation(fault, hard_links), contextlib.suppress(Killed, OSError):
+            self.work(serial)
+        self.assert_absent_or_whole()
+
+
+@pytest.mark.parametrize("hard_links", [True, False])
+@pytest.mark.parametrize("kill", [True, False])
+def test_a_fault_at_every_operation_and_again_during_recovery(project, kill, hard_links):
+    bench = Bench(project)
+    for first in itertools.count():
+        for second in itertools.count():
+            bench.reset()
+            bench.work_with(fault := Fault(first, kill), 0, hard_links)
+            bench.work_with(recovery_fault := Fault(second, kill), 1, hard_links)
+            bench.work_with(Fault(10**6, kill), 2, hard_links)
+            assert bench.folder.committed() == {0} and not bench.redone, (first, second)
+            tidy_finished(bench.folder)
+            assert not os.listdir(bench.folder.work)
+            if not recovery_fault.struck:
+                break
+        if not fault.struck:
+            break
+    assert first > 20, "the faults reached the whole path"
+
+
+def interleave(seed, works, hard_links, kill_chance=0.0):
+    """Runs the functions on threads, one file operation at a time, in a seeded order."""
+    chance = random.Random(seed)
+    turns = {index: threading.Semaphore(0) for index in range(len(works))}
+    paused, local, errors = threading.Semaphore(0), threading.local(), []
+
+    def hook(name, real, args):
+        if hasattr(local, "index"):
+            paused.release()
+            turns[local.index].acquire()
+            local.dead = local.dead or (local.index > 0 and chance.random() < kill_chance)
+            if local.dead:
+                raise Killed
+
+    def run(index):
+        turns[index].acquire()
+        local.index, local.dead = index, False
+        try:
+            works[index]()
+        except Killed:
+            pass
+        except Exception as error:
+            errors.append(error)
+        del turns[index]
+        paused.release()
+
+    with before_each_operation(hook, hard_links):
+        for index in list(turns):
+            threading.Thread(target=run, args=(index,), daemon=True).start()
+        current = None
+        while turns:
+            if current not in turns or chance.random() < 0.3:
+                current = chance.choice(sorted(turns))
+            turns[current].release()
+            paused.acquire()
+    assert errors == []
+
+
+@pytest.mark.parametrize("hard_links", [True, False])
+def test_overlapping_owners_publish_one_whole_result(project, hard_links):
+    bench = Bench(project)
+    for seed in range(200):
+        bench.reset()
+        interleave(seed, [lambda serial=serial: bench.work(serial) for serial in range(3)], hard_links, 0.01)
+        bench.assert_absent_or_whole()
+        published = files.read(bench.folder.shard_file(0))
+        bench.work_with(Fault(10**6, False), 3, hard_links)
+        assert bench.folder.committed() == {0}
+        assert published in (None, bench.folder.shard_file(0).read_bytes()), "a commit is final"
+
+
+@pytest.mark.parametrize("abandoned", [False, True])
+def test_one_of_several_claimants_gets_the_shard(project, abandoned):
+    bench = Bench(project)
+    dead = Owner(0, 0, 0, 0)
+    for seed in range(100):
+        bench.reset()
+        if abandoned:
+            claims.claim(bench.folder, 0, dead, lambda other: False)
+        won = []
+
+        def claim(owner, won=won):
+            won.append(claims.claim(bench.folder, 0, owner, dead.__eq__) == owner)
+
+        interleave(seed, [lambda rank=rank: claim(Owner(1, 0, rank, 0)) for rank in range(3)], hard_links=True)
+        assert sorted(won) == [False, False, True]
+
+
+def test_a_commit_syncs_in_the_order_that_a_power_cut_needs(project):
+    bench = Bench(project)
+    steps = []
+
+    def note(name, real, args):
+        if name in ("fsync", "link", "rename", "unlink"):
+            path = os.readlink(f"/proc/self/fd/{args[0]}") if name == "fsync" else str(args[-1])
+            steps.append(f"{name} {os.path.relpath(path, project.out).partition('.')[0]}")
+
+    with before_each_operation(note):
+        bench.work(0)
+    wanted = [
+        "fsync work/",
+        "fsync receipts/",
+        "rename receipts/00000",
+        "fsync receipts",
+        "link data/00000",
+        "fsync data",
+    ]
+    assert [step for step in steps if step in wanted] == wanted
+    assert steps.index("fsync data") < max(index for index, step in enumerate(steps) if step.startswith("unlink"))
+
+
+def test_a_damaged_journal_gives_back_only_whole_records(project):
+    bench = Bench(project)
+    owner = Owner(1, 0, 0, 0)
+
+    @settings(derandomize=True, database=None, deadline=None, max_examples=150)
+    @given(st.lists(st.text(), min_size=1, max_size=5), st.data())
+    def check(texts, data):
+        bench.reset()
+        claims.claim(bench.folder, 0, owner, lambda other: True)
+        samples = [Sample(row, 0, text) for row, text in enumerate(texts)]
+        journal.append(bench.folder, 0, owner, 0, samples)
+        [path] = bench.folder.shard_work(0).glob("*.journal")
+        whole = path.read_bytes()
+        cut = data.draw(st.integers(0, len(whole)))
+        path.write_bytes(whole[:cut] + bytes(data.draw(st.integers(0, 3))))
+        journal.append(bench.folder, 0, owner, 0, [Sample(99, 0, "after the tear")])
+
+        *kept, last = journal.recover(bench.folder, 0).values()
+        assert kept == samples[: len(kept)] and len(kept) >= whole[:cut].count(b"\n") - 1
+        assert last.text == "after the tear"
+        assert journal.recover(bench.folder, 0, since_epoch=1) == {}
+
+    check()
+
+
+def test_a_link_whose_reply_was_lost_still_counts_as_ours(tmp_path, monkeypatch):
+    def link_twice(source, target, real=os.link):
+        real(source, target)
+        real(source, target)
+
+    monkeypatch.setattr(os, "link", link_twice)
+    assert files.create(tmp_path / "claim", b"a") and not files.create(tmp_path / "claim", b"b")
+    assert os.listdir(tmp_path) == ["claim"] and (tmp_path / "claim").read_bytes() == b"a"

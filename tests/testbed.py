@@ -1,0 +1,42 @@
+"""Drives slurm/testbed."""
+
+import os
+import subprocess
+
+from support import ROOT, wait_until
+
+
+class Testbed:
+    __test__ = False
+
+    def __init__(self, folder, nodes, settings):
+        self.folder = folder
+        self.nodes = nodes
+        self.env = {"TESTBED_DIR": str(folder), **settings}
+        self.login = ["env", f"TESTBED_DIR={folder}", str(ROOT / "slurm/testbed"), "exec"]
+
+    def call(self, *arguments, check=True):
+        command = [ROOT / "slurm/testbed", *map(str, arguments)]
+        result = subprocess.run(command, env=os.environ | self.env, capture_output=True, text=True)
+        assert not (check and result.returncode), result.stderr
+        return result
+
+    def slurm(self, *command):
+        return self.call("exec", *command).stdout.strip()
+
+    def jobs(self):
+        """The state of each job that is queued or holds nodes."""
+        return dict(line.split() for line in self.slurm("squeue", "-h", "-o", "%i %T").splitlines())
+
+    def wait_until_idle(self, timeout=60):
+        wait_until(lambda: not self.jobs(), "the queue to empty", timeout)
+
+    def occupy(self, nodes, partition="high"):
+        """Starts a job that holds these nodes whole, preempting where it can."""
+        options = ["--parsable", "--exclusive", "--output=/dev/null", f"--partition={partition}", f"--nodes={nodes}"]
+        return self.slurm("sbatch", *options, "--wrap=sleep 3600")
+
+    def reset(self):
+        self.slurm("scancel", "--me")
+        self.call("up", self.nodes)  # revives any node that a test killed
+        self.wait_until_idle()
