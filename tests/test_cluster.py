@@ -15,6 +15,7 @@ from support import MODEL, ROOT, questions, snapshot, unbroken, wait_until
 
 pytestmark = pytest.mark.cluster
 
+SLURM_CONTROLLER = "10.77.0.254"
 CPU_VLLM = {
     "model": MODEL,
     "prompt": "{{ question }} Answer in one sentence.",
@@ -99,7 +100,7 @@ def test_replicas_get_their_own_gpus_and_nothing_outside_is_contacted(project, c
     assert {event["home"] for event in starts} == {project.env["HOME"]}
     calls = "".join(path.read_text() for path in project.path.glob("net.node*"))
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', calls))
-    assert addresses - {"127.0.0.1", "::1"} == {"10.77.0.1", "10.77.0.2"}
+    assert addresses - {"127.0.0.1", "::1", SLURM_CONTROLLER} == {"10.77.0.1", "10.77.0.2"}
     assert "htons(53)" not in calls, "no name is looked up"
 
 

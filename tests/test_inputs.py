@@ -66,12 +66,25 @@ CSV = 'id,q\n007,"café, ""x""\nmore"\n1e3,b\n'
         CSV.encode("cp1252"),
         'id;q\r\n007;"café, ""x""\nmore"\r\n;\r\n1e3;b',
         'id\tq\n007\t"café, ""x""\nmore"\n1e3\tb\n',
+        'id, "q"\n007, "café, ""x""\nmore"\n1e3, b\n',
         "sep=,\n" + CSV,
         "My questions, 2026\n\n" + CSV,
         "q,\n" + CSV,
         CSV.replace("id,q", " id , Q "),
     ],
-    ids=["clean", "bom", "utf-16", "cp1252", "semicolons", "tabs", "sep", "title", "title-like-a-column", "header"],
+    ids=[
+        "clean",
+        "bom",
+        "utf-16",
+        "cp1252",
+        "semicolons",
+        "tabs",
+        "spaces",
+        "sep",
+        "title",
+        "title-like-a-column",
+        "header",
+    ],
 )
 def test_csv_as_people_save_it(project, content):
     rows = results(project, "rows.csv", content)

@@ -1,5 +1,6 @@
 """The command line: it parses, calls the Python API, and prints."""
 
+import io
 import logging
 import os
 import signal
@@ -26,6 +27,8 @@ for _order, _command in enumerate([*starting.COMMANDS, *inspecting.COMMANDS]):
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Messages quote rows, which the locale may not cover.
     logger = logging.getLogger("hpcbatch")
     logger.addHandler(LogLines())
     logger.setLevel(logging.INFO)

@@ -6,6 +6,7 @@ from pathlib import Path
 _ERROR = re.compile(r"\b(?:\w+\.)*(\w*(?:Error|Exception)\b: .+)")
 # What a parent says when its child has died of something else.
 _ECHOES = re.compile(r"See root cause|initialization failed|EngineDeadError|see logs above", re.IGNORECASE)
+_HARMLESS = re.compile(r"\b(DEBUG|INFO|WARNING)\b")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -17,7 +18,11 @@ def cause_in(log: Path) -> str | None:
     """The last error that is no echo, with the line after it if its text starts there."""
     lines = tail(log).splitlines()
     for number in reversed(range(len(lines))):
-        if (match := _ERROR.search(lines[number])) and not is_echo(lines[number]):
+        if (
+            (match := _ERROR.search(lines[number]))
+            and not is_echo(lines[number])
+            and not _HARMLESS.search(lines[number], 0, match.start())
+        ):
             more = lines[number + 1 : number + 2] if "validation error" in match[1] else []
             return " ".join([match[1], *map(str.strip, more)])[:600]
     return None

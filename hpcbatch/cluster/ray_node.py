@@ -21,7 +21,9 @@ _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # With statistics off, Ray still reports that they are off, unless this is no URL.
     "RAY_USAGE_STATS_REPORT_URL": "off",
-    "RAY_START_HOOK": f"{__name__}.close_client_port",
+    # Else, even when told its address, Ray asks for a route to a public DNS server to find it.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_START_HOOK": f"{__name__}.adjust_ray_start",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # Each replica is given its GPUs by the node's warden, which keeps neighbours together.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
@@ -51,9 +53,6 @@ class RayNode:
         inherited = {name: value for name, value in os.environ.items() if name not in _FOREIGN}
         self.env = inherited | _SETTINGS | {"RAY_AUTH_TOKEN_PATH": str(self._folder / "token")}
         self.env["TMPDIR"] = str(scratch)
-        if self.is_head:
-            # Else Ray looks for its own address by asking for a route to a public DNS server.
-            self.env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
         options: dict[str, object] = {
             "node-ip-address": address,
@@ -104,9 +103,14 @@ class RayNode:
                 shutil.copyfile(log, target / log.name)
 
 
-def close_client_port(ray_params: Any, head: bool) -> None:
-    """Runs inside `ray start`, which has no flag for leaving out its client server and that fixed port."""
-    ray_params.ray_client_server_port = None
+def adjust_ray_start(ray_params: Any, head: bool) -> None:
+    """Runs inside `ray start`, for what it has no flags."""
+    from ray._private import ray_constants, services
+
+    ray_params.ray_client_server_port = None  # It would listen on a fixed port.
+    # The setting that stops the look-up of a route also forbids joining a cluster.
+    ray_constants.ENABLE_RAY_CLUSTER = True
+    services.get_node_ip_address = lambda address=None: ray_params.node_ip_address
 
 
 def _new_folder(scratch: Path) -> Path:

@@ -38,12 +38,13 @@ def cut_csv(
         delimiter, header = _find_header(path, head, settings, wanted)
         if header is None:
             return pa.schema([])
-        schema = pa.schema([(name, pa.string()) for name in _column_names(header.cells)])
         batch: list[_Record] = []
         size = 0
-        for record in _records(itertools.chain(head, stream), delimiter, header.line):
-            if record.line == header.line:
-                continue
+        # Typed as "a, b, c": there the space belongs to the delimiter, and not to the value.
+        spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
+        records = _records(itertools.chain(head, stream), delimiter, header.line, spaced)
+        schema = pa.schema([(name, pa.string()) for name in _column_names(path, next(records).cells)])
+        for record in records:
             batch.append(record)
             size += sum(map(len, record.cells))
             if cutter.is_full(len(batch), size):
@@ -54,7 +55,7 @@ def cut_csv(
     return schema
 
 
-def _records(lines: Iterable[str], delimiter: str, first_line: int = 1) -> Iterator[_Record]:
+def _records(lines: Iterable[str], delimiter: str, first_line: int, spaced: bool = False) -> Iterator[_Record]:
     """Skips empty records. A stray quote spoils its own line only, not all lines up to the next quote."""
     source = enumerate(itertools.islice(lines, first_line - 1, None), first_line)
     again: deque[tuple[int, str]] = deque()
@@ -67,7 +68,7 @@ def _records(lines: Iterable[str], delimiter: str, first_line: int = 1) -> Itera
 
     while True:
         try:
-            for cells in csv.reader(feed(), delimiter=delimiter, strict=True):
+            for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True):
                 if "".join(cells).strip(" \t\x1a"):
                     yield _Record(taken[0][0], cells)
                 taken.clear()
@@ -102,12 +103,12 @@ def _find_header(path: Path, head: list[str], settings: ReadSettings, wanted: se
     return best[1], best[2]
 
 
-def _column_names(cells: list[str]) -> list[str]:
+def _column_names(path: Path, cells: list[str]) -> list[str]:
     names: list[str] = []
     for number, cell in enumerate(cells, 1):
         name = cell.encode(errors="replace").decode().strip() or f"column_{number}"
         if name in names:
-            raise JobError(f"The header has the column '{name}' twice. Rename one of them.")
+            raise JobError(f"The header of {path} has the column '{name}' twice. Rename one of them.")
         names.append(name)
     return names
 

@@ -62,6 +62,9 @@ def load_job(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None =
 
 def build_job(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Job:
     merged = {key: value for key, value in settings.items() if value is not None}
+    for section in merged.keys() - {"env"}:  # A key left empty counts as unset.
+        if isinstance(merged[section], Mapping):
+            merged[section] = {key: value for key, value in merged[section].items() if value is not None}
     if isinstance(merged.get("engine"), str):
         merged["engine"] = {"name": merged["engine"]}
     for key, value in overrides.items():
