@@ -50,7 +50,7 @@ class FakeEngine(Engine):
 
     async def generate(self, request):
         prompt = request.messages[-1]["content"]
-        if "CRASH" in prompt or setting("BROKEN"):
+        if "CRASH" in prompt or (setting("BROKEN") and request.sampling.get("max_tokens") != 1):
             os._exit(9)
         if "RAISE" in prompt:
             raise ZeroDivisionError("this row")

@@ -1,9 +1,11 @@
 """What the tests share: a folder with a job in it, and ways to run and watch that job."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -88,10 +90,12 @@ class Project:
     def start(self, *arguments, **options):
         command = [*self.prefix, *self.program, *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(command, cwd=self.path, env=self.env, **pipes | options)
+        # A shell makes its background jobs, which this may be, ignore Ctrl-C.
+        hear_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        return subprocess.Popen(command, cwd=self.path, env=self.env, preexec_fn=hear_ctrl_c, **pipes | options)
 
     def finish(self, process, code=0):
-        stdout, stderr = process.communicate()
+        stdout, stderr = process.communicate(timeout=600)
         assert process.returncode == code, f"{stdout}\n{stderr}\n{self.logs()}"
         assert "Traceback" not in stderr
         return stdout + stderr

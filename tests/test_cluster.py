@@ -39,9 +39,16 @@ def test_four_nodes_do_4000_rows(project, cluster):
 
     project.cli("status", "out", "--watch")
     assert project.status() == {
-        **{"state": "done", "job_id": re.search(r"Slurm job (\d+)", said)[1], "message": None, "warnings": []},
-        **{"rows_total": 4000, "rows_done": 4000, "rows_failed": 0, "errors": {}},
-        **{"shards_total": 125, "shards_done": 125},
+        "state": "done",
+        "job_id": re.search(r"Slurm job (\d+)", said)[1],
+        "message": None,
+        "warnings": [],
+        "rows_total": 4000,
+        "rows_done": 4000,
+        "rows_failed": 0,
+        "errors": {},
+        "shards_total": 125,
+        "shards_done": 125,
     }
     project.cli("export", "out", "all.jsonl")
     assert [json.loads(line) for line in (project.path / "all.jsonl").open()] == unbroken(rows)
@@ -121,6 +128,7 @@ def test_a_refusal_by_sbatch_touches_nothing(project, cluster):
 def test_cancel_in_the_queue_and_at_work(project, cluster):
     rows = project.write(questions(300, WAIT=[299]), output="out")
     blocker = cluster.occupy(4)
+    project.env["SBATCH_JOB_NAME"] = "renamed"
     project.cli("submit")
     assert project.status()["state"] == "queued"
     assert "Cancelled" in project.cli("cancel", "out")
@@ -141,12 +149,14 @@ def test_cancel_in_the_queue_and_at_work(project, cluster):
     assert len(project.events("answer")) == 300
 
 
-def test_run_takes_every_node_of_its_allocation(project, cluster):
+@pytest.mark.parametrize("nodes", [2, pytest.param(1, marks=pytest.mark.slow)])
+def test_run_takes_the_nodes_and_gpus_of_its_allocation(project, cluster, nodes):
     rows = project.write(questions(400))
-    project.prefix = [*cluster.login, "salloc", "--nodes=2"]
+    project.prefix = [*cluster.login, "salloc", f"--nodes={nodes}", "--gpus-per-node=1"]
     project.cli("run")
     assert project.exported() == unbroken(rows)
-    assert {event["host"] for event in project.events("answer")} == {"node1", "node2"}
+    assert {event["host"] for event in project.events("answer")} == set(["node1", "node2"][:nodes])
+    assert {event["gpus"] for event in project.events("start")} == {"0"}
 
 
 @pytest.mark.model

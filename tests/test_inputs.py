@@ -191,7 +191,8 @@ def test_rows_bring_their_own_messages_or_prompt(project):
 
 def test_templates_may_test_for_a_value_and_are_sandboxed(project):
     rows = [{"q": "a", "Hint Text": "h"}, {"q": "b", "Hint Text": None}, {"q": "c"}, {"q": "escape"}]
-    prompt = "{{ q }}{% if hint_text %} ({{ row['Hint Text'] }}){% endif %}{{ q.__class__.__mro__ if q == 'escape' else '' }}"
+    prompt = "{{ q }}{% if hint_text %} ({{ row['Hint Text'] }}){% endif %}"
+    prompt += "{{ q.__class__.__mro__ if q == 'escape' else '' }}"
     found = results(project, rows=rows, prompt=prompt)
     assert texts(found) == ["a (h)", "b", "c", "bad_prompt"]
 
@@ -231,3 +232,13 @@ def test_every_shard_is_checked_as_it_is_read(project, name):
     assert len(preparer.prepare(0).prompts) == 4
     with pytest.raises(InputChangedError, match=f"{name} has changed"):
         preparer.prepare(1)
+
+
+def test_parquet_values_that_python_cannot_hold_block_nothing(project):
+    never = pa.array([2**63 - 1, 0], pa.int64()).cast(pa.timestamp("us"))
+    broken = pa.array([b"a\xff", b"b"]).view(pa.string())
+    table = pa.table({"q": broken, "until": never, "nested": pa.StructArray.from_arrays([never], ["at"])})
+    pq.write_table(table, project.path / "rows.parquet")
+    rows = results(project, input="rows.parquet")
+    assert texts(rows) == ["Q: a\ufffd", "Q: b"] and rows[1]["nested"] == {"at": "1970-01-01T00:00:00"}
+    assert pq.read_table(project.out / "data")["until"].combine_chunks() == never

@@ -188,3 +188,15 @@ def test_a_full_disk_stops_the_run_resumably(project):
         assert project.exported() == unbroken(rows)
     finally:
         subprocess.run(["umount", "--lazy", project.out], check=True)
+
+
+@pytest.mark.slow
+def test_a_pipeline_that_never_brings_a_replica_is_given_up(project):
+    (project.path / "site").mkdir()
+    (project.path / "site/sitecustomize.py").write_text(
+        "import sys, time\nif sys.orig_argv[3:4] == ['hpcbatch.pipeline.driver']: time.sleep(3600)\n"
+    )
+    project.env["PYTHONPATH"] = str(project.path / "site")
+    project.write(questions(3), timeouts={"join": 15})
+    assert "it brought no replica, or no shard, in time" in project.cli("run", code=1)
+    assert not project.processes()

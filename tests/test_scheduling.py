@@ -1,17 +1,25 @@
 """The decisions of a rank, one at a time, with a clock that the test winds."""
 
+import os
+
+import msgspec
 import pytest
 from support import questions
 
-from hpcbatch.launch.continuation import open_attempt
+import hpcbatch
+from hpcbatch.launch import liveness
+from hpcbatch.launch.continuation import close_attempt, open_attempt
+from hpcbatch.pipeline.clock import AwakeClock
 from hpcbatch.pipeline.dispatcher import Dispatcher
 from hpcbatch.pipeline.peers import Peers
 from hpcbatch.pipeline.restarts import RestartBudget
 from hpcbatch.pipeline.setup import Claim
 from hpcbatch.pipeline.verdicts import too_many_errors
+from hpcbatch.pipeline.warden import Warden
 from hpcbatch.store import claims
 from hpcbatch.store.attempts import Heartbeat, Start, Stop, Tally
 from hpcbatch.store.claims import Owner
+from hpcbatch.store.launches import Process, SlurmJob, add_launch
 from hpcbatch.store.suspects import Death, record_death, suspects
 
 ME = Owner(1, 0, 0, 0)
@@ -136,3 +144,54 @@ def test_three_fruitless_attempts_not_counting_preemptions(project, history, fai
             attempt.request_stop(Stop(ending.replace("progress", "time_limit")))
     open_attempt(launch, attempt)
     assert (attempt.stop() and attempt.stop().reason) == ("failed" if fails else None)
+
+
+def test_a_suspended_job_finds_nobody_overdue(monkeypatch):
+    times = iter([0, 1, 2, 7200, 7201])
+    monkeypatch.setattr("hpcbatch.pipeline.clock.time.monotonic", lambda: next(times, 7201))
+    clock = AwakeClock()
+    assert [clock() for _ in range(4)] == [1, 2, 5, 6]
+
+
+def test_an_engine_that_cannot_be_killed_gives_up_its_claims(project, monkeypatch):
+    monkeypatch.setattr("hpcbatch.pipeline.warden._kill_group", lambda group: False)
+    project.write(questions(5), timeouts={"load": 10})
+    launch, now = project.create_run(), 0
+    warden = Warden(launch, launch.attempt(0), 0, [["0"]], project.path, lambda: now)
+    warden.enrol(os.getpid())
+    for now, alive in [(11, [0]), (60, [0]), (72, [])]:  # noqa: B007
+        warden.patrol()
+        assert warden.serials() == (1, alive)
+    assert "cannot be killed" in warden.retirements[0] and warden.enrol(os.getpid()) is None
+
+
+def stand_in(project, monkeypatch, **commands):
+    for name, script in commands.items():
+        (project.path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (project.path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{project.path}:{os.environ['PATH']}")
+
+
+def test_continuation_outlasts_a_controller_that_fails_to_answer(project, monkeypatch):
+    busy = "echo 'Socket timed out' >&2; exit 1"
+    stand_in(project, monkeypatch, sbatch=busy, scontrol=f"[ -e tried ] && exit; touch tried; {busy}")
+    project.write(questions(5))
+    launch = project.create_run()
+    launch.set_slurm_job(SlurmJob("7", "name"))
+    stop = launch.attempt(0).request_stop(Stop("time_limit"))
+    assert close_attempt(launch, launch.attempt(0), stop, lambda: False, True) == stop
+    assert os.listdir(launch.folder.launches) == ["0001"]
+
+
+@pytest.mark.parametrize(
+    ("listed", "state"), [("7|RUNNING|None|mine|x", "running"), ("7|RUNNING|None|other|x", "stopped"), ("", "stopped")]
+)
+def test_a_run_on_another_host_ends_with_its_allocation(project, monkeypatch, listed, state):
+    stand_in(project, monkeypatch, squeue=f"echo '{listed}'", scancel="exit 1")
+    project.write(questions(5))
+    first = project.create_run()
+    elsewhere = Process("elsewhere", 1, 0, SlurmJob("7", "mine"))
+    add_launch(first.folder, msgspec.structs.replace(first.record, launcher=elsewhere))
+    run = hpcbatch.Run(project.out)
+    assert run.status().state == state
+    assert run.cancel() == (state == "running") and not liveness.live_launches(first.folder)

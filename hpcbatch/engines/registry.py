@@ -42,6 +42,8 @@ def check_engine(job: Job) -> None:
                 f"The {name} engine needs the package {package}, which is not installed. Install hpcbatch "
                 f"with its extra, as in pip install '.[{name}]', or choose another engine with --engine."
             )
+    if name == "vllm" and (job.sampling.temperature or 0) > 2:
+        raise JobError(f"vLLM takes a temperature of at most 2, not {job.sampling.temperature:g}. Lower it.")
     if name == "openai":
         for arg in job.engine.args.keys() - _OPENAI_ARGS:
             raise JobError(f"The openai engine has no argument '{arg}'. {suggest(arg, _OPENAI_ARGS)}")

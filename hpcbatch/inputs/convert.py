@@ -1,5 +1,6 @@
 """Between JSON rows and Arrow tables, without losing a value."""
 
+import contextlib
 import json
 from typing import Any
 
@@ -9,6 +10,7 @@ import pyarrow as pa
 # A column whose values no one Arrow type can hold exactly has their JSON text instead.
 _JSON_TEXT = {b"hpcbatch": b"json"}
 _MIXED = "mixed"
+_UNREPRESENTABLE = (ValueError, OverflowError, pa.ArrowException)
 _MAX_DEPTH = 30
 _MAX_FIELDS = 1000
 _SCALARS = {
@@ -114,6 +116,27 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
         for field in schema
     ]
     return pa.table(columns, schema=schema)
+
+
+def to_records(table: pa.Table) -> list[dict[str, Any]]:
+    try:
+        return list(table.to_pylist())
+    except _UNREPRESENTABLE:
+        columns = {name: [_cell(scalar) for scalar in table[name]] for name in table.column_names}
+        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def _cell(scalar: pa.Scalar) -> Any:
+    """Arrow holds values that Python cannot, such as the year 0 or broken UTF-8. They become the nearest text."""
+    with contextlib.suppress(*_UNREPRESENTABLE):
+        return scalar.as_py()
+    if pa.types.is_struct(scalar.type):
+        return {name: _cell(item) for name, item in scalar.items()}
+    if isinstance(scalar, pa.ListScalar):
+        return [_cell(item) for item in scalar.values]
+    with contextlib.suppress(*_UNREPRESENTABLE):
+        return scalar.cast(pa.large_string()).as_buffer().to_pybytes().decode(errors="replace")
+    return None
 
 
 def to_json(value: Any) -> bytes:

@@ -60,7 +60,7 @@ def read_shard(plan: Plan, shard: int, paths: Sequence[Path], spool: Path) -> Sh
             else:
                 result.carried += rows.data
         else:
-            values = rows.data.to_pylist()
+            values = convert.to_records(rows.data)
             if to_parquet:
                 tables.append(convert.conform(rows.data, schema))
             else:

@@ -1,6 +1,7 @@
 """Keeps a run going from one attempt to the next, and knows when not to."""
 
 import contextlib
+import time
 from collections.abc import Callable
 
 import msgspec
@@ -9,9 +10,10 @@ from hpcbatch.launch import executor, liveness, slurm
 from hpcbatch.pipeline.verdicts import over_budget
 from hpcbatch.store.attempts import Attempt, Stop
 from hpcbatch.store.commit import tidy_finished
-from hpcbatch.store.launches import Launch, add_launch, all_launches, gpu_hours, timestamp
+from hpcbatch.store.launches import Launch, SlurmJob, add_launch, all_launches, gpu_hours, timestamp
 
 _MAX_FRUITLESS_ATTEMPTS = 3
+_SECONDS_BETWEEN_TRIES = (1, 2, 4, 8, 15, 30)
 
 
 def open_attempt(launch: Launch, attempt: Attempt) -> None:
@@ -20,7 +22,7 @@ def open_attempt(launch: Launch, attempt: Attempt) -> None:
     for each in earlier:
         each.mark_over()
     with contextlib.suppress(slurm.SlurmError):  # Their claims then lapse by silence.
-        liveness.mark_ended_launches(launch.folder)
+        liveness.mark_ended_launches(launch)
     if stop := _reason_not_to_go_on(launch, before=attempt):
         attempt.request_stop(stop)
     elif launch.record.kind == "slurm" and launch.job.slurm.standby:
@@ -44,9 +46,8 @@ def close_attempt(
         attempt.overrule_stop(stop := Stop("terminated", "The job was cancelled or preempted."))
     try:
         if stop.continues:
-            if job is None or (not launch.job.slurm.standby and slurm.requeue(job)):
+            if job is None or _requeue_or_resubmit(launch, job, terminated):
                 return stop
-            _queue_successor(launch)
         elif stop.reason != "terminated":
             _cancel_queued(launch, all_launches(launch.folder) if stop.reason == "done" else launch.lineage())
     except slurm.SlurmError as error:
@@ -58,6 +59,23 @@ def close_attempt(
         with contextlib.suppress(slurm.SlurmError):
             slurm.cancel([job])
     return stop
+
+
+def _requeue_or_resubmit(launch: Launch, job: SlurmJob, terminated: Callable[[], bool]) -> bool:
+    """True if it was requeued. A busy controller often fails to answer, so this tries for a minute."""
+    pauses = iter(_SECONDS_BETWEEN_TRIES)
+    while True:
+        # A requeue that worked can kill scontrol itself, with the TERM that it sends.
+        if not launch.job.slurm.standby and (slurm.requeue(job) or terminated()):
+            return True
+        try:
+            _queue_successor(launch)
+        except slurm.SlurmError:
+            if (pause := next(pauses, None)) is None or terminated():
+                raise
+            time.sleep(pause)
+        else:
+            return False
 
 
 def _reason_not_to_go_on(launch: Launch, before: Attempt | None) -> Stop | None:

@@ -65,7 +65,7 @@ def queue_launch(launch: Launch, after: SlurmJob | None = None) -> SlurmJob:
         raise slurm.SlurmError(
             f"Slurm refused the job:\n{error}\nCheck the job's slurm settings. --dry-run shows what it asks for."
         ) from None
-    job = SlurmJob(queued.job_id, job_name(launch))
+    job = SlurmJob(queued.job_id, job_name(launch), str(launch.path))
     launch.set_slurm_job(job)
     return job
 

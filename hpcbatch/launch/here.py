@@ -24,11 +24,16 @@ def nodes_here() -> int:
     return int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) if slurm.is_installed("srun") else 1
 
 
+def _is_beside_allocation() -> bool:
+    """The shell that salloc opens is on the login node, at many sites."""
+    return "SLURM_JOB_ID" in os.environ and "SLURMD_NODENAME" not in os.environ and slurm.is_installed("srun")
+
+
 def gpus_here(job: Job) -> int:
     """Per node. slurm.gpus_per_node is a ceiling, so that 0 keeps a job off the GPUs."""
     if job.engine.name == "openai":
         return 0
-    gpus = len(machine.visible_gpus(os.environ | job.env))
+    gpus = slurm.gpus_on_a_node() if _is_beside_allocation() else len(machine.visible_gpus(os.environ | job.env))
     return gpus if job.slurm.gpus_per_node is None else min(gpus, job.slurm.gpus_per_node)
 
 
@@ -45,9 +50,10 @@ def run_launch(launch: Launch, on_tick: Callable[[], None]) -> None:
 
 def _run_attempt(launch: Launch, attempt: Attempt, on_tick: Callable[[], None]) -> Stop:
     nodes = nodes_here()
+    needs_srun = nodes > 1 or _is_beside_allocation()
     command = [sys.executable, "-P", "-m", "hpcbatch.launch.task", str(launch.folder.path)]
-    command += [str(launch.number), str(attempt.number), "srun" if nodes > 1 else "alone"]
-    if nodes > 1:
+    command += [str(launch.number), str(attempt.number), "srun" if needs_srun else "alone"]
+    if needs_srun:
         placement = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--overlap", "--whole"]
         command = ["srun", *placement, "--no-kill", "--kill-on-bad-exit=0", "--wait=0", *command]
     task_log = launch.log(attempt.number, f"{socket.gethostname()}-task")

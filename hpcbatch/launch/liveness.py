@@ -26,7 +26,7 @@ class Life:
 
 
 def this_process() -> Process:
-    return Process(socket.gethostname(), os.getpid(), psutil.Process().create_time())
+    return Process(socket.gethostname(), os.getpid(), psutil.Process().create_time(), slurm.surrounding_job())
 
 
 def is_running(process: Process) -> bool | None:
@@ -46,26 +46,28 @@ def live_launches(folder: RunFolder) -> list[Life]:
     return _survey(folder)[0]
 
 
-def mark_ended_launches(folder: RunFolder) -> list[Life]:
+def mark_ended_launches(own: Launch) -> None:
     """Voids the claims of launches that are known to be gone, so that nobody waits for them to lapse."""
-    lives, gone = _survey(folder)
-    for launch in gone:
-        launch.mark_ended()
-    return lives
+    for launch in _survey(own.folder)[1]:
+        if launch.number != own.number:
+            launch.mark_ended()
 
 
 def _survey(folder: RunFolder) -> tuple[list[Life], list[Launch]]:
     jobs = {launch: launch.slurm_job() for launch in all_launches(folder) if not launch.has_ended()}
-    queued = [job for job in jobs.values() if job]
+    hosting = (job or launch.record.launcher.allocation for launch, job in jobs.items())
+    queued = [job for job in hosting if job]
     entries = slurm.queue(queued) if queued and slurm.is_installed("squeue") else None
     lives, gone = [], []
     for launch, job in jobs.items():
         if job is None:  # It runs without Slurm, or is being submitted just now.
-            running = is_running(launch.record.launcher)
-            if running is False:
+            launcher = launch.record.launcher
+            if running := is_running(launcher):
+                lives.append(Life(launch, _state_before_slurm(launch)))
+            elif running is False or (entries is not None and launcher.allocation not in (None, *entries)):
                 gone.append(launch)
-            else:
-                lives.append(Life(launch, "unsure" if running is None else _state_before_slurm(launch)))
+            elif not _has_finished(launch):
+                lives.append(Life(launch, "unsure"))
         elif entries is None:
             if not _has_finished(launch):
                 lives.append(Life(launch, "unsure", job))

@@ -33,14 +33,34 @@ def queue(jobs: Collection[SlurmJob]) -> dict[SlurmJob, QueueEntry]:
     """Those of the jobs that have not ended."""
     ids = ",".join(sorted({job.id for job in jobs}))
     try:
-        listing = _call("squeue", "--noheader", "--states=all", f"--jobs={ids}", "--format=%i|%T|%r|%j")
+        listing = _call("squeue", "--noheader", "--states=all", f"--jobs={ids}", "--format=%A|%T|%r|%j|%o")
     except SlurmError as error:
         if "Invalid job id" in str(error):  # Its answer for a single job that it has forgotten.
             return {}
         raise
     rows = (line.split("|", 3) for line in listing.splitlines() if line.count("|") >= 3)
-    entries = {SlurmJob(id_, name): QueueEntry(state, reason) for id_, state, reason, name in rows}
-    return {job: entry for job, entry in entries.items() if job in jobs and entry.state not in _ENDED}
+    return {
+        job: QueueEntry(state, reason)
+        for id_, state, reason, name_and_script in rows
+        for job in jobs
+        if job.id == id_ and state not in _ENDED and _is_same_job(job, name_and_script)
+    }
+
+
+def _is_same_job(job: SlurmJob, name_and_script: str) -> bool:
+    """The id may be another job's by now. Users and sites rename jobs, so either sign will do."""
+    return name_and_script.startswith(f"{job.name}|") or (job.folder is not None and job.folder in name_and_script)
+
+
+def surrounding_job() -> SlurmJob | None:
+    job_id = os.environ.get("SLURM_JOB_ID")
+    return SlurmJob(job_id, os.environ.get("SLURM_JOB_NAME", "")) if job_id else None
+
+
+def gpus_on_a_node() -> int:
+    """Of the surrounding allocation."""
+    answer = _call("srun", "--nodes=1", "--ntasks=1", "--overlap", "sh", "-c", "echo ${SLURM_GPUS_ON_NODE:-0}")
+    return int(answer.split()[-1])
 
 
 def cancel(jobs: Collection[SlurmJob]) -> None:

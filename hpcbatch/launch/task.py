@@ -11,13 +11,13 @@ from types import FrameType
 
 from hpcbatch.cluster import machine
 from hpcbatch.errors import RunStoppedError
-from hpcbatch.launch import continuation, executor, liveness
+from hpcbatch.launch import continuation, executor, liveness, slurm
 from hpcbatch.pipeline.rank import Rank
 from hpcbatch.spec.layout import fit_layout
 from hpcbatch.store.attempts import Attempt, Start, Stop
 from hpcbatch.store.files import explain_storage_fault
 from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.launches import Launch, SlurmJob, timestamp
+from hpcbatch.store.launches import Launch, timestamp
 
 _GOLDEN_RATIO = 0.618034
 
@@ -61,8 +61,8 @@ def run_task(run: str, launch_number: int, attempt_number: int, rank: int, in_al
 def _work(launch: Launch, attempt: Attempt, rank_number: int, hosts: list[str], signals: _Signals) -> Stop:
     layout = fit_layout(launch.job.engine, len(hosts), launch.record.gpus_per_node)
     if attempt.begin(Start(timestamp(), hosts, layout.nodes * layout.gpus_per_node, _pending(launch))):
-        if launch.record.kind == "slurm" and launch.slurm_job() is None:
-            launch.set_slurm_job(SlurmJob(os.environ["SLURM_JOB_ID"], os.environ["SLURM_JOB_NAME"]))
+        if launch.record.kind == "slurm" and launch.slurm_job() is None and (job := slurm.surrounding_job()):
+            launch.set_slurm_job(job)  # The submitting command has not got that far, or was killed.
         continuation.open_attempt(launch, attempt)
     deadline = time.monotonic() + launch.job.timeouts.join
     while (start := attempt.start()) is None:  # A file server may show another node's file late.

@@ -32,11 +32,11 @@ class Asker:
             return Sample(row, number, error=Problem(error.kind, str(error)).at(place))
         return self._checked(answer, row, number)
 
-    async def prove_health(self, suspect: "Messages | array[int]") -> None:
-        """A death on a suspect proves nothing unless the engine could answer something else."""
-        harmless = [{"role": "user", "content": "Hello"}] if isinstance(suspect, list) else suspect[:1]
+    async def prove_health(self, harmless: "Messages | array[int]") -> None:
+        """A death on a suspect proves nothing unless the engine could answer something else, in several steps."""
+        length = {"max_tokens": 16} if isinstance(harmless, list) else {"max_tokens": 16, "ignore_eos": True}
         try:
-            await self._engine.generate(self._request(harmless, 0, max_tokens=1))
+            await self._engine.generate(self._request(harmless, 0, **length))
         except RowError:
             return  # A refusal is an answer too.
 

@@ -42,6 +42,7 @@ class NodeDesk:
 
     def claim(self, report: Report, shard: int) -> Claim | Literal["skip", "wait"]:
         self.is_fed = True
+        self._warden.note_feeding()
         if self.report(report):
             with self._watching_storage():
                 return self._dispatcher.claim(report.owner, report.held_rows, shard)
@@ -49,6 +50,7 @@ class NodeDesk:
 
     def take_over(self, report: Report, orphans_only: bool) -> Claim | None:
         self.is_fed |= not orphans_only
+        self._warden.note_feeding()
         if self.report(report):
             with self._watching_storage():
                 return self._dispatcher.take_over(report.owner, report.held_rows, orphans_only)

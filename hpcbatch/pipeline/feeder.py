@@ -143,7 +143,7 @@ class Feeder:
         if problem := self._asker.too_long(prompt) or (suspicion and suspicion.verdict):
             return self._finish(shard, Sample(row, number, error=problem.at(place)))
         if suspicion and not self._proven:
-            await self._prove_health(shard, prompt)
+            await self._prove_health(shard)
         max_company = suspicion.max_company if suspicion else None
         await self._window.room(max_company)
         seat = self._window.enter(shard.number, row, max_company)
@@ -157,10 +157,12 @@ class Feeder:
         self._spawn(answer(), self._feeding)
         return None
 
-    async def _prove_health(self, shard: OpenShard, suspect: "Messages | array[int]") -> None:
+    async def _prove_health(self, shard: OpenShard) -> None:
+        harmless = await asyncio.to_thread(self._preparer.harmless_prompt)
         await self._window.room()
         seat = self._window.enter(shard.number, -1, None)  # On the board, so that a hang here is noticed.
-        await self._asker.prove_health(suspect)
+        if not (isinstance(harmless, Problem) or self._asker.too_long(harmless)):
+            await self._asker.prove_health(harmless)
         self._window.leave(seat)
         self._proven = True
 

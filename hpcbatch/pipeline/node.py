@@ -3,7 +3,6 @@
 import contextlib
 import socket
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from hpcbatch.cluster.ray_node import RayNode
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.pipeline.peers import ACTIVE, Peers
 from hpcbatch.pipeline.setup import Setup
+from hpcbatch.pipeline.warden import Warden
 from hpcbatch.store.attempts import Attempt, Head, Start
 from hpcbatch.store.launches import Launch
 
@@ -40,7 +40,8 @@ class Node:
         setup: Setup,
         peers: Peers,
         scratch: Path,
-        on_pipeline_lost: Callable[[], None],
+        warden: Warden,
+        clock: Callable[[], float],
     ) -> None:
         self._launch = launch
         self._attempt = attempt
@@ -48,10 +49,11 @@ class Node:
         self._setup = setup
         self._peers = peers
         self._scratch = scratch
-        self._on_pipeline_lost = on_pipeline_lost
+        self._warden = warden
+        self._clock = clock
         self._ray: RayNode | None = None
         self._driver: KeptProcess | None = None
-        self._ray_started = 0.0
+        self._ray_started = self._driver_started = 0.0
         self._failed_starts = 0
         self._losses: list[float] = []
         self.head: Head | None = None
@@ -86,13 +88,16 @@ class Node:
                 self.stop()
         elif not self._ray.process.is_running():
             if not self.is_head:
-                self._lost("Ray", self._ray.process, self.stop)
+                self._lost("Ray", self._ray.process.log, self.stop)
         elif self._driver is None:
             # Ray Data puts its cluster-wide helpers on the first driver's node, which must be the head.
             if self.is_head or (self.head and self._peers.standing(self.head.rank) != "starting"):
                 self._start_driver(self._ray, cluster)
         elif not self._driver.is_running():
-            self._lost("the Ray Data driver", self._driver, self._stop_driver)
+            self._lost("the Ray Data pipeline", self._driver.log, self._stop_driver)
+        elif self._clock() - max(self._driver_started, self._warden.served_at) > self._launch.job.timeouts.join:
+            cause = "it brought no replica, or no shard, in time (timeouts.join)"
+            self._lost("the Ray Data pipeline", self._driver.log, self._stop_driver, cause)
 
     def _start_ray(self) -> None:
         if (token := self._attempt.token()) is None:
@@ -108,11 +113,11 @@ class Node:
             scratch=self._scratch,
             log=self._log("ray"),
         )
-        self._ray_started = time.monotonic()
+        self._ray_started = self._clock()
 
     def _check_ray_start(self, ray: RayNode) -> None:
         limit = self._launch.job.timeouts.join
-        if is_late := time.monotonic() - self._ray_started > limit:
+        if is_late := self._clock() - self._ray_started > limit:
             cause = f"Ray was not ready after {limit:g} s (timeouts.join)"
         elif not ray.process.is_running():
             cause = f"Ray failed to start: {logs.last_words(ray.process.log)}"
@@ -129,16 +134,19 @@ class Node:
         setup_file.write_bytes(msgspec.json.encode(self._setup))
         command = [sys.executable, "-P", "-m", "hpcbatch.pipeline.driver", str(setup_file), cluster, ray.address]
         self._driver = KeptProcess(command, ray.env, self._log("driver"), self._scratch)
+        self._driver_started = self._clock()
 
-    def _lost(self, what: str, process: KeptProcess, clear: Callable[[], None]) -> None:
-        now = time.monotonic()
-        self._losses = [then for then in self._losses if now - then < _SECONDS_TO_FORGIVE] + [now]
-        cause = logs.last_words(process.log)
+    def _lost(self, what: str, log: Path, clear: Callable[[], None], cause: str | None = None) -> None:
+        now = self._clock()
+        if self._losses and self._warden.served_at - self._losses[-1] > _SECONDS_TO_FORGIVE:
+            self._losses.clear()
+        self._losses.append(now)
+        cause = cause or logs.last_words(log)
         self._save_logs()
         clear()
         if len(self._losses) > _MAX_RESTARTS:
-            raise NodeFailedError(f"{what} kept dying: {cause.rstrip('.')}. Log: {process.log}")
-        print(f"Restarting {what}, which died: {cause}", flush=True)
+            raise NodeFailedError(f"{what} kept failing: {cause.rstrip('.')}. Log: {log}")
+        print(f"Restarting {what}, which failed: {cause}", flush=True)
 
     def _log(self, name: str) -> Path:
         return self._launch.log(self._attempt.number, f"{socket.gethostname()}-{name}")
@@ -149,7 +157,7 @@ class Node:
                 self._ray.save_logs(self._log("ray").with_suffix(""))
 
     def _stop_driver(self) -> None:
-        self._on_pipeline_lost()
+        self._warden.excuse_all()
         if self._driver:
             self._driver.stop()
         self._driver = None

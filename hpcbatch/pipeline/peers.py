@@ -1,6 +1,5 @@
 """Watches the heartbeats of all ranks that work on the run, by this process's clock alone."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -24,9 +23,7 @@ class _Sighting:
 class Peers:
     """`survey` runs on one thread. The other methods may run on any: they read whole snapshots."""
 
-    def __init__(
-        self, folder: RunFolder, attempt: Attempt, timeouts: Timeouts, clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, folder: RunFolder, attempt: Attempt, timeouts: Timeouts, clock: Callable[[], float]) -> None:
         self._folder = folder
         self._own = (attempt.launch, attempt.number)
         self._timeouts = timeouts

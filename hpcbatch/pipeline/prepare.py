@@ -48,9 +48,14 @@ class Preparer:
         folder = self._launch.folder
         rows = read_shard(folder.plan, shard, self._paths, folder.spool_file(folder.manifest.plan))
         chats = [row if isinstance(row, Problem) else self._prompter.render(row) for row in rows.values]
-        prompts = chats if self.tokenizer is None else encode_chats(self.tokenizer, chats)
         carried = rows.carried if isinstance(rows.carried, list) else pack_table(rows.carried)
-        return Prepared(shard, list(prompts), rows.places, carried)
+        return Prepared(shard, self._encode(chats), rows.places, carried)
+
+    def harmless_prompt(self) -> "Messages | array[int] | Problem":
+        return self._encode([[{"role": "user", "content": "Count from one to twenty, in words."}]])[0]
+
+    def _encode(self, chats: list[Messages | Problem]) -> list["Messages | array[int] | Problem"]:
+        return [*(chats if self.tokenizer is None else encode_chats(self.tokenizer, chats))]
 
 
 class PrepareStage:

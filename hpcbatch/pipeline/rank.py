@@ -10,7 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hpcbatch.cluster import machine
+from hpcbatch.errors import describe
 from hpcbatch.pipeline import verdicts
+from hpcbatch.pipeline.clock import AwakeClock
 from hpcbatch.pipeline.desk import NodeDesk, serve
 from hpcbatch.pipeline.dispatcher import Dispatcher
 from hpcbatch.pipeline.node import HeadLostError, Node, NodeFailedError
@@ -37,6 +39,7 @@ class Rank:
         self._job = job = launch.job
         self._others = [other for other in range(len(start.hosts)) if other != rank]
         self._began = time.monotonic()
+        self._clock = clock = AwakeClock()
         self._next_survey = self._next_audit = 0.0
         self._failure: str | None = None
         self._has_left = False
@@ -48,8 +51,8 @@ class Rank:
         if len(gpus) < replicas * size:
             self._failure = f"the job sees {len(gpus)} GPU(s), and needs {replicas * size}."
         each = [gpus[index * size : (index + 1) * size] for index in range(replicas)]
-        self._warden = Warden(launch, attempt, rank, each, scratch)
-        self._peers = Peers(launch.folder, attempt, job.timeouts)
+        self._warden = Warden(launch, attempt, rank, each, scratch, clock)
+        self._peers = Peers(launch.folder, attempt, job.timeouts, clock)
         self._dispatcher = Dispatcher(launch.folder, start, rank, self._peers, self._is_dead, job.rebalance)
         self._desk = NodeDesk(self._warden, self._dispatcher, self._judge_errors)
         setup = Setup(
@@ -63,7 +66,7 @@ class Rank:
             os.environ.get("HOME"),
             *serve(self._desk),
         )
-        self._node = Node(launch, attempt, start, setup, self._peers, scratch, self._warden.excuse_all)
+        self._node = Node(launch, attempt, start, setup, self._peers, scratch, self._warden, clock)
 
     def work(self, outside_stop: Callable[[], Stop | None]) -> Stop:
         """Works until there is a reason to stop, and returns it."""
@@ -115,10 +118,13 @@ class Rank:
             if self._desk.failure:
                 raise NodeFailedError(self._desk.failure)
             self._node.advance()
-        except NodeFailedError as error:
+        except (NodeFailedError, OSError) as error:
+            # A full scratch disk is this node's fault alone.
+            if isinstance(error, OSError) and str(error.filename).startswith(str(self._launch.folder.path)):
+                raise
             self._flush()
             self._node.give_up()
-            self._failure = str(error)
+            self._failure = describe(error)
 
     def _survey(self) -> Stop | None:
         """Looks at the run folder, for at most a twentieth of the time however slow the file system is."""
@@ -198,6 +204,7 @@ class Rank:
 
     def _keep_beating(self) -> None:
         while not self._has_left:
+            self._clock()
             try:
                 self._beat()
             except OSError as error:

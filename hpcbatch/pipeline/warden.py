@@ -5,8 +5,8 @@ import os
 import signal
 import socket
 import threading
-import time
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -23,16 +23,18 @@ from hpcbatch.store.suspects import Death, record_death, suspects
 
 # Blame waits this long, in case the death was the first sign of a preemption or of Ray going down.
 _SECONDS_BEFORE_BLAME = 1.5
+_SECONDS_TO_DIE = 60
 
 
 @dataclass
 class _Replica:
     grant: Grant
     process: psutil.Process
+    active_at: float
+    reported_at: float = 0
+    held_rows: int = 0
     state: Literal["loading", "working", "flushed", "closed"] = "loading"
     activity: float | None = None
-    active_at: float = field(default_factory=time.monotonic)
-    reported_at: float = field(default_factory=time.monotonic)
     loaded_at: float = 0
     died_at: float | None = None
     cause: str | None = None
@@ -41,7 +43,7 @@ class _Replica:
     blameless: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class _Slot:
     gpus: list[str]
     budget: RestartBudget
@@ -50,12 +52,22 @@ class _Slot:
 
 
 class Warden:
-    def __init__(self, launch: Launch, attempt: Attempt, rank: int, gpus: list[list[str]], scratch: Path) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        attempt: Attempt,
+        rank: int,
+        gpus: list[list[str]],
+        scratch: Path,
+        clock: Callable[[], float],
+    ) -> None:
         """`gpus` lists each replica's."""
         self._launch = launch
         self._attempt = attempt
         self._rank = rank
         self._scratch = scratch
+        self._clock = clock
+        self._staffed_at = self._fed_at = clock()
         self._slots = [_Slot(own, RestartBudget(launch.job.engine.max_restarts)) for own in gpus]
         self._tallies: dict[Owner, Tally] = {}
         self._lock = threading.RLock()
@@ -69,6 +81,9 @@ class Warden:
                 return None
             serial, attempt = self.serials_issued, self._attempt
             env = {machine.gpu_mask_name(os.environ): ",".join(slot.gpus)}
+            # Replicas that compile into one folder, as these do by default, corrupt each other's files.
+            for name in {"VLLM_CACHE_ROOT", "TRITON_CACHE_DIR"} - os.environ.keys():
+                env[name] = str(self._scratch / f"cache-{self._slots.index(slot)}" / name.lower())
             if "OMP_NUM_THREADS" not in os.environ:  # Ray sets 1, and the libraries would count the host's cores.
                 settings = self._launch.job.engine
                 processes = len(self._slots) * settings.tp * settings.pp
@@ -76,7 +91,7 @@ class Warden:
             log = self._launch.log(attempt.number, f"{socket.gethostname()}-replica-{serial}")
             owner = Owner(attempt.launch, attempt.number, self._rank, serial)
             grant = Grant(owner, env, len(slot.gpus), str(log), str(self._scratch / f"board-{serial}"))
-            slot.replica = _Replica(grant, psutil.Process(pid))
+            slot.replica = _Replica(grant, psutil.Process(pid), self._clock())
             self.serials_issued += 1
             return grant
 
@@ -84,12 +99,20 @@ class Warden:
         with self._lock:
             self._tallies[report.owner] = report.tally
             if replica := self._find(report.owner):
-                now = replica.reported_at = time.monotonic()
+                now = replica.reported_at = self._clock()
                 if replica.state == "loading":
                     replica.loaded_at = now
                 if report.activity != replica.activity or report.held_rows == 0:
                     replica.activity, replica.active_at = report.activity, now
-                replica.state = report.state
+                replica.state, replica.held_rows = report.state, report.held_rows
+
+    def note_feeding(self) -> None:
+        self._fed_at = self._clock()
+
+    @property
+    def served_at(self) -> float:
+        """When Ray last did its part: a process in every place, and shards for a replica that has none."""
+        return min(self._staffed_at, self._fed_at)
 
     def note_dying(self, owner: Owner, cause: str, final: bool) -> None:
         with self._lock:
@@ -97,18 +120,27 @@ class Warden:
                 replica.cause, replica.final = cause, final
 
     def patrol(self) -> None:
+        if all(slot.replica or slot.retired_for for slot in self._slots):
+            self._staffed_at = self._clock()
+        if any(replica.state == "loading" or replica.held_rows for replica in self._replicas()):
+            self.note_feeding()
         for slot in self._slots:
             if (replica := slot.replica) is None:
                 continue
-            now = time.monotonic()
+            now = self._clock()
             if replica.died_at is None and (not _is_running(replica.process) or self._is_overdue(replica, now)):
                 replica.died_at = now
             # The next engine gets these GPUs only when every process of this one is gone.
-            if replica.died_at and _kill_group(replica.process.pid):
-                if self.stopping or replica.blameless:
+            if replica.died_at is None:
+                continue
+            if not _kill_group(replica.process.pid):
+                if now - replica.died_at > _SECONDS_TO_DIE:
+                    slot.retired_for = f"the engine cannot be killed, as when a GPU hangs. Log: {replica.grant.log}"
                     slot.replica = None
-                elif now - replica.died_at > _SECONDS_BEFORE_BLAME:
-                    self._bury(slot, replica)
+            elif self.stopping or replica.blameless:
+                slot.replica = None
+            elif now - replica.died_at > _SECONDS_BEFORE_BLAME:
+                self._bury(slot, replica)
 
     def _is_overdue(self, replica: _Replica, now: float) -> bool:
         timeouts = self._launch.job.timeouts
@@ -152,7 +184,7 @@ class Warden:
             {entry.row for entry in rows},
             probing=probing,
             answered=tally.finished > tally.failed,
-            seconds_worked=time.monotonic() - replica.loaded_at,
+            seconds_worked=self._clock() - replica.loaded_at,
         )
         for shard in {entry.shard for entry in rows}:
             own = sorted({entry.row for entry in rows if entry.shard == shard})
@@ -166,7 +198,7 @@ class Warden:
     def excuse_all(self) -> None:
         """The pipeline under the replicas is gone, which is no fault of theirs or of their rows."""
         for replica in self._replicas():
-            replica.blameless, replica.died_at = True, time.monotonic()
+            replica.blameless, replica.died_at = True, self._clock()
 
     def _find(self, owner: Owner) -> _Replica | None:
         return next((replica for replica in self._replicas() if replica.grant.owner == owner), None)
@@ -180,7 +212,7 @@ class Warden:
             return self.serials_issued, [replica.grant.owner.serial for replica in self._replicas()]
 
     def any_in(self, *states: str) -> bool:
-        return any(replica.state in states and not replica.died_at for replica in self._replicas())
+        return any(replica.state in states and replica.died_at is None for replica in self._replicas())
 
     def tally(self) -> Tally:
         with self._lock:
@@ -204,7 +236,7 @@ def _is_running(process: psutil.Process) -> bool:
 
 
 def _kill_group(group: int) -> bool:
-    """True once the group is empty. The keeper reaps its orphans, so it does become empty."""
+    """True once the group is empty. The keeper reaps its orphans."""
     with contextlib.suppress(ProcessLookupError):
         os.killpg(group, signal.SIGKILL)
         return False

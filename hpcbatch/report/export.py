@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hpcbatch.errors import HpcbatchError, JobError
-from hpcbatch.inputs.convert import SchemaFinder, to_json, to_table
+from hpcbatch.inputs.convert import SchemaFinder, to_json, to_records, to_table
 from hpcbatch.inputs.jsonl import parse_json
 from hpcbatch.store import files, output
 from hpcbatch.store.commit import read_receipt, receipt_names
@@ -84,7 +84,7 @@ class _Source:
 
     def _records_of(self, path: Path) -> list[dict[str, Any]]:
         if self._is_parquet:
-            return list(pq.ParquetFile(path).read().to_pylist())
+            return to_records(pq.ParquetFile(path).read())
         return [parse_json(line) for line in output.read_lines(path)]
 
     def records(self) -> Iterator[dict[str, Any]]:

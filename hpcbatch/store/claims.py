@@ -33,8 +33,8 @@ def claim(folder: RunFolder, shard: int, owner: Owner, is_dead: Callable[[Owner]
             return holder
         if not files.create(work / f"claim.{last + 1}", files.encode(owner), sync=False):
             return None
-    except (FileNotFoundError, FileExistsError):
-        if folder.shard_file(shard).exists():  # Its committer removed the folder under us.
+    except OSError:
+        if folder.is_surely_committed(shard):  # Its committer removed the folder under us.
             return None
         raise
     if folder.shard_file(shard).exists():

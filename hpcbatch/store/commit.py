@@ -54,8 +54,8 @@ def commit(folder: RunFolder, shard: int, data: bytes, receipt: Receipt) -> None
             files.sync_folder(folder.receipts)
             if files.link(staged, target) is None and not target.exists():
                 os.rename(staged, target)
-        except FileNotFoundError:
-            if not target.exists():  # Else the run was finished, and tidied, by another owner.
+        except OSError:
+            if not folder.is_surely_committed(shard):  # Else the run was finished, and tidied, by another owner.
                 raise
         finally:
             files.remove(staged)

@@ -106,6 +106,10 @@ class RunFolder:
         stems = (name.removesuffix(suffix) for name in files.names_in(self.data) if name.endswith(suffix))
         return {int(stem) for stem in stems if stem.isdecimal() and int(stem) < len(self.plan.shards)}
 
+    def is_surely_committed(self, shard: int) -> bool:
+        """For explaining an error. NFS may remember that the file was absent, but checks a listing afresh."""
+        return shard in self.committed()
+
     def begun(self) -> set[int]:
         """The shards that have claims or journals."""
         return {int(name) for name in files.names_in(self.work) if name.isdecimal()}

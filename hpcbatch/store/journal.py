@@ -21,7 +21,7 @@ def append(folder: RunFolder, shard: int, owner: Owner, epoch: int, samples: Ite
     try:
         files.write(folder.shard_work(shard) / f"{epoch}.{owner}.journal", data, flags=os.O_APPEND)
     except OSError:
-        if not folder.shard_file(shard).exists():  # Else another owner committed it, and tidied up.
+        if not folder.is_surely_committed(shard):  # Else another owner committed it, and tidied up.
             raise
 
 

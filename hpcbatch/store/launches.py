@@ -20,6 +20,7 @@ class Process(Struct, frozen=True):
     host: str
     pid: int
     started: float
+    allocation: "SlurmJob | None" = None  # the job that it runs in
 
 
 class LaunchRecord(Struct, frozen=True):
@@ -36,7 +37,8 @@ class LaunchRecord(Struct, frozen=True):
 
 class SlurmJob(Struct, frozen=True):
     id: str
-    name: str  # Slurm reuses ids, and each cluster has its own
+    name: str
+    folder: str | None = None  # where its script lay when it was queued
 
 
 class Launch:

@@ -3,7 +3,6 @@
 The evidence lies beside a shard's journals, so that any later replica or attempt carries the search on.
 """
 
-import contextlib
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
@@ -35,8 +34,11 @@ class Suspicion:
 
 
 def record_death(folder: RunFolder, shard: int, owner: Owner, death: Death) -> None:
-    with contextlib.suppress(FileNotFoundError):  # Another owner has committed the shard.
+    try:
         files.replace(folder.shard_work(shard) / f"{owner}.death", files.encode(death))
+    except OSError:
+        if not folder.is_surely_committed(shard):
+            raise
 
 
 def suspects(folder: RunFolder, shard: int) -> dict[int, Suspicion]:
