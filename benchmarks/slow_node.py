@@ -1,6 +1,7 @@
 """One node of three is 4 times slower. How close does the run come to the ideal time?"""
 
 import argparse
+import time
 
 from harness import FAKE, project_on_cluster, questions, unbroken
 
@@ -17,9 +18,10 @@ for rebalance in (True, False):
         engine = {"name": FAKE, "max_in_flight": WINDOW}
         rows = project.write(questions(options.rows), engine=engine, rebalance=rebalance)
         project.cli("submit", "--nodes", 3, "--wait")
+        released = time.time()
         assert project.exported() == unbroken(rows)
         # From when all three engines are up to the last commit. The test cluster's nodes share one clock.
-        seconds = (
-            max(path.stat().st_ctime for path in project.out.glob("data/*")) - project.events("loaded")[-1]["time"]
-        )
+        finished = max(path.stat().st_ctime for path in project.out.glob("data/*"))
+        seconds = finished - project.events("loaded")[-1]["time"]
         print(f"rebalance {rebalance}: {seconds:.1f} s, which is {seconds / ideal:.2f} of the ideal {ideal:.1f} s")
+        print(f"  the job was out of the queue {released - finished:.1f} s after its last commit")

@@ -109,6 +109,29 @@ def test_the_head_node_dies(project, cluster):
 
 
 @slow
+@pytest.mark.parametrize("node", ["node1", "node2"])
+def test_a_node_reboots_before_slurm_misses_it(project, cluster, node):
+    rows = gated(project, timeouts=QUICK_TO_JUDGE)
+    project.cli("submit", "--nodes", 2)
+    project.wait_for_rows(399)
+    cluster.call("kill-node", node)
+    cluster.call("revive-node", node)
+    finish(project, cluster, rows, redone=1)
+
+
+@slow
+def test_a_job_whose_only_task_is_killed_starts_again(project, cluster):
+    rows = gated(project)
+    project.cli("submit")
+    project.wait_for_rows(399)
+    [task] = [each for each in project.processes("submitit.core._submit") if each.name() != "srun"]
+    task.kill()
+    wait_for_attempt(project, 2)
+    finish(project, cluster, rows)
+    assert project.stops() == ["node_lost", "done"]
+
+
+@slow
 def test_scancel_is_final_and_the_run_resumes_on_fewer_nodes(project, awkward_cluster):
     project.env["FAKE_CHILD"] = "1"
     rows = gated(project)

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,8 @@ def _executor(job: Job, launch: Launch, after: SlurmJob | None) -> _Executor:
     }
     executor = _Executor(launch.path)
     executor.python += " -P"  # A file in the working folder must not shadow a module.
-    executor.update_parameters(**parameters)
+    epilogue = shlex.join(["-m", "hpcbatch.launch.epilogue", str(launch.folder.path), str(launch.number)])
+    executor.update_parameters(**parameters, teardown=["status=$?", f"{executor.python} {epilogue}", "exit $status"])
     return executor
 
 
