@@ -65,6 +65,7 @@ def usual_site(start_testbed):
 def awkward_site(start_testbed):
     """No requeueing and no sacct; preemption cancels; signals reach every process, and daemons are not tracked."""
     conf = "JobRequeue=0\nPartitionName=scavenge Nodes=ALL PriorityTier=1 PreemptMode=CANCEL GraceTime=10"
+    conf += "\nPartitionName=abrupt Nodes=ALL PriorityTier=1 PreemptMode=CANCEL"
     return start_testbed(2, TESTBED_ACCT="0", TESTBED_PROCTRACK="linuxproc", TESTBED_CONF=conf)
 
 

@@ -71,11 +71,16 @@ def test_preemption(project, cluster):
 
 
 @slow
-def test_a_standby_job_goes_on_where_preemption_cancels(project, awkward_cluster):
-    rows = gated(project, slurm={"partition": "scavenge", "standby": True})
+@pytest.mark.parametrize(
+    ("settings", "jobs"),
+    [({"partition": "scavenge"}, ["RUNNING"]), ({"partition": "abrupt", "standby": True}, ["PENDING", "RUNNING"])],
+    ids=["with-grace", "with-a-standby"],
+)
+def test_a_run_goes_on_where_preemption_cancels(project, awkward_cluster, settings, jobs):
+    rows = gated(project, slurm=settings)
     project.cli("submit")
     wait_until(lambda: len(project.events("answer")) == 399, "all other rows")
-    assert sorted(awkward_cluster.jobs().values()) == ["PENDING", "RUNNING"]
+    assert sorted(awkward_cluster.jobs().values()) == jobs
     urgent = awkward_cluster.occupy(2)
     wait_until(lambda: awkward_cluster.jobs()[urgent] == "RUNNING", "the preemption")
     assert not list(project.out.rglob("*.death")), "a preemption makes no suspects"
@@ -149,7 +154,7 @@ def test_scancel_is_final_and_the_run_resumes_on_fewer_nodes(project, awkward_cl
 @slow
 def test_jobs_side_by_side_and_a_range_of_nodes(project, cluster):
     project.env["FAKE_DELAY"] = "1"
-    rows = gated(project, 4000)
+    rows = gated(project, 4000, slurm={"cpus_per_node": 8})  # Whole nodes, so that one job has to wait.
     cluster.occupy(1)
     project.cli("submit", "--nodes", 1)
     project.wait_for_rows(1)

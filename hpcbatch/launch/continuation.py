@@ -8,7 +8,7 @@ import msgspec
 
 from hpcbatch.launch import executor, liveness, slurm
 from hpcbatch.pipeline.verdicts import over_budget
-from hpcbatch.store.attempts import Attempt, Stop
+from hpcbatch.store.attempts import TERMINATED, Attempt, Stop
 from hpcbatch.store.commit import tidy_finished
 from hpcbatch.store.launches import Launch, SlurmJob, add_launch, all_launches, gpu_hours, timestamp
 
@@ -43,10 +43,10 @@ def close_attempt(
         tidy_finished(launch.folder)
     job = launch.slurm_job()
     if terminated() and stop.continues:
-        attempt.overrule_stop(stop := Stop("terminated", "The job was cancelled or preempted."))
+        attempt.overrule_stop(stop := TERMINATED)
     try:
         if stop.continues:
-            if job is None or _requeue_or_resubmit(launch, job, terminated):
+            if job is None or requeue_or_resubmit(launch, job, terminated):
                 return stop
         elif stop.reason != "terminated":
             _cancel_queued(launch, all_launches(launch.folder) if stop.reason == "done" else launch.lineage())
@@ -61,7 +61,7 @@ def close_attempt(
     return stop
 
 
-def _requeue_or_resubmit(launch: Launch, job: SlurmJob, terminated: Callable[[], bool]) -> bool:
+def requeue_or_resubmit(launch: Launch, job: SlurmJob, terminated: Callable[[], bool]) -> bool:
     """True if it was requeued. A busy controller often fails to answer, so this tries for a minute."""
     pauses = iter(_SECONDS_BETWEEN_TRIES)
     while True:

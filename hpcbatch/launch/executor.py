@@ -90,6 +90,7 @@ def _executor(job: Job, launch: Launch, after: SlurmJob | None) -> _Executor:
         "signal_delay_s": min(_LONGEST_WARNING, (settings.minutes or 6) * 60 // 4),
         "dependency": f"afterany:{after.id}" if after else None,
         "wckey": None,
+        "setup": ["trap : TERM  # The shell waits for the tasks to save their rows."],
         "stderr_to_stdout": True,
         "additional_parameters": {"no-kill": True},
         # Some releases of srun do not inherit the CPU count. A site's defaults may end a step early.

@@ -52,6 +52,10 @@ def _is_same_job(job: SlurmJob, name_and_script: str) -> bool:
     return name_and_script.startswith(f"{job.name}|") or (job.folder is not None and job.folder in name_and_script)
 
 
+def is_being_preempted(job: SlurmJob) -> bool:
+    return _call("squeue", "--noheader", f"--jobs={job.id}", "--Format=PreemptTime").strip() not in ("", "N/A")
+
+
 def surrounding_job() -> SlurmJob | None:
     job_id = os.environ.get("SLURM_JOB_ID")
     return SlurmJob(job_id, os.environ.get("SLURM_JOB_NAME", "")) if job_id else None

@@ -14,7 +14,7 @@ from hpcbatch.errors import RunStoppedError
 from hpcbatch.launch import continuation, executor, liveness, slurm
 from hpcbatch.pipeline.rank import Rank
 from hpcbatch.spec.layout import fit_layout
-from hpcbatch.store.attempts import Attempt, Start, Stop
+from hpcbatch.store.attempts import TERMINATED, Attempt, Start, Stop
 from hpcbatch.store.files import explain_storage_fault
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, timestamp
@@ -29,13 +29,14 @@ class _Signals:
         self.stop: Stop | None = None
         for number in (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT):
             signal.signal(number, self._handle)
+        signal.signal(signal.SIGCONT, signal.SIG_DFL)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGUSR2:
             self.stop = self.stop or Stop("time_limit", "The job reached its time limit.")
         else:
             # scancel, preemption and requeueing all send this, so it can only mean "save and leave".
-            self.stop = Stop("terminated", "The job was cancelled or preempted.")
+            self.stop = TERMINATED
 
     def terminated(self) -> bool:
         return self.stop is not None and self.stop.reason == "terminated"

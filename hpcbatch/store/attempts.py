@@ -48,6 +48,9 @@ class Stop(Struct, frozen=True):
         return self.reason in ("time_limit", "node_lost")
 
 
+TERMINATED = Stop("terminated", "The job was cancelled or preempted.")
+
+
 class Tally(Struct):
     """Rows in this attempt. Those recovered from journals do not count."""
 
