@@ -12,8 +12,8 @@ from harness import FAKE, project_on_cluster, questions, unbroken, wait_until
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--rows", type=int, default=40000)
-parser.add_argument("--interval", type=float, default=20, help="mean seconds between faults")
+parser.add_argument("--rows", type=int, default=80000)
+parser.add_argument("--interval", type=float, default=4, help="mean seconds between faults")
 options = parser.parse_args()
 chance = random.Random(options.seed)
 NODES = ["node1", "node2", "node3"]
@@ -49,7 +49,7 @@ with project_on_cluster(len(NODES)) as (project, cluster):
         if status["rows_done"] == project.rows_done():
             continue
         time.sleep(chance.expovariate(1 / options.interval))
-        [kind], node = chance.choices([*TARGETS, "node"], [4, 2, 1, 2]), chance.choice(NODES)
+        [kind], node = chance.choices([*TARGETS, "node"], [10, 2, 1, 1]), chance.choice(NODES)
         struck = (
             kill_node(project, cluster, node) if kind == "node" else kill_process(project, cluster, node, TARGETS[kind])
         )

@@ -65,7 +65,7 @@ def test_the_python_api_with_one_cpu_and_two_gpus_a_replica(project, monkeypatch
 def test_kill_9_of_everything_then_the_same_command(project):
     project.env["FAKE_DELAY"] = "0.5"
     # A dead owner's silence would take this long to count: the resume must know better.
-    rows = project.write(questions(1200), shard_rows=1000, timeouts={"silence": 3600})
+    rows = project.write(questions(1200), shard_rows=1200, timeouts={"silence": 3600})
     project.start("run")
     project.wait_for_rows(600)
     killed_at = time.time()
@@ -115,6 +115,7 @@ def test_a_failure_at_start_is_reported_once_with_its_cause(project):
     project.env["FAKE_START_ERROR"] = "the weights do not fit"
     project.write(questions(10))
     assert project.cli("run", code=1).count("the engine failed to start: MemoryError: the weights do not fit") == 1
+    assert project.cli("status", "out").count("the weights do not fit") == 1
     assert len(project.events("start")) == 2 and project.status()["rows_failed"] == 0
     assert not project.processes()
 

@@ -64,6 +64,9 @@ class StatusReader:
             life.launch for life in self._lives
         ]
         job = next((each.slurm_job() for each in shown or ([last] if last else [])), None)
+        warnings = [warning for beat in beats for warning in beat.warnings]
+        # The cause that ended the run is told once, and not again for every node.
+        warnings = [each for each in warnings if not (message and _cause_in(each) in message)]
         return Status(
             state=state,
             job_id=job.id if job else None,
@@ -74,7 +77,7 @@ class StatusReader:
             shards_done=progress.shards_done,
             errors=dict(progress.errors.most_common()),
             message=message,
-            warnings=self._unreachable + [warning for beat in beats for warning in beat.warnings],
+            warnings=self._unreachable + warnings,
         )
 
     def _state(self, progress: Progress, last: Launch | None, attempt: Attempt | None) -> tuple[State, str | None]:
@@ -107,6 +110,10 @@ class StatusReader:
         if stop and stop.reason == "done":
             return "stopped", "Shards are missing from data/."
         return "stopped", stop.message if stop else f"The job was killed. Logs: {last.logs(attempt.number)}"
+
+
+def _cause_in(warning: str) -> str:
+    return warning.split(": ", 1)[-1].partition(". Log: ")[0]
 
 
 def _has_a_story(launch: Launch) -> bool:
