@@ -80,7 +80,7 @@ def requeue_or_resubmit(launch: Launch, job: SlurmJob, terminated: Callable[[], 
 
 def _reason_not_to_go_on(launch: Launch, before: Attempt | None) -> Stop | None:
     folder = launch.folder
-    if len(folder.committed()) == len(folder.plan.shards):
+    if folder.is_finished():
         return Stop("done")
     if launch.is_cancelled():
         return Stop("cancelled")

@@ -3,9 +3,10 @@
 import os
 import sys
 
+from hpcbatch.launch import slurm
+
 
 def run_slurm_task(run: str, launch: int) -> None:
     from hpcbatch.launch.task import run_task  # That module submits successors, so it imports this one.
 
-    attempt = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-    sys.exit(run_task(run, launch, attempt, int(os.environ["SLURM_PROCID"]), in_allocation=True))
+    sys.exit(run_task(run, launch, slurm.restart_count(), int(os.environ["SLURM_PROCID"]), in_allocation=True))

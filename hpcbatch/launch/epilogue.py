@@ -3,7 +3,6 @@
 Queued jobs name this module, so it must keep its name and arguments.
 """
 
-import os
 import sys
 
 from hpcbatch.launch import continuation, slurm
@@ -31,4 +30,4 @@ def continue_if_due(launch: Launch, attempt_number: int) -> None:
 
 
 if __name__ == "__main__":
-    continue_if_due(Launch(RunFolder(sys.argv[1]), int(sys.argv[2])), int(os.environ.get("SLURM_RESTART_COUNT", 0)))
+    continue_if_due(Launch(RunFolder(sys.argv[1]), int(sys.argv[2])), slurm.restart_count())

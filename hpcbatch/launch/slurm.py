@@ -61,6 +61,11 @@ def surrounding_job() -> SlurmJob | None:
     return SlurmJob(job_id, os.environ.get("SLURM_JOB_NAME", "")) if job_id else None
 
 
+def restart_count() -> int:
+    """Of the surrounding job. It numbers the attempt."""
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
 def gpus_on_a_node() -> int:
     """Of the surrounding allocation."""
     answer = _call("srun", "--nodes=1", "--ntasks=1", "--overlap", "sh", "-c", "echo ${SLURM_GPUS_ON_NODE:-0}")

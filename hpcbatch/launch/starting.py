@@ -28,7 +28,7 @@ def queue_job(job: Job, *, restart: bool, limit: int | None, alongside: bool, jo
     if jobs < 1:
         raise JobError(f"--jobs takes a number of jobs, at least 1, not {jobs}.")
     opening, layout = _open_for_slurm(job, restart, limit)
-    if not (opening.resumes and _is_finished(opening.folder)):
+    if not (opening.resumes and opening.folder.is_finished()):
         executor.check_sbatch()
         executor.sbatch_script(opening.job, Launch(opening.folder, 1))  # Refuses a bad path before any planning.
     with opening.opened() as run:
@@ -88,12 +88,8 @@ def _open_for_slurm(job: Job, restart: bool, limit: int | None) -> tuple[Opening
     return opening, fewest
 
 
-def _is_finished(folder: RunFolder) -> bool:
-    return len(folder.committed()) == len(folder.plan.shards)
-
-
 def _has_nothing_to_do(run: OpenRun) -> bool:
-    if _is_finished(run.folder):
+    if run.folder.is_finished():
         tidy_finished(run.folder)
         log.info("The run at %s is already finished.", run.folder.path)
         return True

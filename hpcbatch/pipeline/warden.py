@@ -130,9 +130,9 @@ class Warden:
             now = self._clock()
             if replica.died_at is None and (not _is_running(replica.process) or self._is_overdue(replica, now)):
                 replica.died_at = now
-            # The next engine gets these GPUs only when every process of this one is gone.
             if replica.died_at is None:
                 continue
+            # The next engine gets these GPUs only when every process of this one is gone.
             if not _kill_group(replica.process.pid):
                 if now - replica.died_at > _SECONDS_TO_DIE:
                     slot.retired_for = f"the engine cannot be killed, as when a GPU hangs. Log: {replica.grant.log}"

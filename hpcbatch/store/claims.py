@@ -24,7 +24,7 @@ def claim(folder: RunFolder, shard: int, owner: Owner, is_dead: Callable[[Owner]
     if folder.shard_file(shard).exists():
         return None
     work = folder.shard_work(shard)
-    try:
+    with folder.excusing_overlap(shard):
         work.mkdir(exist_ok=True)
         names = files.names_in(work)
         last = max((int(name[6:]) for name in names if name.startswith("claim.")), default=-1)
@@ -33,11 +33,7 @@ def claim(folder: RunFolder, shard: int, owner: Owner, is_dead: Callable[[Owner]
             return holder
         if not files.create(work / f"claim.{last + 1}", files.encode(owner), sync=False):
             return None
-    except OSError:
-        if folder.is_surely_committed(shard):  # Its committer removed the folder under us.
-            return None
-        raise
-    if folder.shard_file(shard).exists():
+        if not folder.shard_file(shard).exists():
+            return owner
         folder.discard_work(shard)
-        return None
-    return owner
+    return None

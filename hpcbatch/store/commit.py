@@ -48,15 +48,13 @@ def commit(folder: RunFolder, shard: int, data: bytes, receipt: Receipt) -> None
     if not target.exists():
         staged = files.temporary_in(folder.work)
         try:
-            files.write(staged, data)
-            name = f"{folder.shard_name(shard)}.{receipt.checksum}.json"
-            files.replace(folder.receipts / name, files.encode(receipt))
-            files.sync_folder(folder.receipts)
-            if files.link(staged, target) is None and not target.exists():
-                os.rename(staged, target)
-        except OSError:
-            if not folder.is_surely_committed(shard):  # Else the run was finished, and tidied, by another owner.
-                raise
+            with folder.excusing_overlap(shard):
+                files.write(staged, data)
+                name = f"{folder.shard_name(shard)}.{receipt.checksum}.json"
+                files.replace(folder.receipts / name, files.encode(receipt))
+                files.sync_folder(folder.receipts)
+                if files.link(staged, target) is None and not target.exists():
+                    os.rename(staged, target)
         finally:
             files.remove(staged)
     # The journals may go only once the commit would outlast a power cut.

@@ -1,9 +1,11 @@
 """The run folder's paths, and its manifest."""
 
+import contextlib
 import functools
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -106,9 +108,18 @@ class RunFolder:
         stems = (name.removesuffix(suffix) for name in files.names_in(self.data) if name.endswith(suffix))
         return {int(stem) for stem in stems if stem.isdecimal() and int(stem) < len(self.plan.shards)}
 
-    def is_surely_committed(self, shard: int) -> bool:
-        """For explaining an error. NFS may remember that the file was absent, but checks a listing afresh."""
-        return shard in self.committed()
+    def is_finished(self) -> bool:
+        return len(self.committed()) == len(self.plan.shards)
+
+    @contextlib.contextmanager
+    def excusing_overlap(self, shard: int) -> Iterator[None]:
+        """Drops a file error if the shard is committed: another owner has then tidied up under us."""
+        try:
+            yield
+        except OSError:
+            # NFS may remember that the shard's file was absent, but checks a listing afresh.
+            if shard not in self.committed():
+                raise
 
     def begun(self) -> set[int]:
         """The shards that have claims or journals."""

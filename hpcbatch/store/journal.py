@@ -18,11 +18,8 @@ def append(folder: RunFolder, shard: int, owner: Owner, epoch: int, samples: Ite
     records = map(msgspec.json.encode, samples)
     # The newline comes first, so that a torn record cannot take the next one with it.
     data = b"".join(b"\n%08x %s" % (zlib.crc32(record), record) for record in records)
-    try:
+    with folder.excusing_overlap(shard):
         files.write(folder.shard_work(shard) / f"{epoch}.{owner}.journal", data, flags=os.O_APPEND)
-    except OSError:
-        if not folder.is_surely_committed(shard):  # Else another owner committed it, and tidied up.
-            raise
 
 
 def recover(folder: RunFolder, shard: int, since_epoch: int = 0) -> dict[tuple[int, int], Sample]:

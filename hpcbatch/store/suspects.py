@@ -34,11 +34,8 @@ class Suspicion:
 
 
 def record_death(folder: RunFolder, shard: int, owner: Owner, death: Death) -> None:
-    try:
+    with folder.excusing_overlap(shard):
         files.replace(folder.shard_work(shard) / f"{owner}.death", files.encode(death))
-    except OSError:
-        if not folder.is_surely_committed(shard):
-            raise
 
 
 def suspects(folder: RunFolder, shard: int) -> dict[int, Suspicion]:
