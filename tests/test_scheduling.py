@@ -195,3 +195,15 @@ def test_a_run_on_another_host_ends_with_its_allocation(project, monkeypatch, li
     run = hpcbatch.Run(project.out)
     assert run.status().state == state
     assert run.cancel() == (state == "running") and not liveness.live_launches(first.folder)
+
+
+def test_cancel_writes_its_marker_before_it_asks_slurm(project, monkeypatch):
+    project.write(questions(5))
+    first = project.create_run()
+    launch = add_launch(first.folder, first.record)
+    launch.set_slurm_job(SlurmJob("7", "mine"))
+    stand_in(
+        project, monkeypatch, squeue=f"[ -e '{launch.path}/cancelled' ] && echo marked >> asked || echo not >> asked"
+    )
+    hpcbatch.Run(project.out).cancel()
+    assert (project.path / "asked").read_text() == "marked\n"

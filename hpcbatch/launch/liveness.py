@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -41,9 +42,13 @@ def is_running(process: Process) -> bool | None:
         return False
 
 
-def live_launches(folder: RunFolder) -> list[Life]:
-    """Calls squeue at most once."""
-    return _survey(folder)[0]
+def live_launches(folder: RunFolder, just_cancelled: Collection[int] = ()) -> list[Life]:
+    """Calls squeue at most once. A cancelled launch that nobody can vouch for counts as over, from the next look."""
+    return [
+        life
+        for life in _survey(folder)[0]
+        if life.state != "unsure" or life.launch.number in just_cancelled or not life.launch.is_cancelled()
+    ]
 
 
 def mark_ended_launches(own: Launch) -> None:
@@ -87,7 +92,7 @@ def _state_before_slurm(launch: Launch) -> Literal["queued", "running"]:
 
 def _has_finished(launch: Launch) -> bool:
     attempts = launch.attempts()
-    return launch.is_cancelled() or bool(attempts and attempts[-1].is_over())
+    return bool(attempts and attempts[-1].is_over())
 
 
 def settled_lives(folder: RunFolder) -> list[Life]:

@@ -1,6 +1,5 @@
 """The two ways to start a job: in Slurm's queue, or here."""
 
-import contextlib
 import logging
 from collections.abc import Callable
 
@@ -71,14 +70,13 @@ def run_job(
 def cancel_run(folder: RunFolder) -> bool:
     """Whether anything was live. The markers come first: no job that starts later gets past them."""
     launches = [launch for launch in all_launches(folder) if not launch.has_ended()]
-    was_live = True
-    with contextlib.suppress(slurm.SlurmError):  # The markers alone stop the run.
-        was_live = bool(liveness.live_launches(folder))
+    fresh = {launch.number for launch in launches if not launch.is_cancelled()}
     for launch in launches:
         launch.cancel()
-    if was_live and slurm.is_installed("scancel"):
-        slurm.cancel([life.job for life in liveness.live_launches(folder) if life.job])
-    return was_live
+    lives = liveness.live_launches(folder, just_cancelled=fresh)
+    if slurm.is_installed("scancel"):
+        slurm.cancel([life.job for life in lives if life.job])
+    return bool(lives)
 
 
 def _open_for_slurm(job: Job, restart: bool, limit: int | None) -> tuple[Opening, Layout]:
