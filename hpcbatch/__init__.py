@@ -10,12 +10,14 @@ from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedE
 
 if TYPE_CHECKING:
     from hpcbatch.api import Run, run, sbatch_script, submit
+    from hpcbatch.report.estimate import Estimate
     from hpcbatch.report.status import Status
     from hpcbatch.spec.job import Job
     from hpcbatch.spec.loading import load_job
     from hpcbatch.store.verify import Verification
 
 __all__ = [
+    "Estimate",
     "HpcbatchError",
     "Job",
     "JobError",
@@ -30,7 +32,13 @@ __all__ = [
     "submit",
 ]
 
-_HOMES = {"Job": "spec.job", "load_job": "spec.loading", "Status": "report.status", "Verification": "store.verify"}
+_HOMES = {
+    "Estimate": "report.estimate",
+    "Job": "spec.job",
+    "load_job": "spec.loading",
+    "Status": "report.status",
+    "Verification": "store.verify",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,11 +8,13 @@ from typing import Any
 
 from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError
 from hpcbatch.launch import liveness, slurm, starting
+from hpcbatch.launch.retrying import begin_retry
+from hpcbatch.report.estimate import Estimate, estimate
 from hpcbatch.report.export import export
 from hpcbatch.report.status import Status, StatusReader
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.loading import change_job, load_job
-from hpcbatch.store import verify
+from hpcbatch.store import epochs, verify
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import all_launches
 
@@ -74,11 +76,16 @@ class Run:
 
     @property
     def job(self) -> Job:
-        """The job as it was last started."""
+        """The job as it was last started. Its hooks are the run's own copies."""
         launches = all_launches(self._folder)
         if not launches:
             raise JobError(f"The run at {self.path} was never started. Repeat its `submit` or `run` command.")
-        return change_job(launches[-1].job, {"output": self.path})
+        job, manifest = launches[-1].job, self._folder.manifest
+        hooks = {
+            key: f"{self._folder.hook_file(manifest.plan, key)}:{getattr(job, key).rpartition(':')[2]}"
+            for key in manifest.hook_homes
+        }
+        return change_job(job, {"output": self.path, **hooks})
 
     def status(self) -> Status:
         return self._reader.read()
@@ -113,12 +120,31 @@ class Run:
 
         A run that never used Slurm, on a machine without it, goes on here instead, as `run` does.
         """
-        if not overrides and self.status().state == "done":
+        if not overrides and self.status().state == "done" and not epochs.outdated_shards(self._folder):
             return self
         job = change_job(self.job, overrides or {})
         if not slurm.is_installed() and all(each.record.kind == "here" for each in all_launches(self._folder)):
             return run(job, on_progress=on_progress)
         return submit(job, alongside=alongside, jobs=jobs)
+
+    def retry(
+        self,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        failed: bool = False,
+        truncated: bool = False,
+        max_tokens: int | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> "Run":
+        """Redoes those rows of a finished run, and starts as `resume` does. `max_tokens` holds for them alone."""
+        job = change_job(self.job, overrides or {})
+        if not begin_retry(self._folder, job, epochs.Retry(failed, truncated, max_tokens)):
+            return self
+        return self.resume(overrides, on_progress=on_progress)
+
+    def estimate(self) -> Estimate:
+        """For a finished trial: what the whole job would take."""
+        return estimate(self._folder)
 
     def cancel(self) -> bool:
         """Stops the run, and keeps it from continuing itself. False if nothing was queued or running."""

@@ -24,7 +24,7 @@ def install(*requirements: str) -> None:
     if not (BIN / "uv").exists():
         venv.create(BIN.parent, with_pip=True, symlinks=True)
         call(BIN / "python", "-m", "pip", "install", "--quiet", _UV)
-    print("Installing into .venv. The first time, this fetches about 3 GB, most of it PyTorch.", flush=True)
+        print("Installing into .venv. This fetches about 3 GB, most of it PyTorch.", flush=True)
     pins = ["--constraint", "scripts/constraints.txt", "--override", "scripts/overrides.txt"]
     # Compiled now: every Ray worker would otherwise do it again where bytecode is not written.
     call(

@@ -1,12 +1,17 @@
+import contextlib
 import importlib.util
 import os
 import shutil
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from support import MODEL, Project
+from support import EMBEDDING_MODEL, MODEL, ROOT, Project
 from testbed import Testbed
+
+from hpcbatch import Job
+from hpcbatch.engines.model import resolve_model
 
 
 def pytest_addoption(parser):
@@ -86,16 +91,53 @@ def awkward_cluster(project, awkward_site):
     yield from on_site(project, awkward_site)
 
 
+def fetch(name, task="chat"):
+    """The model's folder. Fetched here, as the test cluster has no network."""
+    return Path(resolve_model(Job(input="-", output="-", model=name), task=task).location)
+
+
 @pytest.fixture(scope="session")
 def model():
-    """The model's folder. Fetched here, as the test cluster has no network."""
-    from hpcbatch import Job
-    from hpcbatch.engines.model import resolve_model
+    return fetch(MODEL)
 
-    return Path(resolve_model(Job(input="-", output="-", model=MODEL)).location)
+
+@pytest.fixture(scope="session")
+def embedding_model():
+    return fetch(EMBEDDING_MODEL, "embed")
+
+
+@pytest.fixture(scope="session")
+def adapter(model, tmp_path_factory):
+    """A LoRA adapter with random weights, and a function that gives a model's logprobs with it, or without."""
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = LoraConfig(r=4, lora_alpha=1, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    tuned = get_peft_model(AutoModelForCausalLM.from_pretrained(model, dtype="float32"), config).eval()
+    tuned.save_pretrained(folder := tmp_path_factory.mktemp("adapter"))
+
+    def logprobs(tokens, adapted=True):
+        with torch.no_grad(), contextlib.nullcontext() if adapted else tuned.disable_adapter():
+            scores = tuned(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+        return [float(score[token]) for score, token in zip(scores, tokens[1:], strict=True)]
+
+    return SimpleNamespace(folder=str(folder), logprobs=logprobs)
 
 
 @pytest.fixture(scope="session")
 def vllm(model):
     if importlib.util.find_spec("vllm") is None:
         unavailable("vLLM is not installed")
+
+
+@pytest.fixture(scope="session")
+def sglang(model):
+    if importlib.util.find_spec("sglang") is None:
+        unavailable("SGLang is not installed")
+
+
+@pytest.fixture
+def examples(project):
+    shutil.copytree(ROOT / "examples", project.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("runs"))

@@ -1,19 +1,25 @@
-"""A deterministic engine for testing scheduling and faults.
+"""Deterministic engines, for testing scheduling, faults, and what reaches an engine.
 
-Its answer depends only on the prompt and the seed. Variables steer its speed and its faults, so that they
+FakeEngine's answer depends only on the prompt and the seed. Variables steer its speed and its faults, so that they
 are no part of the work. A prompt that holds CRASH, RAISE, HANG or REFUSE does that.
 """
 
 import asyncio
+import base64
+import io
 import json
+import math
 import os
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import ClassVar
 
-from hpcbatch.engines import Completion, Engine, RowError
+from hpcbatch.engines import Completion, Embedding, Engine, Logprob, RowError, TokenLogprobs, ToolCall
+from hpcbatch.engines.tokenizer import load_tokenizer
+from hpcbatch.spec.features import ALL_FEATURES
 
 
 def answer_to(prompt, seed):
@@ -76,3 +82,62 @@ class FakeEngine(Engine):
 
     def progress(self):
         return self.steps
+
+
+class Echo(Engine):
+    """Answers with what it was asked. SAY= dictates the answer, and each word counts as a token."""
+
+    features = ALL_FEATURES - {"on_overflow", "prompt_token_ids", "chat_template"}
+    requests: ClassVar[list] = []
+
+    async def generate(self, request):
+        self.requests.append(request)
+        text = request.text or " | ".join(describe(message["content"]) for message in request.messages)
+        if "REFUSE" in text and not setting("LENIENT"):
+            raise RowError("not this one")
+        words = text.rpartition("SAY=")[2].split(" ")
+        kept = words[: request.sampling.get("max_tokens")]
+        scores = [TokenLogprobs(n, word, -n, [Logprob(9, "x", -math.inf)]) for n, word in enumerate(kept)]
+        return Completion(
+            " ".join(kept),
+            "stop" if kept == words else "length",
+            1,
+            len(kept),
+            logprobs=scores if "logprobs" in request.sampling else None,
+            tool_calls=[ToolCall(tool["function"]["name"], "{}") for tool in request.tools],
+        )
+
+    async def embed(self, request):
+        self.requests.append(request)
+        return Embedding([3.0, 4.0, float(len(request.text))], 2)
+
+
+def describe(content):
+    """An image stands as the colour of its corner."""
+    if isinstance(content, str):
+        return content
+    return " ".join(part.get("text") or colour_of(part["image_url"]["url"]) for part in content)
+
+
+def colour_of(uri):
+    from PIL import Image
+
+    pixel = Image.open(io.BytesIO(base64.b64decode(uri.partition(",")[2]))).convert("RGB").getpixel((0, 0))
+    return f"[{('red', 'green', 'blue')[pixel.index(max(pixel))]}]"
+
+
+class TokenEcho(Engine):
+    """Answers with the prompt that its tokens spell."""
+
+    takes_token_ids = True
+    features = ALL_FEATURES
+
+    async def start(self):
+        self.tokenizer = load_tokenizer(self.config.model, {})
+        self.context_length = self.config.args.get("max_model_len", 4096)
+
+    async def generate(self, request):
+        Echo.requests.append(request)
+        text = self.tokenizer.decode(list(request.token_ids))
+        said = text.partition("SAY=")[2].partition("<|im_end|>")[0]
+        return Completion(said or text, "stop", len(request.token_ids), 1, token_ids=[7])

@@ -1,33 +1,51 @@
 """What the tests share: a folder with a job in it, and ways to run and watch that job."""
 
+import asyncio
+import base64
 import contextlib
 import functools
+import io
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
+import msgspec
 import psutil
+import pytest
 import yaml
-from fake_engine import answer_to
+from fake_engine import Echo, answer_to
+from PIL import Image
 
 import hpcbatch
+from hpcbatch.engines.registry import make_engine
 from hpcbatch.launch.opening import Opening
+from hpcbatch.pipeline.answers import failed
+from hpcbatch.pipeline.asker import Asker
+from hpcbatch.pipeline.assembly import Assembler
+from hpcbatch.pipeline.hooks import HookPool
 from hpcbatch.pipeline.open_shard import OpenShard
-from hpcbatch.pipeline.prepare import Preparer
+from hpcbatch.pipeline.preparer import Preparer
 from hpcbatch.pipeline.setup import Claim
-from hpcbatch.spec.results import Problem, Sample, sample_seed
+from hpcbatch.spec.loading import change_job
+from hpcbatch.spec.results import Problem, sample_seed
+from hpcbatch.spec.work import effective_sampling
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.progress import ProgressReader
 
 ROOT = Path(__file__).resolve().parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FAKE = "fake_engine:FakeEngine"
+ECHO = "fake_engine:Echo"
 
 
 def wait_until(condition, what, timeout=240):
@@ -164,17 +182,78 @@ class Project:
         return launch
 
     def run_without_ray(self, shards=None, **options):
-        """Takes the real path from the input to the commit, but answers each prompt with its own text."""
+        """Takes the real path from the input to the commit, in this process. An echo stands in for FakeEngine."""
         launch = self.create_run(**options)
-        launch.folder.work.mkdir(exist_ok=True)
-        for number in range(len(launch.folder.plan.shards)) if shards is None else shards:
-            prepared = Preparer(launch).prepare(number)
-            shard = OpenShard(launch, Owner(launch.number, 0, 0, 0), Claim(number, False), prepared)
-            for row, prompt, place in zip(shard.rows, prepared.prompts, prepared.places, strict=True):
-                for sample in shard.missing_samples(row):
-                    if isinstance(prompt, Problem):
-                        shard.add(Sample(row, sample, error=prompt.at(place)))
-                    else:
-                        shard.add(Sample(row, sample, " | ".join(m["content"] for m in prompt), "stop", 1, 1))
-            shard.commit()
+        job = launch.job if launch.job.engine.name != FAKE else change_job(launch.job, {"engine.name": ECHO})
+        Echo.requests.clear()
+        engine = make_engine(job, launch.record.model, launch.folder.plan.task, 0)
+        asyncio.run(work_through(launch, engine, shards))
         return hpcbatch.Run(launch.folder.path)
+
+    def results(self, name=None, content=None, **settings):
+        """The output rows of a job over this file."""
+        if name:
+            (self.path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+            settings["input"] = name
+        self.write(**settings)
+        return self.exported(self.run_without_ray(restart=True).path)
+
+    def refusal(self, **settings):
+        with pytest.raises(hpcbatch.JobError) as caught:
+            self.write(**settings)
+            self.create_run(restart=True)
+        return str(caught.value)
+
+
+async def work_through(launch, engine, shards=None):
+    job, folder, preparer = launch.job, launch.folder, Preparer(launch)
+    await engine.start()
+    asker = Asker(
+        engine, effective_sampling(job, launch.record.model), folder.plan.added, preparer.images, job.dimensions
+    )
+    if folder.plan.task == "embed":
+        await asker.measure_embeddings(preparer.harmless_prompt())
+    hook = HookPool(launch, "postprocess", 1, lambda: None) if job.postprocess else None
+    assembler = Assembler(launch, hook, asker.dimensions)
+
+    async def answer(prompts, blank, place):
+        if not prompts:
+            return msgspec.structs.replace(blank, finish_reason="skipped")
+        prompt = prompts if isinstance(prompts, Problem) else asker.fit(prompts[blank.number])
+        return failed(blank, prompt.at(place)) if isinstance(prompt, Problem) else await asker.ask(prompt, blank, place)
+
+    for number in sorted(set(range(len(folder.plan.shards))) - folder.committed()) if shards is None else shards:
+        prepared = preparer.prepare(number)
+        shard = OpenShard(launch, Owner(launch.number, 0, 0, 0), Claim(number, False), prepared)
+        asked = zip(shard.rows, prepared.prompts, prepared.places, strict=True)
+        work = [answer(prompts, blank, place) for row, prompts, place in asked for blank in shard.missing_samples(row)]
+        for sample in await asyncio.gather(*work):
+            shard.add(sample)
+        shard.commit(assembler)
+    await engine.close()
+
+
+def texts(rows, prefix=""):
+    """Each row's answer, or else why it has none."""
+    ends = ((row[f"{prefix}error"], row[f"{prefix}generated_text"], row[f"{prefix}finish_reason"]) for row in rows)
+    return [error["kind"] if error else reason if text is None else text for error, text, reason in ends]
+
+
+def picture(colour, file_format="PNG", size=(32, 32)):
+    Image.new("RGB", size, colour).save(file := io.BytesIO(), file_format)
+    return file.getvalue()
+
+
+def data_uri(colour):
+    return f"data:image/png;base64,{base64.b64encode(picture(colour)).decode()}"
+
+
+@contextlib.contextmanager
+def serving(handler):
+    """A server of our own on the loopback address."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

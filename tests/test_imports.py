@@ -8,7 +8,7 @@ from support import ROOT
 LEVELS = {"errors": 0, "spec": 1, "engines": 2, "inputs": 2, "store": 2, "cluster": 3, "pipeline": 3}
 LEVELS |= {"launch": 4, "report": 4, "api": 5, "cli": 6}
 HOMES = {"ray": {"cluster", "pipeline"}, "submitit": {"launch"}}
-HOMES |= {name: {"engines"} for name in ("vllm", "torch", "transformers")}
+HOMES |= {name: {"engines"} for name in ("vllm", "sglang", "peft", "torch", "transformers")}
 
 
 @pytest.mark.parametrize("layer", LEVELS)

@@ -8,24 +8,11 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import questions
+from support import questions, texts
 
 import hpcbatch
 from hpcbatch.inputs.reader import InputChangedError
-from hpcbatch.pipeline.prepare import Preparer
-
-
-def results(project, name=None, content=None, **settings):
-    if name:
-        (project.path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        settings["input"] = name
-    project.write(**settings)
-    return project.exported(project.run_without_ray().path)
-
-
-def texts(rows):
-    return [row["generated_text"] or row["error"]["kind"] for row in rows]
-
+from hpcbatch.pipeline.preparer import Preparer
 
 JSONL = '{"q": "café"}\n{"q": "b"}\n{"q": "c"}\n'
 
@@ -46,7 +33,7 @@ JSONL = '{"q": "café"}\n{"q": "b"}\n{"q": "c"}\n'
     ids=["bom", "utf-16", "utf-16-be", "cp1252", "crlf", "blank-lines", "no-last-newline", "gzip", "zstd"],
 )
 def test_json_lines_as_people_save_them(project, content):
-    rows = results(project, "rows.jsonl", content, shard_rows=2)
+    rows = project.results("rows.jsonl", content, shard_rows=2)
     assert [(row["row_index"], row["q"], row["generated_text"]) for row in rows] == [
         (0, "café", "Q: café"),
         (1, "b", "Q: b"),
@@ -87,34 +74,39 @@ CSV = 'id,q\n007,"café, ""x""\nmore"\n1e3,b\n'
     ],
 )
 def test_csv_as_people_save_it(project, content):
-    rows = results(project, "rows.csv", content)
+    rows = project.results("rows.csv", content)
     assert [(row["id"], row["generated_text"]) for row in rows] == [("007", 'Q: café, "x"\nmore'), ("1e3", "Q: b")]
 
 
 def test_a_broken_csv_line_spoils_only_itself(project):
-    rows = results(project, "rows.csv", 'id,q\n1,"open\n2,b\n3,c,extra\n4\n5,"e"\n')
+    rows = project.results("rows.csv", 'id,q\n1,"open\n2,b\n3,c,extra\n4\n5,"e"\n')
     assert texts(rows) == ["malformed_row", "Q: b", "malformed_row", "missing_column", "Q: e"]
     assert rows[2]["error"]["message"].startswith("rows.csv, line 4: 3 cells, where the header has 2")
 
 
 def test_json_values_pass_through_as_written(project):
     line = '{"q": "a", "big": 123456789012345678901234567890, "f": 1.10, "nan": NaN, "n": {"x": [1, "b"]}}'
-    results(project, "rows.jsonl", line + "\n")
+    project.results("rows.jsonl", line + "\n")
     assert (project.out / "data/00000.jsonl").read_text().startswith(line[:-1] + ',"row_index":0,')
 
 
 def test_broken_json_lines_become_error_rows_with_file_and_line(project):
     lines = [b'{"q": "\xc3\xa9"}', b"", b'{"q": ', b"7", b"{}", b'{"q": null}', b'{"q": "\xff"}', b'{"q": "\\ud800"}']
     lines += [b"[" * 5000, b'{"q": "{{ 7 * 7 }}"}']
-    rows = results(project, "rows.jsonl", b"\n".join(lines), shard_rows=3)
+    rows = project.results("rows.jsonl", b"\n".join(lines), shard_rows=3)
     assert texts(rows) == [
         *["Q: é", "malformed_row", "malformed_row", "missing_column", "missing_column"],
-        *["malformed_row", "bad_prompt", "malformed_row", "Q: {{ 7 * 7 }}"],
+        *["malformed_row", "bad_prompt", "too_large", "Q: {{ 7 * 7 }}"],
     ]
     places = [row["error"]["message"].partition(":")[0] for row in rows[1:-1]]
     assert places == [f"rows.jsonl, line {number}" for number in range(3, 10)]
     assert [row["row_index"] for row in rows] == list(range(9))
-    assert hpcbatch.Run(project.out).status().errors == {"malformed_row": 4, "missing_column": 2, "bad_prompt": 1}
+    assert hpcbatch.Run(project.out).status().errors == {
+        "malformed_row": 3,
+        "too_large": 1,
+        "missing_column": 2,
+        "bad_prompt": 1,
+    }
 
 
 @pytest.mark.parametrize("group_rows", [3, 100])
@@ -131,7 +123,7 @@ def test_parquet_keeps_its_types_in_small_and_large_row_groups(project, group_ro
         }
     )
     pq.write_table(table, project.path / "rows.parquet", row_group_size=group_rows)
-    rows = results(project, input="rows.parquet", shard_rows=7)
+    rows = project.results(input="rows.parquet", shard_rows=7)
     assert texts(rows) == [f"Q: q{index}" for index in range(25)]
     assert (rows[0]["money"], rows[0]["when"], rows[0]["raw"]) == ("1.10", "2026-01-02T00:00:00", "AP8=")
     written = pq.read_table(project.out / "data").select(table.column_names)
@@ -146,7 +138,7 @@ def test_parquet_shards_of_uneven_json_rows_share_one_schema(project):
         {"q": "b", "n": 2.5, "mixed": "x", "late": {"k": [1]}},
         {"q": "c", "id": 2**70},
     ]
-    results(project, rows=rows, format="parquet", shard_rows=1)
+    project.results(rows=rows, format="parquet", shard_rows=1)
     assert len({pq.read_schema(path) for path in (project.out / "data").iterdir()}) == 1
     table = pq.read_table(project.out / "data").to_pydict()
     assert (table["n"], table["mixed"]) == ([1, 2.5, None], ["1", '"x"', None])
@@ -159,7 +151,7 @@ def test_small_files_merge_and_large_ones_split(project):
         (project.path / "in [1]" / name).write_text("".join(f'{{"q": "{name} {i}"}}\n' for i in range(count)))
     for marker in ("_SUCCESS", "README.md", "dataset_info.json"):
         (project.path / "in [1]" / marker).write_text("{}")
-    rows = results(project, input="in [1]", shard_rows=5)
+    rows = project.results(input="in [1]", shard_rows=5)
     assert [row["q"] for row in rows] == [
         "a.jsonl 0",
         "b.jsonl 0",
@@ -170,7 +162,7 @@ def test_small_files_merge_and_large_ones_split(project):
 
 
 def test_a_wide_glob_leaves_out_the_runs_own_output(project):
-    assert len(results(project, rows=questions(5), input="**/rows.jsonl")) == 5
+    assert len(project.results(rows=questions(5), input="**/rows.jsonl")) == 5
     (project.path / "export.jsonl").unlink()
     project.write(input="**/*.jsonl")
     assert project.run_without_ray().status().rows_total == 5
@@ -181,7 +173,7 @@ def test_rows_bring_their_own_messages_or_prompt(project):
     own_system = [{"role": "system", "content": "own"}, *chat]
     rows = [{"messages": chat, "prompt": "unused"}, {"prompt": "plain"}, chat, {"messages": own_system}]
     rows += [{"messages": json.dumps(chat)}, {"messages": [{"role": "user"}]}, {"other": 1}]
-    found = results(project, rows=rows, prompt=None, system="be kind")
+    found = project.results(rows=rows, prompt=None, system="be kind")
     assert texts(found) == [
         *["be kind | hi", "be kind | plain", "be kind | hi", "own | hi", "be kind | hi"],
         *["bad_prompt", "missing_column"],
@@ -193,15 +185,21 @@ def test_templates_may_test_for_a_value_and_are_sandboxed(project):
     rows = [{"q": "a", "Hint Text": "h"}, {"q": "b", "Hint Text": None}, {"q": "c"}, {"q": "escape"}]
     prompt = "{{ q }}{% if hint_text %} ({{ row['Hint Text'] }}){% endif %}"
     prompt += "{{ q.__class__.__mro__ if q == 'escape' else '' }}"
-    found = results(project, rows=rows, prompt=prompt)
+    found = project.results(rows=rows, prompt=prompt)
     assert texts(found) == ["a (h)", "b", "c", "bad_prompt"]
 
 
 def test_samples_and_the_output_prefix(project):
-    [row] = results(
-        project, rows=[{"q": "a", "error": "mine"}], sampling={"n": 2}, output_prefix="x_", format="jsonl.zst"
+    [row] = project.results(
+        rows=[{"q": "a", "error": "mine"}], sampling={"n": 2}, output_prefix="x_", format="jsonl.zst"
     )
-    sample = {"generated_text": "Q: a", "finish_reason": "stop", "num_generated_tokens": 1, "error": None}
+    sample = {
+        "generated_text": "Q: a",
+        "finish_reason": "stop",
+        "num_input_tokens": 1,
+        "num_generated_tokens": 2,
+        "error": None,
+    }
     assert (row["error"], row["x_error"], row["x_samples"]) == ("mine", None, [sample, sample])
     assert hpcbatch.Run(project.out).verify().ok
 
@@ -239,6 +237,6 @@ def test_parquet_values_that_python_cannot_hold_block_nothing(project):
     broken = pa.array([b"a\xff", b"b"]).view(pa.string())
     table = pa.table({"q": broken, "until": never, "nested": pa.StructArray.from_arrays([never], ["at"])})
     pq.write_table(table, project.path / "rows.parquet")
-    rows = results(project, input="rows.parquet")
+    rows = project.results(input="rows.parquet")
     assert texts(rows) == ["Q: a\ufffd", "Q: b"] and rows[1]["nested"] == {"at": "1970-01-01T00:00:00"}
     assert pq.read_table(project.out / "data")["until"].combine_chunks() == never

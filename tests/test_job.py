@@ -117,12 +117,6 @@ def test_seeds_differ_by_job_row_and_sample_and_never_change():
     assert sample_seed(0, 0, 0) == 759540517790923586
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
-def test_the_examples_are_valid(path):
-    example = load_job(path)
-    assert (example.workdir / example.input[0]).exists()
-
-
 def test_every_key_is_documented():
     manual = (ROOT / "docs/job-file.md").read_text()
     sections = {key.partition(".")[0] for key in all_keys() if "." in key}

@@ -13,9 +13,12 @@ from support import MODEL, ROOT
 from hpcbatch import Job, JobError
 from hpcbatch.engines import EngineConfig
 from hpcbatch.engines.model import resolve_model
-from hpcbatch.engines.tokenizer import encode_chats, load_tokenizer
+from hpcbatch.engines.tokenizer import Encoder, load_tokenizer
 from hpcbatch.engines.transformers import TransformersEngine
 from hpcbatch.pipeline.asker import Asker
+from hpcbatch.spec.prompt import Prompt
+from hpcbatch.spec.results import Columns, Sample
+from hpcbatch.spec.work import Model
 
 
 def write_model(folder, **files):
@@ -53,7 +56,7 @@ def test_a_cached_model_needs_no_network_and_a_resume_keeps_its_revision(tmp_pat
         write_model(repository / "snapshots" / revision)
     (repository / "refs/main").write_text(new)
     job = Job(input="-", output="-", model="lab/model", env={"HF_HUB_CACHE": str(tmp_path)})
-    assert (resolve_model(job).revision, resolve_model(job, old).revision) == (new, old)
+    assert (resolve_model(job).revision, resolve_model(job, Model("", old)).revision) == (new, old)
     (repository / "snapshots" / new / "model.safetensors").unlink()
     with pytest.raises(JobError, match="Cannot get the model lab/model"):
         resolve_model(job)
@@ -66,13 +69,15 @@ def test_the_transformers_engine_against_plain_generate(model):
 
     tokenizer = load_tokenizer(str(model), {})
     chats = [[{"role": "user", "content": text}] for text in ("Hi", "Name the capital of France.", "Tell a long story")]
-    prompts = encode_chats(tokenizer, chats)
-    assert list(prompts[0]) == tokenizer.apply_chat_template(chats[0], add_generation_prompt=True)["input_ids"]
+    prompts = Encoder(tokenizer).encode([Prompt(chat) for chat in chats])
+    assert (
+        list(prompts[0].token_ids) == tokenizer.apply_chat_template(chats[0], add_generation_prompt=True)["input_ids"]
+    )
     engine = TransformersEngine(EngineConfig(model=str(model)))
 
     async def answers(asked, **sampling):
-        asker = Asker(engine, {"seed": 0, "max_tokens": 12} | sampling)
-        return await asyncio.gather(*(asker.ask(prompt, row, 0, "") for row, prompt in asked))
+        asker = Asker(engine, {"seed": 0, "max_tokens": 12} | sampling, Columns(), None)
+        return await asyncio.gather(*(asker.ask(prompt, Sample(row, 0), "") for row, prompt in asked))
 
     async def session():
         await engine.start()
@@ -89,7 +94,7 @@ def test_the_transformers_engine_against_plain_generate(model):
 
     greedy, [stopped], sampled, [alone] = asyncio.run(session())
     plain = AutoModelForCausalLM.from_pretrained(model, dtype="float32")
-    for prompt, sample in zip(prompts, greedy, strict=True):
+    for prompt, sample in zip((prompt.token_ids for prompt in prompts), greedy, strict=True):
         output = plain.generate(
             torch.tensor([list(prompt)]), do_sample=False, max_new_tokens=12, repetition_penalty=1.1
         )
@@ -102,7 +107,7 @@ def test_the_transformers_engine_against_plain_generate(model):
     assert (stopped.text, stopped.finish_reason) == ("The capital of France", "stop")
     assert len({sample.text for sample in sampled}) == 3, "equal prompts get different samples"
     assert alone.text == sampled[2].text, "a row's sample does not depend on its batch"
-    assert Asker(engine, {"seed": 0}).too_long(array("i", [1] * 8192)).kind == "too_long"
+    assert Asker(engine, {"seed": 0}, Columns(), None).fit(Prompt(token_ids=array("i", [1] * 8192))).kind == "too_long"
 
 
 @pytest.mark.model

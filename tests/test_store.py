@@ -14,8 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import questions
 
+from hpcbatch.pipeline.assembly import Assembler
 from hpcbatch.pipeline.open_shard import OpenShard
-from hpcbatch.pipeline.prepare import Preparer
+from hpcbatch.pipeline.preparer import Preparer
 from hpcbatch.pipeline.setup import Claim
 from hpcbatch.spec.results import Sample
 from hpcbatch.store import claims, files, journal, verify
@@ -96,7 +97,7 @@ class Bench:
                 if row == 1:
                     shard.save()
                     self.saved |= {0, 1}
-        shard.commit()
+        shard.commit(Assembler(self.launch))
 
     def assert_absent_or_whole(self):
         assert os.listdir(self.folder.data) in ([], ["00000.jsonl"])

@@ -4,16 +4,18 @@ import logging
 import re
 import shlex
 import sys
+import textwrap
 import time
 from collections import deque
 from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
+from rich.filesize import decimal as file_size
 from rich.progress import BarColumn, Progress, TextColumn
 
 if TYPE_CHECKING:
-    from hpcbatch import Run, Status
+    from hpcbatch import Estimate, Run, Status
 
 # Messages quote rows and logs, whose control characters must not reach a terminal.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -48,12 +50,44 @@ def show_outcome(run: "Run") -> None:
     for warning in status.warnings:
         complain(f"Warning: {warning}")
     say(f"Done: {status.rows_done:,} rows{_failures(status)}, in {run.path}/data.")
-    say(f"As one file: hpcbatch export {shlex.quote(str(run.path))} results.jsonl")
+    path = shlex.quote(str(run.path))
+    if status.is_trial:
+        say(describe_estimate(run.estimate()))
+    elif status.rows_truncated:
+        say(f"To give the truncated rows more room: hpcbatch retry {path} --truncated --max-tokens N")
+    say(f"As one file: hpcbatch export {path} results.jsonl")
+
+
+def describe_estimate(estimate: "Estimate") -> str:
+    has_gpus = estimate.gpu_hours[1] > 0
+    least, most = (
+        f"{hours:,.0f}" if hours >= 100 else f"{hours:.2g}"
+        for hours in (estimate.gpu_hours if has_gpus else estimate.replica_hours)
+    )
+    answers = [
+        f"  row {row}: {textwrap.shorten(text[:2000], 300, placeholder=' ...')}"
+        for row, text in estimate.answers.items()
+    ]
+    return "\n".join(
+        [
+            *(["Some answers:", *answers] if answers else []),
+            f"Truncated: {estimate.truncated_share:.0%} of the rows reached max_tokens.",
+            f"All {estimate.rows_total:,} rows would take {least} to {most} "
+            f"{'GPU-hours' if has_gpus else 'hours of one replica (0 GPU-hours)'}, "
+            f"and about {file_size(estimate.disk_bytes)} of disk.",
+            "The high end is this trial's pace, and the low end a full engine's best. A larger --limit narrows it.",
+        ]
+    )
 
 
 def _failures(status: "Status") -> str:
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in status.errors.items())
-    return f", {status.rows_failed:,} failed ({kinds})" if status.rows_failed else ""
+    counts = {
+        f"failed ({kinds})": status.rows_failed,
+        "skipped": status.rows_skipped,
+        "truncated": status.rows_truncated,
+    }
+    return "".join(f", {count:,} {what}" for what, count in counts.items() if count)
 
 
 class ProgressBar:

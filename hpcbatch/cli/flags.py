@@ -27,7 +27,7 @@ _Text = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 @dataclass(frozen=True, kw_only=True)
 class JobFlags:
     input: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
-    """Files, globs or folders of JSON Lines, Parquet or CSV."""
+    """Files, globs, folders, a finished run, or hf://datasets/OWNER/NAME."""
     output: str | None = None
     """The run folder."""
     model: str | None = None
@@ -41,7 +41,7 @@ class JobFlags:
     temperature: float | None = None
     """0 is greedy."""
     engine: str | None = None
-    """auto, vllm, transformers, openai or package.module:Class."""
+    """auto, vllm, sglang, transformers, openai or package.module:Class."""
     tp: int | None = None
     """Tensor-parallel GPUs of each replica."""
     pp: int | None = None
@@ -85,5 +85,7 @@ class JobFlags:
 
 
 def _anchor_input(pattern: str) -> str:
+    if "://" in pattern:
+        return pattern
     pattern = os.path.expanduser(pattern)
     return os.path.abspath(pattern) if os.path.exists(pattern) else os.path.join(glob.escape(os.getcwd()), pattern)

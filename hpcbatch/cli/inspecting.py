@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import hpcbatch
-from hpcbatch.cli.display import ProgressBar, describe_status, say
+from hpcbatch.cli.display import ProgressBar, describe_estimate, describe_status, say
 from hpcbatch.errors import HpcbatchError, RunFailedError, RunStoppedError
 
 
@@ -25,6 +25,8 @@ def status(run: Path, /, *, watch: bool = False, json: bool = False) -> None:
             opened.wait(on_progress=bar.update)
     now = opened.status()
     say(json_module.dumps(dataclasses.asdict(now)) if json else describe_status(now))
+    if now.is_trial and now.state == "done" and not json:
+        say(describe_estimate(opened.estimate()))
 
 
 def export(run: Path, file: Path, /, *, format: str | None = None, partial: bool = False, raw: bool = False) -> None:
@@ -33,7 +35,7 @@ def export(run: Path, file: Path, /, *, format: str | None = None, partial: bool
     Args:
         run: The run folder.
         file: The file to write.
-        format: jsonl, jsonl.zst, parquet or csv; by default the file's suffix.
+        format: jsonl, jsonl.zst, parquet, csv, or openai for its Batch output; by default the file's suffix.
         partial: Export the finished shards of an unfinished run.
         raw: In CSV, leave text that looks like a spreadsheet formula as it is.
     """

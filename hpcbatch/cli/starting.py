@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import hpcbatch
 from hpcbatch.cli.display import ProgressBar, say, show_outcome
@@ -71,12 +72,37 @@ def resume(
         jobs: Queue this many independent jobs.
         alongside: Add a job to a run that is queued or running.
     """
-    overrides = flags.overrides()
-    if "output" in overrides:
-        raise JobError("resume takes no --output: it goes on in the run folder that you name.")
+    overrides = _overrides_for_a_run(flags)
     with ProgressBar() as bar:
         resumed = hpcbatch.Run(run).resume(overrides, alongside=alongside, jobs=jobs, on_progress=bar.update)
     _follow(resumed, wait)
+
+
+def retry(
+    run: Path, /, *, failed: bool = False, truncated: bool = False, wait: bool = False, flags: JobFlags = _NO_FLAGS
+) -> None:
+    """Redo some rows of a finished run. --max-tokens holds for those rows alone.
+
+    Args:
+        run: The run folder.
+        failed: The rows that have an error.
+        truncated: The rows with an answer that reached max_tokens.
+        wait: Block until the run ends.
+    """
+    overrides = _overrides_for_a_run(flags)
+    max_tokens = overrides.pop("sampling.max_tokens", None)
+    with ProgressBar() as bar:
+        retried = hpcbatch.Run(run).retry(
+            overrides, failed=failed, truncated=truncated, max_tokens=max_tokens, on_progress=bar.update
+        )
+    _follow(retried, wait)
+
+
+def _overrides_for_a_run(flags: JobFlags) -> dict[str, Any]:
+    overrides = flags.overrides()
+    if "output" in overrides:
+        raise JobError("This command takes no --output: it goes on in the run folder that you name.")
+    return overrides
 
 
 def cancel(run: Path, /) -> None:
@@ -104,4 +130,4 @@ def _follow(queued: "hpcbatch.Run", wait: bool) -> None:
     show_outcome(queued)
 
 
-COMMANDS: tuple[Callable[..., None], ...] = (submit, run, resume, cancel)
+COMMANDS: tuple[Callable[..., None], ...] = (submit, run, resume, retry, cancel)

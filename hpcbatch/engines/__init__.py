@@ -1,5 +1,17 @@
 """Engines. To bring your own, subclass `Engine` and name it in the job as `package.module:Class`."""
 
-from hpcbatch.engines.base import Completion, Engine, EngineConfig, EngineUnavailableError, Request, RowError
+from hpcbatch.engines.base import Completion, Embedding, Engine, EngineConfig, EngineUnavailableError, Request, RowError
+from hpcbatch.spec.results import Logprob, TokenLogprobs, ToolCall
 
-__all__ = ["Completion", "Engine", "EngineConfig", "EngineUnavailableError", "Request", "RowError"]
+__all__ = [
+    "Completion",
+    "Embedding",
+    "Engine",
+    "EngineConfig",
+    "EngineUnavailableError",
+    "Logprob",
+    "Request",
+    "RowError",
+    "TokenLogprobs",
+    "ToolCall",
+]

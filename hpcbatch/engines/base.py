@@ -1,11 +1,15 @@
 """The protocol between a replica and its engine. It knows nothing of Ray or Slurm."""
 
-from abc import ABC, abstractmethod
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Literal
 
 from hpcbatch.errors import HpcbatchError
+from hpcbatch.spec.job import Task
+from hpcbatch.spec.results import TokenLogprobs, ToolCall
+
+_TOO_LONG = re.compile(r"context.{0,12}(length|size|window)|too (long|large)|maximum (model|allowed) length", re.I)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +21,10 @@ class EngineConfig:
     gpus: int = 0  # how many are visible to this replica
     url: str | None = None
     api_key_env: str = "OPENAI_API_KEY"
+    task: Task = "chat"
+    lora: str | None = None  # the adapter's folder
+    reasoning_parser: str | None = None
+    tool_parser: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -25,8 +33,13 @@ class Request:
 
     sampling: Mapping[str, Any]  # the job's sampling keys that have a value, without n and seed
     seed: int
-    messages: Sequence[Mapping[str, Any]] = ()
-    token_ids: Sequence[int] = ()  # in place of `messages`, if the engine takes token ids
+    messages: Sequence[Mapping[str, Any]] = ()  # images are image_url parts with data URIs
+    text: str | None = None  # in place of `messages`, for the tasks complete and embed
+    token_ids: Sequence[int] = ()  # in place of both, if the engine takes token ids
+    images: Sequence[Any] = ()  # with token ids: a PIL image in RGB for each placeholder among them
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: str = "auto"  # or none, required, or a tool's name
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +48,18 @@ class Completion:
     finish_reason: str = "stop"
     num_input_tokens: int | None = None
     num_generated_tokens: int | None = None
+    _: KW_ONLY
+    token_ids: Sequence[int] | None = None
+    logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Embedding:
+    vector: Sequence[float]
+    num_input_tokens: int | None = None
 
 
 class RowError(Exception):
@@ -45,17 +70,23 @@ class RowError(Exception):
         self.kind = kind
 
 
+def refusal(cause: object) -> RowError:
+    """For an engine's or a server's own complaint about a request."""
+    return RowError(str(cause), "too_long" if _TOO_LONG.search(str(cause)) else "refused")
+
+
 class EngineUnavailableError(HpcbatchError):
     """No row is to blame, and a restart would not help. The replica stops, and its rows stay pending."""
 
 
-class Engine(ABC):
+class Engine:
     """All methods run on one event loop, which they must not block once `start` has returned.
 
     Any exception but RowError and EngineUnavailableError counts as a crash, and restarts the replica.
     """
 
     takes_token_ids: ClassVar[bool] = False  # True: the model's chat template and tokenizer are applied for it
+    features: ClassVar[frozenset[str]] = frozenset({"chat"})  # a job that needs any other is refused
 
     # `start` may set these.
     max_in_flight: int = 256  # requests at once, unless the job sets engine.max_in_flight
@@ -64,16 +95,20 @@ class Engine(ABC):
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
 
-    async def start(self) -> None:  # noqa: B027
+    async def start(self) -> None:
         """Loads the model."""
 
-    @abstractmethod
     async def generate(self, request: Request) -> Completion:
         """Called for many requests at once."""
+        raise EngineUnavailableError(f"{type(self).__name__} has no generate() method. Give it one.")
+
+    async def embed(self, request: Request) -> Embedding:
+        """Called in place of `generate` for the task embed."""
+        raise EngineUnavailableError(f"{type(self).__name__} has no embed() method. Give it one.")
 
     def progress(self) -> float:
         """Any number that changes while the engine works, so that a long answer is not taken for a hang."""
         return 0
 
-    async def close(self) -> None:  # noqa: B027
+    async def close(self) -> None:
         """Releases what `start` took."""

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from hpcbatch.engines.base import Completion, Request
+from hpcbatch.spec.results import Logprob, TokenLogprobs
 
 
 class Decoding:
@@ -18,7 +19,10 @@ class Decoding:
         self._prompt_length = len(self.tokens)
         self._sampling = sampling = request.sampling
         self._tokenizer = tokenizer
-        self._eos = set() if sampling.get("ignore_eos") else eos
+        self._eos = (set() if sampling.get("ignore_eos") else eos) | set(sampling.get("stop_token_ids", ()))
+        self.wants_prompt_logprobs = "prompt_logprobs" in sampling
+        self._prompt_logprobs: list[TokenLogprobs] | None = None
+        self._logprobs: list[TokenLogprobs] = []
         self._report = report
         self._generator = torch.Generator(device).manual_seed(request.seed)
         self._filters = []
@@ -29,24 +33,44 @@ class Decoding:
         if sampling.get("top_p", 1) < 1:
             self._filters.append(transformers.TopPLogitsWarper(sampling["top_p"]))
 
+    def score_prompt(self, logits: Any) -> None:
+        first, *rest = self.tokens
+        count = self._sampling["prompt_logprobs"]
+        scored = [self._score(token, place, count) for token, place in zip(rest, logits, strict=False)]
+        self._prompt_logprobs = [TokenLogprobs(first, None, None), *scored]
+
+    def _score(self, token: int, logits: Any, count: int) -> TokenLogprobs:
+        """The model's own probabilities, before penalties and temperature, as vLLM reports them."""
+        logprobs, decode = logits.float().log_softmax(-1), self._tokenizer.decode
+        likeliest = logprobs.topk(min(count, len(logprobs))).indices.tolist()
+        top = [Logprob(other, decode([other]), float(logprobs[other])) for other in likeliest]
+        return TokenLogprobs(token, decode([token]), float(logprobs[token]), top)
+
     def step(self, logits: Any) -> None:
-        self.tokens.append(self._choose(self._penalize(logits.float()[None])))
+        self.tokens.append(self._choose(self._penalize(logits.float()[None].clone())))
+        if "logprobs" in self._sampling:
+            self._logprobs.append(self._score(self.tokens[-1], logits, self._sampling["logprobs"]))
         generated = self.tokens[self._prompt_length :]
         reason = "length" if len(generated) >= self._sampling["max_tokens"] else None
         if generated[-1] in self._eos:
             reason = "stop"
-        stops = self._sampling.get("stop") or []
+        stops = self._sampling.get("stop", []) if len(generated) > self._sampling.get("min_tokens", 0) else []
         if not (reason or stops):
             return
-        text = self._tokenizer.decode(generated, skip_special_tokens=True)
+        text = self._tokenizer.decode(generated, skip_special_tokens=self._sampling.get("skip_special_tokens", True))
         if found := [text.index(stop) for stop in stops if stop in text]:
             text, reason = text[: min(found)], "stop"
         if reason:
             self.finished = True
-            self._report(Completion(text, reason, self._prompt_length, len(generated)))
+            scores: dict[str, Any] = {"logprobs": self._logprobs or None, "prompt_logprobs": self._prompt_logprobs}
+            self._report(Completion(text, reason, self._prompt_length, len(generated), token_ids=generated, **scores))
 
     def _penalize(self, logits: Any) -> Any:
         sampling = self._sampling
+        for token, bias in sampling.get("logit_bias", {}).items():
+            logits[0, int(token)] += bias
+        if len(self.tokens) - self._prompt_length < sampling.get("min_tokens", 0):
+            logits[0, [token for token in self._eos if token < logits.shape[1]]] = -torch.inf
         if (penalty := sampling.get("repetition_penalty", 1)) != 1:
             seen = torch.tensor([self.tokens], device=logits.device)
             logits = transformers.RepetitionPenaltyLogitsProcessor(float(penalty))(seen, logits)

@@ -1,34 +1,43 @@
-"""Any server with OpenAI's chat completions API."""
+"""Any server with OpenAI's chat completions, completions or embeddings API."""
 
 import asyncio
+import contextlib
 import email.utils
 import json
 import math
 import os
 import random
-import re
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import aiohttp
 
-from hpcbatch.engines.base import Completion, Engine, EngineUnavailableError, Request, RowError
+from hpcbatch.engines import openai_format
+from hpcbatch.engines.base import Completion, Embedding, Engine, EngineUnavailableError, Request, RowError, refusal
 from hpcbatch.errors import describe
+from hpcbatch.spec.job import ENDPOINTS
+
+T = TypeVar("T")
 
 _ROW_STATUSES = (400, 413, 422)
 _BUSY_STATUSES = (408, 409, 425, 429, 502, 503, 504)
-_TOO_LONG = re.compile(r"context.{0,12}(length|size|window)|too (long|large)|maximum model length", re.IGNORECASE)
 _LONGEST_BACKOFF = 60
 _LONGEST_RETRY_AFTER = 3600
 
 
 class OpenAIEngine(Engine):
     max_in_flight = 64
+    # Only what OpenAI's own API has, or rejects: a server may drop any other field in silence.
+    features = frozenset(
+        {"chat", "complete", "embed", "images", "json_schema", "logprobs", "logit_bias"}
+        | {"tools", "tool_parser", "reasoning_parser", "chat_template_kwargs"}
+    )
 
     async def start(self) -> None:
         config = self.config
-        self._url = str(config.url).rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        path = ENDPOINTS[config.task]
+        self._url = str(config.url).rstrip("/").removesuffix(path) + path
         self._key = os.environ.get(config.api_key_env, "").strip()
         self._resume_at = 0.0
         self._session = aiohttp.ClientSession(
@@ -39,9 +48,14 @@ class OpenAIEngine(Engine):
         )
 
     async def generate(self, request: Request) -> Completion:
+        return await self._post(openai_format.generation_body(request), openai_format.read_completion)
+
+    async def embed(self, request: Request) -> Embedding:
+        return await self._post({"input": request.text}, openai_format.read_embedding)
+
+    async def _post(self, fields: dict[str, Any], read: Callable[[Any], T]) -> T:
         args = self.config.args
-        body = {"model": self.config.model, "messages": request.messages, "seed": request.seed}
-        body |= {**request.sampling, **args.get("extra_body", {})}
+        body = {"model": self.config.model, **fields, **args.get("extra_body", {})}
         # A null in extra_body takes out a field that the server rejects.
         body = {key: value for key, value in body.items() if value is not None}
         tries = args.get("max_retries", 8) + 1
@@ -59,11 +73,12 @@ class OpenAIEngine(Engine):
                 status, text = 503, describe(error)
                 failure = self._without_key(text)
                 continue
-            if status == 200 and (completion := _completion(text)):
-                return completion
+            if status == 200:
+                with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+                    return read(json.loads(text))
             failure = f"HTTP {status}: {self._without_key(text)[:500]}"
             if status in _ROW_STATUSES:
-                raise RowError(failure, "too_long" if status == 413 or _TOO_LONG.search(text) else "refused")
+                raise RowError(failure, "too_long") if status == 413 else refusal(failure)
             if 300 <= status < 500 and status not in _BUSY_STATUSES:
                 raise EngineUnavailableError(
                     f"{self._url} answered {failure}. Check engine.url, the model's name, and the key "
@@ -83,19 +98,6 @@ class OpenAIEngine(Engine):
 
     async def close(self) -> None:
         await self._session.close()
-
-
-def _completion(text: str) -> Completion | None:
-    try:
-        reply: Any = json.loads(text)
-        choice, usage = reply["choices"][0], reply.get("usage") or {}
-        content, refusal = choice["message"].get("content"), choice["message"].get("refusal")
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return None
-    if refusal and not content:
-        raise RowError(str(refusal))
-    reason = choice.get("finish_reason") or "stop"
-    return Completion(content or "", reason, usage.get("prompt_tokens"), usage.get("completion_tokens"))
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:

@@ -1,22 +1,39 @@
 """From an engine's name to its class, and what can be checked of it before queueing."""
 
+import ast
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
-from hpcbatch.engines.base import Engine
+from hpcbatch.engines.base import Engine, EngineConfig
 from hpcbatch.errors import JobError, describe, suggest
-from hpcbatch.spec.job import Job
+from hpcbatch.spec.features import TOKENIZER_FEATURES
+from hpcbatch.spec.job import Job, Task
+from hpcbatch.spec.work import Model
 
 # These modules import their engine only when it starts, so a login node can load them.
 _BUILT_IN = {
     "vllm": "hpcbatch.engines.vllm:VllmEngine",
+    "sglang": "hpcbatch.engines.sglang:SglangEngine",
     "transformers": "hpcbatch.engines.transformers:TransformersEngine",
     "openai": "hpcbatch.engines.openai:OpenAIEngine",
 }
-_PACKAGES = {"vllm": ["vllm"], "transformers": ["torch", "transformers"]}
+_PACKAGES = {"vllm": ["vllm"], "sglang": ["sglang"], "transformers": ["torch", "transformers"]}
 _OPENAI_ARGS = ("timeout", "max_retries", "extra_body")
+# Where each engine lists its parsers: a file of its package, and a dict in that file.
+_PARSER_TABLES = {
+    ("vllm", "reasoning_parser"): ("reasoning/__init__.py", "_REASONING_PARSERS_TO_REGISTER"),
+    ("vllm", "tool_parser"): ("tool_parsers/__init__.py", "_TOOL_PARSERS_TO_REGISTER"),
+    ("sglang", "reasoning_parser"): ("srt/parser/reasoning_parser.py", "DetectorMap"),
+    ("sglang", "tool_parser"): ("srt/function_call/function_call_parser.py", "ToolCallParserEnum"),
+}
+_VLLM_MAX_LOGPROBS = 20
+_MODEL_LACKS = {
+    "images": "it is no image model. Choose one that is, or send the text alone with image_column: false",
+    "tools": "its chat template does not use them. Choose another model, or set chat_template",
+}
 
 
 def engine_class(name: str, workdir: Path) -> type[Engine]:
@@ -34,9 +51,22 @@ def engine_class(name: str, workdir: Path) -> type[Engine]:
     return found
 
 
+def make_engine(job: Job, model: Model, task: Task, gpus: int) -> Engine:
+    config = EngineConfig(
+        model=model.location,
+        gpus=gpus,
+        task=task,
+        lora=model.lora.location if model.lora else job.lora,
+        **job.engine.model_dump(include={"args", "tp", "pp", "url", "api_key_env"}),
+        **job.model_dump(include={"reasoning_parser", "tool_parser"}),
+    )
+    return engine_class(job.engine.name, job.workdir)(config)
+
+
 def check_engine(job: Job) -> None:
     name = job.engine.name
-    for package in _PACKAGES.get(name, []):
+    needed = ["peft"] * bool(name == "transformers" and job.lora)
+    for package in _PACKAGES.get(name, []) + needed:
         if importlib.util.find_spec(package) is None:
             raise JobError(
                 f"The {name} engine needs the package {package}, which is not installed. Install hpcbatch "
@@ -47,3 +77,49 @@ def check_engine(job: Job) -> None:
     if name == "openai":
         for arg in job.engine.args.keys() - _OPENAI_ARGS:
             raise JobError(f"The openai engine has no argument '{arg}'. {suggest(arg, _OPENAI_ARGS)}")
+    if name == "vllm" and "max_logprobs" not in job.engine.args:
+        most = max(job.sampling.logprobs or 0, job.sampling.prompt_logprobs or 0)
+        if most > _VLLM_MAX_LOGPROBS:
+            raise JobError(f"For {most} logprobs a token, vLLM needs --set engine.args.max_logprobs={most}.")
+    for key in ("reasoning_parser", "tool_parser"):
+        parser, known = getattr(job, key), ["server"] if name == "openai" else None
+        if parser and (known := known or _parser_names(job, key)) and parser not in known:
+            raise JobError(f"{key}: the {name} engine has no parser '{parser}'. {suggest(parser, known)}")
+
+
+def _parser_names(job: Job, key: str) -> list[str] | None:
+    """Read from the engine's source, since importing it takes a GPU node's libraries and half a minute."""
+    table = _PARSER_TABLES.get((job.engine.name, key))
+    spec = importlib.util.find_spec(job.engine.name) if table else None
+    if not (table and spec and spec.origin) or f"{key}_plugin" in job.engine.args:
+        return None
+    path = Path(spec.origin).parent / table[0]
+    for node in ast.walk(ast.parse(path.read_bytes() if path.exists() else "")):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            if ast.unparse(target) == table[1]:
+                return [str(name.value) for name in node.value.keys if isinstance(name, ast.Constant)]
+    return None
+
+
+def unserved(job: Job, features: Iterable[str], model: Model | None = None) -> str | None:
+    """Why the job's engine or model cannot do all of these, if it cannot."""
+    for feature in sorted(features):
+        if feature not in _features_of(job.engine.name, job.workdir):
+            able = [name for name in _BUILT_IN if feature in _features_of(name, job.workdir)]
+            fix = "Leave it out" if feature != "images" else "Send the text alone with image_column: false"
+            if job.engine.name not in _BUILT_IN:
+                fix += ", add it to the engine's `features`"
+            return f"The {job.engine.name} engine cannot do '{feature}'. {fix}, or use --engine {' or '.join(able)}."
+        if model and feature in model.lacks:
+            return f"The model {job.model} cannot take {feature}: {_MODEL_LACKS[feature]}."
+    return None
+
+
+def _features_of(name: str, workdir: Path) -> frozenset[str]:
+    engine = engine_class(name, workdir)
+    features = frozenset(engine.features) | (TOKENIZER_FEATURES if engine.takes_token_ids else frozenset())
+    # With token ids, a call is forced through a schema.
+    return (
+        features | {"tool_choice"} if ("json_schema" if engine.takes_token_ids else "tools") in features else features
+    )

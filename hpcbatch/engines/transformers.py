@@ -2,39 +2,65 @@
 
 import asyncio
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
-from hpcbatch.engines.base import Completion, Engine, Request
+from hpcbatch.engines.base import Completion, Embedding, Engine, Request, RowError
+from hpcbatch.engines.model import read_json
 from hpcbatch.engines.tokenizer import load_tokenizer
 
 _OWN_ARGS = ("batch_size", "max_model_len", "tokenizer", "download_dir")
+_Batch = list[tuple[Request, Callable[[Any], object]]]  # with the function that takes each one's answer
 
 
 class TransformersEngine(Engine):
     takes_token_ids = True
+    features = frozenset(
+        {"chat", "complete", "embed", "lora", "return_token_ids", "logprobs", "prompt_logprobs"}
+        | {"logit_bias", "min_tokens", "stop_token_ids", "skip_special_tokens"}
+    )
 
     async def start(self) -> None:
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoModel, AutoModelForCausalLM
 
-        args = self.config.args
+        from hpcbatch.engines.pooling import Pooling
+
+        args, folder = self.config.args, Path(self.config.model)
         # Half precision is slow on most CPUs.
         options = {"dtype": "auto" if self.config.gpus else "float32"}
         options |= {key: value for key, value in args.items() if key not in _OWN_ARGS}
         self._tokenizer = load_tokenizer(self.config.model, args)
-        self._model = AutoModelForCausalLM.from_pretrained(self.config.model, **options)
+        self._pooling = Pooling(folder) if self.config.task == "embed" else None
+        self._model = (AutoModel if self._pooling else AutoModelForCausalLM).from_pretrained(folder, **options)
+        if self.config.lora:
+            from peft import PeftModel
+
+            self._model = PeftModel.from_pretrained(self._model, self.config.lora).merge_and_unload()
         if self.config.gpus and "device_map" not in options:
             self._model.to("cuda")
-        eos = self._model.generation_config.eos_token_id
+        eos = None if self._pooling else self._model.generation_config.eos_token_id
         self._eos = {*(eos if isinstance(eos, list) else [eos]), self._tokenizer.eos_token_id} - {None}
         positions = getattr(self._model.config.get_text_config(), "max_position_embeddings", 2048)
-        self.context_length = args.get("max_model_len") or positions
+        trained = read_json(folder / "sentence_bert_config.json").get("max_seq_length")
+        self.context_length = args.get("max_model_len") or trained or positions
         self._batch_size = args.get("batch_size", 16)
         self.max_in_flight = 2 * self._batch_size
         self._steps = 0
-        self._waiting: list[tuple[Request, asyncio.Future[Completion]]] = []
+        self._waiting: list[tuple[Request, asyncio.Future[Any]]] = []
         self._server: asyncio.Task[None] | None = None
 
     async def generate(self, request: Request) -> Completion:
-        answer: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
+        completion: Completion = await self._queue(request)
+        return completion
+
+    async def embed(self, request: Request) -> Embedding:
+        return Embedding(await self._queue(request), len(request.token_ids))
+
+    async def _queue(self, request: Request) -> Any:
+        named = [*request.token_ids, *map(int, request.sampling.get("logit_bias", ()))]
+        if max(named) >= (size := self._model.get_input_embeddings().num_embeddings):
+            raise RowError(f"the token id {max(named)} is outside the model's vocabulary of {size}")
+        answer = asyncio.get_running_loop().create_future()
         self._waiting.append((request, answer))
         if self._server is None or self._server.done():
             self._server = asyncio.create_task(self._serve())
@@ -43,15 +69,16 @@ class TransformersEngine(Engine):
     async def _serve(self) -> None:
         loop = asyncio.get_running_loop()
 
-        def settle(answer: asyncio.Future[Completion], completion: Completion) -> None:
+        def settle(answer: asyncio.Future[Any], result: Any) -> None:
             if not answer.done():
-                answer.set_result(completion)
+                answer.set_result(result)
 
-        def reporter(answer: asyncio.Future[Completion]) -> Callable[[Completion], object]:
-            return lambda completion: loop.call_soon_threadsafe(settle, answer, completion)
+        def reporter(answer: asyncio.Future[Any]) -> Callable[[Any], object]:
+            return lambda result: loop.call_soon_threadsafe(settle, answer, result)
 
         while self._waiting:
-            await asyncio.sleep(0.2)  # Lets the requests that are on their way join the batch.
+            if len(self._waiting) < self._batch_size:
+                await asyncio.sleep(0.2)  # Lets the requests that are on their way join the batch.
             batch, self._waiting = self._waiting[: self._batch_size], self._waiting[self._batch_size :]
             try:
                 await asyncio.to_thread(self._run, [(request, reporter(answer)) for request, answer in batch])
@@ -60,7 +87,16 @@ class TransformersEngine(Engine):
                     if not answer.done():
                         answer.set_exception(error)
 
-    def _run(self, batch: list[tuple[Request, Callable[[Completion], object]]]) -> None:
+    def _run(self, batch: _Batch) -> None:
+        if self._pooling is None:
+            return self._decode(batch)
+        vectors = self._pooling.embed(self._model, [request.token_ids for request, _ in batch])
+        self._steps += 1
+        for (_, report), vector in zip(batch, vectors, strict=True):
+            report(vector)
+        return None
+
+    def _decode(self, batch: _Batch) -> None:
         """Not `model.generate`, which has one random generator, and one end, for the whole batch."""
         import torch
 
@@ -75,6 +111,9 @@ class TransformersEngine(Engine):
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         cache = None
         with torch.inference_mode():
+            for row in rows:
+                if row.wants_prompt_logprobs:
+                    row.score_prompt(self._model(input_ids=torch.tensor([row.tokens], device=device)).logits[0])
             while True:
                 output = self._model(
                     input_ids=tokens,

@@ -2,20 +2,31 @@
 
 import dataclasses
 import itertools
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from hpcbatch.engines.base import Completion, Engine, EngineUnavailableError, Request, RowError
+from hpcbatch.engines.base import Completion, Embedding, Engine, EngineConfig, EngineUnavailableError, Request, refusal
+from hpcbatch.engines.model import lora_rank
 from hpcbatch.errors import suggest
+from hpcbatch.spec.features import ALL_FEATURES
+from hpcbatch.spec.results import Logprob, TokenLogprobs, ToolCall
+from hpcbatch.spec.sampling import CONSTRAINTS
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM takes no others
 
 
 class VllmEngine(Engine):
     takes_token_ids = True
+    features = ALL_FEATURES
 
     async def start(self) -> None:
         import vllm
         import vllm.exceptions
         from vllm.inputs import tokens_input
-        from vllm.sampling_params import RequestOutputKind
+        from vllm.lora.request import LoRARequest
+        from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -28,6 +39,12 @@ class VllmEngine(Engine):
         self._ids = itertools.count()
         self._tokens_input = tokens_input
         self._params = vllm.SamplingParams
+        self._pooling_params = vllm.PoolingParams
+        self._structured = StructuredOutputsParams
+        self._lora = LoRARequest("adapter", 1, self.config.lora) if self.config.lora else None
+        self._parsers = (
+            _Parsers(self._llm, self.config) if self.config.reasoning_parser or self.config.tool_parser else None
+        )
         self._final_only = RequestOutputKind.FINAL_ONLY
         self._row_errors = getattr(vllm.exceptions, "VLLMClientError", ValueError)  # ValueError in 0.26
         self.context_length = self._llm.model_config.max_model_len
@@ -50,11 +67,18 @@ class VllmEngine(Engine):
         known = [field.name for field in dataclasses.fields(kind)]
         for name in config.args.keys() - known:
             raise EngineUnavailableError(f"vLLM has no argument '{name}' (engine.args). {suggest(name, known)}")
-        defaults = {
+        defaults: dict[str, Any] = {
             # Named, because inside Ray vLLM may otherwise choose its Ray executor.
             "distributed_executor_backend": "mp" if config.tp * config.pp > 1 else "uni",
             "disable_log_stats": True,
         }
+        if config.task == "embed":
+            defaults["runner"] = "pooling"
+        if config.reasoning_parser:  # So that a schema constrains only what follows the reasoning.
+            defaults["reasoning_parser"] = config.reasoning_parser
+        if config.lora:
+            rank = lora_rank(Path(config.lora))
+            defaults |= {"enable_lora": True, "max_lora_rank": next((r for r in _LORA_RANKS if r >= rank), rank)}
         return kind(
             model=config.model,
             tensor_parallel_size=config.tp,
@@ -63,21 +87,124 @@ class VllmEngine(Engine):
         )
 
     async def generate(self, request: Request) -> Completion:
-        params = self._params(**request.sampling, seed=request.seed, output_kind=self._final_only)
-        prompt = self._tokens_input(list(request.token_ids))
+        sampling = dict(request.sampling)
+        options: dict[str, Any] = {}
+        parse = None
         try:
-            [output] = [last async for last in self._llm.generate(prompt, params, str(next(self._ids)))]
-        except self._row_errors as error:
-            if self._llm.errored:
-                raise
-            raise RowError(str(error)) from error
+            if self._parsers:
+                parse = self._parsers.prepare(request, sampling, options)
+            params = self._sampling_params(sampling, request.seed)
+            prompt = await self._prompt(request)
+        except (ValueError, self._row_errors) as error:
+            raise refusal(error) from error
+        output = await self._last(
+            self._llm.generate(prompt, params, str(next(self._ids)), lora_request=self._lora, **options)
+        )
         answer = output.outputs[0]
         if answer.finish_reason in ("abort", "error"):
             raise RuntimeError(f"vLLM ended a request with '{answer.finish_reason}'")
-        return Completion(answer.text, answer.finish_reason, len(request.token_ids), len(answer.token_ids))
+        reasoning, text, calls = parse(answer.text, answer.token_ids) if parse else (None, answer.text, None)
+        return Completion(
+            text,
+            answer.finish_reason,
+            len(output.prompt_token_ids),
+            len(answer.token_ids),
+            token_ids=answer.token_ids,
+            logprobs=_logprobs(answer.token_ids, answer.logprobs, sampling.get("logprobs")),
+            prompt_logprobs=_logprobs(output.prompt_token_ids, output.prompt_logprobs, sampling.get("prompt_logprobs")),
+            reasoning=reasoning,
+            tool_calls=calls,
+        )
+
+    async def embed(self, request: Request) -> Embedding:
+        prompt, params = await self._prompt(request), self._pooling_params(task="embed")
+        output = await self._last(self._llm.encode(prompt, params, str(next(self._ids)), lora_request=self._lora))
+        return Embedding(output.outputs.data.float().numpy(), len(request.token_ids))
+
+    def _sampling_params(self, sampling: Mapping[str, Any], seed: int) -> Any:
+        values = {key: value for key, value in sampling.items() if key not in CONSTRAINTS}
+        for key in sampling.keys() & CONSTRAINTS:
+            values["structured_outputs"] = self._structured(**{key.removesuffix("_schema"): sampling[key]})
+        if "logit_bias" in values:
+            values["logit_bias"] = {int(token): bias for token, bias in values["logit_bias"].items()}
+        return self._params(**values, seed=seed, output_kind=self._final_only)
+
+    async def _prompt(self, request: Request) -> Any:
+        if not request.images:
+            return self._tokens_input(list(request.token_ids))
+        prompt = {"prompt_token_ids": list(request.token_ids), "multi_modal_data": {"image": list(request.images)}}
+        try:
+            return await self._llm.renderer.process_for_engine_async(prompt, time.time())
+        except (RuntimeError, IndexError, AssertionError) as error:  # How it says that placeholders and images differ.
+            raise refusal(error) from error
+
+    async def _last(self, outputs: AsyncIterator[Any]) -> Any:
+        try:
+            [output] = [last async for last in outputs]
+        except self._row_errors as error:
+            if self._llm.errored:
+                raise
+            raise refusal(error) from error
+        return output
 
     def progress(self) -> float:
         return self._steps
 
     async def close(self) -> None:
         self._llm.shutdown()
+
+
+def _logprobs(tokens: Sequence[int], places: Any, count: int | None) -> list[TokenLogprobs] | None:
+    """Each place maps token ids to their logprob and rank. The prompt's first place is empty."""
+    if count is None or places is None:
+        return None
+    entries = []
+    for token, place in zip(tokens, places, strict=True):
+        ranked = sorted((place or {}).items(), key=lambda item: item[1].rank)[:count]
+        top = [Logprob(other, each.decoded_token, each.logprob) for other, each in ranked]
+        own = place[token] if place else None
+        entries.append(TokenLogprobs(token, own and own.decoded_token, own and own.logprob, top))
+    return entries
+
+
+class _Parsers:
+    """vLLM's reasoning and tool-call parsers, used as its server uses them."""
+
+    def __init__(self, llm: Any, config: EngineConfig) -> None:
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+        from vllm.parser import ParserManager
+
+        self._config = config
+        self._tokenizer = llm.renderer.tokenizer
+        self._model_config = llm.model_config
+        self._chat_request = ChatCompletionRequest
+        self._kind = ParserManager.get_parser(
+            tool_parser_name=config.tool_parser,
+            reasoning_parser_name=config.reasoning_parser,
+            enable_auto_tools=bool(config.tool_parser),
+            model_name=config.model,
+            is_harmony=llm.model_config.hf_config.model_type == "gpt_oss",
+        )
+        self._kind(self._tokenizer, None, model_config=self._model_config)  # Fails now if it does not suit the model.
+
+    def prepare(self, request: Request, sampling: dict[str, Any], options: dict[str, Any]) -> Any:
+        """Adds what the parser needs to `sampling` and to the options of `generate`. Returns the parsing function."""
+        template_kwargs = dict(request.chat_template_kwargs)
+        finds_calls = bool(request.tools and self._config.tool_parser and request.tool_choice == "auto")
+        tools = {"tools": list(request.tools), "tool_choice": "auto"} if finds_calls else {}
+        chat = self._chat_request(messages=[], chat_template_kwargs=template_kwargs, **tools)
+        parser = self._kind(
+            self._tokenizer, chat.tools, chat_template_kwargs=template_kwargs, model_config=self._model_config
+        )
+        sampling.setdefault("skip_special_tokens", parser.adjust_request(chat).skip_special_tokens)
+        if self._config.reasoning_parser:
+            options["reasoning_ended"] = parser.is_reasoning_end(list(request.token_ids))
+            options["reasoning_parser_kwargs"] = {"chat_template_kwargs": template_kwargs}
+
+        def parse(text: str, tokens: Sequence[int]) -> tuple[str | None, str, list[ToolCall] | None]:
+            reasoning, content, calls = parser.parse(
+                text, chat, enable_auto_tools=finds_calls, model_output_token_ids=tokens
+            )
+            return reasoning, content or "", [ToolCall(call.name, call.arguments) for call in calls or []] or None
+
+        return parse

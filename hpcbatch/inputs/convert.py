@@ -2,13 +2,14 @@
 
 import contextlib
 import json
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
 # A column whose values no one Arrow type can hold exactly has their JSON text instead.
-_JSON_TEXT = {b"hpcbatch": b"json"}
+JSON_TEXT = {b"hpcbatch": b"json"}
 _MIXED = "mixed"
 _UNREPRESENTABLE = (ValueError, OverflowError, pa.ArrowException)
 _MAX_DEPTH = 30
@@ -20,12 +21,26 @@ _SCALARS = {
     "big": pa.int64(),
     "float": pa.float64(),
     "str": pa.string(),
+    "bytes": pa.binary(),
 }
 
 # None (only nulls so far), a key of _SCALARS, _MIXED, [shape of the items] or {key: shape}.
 _Shape = Any
 
-_encode = msgspec.json.Encoder(enc_hook=str).encode
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+
+
+def parse_json(text: bytes) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        # Python's own writer puts NaN and lone surrogates in its output, and only its reader takes them.
+        return json.loads(text.decode())
 
 
 class SchemaFinder:
@@ -42,7 +57,7 @@ class SchemaFinder:
         fields = []
         for name, shape in self._columns.items():
             kind = _arrow_type(shape)
-            fields.append(pa.field(name, pa.string(), metadata=_JSON_TEXT) if kind is None else (name, kind))
+            fields.append(pa.field(name, pa.string(), metadata=JSON_TEXT) if kind is None else (name, kind))
         return pa.schema(fields)
 
 
@@ -99,13 +114,54 @@ def _arrow_type(shape: _Shape) -> pa.DataType | None:
 
 
 def to_table(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
-    columns = []
-    for field in schema:
-        values = [row.get(field.name) for row in rows]
-        if field.metadata == _JSON_TEXT:
-            values = [None if value is None else json.dumps(value) for value in values]
-        columns.append(pa.array(values, field.type))
-    return pa.table(columns, schema=schema)
+    return pa.table([to_column([row.get(field.name) for row in rows], field) for field in schema], schema=schema)
+
+
+def to_column(values: list[Any], field: pa.Field) -> pa.Array:
+    store = _at_json_text(field, _json_text)
+    return pa.array([store(value) for value in values] if store else values, field.type)
+
+
+def _json_text(value: Any) -> str:
+    try:
+        return json.dumps(value)
+    except TypeError:
+        return to_json(value).decode()
+
+
+def _at_json_text(field: pa.Field, change: Callable[[Any], Any]) -> Callable[[Any], Any] | None:
+    """A function that changes those parts of a value that the field holds as JSON text. None if there are none."""
+    if JSON_TEXT.items() <= (field.metadata or {}).items():
+        return lambda value: None if value is None else change(value)
+    if pa.types.is_list(field.type) and (each := _at_json_text(field.type.value_field, change)):
+        return lambda items: items and [each(item) for item in items]
+    if pa.types.is_struct(field.type) and (inner := _inside(field.type, change)):
+        return lambda value: value and value | {name: apply(value.get(name)) for name, apply in inner.items()}
+    return None
+
+
+def _inside(fields: Iterable[pa.Field], change: Callable[[Any], Any]) -> dict[str, Callable[[Any], Any]]:
+    return {field.name: apply for field in fields if (apply := _at_json_text(field, change))}
+
+
+def fits(value: Any, field: pa.Field) -> bool:
+    """Would the column give this value back?"""
+    try:
+        [stored] = to_records(pa.table([to_column([value], field)], schema=pa.schema([field.with_nullable(True)])))
+    except (*_UNREPRESENTABLE, TypeError, AttributeError):
+        return False
+    return _is_same(stored[field.name], value, rounds="fixed_size_list<item: float>" in str(field.type))
+
+
+def _is_same(stored: Any, value: Any, rounds: bool) -> bool:
+    if isinstance(value, dict):
+        keys = value.keys() | stored.keys() if isinstance(stored, dict) else None
+        return keys is not None and all(_is_same(stored.get(key), value.get(key), rounds) for key in keys)
+    if isinstance(value, list):
+        return isinstance(stored, list) and all(_is_same(a, b, rounds) for a, b in zip(stored, value, strict=True))
+    if isinstance(value, float) and (rounds or value != value):
+        return isinstance(stored, float)
+    return bool(stored == value) and isinstance(stored, bool) == isinstance(value, bool)
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -120,10 +176,20 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 def to_records(table: pa.Table) -> list[dict[str, Any]]:
     try:
-        return list(table.to_pylist())
+        records = list(table.to_pylist())
     except _UNREPRESENTABLE:
         columns = {name: [_cell(scalar) for scalar in table[name]] for name in table.column_names}
-        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        records = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    for name, load in _inside(table.schema, json.loads).items():
+        for record in records:
+            record[name] = load(record[name])
+    return records
+
+
+def lift(record: dict[str, Any], overflow: str) -> dict[str, Any]:
+    """Makes columns again of what a Parquet shard holds in its overflow column."""
+    others = record.pop(overflow, None)
+    return record | others if isinstance(others, dict) else record
 
 
 def _cell(scalar: pa.Scalar) -> Any:
@@ -144,4 +210,4 @@ def to_json(value: Any) -> bytes:
     try:
         return _encode(value)
     except UnicodeEncodeError:
-        return json.dumps(value, default=str).encode()
+        return json.dumps(value, default=_plain).encode()

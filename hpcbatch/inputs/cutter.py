@@ -1,10 +1,12 @@
 """Gathers the pieces that the readers cut into shards."""
 
 import math
-from typing import BinaryIO, Literal
+from typing import BinaryIO
 
+from hpcbatch.inputs.explode import explode
 from hpcbatch.inputs.rows import Rows, spool_rows
-from hpcbatch.spec.plan import Piece, Shard
+from hpcbatch.inputs.survey import Survey
+from hpcbatch.spec.plan import Piece, PieceKind, Shard
 
 MAX_SHARD_BYTES = 64 << 20
 
@@ -15,8 +17,14 @@ def choose_shard_rows(total_rows: int) -> int:
 
 
 class Cutter:
-    def __init__(self, shard_rows: int, spool: BinaryIO) -> None:
+    def __init__(self, shard_rows: int, spool: BinaryIO, survey: Survey, exploded: str | None = None) -> None:
+        """Readers show `survey` the rows that they leave in place. It sees the spooled ones here."""
         self.shard_rows = shard_rows
+        self.survey = survey
+        self.allows_in_place = exploded is None
+        self.file = 0  # the one that is being cut
+        self.upstream_prefix: str | None = None
+        self._exploded = exploded
         self.rows = 0
         self._spool = spool
         self._shards: list[Shard] = []
@@ -33,20 +41,25 @@ class Cutter:
 
     def add_in_place(
         self,
-        kind: Literal["lines", "row_groups"],
-        file: int,
+        kind: PieceKind,
         span: tuple[int, int],
         *,
         rows: int,
         size: int,
         first_line: int,
         checksum: str,
+        skip: int = 0,
     ) -> None:
-        self.add(Piece(kind, file, *span, self.rows, rows, first_line, checksum), size)
+        self.add(Piece(kind, self.file, *span, self.rows, rows, first_line, checksum, skip), size)
 
-    def add_spooled(self, file: int, rows: Rows) -> None:
-        size = sum(map(len, rows.data)) if isinstance(rows.data, list) else rows.data.nbytes
-        self.add(spool_rows(self._spool, rows, file, self.rows), size)
+    def add_spooled(self, rows: Rows) -> None:
+        for batch in explode(rows, self._exploded, self.upstream_prefix, MAX_SHARD_BYTES) if self._exploded else [rows]:
+            self.survey.see_rows(batch)
+            start = 0
+            while start < len(batch):
+                part = batch.take(range(start, min(len(batch), start + self.room)))
+                self.add(spool_rows(self._spool, part, self.file, self.rows), part.size)
+                start += len(part)
 
     def add(self, piece: Piece, size: int) -> None:
         if piece.rows > self.room:

@@ -12,47 +12,50 @@ import pyarrow as pa
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs import text
-from hpcbatch.inputs.cutter import MAX_SHARD_BYTES, Cutter
-from hpcbatch.inputs.prompts import plain_name
-from hpcbatch.inputs.rows import Rows
+from hpcbatch.inputs.cutter import Cutter
+from hpcbatch.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Rows
+from hpcbatch.inputs.templates import plain_name
 from hpcbatch.spec.job import ReadSettings
+from hpcbatch.spec.results import Problem
 
 _DELIMITERS = ",;\t|"
 _RECORDS_TO_SNIFF = 50
+_OVER_THE_LIMIT = "\ud800"  # stands for such a line: decoding never gives it
 
 
 @dataclass(frozen=True)
 class _Record:
     line: int
     cells: list[str]
-    problem: str | None = None
+    problem: Problem | None = None
 
 
-def cut_csv(
-    path: Path, file: int, encoding: str, cutter: Cutter, settings: ReadSettings, wanted: set[str]
-) -> pa.Schema:
+def cut_csv(path: Path, encoding: str, cutter: Cutter, settings: ReadSettings, wanted: set[str]) -> None:
     """`wanted` holds the plain names of the columns that the prompt uses: they mark the header."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_SHARD_BYTES))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     with text.open_text(path, encoding, newline="") as stream:
-        head = list(itertools.islice(stream, 2000 + (settings.header_line or 0)))
+        lines = (f"{_OVER_THE_LIMIT}\n" if isinstance(line, int) else line for line in text.bounded_lines(stream))
+        head, size = [], 0
+        for line in itertools.islice(lines, 2000 + (settings.header_line or 0)):
+            head.append(line)
+            if (size := size + len(line)) > MAX_ROW_BYTES:
+                break
         delimiter, header = _find_header(path, head, settings, wanted)
         if header is None:
-            return pa.schema([])
+            return
         batch: list[_Record] = []
         size = 0
         # Typed as "a, b, c": there the space belongs to the delimiter, and not to the value.
         spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
-        records = _records(itertools.chain(head, stream), delimiter, header.line, spaced)
+        records = _records(itertools.chain(head, lines), delimiter, header.line, spaced)
         schema = pa.schema([(name, pa.string()) for name in _column_names(path, next(records).cells)])
         for record in records:
             batch.append(record)
             size += sum(map(len, record.cells))
             if cutter.is_full(len(batch), size):
-                cutter.add_spooled(file, _to_rows(batch, schema, encoding))
+                cutter.add_spooled(_to_rows(batch, schema, encoding))
                 batch, size = [], 0
-        if batch:
-            cutter.add_spooled(file, _to_rows(batch, schema, encoding))
-    return schema
+        cutter.add_spooled(_to_rows(batch, schema, encoding))
 
 
 def _records(lines: Iterable[str], delimiter: str, first_line: int, spaced: bool = False) -> Iterator[_Record]:
@@ -69,14 +72,17 @@ def _records(lines: Iterable[str], delimiter: str, first_line: int, spaced: bool
     while True:
         try:
             for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True):
-                if "".join(cells).strip(" \t\x1a"):
+                if _OVER_THE_LIMIT in (joined := "".join(cells)) or len(joined) > MAX_ROW_BYTES:
+                    yield _Record(taken[0][0], [], TOO_LARGE)
+                elif joined.strip(" \t\x1a"):
                     yield _Record(taken[0][0], cells)
                 taken.clear()
             return
         except csv.Error:
             number, line = taken[0]
             problem = "a cell's quotes do not pair up; put the cell in quotes, and double each quote in it"
-            yield _Record(number, [], f"{problem}. The line starts: {line[:120].strip()}")
+            start = line[:120].strip().encode(errors="replace").decode()
+            yield _Record(number, [], Problem("malformed_row", f"{problem}. The line starts: {start}"))
             again.extendleft(reversed(taken[1:]))
             taken.clear()
 
@@ -115,19 +121,20 @@ def _column_names(path: Path, cells: list[str]) -> list[str]:
 
 def _to_rows(batch: list[_Record], schema: pa.Schema, encoding: str) -> Rows:
     width = len(schema)
-    malformed: dict[int, str] = {}
+    problems: dict[int, Problem] = {}
     table: list[list[str | None]] = []
     for position, record in enumerate(batch):
         cells, problem = record.cells, record.problem
         if any(map(text.is_undecodable, cells)):
-            cells, problem = [], f"not {encoding} text (read.encoding sets another encoding)"
+            cells, problem = [], text.undecodable(encoding)
         elif any(cell.strip() for cell in cells[width:]):
-            problem = (
+            problem = Problem(
+                "malformed_row",
                 f"{len(cells)} cells, where the header has {width}; put quotes around a cell that holds "
-                "the delimiter, or set read.delimiter"
+                "the delimiter, or set read.delimiter",
             )
         if problem:
-            malformed[position] = problem.encode(errors="replace").decode()
+            problems[position] = problem
         table.append([*cells[:width], *[None] * (width - len(cells))])
-    columns = [pa.array(column, pa.string()) for column in zip(*table, strict=True)]
-    return Rows(pa.table(columns, schema=schema), [record.line for record in batch], malformed=malformed)
+    columns = [pa.array([row[index] for row in table], pa.string()) for index in range(width)]
+    return Rows(pa.table(columns, schema=schema), [record.line for record in batch], problems=problems)

@@ -1,79 +1,148 @@
-"""Finds the input files and tells their formats."""
+"""Finds the sources that the job's `input` names."""
 
 import glob
+import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import InputFormat, Job, locate
+from hpcbatch.inputs import hub
+from hpcbatch.inputs.sources import Source, data_files, format_by_name
+from hpcbatch.spec.job import Job, locate
 
-_FORMATS: dict[str, InputFormat] = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-}
+# A finished run's shards. None if the folder holds no run.
+OpenRun = Callable[[Path], list[Source] | None]
 
 
-def find_files(job: Job) -> list[Path]:
+@dataclass
+class Input:
+    sources: list[Source] = field(default_factory=list)
+    roots: set[Path] = field(default_factory=set)  # the folders that its rows may read images from
+    hub_revisions: dict[str, str] = field(default_factory=dict)
+
+
+def find_input(job: Job, open_run: OpenRun, hub_revisions: Mapping[str, str]) -> Input:
     """In the order given; a glob's or a folder's files are sorted by name. Each file counts once."""
-    # A wide glob must not pick up this job's own output, its trial, or a run that --restart moved aside.
-    output = os.path.realpath(locate(job, job.output)).removesuffix(".trial")
-    own = re.compile(re.escape(output) + r"(\.trial)?(\.old-\d+)?/")
-    found: dict[str, Path] = {}
-    for pattern in job.input:
-        files = {os.path.realpath(file): file for file in _expand(job, pattern)}
-        files = {real: file for real, file in files.items() if not own.match(real)}
-        if not files:
-            raise JobError(
-                f"No input at {locate(job, pattern)}. 'input' takes JSON Lines, Parquet or CSV files, "
-                "globs or folders, outside the output folder."
+    return _Finder(job, open_run).find(hub_revisions)
+
+
+class _Finder:
+    def __init__(self, job: Job, open_run: OpenRun) -> None:
+        self._job = job
+        self._open_run = open_run
+        self._runs: dict[Path, dict[Path, Source] | None] = {}
+        self._found = Input()
+        self._seen: set[str] = set()
+        # A wide glob must not pick up this job's own output, its trial, or a run that --restart moved aside.
+        output = os.path.realpath(locate(job, job.output)).removesuffix(".trial")
+        self._own = re.compile(re.escape(output) + r"(\.trial)?(\.old-\d+)?(/|$)")
+
+    def find(self, hub_revisions: Mapping[str, str]) -> Input:
+        found = self._found
+        for pattern in self._job.input:
+            if hub.is_on_hub(pattern):
+                snapshot, files = hub.fetch(self._job, pattern, hub_revisions.get(pattern))
+                found.hub_revisions[pattern] = snapshot.name
+                found.roots |= {snapshot, snapshot.parent.parent / "blobs"}
+            else:
+                files = list(self._expand(pattern))
+            real = [(os.path.realpath(file), file) for file in files]
+            if not (real := [(path, file) for path, file in real if not self._own.match(path)]):
+                raise JobError(
+                    f"No input at {locate(self._job, pattern)}. 'input' takes files, globs or folders outside the "
+                    "output folder: of JSON, Parquet, CSV, Arrow, text, WebDataset tars or images."
+                )
+            # The Hub's cache stores equal files once, and they are still different rows.
+            self._add(
+                [file for path, file in real if self._is_new(str(file) if hub.is_on_hub(pattern) else path)], pattern
             )
-        for real, file in files.items():
-            found.setdefault(real, file)
-    return list(found.values())
+        found.roots |= {source.base for source in found.sources}
+        return found
+
+    def _is_new(self, path: str) -> bool:
+        is_new = path not in self._seen
+        self._seen.add(path)
+        return is_new
+
+    def _add(self, files: list[Path], pattern: str) -> None:
+        pictures = []
+        for file in files:
+            if file.parent.name == "data" and (shards := self._run_at(file.parent.parent)):
+                self._found.sources += [shards[file]] if file in shards else []
+            elif (kind := self._job.read.format or format_by_name(file.name)) == "images":
+                pictures.append(file)
+            elif kind:
+                self._found.sources.append(Source(file, kind, file.parent))
+            else:
+                raise JobError(
+                    f"Cannot tell the format of {file} from its name. Set read.format to jsonl, json, csv, parquet, "
+                    "arrow, text, webdataset or images."
+                )
+        if pictures:
+            named = Path(os.path.abspath(locate(self._job, pattern)))
+            folder = named if named.is_dir() else Path(os.path.commonpath({file.parent for file in pictures}))
+            names = [str(file.relative_to(folder)) for file in pictures]
+            self._found.sources.append(Source(folder, "images", folder, names))
+
+    def _run_at(self, folder: Path) -> dict[Path, Source] | None:
+        if folder not in self._runs:
+            shards = self._open_run(folder)
+            self._runs[folder] = None if shards is None else {shard.path: shard for shard in shards}
+        return self._runs[folder]
+
+    def _expand(self, pattern: str) -> Iterator[Path]:
+        job = self._job
+        if locate(job, pattern).exists():
+            matches = [locate(job, pattern)]
+        else:
+            names = glob.glob(os.path.expanduser(pattern), root_dir=job.workdir, recursive=True)
+            matches = [job.workdir / name for name in sorted(names) if not _is_marker(name)]
+        for match in (Path(os.path.abspath(match)) for match in matches):
+            if match.is_dir():
+                self._found.roots.add(match)
+                yield from map(Path, self._choose(list(self._walk(match))))
+            elif match.is_file():
+                yield match
+
+    def _choose(self, names: list[str]) -> list[str]:
+        if (forced := self._job.read.format) is None:
+            return data_files(names)
+        kind = "jsonl" if forced == "json" else forced
+        return [name for name in names if format_by_name(name) == kind] or names
+
+    def _walk(self, folder: Path) -> Iterator[str]:
+        if self._own.match(os.path.realpath(folder)):
+            return
+        with os.scandir(folder) as scan:
+            entries = {entry.name: entry for entry in scan if not entry.name.startswith((".", "~$"))}
+        if "manifest.json" in entries and (shards := self._run_at(folder)) is not None:
+            yield from map(str, shards)
+        elif "dataset_dict.json" in entries and len(splits := _listed(folder / "dataset_dict.json", "splits")) > 1:
+            raise JobError(f"{folder} has several splits: {', '.join(splits)}. Name one, as in {folder / splits[0]}.")
+        elif "state.json" in entries and (files := _listed(folder / "state.json", "_data_files")):
+            yield from (str(folder / name) for name in files)  # Beside them lie caches, with the same rows again.
+        else:
+            for name, entry in sorted(entries.items()):
+                if entry.is_dir(follow_symlinks=False):
+                    yield from () if name.startswith("_") else self._walk(Path(entry.path))
+                elif entry.is_file() and not (name.startswith("_") and format_by_name(name) != "images"):
+                    yield entry.path
 
 
-def _expand(job: Job, pattern: str) -> Iterator[Path]:
-    if locate(job, pattern).exists():
-        matches = [locate(job, pattern)]
-    else:
-        names = glob.glob(os.path.expanduser(pattern), root_dir=job.workdir, recursive=True)
-        matches = [job.workdir / name for name in sorted(names) if not _is_marker(name)]
-    for match in matches:
-        if match.is_dir():
-            yield from _walk(match, job.read.format)
-        elif match.is_file():
-            yield Path(os.path.abspath(match))
-
-
-def _walk(folder: Path, forced: InputFormat | None) -> list[Path]:
-    files = []
-    for parent, folders, names in os.walk(os.path.abspath(folder)):
-        folders[:] = [name for name in folders if not name.startswith((".", "_"))]
-        for name in names:
-            # Beside data files, a .json is nearly always a description of them.
-            is_data = _suffix(name) != ".json" and _suffix(name) in _FORMATS
-            if (forced or is_data) and not name.startswith((".", "_", "~$")):
-                files.append(Path(parent, name))
-    return sorted(files)
+def _listed(path: Path, key: str) -> list[str]:
+    """From the files that `save_to_disk` writes."""
+    try:
+        return [
+            str(each["filename"] if isinstance(each, dict) else each) for each in json.loads(path.read_bytes())[key]
+        ]
+    except (ValueError, LookupError, TypeError):
+        return []
 
 
 def _is_marker(name: str) -> bool:
     base = os.path.basename(name)
-    return base.startswith("~$") or (base.startswith("_") and _suffix(base) not in _FORMATS)
-
-
-def _suffix(name: str) -> str:
-    return os.path.splitext(name.lower().removesuffix(".gz").removesuffix(".zst"))[1]
-
-
-def format_of(path: Path, forced: InputFormat | None) -> InputFormat:
-    if known := forced or _FORMATS.get(_suffix(path.name)):
-        return known
-    raise JobError(f"Cannot tell the format of {path} from its name. Set read.format to jsonl, csv or parquet.")
+    is_litter = base.lower() in ("thumbs.db", "desktop.ini")
+    return is_litter or base.startswith("~$") or (base.startswith("_") and format_by_name(base) is None)

@@ -2,120 +2,120 @@
 
 import codecs
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from hpcbatch.errors import JobError
 from hpcbatch.inputs import text
+from hpcbatch.inputs.convert import parse_json
 from hpcbatch.inputs.cutter import Cutter
-from hpcbatch.inputs.rows import Rows
+from hpcbatch.inputs.rows import TOO_LARGE, Rows
 from hpcbatch.spec.plan import checksum
+from hpcbatch.spec.results import Problem, ProblemError
 
+MAX_NESTING = 200
 _BLANK = b" \t\r\n\x0b\x0c\x1a"  # 1a ends a file on DOS
 
 
-def parse_json(line: bytes) -> Any:
-    try:
-        return msgspec.json.decode(line)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        # Python's own writer puts NaN and lone surrogates in its output, and only its reader takes them.
-        return json.loads(line.decode())
-
-
-def cut_jsonl(path: Path, file: int, encoding: str, cutter: Cutter, inspect: Callable[[dict[str, Any]], None]) -> None:
-    """Calls `inspect` with each row that can be read."""
-    sliceable = not text.compression(path) and "\n".encode(encoding) == b"\n"
+def cut_jsonl(path: Path, encoding: str, cutter: Cutter) -> None:
+    in_place = cutter.allows_in_place and not text.compression(path) and "\n".encode(encoding) == b"\n"
     raw_lines: list[bytes] = []
     count = size = start = 0
     first_line = 1
 
     def add_piece() -> None:
-        if sliceable:
-            digest = checksum(b"".join(raw_lines))
-            span = (start, start + size)
-            cutter.add_in_place("lines", file, span, rows=count, size=size, first_line=first_line, checksum=digest)
-        else:
-            cutter.add_spooled(file, read_lines(raw_lines, first_line, "utf-8"))
+        if count and in_place:
+            digest, span = checksum(b"".join(raw_lines)), (start, start + size)
+            cutter.add_in_place("lines", span, rows=count, size=size, first_line=first_line, checksum=digest)
+        elif count:
+            cutter.add_spooled(read_lines(raw_lines, first_line, "utf-8"))
 
-    for number, raw in enumerate(_lines(path, encoding, sliceable), 1):
+    for number, raw in enumerate(lines_of(path, None if in_place else encoding), 1):
+        if isinstance(raw, int):
+            add_piece()
+            cutter.add_spooled(Rows([b"{}"], [number], problems={0: TOO_LARGE}))
+            raw_lines, start, count, size, first_line = [], start + size + raw, 0, 0, number + 1
+            continue
         raw_lines.append(raw)
         size += len(raw)
-        if not (line := _clean(raw)):
+        if not (line := clean(raw)):
             continue
-        if first_line == 1 and not count:
-            _refuse_one_document(path, number, line)
         count += 1
-        try:
-            _, row = _read_row(line, encoding if sliceable else "utf-8")
-        except ValueError:
-            row = {}  # An error row, when its shard is read.
-        inspect(row)
+        if in_place:
+            try:
+                cutter.survey.see(read_row(line, encoding)[1])
+            except ProblemError:
+                cutter.survey.see({})  # An error row, when its shard is read.
         if cutter.is_full(count, size):
             add_piece()
             raw_lines, start, count, size, first_line = [], start + size, 0, 0, number + 1
-    if count:
-        add_piece()
+    add_piece()
 
 
 def read_lines(raw_lines: Iterable[bytes], first_line: int, encoding: str) -> Rows:
-    data: list[bytes] = []
-    rows = Rows(data, [])
+    rows = Rows([], [])
     for number, raw in enumerate(raw_lines, first_line):
-        if line := _clean(raw):
-            try:
-                data.append(_read_row(line, encoding)[0])
-            except ValueError as error:
-                rows.malformed[len(data)] = f"{error}. The line starts: {line[:120].decode(errors='replace')}"
-                data.append(b"{}")
-            rows.lines.append(number)
+        if line := clean(raw):
+            append_row(rows, line, number, encoding)
     return rows
 
 
-def _lines(path: Path, encoding: str, sliceable: bool) -> Iterator[bytes]:
-    if sliceable:
+def append_row(rows: Rows, line: bytes, number: int, encoding: str) -> None:
+    try:
+        rows.data.append(read_row(line, encoding)[0])
+    except ProblemError as error:
+        message = f"{error}. The row starts: {line[:120].decode(errors='replace')}"
+        rows.problems[len(rows)] = Problem(error.problem.kind, message)
+        rows.data.append(b"{}")
+    rows.lines.append(number)
+
+
+def lines_of(path: Path, encoding: str | None) -> Iterator[bytes | int]:
+    """Turned into UTF-8, if an encoding is given. A number stands for a line over the limit."""
+    if encoding is None:
         with text.open_bytes(path) as raw:
-            yield from raw
+            yield from text.bounded_lines(raw)
     else:
         with text.open_text(path, encoding, newline="\n") as file:
-            yield from (line.encode(errors="surrogateescape") for line in file)
+            for line in text.bounded_lines(file):
+                yield line if isinstance(line, int) else line.encode(errors="surrogateescape")
 
 
-def _clean(raw: bytes) -> bytes:
+def clean(raw: bytes) -> bytes:
     # Files joined with `cat` have a BOM on later lines too.
     return raw.removeprefix(codecs.BOM_UTF8).strip(_BLANK)
 
 
-def _read_row(line: bytes, encoding: str) -> tuple[bytes, dict[str, Any]]:
-    """The row as a JSON object in UTF-8, and its values."""
+def read_row(line: bytes, encoding: str) -> tuple[bytes, dict[str, Any]]:
+    """The row as a JSON object on one line in UTF-8, and its values."""
     try:
         if encoding != "utf-8":
             line = line.decode(encoding).encode()
         value = parse_json(line)
+        if len(line) > 2 * MAX_NESTING and line.count(b"[") + line.count(b"{") > MAX_NESTING and _is_too_deep(value):
+            raise RecursionError
     except UnicodeDecodeError:
-        raise ValueError(f"not {encoding} text (read.encoding sets another encoding)") from None
+        raise ProblemError("malformed_row", text.undecodable(encoding).message) from None
     except RecursionError:
-        raise ValueError("nested too deeply") from None
+        raise ProblemError("too_large", f"nested more deeply than the limit of {MAX_NESTING} levels") from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"not valid JSON: {error.msg}, at column {error.colno}") from None
-    # Between values, a carriage return means nothing to JSON, but ends the line for many readers.
-    line = line.replace(b"\r", b" ")
+        raise ProblemError("malformed_row", f"not valid JSON: {error.msg}, at column {error.colno}") from None
+    except ValueError as error:  # an integer of thousands of digits
+        raise ProblemError("too_large", str(error).partition(";")[0]) from None
+    # Between values, a line break means nothing to JSON, but ends the row for many readers.
+    if b"\r" in line or b"\n" in line:
+        line = b"".join(part.strip() for part in line.splitlines())
     if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
         return b'{"messages":' + line + b"}", {"messages": value}
     if not isinstance(value, dict):
-        raise ValueError("neither a JSON object nor a list of messages")
+        raise ProblemError("malformed_row", "neither a JSON object nor a list of messages")
     return line, value
 
 
-def _refuse_one_document(path: Path, number: int, line: bytes) -> None:
-    is_array = line.startswith(b"[") and not (line.endswith(b"]") and b'"role"' in line)
-    if is_array or line == b"{":
-        flat = "jq -c '.[]'" if is_array else "jq -c ."
-        raise JobError(
-            f"{path} is not JSON Lines: line {number} starts a JSON document, where each line should "
-            f"hold one row. Convert it, for example with: {flat} FILE > rows.jsonl"
-        )
-    if b"}\r{" in line:
-        raise JobError(f"{path} ends its lines with CR alone. Convert it, for example with: tr '\\r' '\\n'")
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        if not (level := [item for items in inner for item in items if isinstance(item, dict | list)]):
+            return False
+    return True

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hpcbatch.inputs.cutter import MAX_SHARD_BYTES, Cutter
-from hpcbatch.inputs.rows import Rows
+from hpcbatch.inputs.rows import Rows, numbered
 from hpcbatch.spec.plan import Piece, checksum
 
 
@@ -14,7 +14,7 @@ def count_rows(path: Path) -> int:
     return int(pq.read_metadata(path).num_rows)
 
 
-def cut_parquet(path: Path, file: int, cutter: Cutter) -> pa.Schema:
+def cut_parquet(path: Path, cutter: Cutter) -> None:
     # Buffered, so that a huge row group is not loaded whole.
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as parquet:
         first = 1
@@ -25,18 +25,19 @@ def cut_parquet(path: Path, file: int, cutter: Cutter) -> pa.Schema:
         def add_run() -> None:
             nonlocal run, rows, size
             if rows:
+                if watched := cutter.survey.see_schema(parquet.schema_arrow):
+                    cutter.survey.see_values(parquet.read_row_groups(run, columns=watched))
                 span = (run[0], run[-1] + 1)
                 digest = _groups_checksum(path, parquet, *span)
-                cutter.add_in_place(
-                    "row_groups", file, span, rows=rows, size=size, first_line=first - rows, checksum=digest
-                )
+                cutter.add_in_place("row_groups", span, rows=rows, size=size, first_line=first - rows, checksum=digest)
             run, rows, size = [], 0, 0
 
         for number in groups:
             group = parquet.metadata.row_group(number)
-            if group.num_rows > cutter.shard_rows or group.total_byte_size > 4 * MAX_SHARD_BYTES:
+            is_large = group.num_rows > cutter.shard_rows or group.total_byte_size > 4 * MAX_SHARD_BYTES
+            if is_large or not cutter.allows_in_place:
                 add_run()
-                _spool_group(parquet, number, first, file, cutter)
+                _spool_group(parquet, number, first, cutter)
             else:
                 if rows + group.num_rows > cutter.room or cutter.is_full(rows, size):
                     add_run()
@@ -44,18 +45,14 @@ def cut_parquet(path: Path, file: int, cutter: Cutter) -> pa.Schema:
                 rows, size = rows + group.num_rows, size + group.total_byte_size
             first += group.num_rows
         add_run()
-        return parquet.schema_arrow
 
 
-def _spool_group(parquet: pq.ParquetFile, number: int, first: int, file: int, cutter: Cutter) -> None:
+def _spool_group(parquet: pq.ParquetFile, number: int, first: int, cutter: Cutter) -> None:
     group = parquet.metadata.row_group(number)
     fitting = max(1, MAX_SHARD_BYTES * group.num_rows // max(1, group.total_byte_size))
     for batch in parquet.iter_batches(min(cutter.shard_rows, fitting), row_groups=[number]):
-        table = pa.Table.from_batches([batch])
-        while len(table):
-            part, table = table[: cutter.room], table[cutter.room :]
-            cutter.add_spooled(file, _numbered(part, first))
-            first += len(part)
+        cutter.add_spooled(numbered(pa.Table.from_batches([batch]), first))
+        first += len(batch)
 
 
 def read_row_groups(path: Path, piece: Piece) -> Rows | None:
@@ -64,13 +61,9 @@ def read_row_groups(path: Path, piece: Piece) -> Rows | None:
         with pq.ParquetFile(path) as parquet:
             if _groups_checksum(path, parquet, piece.start, piece.end) != piece.checksum:
                 return None
-            return _numbered(parquet.read_row_groups(range(piece.start, piece.end)), piece.first_line)
+            return numbered(parquet.read_row_groups(range(piece.start, piece.end)), piece.first_line)
     except (pa.ArrowInvalid, IndexError):
         return None
-
-
-def _numbered(table: pa.Table, first: int) -> Rows:
-    return Rows(table, list(range(first, first + len(table))), unit="row")
 
 
 def _groups_checksum(path: Path, parquet: pq.ParquetFile, start: int, end: int) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import tarfile
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,68 +14,106 @@ import msgspec
 import pyarrow as pa
 
 from hpcbatch.errors import JobError
-from hpcbatch.inputs import text
-from hpcbatch.inputs.convert import SchemaFinder
+from hpcbatch.inputs import arrow, contract, json_document, parquet, text, webdataset
+from hpcbatch.inputs.convert import is_encodable
 from hpcbatch.inputs.cutter import Cutter, choose_shard_rows
 from hpcbatch.inputs.delimited import cut_csv
-from hpcbatch.inputs.discover import format_of
 from hpcbatch.inputs.jsonl import cut_jsonl
-from hpcbatch.inputs.parquet import count_rows, cut_parquet
-from hpcbatch.inputs.prompts import Prompter
+from hpcbatch.inputs.plain import cut_text
 from hpcbatch.inputs.reader import read_piece
-from hpcbatch.inputs.rows import spool_rows
+from hpcbatch.inputs.rows import numbered, spool_rows
+from hpcbatch.inputs.sources import Source
+from hpcbatch.inputs.survey import Survey
 from hpcbatch.spec.job import Job
-from hpcbatch.spec.plan import InputFile, Plan, file_checksum
-from hpcbatch.spec.results import added_columns
+from hpcbatch.spec.plan import InputFile, Plan, Whole
+from hpcbatch.spec.results import Problem
+
+# One job's input must be of one family, since their rows are typed in different ways.
+_FAMILIES = {"jsonl": "JSON", "json": "JSON", "webdataset": "WebDataset", "images": "images", "text": "text"}
+_TABLES = "Parquet, Arrow or CSV"
 
 
-def make_plan(job: Job, paths: list[Path], spool: BinaryIO) -> Plan:
-    prompter = Prompter(job)
-    formats = [format_of(path, job.read.format) for path in paths]
-    is_json = formats[0] == "jsonl"
-    if any((kind == "jsonl") != is_json for kind in formats):
-        raise JobError("The input mixes JSON Lines with Parquet or CSV files. Narrow 'input' to one kind.")
-    output_format = job.format or ("jsonl" if is_json else "parquet")
-    estimate = 0
-    for path, kind in zip(paths, formats, strict=True):
-        with _reading(path):
-            estimate += count_rows(path) if kind == "parquet" else text.estimate_lines(path)
-    cutter = Cutter(job.shard_rows or choose_shard_rows(estimate), spool)
+def make_plan(job: Job, sources: list[Source], spool: BinaryIO) -> Plan:
+    wanted = contract.wanted_columns(job)
+    family, *others = dict.fromkeys(_FAMILIES.get(source.format, _TABLES) for source in sources)
+    if others:
+        raise JobError(f"The input mixes {family} with {others[0]}. Narrow 'input' to one kind, as in data/*.jsonl.")
+    output_format = job.format or ("jsonl" if family == "JSON" and job.task != "embed" else "parquet")
+    finds_schema = output_format == "parquet" and family in ("JSON", "WebDataset")
+    survey = Survey(job, finds_schema, all(source.path.name.startswith("metadata.") for source in sources))
+    cutter = Cutter(job.shard_rows or choose_shard_rows(sum(map(_estimate_rows, sources))), spool, survey, job.explode)
 
-    columns: dict[str, None] = {}
-    finder = SchemaFinder()
+    files = []
+    root = os.path.commonpath([source.path.parent for source in sources])
+    for cutter.file, source in enumerate(sources):
+        with _reading(source.path):
+            stat = source.path.stat()
+            cutter.upstream_prefix = source.upstream_prefix
+            encoding = _cut(job, source, cutter, wanted)
+            name = os.path.relpath(source.path, root).encode(errors="replace").decode()
+            files.append(
+                InputFile(name, stat.st_size, stat.st_mtime_ns, source.checksum(), encoding, source.upstream_prefix)
+            )
 
-    def inspect(row: dict[str, Any]) -> None:
-        if not row.keys() <= columns.keys():
-            columns.update(dict.fromkeys(row))
-        if output_format == "parquet":
-            finder.add(row)
-
-    files, schemas = [], []
-    root = os.path.commonpath([path.parent for path in paths])
-    for number, (path, kind) in enumerate(zip(paths, formats, strict=True)):
-        with _reading(path):
-            stat = path.stat()
-            encoding = "utf-8" if kind == "parquet" else job.read.encoding or text.detect_encoding(path)
-            if kind == "jsonl":
-                cut_jsonl(path, number, encoding, cutter, inspect)
-            elif kind == "csv":
-                schemas.append(cut_csv(path, number, encoding, cutter, job.read, prompter.wanted_columns))
-            else:
-                schemas.append(cut_parquet(path, number, cutter))
-            name = os.path.relpath(path, root).encode(errors="replace").decode()
-            files.append(InputFile(name, stat.st_size, stat.st_mtime_ns, file_checksum(str(path)), encoding))
-
-    where = paths[0] if len(paths) == 1 else f"{len(paths)} files under {root}"
+    where = sources[0].path if len(sources) == 1 else f"{len(sources)} files under {root}"
     if cutter.rows == 0:
         raise JobError(f"The input has no rows: {where}. Check that 'input' names the right files.")
-    if is_json and not columns:
-        raise JobError(f"No line of {where} is a JSON object with a value. If it is CSV, set read.format.")
-    schema = _shared_schema(schemas) if schemas else finder.schema() if output_format == "parquet" else None
-    names = list(columns) if schema is None else schema.names
-    prompter.check_columns(names)
-    _refuse_clash(job, names)
-    return Plan(files, cutter.finish(), output_format, None if schema is None else bytes(schema.serialize()))
+    if family == "JSON" and not survey.columns:
+        raise JobError(
+            f"No row of {where} is a JSON object with a value, within the limit of 64 MB. "
+            "If it is CSV or text, set read.format."
+        )
+    if cutter.rows == 1 and ".json" in sources[0].path.suffixes and not job.explode and _is_by_column(survey.first_row):
+        raise JobError(
+            f"{where} holds a table column by column, which would be read as one row. Save it row by row, "
+            "as pandas does with to_json(orient='records')."
+        )
+    return contract.settle(job, survey, output_format, files, cutter.finish())
+
+
+def _estimate_rows(source: Source) -> int:
+    counters = {"parquet": parquet.count_rows, "arrow": arrow.count_rows, "webdataset": webdataset.estimate_rows}
+    with _reading(source.path):
+        return len(source.images) or counters.get(source.format, text.estimate_lines)(source.path)
+
+
+def _cut(job: Job, source: Source, cutter: Cutter, wanted: set[str]) -> str:
+    """Returns the file's encoding."""
+    path, kind = source.path, source.format
+    binary = {"parquet": parquet.cut_parquet, "arrow": arrow.cut_arrow, "webdataset": webdataset.cut_tar}
+    if kind in (*binary, "images"):
+        binary[kind](path, cutter) if kind in binary else _cut_images(source.images, cutter)
+        return "utf-8"
+    encoding = job.read.encoding or text.detect_encoding(path)
+    if kind == "csv":
+        cut_csv(path, encoding, cutter, job.read, wanted)
+    elif kind == "text":
+        cut_text(path, encoding, cutter)
+    elif kind == "json" or (job.read.format is None and json_document.is_document(path, encoding)):
+        json_document.cut_document(path, encoding, cutter)
+    else:
+        cut_jsonl(path, encoding, cutter)
+    return encoding
+
+
+def _cut_images(names: list[str], cutter: Cutter) -> None:
+    cutter.survey.image_columns.add("image")
+    for start in range(0, len(names), cutter.shard_rows):
+        some = names[start : start + cutter.shard_rows]
+        rows = numbered(pa.table({"image": [name.encode(errors="replace").decode() for name in some]}), start + 1)
+        odd = Problem("bad_image", "the file's name is not UTF-8; rename it")
+        rows.problems = {position: odd for position, name in enumerate(some) if not is_encodable(name)}
+        cutter.add_spooled(rows)
+
+
+def _is_by_column(row: dict[str, Any]) -> bool:
+    """As pandas and `Dataset.to_dict` write a table."""
+    if all(isinstance(value, dict) and len(value) > 1 for value in row.values()):
+        return len({tuple(value) for value in row.values()}) == 1
+    is_lists = all(
+        isinstance(value, list) and len(value) > 1 and not isinstance(value[0], dict) for value in row.values()
+    )
+    return is_lists and len({len(value) for value in row.values()}) == 1 and "prompt_token_ids" not in row
 
 
 @contextlib.contextmanager
@@ -83,7 +122,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except (PermissionError, FileNotFoundError) as error:
         raise JobError(f"Cannot read the input {path}: {error.strerror}.") from None
-    except (OSError, pa.ArrowException, UnicodeError) as error:
+    except (OSError, pa.ArrowException, UnicodeError, tarfile.TarError) as error:
         if isinstance(error, OSError) and error.errno:
             raise  # A fault of the storage, not of the file.
         raise JobError(
@@ -91,59 +130,35 @@ def _reading(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _shared_schema(schemas: list[pa.Schema]) -> pa.Schema:
-    try:
-        unified = pa.unify_schemas(schemas, promote_options="permissive")
-    except pa.ArrowException as error:
-        raise JobError(f"The input files have no common columns and types: {error}. Make them agree.") from None
-    for schema in schemas:
-        for field in schema:
-            if pa.types.is_integer(field.type) and pa.types.is_floating(unified.field(field.name).type):
-                raise JobError(
-                    f"The column '{field.name}' holds integers in one input file and floats in another, "
-                    "and one type would round the other. Make them agree."
-                )
-    # The metadata goes: pandas' and datasets' would describe other columns than the output has.
-    return pa.schema([field.with_nullable(True) for field in unified])
-
-
-def _refuse_clash(job: Job, columns: list[str]) -> None:
-    for name in added_columns(job.output_prefix, job.sampling.n):
-        if name in columns:
-            raise JobError(
-                f"The input has a column '{name}', which the output would overwrite. Give the added "
-                "columns other names with output_prefix, for example: --set output_prefix=new_"
-            )
-
-
-def make_trial_plan(job: Job, paths: list[Path], spool: BinaryIO, limit: int) -> Plan:
+def make_trial_plan(job: Job, sources: list[Source], spool: BinaryIO, limit: int) -> Plan:
     """A plan of `limit` random rows, always the same ones. They keep their row indexes, and so their seeds."""
+    paths = [source.path for source in sources]
     with tempfile.NamedTemporaryFile() as whole_spool:
-        whole = make_plan(job, paths, whole_spool.file)  # type: ignore[arg-type]
+        whole = make_plan(job, sources, whole_spool.file)  # type: ignore[arg-type]
         whole_spool.flush()
         chosen = sorted(random.Random(0).sample(range(whole.rows), min(limit, whole.rows)), reverse=True)
-        cutter = Cutter(job.shard_rows or choose_shard_rows(len(chosen)), spool)
+        cutter = Cutter(job.shard_rows or choose_shard_rows(len(chosen)), spool, Survey(job, False, False))
         for piece in (piece for shard in whole.shards for piece in shard.pieces):
             rows = None
             while chosen and chosen[-1] < piece.first_row + piece.rows:
                 rows = rows or read_piece(whole, piece, paths, Path(whole_spool.name))
                 index = chosen.pop()
-                cutter.add(spool_rows(spool, rows.one(index - piece.first_row), piece.file, index), 0)
-    return msgspec.structs.replace(whole, shards=cutter.finish())
+                cutter.add(spool_rows(spool, rows.take([index - piece.first_row]), piece.file, index), 0)
+        return msgspec.structs.replace(whole, shards=cutter.finish(), whole=Whole(whole.rows, whole_spool.tell()))
 
 
-def match_files(planned: list[InputFile], paths: list[Path]) -> tuple[list[Path], list[str]]:
+def match_files(planned: list[InputFile], sources: list[Source]) -> tuple[list[Source], list[str]]:
     """Finds each planned file among today's, by content. Returns them in the plan's order, and what differs."""
     unchanged = {_stamp(file): file for file in planned}
     # Files that cannot be told apart by name, size and time have to be hashed.
     ambiguous = {key for file in planned if unchanged[key := _stamp(file)].checksum != file.checksum}
-    by_content: defaultdict[str, list[Path]] = defaultdict(list)
-    for path in paths:
-        with _reading(path):
-            stat = path.stat()
-            key = (path.name, stat.st_size, stat.st_mtime_ns)
-            known = None if key in ambiguous else unchanged.get(key)
-            by_content[known.checksum if known else file_checksum(str(path))].append(path)
+    by_content: defaultdict[str, list[Source]] = defaultdict(list)
+    for source in sources:
+        with _reading(source.path):
+            stat = source.path.stat()
+            key = (source.path.name, stat.st_size, stat.st_mtime_ns)
+            known = None if key in ambiguous or source.images else unchanged.get(key)
+            by_content[known.checksum if known else source.checksum()].append(source)
     matched, differences = [], []
     for file in planned:
         if by_content[file.checksum]:
@@ -151,7 +166,7 @@ def match_files(planned: list[InputFile], paths: list[Path]) -> tuple[list[Path]
         else:
             differences.append(f"the input file {file.name} has other content, or is gone")
     if not differences:
-        differences = [f"the input has a new file, {path}" for extra in by_content.values() for path in extra]
+        differences = [f"the input has a new file, {new.path}" for extra in by_content.values() for new in extra]
     return matched, differences
 
 

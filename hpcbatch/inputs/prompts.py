@@ -1,131 +1,96 @@
-"""Turns a row into chat messages. Row text is only ever data, never a template."""
+"""Turns a row into the prompts of its samples."""
 
-import functools
-import re
-from collections.abc import Collection
+from array import array
 from typing import Any
 
-import jinja2
-import jinja2.meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from hpcbatch.errors import JobError, describe, suggest
+from hpcbatch.inputs import batch, images
 from hpcbatch.inputs.convert import is_encodable
-from hpcbatch.inputs.jsonl import parse_json
+from hpcbatch.inputs.messages import place_images, read_messages, texts_of
+from hpcbatch.inputs.overrides import row_sampling, structured, without_nulls
+from hpcbatch.inputs.templates import Template, look_up
 from hpcbatch.spec.job import Job
-from hpcbatch.spec.results import Problem
+from hpcbatch.spec.plan import Plan
+from hpcbatch.spec.prompt import Image, Messages, Prompt
+from hpcbatch.spec.results import ProblemError
+from hpcbatch.spec.sampling import as_tool_choice, as_tools
 
-Messages = list[dict[str, Any]]
-_WHOLE_ROW = "row"
-
-
-class _Absent(jinja2.StrictUndefined):
-    """A missing or null value may be tested, as in `{% if hint %}`, but not printed."""
-
-    def __bool__(self) -> bool:  # type: ignore[override]
-        return False
-
-
-_JINJA = ImmutableSandboxedEnvironment(undefined=_Absent, keep_trailing_newline=True)
-_JINJA.tests["none"] = lambda value: value is None or isinstance(value, jinja2.Undefined)
-_JINJA.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
-
-
-@functools.lru_cache(4096)
-def plain_name(column: str) -> str:
-    """The spelling under which ' Question Text' and 'question_text' are one column."""
-    return re.sub(r"[\W_]+", "_", column.casefold()).strip("_")
+USUAL_IMAGE_COLUMNS = ("image", "images")
 
 
 class Prompter:
-    def __init__(self, job: Job) -> None:
-        self._variables: set[str] = set()
-        self._prompt = self._compile("prompt", job.prompt)
-        self._system = self._compile("system", job.system)
-        self._needed = self._variables - {_WHOLE_ROW}
+    def __init__(self, job: Job, plan: Plan) -> None:
+        self._job = job
+        self._plan = plan
+        self._template = None if job.prompt is None else Template("prompt", job.prompt)
+        self._system = None if job.system is None else Template("system", job.system)
 
-    def _compile(self, key: str, source: str | None) -> jinja2.Template | None:
-        if source is None:
-            return None
-        try:
-            self._variables |= jinja2.meta.find_undeclared_variables(_JINJA.parse(source))
-            return _JINJA.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise JobError(
-                f"'{key}' is not a valid template: {error.message} (line {error.lineno}). Write a column as "
-                "{{ name }}, and put literal braces between {% raw %} and {% endraw %}."
-            ) from None
-
-    @property
-    def wanted_columns(self) -> set[str]:
-        return {plain_name(name) for name in self._needed} | (set() if self._prompt else {"messages", "prompt"})
-
-    def check_columns(self, columns: Collection[str]) -> None:
-        """Refuses a job that no row could serve."""
-        plain = {plain_name(column) for column in columns}
-        for name in sorted(self._needed):
-            if plain_name(name) not in plain:
-                raise JobError(f"The template uses '{name}', but no row has that column. {suggest(name, columns)}")
-        if self._prompt is None and not plain & {"messages", "prompt"}:
-            first = plain_name(next(iter(columns), "question"))
-            raise JobError(
-                "The job has no 'prompt', and no row has a 'messages' or 'prompt' column. Add a template, such "
-                f"as --prompt '{{{{ {first} }}}}'. The columns are: {', '.join(list(columns)[:30]) or 'none'}."
-            )
-        if self._prompt and not self._variables and columns:
-            raise JobError(
-                "The prompt uses no column, so every row would get the same one. Write a column with double "
-                f"braces: {{{{ {plain_name(next(iter(columns)))} }}}}."
-            )
-
-    def render(self, row: dict[str, Any]) -> Messages | Problem:
-        values = {name: value for name in self._variables if (value := _look_up(row, name)) is not None}
-        values.setdefault(_WHOLE_ROW, row)
-        try:
-            if self._prompt:
-                messages: Messages | Problem = [{"role": "user", "content": self._prompt.render(values)}]
+    def prompts(self, row: dict[str, Any]) -> list[Prompt]:
+        """One for each sample. Raises ProblemError."""
+        prompts = []
+        for fields in batch.unpack(row, self._plan.task) if self._plan.is_batch else [row]:
+            prompt = Prompt(sampling=row_sampling(fields.get("sampling_params")))
+            content, prompt.row_texts = self._template.render(row) if self._template else self._own_content(fields)
+            if isinstance(content, array):
+                prompt.token_ids, prompt.spans = content, [(0, len(content))]
+            elif self._plan.task == "chat":
+                self._fill_chat(prompt, content, row, fields)
             else:
-                messages = _own_messages(row)
-            if isinstance(messages, Problem):
-                return messages
-            if self._system and messages[0]["role"] not in ("system", "developer"):
-                messages = [{"role": "system", "content": self._system.render(values)}, *messages]
-        except jinja2.UndefinedError as error:
-            return Problem("missing_column", f"the template needs a value that is missing or null: {error}")
-        except Exception as error:  # A template can raise anything on one row's values.
-            return Problem("bad_prompt", f"the template failed: {describe(error)}")
-        if not all(is_encodable(text) for message in messages if isinstance(text := message.get("content"), str)):
-            return Problem("bad_prompt", "the text holds half of a Unicode surrogate pair")
-        return messages
+                prompt.text = content
+            if not all(map(is_encodable, [*texts_of(prompt.messages or []), prompt.text or ""])):
+                raise ProblemError("bad_prompt", "the text holds half of a Unicode surrogate pair")
+            if self._plan.is_batch and (dimensions := fields.get("dimensions")) is not None:
+                if type(dimensions) is not int or dimensions < 1:
+                    raise ProblemError("bad_prompt", f"dimensions is a positive integer, not {dimensions!r:.80}")
+                prompt.dimensions = dimensions
+            prompts += [prompt] * prompt.sampling.get("n", self._job.sampling.n)
+        return prompts
 
+    def _own_content(self, row: dict[str, Any]) -> tuple[Any, list[str]]:
+        is_chat = self._plan.task == "chat"
+        if is_chat and (messages := structured(look_up(row, "messages"), "messages")):
+            return messages if isinstance(messages, list) else [messages], []
+        for column in ("prompt", "text") if self._plan.text_is_prompt else ("prompt",):
+            if (text := look_up(row, column)) not in (None, ""):
+                if not (isinstance(text, str) or (is_chat and isinstance(text, list))):
+                    raise ProblemError("bad_prompt", f"'{column}' should be text, not {text!r:.80}")
+                return text, [text] if isinstance(text, str) else []
+        if tokens := structured(row.get("prompt_token_ids"), "prompt_token_ids"):
+            if not (isinstance(tokens, list) and all(type(token) is int and 0 <= token < 2**31 for token in tokens)):
+                raise ProblemError("bad_prompt", "'prompt_token_ids' should be a list of token ids")
+            if self._system or self._column_images(row):
+                raise ProblemError("bad_prompt", "token ids are the whole prompt, and take no system message or image")
+            return array("i", tokens), []
+        raise ProblemError("missing_column", f"the row has neither '{'messages' if is_chat else 'text'}' nor 'prompt'")
 
-def _look_up(row: dict[str, Any], name: str) -> Any:
-    if (value := row.get(name)) is not None:
-        return value
-    plain = plain_name(name)
-    return next((value for key, value in row.items() if plain_name(key) == plain and value is not None), None)
+    def _fill_chat(self, prompt: Prompt, content: Any, row: dict[str, Any], fields: dict[str, Any]) -> None:
+        messages: Messages = [{"role": "user", "content": content}]
+        sources: list[str | bytes] = []
+        if not isinstance(content, str):
+            messages, sources = read_messages(content)
+            prompt.row_texts = texts_of(messages)
+        sources = sources or self._column_images(row)
+        if not sources and self._plan.image_columns and (self._template or self._job.image_column):
+            raise ProblemError("missing_column", f"the row has no image in '{self._plan.image_columns[0]}'")
+        messages = place_images(messages, len(sources))
+        if self._system and messages[0]["role"] not in ("system", "developer"):
+            system, printed = self._system.render(row)
+            messages, prompt.row_texts = [{"role": "system", "content": system}, *messages], printed + prompt.row_texts
+        prompt.messages, prompt.images = messages, [Image(source) for source in sources]
 
-
-def _own_messages(row: dict[str, Any]) -> Messages | Problem:
-    messages = _look_up(row, "messages")
-    if isinstance(messages, str) and messages.strip():  # as a CSV cell holds them
+        own_kwargs = without_nulls(structured(fields.get("chat_template_kwargs"), "chat_template_kwargs") or {})
+        if not isinstance(own_kwargs, dict):
+            raise ProblemError("bad_prompt", "'chat_template_kwargs' should be an object")
+        prompt.template_kwargs = self._job.chat_template_kwargs | own_kwargs
+        own_tools = None if self._template else structured(fields.get("tools"), "tools")
         try:
-            messages = parse_json(messages.encode())
-        except ValueError:
-            return Problem("bad_prompt", "'messages' is text, but not a list of messages in JSON")
-    if not messages:
-        messages = _look_up(row, "prompt")
-        if messages is None or messages == "":
-            return Problem("missing_column", "the row has neither 'messages' nor 'prompt'")
-        if isinstance(messages, str):
-            return [{"role": "user", "content": messages}]
-    if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-        return Problem("bad_prompt", "expected text, or a list of messages that each have a role and content")
-    # Parquet gives each message the keys of all the others, as nulls.
-    return [{key: value for key, value in message.items() if value is not None} for message in messages]
+            prompt.tools = as_tools(without_nulls(own_tools) or self._job.tools or [])
+            choice = (own_tools or self._job.tools) and (fields.get("tool_choice") or self._job.tool_choice)
+            prompt.tool_choice = as_tool_choice(choice or "auto", prompt.tools)
+        except ValueError as error:
+            raise ProblemError("bad_prompt", str(error)) from None
 
-
-def _is_message(message: Any) -> bool:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        return False
-    return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
+    def _column_images(self, row: dict[str, Any]) -> list[str | bytes]:
+        values = [look_up(row, column) for column in self._plan.image_columns]
+        if not values and self._job.preprocess and self._job.image_column is None:
+            values = list(filter(images.looks_like_image, map(row.get, USUAL_IMAGE_COLUMNS)))
+        return images.sources_in(values)

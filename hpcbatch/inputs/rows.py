@@ -1,5 +1,6 @@
 """Rows in memory, and the spool that holds those of files that cannot be read in slices."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
@@ -7,6 +8,10 @@ import msgspec
 import pyarrow as pa
 
 from hpcbatch.spec.plan import Piece, checksum
+from hpcbatch.spec.results import Problem
+
+MAX_ROW_BYTES = 64 << 20
+TOO_LARGE = Problem("too_large", f"the row is larger than the limit of {MAX_ROW_BYTES >> 20} MB")
 
 
 @dataclass
@@ -14,28 +19,52 @@ class Rows:
     """Consecutive rows of one file, as JSON text or as a table, never retyped."""
 
     data: list[bytes] | pa.Table
-    lines: list[int]  # each row's line in its file; for Parquet, its number there
+    lines: list[int]  # each row's line in its file, or else its number there
     unit: str = "line"
-    malformed: dict[int, str] = field(default_factory=dict)  # position -> what is wrong
+    problems: dict[int, Problem] = field(default_factory=dict)  # by position
+    blobs: list[dict[str, bytes]] = field(default_factory=list)  # beside JSON text: each row's binary columns
 
     def __len__(self) -> int:
         return len(self.lines)
 
-    def one(self, position: int) -> "Rows":
-        malformed = {0: self.malformed[position]} if position in self.malformed else {}
-        return Rows(self.data[position : position + 1], [self.lines[position]], self.unit, malformed)
+    @property
+    def size(self) -> int:
+        if isinstance(self.data, list):
+            return sum(map(len, self.data)) + sum(len(blob) for blobs in self.blobs for blob in blobs.values())
+        return int(self.data.nbytes)
+
+    def take(self, positions: Sequence[int]) -> "Rows":
+        if isinstance(self.data, list):
+            data = [self.data[position] for position in positions]
+        elif isinstance(positions, range):
+            data = self.data[positions.start : positions.stop]
+        else:
+            data = take_rows(self.data, positions)
+        problems = {new: self.problems[old] for new, old in enumerate(positions) if old in self.problems}
+        blobs = [self.blobs[position] for position in positions] if self.blobs else []
+        return Rows(data, [self.lines[position] for position in positions], self.unit, problems, blobs)
+
+
+def numbered(table: pa.Table, first: int) -> Rows:
+    return Rows(table, list(range(first, first + len(table))), unit="row")
+
+
+def take_rows(table: pa.Table, positions: Sequence[int]) -> pa.Table:
+    """Not `table.take`, which fails on some types, such as string views."""
+    return pa.concat_tables([table[:0], *(table[position : position + 1] for position in positions)]).combine_chunks()
 
 
 class _Stored(msgspec.Struct):
     data: list[bytes] | bytes
     lines: list[int]
     unit: str
-    malformed: dict[int, str]
+    problems: dict[int, Problem]
+    blobs: list[dict[str, bytes]]
 
 
 def spool_rows(spool: BinaryIO, rows: Rows, file: int, first_row: int) -> Piece:
     data = rows.data if isinstance(rows.data, list) else pack_table(rows.data, "zstd")
-    blob = msgspec.msgpack.encode(_Stored(data, rows.lines, rows.unit, rows.malformed))
+    blob = msgspec.msgpack.encode(_Stored(data, rows.lines, rows.unit, rows.problems, rows.blobs))
     start = spool.tell()
     spool.write(blob)
     return Piece("spool", file, start, start + len(blob), first_row, len(rows), rows.lines[0], checksum(blob))
@@ -44,7 +73,7 @@ def spool_rows(spool: BinaryIO, rows: Rows, file: int, first_row: int) -> Piece:
 def unspool_rows(blob: bytes) -> Rows:
     stored = msgspec.msgpack.decode(blob, type=_Stored)
     data = stored.data if isinstance(stored.data, list) else unpack_table(stored.data)
-    return Rows(data, stored.lines, stored.unit, stored.malformed)
+    return Rows(data, stored.lines, stored.unit, stored.problems, stored.blobs)
 
 
 def pack_table(table: pa.Table, compression: str | None = None) -> bytes:

@@ -3,10 +3,14 @@
 import codecs
 import io
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, AnyStr, BinaryIO
 
 import pyarrow as pa
+
+from hpcbatch.inputs.rows import MAX_ROW_BYTES
+from hpcbatch.spec.results import Problem
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _BOMS = {
@@ -29,13 +33,28 @@ def open_bytes(path: Path) -> BinaryIO:
     codec = compression(path)
     if codec is None:
         return path.open("rb", buffering=1 << 20)
-    return io.BufferedReader(pa.input_stream(str(path), compression=codec), 1 << 20)
+    return io.BufferedReader(pa.input_stream(path.open("rb"), compression=codec), 1 << 20)
 
 
-def open_text(path: Path, encoding: str, newline: str) -> io.TextIOWrapper:
+def open_text(path: Path, encoding: str, newline: str | None) -> io.TextIOWrapper:
     """Bytes that cannot be decoded are kept as marks, for `is_undecodable` to find row by row."""
     is_utf8 = codecs.lookup(encoding).name == "utf-8"
     return io.TextIOWrapper(open_bytes(path), "utf-8-sig" if is_utf8 else encoding, "surrogateescape", newline)
+
+
+def bounded_lines(stream: IO[AnyStr]) -> Iterator[AnyStr | int]:
+    """A line over the limit is passed over, and its length stands in its place."""
+    while line := stream.readline(MAX_ROW_BYTES + 1):
+        if (length := len(line)) <= MAX_ROW_BYTES:
+            yield line
+            continue
+        while line and line[-1] not in (10, "\n", "\r"):
+            length += len(line := stream.readline(1 << 20))
+        yield length
+
+
+def undecodable(encoding: str) -> Problem:
+    return Problem("malformed_row", f"not {encoding} text (read.encoding sets another encoding)")
 
 
 def is_undecodable(text: str) -> bool:

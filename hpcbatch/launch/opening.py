@@ -7,24 +7,30 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
+
+import msgspec
 
 from hpcbatch.engines.model import resolve_model
-from hpcbatch.engines.registry import check_engine, engine_class
+from hpcbatch.engines.registry import check_engine, engine_class, unserved
 from hpcbatch.errors import HpcbatchError, JobError
-from hpcbatch.inputs.discover import find_files
+from hpcbatch.inputs.discover import find_input
 from hpcbatch.inputs.planner import make_plan, make_trial_plan, match_files
+from hpcbatch.inputs.sources import Source
 from hpcbatch.launch import liveness
-from hpcbatch.spec.job import Job, locate
-from hpcbatch.spec.loading import change_job
+from hpcbatch.launch.hook_files import check_hook, read_hooks
+from hpcbatch.launch.upstream import shards_of_run
+from hpcbatch.spec.features import job_features
+from hpcbatch.spec.job import HOOKS, Job, locate
+from hpcbatch.spec.loading import change_job, inline_files
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.work import Model, context_shrank, describe_work, work_differences
-from hpcbatch.store import files
+from hpcbatch.store import epochs, files
 from hpcbatch.store.folder import FORMAT_VERSION, Manifest, RunFolder
-from hpcbatch.store.launches import Launch, LaunchRecord, add_launch, all_launches, timestamp
+from hpcbatch.store.launches import Launch, LaunchRecord, Media, add_launch, all_launches, timestamp
 
 log = logging.getLogger("hpcbatch")
 
@@ -33,14 +39,16 @@ log = logging.getLogger("hpcbatch")
 class OpenRun:
     folder: RunFolder
     job: Job
-    inputs: list[Path]
+    sources: list[Source]
+    roots: set[Path]
     model: Model
 
     def add_launch(self, kind: Literal["slurm", "here"], gpus_per_node: int, alongside: bool = False) -> Launch:
         self.folder.make_subfolders()
-        job, inputs = self.job.model_dump(mode="json"), [str(path) for path in self.inputs]
+        job, inputs = self.job.model_dump(mode="json"), [str(source.path) for source in self.sources]
+        media = Media([str(source.base) for source in self.sources], sorted(map(str, self.roots)))
         record = LaunchRecord(
-            kind, timestamp(), job, inputs, self.model, gpus_per_node, liveness.this_process(), alongside
+            kind, timestamp(), job, inputs, media, self.model, gpus_per_node, liveness.this_process(), alongside
         )
         return add_launch(self.folder, record)
 
@@ -55,10 +63,22 @@ class Opening:
         self._limit = limit
         self._refuse_strangers()
         self.resumes = self.folder.holds_a_run() and not restart and limit is None
-        self.job = change_job(job, {"engine.name": self._engine_name(job, has_gpus), "output": self.folder.path})
-        self._paths = find_files(self.job)
-        check_engine(self.job)
-        self._needs_files = engine_class(self.job.engine.name, job.workdir).takes_token_ids
+        changes = {"engine.name": self._engine_name(job, has_gpus), "output": self.folder.path}
+        self.job = job = inline_files(change_job(job, changes))
+        self._hooks = read_hooks(job)
+        for key, hook in {} if self.resumes else self._hooks.items():
+            check_hook(job, key, hook)
+        for root in job.media_roots:
+            if not locate(job, root).is_dir():
+                raise JobError(f"media_roots: there is no folder at {locate(job, root)}.")
+        self._input = find_input(job, shards_of_run, self.folder.plan.hub_revisions if self.resumes else {})
+        self._require(job_features(job, job.task or "chat") - {"chat"})
+        check_engine(job)
+        self._needs_files = engine_class(job.engine.name, job.workdir).takes_token_ids
+
+    def _require(self, features: Iterable[str], model: Model | None = None) -> None:
+        if reason := unserved(self.job, features, model):
+            raise JobError(reason)
 
     def _refuse_strangers(self) -> None:
         path = self.folder.path
@@ -93,7 +113,9 @@ class Opening:
         """If the body fails before it has added a launch, the output folder is put back as it was."""
         if self.resumes:
             with self._explaining():
-                yield self._reopen()
+                run = self._reopen()
+                epochs.set_aside_outdated(self.folder)
+                yield run
             return
         path = self.folder.path
         aside = self._move_aside() if self.folder.holds_a_run() else None
@@ -120,20 +142,32 @@ class Opening:
             os.fsync(spool.fileno())
             if spool.tell() == 0:
                 folder.spool_file(name).unlink()
-        model = self._model(None)
-        work = describe_work(self.job, model, plan.output_format)
-        if not folder.create(Manifest(FORMAT_VERSION, timestamp(), name, work, model), plan):
+        model = self._model(plan, None)
+        for key, hook in self._hooks.items():
+            files.write(folder.hook_file(name, key), hook.source)
+        homes = {key: str(hook.path) for key, hook in self._hooks.items()}
+        if not folder.create(Manifest(FORMAT_VERSION, timestamp(), name, self._work(model, plan), model, homes), plan):
             self._remove_plan(name)
             raise HpcbatchError(f"Another command has just created a run at {folder.path}. Repeat this one.")
-        return OpenRun(folder, self.job, self._paths, model)
+        return OpenRun(folder, self.job, self._input.sources, self._input.roots, model)
 
     def _plan(self, spool: BinaryIO) -> Plan:
-        if self._limit is None:
-            return make_plan(self.job, self._paths, spool)
-        return make_trial_plan(self.job, self._paths, spool, self._limit)
+        job, sources = self.job, self._input.sources
+        plan = (
+            make_plan(job, sources, spool) if self._limit is None else make_trial_plan(job, sources, spool, self._limit)
+        )
+        self._require(plan.features)
+        if self._needs_files and "tools" in plan.features and not (job.tool_parser or job.tool_choice):
+            log.info("Note: without tool_parser, the model's tool calls stay in generated_text.")
+        return msgspec.structs.replace(plan, hub_revisions=self._input.hub_revisions)
 
-    def _model(self, pinned_revision: str | None) -> Model:
-        return resolve_model(self.job, pinned_revision) if self._needs_files else Model(self.job.model)
+    def _model(self, plan: Plan, pinned: Model | None) -> Model:
+        model = resolve_model(self.job, pinned, plan.task) if self._needs_files else Model(self.job.model)
+        self._require(plan.features, model)
+        return model
+
+    def _work(self, model: Model, plan: Plan) -> dict[str, Any]:
+        return describe_work(self.job, model, plan, {key: hook.describe() for key, hook in self._hooks.items()})
 
     def _reopen(self) -> OpenRun:
         folder, job = self.folder, self.job
@@ -141,15 +175,14 @@ class Opening:
         # Named before any model is fetched, which could be a large one.
         if manifest.model.revision and manifest.work["model"] != job.model:
             self._refuse_changes(work_differences({"model": manifest.work["model"]}, {"model": job.model}))
-        model = self._model(manifest.model.revision)
-        paths, differences = match_files(folder.plan.files, self._paths)
-        work = describe_work(job, model, job.format or folder.plan.output_format)
-        differences += work_differences(manifest.work, work)
+        model = self._model(folder.plan, manifest.model)
+        sources, differences = match_files(folder.plan.files, self._input.sources)
+        differences += work_differences(manifest.work, self._work(model, folder.plan))
         worked = [each for each in all_launches(folder) if any(a.tally().finished for a in each.attempts())]
         if worked and (shrank := context_shrank(worked[-1].job, job)):
             differences.append(shrank)
         self._refuse_changes(differences)
-        return OpenRun(folder, job, paths, model)
+        return OpenRun(folder, job, sources, self._input.roots, model)
 
     def _refuse_changes(self, differences: list[str]) -> None:
         if differences:
@@ -183,6 +216,8 @@ class Opening:
     def _remove_plan(self, name: str) -> None:
         files.remove(self.folder.plan_file(name))
         files.remove(self.folder.spool_file(name))
+        for key in HOOKS:
+            files.remove(self.folder.hook_file(name, key))
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:

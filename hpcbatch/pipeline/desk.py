@@ -56,6 +56,9 @@ class NodeDesk:
                 return self._dispatcher.take_over(report.owner, report.held_rows, orphans_only)
         return None
 
+    def preparing(self) -> None:
+        self._warden.note_feeding()
+
     def dying(self, owner: Owner, cause: str, final: bool) -> None:
         self._warden.note_dying(owner, cause, final)
 

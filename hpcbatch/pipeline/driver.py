@@ -28,7 +28,6 @@ def drive(setup: Setup) -> None:
     # A take-over item stays with its replica to the end, which also keeps Ray from retiring that replica.
     # With this many, each replica gets one.
     items = setup.share + [TAKE_OVER] * ((setup.replicas - 1) * _SHARDS_AHEAD + 1)
-    preparers = max(1, min(setup.replicas, setup.cpus // 4))
     common = {
         "fn_constructor_args": (setup,),
         "batch_size": 1,
@@ -41,7 +40,7 @@ def drive(setup: Setup) -> None:
         ray.data.from_blocks([pa.table({"shard": [item]}) for item in items])
         .map_batches(
             PrepareStage,
-            compute=ray.data.ActorPoolStrategy(size=preparers, max_tasks_in_flight_per_actor=4),
+            compute=ray.data.ActorPoolStrategy(size=setup.preparers, max_tasks_in_flight_per_actor=4),
             num_cpus=2 * _TOKEN_CPU,
             **common,
         )

@@ -4,33 +4,39 @@ import asyncio
 import contextlib
 import os
 import traceback
-from array import array
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
-from hpcbatch.engines import EngineConfig, EngineUnavailableError
-from hpcbatch.engines.registry import engine_class
+import msgspec
+
+from hpcbatch.engines import EngineUnavailableError
+from hpcbatch.engines.registry import make_engine
 from hpcbatch.errors import HpcbatchError, describe
-from hpcbatch.inputs.prompts import Messages
+from hpcbatch.pipeline.answers import failed
 from hpcbatch.pipeline.asker import Asker
+from hpcbatch.pipeline.assembly import Assembler
+from hpcbatch.pipeline.hooks import HookPool
 from hpcbatch.pipeline.open_shard import OpenShard
-from hpcbatch.pipeline.prepare import Prepared, Preparer
-from hpcbatch.pipeline.setup import Claim, Desk, Grant, Report, report_preparation_fault
+from hpcbatch.pipeline.preparer import Prepared, Preparer
+from hpcbatch.pipeline.setup import Claim, Desk, Grant, Report, progress_reporter, report_preparation_fault
 from hpcbatch.pipeline.window import Window
-from hpcbatch.spec.results import Problem, Sample
+from hpcbatch.spec.prompt import Prompt
+from hpcbatch.spec.results import SKIPPED, Problem, Sample
 from hpcbatch.spec.work import effective_sampling
 from hpcbatch.store.attempts import Stop, Tally
 from hpcbatch.store.files import explain_storage_fault
 from hpcbatch.store.launches import Launch
-from hpcbatch.store.output import row_error
+from hpcbatch.store.output import is_failure, row_error
 
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_SAVES = 1.5
 _SECONDS_BETWEEN_CALLS = 0.3
 _MAX_WAITING_COMMITS = 8
+_MAX_IN_FLIGHT_WITH_IMAGES = 256  # Each holds its images in memory.
+_SECONDS_FOR_A_BETTER_SHARD = 2
 
 
 class Feeder:
@@ -38,7 +44,7 @@ class Feeder:
         self._launch = launch
         self._desk = desk
         self._grant = grant
-        self._preparer = Preparer(launch)
+        self._preparer = Preparer(launch, launch.job.preprocess_cpus or 1, progress_reporter(desk))
         self._open: dict[int, OpenShard] = {}
         self._tally = Tally()
         self._answers = 0
@@ -54,24 +60,25 @@ class Feeder:
         self._saver = ThreadPoolExecutor(1, "journal")
 
     async def start(self) -> None:
-        job, model = self._launch.job, self._launch.record.model
-        settings = job.engine
-        config = EngineConfig(
-            model=model.location,
-            args=settings.args,
-            tp=settings.tp,
-            pp=settings.pp,
-            gpus=self._grant.gpus,
-            url=settings.url,
-            api_key_env=settings.api_key_env,
-        )
+        job, model, plan = self._launch.job, self._launch.record.model, self._launch.folder.plan
         try:
-            self._engine = engine_class(settings.name, job.workdir)(config)
+            postprocess = None
+            if job.postprocess:
+                postprocess = HookPool(self._launch, "postprocess", job.postprocess_cpus or 1, lambda: None)
+                postprocess.check()
+            self._engine = make_engine(job, model, plan.task, self._grant.gpus)
             await self._engine.start()
-            self._window = Window(settings.max_in_flight or self._engine.max_in_flight, Path(self._grant.board))
+            most = _MAX_IN_FLIGHT_WITH_IMAGES if "images" in plan.features else self._engine.max_in_flight
+            size = job.engine.max_in_flight or min(most, self._engine.max_in_flight)
+            self._window = Window(size, Path(self._grant.board))
+            sampling = effective_sampling(job, model)
+            self._asker = Asker(self._engine, sampling, plan.added, self._preparer.images, job.dimensions)
+            if plan.task == "embed" and (harmless := self._preparer.harmless_prompt()):
+                await self._asker.measure_embeddings(harmless)
         except BaseException as error:  # Engines call sys.exit too.
             self._die(error, final=isinstance(error, HpcbatchError))
-        self._asker = Asker(self._engine, effective_sampling(job, model))
+        # The lines of a batch file each choose their own size.
+        self._assembler = Assembler(self._launch, postprocess, None if plan.is_batch else self._asker.dimensions)
         for chore in (self._keep_reporting(), self._keep_saving(), self._keep_taking_over()):
             self._spawn(chore, self._feeding)
         self._end = asyncio.create_task(self._wind_down())
@@ -128,28 +135,35 @@ class Feeder:
         self._open[shard.number] = shard
         if shard.unfinished_rows == 0:
             self._spawn(self._commit(shard), self._commits)
-        for row, prompt, place in zip(shard.rows, prepared.prompts, prepared.places, strict=True):
-            if numbers := shard.missing_samples(row):
+        # The shard keeps `prepared` until its commit, but needs the prompts and their images no more.
+        waiting, prepared.prompts = prepared.prompts[::-1], []
+        for row, place in zip(shard.rows, prepared.places, strict=True):
+            prompts = waiting.pop()
+            blanks = shard.missing_samples(row)
+            # Rows that pass through, and those of a retry, say nothing of the job's error rate.
+            if blanks and not shard.is_retry and (is_failure(prompts) if isinstance(prompts, Problem) else prompts):
                 self._tally.started += 1
-                for number in numbers:
-                    await self._admit_sample(shard, prompt, row, number, place)
+            for blank in blanks:
+                if isinstance(prompts, Problem):
+                    self._finish(shard, failed(blank, prompts.at(place)))
+                elif prompts:
+                    await self._admit_sample(shard, prompts[blank.number], blank, place)
+                else:
+                    self._finish(shard, msgspec.structs.replace(blank, finish_reason=SKIPPED))
 
-    async def _admit_sample(
-        self, shard: OpenShard, prompt: "Messages | array[int] | Problem", row: int, number: int, place: str
-    ) -> None:
-        suspicion = shard.suspects.get(row)
+    async def _admit_sample(self, shard: OpenShard, given: Prompt, blank: Sample, place: str) -> None:
+        suspicion = shard.suspects.get(blank.row)
+        prompt = (suspicion and suspicion.verdict) or self._asker.fit(given)
         if isinstance(prompt, Problem):
-            return self._finish(shard, Sample(row, number, error=prompt.at(place)))
-        if problem := self._asker.too_long(prompt) or (suspicion and suspicion.verdict):
-            return self._finish(shard, Sample(row, number, error=problem.at(place)))
+            return self._finish(shard, failed(blank, prompt.at(place)))
         if suspicion and not self._proven:
             await self._prove_health(shard)
         max_company = suspicion.max_company if suspicion else None
         await self._window.room(max_company)
-        seat = self._window.enter(shard.number, row, max_company)
+        seat = self._window.enter(shard.number, blank.row, max_company)
 
         async def answer() -> None:
-            sample = await self._asker.ask(prompt, row, number, place)
+            sample = await self._asker.ask(prompt, blank, place)
             self._window.leave(seat)  # Not after a crash: the warden reads who was in the engine.
             self._answers += 1
             self._finish(shard, sample)
@@ -161,7 +175,7 @@ class Feeder:
         harmless = await asyncio.to_thread(self._preparer.harmless_prompt)
         await self._window.room()
         seat = self._window.enter(shard.number, -1, None)  # On the board, so that a hang here is noticed.
-        if not (isinstance(harmless, Problem) or self._asker.too_long(harmless)):
+        if harmless:
             await self._asker.prove_health(harmless)
         self._window.leave(seat)
         self._proven = True
@@ -169,14 +183,22 @@ class Feeder:
     def _finish(self, shard: OpenShard, sample: Sample) -> None:
         if samples := shard.add(sample):
             self._tally.finished += 1
-            if error := row_error(samples):
-                self._tally.errors[error.kind] = self._tally.errors.get(error.kind, 0) + 1
-                self._tally.examples.setdefault(error.kind, error.message)
+            if (error := row_error(samples)) and is_failure(error) and not shard.is_retry:
+                self._tally.count(error)
             if shard.unfinished_rows == 0:
                 self._spawn(self._commit(shard), self._commits)
 
     async def _commit(self, shard: OpenShard) -> None:
-        await self._store(shard.commit)
+        # A shard without an answer shows none of the hooks' columns, so it lets another go first if it can.
+        while not (shard.has_an_answer() or await self._store(self._assembler.knows_its_columns)):
+            await asyncio.sleep(_SECONDS_FOR_A_BETTER_SHARD)
+            if self._ending.is_set():
+                return
+            if not any(other.unfinished_rows or other.has_an_answer() for other in self._open.values()):
+                break
+        for problem in await self._store(shard.commit, self._assembler):
+            if not shard.is_retry:
+                self._tally.count(problem)
         del self._open[shard.number]
 
     async def _keep_saving(self) -> None:
@@ -220,7 +242,8 @@ class Feeder:
     def _report(self, state: Literal["working", "flushed", "closed"] = "working") -> Report:
         held = sum(shard.unfinished_rows for shard in self._open.values())
         activity = self._answers + self._engine.progress()
-        return Report(self._grant.owner, state, activity, held, self._tally + Tally())
+        seconds = Tally(busy_seconds=self._window.busy_seconds, full_seconds=self._window.full_seconds)
+        return Report(self._grant.owner, state, activity, held, self._tally + seconds)
 
     def _spawn(self, work: Coroutine[Any, Any, None], group: set[asyncio.Task[None]]) -> asyncio.Task[None]:
         async def guarded() -> None:

@@ -1,14 +1,13 @@
 """A claimed shard, from its recovered journals to its commit."""
 
-from hpcbatch.inputs.rows import unpack_table
-from hpcbatch.pipeline.prepare import Prepared
+from hpcbatch.pipeline.assembly import Assembler
+from hpcbatch.pipeline.preparer import Prepared
 from hpcbatch.pipeline.setup import Claim
-from hpcbatch.spec.results import Sample
-from hpcbatch.store import journal
+from hpcbatch.spec.results import SKIPPED, Problem, Sample
+from hpcbatch.store import epochs, journal
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.commit import commit, make_receipt
 from hpcbatch.store.launches import Launch
-from hpcbatch.store.output import encode_shard
 from hpcbatch.store.suspects import suspects
 
 
@@ -17,34 +16,44 @@ class OpenShard:
 
     def __init__(self, launch: Launch, owner: Owner, claim: Claim, prepared: Prepared) -> None:
         self._folder = folder = launch.folder
-        self._job = launch.job
         self._owner = owner
         self._claim = claim
-        self._epoch = folder.epoch()
+        self._prepared = prepared
         self._unsaved: list[Sample] = []
         self.number = claim.shard
-        self.prepared = prepared
-        self.rows = folder.plan.shards[self.number].row_indexes()
+        self.rows = prepared.rows
+        self.is_retry = prepared.base is not None
         self.suspects = suspects(folder, self.number)
-        recovered = journal.recover(folder, self.number, folder.shard_epochs().get(self.number, 0))
-        self._n = launch.job.sampling.n
+        past = epochs.history(folder)
+        self._epoch = past.number
+        self._counts = {
+            row: launch.job.sampling.n if isinstance(prompts, Problem) else len(prompts) or 1
+            for row, prompts in zip(self.rows, prepared.prompts, strict=True)
+        }
         self._samples: dict[int, dict[int, Sample]] = {row: {} for row in self.rows}
-        for (row, number), sample in recovered.items():
-            self._samples[row][number] = sample
-        self.unfinished_rows = sum(len(samples) < self._n for samples in self._samples.values())
+        for (row, number), sample in journal.recover(folder, self.number, past.since.get(self.number, 0)).items():
+            if sample.of == self._counts.get(row):  # A hook may have given the row another n then.
+                self._samples[row][number] = sample
+        self.unfinished_rows = sum(len(self._samples[row]) < count for row, count in self._counts.items())
 
-    def missing_samples(self, row: int) -> list[int]:
-        return [number for number in range(self._n) if number not in self._samples[row]]
+    def missing_samples(self, row: int) -> list[Sample]:
+        """Blank ones."""
+        count = self._counts[row]
+        return [Sample(row, number, of=count) for number in range(count) if number not in self._samples[row]]
 
     def add(self, sample: Sample) -> list[Sample] | None:
         """Returns the row's samples, if this was its last."""
         self._unsaved.append(sample)
         samples = self._samples[sample.row]
         samples[sample.number] = sample
-        if len(samples) < self._n:
+        if len(samples) < sample.of:
             return None
         self.unfinished_rows -= 1
         return list(samples.values())
+
+    def has_an_answer(self) -> bool:
+        rows = (samples.values() for samples in self._samples.values())
+        return any(all(not each.error and each.finish_reason != SKIPPED for each in samples) for samples in rows)
 
     def save(self) -> None:
         # The event loop appends meanwhile, so only the part that was written is taken off.
@@ -52,10 +61,12 @@ class OpenShard:
             journal.append(self._folder, self.number, self._owner, self._epoch, self._unsaved[:count])
             del self._unsaved[:count]
 
-    def commit(self) -> None:
-        results = [[samples[number] for number in range(self._n)] for samples in self._samples.values()]
-        carried = self.prepared.carried
-        rows = carried if isinstance(carried, list) else unpack_table(carried)
-        data = encode_shard(rows, results, self._folder.plan.output_format, self._job.output_prefix)
-        receipt = make_receipt(data, results, self._owner, self._claim.taken_over, self._epoch)
+    def commit(self, assembler: Assembler) -> list[Problem]:
+        """Returns the problems that rows got only now."""
+        results = [[samples[number] for number in range(len(samples))] for samples in self._samples.values()]
+        data, outcomes, late_problems = assembler.assemble(self._prepared, results)
+        receipt = make_receipt(data, outcomes, self._owner, self._claim.taken_over, self._epoch)
         commit(self._folder, self.number, data, receipt)
+        if self.is_retry:
+            epochs.drop_base(self._folder, self.number, receipt.checksum)
+        return late_problems

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from hpcbatch.spec.job import Timeouts
+from hpcbatch.spec.resources import Timeouts
 from hpcbatch.store.attempts import Attempt, Heartbeat, RankState
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder

@@ -1,6 +1,8 @@
 """What a rank's processes under Ray are told, and how they call the node's task."""
 
 import os
+import time
+from collections.abc import Callable
 from multiprocessing.managers import BaseManager
 from typing import Literal, Protocol, cast
 
@@ -26,6 +28,10 @@ class Setup(Struct, frozen=True):
     desk_address: str
     desk_key: bytes
 
+    @property
+    def preparers(self) -> int:
+        return max(1, min(self.replicas, self.cpus // 4))
+
     def open_launch(self) -> Launch:
         return Launch(RunFolder(self.run), self.launch)
 
@@ -35,8 +41,9 @@ class Setup(Struct, frozen=True):
             os.environ["HOME"] = self.home
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
         os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-        # A replica lies within one node. Without this, vLLM asks for a route to a public address.
+        # A replica lies within one node. Without these, the engines ask for a route to a public address.
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")
         if launch.job.workdir.is_dir():
             os.chdir(launch.job.workdir)
 
@@ -78,6 +85,9 @@ class Desk(Protocol):
     def take_over(self, report: Report, orphans_only: bool) -> Claim | None:
         """Claims a shard that nobody works on. Orphans are those of this node's dead replicas."""
 
+    def preparing(self) -> None:
+        """A slow hook or download is under way, and the pipeline is not stuck."""
+
     def dying(self, owner: Owner, cause: str, final: bool) -> None: ...
 
     def fail_rank(self, cause: str) -> None: ...
@@ -96,6 +106,18 @@ def call_desk(setup: Setup) -> Desk:
     client = _Client(setup.desk_address, setup.desk_key)
     client.connect()
     return cast(Desk, client.desk())  # type: ignore[attr-defined]
+
+
+def progress_reporter(desk: Desk) -> Callable[[], None]:
+    due = 0.0
+
+    def report() -> None:
+        nonlocal due
+        if (now := time.monotonic()) >= due:
+            due = now + 1
+            desk.preparing()
+
+    return report
 
 
 def report_preparation_fault(desk: Desk, error: Exception) -> None:

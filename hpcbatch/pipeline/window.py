@@ -3,6 +3,7 @@
 import asyncio
 import mmap
 import struct
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,15 @@ class Window:
         self._free = list(range(size))
         self._limits: dict[int, int] = {}  # by place: the most company that the suspect there may have
         self._freed = asyncio.Event()
+        self._changed_at = time.monotonic()
+        self.busy_seconds = self.full_seconds = 0.0
+
+    def _account(self) -> None:
+        now = time.monotonic()
+        seconds, self._changed_at = now - self._changed_at, now
+        if held := self._size - len(self._free):
+            self.busy_seconds += seconds
+            self.full_seconds += seconds * held / self._size
 
     async def room(self, max_company: int | None = None) -> None:
         """One caller at a time."""
@@ -32,6 +42,7 @@ class Window:
             await self._freed.wait()
 
     def enter(self, shard: int, row: int, max_company: int | None) -> int:
+        self._account()
         place = self._free.pop()
         _ENTRY.pack_into(self._board, place * _ENTRY.size, True, max_company is not None, shard, row)
         if max_company is not None:
@@ -39,6 +50,7 @@ class Window:
         return place
 
     def leave(self, place: int) -> None:
+        self._account()
         self._board[place * _ENTRY.size] = 0
         self._limits.pop(place, None)
         self._free.append(place)

@@ -29,6 +29,9 @@ class Status:
     errors: dict[str, int]  # failed rows by kind
     message: str | None  # why it is queued, stopped or failed
     warnings: list[str]  # nodes and replicas that the latest attempt did without
+    rows_skipped: int = 0  # by a hook, or for an earlier run's error; they count as done, and not as failed
+    rows_truncated: int = 0  # with an answer that reached max_tokens
+    is_trial: bool = False
 
 
 class StatusReader:
@@ -78,12 +81,15 @@ class StatusReader:
             errors=dict(progress.errors.most_common()),
             message=message,
             warnings=self._unreachable + warnings,
+            rows_skipped=progress.rows_skipped,
+            rows_truncated=progress.rows_truncated,
+            is_trial=folder.plan.whole is not None,
         )
 
     def _state(self, progress: Progress, last: Launch | None, attempt: Attempt | None) -> tuple[State, str | None]:
         plan = self._folder.plan
         if progress.shards_done == len(plan.shards):
-            if progress.errors.total() < plan.rows:
+            if progress.errors.total() < max(1, plan.rows - progress.rows_skipped):
                 return "done", None
             cause = commonest_error(progress.errors, progress.examples)
             return "failed", f"Every row failed. {cause}\nFix the job or its input, and use --restart."

@@ -1,175 +1,26 @@
 """The job file's keys."""
 
-import math
 import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from hpcbatch.errors import JobError, suggest
+from hpcbatch.spec.resources import EngineSettings, SlurmSettings, Timeouts
+from hpcbatch.spec.sampling import Sampling
+from hpcbatch.spec.section import Section, Text, Texts
 
-BUILT_IN_ENGINES = ("vllm", "transformers", "openai")
 OutputFormat = Literal["jsonl", "jsonl.zst", "parquet"]
-InputFormat = Literal["jsonl", "csv", "parquet"]
-
-# Engine arguments that a key of the job file sets, so that the run can record and check them.
-_RESERVED_ARGS = {
-    "model": "model",
-    "revision": "revision",
-    "tensor_parallel_size": "engine.tp",
-    "pipeline_parallel_size": "engine.pp",
-    "data_parallel_size": "engine.dp",
-    "api_key": "engine.api_key_env",
-}
+InputFormat = Literal["jsonl", "json", "csv", "parquet", "arrow", "text", "webdataset", "images"]
+Task = Literal["chat", "complete", "embed"]
+ENDPOINTS: dict[Task, str] = {"chat": "/chat/completions", "complete": "/completions", "embed": "/embeddings"}
+HOOKS = ("preprocess", "postprocess")
 
 
-def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _as_list(value: Any) -> Any:
-    return [_as_text(item) for item in (value if isinstance(value, list | tuple) else [value])]
-
-
-_Texts = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)]
-# One line, so that it cannot add directives to the sbatch script.
-_Word = Annotated[str, Field(pattern=r"^[^\n\r]+$")]
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
-
-
-class Sampling(_Section):
-    """Unset values come from the model's generation config."""
-
-    temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, gt=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: PositiveFloat | None = None
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    max_tokens: PositiveInt | None = None
-    stop: _Texts | None = None
-    ignore_eos: bool | None = None
-    n: PositiveInt = 1
-    seed: int = 0
-
-
-class EngineSettings(_Section):
-    name: str = "auto"
-    tp: PositiveInt = 1
-    pp: PositiveInt = 1
-    dp: PositiveInt | None = None
-    max_in_flight: int | None = Field(None, ge=1, le=65536)
-    max_restarts: NonNegativeInt = 3
-    url: str | None = None
-    api_key_env: str = "OPENAI_API_KEY"
-    args: dict[str, JsonValue] = {}
-
-    @field_validator("name")
-    @classmethod
-    def _is_an_engine(cls, name: str) -> str:
-        if name not in ("auto", *BUILT_IN_ENGINES) and not re.fullmatch(r"[\w.]+:\w+", name):
-            hint = suggest(name, ["auto", *BUILT_IN_ENGINES, "package.module:Class"])
-            raise ValueError(f"there is no engine '{name}'. {hint}")
-        return name
-
-    @field_validator("args")
-    @classmethod
-    def _has_no_reserved_arg(cls, args: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        for name in args.keys() & _RESERVED_ARGS.keys():
-            raise ValueError(f"'{name}' cannot be set here; use the key '{_RESERVED_ARGS[name]}'")
-        return args
-
-    @field_validator("url")
-    @classmethod
-    def _is_a_plain_url(cls, url: str | None) -> str | None:
-        if url is not None:
-            parts = urlsplit(url)
-            if parts.scheme not in ("http", "https") or not parts.hostname:
-                raise ValueError("it should look like http://host:8000/v1")
-            if parts.username or parts.password:
-                raise ValueError("a password here would be saved with the run; export OPENAI_API_KEY instead")
-        return url
-
-    @model_validator(mode="after")
-    def _url_goes_with_openai(self) -> Self:
-        if self.name == "openai" and not self.url:
-            raise ValueError("the openai engine needs engine.url, such as http://host:8000/v1")
-        if self.url and self.name in ("auto", "vllm", "transformers"):
-            raise ValueError("engine.url is for the openai engine; add --engine openai, or remove it")
-        return self
-
-
-class SlurmSettings(_Section):
-    nodes: PositiveInt | str = 1
-    gpus_per_node: NonNegativeInt | None = None
-    cpus_per_node: PositiveInt | None = None
-    mem: _Word | None = None
-    time: str | None = None
-    partition: _Word | None = None
-    account: _Word | None = None
-    qos: _Word | None = None
-    constraint: _Word | None = None
-    standby: bool = False
-
-    @field_validator("nodes", mode="before")
-    @classmethod
-    def _is_a_count_or_range(cls, nodes: Any) -> int | str:
-        if match := re.fullmatch(r"([1-9]\d*)(?:-(\d+))?", str(nodes)):
-            least, most = int(match[1]), int(match[2] or match[1])
-            if least <= most:
-                return least if least == most else f"{least}-{most}"
-        raise ValueError(f"'{nodes}' is no node count; write a number such as 4, or a range such as 2-8")
-
-    @field_validator("time")
-    @classmethod
-    def _is_a_time_limit(cls, time: str | None) -> str | None:
-        if time is not None:
-            _minutes(time)
-        return time
-
-    @property
-    def node_range(self) -> tuple[int, int]:
-        least, _, most = str(self.nodes).partition("-")
-        return int(least), int(most or least)
-
-    @property
-    def minutes(self) -> int | None:
-        return _minutes(self.time) if self.time else None
-
-
-def _minutes(time: str) -> int:
-    """Reads the forms that sbatch(1) lists for --time."""
-    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)
-    if match:
-        parts = [int(part) for part in match[2].split(":")]
-        units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-        seconds = int(match[1] or 0) * 86400 + sum(a * b for a, b in zip(parts, units, strict=False))
-        if seconds:
-            return math.ceil(seconds / 60)
-    raise ValueError(f"'{time}' is no time limit; write minutes, HH:MM:SS or DAYS-HH:MM:SS")
-
-
-class ReadSettings(_Section):
+class ReadSettings(Section):
     """How to read the input. Unset values are detected."""
 
     format: InputFormat | None = None
@@ -187,24 +38,35 @@ class ReadSettings(_Section):
         return encoding
 
 
-class Timeouts(_Section):
-    """In seconds."""
-
-    join: PositiveFloat = 300
-    load: PositiveFloat = 3600
-    stall: PositiveFloat = 600
-    silence: float = Field(30, ge=5)
-
-
-class Job(_Section):
+class Job(Section):
     """A job file as an object: `Job(input="rows.jsonl", output="runs/a", model="Qwen/Qwen3-8B")`."""
 
-    input: _Texts = Field(min_length=1)
-    output: Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
-    model: Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+    input: Texts = Field(min_length=1)
+    output: Text
+    model: Text
     revision: str | None = None
+    lora: Text | None = None
+    task: Task | None = None
     system: str | None = None
     prompt: str | None = None
+    chat_template: Text | None = None
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    tools: list[dict[str, JsonValue]] | Text | None = None
+    tool_choice: Text | None = None
+    tool_parser: Text | None = None
+    reasoning_parser: Text | None = None
+    return_token_ids: bool = False
+    dimensions: PositiveInt | None = None
+    on_overflow: Literal["error", "truncate"] = "error"
+    image_column: Texts | Literal[False] | None = None
+    media_roots: Texts = []
+    allow_media_urls: bool = False
+    explode: Text | None = None
+    keep_columns: Texts | None = None
+    preprocess: Text | None = None
+    postprocess: Text | None = None
+    preprocess_cpus: PositiveInt | None = None
+    postprocess_cpus: PositiveInt | None = None
     sampling: Sampling = Sampling()
     engine: EngineSettings = EngineSettings()
     slurm: SlurmSettings = SlurmSettings()
@@ -223,12 +85,19 @@ class Job(_Section):
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            raise JobError("\n".join(map(_explain, error.errors()))) from None
+            raise JobError(explain_invalid(error)) from None
 
     @field_validator("engine", mode="before")
     @classmethod
     def _engine_may_be_a_name(cls, engine: Any) -> Any:
         return {"name": engine} if isinstance(engine, str) else engine
+
+    @field_validator(*HOOKS)
+    @classmethod
+    def _names_a_function(cls, hook: str | None) -> str | None:
+        if hook is not None and not re.fullmatch(r".+\.py:\w+", hook):
+            raise ValueError(f"'{hook}' names no function; write it as hooks.py:clean")
+        return hook
 
     @field_validator("workdir")
     @classmethod
@@ -248,8 +117,24 @@ def locate(job: Job, path: str) -> Path:
     return job.workdir / os.path.expanduser(path)
 
 
-def _explain(error: ErrorDetails) -> str:
-    key = ".".join(str(part) for part in error["loc"])
+def hub_cache(job: Job) -> Path | None:
+    """Where the job's nodes will look for Hub files, if `env` says so."""
+    home = job.env.get("HF_HOME")
+    cache = job.env.get("HF_HUB_CACHE") or (home and os.path.join(home, "hub"))
+    return locate(job, cache) if cache else None
+
+
+def explain_invalid(error: ValidationError, section: str = "") -> str:
+    lines: dict[str, str] = {}
+    for each in error.errors():
+        # A key that takes several types fails once for each, with the type's name in the place.
+        parts = [str(part) for part in each["loc"] if not re.search(r"\[|^(str|constrained-str)$", str(part))]
+        key = ".".join(filter(None, [section, *parts]))
+        lines.setdefault(key, _explain(key, each))
+    return "\n".join(lines.values())
+
+
+def _explain(key: str, error: ErrorDetails) -> str:
     if error["type"] == "extra_forbidden":
         return f"Unknown key '{key}'. {_nearest_key(key)}"
     if error["type"] == "missing":
@@ -267,7 +152,7 @@ def all_keys() -> list[str]:
     keys = []
     for name, field in Job.model_fields.items():
         keys.append(name)
-        if isinstance(field.default, _Section):
+        if isinstance(field.default, Section):
             keys += [f"{name}.{inner}" for inner in type(field.default).model_fields]
     return keys
 

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import EngineSettings, Job
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.resources import EngineSettings
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,14 @@ def requested_gpus(job: Job) -> int:
 
 
 def requested_cpus(job: Job) -> int:
-    return job.slurm.cpus_per_node or 4 * max(1, requested_gpus(job))
+    gpus = requested_gpus(job)
+    replicas = max(1, gpus // (job.engine.tp * job.engine.pp))
+    for_hooks = replicas * ((job.preprocess_cpus or 0) + (job.postprocess_cpus or 0))
+    return job.slurm.cpus_per_node or 4 * max(1, gpus) + for_hooks
+
+
+def gpus_per_replica(engine: EngineSettings, gpus_per_node: int) -> int:
+    return engine.tp * engine.pp if gpus_per_node and engine.name != "openai" else 0
 
 
 def fit_layout(engine: EngineSettings, nodes: int, gpus_per_node: int) -> Layout:
@@ -42,7 +50,7 @@ def fit_layout(engine: EngineSettings, nodes: int, gpus_per_node: int) -> Layout
             f"dp {engine.dp} would leave some of the {nodes} nodes idle: it counts the replicas of the "
             f"whole job. Raise it to {nodes} or more, leave it unset, or ask for fewer nodes."
         )
-    if gpus_per_node == 0 or engine.name == "openai":
+    if not gpus_per_replica(engine, gpus_per_node):
         return Layout(nodes, gpus_per_node, 0, engine.dp or nodes)
     room = nodes * (gpus_per_node // size)
     if (engine.dp or 1) > room:

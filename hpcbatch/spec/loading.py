@@ -1,21 +1,24 @@
 """From a job file and overrides to a Job."""
 
+import json
 import os
 import re
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import yaml
 
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import Job
+from hpcbatch.spec.job import Job, locate
+from hpcbatch.spec.sampling import as_tool_choice, as_tools, schema_fault
 
 
 class _Loader(yaml.SafeLoader):
     """Without YAML 1.1's surprises: 24:00:00 is not 86400, 0123 is not octal, and `no` is a word."""
 
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+    yaml_implicit_resolvers: dict[Any, Any] = {}
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -62,7 +65,7 @@ def load_job(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None =
 
 def build_job(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Job:
     merged = {key: value for key, value in settings.items() if value is not None}
-    for section in merged.keys() - {"env"}:  # A key left empty counts as unset.
+    for section in merged.keys() - {"env", "chat_template_kwargs"}:  # A key left empty counts as unset.
         if isinstance(merged[section], Mapping):
             merged[section] = {key: value for key, value in merged[section].items() if value is not None}
     if isinstance(merged.get("engine"), str):
@@ -75,6 +78,48 @@ def build_job(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Job:
 
 def change_job(job: Job, overrides: Mapping[str, Any]) -> Job:
     return build_job(job.model_dump(), overrides)
+
+
+def inline_files(job: Job) -> Job:
+    """Puts the content in place of each file's name, so that editing the file while the job waits changes nothing."""
+    changes: dict[str, Any] = {}
+    if job.chat_template and not re.search(r"\{[{%]", job.chat_template):
+        changes["chat_template"] = _text_of(job, "chat_template", job.chat_template)
+    if template := changes.get("chat_template", job.chat_template):
+        try:  # transformers adds the tag `generation`.
+            parser = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+            parser.parse(re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", template))
+        except jinja2.TemplateSyntaxError as error:
+            raise JobError(f"chat_template is not valid Jinja: {error.message} (line {error.lineno}).") from None
+    if (schema := job.sampling.json_schema) is not None:
+        changes["sampling.json_schema"] = schema = _value_of(job, "sampling.json_schema", schema)
+        if fault := schema_fault(schema):
+            raise JobError(f"sampling.json_schema: {fault}.")
+    if job.tools is not None:
+        try:
+            changes["tools"] = tools = as_tools(_value_of(job, "tools", job.tools))
+            as_tool_choice(job.tool_choice or "auto", tools)
+        except ValueError as error:
+            raise JobError(f"{error}.") from None
+    return change_job(job, changes)
+
+
+def _text_of(job: Job, key: str, path: str) -> str:
+    try:
+        return locate(job, path).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise JobError(f"{key}: cannot read {locate(job, path)}: {cause}. Name a file, or give the content.") from None
+
+
+def _value_of(job: Job, key: str, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    text = value if value.lstrip().startswith(("{", "[")) else _text_of(job, key, value)
+    try:
+        return yaml.load(text, _Loader) if value.endswith((".yaml", ".yml")) else json.loads(text)
+    except (ValueError, yaml.YAMLError) as error:
+        raise JobError(f"{key}: {value[:80]} is not valid JSON or YAML: {error}") from None
 
 
 def _with_value(settings: Any, path: list[str], value: Any) -> dict[str, Any]:
@@ -92,7 +137,7 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
     key, equals, text = assignment.partition("=")
     if not key or not equals:
         raise JobError(f"--set takes KEY=VALUE, such as --set sampling.top_p=0.9, not '{assignment}'.")
-    if text and (key in ("prompt", "system") or key.startswith("env.")):
+    if text and (key in ("prompt", "system", "chat_template", "sampling.regex") or key.startswith("env.")):
         return key, text
     try:
         return key, yaml.load(text, _Loader)

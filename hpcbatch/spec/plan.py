@@ -5,7 +5,10 @@ from typing import Literal
 import xxhash
 from msgspec import Struct
 
-from hpcbatch.spec.job import OutputFormat
+from hpcbatch.spec.job import OutputFormat, Task
+from hpcbatch.spec.results import Columns
+
+PieceKind = Literal["lines", "row_groups", "batches", "members", "spool"]
 
 
 class InputFile(Struct, frozen=True):
@@ -14,16 +17,17 @@ class InputFile(Struct, frozen=True):
     mtime_ns: int
     checksum: str
     encoding: str = "utf-8"
+    upstream_prefix: str | None = None  # set for a shard of another run: that run's output_prefix
 
 
-class Piece(Struct, frozen=True):
+class Piece(Struct, frozen=True, omit_defaults=True):
     """Consecutive rows of one input file.
 
-    `start` and `end` are, by `kind`: byte offsets in a JSON Lines file, row groups of a Parquet file,
-    or byte offsets in the run's spool, which holds the rows of files that cannot be read in slices.
+    `start` and `end` are row groups of a Parquet file, or else byte offsets: in a JSON Lines, Arrow or
+    tar file, or in the run's spool, which holds the rows of files that cannot be read in slices.
     """
 
-    kind: Literal["lines", "row_groups", "spool"]
+    kind: PieceKind
     file: int
     start: int
     end: int
@@ -31,6 +35,7 @@ class Piece(Struct, frozen=True):
     rows: int
     first_line: int
     checksum: str
+    skip: int = 0  # rows at the start of the span that belong to an earlier piece
 
 
 class Shard(Struct, frozen=True):
@@ -44,11 +49,27 @@ class Shard(Struct, frozen=True):
         return [piece.first_row + offset for piece in self.pieces for offset in range(piece.rows)]
 
 
-class Plan(Struct, frozen=True):
+class Whole(Struct, frozen=True):
+    """The job that a trial is a sample of."""
+
+    rows: int
+    spool_bytes: int
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    task: Task
+    output_format: OutputFormat
+    added: Columns
+    schema: bytes | None  # of the carried columns, in Arrow's encoding; None for JSON Lines output
+    left_out: list[str]  # input columns that the output does not carry
+    image_columns: list[str]
+    features: list[str]  # what the job and its rows need of the engine
+    text_is_prompt: bool
+    is_batch: bool  # the input is in OpenAI's Batch format
+    hub_revisions: dict[str, str] = {}  # the commit of each hf:// input
+    whole: Whole | None = None
     files: list[InputFile]
     shards: list[Shard]
-    output_format: OutputFormat
-    schema: bytes | None  # of the input columns, in Arrow's encoding; None from JSON Lines to JSON Lines
 
     @property
     def rows(self) -> int:

@@ -1,13 +1,27 @@
 """What a row turns into."""
 
 import hashlib
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
 ErrorKind = Literal[
-    "malformed_row", "missing_column", "bad_prompt", "too_long", "refused", "engine_crash", "engine_hang"
+    "malformed_row",
+    "too_large",
+    "missing_column",
+    "bad_prompt",
+    "bad_image",
+    "too_long",
+    "refused",
+    "bad_output",
+    "preprocess_failed",
+    "postprocess_failed",
+    "upstream",
+    "engine_crash",
+    "engine_hang",
 ]
+SKIPPED = "skipped"  # the finish reason of a row that was never meant to reach the engine
+STANDARD_COLUMNS = ("row_index", "generated_text", "finish_reason", "num_input_tokens", "num_generated_tokens", "error")
 
 
 class Problem(Struct, frozen=True):
@@ -19,8 +33,47 @@ class Problem(Struct, frozen=True):
         return Problem(self.kind, f"{place}: {self.message[:1000]}".encode(errors="replace").decode())
 
 
+class ProblemError(Exception):
+    """Carries a Problem out of the depths of one row's preparation."""
+
+    def __init__(self, kind: ErrorKind, message: str) -> None:
+        super().__init__(message)
+        self.problem = Problem(kind, message)
+
+
+class Logprob(Struct, frozen=True, gc=False):
+    token_id: int | None
+    token: str | None
+    logprob: float | None
+
+
+class TokenLogprobs(Logprob, frozen=True, gc=False):
+    """A token, and the likeliest ones in its place."""
+
+    top_logprobs: list[Logprob] = []
+
+
+class ToolCall(Struct, frozen=True):
+    name: str
+    arguments: str  # JSON text
+
+
+class Details(Struct, frozen=True, omit_defaults=True):
+    """What only some jobs ask for. Each field is an output column."""
+
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    parsed: str | None = None  # JSON text
+    logprobs: list[TokenLogprobs] | None = None
+    generated_token_ids: list[int] | None = None
+    embedding: bytes | None = None  # little-endian float32
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    input_token_ids: list[int] | None = None
+    prompt_truncated: bool | None = None
+
+
 class Sample(Struct, frozen=True, array_like=True):
-    """One of a row's n answers, or the reason that there is none."""
+    """One of a row's answers, or the reason that there is none."""
 
     row: int
     number: int
@@ -29,11 +82,25 @@ class Sample(Struct, frozen=True, array_like=True):
     input_tokens: int | None = None
     generated_tokens: int | None = None
     error: Problem | None = None
+    of: int = 1  # how many the row has
+    details: Details | None = None
 
 
-def added_columns(prefix: str, n: int) -> list[str]:
-    names = ["row_index", "generated_text", "finish_reason", "num_input_tokens", "num_generated_tokens"]
-    return [prefix + name for name in [*names, "error", *["samples"] * (n > 1)]]
+class Columns(Struct, frozen=True):
+    """The columns that a run adds to its input's."""
+
+    prefix: str = ""
+    optional: list[str] = []  # fields of Details, and "samples"
+    parsed_schema: dict[str, Any] | None = None  # if one JSON Schema describes `parsed` in every row
+
+    @property
+    def names(self) -> list[str]:
+        return [self.prefix + name for name in (*STANDARD_COLUMNS, *self.optional)]
+
+    @property
+    def overflow(self) -> str:
+        """In Parquet, for what a hook returns that no column can hold."""
+        return self.prefix + "other_columns"
 
 
 def sample_seed(job_seed: int, row: int, number: int) -> int:

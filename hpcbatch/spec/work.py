@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from hpcbatch.spec.job import Job
+from hpcbatch.spec.plan import Plan
 
 # Engine arguments that change speed or memory use only. Any other counts as part of the work.
 TUNING_ARGS = frozenset(
@@ -15,8 +16,16 @@ TUNING_ARGS = frozenset(
     gpu_memory_utilization kv_cache_memory_bytes long_prefill_token_threshold max_cudagraph_capture_size
     max_model_len max_num_batched_tokens max_num_seqs max_retries num_gpu_blocks_override
     safetensors_load_strategy swap_space timeout trust_remote_code
+    limit_mm_per_prompt max_logprobs max_lora_rank mm_processor_cache_gb skip_mm_profiling
+    chunked_prefill_size context_length cuda_graph_max_bs disable_cuda_graph disable_overlap_schedule
+    disable_radix_cache log_level max_prefill_tokens max_running_requests max_total_tokens mem_fraction_static
+    schedule_conservativeness schedule_policy watchdog_timeout
     """.split()  # noqa: SIM905
 )
+_WORK_KEYS = {
+    *("system", "prompt", "chat_template_kwargs", "tools", "tool_choice", "tool_parser", "reasoning_parser"),
+    *("return_token_ids", "dimensions", "on_overflow", "image_column", "explode", "keep_columns", "output_prefix"),
+}
 
 
 class Model(Struct, frozen=True):
@@ -27,23 +36,26 @@ class Model(Struct, frozen=True):
     fingerprint: str | None = None  # for a folder of the user's, which has no commit
     chat_template: str | None = None  # its checksum
     sampling_defaults: dict[str, Any] = {}
+    lacks: list[str] = []  # engine features that this model, or its chat template, cannot serve
+    lora: "Model | None" = None
 
 
 def effective_sampling(job: Job, model: Model) -> dict[str, Any]:
     return model.sampling_defaults | job.sampling.model_dump(exclude_none=True)
 
 
-def describe_work(job: Job, model: Model, output_format: str) -> dict[str, Any]:
+def describe_work(job: Job, model: Model, plan: Plan, hooks: dict[str, str]) -> dict[str, Any]:
     """Unset values are left out, so that a run stays valid when later releases add keys."""
     work = {
         "model": f"a folder with checksum {model.fingerprint}" if model.fingerprint else job.model,
+        "lora": f"an adapter with checksum {model.lora.fingerprint}" if model.lora else job.lora,
+        "task": job.task or plan.task,
         "revision": model.revision or job.revision,
         "chat template": model.chat_template,
         "engine.name": job.engine.name,
-        "system": job.system,
-        "prompt": job.prompt,
-        "format": output_format,
-        "output_prefix": job.output_prefix or None,
+        "format": job.format or plan.output_format,
+        **job.model_dump(include=_WORK_KEYS, exclude_defaults=True),
+        **hooks,
         **{f"sampling.{key}": value for key, value in effective_sampling(job, model).items()},
         **{f"read.{key}": value for key, value in job.read.model_dump().items()},
         **{f"engine.args.{key}": value for key, value in job.engine.args.items() if key not in TUNING_ARGS},
@@ -64,7 +76,8 @@ def work_differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def context_shrank(before: Job, now: Job) -> str | None:
     """Unset means the model's whole context."""
-    old, new = (job.engine.args.get("max_model_len") for job in (before, now))
+    key = "context_length" if now.engine.name == "sglang" else "max_model_len"
+    old, new = (job.engine.args.get(key) for job in (before, now))
     if isinstance(new, int) and new > 0 and (old is None or (isinstance(old, int) and new < old)):
-        return f"engine.args.max_model_len was {old or 'the whole context'}, and may only grow, not be {new}"
+        return f"engine.args.{key} was {old or 'the whole context'}, and may only grow, not be {new}"
     return None

@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from hpcbatch.spec.results import Problem
 from hpcbatch.store import files
 
 StopReason = Literal[
@@ -58,15 +59,22 @@ class Tally(Struct):
     finished: int = 0
     errors: dict[str, int] = {}
     examples: dict[str, str] = {}
+    busy_seconds: float = 0  # in which a replica held any request
+    full_seconds: float = 0  # the same, weighted by how full its window was
 
     @property
     def failed(self) -> int:
         return sum(self.errors.values())
 
+    def count(self, problem: Problem) -> None:
+        self.errors[problem.kind] = self.errors.get(problem.kind, 0) + 1
+        self.examples.setdefault(problem.kind, problem.message)
+
     def __add__(self, other: "Tally") -> "Tally":
         errors = {kind: self.errors.get(kind, 0) + other.errors.get(kind, 0) for kind in self.errors | other.errors}
         examples = other.examples | self.examples
-        return Tally(self.started + other.started, self.finished + other.finished, errors, examples)
+        seconds = self.busy_seconds + other.busy_seconds, self.full_seconds + other.full_seconds
+        return Tally(self.started + other.started, self.finished + other.finished, errors, examples, *seconds)
 
 
 class Heartbeat(Struct, frozen=True):

@@ -1,16 +1,17 @@
 """Publishes a shard. The existence of its file in data/ is the commit."""
 
 import os
+import shutil
 from collections import Counter, defaultdict
 
 from msgspec import Struct
 
+from hpcbatch.errors import HpcbatchError
 from hpcbatch.spec.plan import checksum, file_checksum
-from hpcbatch.spec.results import Sample
 from hpcbatch.store import files
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.output import row_error
+from hpcbatch.store.output import Outcome
 
 
 class Receipt(Struct, frozen=True):
@@ -18,6 +19,7 @@ class Receipt(Struct, frozen=True):
     rows: int
     errors: dict[str, int]  # failed rows by kind
     examples: dict[str, str]  # a message of each kind
+    skipped: int
     truncated: int
     input_tokens: int
     generated_tokens: int
@@ -26,16 +28,17 @@ class Receipt(Struct, frozen=True):
     epoch: int
 
 
-def make_receipt(data: bytes, results: list[list[Sample]], owner: Owner, taken_over: bool, epoch: int) -> Receipt:
-    errors = [error for samples in results if (error := row_error(samples))]
+def make_receipt(data: bytes, rows: list[Outcome], owner: Owner, taken_over: bool, epoch: int) -> Receipt:
+    errors = [row.error for row in rows if row.error]
     return Receipt(
         checksum=checksum(data),
-        rows=len(results),
+        rows=len(rows),
         errors=dict(Counter(error.kind for error in errors)),
         examples={error.kind: error.message for error in reversed(errors)},
-        truncated=sum(any(s.finish_reason == "length" for s in samples) for samples in results),
-        input_tokens=sum(samples[0].input_tokens or 0 for samples in results),
-        generated_tokens=sum(s.generated_tokens or 0 for samples in results for s in samples),
+        skipped=sum(row.skipped for row in rows),
+        truncated=sum(row.truncated for row in rows),
+        input_tokens=sum(row.input_tokens for row in rows),
+        generated_tokens=sum(row.generated_tokens for row in rows),
         owner=owner,
         taken_over=taken_over,
         epoch=epoch,
@@ -78,10 +81,24 @@ def read_receipt(folder: RunFolder, shard: int, names: list[str], *, check: bool
     return files.read_record(folder.receipts / names[0], Receipt) if names else None
 
 
+def sound_receipts(folder: RunFolder) -> dict[int, Receipt]:
+    """Of the committed shards, in order. Raises unless each file is as it was written."""
+    shards, names, receipts = sorted(folder.committed()), receipt_names(folder), {}
+    for shard in shards:
+        if (receipt := read_receipt(folder, shard, names[shard], check=True)) is None:
+            raise HpcbatchError(
+                f"{folder.shard_file(shard)} is not as it was written. To redo it: "
+                f"hpcbatch verify {folder.path} --repair, and resume."
+            )
+        receipts[shard] = receipt
+    return receipts
+
+
 def tidy_finished(folder: RunFolder) -> None:
     """Removes what killed processes left behind. Only for a run whose shards are all committed."""
     for shard in folder.begun():
         folder.discard_work(shard)
+    shutil.rmtree(folder.retry, ignore_errors=True)
     for subfolder in (folder.work, folder.receipts):
         for path in subfolder.glob(f"{files.TEMPORARY_PREFIX}*"):
             files.remove(path)

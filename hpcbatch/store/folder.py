@@ -20,7 +20,7 @@ from hpcbatch.store import files
 FORMAT_VERSION = 1
 
 # What a creation that was cut short leaves behind, and what desktops and file servers put in any folder.
-_HARMLESS = re.compile(rf"{re.escape(files.TEMPORARY_PREFIX)}.*|plan-[0-9a-f]{{16}}\.\w+|\.DS_Store|lost\+found")
+_HARMLESS = re.compile(rf"{re.escape(files.TEMPORARY_PREFIX)}.*|plan-[0-9a-f]{{16}}\.[\w.]+|\.DS_Store|lost\+found")
 
 
 class Manifest(Struct, frozen=True):
@@ -29,6 +29,7 @@ class Manifest(Struct, frozen=True):
     plan: str  # the name of the plan's files
     work: dict[str, Any]
     model: Model
+    hook_homes: dict[str, str] = {}  # where each hook's file lay, for the modules and files beside it
 
 
 class _Version(Struct):
@@ -43,6 +44,8 @@ class RunFolder:
         self.receipts = self.path / "receipts"
         self.work = self.path / "work"
         self.epochs = self.path / "epochs"
+        self.retry = self.path / "retry"
+        self.hook_schema = self.path / "hook-columns.arrow"
         self.launches = self.path / "launches"
         self.logs = self.path / "logs"
 
@@ -79,6 +82,9 @@ class RunFolder:
 
     def spool_file(self, name: str) -> Path:
         return self.path / f"{name}.spool"
+
+    def hook_file(self, name: str, key: str) -> Path:
+        return self.path / f"{name}.{key}.py"
 
     def create(self, manifest: Manifest, plan: Plan) -> bool:
         """The manifest comes last, and makes the folder a run. False if another process got there first."""
@@ -130,15 +136,3 @@ class RunFolder:
 
     def epoch(self) -> int:
         return max((int(name.split(".")[0]) for name in files.names_in(self.epochs)), default=0)
-
-    def shard_epochs(self) -> dict[int, int]:
-        """For each shard that was made pending again, the epoch before which its journals are void."""
-        since: dict[int, int] = {}
-        for epoch in range(1, self.epoch() + 1):
-            since |= dict.fromkeys(files.read_record(self.epochs / f"{epoch}.json", list[int]) or [], epoch)
-        return since
-
-    def begin_epoch(self, shards: list[int]) -> None:
-        self.epochs.mkdir(exist_ok=True)
-        files.replace(self.epochs / f"{self.epoch() + 1}.json", files.encode(shards))
-        files.sync_folder(self.epochs)

@@ -23,11 +23,17 @@ class Process(Struct, frozen=True):
     allocation: "SlurmJob | None" = None  # the job that it runs in
 
 
+class Media(Struct, frozen=True):
+    bases: list[str]  # for each input: where its rows' relative paths start
+    roots: list[str]  # the input's own folders, which its rows may read from
+
+
 class LaunchRecord(Struct, frozen=True):
     kind: Literal["slurm", "here"]
     time: str
     job: dict[str, Any]
     inputs: list[str]  # where the plan's files lie now
+    media: Media
     model: Model
     gpus_per_node: int
     launcher: Process

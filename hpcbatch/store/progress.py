@@ -3,17 +3,19 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from hpcbatch.spec.results import Sample
-from hpcbatch.store import journal
+from hpcbatch.spec.results import SKIPPED, Sample
+from hpcbatch.store import epochs, journal
 from hpcbatch.store.commit import Receipt, read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.output import row_error
+from hpcbatch.store.output import is_failure, row_error
 
 
 @dataclass
 class Progress:
     shards_done: int = 0
     rows_done: int = 0
+    rows_skipped: int = 0
+    rows_truncated: int = 0
     errors: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
 
@@ -28,12 +30,14 @@ class ProgressReader:
 
     def read(self) -> Progress:
         folder = self._folder
-        if (epoch := folder.epoch()) != self._epoch:
-            self._receipts, self._epoch = {}, epoch
+        past = epochs.history(folder)
+        if past.number != self._epoch:
+            self._receipts, self._epoch = {}, past.number
         # Journals first: a shard that is committed meanwhile then still counts.
-        since = folder.shard_epochs()
-        journals = {shard: journal.recover(folder, shard, since.get(shard, 0)) for shard in folder.begun()}
+        journals = {shard: journal.recover(folder, shard, past.since.get(shard, 0)) for shard in folder.begun()}
         committed = folder.committed()
+        # A receipt from before its shard's epoch is about to be replaced.
+        self._receipts = {n: each for n, each in self._receipts.items() if each.epoch >= past.since.get(n, 0)}
         if unread := committed - self._receipts.keys():
             names = receipt_names(folder)
             for shard in unread:
@@ -44,14 +48,22 @@ class ProgressReader:
         for shard in sorted(committed & self._receipts.keys(), reverse=True):
             progress.errors.update(self._receipts[shard].errors)
             progress.examples |= self._receipts[shard].examples
+            progress.rows_skipped += self._receipts[shard].skipped
+            progress.rows_truncated += self._receipts[shard].truncated
+        for shard, redo in past.redo.items():
+            if redo and shard not in committed and epochs.base_file(folder, shard).exists():
+                progress.rows_done += folder.plan.shards[shard].rows - len(redo.rows)
         rows: defaultdict[int, list[Sample]] = defaultdict(list)
         for shard in journals.keys() - committed:
             for sample in journals[shard].values():
                 rows[sample.row].append(sample)
         for samples in rows.values():
-            if len(samples) == folder.manifest.work["sampling.n"]:
+            if len(samples) == samples[0].of:
                 progress.rows_done += 1
-                if error := row_error(samples):
+                progress.rows_truncated += any(sample.finish_reason == "length" for sample in samples)
+                error = row_error(samples)
+                progress.rows_skipped += samples[0].finish_reason == SKIPPED or bool(error and not is_failure(error))
+                if error and is_failure(error):
                     progress.errors[error.kind] += 1
                     progress.examples.setdefault(error.kind, error.message)
         return progress

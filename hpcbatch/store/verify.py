@@ -1,15 +1,14 @@
 """Proves from the files that each row is there exactly once, and makes damaged shards pending again."""
 
-import json
 import os
 from dataclasses import dataclass
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from hpcbatch.store import files, output
+from hpcbatch.store import epochs, files, output
 from hpcbatch.store.commit import read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import timestamp
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,8 @@ def verify(folder: RunFolder) -> Verification:
     # In this order, so that a shard which a live run commits meanwhile does not look deleted.
     receipted, begun, committed = set(receipt_names(folder)), folder.begun(), folder.committed()
     names = receipt_names(folder)
-    damaged = dict.fromkeys(receipted - committed - begun, "its file was deleted")
+    absent = (shard for shard in receipted - committed - begun if not epochs.base_file(folder, shard).exists())
+    damaged = dict.fromkeys(absent, "its file was deleted")
     for shard in committed:
         if fault := _fault(folder, shard, names[shard]):
             damaged[shard] = fault
@@ -48,13 +48,8 @@ def _fault(folder: RunFolder, shard: int, receipts: list[str]) -> str | None:
         return "it has no receipt"
     if read_receipt(folder, shard, receipts, check=True) is None:
         return "its checksum is not its receipt's"
-    column = folder.manifest.work.get("output_prefix", "") + "row_index"
-    path = folder.shard_file(shard)
     try:
-        if folder.plan.output_format == "parquet":
-            found = pq.read_table(path, columns=[column])[column].to_pylist()
-        else:
-            found = [json.loads(line)[column] for line in output.read_lines(path)]
+        found = [each.row for each in output.outcomes(output.read_shard(folder, shard), folder.plan)]
     except (ValueError, KeyError, pa.ArrowException) as error:
         return f"it cannot be read: {error}"
     return None if found == folder.plan.shards[shard].row_indexes() else "it holds other rows than planned"
@@ -62,7 +57,8 @@ def _fault(folder: RunFolder, shard: int, receipts: list[str]) -> str | None:
 
 def repair(folder: RunFolder, shards: list[int]) -> None:
     """Only for a run that is not live. Damaged files are kept, in damaged/."""
-    folder.begin_epoch(shards)
+    epochs.set_aside_outdated(folder)  # Only the latest epoch is looked at for these.
+    epochs.begin(folder, epochs.Epoch(timestamp(), dict.fromkeys(shards)))
     names = receipt_names(folder)
     for shard in shards:
         if (path := folder.shard_file(shard)).exists():

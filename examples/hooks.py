@@ -1,0 +1,15 @@
+"""The hooks of synthetic.yaml."""
+
+from typing import Any
+
+Row = dict[str, Any]
+
+
+def choose_audience(row: Row) -> Row | None:
+    if row["level"] == "draft":
+        return None  # skips the row
+    return row | {"audience": "children" if row["level"] == "easy" else "students"}
+
+
+def count_distinct(row: Row) -> Row:
+    return row | {"distinct": len({sample["generated_text"].strip().lower() for sample in row["samples"]})}

@@ -1,0 +1,164 @@
+"""SGLang on its offline engine."""
+
+import importlib.util
+import json
+import re
+from collections.abc import Awaitable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hpcbatch.engines.base import Completion, Embedding, Engine, EngineUnavailableError, Request, refusal
+from hpcbatch.engines.model import lora_rank
+from hpcbatch.errors import suggest
+from hpcbatch.spec.features import ALL_FEATURES
+from hpcbatch.spec.results import Logprob, TokenLogprobs, ToolCall
+
+_RENAMED = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
+_NOT_SAMPLING = ("logprobs", "prompt_logprobs", "choice")
+_ADAPTER = "adapter"
+_MOST_IN_FLIGHT = 1536
+
+
+class SglangEngine(Engine):
+    takes_token_ids = True
+    features = ALL_FEATURES
+
+    async def start(self) -> None:
+        from sglang.srt.entrypoints.engine import Engine as Runtime
+
+        try:
+            self._llm = Runtime(**self._server_args())
+        except TypeError as error:
+            if not (unknown := re.search(r"nexpected keyword argument '(\w+)'", str(error))):
+                raise
+            hint = suggest(unknown[1], Runtime.server_args_class.__struct_fields__)
+            raise EngineUnavailableError(f"SGLang has no argument '{unknown[1]}' (engine.args). {hint}") from None
+        self._manager = manager = self._llm.tokenizer_manager
+        self._lora = _ADAPTER if self.config.lora else None
+        # On a CPU, a seed needs a compiled kernel, and crashes the scheduler where that is missing.
+        self._takes_seeds = bool(self.config.gpus or importlib.util.find_spec("sgl_kernel"))
+        self.context_length = min(manager.max_req_len - manager.num_reserved_tokens, manager.max_req_input_len - 1)
+        running = self.config.args.get("max_running_requests")
+        self.max_in_flight = running * 3 // 2 if running else _MOST_IN_FLIGHT
+
+    def _server_args(self) -> dict[str, Any]:
+        config = self.config
+        args: dict[str, Any] = {"model_path": config.model, "tp_size": config.tp, "pp_size": config.pp}
+        if not config.gpus:
+            args["device"] = "cpu"
+        if config.task == "embed":
+            args["is_embedding"] = True
+        if config.reasoning_parser:
+            args["reasoning_parser"] = config.reasoning_parser
+        if config.lora:
+            rank = lora_rank(Path(config.lora))
+            args |= {"enable_lora": True, "lora_paths": [f"{_ADAPTER}={config.lora}"], "max_lora_rank": rank}
+        return args | dict(config.args)
+
+    async def generate(self, request: Request) -> Completion:
+        sampling, tokens = request.sampling, list(request.token_ids)
+        counts = [sampling[key] for key in ("logprobs", "prompt_logprobs") if key in sampling]
+        reasoner = self._reasoner(request)
+        output = await self._served(
+            self._llm.async_generate(
+                input_ids=tokens,
+                sampling_params=self._sampling_params(request),
+                image_data=list(request.images) or None,
+                return_logprob=bool(counts),
+                logprob_start_len=0 if "prompt_logprobs" in sampling else None,
+                top_logprobs_num=max(counts, default=None),
+                lora_path=self._lora,
+                require_reasoning=bool(reasoner and reasoner.detector.force_reasoning),
+            )
+        )
+        meta = output["meta_info"]
+        reasoning, text = reasoner.parse_non_stream(output["text"]) if reasoner else (None, output["text"])
+        text, calls = self._find_calls(request, text or "")
+        return Completion(
+            text,
+            meta["finish_reason"]["type"],
+            meta["prompt_tokens"],
+            meta["completion_tokens"],
+            token_ids=output["output_ids"],
+            logprobs=self._logprobs(meta, "output", sampling.get("logprobs")),
+            prompt_logprobs=self._logprobs(meta, "input", sampling.get("prompt_logprobs")),
+            reasoning=reasoning or None,
+            tool_calls=calls,
+        )
+
+    async def embed(self, request: Request) -> Embedding:
+        output = await self._served(self._llm.async_encode(input_ids=list(request.token_ids), lora_path=self._lora))
+        return Embedding(output["embedding"], len(request.token_ids))
+
+    async def _served(self, call: Awaitable[dict[str, Any]]) -> dict[str, Any]:
+        try:
+            output = await call
+        except ValueError as error:
+            raise refusal(error) from error
+        ending = output["meta_info"].get("finish_reason") or {}
+        if ending.get("type") == "abort":
+            raise (refusal if ending.get("status_code") == 400 else RuntimeError)(ending.get("message"))
+        return output
+
+    def _sampling_params(self, request: Request) -> dict[str, Any]:
+        sampling = request.sampling
+        params = {_RENAMED.get(key, key): value for key, value in sampling.items() if key not in _NOT_SAMPLING}
+        if params.get("top_k") == 0:
+            params["top_k"] = -1
+        if "json_schema" in params:
+            params["json_schema"] = json.dumps(params["json_schema"])
+        if "choice" in sampling:
+            params["regex"] = "|".join(re.sub(r"[][\\.^$*+?{}|()]", r"\\\g<0>", each) for each in sampling["choice"])
+        if request.images:  # Their tokens are not counted yet, and SGLang refuses a limit past the context.
+            room = (self.context_length or 0) - len(request.token_ids)
+            params["max_new_tokens"] = None if params["max_new_tokens"] >= room else params["max_new_tokens"]
+        if self.config.reasoning_parser or (self.config.tool_parser and request.tools):
+            params.setdefault("skip_special_tokens", False)  # Their markers can be special tokens.
+        if self._takes_seeds:
+            params["sampling_seed"] = request.seed
+        return params
+
+    def _reasoner(self, request: Request) -> Any:
+        from sglang.srt.parser.reasoning_parser import ReasoningParser
+
+        if not self.config.reasoning_parser:
+            return None
+        tokenizer = self._manager.tokenizer
+        options = {"stream_reasoning": False, "tokenizer": tokenizer}
+        parser = ReasoningParser(self.config.reasoning_parser, **options)
+        # Whether the answer starts inside the reasoning depends on how the chat template ended the prompt.
+        ending = tokenizer.decode(list(request.token_ids[-16:])).rstrip()
+        for marker, inside in ((parser.detector.think_start_token, True), (parser.detector.think_end_token, False)):
+            if marker and ending.endswith(marker.rstrip()):
+                return ReasoningParser(self.config.reasoning_parser, force_reasoning=inside, **options)
+        return parser
+
+    def _find_calls(self, request: Request, text: str) -> tuple[str, list[ToolCall] | None]:
+        if not (self.config.tool_parser and request.tools and request.tool_choice == "auto"):
+            return text, None
+        from sglang.srt.entrypoints.openai.protocol import Tool
+        from sglang.srt.function_call.function_call_parser import FunctionCallParser
+
+        tools = [Tool(**tool) for tool in request.tools]
+        parser = FunctionCallParser(tools, self.config.tool_parser, tokenizer=self._manager.tokenizer)
+        rest, calls = parser.parse_non_stream(text)
+        return rest, [ToolCall(call.name, call.parameters) for call in calls] or None
+
+    def _logprobs(self, meta: Mapping[str, Any], side: str, count: int | None) -> list[TokenLogprobs] | None:
+        if count is None:
+            return None
+        decode = self._manager.tokenizer.decode
+        chosen = meta[f"{side}_token_logprobs"]
+        tops = meta.get(f"{side}_top_logprobs") or [None] * len(chosen)
+        return [
+            TokenLogprobs(
+                token, decode([token]), logprob, [Logprob(t, decode([t]), p) for p, t, _ in (top or [])[:count]]
+            )
+            for (logprob, token, _), top in zip(chosen, tops, strict=True)
+        ]
+
+    def progress(self) -> float:
+        return float(self._manager.last_receive_tstamp)
+
+    async def close(self) -> None:
+        self._llm.shutdown()

@@ -1,0 +1,44 @@
+"""Shortens a prompt inside the row's own texts, so that the templates around them stay whole."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+
+from hpcbatch.spec.prompt import Span
+
+# Shorter text could be found in a template's own words, and is not worth cutting.
+_SHORTEST = 24
+
+
+def find_spans(text: str, row_texts: list[str]) -> list[Span]:
+    spans, position = [], 0
+    for wanted in map(str.strip, row_texts):  # Many chat templates trim.
+        if len(wanted) >= _SHORTEST and (start := text.find(wanted, position)) >= 0:
+            position = start + len(wanted)
+            spans.append((start, position))
+    return spans
+
+
+def token_spans(spans: list[Span], offsets: Sequence[Span]) -> list[Span]:
+    """`offsets` holds each token's characters. A token that the tokenizer added, such as [SEP], has none."""
+    real = [index for index, (start, end) in enumerate(offsets) if end > start]
+    found = []
+    for start, end in spans:
+        first = bisect_left(real, start, key=lambda index: offsets[index][0])
+        last = bisect_right(real, end, key=lambda index: offsets[index][1]) - 1
+        if first <= last:
+            found.append((real[first], real[last] + 1))
+    return found
+
+
+def keep(length: int, spans: list[Span], limit: int) -> list[Span] | None:
+    """The parts that stay when the longest spans lose their ends. None if that is not enough."""
+    sizes = [end - start for start, end in spans]
+    room = limit - (length - sum(sizes))
+    level = bisect_right(range(max(sizes, default=0) + 1), room, key=lambda most: sum(min(n, most) for n in sizes)) - 1
+    if level < 1:
+        return None
+    parts, position = [], 0
+    for start, end in spans:
+        parts.append((position, min(end, start + level)))
+        position = end
+    return [*parts, (position, length)]

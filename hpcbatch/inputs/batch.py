@@ -1,0 +1,72 @@
+"""Lines of OpenAI's Batch format, turned into the columns that any row may have."""
+
+from typing import Any
+
+from hpcbatch.errors import suggest
+from hpcbatch.spec.job import ENDPOINTS, Task
+from hpcbatch.spec.results import ProblemError
+from hpcbatch.spec.sampling import Sampling
+
+COLUMNS = frozenset({"custom_id", "body"})
+# These do not change an answer. `model` is the job's, and `encoding_format` is for the export.
+_WITHOUT_EFFECT = frozenset(
+    {"model", "user", "metadata", "store", "service_tier", "stream", "stream_options", "safety_identifier"}
+    | {"prompt_cache_key", "prompt_cache_retention", "prediction", "encoding_format"}
+)
+_DEFAULTS = {"echo": False, "suffix": "", "best_of": 1, "parallel_tool_calls": True, "modalities": ["text"]}
+_PASSED_ON = ("messages", "tools", "tool_choice", "dimensions")
+_PROMPT_KEYS: dict[Task, str] = {"chat": "messages", "complete": "prompt", "embed": "input"}
+
+
+def task_of(line: dict[str, Any]) -> Task | None:
+    url, body = line.get("url"), line.get("body")
+    if url is None and isinstance(body, dict):
+        return next((task for task, key in _PROMPT_KEYS.items() if body.get(key) is not None), None)
+    return next((task for task, path in ENDPOINTS.items() if str(url).rstrip("/").endswith(path)), None)
+
+
+def unpack(line: dict[str, Any], task: Task) -> list[dict[str, Any]]:
+    """One row, or one for each prompt of a list."""
+    if not isinstance(line.get("body"), dict):
+        raise ProblemError("missing_column", "the line has no 'body' object")
+    if task_of(line) != task:
+        raise ProblemError("bad_prompt", f"the url is {line.get('url')!r}, and this batch is for /v1{ENDPOINTS[task]}")
+    body = {key: value for key, value in line["body"].items() if value is not None and key not in _WITHOUT_EFFECT}
+    row = {key: body.pop(key) for key in _PASSED_ON if key in body}
+    prompts = [None] if task == "chat" else _prompts(body.pop(_PROMPT_KEYS[task], None))
+    template_kwargs = body.pop("chat_template_kwargs", {})
+    if "reasoning_effort" in body and isinstance(template_kwargs, dict):
+        template_kwargs = template_kwargs | {"reasoning_effort": body.pop("reasoning_effort")}
+    row |= {"chat_template_kwargs": template_kwargs, "sampling_params": _sampling(body, task)}
+    return [row | {"prompt_token_ids" if isinstance(prompt, list) else "prompt": prompt} for prompt in prompts]
+
+
+def _prompts(given: Any) -> list[Any]:
+    is_several = isinstance(given, list) and given and all(isinstance(each, str | list) for each in given)
+    return list(given) if is_several else [given]
+
+
+def _sampling(body: dict[str, Any], task: Task) -> dict[str, Any]:
+    body = {key: value for key, value in body.items() if key not in _DEFAULTS or value != _DEFAULTS[key]}
+    if "max_completion_tokens" in body:
+        body["max_tokens"] = body.pop("max_completion_tokens")
+    if (alternatives := body.pop("top_logprobs", None)) and body.get("logprobs"):
+        body["logprobs"] = alternatives
+    body |= _constraint(body.pop("response_format", {"type": "text"}))
+    if isinstance(own := body.pop("structured_outputs", {}), dict):  # vLLM's spelling
+        body |= {"json_schema" if key == "json" else key: value for key, value in own.items()}
+    known = [] if task == "embed" else list(Sampling.model_fields)
+    for key in body.keys() - known:
+        raise ProblemError("bad_prompt", f"the parameter '{key}' cannot be honoured. {suggest(key, known)}")
+    return body
+
+
+def _constraint(response_format: Any) -> dict[str, Any]:
+    match response_format:
+        case {"type": "text"}:
+            return {}
+        case {"type": "json_object"}:
+            return {"json_schema": {"type": "object"}}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return {"json_schema": schema}
+    raise ProblemError("bad_prompt", "response_format is of the type text, json_object, or json_schema with a schema")

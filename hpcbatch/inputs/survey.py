@@ -1,0 +1,122 @@
+"""What planning learns of the rows: their columns, their images, and what they ask of the engine."""
+
+import contextlib
+from collections import Counter
+from typing import Any
+
+import pyarrow as pa
+
+from hpcbatch.inputs import batch, images
+from hpcbatch.inputs.convert import SchemaFinder, parse_json, to_records
+from hpcbatch.inputs.messages import has_images
+from hpcbatch.inputs.overrides import row_sampling, structured
+from hpcbatch.inputs.prompts import USUAL_IMAGE_COLUMNS
+from hpcbatch.inputs.rows import Rows
+from hpcbatch.inputs.templates import plain_name
+from hpcbatch.spec.features import sampling_features
+from hpcbatch.spec.job import Job, Task
+from hpcbatch.spec.results import ProblemError
+
+
+class Survey:
+    def __init__(self, job: Job, finds_schema: bool, has_file_names: bool) -> None:
+        """`has_file_names`: the input is the metadata of an image folder, as `datasets` lays one out."""
+        self.columns: dict[str, None] = {}
+        self.finder = SchemaFinder() if finds_schema else None  # for JSON rows
+        self.schemas: list[pa.Schema] = []  # for tables
+        self.features: set[str] = set()
+        self.has_samples = job.sampling.n > 1
+        self.image_columns: set[str] = set()
+        self.byte_columns: set[str] = set()  # image columns that hold bytes
+        self.batch_tasks: Counter[Task | None] = Counter()
+        self.batch_models: set[str] = set()
+        self.first_row: dict[str, Any] = {}
+        self._job = job
+        named = job.image_column or [*USUAL_IMAGE_COLUMNS, *["file_name"] * has_file_names]
+        self._image_names = {plain_name(name) for name in named}
+        self._roles: dict[str, str] = {}  # of the columns whose values matter
+
+    def see(self, row: dict[str, Any]) -> None:
+        if not row.keys() <= self.columns.keys():
+            self._add_columns(list(row))
+            self.first_row = self.first_row or row
+        if self.finder:
+            self.finder.add(row)
+        self._see_values(row)
+
+    def see_rows(self, rows: Rows) -> None:
+        if isinstance(rows.data, list):
+            for position, line in enumerate(rows.data):
+                self.see(parse_json(line) | (rows.blobs[position] if rows.blobs else {}))
+        else:
+            self.see_values(rows.data.select(self.see_schema(rows.data.schema)))
+
+    def see_schema(self, schema: pa.Schema) -> list[str]:
+        """Returns the columns whose values it needs to see too."""
+        if not any(schema.equals(known) for known in self.schemas):
+            self.schemas.append(schema)
+            self._add_columns(schema.names)
+        watched = []
+        for field in schema:
+            role, kind = self._roles.get(field.name), str(field.type)
+            if role in ("image", "member") and "binary" in kind:
+                self.image_columns.add(field.name)
+                self.byte_columns.add(field.name)
+            elif role and (role != "messages" or "content: string" not in kind.replace("large_", "")):
+                watched.append(field.name)
+        return watched + ["url"] * ("body" in watched and "url" in schema.names)
+
+    def see_values(self, table: pa.Table) -> None:
+        for row in to_records(table) if table.num_columns else ():
+            self._see_values(row)
+
+    def _add_columns(self, names: list[str]) -> None:
+        uses_rows = self._job.prompt is None
+        for name in names:
+            self.columns[name] = None
+            if plain_name(name) in self._image_names:
+                self._roles[name] = "image"
+            elif name.rpartition(".")[2] in images.SUFFIXES:
+                self._roles[name] = "member"
+            elif uses_rows and plain_name(name) in ("messages", "prompt"):
+                self._roles[name] = "messages"
+            elif name in ("sampling_params", "chat_template_kwargs") or (uses_rows and name in ("tools", "body")):
+                self._roles[name] = name
+
+    def _see_values(self, row: dict[str, Any]) -> None:
+        for name, role in self._roles.items():
+            if not (value := row.get(name)):
+                continue
+            if role == "messages":
+                if "images" not in self.features and has_images(value):
+                    self.features.add("images")
+            elif role in ("image", "member"):
+                if isinstance(value, bytes):
+                    self.byte_columns.add(name)
+                if isinstance(value, bytes) or (role == "image" and images.looks_like_image(value)):
+                    self.image_columns.add(name)
+            else:
+                with contextlib.suppress(ProblemError):  # An error row, when its shard is read.
+                    self._see_batch_line(row) if role == "body" else self._see_setting(role, value)
+
+    def _see_setting(self, name: str, value: Any) -> None:
+        if name == "sampling_params":
+            sampling = row_sampling(value)
+            self.features |= sampling_features(sampling)
+            self.has_samples |= sampling.get("n", 1) > 1
+        elif structured(value, name):
+            self.features.add(name)
+
+    def _see_batch_line(self, line: dict[str, Any]) -> None:
+        if "custom_id" not in self.columns or not isinstance(line["body"], dict):
+            return
+        self.batch_tasks[task := batch.task_of(line)] += 1
+        if (model := line["body"].get("model")) and len(self.batch_models) < 10:
+            self.batch_models.add(str(model))
+        if task:
+            rows = batch.unpack(line, task)
+            self.has_samples |= len(rows) > 1
+            self.features |= {"images"} if has_images(rows[0].get("messages")) else set()
+            self.features |= {"prompt_token_ids"} & rows[0].keys()
+            for name in ("sampling_params", "tools", "chat_template_kwargs"):
+                self._see_setting(name, rows[0].get(name))

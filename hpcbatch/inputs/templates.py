@@ -1,0 +1,77 @@
+"""The job's `prompt` and `system` templates. Row text is only ever data, never a template."""
+
+import contextvars
+import functools
+import re
+from typing import Any
+
+import jinja2
+import jinja2.meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from hpcbatch.errors import JobError, describe
+from hpcbatch.spec.results import ProblemError
+
+_WHOLE_ROW = "row"
+_printed: contextvars.ContextVar[list[str]] = contextvars.ContextVar("printed")
+
+
+class _Absent(jinja2.StrictUndefined):
+    """A missing or null value may be tested, as in `{% if hint %}`, but not printed."""
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return False
+
+
+@jinja2.pass_context  # This keeps Jinja from calling it while it compiles.
+def _note(context: object, value: Any) -> Any:
+    _printed.get().append(text := str(value))
+    return text
+
+
+_JINJA = ImmutableSandboxedEnvironment(undefined=_Absent, keep_trailing_newline=True, finalize=_note)
+_JINJA.tests["none"] = lambda value: value is None or isinstance(value, jinja2.Undefined)
+_JINJA.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
+
+
+@functools.lru_cache(4096)
+def plain_name(column: str) -> str:
+    """The spelling under which ' Question Text' and 'question_text' are one column."""
+    return re.sub(r"[\W_]+", "_", column.casefold()).strip("_")
+
+
+def look_up(row: dict[str, Any], name: str) -> Any:
+    if (value := row.get(name)) is not None:
+        return value
+    plain = plain_name(name)
+    return next((value for key, value in row.items() if value is not None and plain_name(key) == plain), None)
+
+
+class Template:
+    def __init__(self, key: str, source: str) -> None:
+        try:
+            self.variables = jinja2.meta.find_undeclared_variables(_JINJA.parse(source))
+            self._compiled = _JINJA.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise JobError(
+                f"'{key}' is not a valid template: {error.message} (line {error.lineno}). Write a column as "
+                "{{ name }}, and put literal braces between {% raw %} and {% endraw %}."
+            ) from None
+        self.columns = self.variables - {_WHOLE_ROW}
+
+    def render(self, row: dict[str, Any]) -> tuple[str, list[str]]:
+        """The text, and what each {{ }} put in it."""
+        values = {name: value for name in self.variables if (value := look_up(row, name)) is not None}
+        values.setdefault(_WHOLE_ROW, row)
+        printed: list[str] = []
+        token = _printed.set(printed)
+        try:
+            return self._compiled.render(values), printed
+        except jinja2.UndefinedError as error:
+            raise ProblemError(
+                "missing_column", f"the template needs a value that is missing or null: {error}"
+            ) from None
+        except Exception as error:  # A template can raise anything on one row's values.
+            raise ProblemError("bad_prompt", f"the template failed: {describe(error)}") from None
+        finally:
+            _printed.reset(token)

@@ -1,0 +1,34 @@
+"""A finished run as another job's input."""
+
+from pathlib import Path
+
+from hpcbatch.errors import JobError
+from hpcbatch.inputs.sources import Source
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import all_launches
+
+
+def shards_of_run(path: Path) -> list[Source] | None:
+    """None if the folder holds no run."""
+    folder = RunFolder(path)
+    if not folder.holds_a_run():
+        return None
+    plan = folder.plan
+    if not folder.is_finished():
+        raise JobError(
+            f"The input {path} is a run that is not finished: {len(folder.committed())} of {len(plan.shards)} shards "
+            f"are. Wait for it, resume it, or take what there is with: hpcbatch export {path} FILE --partial"
+        )
+    # Its rows still name their images from where its own input lay.
+    bases = {base for launch in all_launches(folder)[-1:] for base in launch.record.media.bases}
+    base = Path(bases.pop()) if len(bases) == 1 else path
+    return [
+        Source(
+            folder.shard_file(shard),
+            "parquet" if plan.output_format == "parquet" else "jsonl",
+            base,
+            [],
+            plan.added.prefix,
+        )
+        for shard in range(len(plan.shards))
+    ]

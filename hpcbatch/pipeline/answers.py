@@ -1,0 +1,154 @@
+"""Turns an engine's answer into a Sample: checks its types, and parses what was to be structured."""
+
+import functools
+import json
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from hpcbatch.engines import Completion, Embedding, EngineUnavailableError, Request
+from hpcbatch.spec.prompt import Prompt
+from hpcbatch.spec.results import Logprob, Problem, ProblemError, Sample, TokenLogprobs, ToolCall
+from hpcbatch.spec.sampling import CONSTRAINTS
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity. OpenAI's API uses this too.
+
+
+def failed(sample: Sample, problem: Problem) -> Sample:
+    return replace(sample, error=problem)
+
+
+def generated(answer: Completion, prompt: Prompt, request: Request, blank: Sample, columns: Collection[str]) -> Sample:
+    try:
+        text, reason = _clean(answer.text), answer.finish_reason
+        details = _details(answer, prompt, blank, columns) if columns else {}
+        problem = None
+        if request.sampling.keys() & CONSTRAINTS and not answer.tool_calls:
+            try:
+                value = _parse(text, reason, request.sampling)
+            except ProblemError as error:
+                problem = error.problem
+            else:
+                if prompt.forces_a_call:
+                    text, details["tool_calls"] = "", _forced_calls(value, prompt.tool_choice)
+                else:
+                    details["parsed"] = json.dumps(value)
+        reason = "tool_calls" if details.get("tool_calls") and reason == "stop" else reason
+        counts = answer.num_input_tokens, answer.num_generated_tokens
+        return _checked([blank.row, blank.number, text, reason, *counts, problem, blank.of, details or None])
+    except (AttributeError, TypeError, msgspec.ValidationError) as error:
+        raise EngineUnavailableError(
+            f"generate() must return a Completion of text and integers, not {answer!r:.200} ({error})"
+        ) from None
+
+
+def _checked(fields: list[Any]) -> Sample:
+    """A value of the wrong type must not reach the journal, where it would break every resume."""
+    return msgspec.convert(msgspec.to_builtins(fields, builtin_types=[bytes]), Sample)
+
+
+def _clean(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _details(answer: Completion, prompt: Prompt, blank: Sample, columns: Collection[str]) -> dict[str, Any]:
+    details = _prompt_details(prompt, blank, columns)
+    if "reasoning" in columns and answer.reasoning:
+        details["reasoning"] = _clean(answer.reasoning)
+    if "tool_calls" in columns and answer.tool_calls:
+        details["tool_calls"] = [ToolCall(_clean(call.name), _clean(call.arguments)) for call in answer.tool_calls]
+    if "generated_token_ids" in columns and answer.token_ids is not None:
+        details["generated_token_ids"] = list(answer.token_ids)
+    for name in ("logprobs", "prompt_logprobs")[: 1 if blank.number else 2]:
+        if name in columns and (entries := getattr(answer, name)) is not None:
+            details[name] = [
+                TokenLogprobs(*_storable(entry), [Logprob(*_storable(other)) for other in entry.top_logprobs])
+                for entry in entries
+            ]
+    return details
+
+
+def _prompt_details(prompt: Prompt, blank: Sample, columns: Collection[str]) -> dict[str, Any]:
+    details: dict[str, Any] = {"prompt_truncated": True} if prompt.truncated else {}
+    if "input_token_ids" in columns and blank.number == 0:
+        details["input_token_ids"] = list(prompt.token_ids or ())
+    return details
+
+
+def _storable(entry: Logprob) -> tuple[int | None, str | None, float | None]:
+    logprob = None if entry.logprob is None or math.isnan(entry.logprob) else max(float(entry.logprob), _LEAST_LOGPROB)
+    return entry.token_id, entry.token and _clean(entry.token), logprob
+
+
+def _parse(text: str, finish_reason: str, sampling: Mapping[str, Any]) -> Any:
+    """The engine's constraint holds only as far as the answer got, and a server may have ignored it."""
+    if finish_reason == "length" and text not in sampling.get("choice", ()):
+        raise ProblemError("bad_output", "the answer reached max_tokens before its structure was complete; raise it")
+    if "choice" in sampling and text not in sampling["choice"]:
+        raise ProblemError("bad_output", "the answer is none of the choices")
+    if "json_schema" not in sampling:
+        return text
+    try:
+        value = json.loads(text, strict=False)  # Grammars let a tab or a line break into a string.
+        fault = next(_validator(json.dumps(sampling["json_schema"])).iter_errors(value), None)
+    except Exception as error:  # Not JSON, or a schema with a reference that leads nowhere.
+        raise ProblemError("bad_output", f"the answer cannot be read as JSON of the schema: {error}") from None
+    if fault:
+        raise ProblemError("bad_output", f"the answer breaks the schema at {fault.json_path}: {fault.message[:300]}")
+    return value
+
+
+@functools.lru_cache(256)
+def _validator(text: str) -> Any:
+    import jsonschema
+    import referencing
+
+    schema = json.loads(text)
+    # With a registry of its own, it fetches no URL that a schema names.
+    return jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry())
+
+
+def schema_of_call(prompt: Prompt) -> dict[str, Any]:
+    """What makes the model call the named tool, or any."""
+    tools = {
+        tool["function"]["name"]: tool["function"].get("parameters") or {"type": "object"} for tool in prompt.tools
+    }
+    if prompt.tool_choice != "required":
+        return dict(tools[prompt.tool_choice])
+    calls = [
+        {
+            "type": "object",
+            "properties": {"name": {"enum": [name]}, "arguments": schema},
+            "required": ["name", "arguments"],
+        }
+        for name, schema in tools.items()
+    ]
+    definitions = {key: value for schema in tools.values() for key, value in schema.get("$defs", {}).items()}
+    return {"type": "array", "minItems": 1, "items": {"anyOf": calls}} | ({"$defs": definitions} if definitions else {})
+
+
+def _forced_calls(value: Any, tool_choice: str) -> list[ToolCall]:
+    calls = value if tool_choice == "required" else [{"name": tool_choice, "arguments": value}]
+    return [ToolCall(call["name"], _clean(json.dumps(call["arguments"], ensure_ascii=False))) for call in calls]
+
+
+def embedded(
+    answer: Embedding, prompt: Prompt, blank: Sample, columns: Collection[str], dimensions: int | None
+) -> Sample:
+    try:
+        vector = np.asarray(answer.vector, "<f4").reshape(len(answer.vector))
+        size = prompt.dimensions or dimensions or len(vector)
+        if len(vector) < size or not np.isfinite(vector).all():
+            raise ProblemError("bad_output", f"the embedding is not {size} finite numbers")
+        if len(vector) > size:
+            vector = vector[:size] / (np.linalg.norm(vector[:size]) or 1)
+        details = _prompt_details(prompt, blank, columns) | {"embedding": vector.astype("<f4").tobytes()}
+        return _checked([blank.row, blank.number, None, "stop", answer.num_input_tokens, 0, None, blank.of, details])
+    except (AttributeError, TypeError, ValueError) as error:
+        raise EngineUnavailableError(
+            f"embed() must return an Embedding of numbers, not {answer!r:.200} ({error})"
+        ) from None

@@ -1,0 +1,139 @@
+"""Puts a shard's output together: the carried input, the results, and what the hooks made."""
+
+from typing import NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from hpcbatch.inputs import convert
+from hpcbatch.inputs.edits import Edit, edit_json, edit_table
+from hpcbatch.inputs.rows import take_rows, unpack_table
+from hpcbatch.pipeline.hooks import HookPool
+from hpcbatch.pipeline.preparer import Prepared, Row
+from hpcbatch.spec.results import SKIPPED, Problem, Sample
+from hpcbatch.store import files, output
+from hpcbatch.store.launches import Launch
+
+# Receipts and retries go by these.
+_PROTECTED = ("row_index", "error", "finish_reason", "num_input_tokens", "num_generated_tokens", "samples")
+
+
+class Assembled(NamedTuple):
+    data: bytes
+    outcomes: list[output.Outcome]
+    late_problems: list[Problem]  # of rows whose samples were fine
+
+
+class Assembler:
+    def __init__(self, launch: Launch, postprocess: HookPool | None = None, dimensions: int | None = None) -> None:
+        self._folder, self._plan = launch.folder, launch.folder.plan
+        self._prefix = self._plan.added.prefix
+        self._postprocess = postprocess
+        self._is_parquet = self._plan.output_format == "parquet"
+        self._has_hooks = bool(launch.job.preprocess or launch.job.postprocess)
+        self._added = output.added_schema(self._plan.added, dimensions)
+
+    def knows_its_columns(self) -> bool:
+        """In Parquet, the first shard to be assembled settles the hooks' columns for all."""
+        return not (self._is_parquet and self._has_hooks) or self._folder.hook_schema.exists()
+
+    def assemble(self, prepared: Prepared, results: list[list[Sample]]) -> Assembled:
+        added = [output.added_values(samples, self._plan.added) for samples in results]
+        edits = {position: Edit(made) for position, made in prepared.made.items() if made}
+        late = self._run_postprocess(self._postprocess, prepared, added, edits) if self._postprocess else {}
+        if self._is_parquet:
+            late = self._drop_misfits(added) | late
+        for position, problem in late.items():
+            late[position] = problem.at(prepared.places[position])
+            added[position][f"{self._prefix}error"] = msgspec.to_builtins(late[position])
+
+        content: output.Content
+        if isinstance(carried := prepared.carried, list):
+            rows = [edit_json(row, edits[n]) if n in edits else row for n, row in enumerate(carried)]
+            content = [output.join_json(row, values) for row, values in zip(rows, added, strict=True)]
+        else:
+            content = self._table(unpack_table(carried), added, edits)
+        outcomes = [output.outcome(values, self._prefix) for values in added]
+        if prepared.base is not None:
+            content = self._splice(output.decode(prepared.base, self._plan.output_format), content, prepared)
+            outcomes = output.outcomes(content, self._plan)
+        return Assembled(output.encode(content, self._plan.output_format), outcomes, list(late.values()))
+
+    def _run_postprocess(
+        self, hook: HookPool, prepared: Prepared, added: list[Row], edits: dict[int, Edit]
+    ) -> dict[int, Problem]:
+        """Puts its changes in `added` and `edits`."""
+        answered = [
+            position
+            for position, values in enumerate(added)
+            if not values[f"{self._prefix}error"] and values[f"{self._prefix}finish_reason"] != SKIPPED
+        ]
+        rows = [prepared.values.get(n, {}) | prepared.made.get(n, {}) | self._plain(added[n]) for n in answered]
+        problems = {}
+        for position, edit in zip(answered, hook.map(rows), strict=True):
+            if not isinstance(edit, Edit):
+                problems[position] = edit or Problem("postprocess_failed", "it returned None, and must return the row")
+            elif problem := self._refusal(edit):
+                problems[position] = problem
+            else:
+                added[position] |= {key: value for key, value in edit.changed.items() if key in added[position]}
+                made = {key: value for key, value in prepared.made.get(position, {}).items() if key not in edit.dropped}
+                own = {key: value for key, value in edit.changed.items() if key not in added[position]}
+                edits[position] = Edit(made | own, edit.dropped)
+        return problems
+
+    def _plain(self, values: Row) -> Row:
+        return convert.parse_json(convert.to_json(values)) if self._plan.task == "embed" else values
+
+    def _refusal(self, edit: Edit) -> Problem | None:
+        for field in self._added:
+            if field.name in edit.changed and field.name.removeprefix(self._prefix) in _PROTECTED:
+                return Problem("postprocess_failed", f"it may not change '{field.name}'; add a column of its own")
+            if field.name in edit.changed and not convert.fits(edit.changed[field.name], field):
+                return Problem("postprocess_failed", f"'{field.name}' holds {field.type}; add a column of its own")
+        return None
+
+    def _drop_misfits(self, added: list[Row]) -> dict[int, Problem]:
+        """An answer can suit its JSON Schema and not the column made from that, as a 30-digit integer does."""
+        name, problems = f"{self._prefix}parsed", {}
+        for position, values in enumerate(added if name in self._added.names else ()):
+            holders: list[tuple[Row, str]] = [(values, name)]
+            for holder, key in holders + [(sample, "parsed") for sample in values.get(f"{self._prefix}samples", ())]:
+                if holder[key] is not None and not convert.fits(holder[key], self._added.field(name)):
+                    holder[key] = None
+                    problems[position] = Problem("bad_output", "the answer does not fit the column 'parsed'")
+        return problems
+
+    def _table(self, carried: pa.Table, added: list[Row], edits: dict[int, Edit]) -> pa.Table:
+        carried, rest = edit_table(carried, edits)
+        tables = [carried, convert.to_table(added, self._added)]
+        if self._has_hooks:
+            schema = self._hook_schema(list(rest.values()), carried.column_names)
+            empty = convert.to_table([{}] * len(added), schema)
+            typed, rest = edit_table(empty, {position: Edit(values) for position, values in rest.items()})
+            overflow = pa.schema([pa.field(self._plan.added.overflow, pa.string(), metadata=convert.JSON_TEXT)])
+            others = [{self._plan.added.overflow: rest.get(position)} for position in range(len(added))]
+            tables += [typed, convert.to_table(others, overflow)]
+        fields = [field for table in tables for field in table.schema]
+        return pa.table([column for table in tables for column in table.columns], pa.schema(fields))
+
+    def _hook_schema(self, rows: list[Row], taken: list[str]) -> pa.Schema:
+        path = self._folder.hook_schema
+        if not (packed := files.read(path)):
+            finder = convert.SchemaFinder()
+            for row in rows:
+                finder.add({key: row[key] for key in row if key not in (*taken, self._plan.added.overflow)})
+            packed = bytes(finder.schema().serialize())
+            if not files.create(path, packed):
+                packed = files.read(path) or packed
+            files.sync_folder(path.parent)
+        return pa.ipc.read_schema(pa.py_buffer(packed))
+
+    def _splice(self, old: output.Content, new: output.Content, prepared: Prepared) -> output.Content:
+        fresh = {row: len(old) + position for position, row in enumerate(prepared.rows)}
+        order = [fresh.get(row, n) for n, row in enumerate(self._plan.shards[prepared.shard].row_indexes())]
+        if isinstance(old, list):
+            both = [*old, *new]
+            return [both[position] for position in order]
+        # Through Parquet and back, so that both have the same names for the items of their lists.
+        return take_rows(pa.concat_tables([old, output.decode(output.encode(new, "parquet"), "parquet")]), order)

@@ -1,0 +1,69 @@
+"""What a trial says about the whole job."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from hpcbatch.errors import JobError
+from hpcbatch.report.results import Results
+from hpcbatch.spec.layout import gpus_per_replica
+from hpcbatch.store import output
+from hpcbatch.store.attempts import Tally
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import all_launches
+
+_ANSWERS = 3
+_BYTES_TO_MEASURE = 64 << 20
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The hours leave out start-up. They are a range, because a trial seldom fills an engine."""
+
+    rows_tried: int
+    rows_total: int
+    truncated_share: float
+    replica_hours: tuple[float, float]
+    gpu_hours: tuple[float, float]
+    disk_bytes: int
+    answers: dict[int, str]  # a few, by row index
+
+
+def estimate(folder: RunFolder) -> Estimate:
+    plan, shards = folder.plan, range(len(folder.plan.shards))
+    if plan.whole is None or not folder.is_finished():
+        raise JobError(f"{folder.path} is no finished trial. Make one with --limit.")
+    truncated, size, measured = 0, 0, []
+    for content in (output.read_shard(folder, shard) for shard in shards):
+        truncated += sum(each.truncated for each in output.outcomes(content, plan))
+        if size < _BYTES_TO_MEASURE:
+            measured.append(content)
+            size += sum(map(len, content)) if isinstance(content, list) else content.nbytes
+    # As one file without its frame, since a trial's tiny Parquet shards are mostly frame.
+    rows = pa.concat_tables(measured) if plan.output_format == "parquet" else [row for each in measured for row in each]
+    frame, whole = (len(output.encode(content, plan.output_format)) for content in (rows[:0], rows))
+
+    launches = all_launches(folder)
+    tally = sum((attempt.tally() for launch in launches for attempt in launch.attempts()), Tally())
+    least, most = (seconds / 3600 * plan.whole.rows / plan.rows for seconds in (tally.full_seconds, tally.busy_seconds))
+    gpus = gpus_per_replica(launches[-1].job.engine, launches[-1].record.gpus_per_node)
+    return Estimate(
+        rows_tried=plan.rows,
+        rows_total=plan.whole.rows,
+        truncated_share=truncated / plan.rows,
+        replica_hours=(least, most),
+        gpu_hours=(least * gpus, most * gpus),
+        disk_bytes=(whole - frame) * plan.whole.rows // len(rows) + plan.whole.spool_bytes,
+        answers=_some_answers(folder),
+    )
+
+
+def _some_answers(folder: RunFolder) -> dict[int, str]:
+    prefix, answers = folder.plan.added.prefix, {}
+    for record in Results(folder, sorted(folder.committed())).records():
+        shown = (record.get(prefix + name) for name in ("generated_text", "tool_calls", "embedding"))
+        if answer := next(filter(None, shown), None):
+            answers[record[f"{prefix}row_index"]] = str(answer)
+        if len(answers) == _ANSWERS:
+            break
+    return answers

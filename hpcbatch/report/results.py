@@ -1,0 +1,79 @@
+"""A run's committed rows, in input order, a shard at a time."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hpcbatch.inputs.convert import SchemaFinder, fits, lift, parse_json, to_json, to_records, to_table
+from hpcbatch.store import output
+from hpcbatch.store.folder import RunFolder
+
+
+class Results:
+    def __init__(self, folder: RunFolder, shards: list[int]) -> None:
+        self._folder = folder
+        self._shards = shards
+        self._added = folder.plan.added
+        self._is_parquet = folder.plan.output_format == "parquet"
+        self._has_overflow = self._is_parquet and bool(folder.manifest.hook_homes)
+
+    def _contents(self) -> Iterator[output.Content]:
+        return (output.read_shard(self._folder, shard) for shard in self._shards)
+
+    def _records_of(self, content: output.Content) -> list[dict[str, Any]]:
+        if isinstance(content, list):
+            return [parse_json(line) for line in content]
+        records = to_records(content)
+        return [lift(record, self._added.overflow) for record in records] if self._has_overflow else records
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        for content in self._contents():
+            yield from self._records_of(content)
+
+    def lines(self) -> Iterator[bytes]:
+        for content in self._contents():
+            yield from content if isinstance(content, list) else map(to_json, self._records_of(content))
+
+    def tables(self, schema: pa.Schema) -> Iterator[pa.Table]:
+        for content in self._contents():
+            if isinstance(content, list):
+                yield to_table(self._records_of(content), schema)
+                continue
+            remade = pa.schema([field for field in schema if field.name in self._overflowing])
+            new = to_table(self._records_of(content) if remade.names else [], remade)
+            yield pa.table([(new if name in remade.names else content)[name] for name in schema.names], schema)
+
+    @functools.cached_property
+    def _overflowing(self) -> set[str]:
+        """The hooks' columns that some row has in the overflow column."""
+        name, names = self._added.overflow, set[str]()
+        for shard in self._shards if self._has_overflow else ():
+            for record in to_records(pq.ParquetFile(self._folder.shard_file(shard)).read([name])):
+                names.update(record[name] or ())
+        return names
+
+    def schema(self) -> pa.Schema:
+        finder = SchemaFinder()
+        if self._is_parquet and self._shards:
+            for record in self.records() if self._overflowing else ():
+                finder.add({name: value for name, value in record.items() if name in self._overflowing})
+            stored = {field.name: field for field in pq.read_schema(self._folder.shard_file(self._shards[0]))}
+            if self._has_overflow:
+                del stored[self._added.overflow]
+            return pa.schema((stored | {field.name: field for field in finder.schema()}).values())
+        prefix, skipped, sizes = self._added.prefix, set(self._added.names), set()
+        added = output.added_schema(self._added, None)
+        columns = self._added
+        for record in self.records():
+            finder.add({name: value for name, value in record.items() if name not in skipped})
+            samples = record.get(f"{prefix}samples") if "samples" in columns.optional else None
+            for each, own in [(record, prefix), *((sample, "") for sample in samples or ())]:
+                if "embedding" in columns.optional and each[f"{own}embedding"]:
+                    sizes.add(len(each[f"{own}embedding"]))
+                if columns.parsed_schema and not fits(each[f"{own}parsed"], added.field(f"{prefix}parsed")):
+                    columns = msgspec.structs.replace(columns, parsed_schema=None)
+        return pa.schema([*finder.schema(), *output.added_schema(columns, sizes.pop() if len(sizes) == 1 else None)])

@@ -1,0 +1,61 @@
+"""What a job may need of its engine beyond plain sampling. Most are named after the key that asks for them."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from hpcbatch.errors import JobError
+from hpcbatch.spec.job import Job, Task
+from hpcbatch.spec.sampling import CONSTRAINTS
+
+_IN_SAMPLING = frozenset(
+    {*CONSTRAINTS, "logprobs", "prompt_logprobs", "logit_bias", "min_tokens", "stop_token_ids", "skip_special_tokens"}
+)
+_IN_JOB = frozenset(
+    {"lora", "chat_template", "chat_template_kwargs", "tools", "tool_parser", "reasoning_parser", "return_token_ids"}
+    | {"on_overflow"}
+)
+ALL_FEATURES = _IN_SAMPLING | _IN_JOB | {"chat", "complete", "embed", "images", "prompt_token_ids"}
+# hpcbatch does these itself, for any engine that takes token ids.
+TOKENIZER_FEATURES = frozenset({"chat_template", "chat_template_kwargs", "tools", "on_overflow", "prompt_token_ids"})
+
+_CHAT_KEYS = ("system", "chat_template", "chat_template_kwargs", "tools", "tool_choice", "tool_parser")
+_UNUSED_KEYS: dict[Task, tuple[str, ...]] = {
+    "chat": ("dimensions",),
+    "complete": ("dimensions", *_CHAT_KEYS),
+    "embed": ("reasoning_parser", *_CHAT_KEYS),
+}
+
+
+def sampling_features(sampling: Mapping[str, Any]) -> set[str]:
+    return {key for key in sampling.keys() & _IN_SAMPLING if sampling[key] is not None}
+
+
+def job_features(job: Job, task: Task) -> set[str]:
+    given = job.model_dump(exclude_defaults=True)
+    forced = set() if job.tool_choice in (None, "auto", "none") else {"tool_choice"}
+    return {task} | (given.keys() & _IN_JOB) | sampling_features(given.get("sampling", {})) | forced
+
+
+def optional_columns(features: Collection[str], has_samples: bool) -> list[str]:
+    """The output columns that these features fill."""
+    needs = {
+        "reasoning": {"reasoning_parser"},
+        "tool_calls": {"tools"},
+        "parsed": set(CONSTRAINTS),
+        "logprobs": {"logprobs"},
+        "prompt_logprobs": {"prompt_logprobs"},
+        "input_token_ids": {"return_token_ids"},
+        "generated_token_ids": set() if "embed" in features else {"return_token_ids"},
+        "embedding": {"embed"},
+        "prompt_truncated": {"on_overflow"},
+    }
+    return [name for name, needed in needs.items() if needed.intersection(features)] + ["samples"] * has_samples
+
+
+def refuse_unused_keys(job: Job, task: Task) -> None:
+    given = job.model_dump(exclude_defaults=True)
+    unused = [key for key in _UNUSED_KEYS[task] if key in given]
+    if task == "embed":
+        unused += [f"sampling.{key}" for key in given.get("sampling", {})]
+    if unused:
+        raise JobError(f"The task is {task}, which has no use for '{unused[0]}'. Remove it, or change 'task'.")

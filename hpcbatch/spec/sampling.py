@@ -1,0 +1,100 @@
+"""The job file's `sampling` section, which a row may override."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from hpcbatch.spec.section import Section, Text, Texts
+
+CONSTRAINTS = ("json_schema", "choice", "regex")
+_TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class Sampling(Section):
+    """Unset values come from the model's generation config."""
+
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: PositiveFloat | None = None
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    logit_bias: (
+        dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] | None
+    ) = None
+    max_tokens: PositiveInt | None = None
+    min_tokens: NonNegativeInt | None = None
+    stop: Texts | None = None
+    stop_token_ids: list[_TokenId] | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    logprobs: NonNegativeInt | None = None
+    prompt_logprobs: NonNegativeInt | None = None
+    json_schema: dict[str, JsonValue] | Text | None = None
+    choice: Annotated[Texts, Field(min_length=1)] | None = None
+    regex: Text | None = None
+    n: int = Field(1, gt=0, le=65536)
+    seed: int = 0
+
+    @field_validator("logprobs", "prompt_logprobs", mode="before")
+    @classmethod
+    def _true_means_no_alternatives(cls, count: Any) -> Any:
+        return 0 if count is True else None if count is False else count
+
+    @field_validator("regex")
+    @classmethod
+    def _is_a_pattern(cls, regex: str | None) -> str | None:
+        try:  # The engines also know Unicode classes and this spelling of a named group.
+            re.compile(re.sub(r"\\[pP]\{\w+\}", "x", re.sub(r"\(\?<\w+>", "(", regex or "")))
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"it is no regular expression: {error}") from None
+        return regex
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if len(given := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
+            raise ValueError(f"{' and '.join(given)} exclude each other; keep one")
+        if self.max_tokens and (self.min_tokens or 0) > self.max_tokens:
+            raise ValueError("min_tokens is more than max_tokens")
+        return self
+
+
+def overridden(sampling: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's constraint replaces the job's, also one of another kind."""
+    dropped = CONSTRAINTS if overrides.keys() & CONSTRAINTS else ()
+    merged = {key: value for key, value in sampling.items() if key not in dropped} | dict(overrides)
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+def schema_fault(schema: Any) -> str | None:
+    import jsonschema  # Slow to import, and most jobs have no schema.
+
+    if not isinstance(schema, dict):
+        return "a JSON Schema is an object"
+    try:
+        jsonschema.validators.validator_for(schema).check_schema(schema)
+    except jsonschema.SchemaError as error:
+        return f"not a valid JSON Schema, at {error.json_path}: {error.message[:200]}"
+    return None
+
+
+def as_tools(tools: Any) -> list[dict[str, Any]]:
+    """In OpenAI's shape, from that or from bare functions."""
+    items = tools if isinstance(tools, list) else [None]
+    functions = [tool.get("function", tool) if isinstance(tool, dict) else None for tool in items]
+    if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in functions):
+        raise ValueError("tools is a list of {type: function, function: {name, description, parameters}}")
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def as_tool_choice(choice: Any, tools: list[dict[str, Any]]) -> str:
+    """auto, none, required or a tool's name."""
+    if isinstance(choice, dict) and isinstance(choice.get("function"), dict):
+        choice = choice["function"].get("name")
+    known = ["auto", "none", *["required"] * bool(tools), *(tool["function"]["name"] for tool in tools)]
+    if choice not in known:
+        raise ValueError(f"tool_choice is {choice!r}, and should be one of: {', '.join(known)}")
+    return str(choice)

@@ -1,0 +1,116 @@
+"""An epoch begins when committed shards become pending again, for a repair or a retry."""
+
+import functools
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec import Struct
+
+from hpcbatch.errors import HpcbatchError
+from hpcbatch.spec.plan import checksum
+from hpcbatch.store import files
+from hpcbatch.store.commit import read_receipt, receipt_names
+from hpcbatch.store.folder import RunFolder
+
+
+class Retry(Struct, frozen=True):
+    failed: bool
+    truncated: bool
+    max_tokens: int | None
+
+
+class Redo(Struct, frozen=True):
+    """Some rows of a shard. The others are kept from its base: the file that it had."""
+
+    rows: list[int]
+    base_checksum: str
+
+
+class Epoch(Struct, frozen=True):
+    time: str
+    shards: dict[int, Redo | None]  # None: all of its rows
+    retry: Retry | None = None
+
+
+@dataclass
+class History:
+    number: int = 0
+    latest: Epoch | None = None
+    since: dict[int, int] = field(default_factory=dict)  # by shard: the epoch before which its journals are void
+    redo: dict[int, Redo | None] = field(default_factory=dict)
+    max_tokens: dict[int, int] = field(default_factory=dict)  # by row, where a retry changed it
+
+
+def history(folder: RunFolder) -> History:
+    return _read(folder.epochs, folder.manifest.plan, folder.epoch())
+
+
+@functools.lru_cache(2)
+def _read(epochs: Path, plan: str, last: int) -> History:
+    """`plan` tells this run from an earlier one in the same place."""
+    found = History(last)
+    for number in range(1, last + 1):
+        if (epoch := files.read_record(epochs / f"{number}.json", Epoch)) is None:
+            raise HpcbatchError(
+                f"{epochs}/{number}.json is damaged or missing. Restore it, or start again with --restart."
+            )
+        found.latest = epoch
+        found.since |= dict.fromkeys(epoch.shards, number)
+        found.redo |= epoch.shards
+        if epoch.retry and epoch.retry.max_tokens:
+            rows = (row for redo in epoch.shards.values() if redo for row in redo.rows)
+            found.max_tokens |= dict.fromkeys(rows, epoch.retry.max_tokens)
+    return found
+
+
+def begin(folder: RunFolder, epoch: Epoch) -> None:
+    folder.epochs.mkdir(exist_ok=True)
+    files.sync_folder(folder.path)
+    files.replace(folder.epochs / f"{folder.epoch() + 1}.json", files.encode(epoch))
+    files.sync_folder(folder.epochs)
+
+
+def base_file(folder: RunFolder, shard: int) -> Path:
+    return folder.retry / folder.shard_file(shard).name
+
+
+def read_base(folder: RunFolder, shard: int) -> tuple[list[int], bytes] | None:
+    """The rows to redo, and the shard's old file. None if all its rows are to be done."""
+    if redo := history(folder).redo.get(shard):
+        base = files.read(base_file(folder, shard))
+        if base is not None and checksum(base) == redo.base_checksum:
+            return redo.rows, base
+    return None
+
+
+def drop_base(folder: RunFolder, shard: int, new_checksum: str) -> None:
+    """For a shard that is committed again."""
+    files.remove(base_file(folder, shard))
+    redo = history(folder).redo.get(shard)
+    if redo and redo.base_checksum != new_checksum == checksum(folder.shard_file(shard).read_bytes()):
+        files.remove(folder.receipts / f"{folder.shard_name(shard)}.{redo.base_checksum}.json")
+
+
+def outdated_shards(folder: RunFolder) -> list[int]:
+    """Those that the latest retry has recorded, and not yet taken out of data/."""
+    past = history(folder)
+    if not (past.latest and past.latest.retry):
+        return []
+    names = receipt_names(folder)
+    receipts = {
+        shard: read_receipt(folder, shard, names[shard]) for shard in folder.committed() & past.latest.shards.keys()
+    }
+    return sorted(shard for shard, receipt in receipts.items() if receipt and receipt.epoch < past.number)
+
+
+def set_aside_outdated(folder: RunFolder) -> None:
+    """Every start does this, so a retry that was killed halfway is completed."""
+    if shards := outdated_shards(folder):
+        folder.retry.mkdir(exist_ok=True)
+        files.sync_folder(folder.path)
+        for shard in shards:
+            folder.discard_work(shard)
+            os.rename(folder.shard_file(shard), base_file(folder, shard))
+        files.sync_folder(folder.retry)
+        files.sync_folder(folder.data)

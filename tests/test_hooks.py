@@ -1,0 +1,140 @@
+"""The preprocess and postprocess hooks, in their real processes."""
+
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import ECHO, questions, texts
+
+import hpcbatch
+
+HOOKS = """
+import os, pathlib, time
+import numpy
+from beside import WORD
+
+def before(row):
+    if row["id"] == 1:
+        return None
+    if row["id"] == 2:
+        raise KeyError("no such thing")
+    if row["id"] == 3:
+        os._exit(3)
+    if row["id"] == 4:
+        time.sleep(600)
+    row["q"] = row["q"].upper()
+    return row | {"word": WORD + pathlib.Path(__file__).name}
+
+def after(row):
+    if row["id"] == 5:
+        return 1 / 0
+    if row["id"] == 6:
+        return row | {"row_index": 0}
+    if row["id"] == 7:
+        return {"generated_text": "tidied"}
+    length = numpy.int32(len(row["generated_text"]))
+    return row | {"length": length, "odd": [1, "a"] if row["id"] else 2, f"only_{row['id']}": True}
+"""
+
+
+def write_hooks(project, source):
+    (project.path / "code").mkdir(exist_ok=True)
+    (project.path / "code/hooks.py").write_text(source)
+    (project.path / "code/beside.py").write_text("WORD = 'from '")
+
+
+@pytest.mark.parametrize("output_format", ["jsonl", "parquet"])
+def test_what_hooks_can_do_to_a_row(project, output_format):
+    write_hooks(project, HOOKS)
+    hooks = {"preprocess": "code/hooks.py:before", "postprocess": "code/hooks.py:after", "timeouts": {"hook": 1.5}}
+    rows = project.results(rows=questions(9), prompt="{{ q }} {{ word }}", format=output_format, shard_rows=3, **hooks)
+    assert texts(rows) == [
+        *["QUESTION 0 from hooks.py", "skipped", *["preprocess_failed"] * 3, *["postprocess_failed"] * 2],
+        *["tidied", "QUESTION 8 from hooks.py"],
+    ]
+    assert [row["error"]["message"] for row in rows[2:7]] == [
+        "rows.jsonl, line 3: KeyError: 'no such thing' (line 10 of the hook's file)",
+        "rows.jsonl, line 4: its process died, with status 3",
+        "rows.jsonl, line 5: it took more than 1.5 s (timeouts.hook)",
+        "rows.jsonl, line 6: ZeroDivisionError: division by zero (line 20 of the hook's file)",
+        "rows.jsonl, line 7: it may not change 'row_index'; add a column of its own",
+    ]
+    assert rows[5]["generated_text"] == "QUESTION 5 from hooks.py"
+    assert (rows[0]["q"], rows[0]["word"], rows[0]["length"]) == ("question 0", "from hooks.py", 24)
+    assert (rows[7].get("q"), rows[7]["row_index"]) == (None, 7)
+    assert (rows[0]["odd"], rows[8]["odd"], rows[8]["only_8"]) == (2, [1, "a"], True)
+    run = hpcbatch.Run(project.out)
+    assert (run.status().rows_failed, run.status().rows_skipped, run.verify().ok) == (5, 1, True)
+    if output_format == "parquet":
+        assert len({pq.read_schema(path) for path in project.out.glob("data/*")}) == 1
+        assert pq.read_table(project.out / "data")["length"].to_pylist()[::8] == [24, 24]
+    run.export("all.parquet")
+    table = pq.read_table("all.parquet")
+    assert table["odd"].to_pylist()[::8] == ["2", '[1, "a"]'] and table["only_8"].type == pa.bool_()
+
+
+def test_keep_columns_chooses_what_is_carried_and_postprocess_still_sees_all(project):
+    write_hooks(project, "def grade(row):\n    return row | {'right': row['key'] in row['generated_text']}")
+    line = '{"id": 1.10, "q": "a", "key": "a", "error": "not carried, so no clash"}'
+    [row] = project.results("rows.jsonl", line, keep_columns=["ID"], postprocess="code/hooks.py:grade")
+    assert row["right"] is True and row["error"] is None and not row.keys() & {"q", "key"}
+    assert (project.out / "data/00000.jsonl").read_text().startswith('{"id":1.10,')
+
+
+def test_a_hook_may_build_the_whole_request(project):
+    write_hooks(
+        project,
+        "from PIL import Image\n"
+        "def build(row):\n"
+        "    own = {'max_tokens': 2, 'n': row['id'] + 1}\n"
+        "    return {'prompt': row['q'], 'image': Image.new('RGB', (9, 9), 'blue'), 'sampling_params': own}",
+    )
+    rows = project.results(rows=questions(2), prompt=None, preprocess="code/hooks.py:build", engine=ECHO)
+    assert texts(rows) == ["[blue] question", "refused"] and "image" not in rows[0] and rows[0]["id"] == 0
+    assert "need the column 'samples'; ask for the same in the job" in rows[1]["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("hook", "source", "message"),
+    [
+        ("code/hooks.py", "", "names no function; write it as hooks.py:clean"),
+        ("gone.py:f", "", "cannot read"),
+        ("code/hooks.py:f", "def f(:", "is not valid Python"),
+        ("code/hooks.py:clean", "def cleans(row): ...", "no plain function 'clean'. Did you mean 'cleans'?"),
+        (
+            "code/hooks.py:f",
+            "import no_such_package.x\ndef f(row): ...",
+            "imports no_such_package, which is not installed",
+        ),
+    ],
+)
+def test_a_wrong_hook_is_refused_before_queueing(project, hook, source, message):
+    write_hooks(project, source)
+    assert message in project.refusal(rows=questions(1), preprocess=hook)
+
+
+@pytest.mark.ray
+def test_a_run_keeps_its_own_copy_of_its_hooks(project):
+    source = """
+import os, time
+def before(row):
+    time.sleep(4 if row["id"] == 6 else 0)
+    return None if row["id"] < 6 else row | {"pid": os.getpid()}
+def after(row):
+    return row | {"shout": row["q"].upper()}
+"""
+    write_hooks(project, source)
+    hooks = {"preprocess": "code/hooks.py:before", "postprocess": "code/hooks.py:after", "preprocess_cpus": 2}
+    project.write(questions(12), format="parquet", shard_rows=4, **hooks)
+    project.create_run()
+    write_hooks(project, source.replace("upper", "lower"))
+    assert "postprocess was 'after in a file with checksum" in project.cli("run", code=2)
+
+    script = "import hpcbatch; hpcbatch.run(hpcbatch.Run('out').job)"
+    project.program = [sys.executable]
+    project.finish(project.start("-c", script))
+    table = pq.read_table(project.out / "data").to_pydict()
+    assert table["shout"] == [None] * 6 + [f"QUESTION {n}" for n in range(6, 12)]
+    assert len(set(table["pid"][6:8])) == 2 and project.stops() == ["done"]
+    project.assert_nothing_is_left()

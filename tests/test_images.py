@@ -1,0 +1,155 @@
+"""How images get from rows to the engine, and which ones may."""
+
+import base64
+import io
+import json
+import os
+from http.server import BaseHTTPRequestHandler
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from fake_engine import Echo
+from PIL import Image
+from support import ECHO, data_uri, picture, serving, texts
+
+from hpcbatch.inputs.images import decode
+from hpcbatch.pipeline import preparer
+
+
+def chat(*parts):
+    return {"messages": [{"role": "user", "content": list(parts)}]}
+
+
+def showing(url):
+    return chat({"type": "text", "text": "See"}, {"type": "image_url", "image_url": {"url": url}})
+
+
+def results(project, rows, **settings):
+    (project.path / "in").mkdir(exist_ok=True)
+    (project.path / "in/red.png").write_bytes(picture("red"))
+    content = "".join(json.dumps(row) + "\n" for row in rows)
+    return project.results("in/rows.jsonl", content, **{"prompt": None, "engine": ECHO} | settings)
+
+
+@pytest.mark.parametrize("bytes_ahead", [1 << 20, 1], ids=["in-the-cpu-stage", "past-its-budget"])
+def test_the_ways_in_which_a_row_names_an_image(project, monkeypatch, bytes_ahead):
+    monkeypatch.setattr(preparer, "_IMAGE_BYTES_AHEAD", bytes_ahead)
+    rows = [
+        showing("red.png"),
+        showing(f"file://{project.path}/in/red.png"),
+        showing(data_uri("blue")),
+        chat({"type": "image", "image": "red.png"}, {"type": "image_url", "image_url": data_uri("green")}),
+        chat({"type": "text", "text": "See"}, {"type": "image"}) | {"images": ["red.png"]},
+        {"prompt": "a<image>\nb", "image": {"bytes": None, "path": "red.png"}},
+        {"prompt": "See", "image": base64.b64encode(picture("blue")).decode()},
+        {"messages": [{"role": "user", "content": "no picture"}]},
+        showing("gone.png"),
+        chat({"type": "image"}),
+        chat({"type": "input_audio"}),
+    ]
+    found = results(project, rows, shard_rows=20)
+    assert texts(found) == [
+        *[
+            "See [red]",
+            "See [red]",
+            "See [blue]",
+            "[red] [green]",
+            "See [red]",
+            "a [red] b",
+            "[blue] See",
+            "no picture",
+        ],
+        *["bad_image", "bad_image", "bad_prompt"],
+    ]
+    assert "line 9: the image gone.png cannot be read: No such file" in found[8]["error"]["message"]
+    assert found[0]["messages"] == rows[0]["messages"] and found[6]["image"] == ""
+    assert found[2]["messages"] == showing("data:image/png;base64,")["messages"]
+    assert results(project, rows[2:3], keep_columns=["messages"])[0]["messages"] == rows[2]["messages"]
+
+
+def test_a_prepared_shard_holds_a_bounded_amount_of_images(project, monkeypatch):
+    monkeypatch.setattr(preparer, "_IMAGE_BYTES_AHEAD", 10 * len(picture("red")))
+    results(project, [showing("red.png")] * 100, shard_rows=100)
+    prepared = preparer.Preparer(project.create_run()).prepare(0)
+    assert 10 <= sum(bool(prompt.images[0].data) for [prompt] in prepared.prompts) < 20
+
+
+@pytest.mark.parametrize("kind", ["bytes", "struct", "uri"])
+def test_image_bytes_in_parquet_are_left_out_unless_they_are_named(project, kind):
+    shapes = {"bytes": picture, "struct": lambda c: {"bytes": picture(c), "path": "x.png"}, "uri": data_uri}
+    values = [shapes[kind]("red"), shapes[kind]("blue"), None]
+    pq.write_table(pa.table({"id": [1, 2, 3], "photo": values}), project.path / "rows.parquet")
+    job = {"input": "rows.parquet", "prompt": "Say", "image_column": "Photo", "engine": ECHO}
+    rows = project.results(**job)
+    assert texts(rows) == ["[red] Say", "[blue] Say", "missing_column"]
+    assert rows[0].get("photo") == ("data:image/png;base64," if kind == "uri" else None) and rows[0]["id"] == 1
+    project.results(**job, keep_columns=["photo"])
+    table = pq.read_table(project.out / "data")
+    assert table["photo"].to_pylist() == values and "id" not in table.column_names
+
+
+def test_rows_read_only_under_the_inputs_folder_and_the_media_roots(project):
+    for folder in ("in", "in-secret"):
+        (project.path / folder).mkdir()
+    (outside := project.path / "in-secret/blue.png").write_bytes(picture("blue"))
+    (project.path / "in/link.png").symlink_to(outside)
+    os.mkfifo(project.path / "in/pipe.png")
+    rows = [
+        showing(url)
+        for url in ("../in-secret/blue.png", str(outside), f"file://{outside}", "link.png", "pipe.png", "\0")
+    ]
+    found = results(project, rows)
+    assert texts(found) == ["bad_image"] * 6 and not Echo.requests
+    assert all("add its folder to media_roots" in row["error"]["message"] for row in found[:4])
+    assert texts(results(project, rows, media_roots="in-secret")) == ["See [blue]"] * 4 + ["bad_image"] * 2
+
+
+def test_urls_are_fetched_only_where_the_job_allows_it(project, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("hpcbatch.inputs.images._PAUSES_BETWEEN_FETCHES", (0, 0))
+    asked = []
+
+    class Pictures(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response_only(404 if "gone" in self.path else 503 if asked.count(self.path) == 1 else 200)
+            self.end_headers()
+            self.wfile.write(picture("green"))
+
+    with serving(Pictures) as url:
+        rows = [showing(f"{url}/a é.png"), showing(f"{url}/gone.png")]
+        assert "set allow_media_urls: true" in results(project, rows)[0]["error"]["message"] and not asked
+        assert texts(results(project, rows, allow_media_urls=True)) == ["See [green]", "bad_image"]
+    assert sorted(asked) == ["/a%20%C3%A9.png"] * 2 + ["/gone.png"]
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_corrupt_and_enormous_images(project):
+    (project.path / "in").mkdir()
+    Image.new("1", (10_001, 10_000)).save(project.path / "in/bomb.png")
+    Image.effect_noise((64, 64), 50).save(noise := io.BytesIO(), "JPEG")
+    (project.path / "in/half.jpg").write_bytes(noise.getvalue()[:-500])
+    with (project.path / "in/large.png").open("wb") as file:
+        file.truncate(1 << 30)
+    rows = [showing(name) for name in ("bomb.png", "large.png", "half.jpg", "rows.jsonl", "data:image/png;base64,A")]
+    assert texts(results(project, rows)) == ["too_large"] * 2 + ["bad_image"] * 3
+
+
+def test_an_engine_gets_an_image_as_a_viewer_shows_it():
+    def saved(image, **options):
+        image.save(file := io.BytesIO(), "PNG", **options)
+        return file.getvalue()
+
+    (exif := Image.Exif())[0x0112] = 6  # turned a quarter
+    assert decode(saved(Image.new("RGB", (4, 2)), exif=exif)).size == (2, 4)
+    assert decode(saved(Image.new("RGBA", (1, 1), (0, 0, 0, 0)))).getpixel((0, 0)) == (255, 255, 255)
+    assert decode(saved(Image.new("I;16", (1, 1), 0x8000))).getpixel((0, 0)) == (128, 128, 128)
+
+
+def test_images_are_refused_where_the_engine_or_task_has_no_use_for_them(project):
+    rows = [{"q": "a", "image": "a.png"}]
+    assert "cannot do 'images'. Send the text alone with image_column: false" in project.refusal(rows=rows)
+    assert "only the task chat takes" in project.refusal(engine=ECHO, task="embed")
+    assert texts(project.results(image_column=False)) == texts(project.results(rows=[{"q": "a", "image": "word"}]))
+    assert "cannot do 'images'" in project.refusal(rows=[showing("a.png")], prompt=None, engine="transformers")
