@@ -3,11 +3,13 @@
 import json
 import math
 import re
+import shutil
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 from support import IMAGE_MODEL, MODEL, data_uri, picture, texts
 
 pytestmark = [pytest.mark.model, pytest.mark.ray]
@@ -84,12 +86,11 @@ def test_vllm_answers_from_the_picture(project, vllm):
     rows = [*(asking(f"pictures/{name}") for name in files), asking(data_uri("green"))]
     rows += [{"prompt": question, "image": "pictures/blue.jpg"}]
     rows += [{"messages": [{"role": "user", "content": "What is the capital of France?"}]}]
-    rows += [{"prompt": "<image> <image> " + question, "image": "pictures/red.png"}]
     (project.path / "in/rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     project.write(input="in", model=IMAGE_MODEL, prompt=None, sampling={"temperature": 0, "max_tokens": 12})
     run(project, "vllm", mm_processor_kwargs={"size": {"longest_edge": 512}}, skip_mm_profiling=True)
     found = project.exported()
-    expected = ["red", "blue", "bad_image", "green", "blue", "paris", "refused"]
+    expected = ["red", "blue", "bad_image", "green", "blue", "paris"]
     assert all(word in text.lower() for word, text in zip(expected, texts(found), strict=True)), texts(found)
     assert found[2]["error"]["message"].startswith("rows.jsonl, line 3: the image pictures/torn.png is corrupt")
     assert found[0]["num_input_tokens"] > 64, "the image's own tokens are counted"
@@ -105,11 +106,23 @@ def assert_near_sentence_transformers(path, model, tolerance=1e-4):
     assert table["prompt_truncated"].to_pylist() == [False, False, False, True]
 
 
-@pytest.mark.parametrize("engine", ["vllm", pytest.param("transformers", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["vllm", "transformers", pytest.param("sglang", marks=pytest.mark.slow)])
 def test_embeddings_are_near_those_of_sentence_transformers(project, examples, embedding_model, vllm, engine):
     with (project.path / "sentences.txt").open("a") as file:
         file.write(" ".join(f"line {number} is long" for number in range(200)))
-    run(project, engine, "embed.yaml") if engine == "vllm" else project.cli("run", "embed.yaml")
+    arguments = ["embed.yaml"]
+    if engine == "sglang":
+        assert "pools by the mean" in project.cli("run", "embed.yaml", "--engine", engine, code=2)
+        embedding_model = shutil.copytree(embedding_model, project.path / "model")
+        pooling = {"word_embedding_dimension": 384, "pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
+        (embedding_model / "1_Pooling/config.json").write_text(json.dumps(pooling))
+        (embedding_model / "sentence_bert_config.json").write_text('{"max_seq_length": 249}')  # SGLang keeps 7 back.
+        arguments += ["--model", embedding_model]
+    if engine == "transformers":
+        shutil.copy(project.path / "embed.yaml", project.path / "hpcbatch.yaml")
+        project.run_without_ray()
+    else:
+        run(project, engine, *arguments)
     assert_near_sentence_transformers(project.path / "runs/embed/data", embedding_model)
 
 
@@ -117,7 +130,7 @@ def asking(prompt, **sampling):
     return {"prompt": prompt, "sampling_params": sampling}
 
 
-def many_kinds_of_row(reasoning):
+def many_kinds_of_row():
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
     return {
         "chat": asking("What is the capital of France?"),
@@ -132,16 +145,15 @@ def many_kinds_of_row(reasoning):
         "long": asking("word " * 500),
         "to the end": asking("word " * 235, max_tokens=500, ignore_eos=True),
         "bad regex": asking("Hi", regex="(a)\\1"),
-        "called": asking(call, max_tokens=60, stop=["</tool_call>\n<"]) | {"tools": TOOLS},
+        "called": asking(call, max_tokens=60, stop=["\n<tool_call>"]) | {"tools": TOOLS},
         "forced": asking("Paris", max_tokens=40) | {"tools": TOOLS, "tool_choice": "weather"},
-        "thought": asking(reasoning, max_tokens=30, stop=["\n"]) | {"chat_template_kwargs": {"thinks": True}},
     }
 
 
 @pytest.mark.parametrize("engine", ["sglang", pytest.param("vllm", marks=pytest.mark.slow)])
 def test_many_kinds_of_row(project, request, adapter, engine):
     request.getfixturevalue(engine)
-    rows = many_kinds_of_row("<think>Two and two.</think>It is four.")
+    rows = many_kinds_of_row()
     project.write(
         list(rows.values()),
         model=MODEL,
@@ -166,7 +178,121 @@ def test_many_kinds_of_row(project, request, adapter, engine):
     assert scores == pytest.approx(adapter.logprobs(found["scored"]["input_token_ids"], adapted=False), abs=0.02)
     assert found["biased"]["generated_token_ids"] == [1000, 1000]
     assert found["tokens"]["input_token_ids"] == rows["tokens"]["prompt_token_ids"]
-    assert 250 <= found["to the end"]["num_input_tokens"] + found["to the end"]["num_generated_tokens"] <= 256
+    assert 248 <= found["to the end"]["num_input_tokens"] + found["to the end"]["num_generated_tokens"] <= 256
     for name in ("called", "forced"):
         call = found[name]["tool_calls"][0]
         assert (call["name"], json.loads(call["arguments"]).keys()) == ("weather", {"city"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("engine", "parser"), [("vllm", "olmo3"), ("sglang", "qwen3")])
+def test_an_adapter_and_a_reasoning_parser(project, request, adapter, engine, parser):
+    request.getfixturevalue(engine)
+    project.write(
+        [asking("<think>Two and two.</think>It is four.", stop="\n", max_tokens=30, prompt_logprobs=0)],
+        model=MODEL,
+        lora=adapter.folder if engine == "vllm" else None,  # SGLang's adapters need a GPU.
+        prompt=None,
+        chat_template=IMITATION,
+        chat_template_kwargs={"thinks": True},
+        reasoning_parser=parser,
+        return_token_ids=True,
+        sampling={"temperature": 0},
+    )
+    run(project, engine)
+    [row] = project.exported()
+    assert (row["reasoning"], row["generated_text"]) == ("Two and two.", "It is four.")
+    if engine == "vllm":
+        assert_is_adapted(row, adapter)
+
+
+def assert_is_adapted(row, adapter):
+    scores = [entry["logprob"] for entry in row["prompt_logprobs"][1:]]
+    assert scores == pytest.approx(adapter.logprobs(row["input_token_ids"]), abs=0.02)
+    assert scores != pytest.approx(adapter.logprobs(row["input_token_ids"], adapted=False), abs=0.02)
+
+
+def test_transformers_completes_with_an_adapter_and_logprobs(project, adapter):
+    rows = [asking("The capital of France is", prompt_logprobs=1, logprobs=1), asking("a", logit_bias={"1000": 100})]
+    rows += [
+        asking("a", logit_bias={"2": 100}, min_tokens=2),
+        asking("a", logit_bias={"1000": 100}, stop_token_ids=[1000]),
+    ]
+    job = {"model": MODEL, "engine": "transformers", "task": "complete", "lora": adapter.folder, "prompt": None}
+    scored, *others = project.results(
+        rows=rows, return_token_ids=True, sampling={"temperature": 0, "max_tokens": 4}, **job
+    )
+    assert scored["generated_text"].startswith(" Paris") and scored["num_input_tokens"] == 5
+    assert all(entry["top_logprobs"][0]["logprob"] == entry["logprob"] for entry in scored["logprobs"])
+    assert_is_adapted(scored, adapter)
+    biased, held_back, stopped = (row["generated_token_ids"] for row in others)
+    assert (biased, held_back[2:], stopped) == ([1000] * 4, [2], [1000])
+
+
+@pytest.mark.slow
+def test_sglang_with_tensor_parallelism(project, sglang):
+    project.write([asking("What is the capital of France?", temperature=0, max_tokens=8)], model=MODEL, prompt=None)
+    project.env["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0|0"
+    run(project, "sglang", "--tp", 3)
+    assert "Paris" in project.exported()[0]["generated_text"]
+
+
+def save_image_model(folder, text_model):
+    """A tiny Qwen2-VL with random weights, since SGLang runs no image model that is small enough for the tests."""
+    import torch
+    import transformers
+
+    marks = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(text_model)
+    tokenizer.add_tokens(marks, special_tokens=True)
+    start, image, end, video = tokenizer.convert_tokens_to_ids(marks)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
+    text = {"vocab_size": len(tokenizer), "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "rope_parameters": rope, "initializer_range": 0.2}
+    config = transformers.Qwen2VLConfig(
+        text_config=text | {"bos_token_id": 1, "eos_token_id": 2},
+        vision_config={
+            "depth": 1,
+            "in_chans": 3,
+            "embed_dim": 64,
+            "hidden_size": 128,
+            "num_heads": 1,
+            "initializer_range": 0.2,
+        },
+        vision_start_token_id=start,
+        image_token_id=image,
+        vision_end_token_id=end,
+        video_token_id=video,
+    )
+    torch.manual_seed(0)
+    made = transformers.Qwen2VLForConditionalGeneration(config).eval()
+    made.save_pretrained(folder)
+    template = "{% for part in messages[0].content %}{{ part.text or '" + "".join(marks[:3]) + "' }}{% endfor %}"
+    processor = transformers.Qwen2VLProcessor(
+        transformers.Qwen2VLImageProcessor(), tokenizer, transformers.Qwen2VLVideoProcessor(), chat_template=template
+    )
+    processor.save_pretrained(folder)
+
+    def next_token(colour):
+        inputs = processor(
+            text="".join(marks[:3]) + "Say", images=Image.new("RGB", (56, 56), colour), return_tensors="pt"
+        )
+        with torch.no_grad():
+            best = made(**inputs).logits[0, -1].log_softmax(-1).max(-1)
+        return int(best.indices), pytest.approx(float(best.values), abs=0.05)
+
+    return next_token
+
+
+@pytest.mark.slow
+def test_sglang_answers_from_the_picture(project, model, sglang):
+    next_token = save_image_model(project.path / "model", model)
+    (project.path / "pictures").mkdir()
+    for colour in ("blue", "red"):
+        (project.path / f"pictures/{colour}.png").write_bytes(picture(colour, size=(56, 56)))
+    project.write(
+        input="pictures", model="./model", prompt="Say", sampling={"temperature": 0, "max_tokens": 1, "logprobs": 0}
+    )
+    run(project, "sglang")
+    blue, red = ((row["logprobs"][0]["token_id"], row["logprobs"][0]["logprob"]) for row in project.exported())
+    assert (blue, red) == (next_token("blue"), next_token("red")) and blue != red

@@ -75,6 +75,14 @@ def refusal(cause: object) -> RowError:
     return RowError(str(cause), "too_long" if _TOO_LONG.search(str(cause)) else "refused")
 
 
+def check_vocabulary(request: Request, size: int) -> None:
+    """For an engine that would crash on such a token."""
+    sampling = request.sampling
+    named = [*map(int, sampling.get("logit_bias", ())), *sampling.get("stop_token_ids", ())]
+    if (largest := max(max(request.token_ids), *named, 0)) >= size:
+        raise RowError(f"the token id {largest} is outside the model's vocabulary of {size}")
+
+
 class EngineUnavailableError(HpcbatchError):
     """No row is to blame, and a restart would not help. The replica stops, and its rows stay pending."""
 

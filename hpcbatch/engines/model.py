@@ -29,6 +29,11 @@ def resolve_model(job: Job, pinned: Model | None = None, task: Task = "chat") ->
             "The transformers engine embeds with sentence-transformers models that pool by the mean, the first or "
             f"the last token, and {job.model} is none. Choose another model, or use --engine vllm."
         )
+    if task == "embed" and job.engine.name == "sglang" and (pooling_of(folder) or [""])[0] == "mean":
+        raise JobError(
+            f"{job.model} pools by the mean, and SGLang would take one token's state instead, which gives other "
+            "embeddings. Use --engine vllm or transformers."
+        )
     generation = {} if task == "embed" else read_json(folder / "generation_config.json")
     template = _chat_template(job, folder) if task == "chat" else None
     config = read_json(folder / "config.json")

@@ -7,7 +7,15 @@ from collections.abc import Awaitable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hpcbatch.engines.base import Completion, Embedding, Engine, EngineUnavailableError, Request, refusal
+from hpcbatch.engines.base import (
+    Completion,
+    Embedding,
+    Engine,
+    EngineUnavailableError,
+    Request,
+    check_vocabulary,
+    refusal,
+)
 from hpcbatch.engines.model import lora_rank
 from hpcbatch.errors import suggest
 from hpcbatch.spec.features import ALL_FEATURES
@@ -45,9 +53,10 @@ class SglangEngine(Engine):
         config = self.config
         args: dict[str, Any] = {"model_path": config.model, "tp_size": config.tp, "pp_size": config.pp}
         if not config.gpus:
-            args["device"] = "cpu"
+            args |= {"device": "cpu", "mem_fraction_static": 0.5}  # Its own guess is for GPUs, and can be negative.
         if config.task == "embed":
-            args["is_embedding"] = True
+            # It would reuse or split a prefix even where tokens attend to later ones, and give wrong vectors.
+            args |= {"is_embedding": True, "disable_radix_cache": True, "chunked_prefill_size": -1}
         if config.reasoning_parser:
             args["reasoning_parser"] = config.reasoning_parser
         if config.lora:
@@ -56,6 +65,7 @@ class SglangEngine(Engine):
         return args | dict(config.args)
 
     async def generate(self, request: Request) -> Completion:
+        check_vocabulary(request, self._manager.model_config.vocab_size)
         sampling, tokens = request.sampling, list(request.token_ids)
         counts = [sampling[key] for key in ("logprobs", "prompt_logprobs") if key in sampling]
         reasoner = self._reasoner(request)
@@ -87,6 +97,7 @@ class SglangEngine(Engine):
         )
 
     async def embed(self, request: Request) -> Embedding:
+        check_vocabulary(request, self._manager.model_config.vocab_size)
         output = await self._served(self._llm.async_encode(input_ids=list(request.token_ids), lora_path=self._lora))
         return Embedding(output["embedding"], len(request.token_ids))
 
@@ -142,7 +153,8 @@ class SglangEngine(Engine):
         tools = [Tool(**tool) for tool in request.tools]
         parser = FunctionCallParser(tools, self.config.tool_parser, tokenizer=self._manager.tokenizer)
         rest, calls = parser.parse_non_stream(text)
-        return rest, [ToolCall(call.name, call.parameters) for call in calls] or None
+        # Where it finds no whole call, it still drops the text that began one.
+        return (rest, [ToolCall(call.name, call.parameters) for call in calls]) if calls else (text, None)
 
     def _logprobs(self, meta: Mapping[str, Any], side: str, count: int | None) -> list[TokenLogprobs] | None:
         if count is None:

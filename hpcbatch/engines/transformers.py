@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hpcbatch.engines.base import Completion, Embedding, Engine, Request, RowError
+from hpcbatch.engines.base import Completion, Embedding, Engine, Request, check_vocabulary
 from hpcbatch.engines.model import read_json
 from hpcbatch.engines.tokenizer import load_tokenizer
 
@@ -57,9 +57,7 @@ class TransformersEngine(Engine):
         return Embedding(await self._queue(request), len(request.token_ids))
 
     async def _queue(self, request: Request) -> Any:
-        named = [*request.token_ids, *map(int, request.sampling.get("logit_bias", ()))]
-        if max(named) >= (size := self._model.get_input_embeddings().num_embeddings):
-            raise RowError(f"the token id {max(named)} is outside the model's vocabulary of {size}")
+        check_vocabulary(request, self._model.get_input_embeddings().num_embeddings)
         answer = asyncio.get_running_loop().create_future()
         self._waiting.append((request, answer))
         if self._server is None or self._server.done():
