@@ -138,3 +138,20 @@ def after(row):
     assert table["shout"] == [None] * 6 + [f"QUESTION {n}" for n in range(6, 12)]
     assert len(set(table["pid"][6:8])) == 2 and project.stops() == ["done"]
     project.assert_nothing_is_left()
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_a_slow_preprocess_is_not_taken_for_a_stuck_pipeline(project):
+    write_hooks(project, "import time\ndef before(row):\n    time.sleep(15)\n    return row")
+    project.write(questions(4), preprocess="code/hooks.py:before", timeouts={"join": 40})
+    project.cli("run")
+    assert project.status()["rows_done"] == 4 and len(project.events("start")) == 1
+
+
+@pytest.mark.ray
+def test_a_postprocess_that_cannot_load_fails_the_run_before_the_engine_starts(project):
+    write_hooks(project, "open('gone.txt')\ndef after(row): ...")
+    project.write(questions(4), postprocess="code/hooks.py:after")
+    assert "the postprocess hook cannot be loaded: FileNotFoundError" in project.cli("run", code=1)
+    assert not project.events("start") and project.status()["rows_done"] == 0

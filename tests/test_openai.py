@@ -8,7 +8,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from support import questions, snapshot
+from support import data_uri, questions, snapshot
 
 from hpcbatch.engines import Completion, EngineConfig, EngineUnavailableError, Request, RowError
 from hpcbatch.engines.openai import OpenAIEngine
@@ -25,7 +25,7 @@ def server(monkeypatch):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             made.seen.append((time.monotonic(), self.path, self.headers["Authorization"], body))
-            prompt = body["messages"][-1]["content"]
+            prompt = str(body["messages"][-1]["content"] if "messages" in body else "")
             reply = {
                 "choices": [{"message": {"content": prompt.upper()}, "finish_reason": "length"}],
                 "usage": {"prompt_tokens": 5, "completion_tokens": 2},
@@ -123,3 +123,39 @@ def test_a_whole_run_blames_no_row_for_the_server_and_never_saves_the_key(server
     assert rows.pop(4)["error"] == {"kind": "refused", "message": "rows.jsonl, line 5: HTTP 400: not for Bearer [key]"}
     assert all(row["generated_text"] == f"Q: QUESTION {row['id']}" for row in rows)
     assert not any(KEY.encode() in (content or b"") for content in snapshot(project.out).values())
+
+
+def test_images_tools_schemas_and_logprobs_in_the_servers_own_terms(server, project):
+    scores = {"content": [{"token": "4", "logprob": -0.5, "top_logprobs": [{"token": "5", "logprob": -2}]}]}
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
+    choices = [
+        {"message": {"content": "4", "reasoning_content": "Hm."}, "logprobs": scores},
+        {"message": {"content": None, "tool_calls": [call]}, "finish_reason": "tool_calls"},
+    ]
+    server.script = [(200, json.dumps({"choices": [choice]}), {}) for choice in choices]
+    image = {"type": "image_url", "image_url": {"url": data_uri("red"), "detail": "low"}}
+    rows = [{"messages": [{"role": "user", "content": [image]}]}]
+    rows += [{"prompt": "Add", "tools": [{"name": "add"}], "tool_choice": "add"}]
+    job = {"engine": {"name": "openai", "url": server.url}, "reasoning_parser": "server", "prompt": None}
+    sampling = {"json_schema": {"type": "integer"}, "logprobs": 1}
+    seen, called = project.results(rows=rows, sampling=sampling, shard_rows=1, **job)
+
+    first, second = (each[3] for each in server.seen)
+    assert (first["messages"], first["logprobs"], first["top_logprobs"]) == (rows[0]["messages"], True, 1)
+    assert first["response_format"]["json_schema"]["schema"] == {"type": "integer"}
+    assert second["tool_choice"] == {"type": "function", "function": {"name": "add"}}
+    assert (seen["parsed"], seen["reasoning"], seen["logprobs"][0]["top_logprobs"][0]["token"]) == (4, "Hm.", "5")
+    assert (called["tool_calls"], called["error"]) == ([call["function"]], None)
+
+
+@pytest.mark.parametrize(
+    ("task", "reply", "path", "key", "expected"),
+    [
+        ("complete", {"choices": [{"text": "upon"}]}, "/v1/completions", "prompt", {"generated_text": "upon"}),
+        ("embed", {"data": [{"embedding": [0.5, 1]}]}, "/v1/embeddings", "input", {"embedding": [0.5, 1]}),
+    ],
+)
+def test_the_other_tasks(server, project, task, reply, path, key, expected):
+    server.script = [(200, json.dumps(reply), {})] * 2
+    [row] = project.results("rows.txt", "Once", task=task, prompt=None, engine={"name": "openai", "url": server.url})
+    assert (server.seen[-1][1], server.seen[-1][3][key]) == (path, "Once") and expected.items() <= row.items()

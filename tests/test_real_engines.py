@@ -232,7 +232,8 @@ def test_transformers_completes_with_an_adapter_and_logprobs(project, adapter):
 @pytest.mark.slow
 def test_sglang_with_tensor_parallelism(project, sglang):
     project.write([asking("What is the capital of France?", temperature=0, max_tokens=8)], model=MODEL, prompt=None)
-    project.env["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0|0"
+    # Where it finds NCCL, as in this environment, it uses it even on a CPU.
+    project.env |= {"SGLANG_CPU_OMP_THREADS_BIND": "0|0|0", "SGLANG_NCCL_SO_PATH": str(project.path / "none")}
     run(project, "sglang", "--tp", 3)
     assert "Paris" in project.exported()[0]["generated_text"]
 

@@ -59,9 +59,11 @@ def make_plan(job: Job, sources: list[Source], spool: BinaryIO) -> Plan:
     if cutter.rows == 0:
         raise JobError(f"The input has no rows: {where}. Check that 'input' names the right files.")
     if family == "JSON" and not survey.columns:
+        with text.open_text(sources[0].path, files[0].encoding, newline=None) as file:
+            start = file.read(60).strip().partition("\n")[0]
         raise JobError(
-            f"No row of {where} is a JSON object with a value, within the limit of 64 MB. "
-            "If it is CSV or text, set read.format."
+            f"No row of {where} is a JSON object with a value, of at most 64 MB. It starts with {start!r}. "
+            "Remove anything around the JSON. If it is CSV or text, set read.format."
         )
     if cutter.rows == 1 and ".json" in sources[0].path.suffixes and not job.explode and _is_by_column(survey.first_row):
         raise JobError(
