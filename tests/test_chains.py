@@ -4,9 +4,11 @@ import base64
 import json
 import struct
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from fake_engine import Echo
-from support import ECHO, ROOT, picture, questions, texts
+from support import ECHO, ROOT, data_uri, picture, questions, texts
 
 import hpcbatch
 
@@ -129,7 +131,7 @@ def test_batches_of_completions_and_of_embeddings(project):
 
     lines = [request("a", "/v1/embeddings", input=["a", "bb"])]
     lines += [request("b", "/v1/embeddings", input="a", dimensions=2, encoding_format="base64")]
-    several, packed = (line["response"]["body"] for line in batch_output(project, lines))
+    several, packed = (line["response"]["body"] for line in batch_output(project, lines, task="embed"))
     assert [each.embedding for each in CreateEmbeddingResponse.model_validate(several).data] == [[3, 4, 1], [3, 4, 2]]
     assert struct.unpack("<2f", base64.b64decode(packed["data"][0]["embedding"])) == pytest.approx((0.6, 0.8))
 
@@ -157,3 +159,19 @@ def test_each_example_runs_on_an_echo(project, examples, name):
         run("synthetic")
     finished = run(name, **{"sampling.json_schema": None})
     assert (finished.status().state, finished.status().rows_failed, finished.verify().ok) == ("done", 0, True)
+
+
+def test_a_judge_takes_neither_the_first_runs_settings_nor_what_is_left_of_its_images(project):
+    rows = [{"prompt": "a b", "sampling_params": {"n": 2, "max_tokens": 2}, "image": data_uri("red")}]
+    project.write(rows, output="first", prompt=None, engine=ECHO)
+    project.run_without_ray()
+    found = project.results(**JUDGE, explode="samples")
+    assert texts(found, "j_") == ["Judge [red] a"] * 2 and "j_samples" not in found[0]
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet"])
+def test_explode_keeps_a_column_that_an_item_hides(project, name):
+    rows = [{"id": "doc", "asks": [{"id": "first", "q": "a"}]}]
+    pq.write_table(pa.Table.from_pylist(rows), "rows.parquet")
+    [row] = project.results(rows=rows, input=name, explode="asks")
+    assert (row["parent_id"], row["id"], row["ask_index"]) == ("doc", "first", 0)

@@ -19,6 +19,8 @@ from support import ECHO, ROOT, picture, serving, texts
 
 from hpcbatch import JobError
 from hpcbatch.inputs import json_document
+from hpcbatch.launch.retrying import begin_retry
+from hpcbatch.store.epochs import Retry
 
 ROWS = [{"q": 'café "]}\\', "n": 10**30}, {"q": "b", "deep": [{"x": []}]}, {"q": "c"}]
 ARRAY = json.dumps(ROWS, indent=2, ensure_ascii=False)
@@ -26,6 +28,7 @@ DOCUMENTS = {
     "indented": ARRAY,
     "one-line": json.dumps(ROWS),
     "a-row-a-line": "[" + ",\n".join(map(json.dumps, ROWS)) + "]",
+    "bracket-apart": "[" + ",\n".join(map(json.dumps, ROWS)) + "\n]",
     "last-comma": "[\n" + "".join(json.dumps(row) + ",\n" for row in ROWS) + "]",
     "objects": "\n".join(json.dumps(row, indent=1) for row in ROWS),
     "two-arrays": json.dumps(ROWS[:1]) + "\n" + json.dumps(ROWS[1:]),
@@ -71,6 +74,8 @@ def test_a_broken_item_of_an_array_spoils_only_itself(project):
 
 def test_json_that_holds_its_rows_some_other_way(project):
     assert texts(project.results("rows.json", '["one", "two"]', prompt=None)) == ["one", "two"]
+    staff = [{"q": "a", "role": "admin", "content": "x"}, {"q": "b", "role": "dev", "content": "y"}]
+    assert texts(project.results("rows.json", json.dumps(staff))) == ["Q: a", "Q: b"]
     (project.path / "rows.json").write_text(json.dumps({"version": 2, "data": ROWS}, indent=1))
     assert "--set explode=data" in project.refusal(input="rows.json")
     rows = project.results(input="rows.json", explode="data")
@@ -157,7 +162,8 @@ def test_a_tar_that_would_lose_rows_is_refused(project):
     whole = tar_of({"a.txt": b"1", "b.txt": b"2", "c.txt": b"3"})
     for content, message in [
         (whole[:1024] + b"x" * 512 + whole[1536:], "Cannot read"),
-        (whole[:1100], "Cannot read"),
+        (whole[:1100], "cut short at byte 1024"),
+        (whole[:2048], "cut short at byte 2048"),
         (tar_of({"a.txt": b"1", "b.txt": b"2", "a.cls": b"3"}), "tar --sort=name"),
     ]:
         (project.path / "rows.tar").write_bytes(content)
@@ -176,6 +182,10 @@ def test_a_folder_of_images(project):
     rows = project.results(**job)
     assert [row["image"] for row in rows] == [*files, "linked.png"]
     assert texts(rows) == ["[red] Say", "[blue] Say", "bad_image", "[green] Say"]
+
+    (folder / "empty.png").write_bytes(picture("red"))
+    assert begin_retry(project.folder, project.job, Retry(failed=True, truncated=False, max_tokens=None))
+    assert texts(project.exported(project.run_without_ray().path))[2] == "[red] Say"
 
     folder.rename(moved := project.path / "moved")
     project.write(**job | {"input": "moved"})

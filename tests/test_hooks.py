@@ -69,6 +69,7 @@ def test_what_hooks_can_do_to_a_row(project, output_format):
     if output_format == "parquet":
         assert len({pq.read_schema(path) for path in project.out.glob("data/*")}) == 1
         assert pq.read_table(project.out / "data")["length"].to_pylist()[::8] == [24, 24]
+        assert "did not all fit one Parquet column" in project.refusal(input="out", output="next", output_prefix="x")
     run.export("all.parquet")
     table = pq.read_table("all.parquet")
     assert table["odd"].to_pylist()[::8] == ["2", '[1, "a"]'] and table["only_8"].type == pa.bool_()

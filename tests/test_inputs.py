@@ -12,6 +12,7 @@ from support import questions, texts
 
 import hpcbatch
 from hpcbatch.inputs.reader import InputChangedError
+from hpcbatch.inputs.text import detect_encoding
 from hpcbatch.pipeline.preparer import Preparer
 
 JSONL = '{"q": "café"}\n{"q": "b"}\n{"q": "c"}\n'
@@ -240,3 +241,75 @@ def test_parquet_values_that_python_cannot_hold_block_nothing(project):
     rows = project.results(input="rows.parquet")
     assert texts(rows) == ["Q: a\ufffd", "Q: b"] and rows[1]["nested"] == {"at": "1970-01-01T00:00:00"}
     assert pq.read_table(project.out / "data")["until"].combine_chunks() == never
+
+
+def test_a_row_of_data_is_never_taken_for_the_header(project):
+    rows = project.results("rows.csv", "question\nfirst\nQuestion; why\nlast\n", prompt="{{ question }}")
+    assert texts(rows) == ["first", "Question; why", "last"]
+    (project.path / "rows.csv").write_text("id,kind,body\n1,video,a\n2,prompt,b\n3,audio,c\n")
+    assert "The columns are: id, kind, body. If the header is further down" in project.refusal(
+        input="rows.csv", prompt=None
+    )
+    assert texts(project.results("rows.csv", "Title\nid,Q (en)\n1,a\n", prompt="{{ row['Q (en)'] }}")) == ["a"]
+
+
+def test_tsv_with_and_without_quoting(project):
+    cells = ['"Best ever', '"Hello" he said', 'the screen is 15"']
+    assert (
+        texts(project.results("rows.tsv", "id\tq\n" + "".join(f"1\t{c}\n" for c in cells), prompt="{{ q }}")) == cells
+    )
+    assert texts(project.results("rows.tsv", 'id\tq\n1\t"a ""b"""\n', prompt="{{ q }}")) == ['a "b"']
+    assert texts(project.results("rows.csv", 'q\n"a"\n', prompt="{{ q }}", read={"quoted": False})) == ['"a"']
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "expected"),
+    [
+        ("{{ namespace }} {{ range(2) | list }}", {"namespace": "a"}, "a [0, 1]"),
+        ("{{ order.items }}", {"order": {"items": 3}}, "3"),
+        ("{{ order.items }}", {"order": {}}, "missing_column"),
+        ("{{ meta.title }}", {"meta": {"title": None}}, "missing_column"),
+        ("{{ row['a b'] }}", {"a b": None}, "missing_column"),
+        ("{{ C }}", {"C++": "other", "C": None}, "missing_column"),
+    ],
+)
+def test_a_template_prints_the_rows_own_value_or_nothing(project, template, row, expected):
+    assert texts(project.results(rows=[row], prompt=template)) == [expected]
+
+
+def test_an_encoding_is_not_guessed_from_too_little(project):
+    stray = b'{"q": "it\x92s"}\n' + b'{"q": "a"}\n' * 100_000 + '{"q": "café"}'.encode()
+    (project.path / "rows.jsonl").write_bytes(stray)
+    assert detect_encoding(project.path / "rows.jsonl") == "utf-8"
+    (project.path / "rows.jsonl").write_bytes('{"q": "Привет"}'.encode("cp1251"))
+    assert "Set read.encoding" in project.refusal()
+    assert texts(project.results(read={"encoding": "cp1251"})) == ["Q: Привет"]
+
+
+def test_partition_folders_and_linked_ones(project):
+    pq.write_to_dataset(pa.table({"q": ["a", "b"], "lang": ["de", "en/GB"]}), "elsewhere", partition_cols=["lang"])
+    (project.path / "in").mkdir()
+    (project.path / "in/linked").symlink_to(project.path / "elsewhere")
+    (project.path / "in/circle").symlink_to(project.path / "in")
+    rows = project.results(input="in", prompt="{{ lang }} {{ q }}")
+    assert texts(rows) == ["de a", "en/GB b"] and rows[0]["lang"] == "de"
+
+
+def test_columns_that_the_output_could_not_hold_are_refused_at_once(project):
+    def write(name, **columns):
+        with pa.ipc.new_file(project.path / name, (table := pa.table({"q": ["a"], **columns})).schema) as file:
+            file.write_table(table)
+
+    write("a.arrow", at=pa.array([datetime.datetime(2026, 1, 1)], pa.timestamp("ns")))
+    write("b.arrow", at=pa.array([datetime.datetime(2026, 1, 1)], pa.timestamp("us")))
+    assert len(project.results(input="*.arrow")) == 2
+    write("b.arrow", at=pa.array([datetime.datetime(9999, 1, 1)], pa.timestamp("us")))
+    assert "differ in the types of at" in project.refusal(input="*.arrow")
+    write("b.arrow", empty=[{}])
+    assert "Parquet cannot hold the column 'empty'" in project.refusal(input="b.arrow")
+
+
+def test_odd_rows_stop_nothing(project):
+    rows = [{"q": "a", "\ud800": 1}, {"q": "b", "sampling_params": {"json_schema": {"$schema": []}}}]
+    found = project.results(rows=[*rows, {"q": "c", "deep": {"\ud800": 1}}], format="parquet")
+    assert texts(found) == ["malformed_row", "bad_prompt", "Q: c"] and found[2]["deep"] == {"\ud800": 1}

@@ -24,7 +24,7 @@ def test_a_row_overrides_the_jobs_sampling(project, name):
     rows = [{"q": "a b", "sampling_params": each} for each in own]
     pq.write_table(pa.Table.from_pylist(rows), project.path / "rows.parquet")
     cells = (json.dumps(each).replace('"', '""') if each else "" for each in own)
-    (project.path / "rows.csv").write_text("q,sampling_params\n" + "".join(f'a b,"{cell}"\n' for cell in cells))
+    (project.path / "rows.csv").write_text("q,Sampling Params\n" + "".join(f'a b,"{cell}"\n' for cell in cells))
     found = project.results(rows=rows, input=name, engine=ECHO, sampling={"temperature": 0.5})
     assert texts(found) == ["Q:", "Q: a b", "Q: a b", "bad_prompt"]
     assert "sampling.top_p: it should be less than or equal to 1" in found[3]["error"]["message"]
@@ -173,3 +173,10 @@ def test_truncation_shortens_the_rows_longest_texts_and_keeps_both_templates(pro
 def test_the_longest_spans_are_cut_to_one_level():
     assert truncation.keep(100, [(0, 10), (20, 70), (70, 95)], 65) == [(0, 10), (10, 40), (70, 90), (95, 100)]
     assert truncation.keep(100, [(0, 10)], 80) is None and truncation.keep(100, [], 80) is None
+
+
+def test_a_key_that_the_schema_does_not_name_is_no_error(project):
+    [row] = project.results(
+        rows=[{"q": 'SAY={"score":1,"x":2}'}], engine=ECHO, format="parquet", sampling={"json_schema": SCORE}
+    )
+    assert (row["error"], row["parsed"]) == (None, {"score": 1, "tags": None})

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from hpcbatch.errors import JobError, suggest
 from hpcbatch.inputs.explode import index_column
@@ -120,6 +121,8 @@ def _check_prompt(job: Job, survey: Survey, task: Task, text_is_prompt: bool, ha
     plain = {plain_name(column) for column in columns}
     lists = [name for name, value in survey.first_row.items() if isinstance(value, list) and _holds_rows(value)]
     hint = f" If the rows are the items of '{lists[0]}', add: --set explode={lists[0]}" if lists else ""
+    if survey.has_csv:
+        hint = " If the header is further down, set read.header_line."
     for name in sorted(name for template in templates.values() for name in template.columns):
         if plain_name(name) not in plain:
             raise JobError(f"The template uses '{name}', but no row has that column. {suggest(name, columns)}{hint}")
@@ -176,5 +179,13 @@ def _carried_schema(survey: Survey, left_out: list[str]) -> bytes:
                     f"The column '{field.name}' holds integers in one input file and floats in another, "
                     "and one type would round the other. Make them agree."
                 )
+    for field in unified:
+        try:
+            pq.write_table(pa.schema([field]).empty_table(), pa.BufferOutputStream())
+        except pa.ArrowException:
+            raise JobError(
+                f"Parquet cannot hold the column '{field.name}', of the type {field.type}. Leave it out of "
+                "keep_columns, or set format: jsonl."
+            ) from None
     # The schema's own metadata has gone: pandas' and datasets' would describe other columns than the output has.
     return bytes(pa.schema([field.with_nullable(True) for field in unified]).serialize())

@@ -65,7 +65,7 @@ def _widen(shape: _Shape, value: Any, depth: int) -> _Shape:
     if value is None or shape == _MIXED:
         return shape
     if isinstance(value, dict):
-        if depth > _MAX_DEPTH or not isinstance(shape, dict | None):
+        if depth > _MAX_DEPTH or not isinstance(shape, dict | None) or not is_encodable("".join(value)):
             return _MIXED
         fields = shape or {}
         for key, item in value.items():
@@ -144,13 +144,13 @@ def _inside(fields: Iterable[pa.Field], change: Callable[[Any], Any]) -> dict[st
     return {field.name: apply for field in fields if (apply := _at_json_text(field, change))}
 
 
-def fits(value: Any, field: pa.Field) -> bool:
-    """Would the column give this value back?"""
+def fits(value: Any, field: pa.Field, *, whole: bool = True) -> bool:
+    """Would the column give this value back? Unless `whole`, it may drop the keys that its type lacks."""
     try:
         [stored] = to_records(pa.table([to_column([value], field)], schema=pa.schema([field.with_nullable(True)])))
     except (*_UNREPRESENTABLE, TypeError, AttributeError):
         return False
-    return _is_same(stored[field.name], value, rounds="fixed_size_list<item: float>" in str(field.type))
+    return not whole or _is_same(stored[field.name], value, rounds="fixed_size_list<item: float>" in str(field.type))
 
 
 def _is_same(stored: Any, value: Any, rounds: bool) -> bool:

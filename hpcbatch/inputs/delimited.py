@@ -19,6 +19,7 @@ from hpcbatch.spec.job import ReadSettings
 from hpcbatch.spec.results import Problem
 
 _DELIMITERS = ",;\t|"
+_LINES_TO_SNIFF = 2000
 _RECORDS_TO_SNIFF = 50
 _OVER_THE_LIMIT = "\ud800"  # stands for such a line: decoding never gives it
 
@@ -36,7 +37,7 @@ def cut_csv(path: Path, encoding: str, cutter: Cutter, settings: ReadSettings, w
     with text.open_text(path, encoding, newline="") as stream:
         lines = (f"{_OVER_THE_LIMIT}\n" if isinstance(line, int) else line for line in text.bounded_lines(stream))
         head, size = [], 0
-        for line in itertools.islice(lines, 2000 + (settings.header_line or 0)):
+        for line in itertools.islice(lines, _LINES_TO_SNIFF + (settings.header_line or 0)):
             head.append(line)
             if (size := size + len(line)) > MAX_ROW_BYTES:
                 break
@@ -47,7 +48,8 @@ def cut_csv(path: Path, encoding: str, cutter: Cutter, settings: ReadSettings, w
         size = 0
         # Typed as "a, b, c": there the space belongs to the delimiter, and not to the value.
         spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
-        records = _records(itertools.chain(head, lines), delimiter, header.line, spaced)
+        quoted = _is_quoted(head, delimiter, header) if settings.quoted is None else settings.quoted
+        records = _records(itertools.chain(head, lines), delimiter, header.line, spaced, quoted)
         schema = pa.schema([(name, pa.string()) for name in _column_names(path, next(records).cells)])
         for record in records:
             batch.append(record)
@@ -58,7 +60,9 @@ def cut_csv(path: Path, encoding: str, cutter: Cutter, settings: ReadSettings, w
         cutter.add_spooled(_to_rows(batch, schema, encoding))
 
 
-def _records(lines: Iterable[str], delimiter: str, first_line: int, spaced: bool = False) -> Iterator[_Record]:
+def _records(
+    lines: Iterable[str], delimiter: str, first_line: int, spaced: bool = False, quoted: bool = True
+) -> Iterator[_Record]:
     """Skips empty records. A stray quote spoils its own line only, not all lines up to the next quote."""
     source = enumerate(itertools.islice(lines, first_line - 1, None), first_line)
     again: deque[tuple[int, str]] = deque()
@@ -69,9 +73,10 @@ def _records(lines: Iterable[str], delimiter: str, first_line: int, spaced: bool
             taken.append(item)
             yield item[1]
 
+    quote = '"' if quoted else None
     while True:
         try:
-            for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True):
+            for cells in csv.reader(feed(), delimiter=delimiter, quotechar=quote, skipinitialspace=spaced, strict=True):
                 if _OVER_THE_LIMIT in (joined := "".join(cells)) or len(joined) > MAX_ROW_BYTES:
                     yield _Record(taken[0][0], [], TOO_LARGE)
                 elif joined.strip(" \t\x1a"):
@@ -80,7 +85,9 @@ def _records(lines: Iterable[str], delimiter: str, first_line: int, spaced: bool
             return
         except csv.Error:
             number, line = taken[0]
-            problem = "a cell's quotes do not pair up; put the cell in quotes, and double each quote in it"
+            problem = (
+                "a cell's quotes do not pair up; quote the cell and double each quote in it, or set read.quoted=false"
+            )
             start = line[:120].strip().encode(errors="replace").decode()
             yield _Record(number, [], Problem("malformed_row", f"{problem}. The line starts: {start}"))
             again.extendleft(reversed(taken[1:]))
@@ -100,13 +107,38 @@ def _find_header(path: Path, head: list[str], settings: ReadSettings, wanted: se
         widths = Counter(len(record.cells) for record in records if record.cells)
         for position, record in enumerate(records[: 1 if settings.header_line else None]):
             named = len(wanted & {plain_name(cell) for cell in record.cells})
-            if record.cells and (named or position == 0):
+            if record.cells and (position == 0 or (named and _has_only_titles_above(records, position))):
                 # A title can be a column's name too, but it fills one cell of a wider table.
-                filled = sum(bool(cell.strip()) for cell in record.cells)
-                score = (min(named, 1), filled > 1, len(record.cells) >= widths.most_common(1)[0][0])
+                score = (min(named, 1), _filled(record) > 1, len(record.cells) >= widths.most_common(1)[0][0])
                 if score > best[0]:
                     best = (score, delimiter, record)
     return best[1], best[2]
+
+
+def _filled(record: _Record) -> int:
+    return sum(bool(cell.strip()) for cell in record.cells)
+
+
+def _has_only_titles_above(records: list[_Record], position: int) -> bool:
+    """A row of data can hold a column's name too. Taking it for the header would drop the rows above it."""
+    header, above, below = records[position], records[:position], records[position + 1 :]
+    if len(header.cells) > 1 and below and all(len(record.cells) == 1 for record in below):
+        return False
+    wide = sum(_filled(record) >= _filled(header) for record in above)
+    is_set_apart = header.line > above[-1].line + 1
+    return wide <= (2 if is_set_apart else 1 if len(header.cells) == 1 else 0)
+
+
+def _is_quoted(head: list[str], delimiter: str, header: _Record) -> bool:
+    """Much TSV is written with no quoting. There, each line has all its cells, and quotes pair up only by chance."""
+    lines = [line for line in head[header.line - 1 :] if line.strip()]
+    if delimiter != "\t" or len(header.cells) < 2 or any(line.count("\t") != len(header.cells) - 1 for line in lines):
+        return True
+    records = list(_records(head, delimiter, header.line))
+    is_cut_in_a_cell = len(head) >= _LINES_TO_SNIFF and lines[-1].count('"') % 2 == 1
+    return is_cut_in_a_cell or not any(
+        record.problem or any("\n" in cell for cell in record.cells) for record in records
+    )
 
 
 def _column_names(path: Path, cells: list[str]) -> list[str]:

@@ -113,8 +113,8 @@ class _Finder:
         kind = "jsonl" if forced == "json" else forced
         return [name for name in names if format_by_name(name) == kind] or names
 
-    def _walk(self, folder: Path) -> Iterator[str]:
-        if self._own.match(os.path.realpath(folder)):
+    def _walk(self, folder: Path, above: tuple[str, ...] = ()) -> Iterator[str]:
+        if self._own.match(real := os.path.realpath(folder)) or real in above:  # A link may lead in a circle.
             return
         with os.scandir(folder) as scan:
             entries = {entry.name: entry for entry in scan if not entry.name.startswith((".", "~$"))}
@@ -126,8 +126,8 @@ class _Finder:
             yield from (str(folder / name) for name in files)  # Beside them lie caches, with the same rows again.
         else:
             for name, entry in sorted(entries.items()):
-                if entry.is_dir(follow_symlinks=False):
-                    yield from () if name.startswith("_") else self._walk(Path(entry.path))
+                if entry.is_dir():
+                    yield from () if name.startswith("_") else self._walk(Path(entry.path), (*above, real))
                 elif entry.is_file() and not (name.startswith("_") and format_by_name(name) != "images"):
                     yield entry.path
 

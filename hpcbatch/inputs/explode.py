@@ -43,7 +43,8 @@ def _explode_json(rows: Rows, column: str, prefix: str | None, most_bytes: int) 
             else:
                 own = json_fields(item) if item.startswith(b"{") else {column: item}
                 own = {(prefix or "") + name: value for name, value in own.items()}
-                data.append(json_object(fields | own | {index_column(column): b"%d" % index}))
+                shadowed = {f"parent_{name}": fields[name] for name in own if name in fields and prefix is None}
+                data.append(json_object(fields | shadowed | own | {index_column(column): b"%d" % index}))
             batch.lines.append(rows.lines[position])
             batch.blobs += rows.blobs[position : position + 1]
             size += len(data[-1]) + sum(len(blob) for blobs in batch.blobs[-1:] for blob in blobs.values())
@@ -77,6 +78,8 @@ def _explode_table(rows: Rows, column: str, prefix: str | None, most_bytes: int)
         is_struct = pa.types.is_struct(picked.type)
         fields = list(picked.type) if is_struct else [kind.value_field.with_name(column)]
         for field, values in zip(fields, picked.flatten() if is_struct else [picked], strict=True):
+            if prefix is None and field.name in table.column_names and field.name != column:
+                batch.data = batch.data.rename_columns({field.name: f"parent_{field.name}"})  # type: ignore[union-attr]
             batch.data = _with(batch.data, field.with_name((prefix or "") + field.name).with_nullable(True), values)
         batch.data = _with(batch.data, pa.field(index_column(column), pa.int64()), indexes)
         batch.problems = {n: _no_items(column) for n, pick in enumerate(picks) if pick is None} | batch.problems

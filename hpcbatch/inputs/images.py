@@ -25,7 +25,7 @@ from hpcbatch.inputs.rows import MAX_ROW_BYTES
 from hpcbatch.spec.prompt import Image
 from hpcbatch.spec.results import ProblemError
 
-SUFFIXES = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif")
+SUFFIXES = ("jpg", "jpeg", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "avif")
 MAX_PIXELS = 100_000_000
 # Not all that Pillow knows: some formats would run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
@@ -44,6 +44,8 @@ def looks_like_image(value: Any) -> bool:
     if isinstance(value, dict):
         return any(looks_like_image(value.get(key)) for key in ("bytes", "path", "url"))
     if isinstance(value, str):
+        if value.endswith(","):  # what is left of a data URI in a run's output
+            return False
         return bool(_INLINE.match(value) or _URL.match(value)) or value.rpartition(".")[2].strip().lower() in SUFFIXES
     return isinstance(value, bytes)
 

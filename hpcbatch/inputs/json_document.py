@@ -18,6 +18,7 @@ _REST_OF_STRING = re.compile(_IN_STRING, re.DOTALL)
 _UP_TO_A_BRACKET = re.compile(rf'(?:[^"\[\]{{}}]++|"{_IN_STRING}["\n])*+', re.DOTALL)
 _GAP = re.compile("[\\s,\ufeff\x1a]*")
 _WORD = re.compile(r'[^\s,"\[\]{}]*')
+_MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"}
 _CHUNK = 1 << 20
 
 
@@ -28,8 +29,10 @@ def is_document(path: Path, encoding: str) -> bool:
     if isinstance(first, int):
         with text.open_text(path, encoding, newline="") as file:
             return file.read(4096).lstrip().startswith("[")
-    if first in (b"[", b"{"):
+    if first in (b"[", b"{") or (first.startswith(b"[") and first.endswith(b",")):
         return True
+    if first.startswith(b"[") and not second and _is_row(first):  # one conversation, or rows that have a `role`
+        return any(item.keys() - _MESSAGE_KEYS for item in jsonl.read_row(first, "utf-8")[1]["messages"])
     if _is_row(first) or _is_row(second):
         return False
     return first.startswith(b"[") or b"}\r{" in first or (first.startswith(b"{") and ".json" in path.suffixes)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcbatch.inputs import text
-from hpcbatch.inputs.convert import parse_json
+from hpcbatch.inputs.convert import is_encodable, parse_json
 from hpcbatch.inputs.cutter import Cutter
 from hpcbatch.inputs.rows import TOO_LARGE, Rows
 from hpcbatch.spec.plan import checksum
@@ -105,11 +105,17 @@ def read_row(line: bytes, encoding: str) -> tuple[bytes, dict[str, Any]]:
     # Between values, a line break means nothing to JSON, but ends the row for many readers.
     if b"\r" in line or b"\n" in line:
         line = b"".join(part.strip() for part in line.splitlines())
-    if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
+    if isinstance(value, list) and value and all(map(_is_message, value)):
         return b'{"messages":' + line + b"}", {"messages": value}
     if not isinstance(value, dict):
         raise ProblemError("malformed_row", "neither a JSON object nor a list of messages")
+    if (b"\\ud" in line or b"\\uD" in line) and not all(map(is_encodable, value)):
+        raise ProblemError("malformed_row", "a key holds half of a Unicode surrogate pair")
     return line, value
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and "role" in item and ("content" in item or "tool_calls" in item)
 
 
 def _is_too_deep(value: Any) -> bool:

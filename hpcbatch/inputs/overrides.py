@@ -24,7 +24,7 @@ def structured(value: Any, column: str) -> Any:
 
 def without_nulls(value: Any) -> Any:
     """Parquet gives each object the keys of all the others, as nulls."""
-    if isinstance(value, dict):
+    if isinstance(value, dict) and value != {"const": None}:
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 

@@ -14,6 +14,10 @@ def count_rows(path: Path) -> int:
     return int(pq.read_metadata(path).num_rows)
 
 
+def column_names(path: Path) -> list[str]:
+    return list(pq.read_schema(path).names)
+
+
 def cut_parquet(path: Path, cutter: Cutter) -> None:
     # Buffered, so that a huge row group is not loaded whole.
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as parquet:

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs import arrow, contract, json_document, parquet, text, webdataset
-from hpcbatch.inputs.convert import is_encodable
+from hpcbatch.inputs.convert import conform, is_encodable
 from hpcbatch.inputs.cutter import Cutter, choose_shard_rows
 from hpcbatch.inputs.delimited import cut_csv
 from hpcbatch.inputs.jsonl import cut_jsonl
@@ -40,7 +40,7 @@ def make_plan(job: Job, sources: list[Source], spool: BinaryIO) -> Plan:
         raise JobError(f"The input mixes {family} with {others[0]}. Narrow 'input' to one kind, as in data/*.jsonl.")
     output_format = job.format or ("jsonl" if family == "JSON" and job.task != "embed" else "parquet")
     finds_schema = output_format == "parquet" and family in ("JSON", "WebDataset")
-    survey = Survey(job, finds_schema, all(source.path.name.startswith("metadata.") for source in sources))
+    survey = Survey(job, sources, finds_schema)
     cutter = Cutter(job.shard_rows or choose_shard_rows(sum(map(_estimate_rows, sources))), spool, survey, job.explode)
 
     files = []
@@ -51,9 +51,8 @@ def make_plan(job: Job, sources: list[Source], spool: BinaryIO) -> Plan:
             cutter.upstream_prefix = source.upstream_prefix
             encoding = _cut(job, source, cutter, wanted)
             name = os.path.relpath(source.path, root).encode(errors="replace").decode()
-            files.append(
-                InputFile(name, stat.st_size, stat.st_mtime_ns, source.checksum(), encoding, source.upstream_prefix)
-            )
+            stamp = stat.st_size, stat.st_mtime_ns, source.checksum()
+            files.append(InputFile(name, *stamp, encoding, source.upstream_prefix, _partitions(source, survey)))
 
     where = sources[0].path if len(sources) == 1 else f"{len(sources)} files under {root}"
     if cutter.rows == 0:
@@ -70,7 +69,35 @@ def make_plan(job: Job, sources: list[Source], spool: BinaryIO) -> Plan:
             f"{where} holds a table column by column, which would be read as one row. Save it row by row, "
             "as pandas does with to_json(orient='records')."
         )
-    return contract.settle(job, survey, output_format, files, cutter.finish())
+    plan = contract.settle(job, survey, output_format, files, cutter.finish())
+    _prove_types(plan, survey, sources, spool)
+    return plan
+
+
+def _partitions(source: Source, survey: Survey) -> dict[str, str]:
+    if partitions := source.partitions():
+        own = parquet.column_names(source.path)
+        partitions = {name: value for name, value in partitions.items() if name not in own}
+        survey.see_schema(pa.schema([(name, pa.string()) for name in partitions]))
+    return partitions
+
+
+def _prove_types(plan: Plan, survey: Survey, sources: list[Source], spool: BinaryIO) -> None:
+    """Where files differ in a column's type, only their values show whether the common type holds them."""
+    schema = pa.ipc.read_schema(pa.py_buffer(plan.schema)) if plan.schema else pa.schema([])
+    fields = (field for own in survey.schemas for field in own if field.name in schema.names)
+    if not (differing := {field.name for field in fields if field.type != schema.field(field.name).type}):
+        return
+    spool.flush()
+    paths, common = [source.path for source in sources], pa.schema([schema.field(name) for name in differing])
+    for piece in (piece for shard in plan.shards for piece in shard.pieces):
+        try:
+            conform(read_piece(plan, piece, paths, Path(spool.name)).data, common)
+        except pa.ArrowException as error:
+            raise JobError(
+                f"The input files differ in the types of {', '.join(sorted(differing))}, and no one type holds the "
+                f"values of {paths[piece.file]}: {error}. Make them agree, or set format: jsonl."
+            ) from None
 
 
 def _estimate_rows(source: Source) -> int:
@@ -136,10 +163,10 @@ def make_trial_plan(job: Job, sources: list[Source], spool: BinaryIO, limit: int
     """A plan of `limit` random rows, always the same ones. They keep their row indexes, and so their seeds."""
     paths = [source.path for source in sources]
     with tempfile.NamedTemporaryFile() as whole_spool:
-        whole = make_plan(job, sources, whole_spool.file)  # type: ignore[arg-type]
+        whole = make_plan(job, sources, whole_spool)  # type: ignore[arg-type]
         whole_spool.flush()
         chosen = sorted(random.Random(0).sample(range(whole.rows), min(limit, whole.rows)), reverse=True)
-        cutter = Cutter(job.shard_rows or choose_shard_rows(len(chosen)), spool, Survey(job, False, False))
+        cutter = Cutter(job.shard_rows or choose_shard_rows(len(chosen)), spool, Survey(job, sources))
         for piece in (piece for shard in whole.shards for piece in shard.pieces):
             rows = None
             while chosen and chosen[-1] < piece.first_row + piece.rows:

@@ -7,7 +7,7 @@ from hpcbatch.inputs import batch, images
 from hpcbatch.inputs.convert import is_encodable
 from hpcbatch.inputs.messages import place_images, read_messages, texts_of
 from hpcbatch.inputs.overrides import row_sampling, structured, without_nulls
-from hpcbatch.inputs.templates import Template, look_up
+from hpcbatch.inputs.templates import Template, look_up, plain_name
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.prompt import Image, Messages, Prompt
@@ -15,6 +15,7 @@ from hpcbatch.spec.results import ProblemError
 from hpcbatch.spec.sampling import as_tool_choice, as_tools
 
 USUAL_IMAGE_COLUMNS = ("image", "images")
+_SETTINGS = ("sampling_params", "chat_template_kwargs", "tools", "tool_choice")
 
 
 class Prompter:
@@ -28,12 +29,13 @@ class Prompter:
         """One for each sample. Raises ProblemError."""
         prompts = []
         for fields in batch.unpack(row, self._plan.task) if self._plan.is_batch else [row]:
-            prompt = Prompt(sampling=row_sampling(fields.get("sampling_params")))
+            settings = {name: value for key, value in fields.items() if (name := plain_name(key)) in _SETTINGS}
+            prompt = Prompt(sampling=row_sampling(settings.get("sampling_params")))
             content, prompt.row_texts = self._template.render(row) if self._template else self._own_content(fields)
             if isinstance(content, array):
                 prompt.token_ids, prompt.spans = content, [(0, len(content))]
             elif self._plan.task == "chat":
-                self._fill_chat(prompt, content, row, fields)
+                self._fill_chat(prompt, content, row, settings)
             else:
                 prompt.text = content
             if not all(map(is_encodable, [*texts_of(prompt.messages or []), prompt.text or ""])):
@@ -54,7 +56,7 @@ class Prompter:
                 if not (isinstance(text, str) or (is_chat and isinstance(text, list))):
                     raise ProblemError("bad_prompt", f"'{column}' should be text, not {text!r:.80}")
                 return text, [text] if isinstance(text, str) else []
-        if tokens := structured(row.get("prompt_token_ids"), "prompt_token_ids"):
+        if tokens := structured(look_up(row, "prompt_token_ids"), "prompt_token_ids"):
             if not (isinstance(tokens, list) and all(type(token) is int and 0 <= token < 2**31 for token in tokens)):
                 raise ProblemError("bad_prompt", "'prompt_token_ids' should be a list of token ids")
             if self._system or self._column_images(row):
@@ -62,7 +64,7 @@ class Prompter:
             return array("i", tokens), []
         raise ProblemError("missing_column", f"the row has neither '{'messages' if is_chat else 'text'}' nor 'prompt'")
 
-    def _fill_chat(self, prompt: Prompt, content: Any, row: dict[str, Any], fields: dict[str, Any]) -> None:
+    def _fill_chat(self, prompt: Prompt, content: Any, row: dict[str, Any], settings: dict[str, Any]) -> None:
         messages: Messages = [{"role": "user", "content": content}]
         sources: list[str | bytes] = []
         if not isinstance(content, str):
@@ -77,14 +79,15 @@ class Prompter:
             messages, prompt.row_texts = [{"role": "system", "content": system}, *messages], printed + prompt.row_texts
         prompt.messages, prompt.images = messages, [Image(source) for source in sources]
 
-        own_kwargs = without_nulls(structured(fields.get("chat_template_kwargs"), "chat_template_kwargs") or {})
+        own_kwargs = without_nulls(structured(settings.get("chat_template_kwargs"), "chat_template_kwargs") or {})
         if not isinstance(own_kwargs, dict):
             raise ProblemError("bad_prompt", "'chat_template_kwargs' should be an object")
         prompt.template_kwargs = self._job.chat_template_kwargs | own_kwargs
-        own_tools = None if self._template else structured(fields.get("tools"), "tools")
+        own_tools = None if self._template else structured(settings.get("tools"), "tools")
         try:
             prompt.tools = as_tools(without_nulls(own_tools) or self._job.tools or [])
-            choice = (own_tools or self._job.tools) and (fields.get("tool_choice") or self._job.tool_choice)
+            choice = (own_tools or self._job.tools) and (settings.get("tool_choice") or self._job.tool_choice)
+            choice = structured(choice, "tool_choice") if str(choice).startswith("{") else choice
             prompt.tool_choice = as_tool_choice(choice or "auto", prompt.tools)
         except ValueError as error:
             raise ProblemError("bad_prompt", str(error)) from None

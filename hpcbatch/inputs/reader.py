@@ -14,9 +14,10 @@ from hpcbatch.inputs.edits import Edit, edit_json
 from hpcbatch.inputs.jsonl import read_lines
 from hpcbatch.inputs.parquet import read_row_groups
 from hpcbatch.inputs.rows import Rows, unspool_rows
+from hpcbatch.inputs.templates import plain_name
 from hpcbatch.inputs.webdataset import read_members
 from hpcbatch.spec.plan import Piece, Plan, checksum
-from hpcbatch.spec.results import SKIPPED, Columns, Problem
+from hpcbatch.spec.results import SKIPPED, Problem
 
 
 class InputChangedError(JobError):
@@ -68,6 +69,8 @@ def read_shard(
         if only is not None:
             indexes = [index for index in indexes if index in only]
             rows = rows.take([index - piece.first_row for index in indexes])
+        for name, text in file.partitions.items():
+            rows.data = rows.data.append_column(name, pa.array([text] * len(rows), pa.string()))  # type: ignore[union-attr]
         is_json = isinstance(rows.data, list)
         values = [convert.parse_json(line) for line in rows.data] if is_json else convert.to_records(rows.data)
         for value, blobs in zip(values, rows.blobs, strict=False):
@@ -99,4 +102,7 @@ def _as_json(rows: Rows, values: list[dict[str, Any]], left_out: set[str]) -> li
 def _from_upstream(row: dict[str, Any], prefix: str) -> dict[str, Any] | Problem | None:
     if error := row.get(f"{prefix}error"):
         return Problem("upstream", f"the earlier run has no answer for this row ({error['kind']}): {error['message']}")
-    return None if row.get(f"{prefix}finish_reason") == SKIPPED else convert.lift(row, Columns(prefix).overflow)
+    if row.get(f"{prefix}finish_reason") == SKIPPED:
+        return None
+    # These were settings for the earlier run.
+    return {key: row[key] for key in row if plain_name(key) not in ("sampling_params", "chat_template_kwargs")}

@@ -1,6 +1,8 @@
 """A source is one input file, or one set of images."""
 
+import itertools
 import os
+import urllib.parse
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,6 +10,8 @@ from hpcbatch.inputs.images import SUFFIXES
 from hpcbatch.spec.job import InputFormat
 from hpcbatch.spec.plan import checksum, file_checksum
 
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_UNREADABLE_IMAGES = ("heic", "heif", "jxl", "jp2")  # Listed, so that they show as error rows.
 _FORMATS: dict[str, InputFormat] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),  # or a JSON document, which its first lines show
     **dict.fromkeys((".csv", ".tsv"), "csv"),
@@ -15,7 +19,7 @@ _FORMATS: dict[str, InputFormat] = {
     **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), "arrow"),
     **dict.fromkeys((".txt", ".text"), "text"),
     **dict.fromkeys((".tar", ".tgz"), "webdataset"),
-    **dict.fromkeys((f".{suffix}" for suffix in SUFFIXES), "images"),
+    **dict.fromkeys((f".{suffix}" for suffix in (*SUFFIXES, *_UNREADABLE_IMAGES)), "images"),
 }
 
 
@@ -28,10 +32,14 @@ class Source:
     upstream_prefix: str | None = None  # set for a shard of a finished run
 
     def checksum(self) -> str:
-        """Images count by name and size: reading millions of files would take as long as the job."""
-        if self.format != "images":
-            return file_checksum(str(self.path))
-        return checksum(os.fsencode("\n".join(f"{name} {os.stat(self.path / name).st_size}" for name in self.images)))
+        """Images count by name: reading millions would take as long as the job, and a corrupt one may be replaced."""
+        return checksum(os.fsencode("\n".join(self.images))) if self.images else file_checksum(str(self.path))
+
+    def partitions(self) -> dict[str, str]:
+        """The columns that Spark and pyarrow keep in folder names, as in lang=en/part-0.parquet."""
+        folders = itertools.takewhile(lambda name: "=" in name[1:], reversed(self.path.parent.parts))
+        pairs = [name.split("=", 1) for name in folders if self.format == "parquet" and self.upstream_prefix is None]
+        return {key: urllib.parse.unquote(value) for key, value in reversed(pairs) if value != _HIVE_NULL}
 
 
 def suffix_of(name: str) -> str:
@@ -56,5 +64,4 @@ def data_files(names: list[str]) -> list[str]:
 
 
 def _describes(name: str) -> bool:
-    base = os.path.basename(name).lower()
-    return base in ("dataset_info.json", "dataset_infos.json") or base.startswith(("readme.", "license."))
+    return os.path.basename(name).lower() in ("dataset_info.json", "dataset_infos.json", "readme.txt", "license.txt")

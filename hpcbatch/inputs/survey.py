@@ -12,6 +12,7 @@ from hpcbatch.inputs.messages import has_images
 from hpcbatch.inputs.overrides import row_sampling, structured
 from hpcbatch.inputs.prompts import USUAL_IMAGE_COLUMNS
 from hpcbatch.inputs.rows import Rows
+from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.templates import plain_name
 from hpcbatch.spec.features import sampling_features
 from hpcbatch.spec.job import Job, Task
@@ -19,8 +20,8 @@ from hpcbatch.spec.results import ProblemError
 
 
 class Survey:
-    def __init__(self, job: Job, finds_schema: bool, has_file_names: bool) -> None:
-        """`has_file_names`: the input is the metadata of an image folder, as `datasets` lays one out."""
+    def __init__(self, job: Job, sources: list[Source], finds_schema: bool = False) -> None:
+        self.has_csv = any(source.format == "csv" for source in sources)
         self.columns: dict[str, None] = {}
         self.finder = SchemaFinder() if finds_schema else None  # for JSON rows
         self.schemas: list[pa.Schema] = []  # for tables
@@ -32,6 +33,8 @@ class Survey:
         self.batch_models: set[str] = set()
         self.first_row: dict[str, Any] = {}
         self._job = job
+        self._is_upstream = all(source.upstream_prefix is not None for source in sources)
+        has_file_names = all(source.path.name.startswith("metadata.") for source in sources)  # beside images
         named = job.image_column or [*USUAL_IMAGE_COLUMNS, *["file_name"] * has_file_names]
         self._image_names = {plain_name(name) for name in named}
         self._roles: dict[str, str] = {}  # of the columns whose values matter
@@ -80,12 +83,14 @@ class Survey:
                 self._roles[name] = "member"
             elif uses_rows and plain_name(name) in ("messages", "prompt"):
                 self._roles[name] = "messages"
-            elif name in ("sampling_params", "chat_template_kwargs") or (uses_rows and name in ("tools", "body")):
+            elif uses_rows and name == "body":
                 self._roles[name] = name
+            elif plain_name(name) in ("sampling_params", "chat_template_kwargs", *["tools"] * uses_rows):
+                self._roles[name] = "" if self._is_upstream and plain_name(name) != "tools" else plain_name(name)
 
     def _see_values(self, row: dict[str, Any]) -> None:
         for name, role in self._roles.items():
-            if not (value := row.get(name)):
+            if not (role and (value := row.get(name))):
                 continue
             if role == "messages":
                 if "images" not in self.features and has_images(value):

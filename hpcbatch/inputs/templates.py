@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 import jinja2.meta
+import jinja2.nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from hpcbatch.errors import JobError, describe
@@ -23,13 +24,22 @@ class _Absent(jinja2.StrictUndefined):
         return False
 
 
+class _Environment(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """`order.items` is the row's value, where Jinja would take the dict's method."""
+        return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
+
+
 @jinja2.pass_context  # This keeps Jinja from calling it while it compiles.
 def _note(context: object, value: Any) -> Any:
+    if value is None or (callable(value) and not isinstance(value, jinja2.Undefined)):
+        raise jinja2.UndefinedError("a {{ }} has nothing to print")
     _printed.get().append(text := str(value))
     return text
 
 
-_JINJA = ImmutableSandboxedEnvironment(undefined=_Absent, keep_trailing_newline=True, finalize=_note)
+_JINJA = _Environment(undefined=_Absent, keep_trailing_newline=True, finalize=_note)
+_HELPERS, _JINJA.globals = _JINJA.globals, {}  # so that a column may be called `range` or `namespace`
 _JINJA.tests["none"] = lambda value: value is None or isinstance(value, jinja2.Undefined)
 _JINJA.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
 
@@ -37,12 +47,12 @@ _JINJA.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
 @functools.lru_cache(4096)
 def plain_name(column: str) -> str:
     """The spelling under which ' Question Text' and 'question_text' are one column."""
-    return re.sub(r"[\W_]+", "_", column.casefold()).strip("_")
+    return "_" * column.startswith("_") + re.sub(r"[\W_]+", "_", column.casefold()).strip("_")
 
 
 def look_up(row: dict[str, Any], name: str) -> Any:
-    if (value := row.get(name)) is not None:
-        return value
+    if name in row:
+        return row[name]
     plain = plain_name(name)
     return next((value for key, value in row.items() if value is not None and plain_name(key) == plain), None)
 
@@ -50,14 +60,17 @@ def look_up(row: dict[str, Any], name: str) -> Any:
 class Template:
     def __init__(self, key: str, source: str) -> None:
         try:
-            self.variables = jinja2.meta.find_undeclared_variables(_JINJA.parse(source))
+            self.variables = jinja2.meta.find_undeclared_variables(tree := _JINJA.parse(source))
             self._compiled = _JINJA.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise JobError(
                 f"'{key}' is not a valid template: {error.message} (line {error.lineno}). Write a column as "
                 "{{ name }}, and put literal braces between {% raw %} and {% endraw %}."
             ) from None
-        self.columns = self.variables - {_WHOLE_ROW}
+        self.columns = self.variables - {_WHOLE_ROW, *_HELPERS}
+        for item in tree.find_all(jinja2.nodes.Getitem):  # row["Question (en)"]
+            if getattr(item.node, "name", None) == _WHOLE_ROW and isinstance(getattr(item.arg, "value", None), str):
+                self.columns.add(item.arg.as_const())
 
     def render(self, row: dict[str, Any]) -> tuple[str, list[str]]:
         """The text, and what each {{ }} put in it."""
@@ -66,7 +79,7 @@ class Template:
         printed: list[str] = []
         token = _printed.set(printed)
         try:
-            return self._compiled.render(values), printed
+            return self._compiled.render({**_HELPERS, **values}), printed
         except jinja2.UndefinedError as error:
             raise ProblemError(
                 "missing_column", f"the template needs a value that is missing or null: {error}"

@@ -9,6 +9,7 @@ from typing import IO, AnyStr, BinaryIO
 
 import pyarrow as pa
 
+from hpcbatch.errors import JobError
 from hpcbatch.inputs.rows import MAX_ROW_BYTES
 from hpcbatch.spec.results import Problem
 
@@ -20,7 +21,8 @@ _BOMS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_UNDECODED = re.compile("[\udc80-\udcff]+")
+_CHARACTERS_TO_JUDGE = 100
 
 
 def compression(path: Path) -> str | None:
@@ -75,17 +77,24 @@ def declared_encoding(path: Path) -> str | None:
 
 
 def detect_encoding(path: Path) -> str:
-    """UTF-8, unless the first text that is not ASCII is nearly all invalid as UTF-8."""
+    """UTF-8, unless the first characters that are not ASCII are nearly all invalid as UTF-8."""
     if declared := declared_encoding(path):
         return declared
+    broken = whole = in_words = 0
     with open_bytes(path) as file:
-        while block := file.read(1 << 20) + file.readline(1 << 20):
+        while broken + whole < _CHARACTERS_TO_JUDGE and (block := file.read(1 << 20) + file.readline(1 << 20)):
             if not block.isascii():
                 text = block.decode(errors="surrogateescape")
-                broken = len(_UNDECODED.findall(text))
-                whole = len(text) - len(text.encode("ascii", "ignore")) - broken
-                return "cp1252" if broken > 4 * whole else "utf-8"
-    return "utf-8"
+                runs = [len(run) for run in _UNDECODED.findall(text)]
+                broken, in_words = broken + sum(runs), in_words + sum(run for run in runs if run > 3)
+                whole += len(text) - len(text.encode("ascii", "ignore")) - sum(runs)
+    if broken <= 4 * whole:
+        return "utf-8"
+    if 2 * in_words > broken:  # Western languages have their accented letters one or two at a time.
+        raise JobError(
+            f"{path} is neither UTF-8 nor Windows-1252. Set read.encoding to what it is, such as cp1251, gbk or cp932."
+        )
+    return "cp1252"
 
 
 def estimate_lines(path: Path) -> int:

@@ -29,14 +29,18 @@ class _Sample(NamedTuple):
 
 class _Header(tarfile.TarInfo):
     @classmethod
-    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
+    def fromtarfile(cls, tar: Any) -> Self:
         try:
-            return super().fromtarfile(tar)
+            header = super().fromtarfile(tar)
         except tarfile.HeaderError as error:
-            if str(error) in ("end of file header", "empty header"):
-                raise
-            # tarfile would take this for the end of the archive, and the later rows would be lost.
-            raise tarfile.ReadError(f"{error} at byte {tar.offset}") from None
+            if str(error) == "end of file header":
+                tar.is_at_an_end = True
+            elif str(error) != "empty header" or not getattr(tar, "is_at_an_end", False):
+                # tarfile would take this for the end of the archive, and the later rows would be lost.
+                raise tarfile.ReadError(f"it is damaged or cut short at byte {tar.offset}") from None
+            raise
+        tar.is_at_an_end = False
+        return header
 
 
 def _samples(stream: BinaryIO) -> Iterator[_Sample]:
@@ -55,7 +59,11 @@ def _members(tar: Any) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
         tar.members.clear()  # It would remember them all.
         folder, name = posixpath.split(posixpath.normpath(info.name).encode(errors="replace").decode())
         stem, _, column = name.partition(".")
-        if info.isreg() and stem and column and "__MACOSX" not in folder:
+        if stem and column and "__MACOSX" not in folder and not info.isdir():
+            if not info.isreg():
+                raise tarfile.ReadError(
+                    f"{info.name} is a link. Pack it again with: tar --dereference --hard-dereference"
+                )
             yield posixpath.join(folder, stem), column.lower(), info
 
 
@@ -101,7 +109,7 @@ def cut_tar(path: Path, cutter: Cutter) -> None:
 
 
 def read_members(piece: Piece, data: bytes) -> Rows:
-    return _to_rows(list(_samples(io.BytesIO(data))), piece.first_line)
+    return _to_rows(list(_samples(io.BytesIO(data + bytes(tarfile.BLOCKSIZE)))), piece.first_line)
 
 
 def _to_rows(samples: list[_Sample], first: int) -> Rows:

@@ -105,8 +105,8 @@ class Opening:
         if self.resumes:
             self._reopen()
         else:
-            with tempfile.TemporaryFile() as spool:
-                self._plan(spool)
+            with tempfile.NamedTemporaryFile() as spool:
+                self._plan(spool)  # type: ignore[arg-type]
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[OpenRun]:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.sources import Source
+from hpcbatch.report.results import Results
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import all_launches
 
@@ -18,6 +19,11 @@ def shards_of_run(path: Path) -> list[Source] | None:
         raise JobError(
             f"The input {path} is a run that is not finished: {len(folder.committed())} of {len(plan.shards)} shards "
             f"are. Wait for it, resume it, or take what there is with: hpcbatch export {path} FILE --partial"
+        )
+    if odd := Results(folder, list(range(len(plan.shards)))).overflowing:
+        raise JobError(
+            f"In the run {path}, a hook's values for {', '.join(sorted(odd))} did not all fit one Parquet column. "
+            f"Give the job this file instead: hpcbatch export {path} rows.parquet"
         )
     # Its rows still name their images from where its own input lay.
     bases = {base for launch in all_launches(folder)[-1:] for base in launch.record.media.bases}

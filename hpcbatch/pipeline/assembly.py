@@ -31,7 +31,8 @@ class Assembler:
         self._postprocess = postprocess
         self._is_parquet = self._plan.output_format == "parquet"
         self._has_hooks = bool(launch.job.preprocess or launch.job.postprocess)
-        self._added = output.added_schema(self._plan.added, dimensions)
+        # The lines of a batch file each choose the size of their embeddings.
+        self._added = output.added_schema(self._plan.added, None if self._plan.is_batch else dimensions)
 
     def knows_its_columns(self) -> bool:
         """In Parquet, the first shard to be assembled settles the hooks' columns for all."""
@@ -99,7 +100,7 @@ class Assembler:
         for position, values in enumerate(added if name in self._added.names else ()):
             holders: list[tuple[Row, str]] = [(values, name)]
             for holder, key in holders + [(sample, "parsed") for sample in values.get(f"{self._prefix}samples", ())]:
-                if holder[key] is not None and not convert.fits(holder[key], self._added.field(name)):
+                if holder[key] is not None and not convert.fits(holder[key], self._added.field(name), whole=False):
                     holder[key] = None
                     problems[position] = Problem("bad_output", "the answer does not fit the column 'parsed'")
         return problems

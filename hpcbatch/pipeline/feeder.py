@@ -29,6 +29,7 @@ from hpcbatch.store.attempts import Stop, Tally
 from hpcbatch.store.files import explain_storage_fault
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.output import is_failure, row_error
+from hpcbatch.store.progress import ProgressReader
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ _SECONDS_BETWEEN_SAVES = 1.5
 _SECONDS_BETWEEN_CALLS = 0.3
 _MAX_WAITING_COMMITS = 8
 _MAX_IN_FLIGHT_WITH_IMAGES = 256  # Each holds its images in memory.
-_SECONDS_FOR_A_BETTER_SHARD = 2
+_MAX_PARKED = 64
 
 
 class Feeder:
@@ -55,6 +56,7 @@ class Feeder:
         self._ending = asyncio.Event()
         self._crash: Exception | None = None
         self._proven = False
+        self._parked = 0  # commits that wait for another shard's
         # Threads of their own, so that slow commits delay neither the journal nor the reports.
         self._caller = ThreadPoolExecutor(1, "desk")
         self._saver = ThreadPoolExecutor(1, "journal")
@@ -77,8 +79,7 @@ class Feeder:
                 await self._asker.measure_embeddings(harmless)
         except BaseException as error:  # Engines call sys.exit too.
             self._die(error, final=isinstance(error, HpcbatchError))
-        # The lines of a batch file each choose their own size.
-        self._assembler = Assembler(self._launch, postprocess, None if plan.is_batch else self._asker.dimensions)
+        self._assembler = Assembler(self._launch, postprocess, self._asker.dimensions)
         for chore in (self._keep_reporting(), self._keep_saving(), self._keep_taking_over()):
             self._spawn(chore, self._feeding)
         self._end = asyncio.create_task(self._wind_down())
@@ -127,8 +128,8 @@ class Feeder:
 
     async def _room_for_a_shard(self) -> None:
         await self._window.room()
-        while len(self._commits) >= _MAX_WAITING_COMMITS:
-            await asyncio.wait(self._commits, return_when=asyncio.FIRST_COMPLETED)
+        while len(self._commits) - self._parked >= _MAX_WAITING_COMMITS:
+            await asyncio.wait(self._commits, timeout=1, return_when=asyncio.FIRST_COMPLETED)
 
     async def _admit(self, claim: Claim, prepared: Prepared) -> None:
         shard = await self._store(OpenShard, self._launch, self._grant.owner, claim, prepared)
@@ -189,17 +190,26 @@ class Feeder:
                 self._spawn(self._commit(shard), self._commits)
 
     async def _commit(self, shard: OpenShard) -> None:
-        # A shard without an answer shows none of the hooks' columns, so it lets another go first if it can.
-        while not (shard.has_an_answer() or await self._store(self._assembler.knows_its_columns)):
-            await asyncio.sleep(_SECONDS_FOR_A_BETTER_SHARD)
+        if not shard.has_an_answer():
+            await self._let_another_shard_go_first()
             if self._ending.is_set():
-                return
-            if not any(other.unfinished_rows or other.has_an_answer() for other in self._open.values()):
-                break
+                return  # Its journal has it all.
         for problem in await self._store(shard.commit, self._assembler):
             if not shard.is_retry:
                 self._tally.count(problem)
         del self._open[shard.number]
+
+    async def _let_another_shard_go_first(self) -> None:
+        """The first shard settles the hooks' columns in Parquet, and one without an answer shows none of them."""
+        self._parked += 1
+        is_last_round = False
+        while self._parked <= _MAX_PARKED and not await self._store(self._assembler.knows_its_columns):
+            if is_last_round or self._ending.is_set():
+                break
+            rows_done = (await self._store(ProgressReader(self._launch.folder).read)).rows_done
+            is_last_round = rows_done == self._launch.folder.plan.rows
+            await asyncio.sleep(_SECONDS_BETWEEN_SAVES)
+        self._parked -= 1
 
     async def _keep_saving(self) -> None:
         while True:

@@ -50,6 +50,7 @@ def _call(function: Callable[[Any], Any], packed: bytes) -> Any:
             return None
         if not isinstance(result, dict) or not all(isinstance(key, str) for key in result):
             return f"it must return the row, as a dict with text for keys, not {result!r:.80}"
+        "".join(result).encode()  # A key with half of a surrogate pair cannot name a column.
         before = pickle.loads(packed)
         changed = {key: value for key, value in result.items() if key not in before or not _is_same(before[key], value)}
         plain = msgspec.to_builtins(changed, builtin_types=_KEPT_TYPES, enc_hook=_plain, str_keys=True)
@@ -60,10 +61,8 @@ def _call(function: Callable[[Any], Any], packed: bytes) -> Any:
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    try:
-        return type(old) is type(new) and bool(old == new or repr(old) == repr(new))  # The second is for NaN.
-    except ValueError:  # an array inside
-        return False
+    """By their spelling, since 1 equals True, and NaN does not equal itself."""
+    return type(old) is type(new) and bool(old == new if isinstance(old, str | bytes) else repr(old) == repr(new))
 
 
 def _serve(connection: Connection, copy: str, home: str, name: str) -> None:

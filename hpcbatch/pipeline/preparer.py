@@ -107,7 +107,9 @@ class Preparer:
             if clashes := sorted(new.keys() & set(self._plan.added.names)):
                 rows.values[position] = Problem("preprocess_failed", f"'{clashes[0]}' is an output column; rename it")
                 continue
-            rows.values[position] = {key: row[key] for key in row if key not in edit.dropped} | edit.changed
+            # The row's messages would win over the prompt that the hook made of them.
+            dropped = [*edit.dropped, *["messages"] * ("prompt" in edit.changed and not self._job.prompt)]
+            rows.values[position] = {key: row[key] for key in row if key not in dropped} | edit.changed
             if self._kept is None:
                 made[position] = without_image_bytes({k: v for k, v in new.items() if not isinstance(v, bytes)})
             else:

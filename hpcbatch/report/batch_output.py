@@ -15,14 +15,17 @@ _OBJECTS = {"chat": "chat.completion", "complete": "text_completion"}
 
 
 def batch_lines(folder: RunFolder, results: Results) -> Iterator[dict[str, Any]]:
-    """A row that has no custom_id goes by its index."""
+    """Outside a batch, a row that has no custom_id goes by its index."""
     plan, manifest = folder.plan, folder.manifest
     prefix, run = plan.added.prefix, manifest.plan.removeprefix("plan-")
     created = int(datetime.fromisoformat(manifest.created).timestamp())
     for record in results.records():
         row = {name.removeprefix(prefix): record[name] for name in plan.added.names}
         name = f"{run}{row['row_index']:08x}"
-        line = {"id": f"batch_req_{name}", "custom_id": record.get("custom_id", str(row["row_index"]))}
+        line = {
+            "id": f"batch_req_{name}",
+            "custom_id": record.get("custom_id", None if plan.is_batch else str(row["row_index"])),
+        }
         error = row["error"] or (row["finish_reason"] == SKIPPED and {"kind": SKIPPED, "message": "A hook skipped it."})
         # OpenAI hands back an answer that max_tokens cut short, whatever structure it was to have.
         if error and not (error["kind"] == "bad_output" and _was_cut(row)):

@@ -43,12 +43,12 @@ class Results:
             if isinstance(content, list):
                 yield to_table(self._records_of(content), schema)
                 continue
-            remade = pa.schema([field for field in schema if field.name in self._overflowing])
+            remade = pa.schema([field for field in schema if field.name in self.overflowing])
             new = to_table(self._records_of(content) if remade.names else [], remade)
             yield pa.table([(new if name in remade.names else content)[name] for name in schema.names], schema)
 
     @functools.cached_property
-    def _overflowing(self) -> set[str]:
+    def overflowing(self) -> set[str]:
         """The hooks' columns that some row has in the overflow column."""
         name, names = self._added.overflow, set[str]()
         for shard in self._shards if self._has_overflow else ():
@@ -59,8 +59,8 @@ class Results:
     def schema(self) -> pa.Schema:
         finder = SchemaFinder()
         if self._is_parquet and self._shards:
-            for record in self.records() if self._overflowing else ():
-                finder.add({name: value for name, value in record.items() if name in self._overflowing})
+            for record in self.records() if self.overflowing else ():
+                finder.add({name: value for name, value in record.items() if name in self.overflowing})
             stored = {field.name: field for field in pq.read_schema(self._folder.shard_file(self._shards[0]))}
             if self._has_overflow:
                 del stored[self._added.overflow]

@@ -26,6 +26,7 @@ class ReadSettings(Section):
     format: InputFormat | None = None
     encoding: str | None = None
     delimiter: str | None = Field(None, min_length=1, max_length=1)
+    quoted: bool | None = None
     header_line: PositiveInt | None = None
 
     @field_validator("encoding")

@@ -18,6 +18,7 @@ class InputFile(Struct, frozen=True):
     checksum: str
     encoding: str = "utf-8"
     upstream_prefix: str | None = None  # set for a shard of another run: that run's output_prefix
+    partitions: dict[str, str] = {}  # columns that its folders' names give
 
 
 class Piece(Struct, frozen=True, omit_defaults=True):

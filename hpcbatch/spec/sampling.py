@@ -78,6 +78,8 @@ def schema_fault(schema: Any) -> str | None:
         jsonschema.validators.validator_for(schema).check_schema(schema)
     except jsonschema.SchemaError as error:
         return f"not a valid JSON Schema, at {error.json_path}: {error.message[:200]}"
+    except (TypeError, AttributeError, ValueError, RecursionError) as error:  # as from an odd $schema
+        return f"not a valid JSON Schema: {error}"
     return None
 
 
