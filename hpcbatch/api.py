@@ -1,6 +1,7 @@
 """The Python API. It says what it does through the logger named "hpcbatch"."""
 
 import os
+import socket
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -136,10 +137,17 @@ class Run:
         max_tokens: int | None = None,
         on_progress: OnProgress | None = None,
     ) -> "Run":
-        """Redoes those rows of a finished run, and starts as `resume` does. `max_tokens` holds for them alone."""
+        """Redoes those rows of a finished run. `max_tokens` holds for them alone.
+
+        It starts as `resume` does, except that what last ran on this machine, outside Slurm, runs here again.
+        """
         job = change_job(self.job, overrides or {})
         if not begin_retry(self._folder, job, epochs.Retry(failed, truncated, max_tokens)):
             return self
+        last = all_launches(self._folder)[-1].record
+        ran_here = last.kind == "here" and last.launcher.host == socket.gethostname() and not last.launcher.allocation
+        if ran_here and not any(key.startswith("slurm") for key in overrides or {}):
+            return run(job, on_progress=on_progress)
         return self.resume(overrides, on_progress=on_progress)
 
     def estimate(self) -> Estimate:

@@ -167,7 +167,7 @@ def test_many_kinds_of_row(project, request, adapter, engine):
     found = dict(zip(rows, project.exported(), strict=True))
     failures = {name: row["error"]["kind"] for name, row in found.items() if row["error"]}
     assert failures == {"no such token": "refused", "long": "too_long", "bad regex": "refused"}, found
-    assert "Paris" in found["chat"]["generated_text"] and found["chat"]["finish_reason"] == "stop"
+    assert "Paris" in found["chat"]["generated_text"] and found["choice"]["finish_reason"] == "stop"
     assert found["choice"]["parsed"] in ("Yes (sure)", "No.") and re.fullmatch(r"19\d\d", found["regex"]["parsed"])
     assert found["schema"]["parsed"] == {"city": "Paris"}
     samples = found["samples"]["samples"]

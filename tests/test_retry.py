@@ -106,7 +106,14 @@ def test_a_trial_and_then_a_retry_on_the_cluster(project, cluster):
     project.run_without_ray()
     assert estimate.disk_bytes == pytest.approx(sum(p.stat().st_size for p in project.out.glob("data/*")), rel=0.05)
     assert "Redoing 200 rows, with max_tokens 8" in project.cli(
-        "retry", "out", "--truncated", "--max-tokens", 8, "--wait"
+        "retry", "out", "--truncated", "--max-tokens", 8, "--nodes", 1, "--wait"
     )
     assert texts(project.exported()) == [f"Q: {row['q']}" for row in rows]
     assert "already finished" in project.cli("submit"), "the job itself is unchanged"
+
+
+@pytest.mark.ray
+def test_a_run_that_ran_here_is_retried_here_whatever_its_error_rate(project):
+    project.results(rows=questions(300, REFUSE=range(1, 300)), engine=ECHO)
+    said = project.cli("retry", "out", "--failed")
+    assert "Redoing 299 rows" in said and "Done: 300 rows, 299 failed" in said and project.stops() == ["done"]
