@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import json
+import multiprocessing
 import sys
 import tarfile
 import tracemalloc
@@ -298,17 +299,22 @@ AROUND_A_HUGE_ROW = {
 }
 
 
+def results_and_peak(project, job):
+    """For a process of its own: tracemalloc.stop() can crash Python while one of Arrow's threads waits for the GIL."""
+    tracemalloc.start()
+    return project.results(**job), tracemalloc.get_traced_memory()[1]
+
+
 @pytest.mark.parametrize("name", AROUND_A_HUGE_ROW)
 def test_a_row_over_the_size_limit_is_never_held_whole(project, name):
     before, after = AROUND_A_HUGE_ROW[name]
     with (project.path / name).open("wb") as file:
         file.writelines([before, *[b"x" * (1 << 20)] * (HUGE >> 20), after])
-    tracemalloc.start()
+    job = {"input": name, "prompt": "{{ text }}" if name == "rows.txt" else "{{ q }}"}
     try:
-        rows = project.results(input=name, prompt="{{ text }}" if name == "rows.txt" else "{{ q }}")
-        peak = tracemalloc.get_traced_memory()[1]
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            rows, peak = pool.apply(results_and_peak, (project, job))
     finally:
-        tracemalloc.stop()
         (project.path / name).unlink()
     assert texts(rows) == ["a", "too_large", "z"] and peak < HUGE
 
