@@ -57,6 +57,7 @@ class Feeder:
         self._crash: Exception | None = None
         self._proven = False
         self._parked = 0  # commits that wait for another shard's
+        self._parking = asyncio.Lock()  # one of them reads the run's journals for all
         # Threads of their own, so that slow commits delay neither the journal nor the reports.
         self._caller = ThreadPoolExecutor(1, "desk")
         self._saver = ThreadPoolExecutor(1, "journal")
@@ -201,14 +202,15 @@ class Feeder:
 
     async def _let_another_shard_go_first(self) -> None:
         """The first shard settles the hooks' columns in Parquet, and one without an answer shows none of them."""
+        if self._parked >= _MAX_PARKED:
+            return
         self._parked += 1
         is_last_round = False
-        while self._parked <= _MAX_PARKED and not await self._store(self._assembler.knows_its_columns):
-            if is_last_round or self._ending.is_set():
-                break
-            rows_done = (await self._store(ProgressReader(self._launch.folder).read)).rows_done
-            is_last_round = rows_done == self._launch.folder.plan.rows
-            await asyncio.sleep(_SECONDS_BETWEEN_SAVES)
+        async with self._parking:
+            while not (await self._store(self._assembler.knows_its_columns) or is_last_round or self._ending.is_set()):
+                rows_done = (await self._store(ProgressReader(self._launch.folder).read)).rows_done
+                is_last_round = rows_done == self._launch.folder.plan.rows
+                await asyncio.sleep(_SECONDS_BETWEEN_SAVES)
         self._parked -= 1
 
     async def _keep_saving(self) -> None:
