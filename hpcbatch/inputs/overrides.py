@@ -11,6 +11,9 @@ from hpcbatch.spec.job import explain_invalid
 from hpcbatch.spec.results import ProblemError
 from hpcbatch.spec.sampling import Sampling, schema_fault
 
+# Where a finished run is the input, these columns were that run's settings, and do not apply again.
+PER_RUN_SETTINGS = ("sampling_params", "chat_template_kwargs")
+
 
 def structured(value: Any, column: str) -> Any:
     """A list or an object, also from the JSON text that a CSV cell holds."""

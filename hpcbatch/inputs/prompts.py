@@ -6,7 +6,7 @@ from typing import Any
 from hpcbatch.inputs import batch, images
 from hpcbatch.inputs.convert import is_encodable
 from hpcbatch.inputs.messages import place_images, read_messages, texts_of
-from hpcbatch.inputs.overrides import row_sampling, structured, without_nulls
+from hpcbatch.inputs.overrides import PER_RUN_SETTINGS, row_sampling, structured, without_nulls
 from hpcbatch.inputs.templates import Template, look_up, plain_name
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Plan
@@ -15,7 +15,7 @@ from hpcbatch.spec.results import ProblemError
 from hpcbatch.spec.sampling import as_tool_choice, as_tools
 
 USUAL_IMAGE_COLUMNS = ("image", "images")
-_SETTINGS = ("sampling_params", "chat_template_kwargs", "tools", "tool_choice")
+_SETTINGS = (*PER_RUN_SETTINGS, "tools", "tool_choice")
 
 
 class Prompter:

@@ -12,6 +12,7 @@ from hpcbatch.inputs import convert
 from hpcbatch.inputs.arrow import read_batches
 from hpcbatch.inputs.edits import Edit, edit_json
 from hpcbatch.inputs.jsonl import read_lines
+from hpcbatch.inputs.overrides import PER_RUN_SETTINGS
 from hpcbatch.inputs.parquet import read_row_groups
 from hpcbatch.inputs.rows import Rows, unspool_rows
 from hpcbatch.inputs.templates import plain_name
@@ -104,5 +105,4 @@ def _from_upstream(row: dict[str, Any], prefix: str) -> dict[str, Any] | Problem
         return Problem("upstream", f"the earlier run has no answer for this row ({error['kind']}): {error['message']}")
     if row.get(f"{prefix}finish_reason") == SKIPPED:
         return None
-    # These were settings for the earlier run.
-    return {key: row[key] for key in row if plain_name(key) not in ("sampling_params", "chat_template_kwargs")}
+    return {key: row[key] for key in row if plain_name(key) not in PER_RUN_SETTINGS}

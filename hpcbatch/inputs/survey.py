@@ -9,7 +9,7 @@ import pyarrow as pa
 from hpcbatch.inputs import batch, images
 from hpcbatch.inputs.convert import SchemaFinder, parse_json, to_records
 from hpcbatch.inputs.messages import has_images
-from hpcbatch.inputs.overrides import row_sampling, structured
+from hpcbatch.inputs.overrides import PER_RUN_SETTINGS, row_sampling, structured
 from hpcbatch.inputs.prompts import USUAL_IMAGE_COLUMNS
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.sources import Source
@@ -85,12 +85,14 @@ class Survey:
                 self._roles[name] = "messages"
             elif uses_rows and name == "body":
                 self._roles[name] = name
-            elif plain_name(name) in ("sampling_params", "chat_template_kwargs", *["tools"] * uses_rows):
-                self._roles[name] = "" if self._is_upstream and plain_name(name) != "tools" else plain_name(name)
+            elif uses_rows and plain_name(name) == "tools":
+                self._roles[name] = "tools"
+            elif plain_name(name) in PER_RUN_SETTINGS and not self._is_upstream:
+                self._roles[name] = plain_name(name)
 
     def _see_values(self, row: dict[str, Any]) -> None:
         for name, role in self._roles.items():
-            if not (role and (value := row.get(name))):
+            if not (value := row.get(name)):
                 continue
             if role == "messages":
                 if "images" not in self.features and has_images(value):
