@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError
 
 if TYPE_CHECKING:
-    from hpcbatch.api import Run, run, sbatch_script, submit
+    from hpcbatch.api import Run, check, run, sbatch_script, submit
+    from hpcbatch.launch.preflight import Check
     from hpcbatch.report.estimate import Estimate
     from hpcbatch.report.status import Status
     from hpcbatch.spec.job import Job
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from hpcbatch.store.verify import Verification
 
 __all__ = [
+    "Check",
     "Estimate",
     "HpcbatchError",
     "Job",
@@ -26,6 +28,7 @@ __all__ = [
     "RunStoppedError",
     "Status",
     "Verification",
+    "check",
     "load_job",
     "run",
     "sbatch_script",
@@ -33,6 +36,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Check": "launch.preflight",
     "Estimate": "report.estimate",
     "Job": "spec.job",
     "load_job": "spec.loading",

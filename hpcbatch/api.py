@@ -2,13 +2,15 @@
 
 import os
 import socket
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError
-from hpcbatch.launch import liveness, slurm, starting
+from hpcbatch.launch import liveness, slurm, starting, steps
+from hpcbatch.launch.preflight import Check
 from hpcbatch.launch.retrying import begin_retry
 from hpcbatch.report.estimate import Estimate, estimate
 from hpcbatch.report.export import export
@@ -31,24 +33,46 @@ def submit(
     return Run(folder.path)
 
 
+def check(job: JobLike, *, restart: bool = False) -> Check:
+    """Raises JobError with what would go wrong. Creates no run, and fetches no weights."""
+    return starting.check_job(_as_job(job), restart=restart, limit=None)[0]
+
+
 def sbatch_script(job: JobLike, *, restart: bool = False, limit: int | None = None) -> str:
-    """Checks the job and its input, and returns the script that `submit` would queue. Writes nothing."""
-    return starting.script_for(_as_job(job), restart=restart, limit=limit)
+    """Checks the job, and returns the script that `submit` would queue."""
+    return starting.check_job(_as_job(job), restart=restart, limit=limit)[1]
 
 
 def run(
-    job: JobLike, *, restart: bool = False, limit: int | None = None, on_progress: OnProgress | None = None
+    job: JobLike,
+    *,
+    restart: bool = False,
+    limit: int | None = None,
+    gpus: Sequence[int | str] | None = None,
+    node_rank: int | None = None,
+    num_nodes: int | None = None,
+    requeue: bool = False,
+    on_progress: OnProgress | None = None,
 ) -> "Run":
     """Runs the job on this machine, or on the nodes of the surrounding allocation, until it is done.
 
-    Raises RunFailedError or RunStoppedError if it is not. Repeating the call resumes the run.
+    Raises RunFailedError or RunStoppedError if it is not. Repeating the call resumes the run. With `requeue`,
+    a surrounding batch job starts again when its time is up. Under srun, every task but the first exits here.
     """
+    if steps.is_extra_task():
+        sys.exit(0)
+    part = None if node_rank is None or num_nodes is None else (node_rank, num_nodes)
+    if (node_rank, num_nodes) != (None, None) and not (part and 0 <= part[0] < part[1]):
+        raise JobError("--node-rank and --num-nodes go together, and ranks count from 0: --node-rank 3 --num-nodes 4")
 
     def watch(folder: RunFolder) -> Callable[[], None]:
         reader = StatusReader(folder)
         return lambda: on_progress(reader.read(queue_max_age=float("inf"))) if on_progress else None
 
-    finished = Run(starting.run_job(_as_job(job), restart=restart, limit=limit, watch=watch).path)
+    folder = starting.run_job(
+        _as_job(job), restart=restart, limit=limit, gpus=gpus, part=part, requeue=requeue, watch=watch
+    )
+    finished = Run(folder.path)
     status = finished.status()
     if on_progress:
         on_progress(status)
@@ -77,11 +101,11 @@ class Run:
 
     @property
     def job(self) -> Job:
-        """The job as it was last started. Its hooks are the run's own copies."""
+        """The job as it was last started, without its site profile. Its hooks are the run's own copies."""
         launches = all_launches(self._folder)
         if not launches:
             raise JobError(f"The run at {self.path} was never started. Repeat its `submit` or `run` command.")
-        job, manifest = launches[-1].job, self._folder.manifest
+        job, manifest = Job(**launches[-1].record.given), self._folder.manifest
         hooks = {
             key: f"{self._folder.hook_file(manifest.plan, key)}:{getattr(job, key).rpartition(':')[2]}"
             for key in manifest.hook_homes
@@ -176,6 +200,8 @@ class Run:
     def _require_done(self, status: Status) -> None:
         if status.state == "failed":
             raise RunFailedError(f"The run failed. {status.message}")
+        if status.state in ("queued", "running"):
+            raise RunStoppedError(f"It stopped here with {status.rows_done:,} rows done, and goes on in another job.")
         if status.state != "done":
             raise RunStoppedError(
                 f"The run stopped with {status.rows_done:,} of {status.rows_total:,} rows done. {status.message}\n"

@@ -1,16 +1,19 @@
 import contextlib
 import importlib.util
 import os
+import pwd
 import shutil
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from installing import SYSTEM_PYTHON, install_copy
 from support import EMBEDDING_MODEL, MODEL, ROOT, Project
 from testbed import Testbed
 
 from hpcbatch import Job
+from hpcbatch.cli import execute
 from hpcbatch.engines.model import resolve_model
 
 
@@ -34,10 +37,28 @@ def project(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delenv("HPCBATCH_SITE", raising=False)
+    for kind in ("config", "data"):
+        monkeypatch.setenv(f"XDG_{kind.upper()}_HOME", str(tmp_path / f".{kind}"))
     monkeypatch.chdir(tmp_path)
     made = Project(tmp_path)
     yield made
     made.kill_everything()
+
+
+@pytest.fixture
+def cli(project, capsys, monkeypatch):
+    """Calls the command line in this process, where the only programs are those that `project.program_stub` makes."""
+    monkeypatch.setenv("PATH", str(project.path / "bin"))
+
+    def call(*arguments, code=0):
+        capsys.readouterr()
+        returned = execute([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert returned == code, printed
+        return printed.err if code else printed.out
+
+    return call
 
 
 @pytest.fixture(scope="session")
@@ -50,6 +71,7 @@ def start_testbed():
 
     def start(nodes, **settings):
         testbed = Testbed(Path(tempfile.mkdtemp(prefix="testbed-", dir="/tmp")), nodes, settings)
+        testbed.folder.chmod(0o755)  # for users other than root
         started.append(testbed)
         if (result := testbed.call("up", nodes, check=False)).returncode:
             unavailable(f"the test cluster does not start here: {result.stderr}")
@@ -89,6 +111,38 @@ def cluster(project, usual_site):
 @pytest.fixture
 def awkward_cluster(project, awkward_site):
     yield from on_site(project, awkward_site)
+
+
+@pytest.fixture(scope="session")
+def public_folder():
+    """pytest's own folders are for their owner alone."""
+    folder = Path(tempfile.mkdtemp(prefix="hpcbatch-tests-", dir="/tmp"))
+    folder.chmod(0o755)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def installed_copy(usual_site, public_folder):
+    return install_copy(public_folder, SYSTEM_PYTHON)
+
+
+@pytest.fixture
+def guest(project, usual_site, public_folder, installed_copy, monkeypatch):
+    """A project on the cluster whose user is not root, and has hpcbatch from a wheel."""
+    home = Path(tempfile.mkdtemp(dir=public_folder))
+    monkeypatch.chdir(home)
+    made = Project(home)
+    user = pwd.getpwnam("nobody")
+    for folder in (home, home / "trace"):
+        os.chown(folder, user.pw_uid, user.pw_gid)
+    made.env = {name: value for name, value in made.env.items() if name.startswith(("FAKE_", "TEST_", "SPT_"))}
+    made.env |= {"HOME": str(home), "XDG_CONFIG_HOME": f"{home}/.config", "PATH": "/usr/bin:/bin", "USER": "nobody"}
+    made.prefix = [*usual_site.login, "setpriv", f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}", "--clear-groups"]
+    made.program = [str(installed_copy / "bin/hpcbatch")]
+    yield made
+    made.kill_everything()
+    usual_site.reset()
 
 
 def fetch(name, task="chat"):

@@ -10,6 +10,8 @@ import io
 import json
 import math
 import os
+import resource
+import shutil
 import socket
 import subprocess
 import sys
@@ -31,23 +33,63 @@ def setting(name, default=""):
     return os.environ.get(f"FAKE_{name}_{socket.gethostname()}", os.environ.get(f"FAKE_{name}", default))
 
 
+def surroundings():
+    cache = Path(os.environ.get("VLLM_CACHE_ROOT", "/nowhere"), "index.json")
+    names = ["HOME", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "TMPDIR", "VLLM_HOST_IP", "GLOO_SOCKET_IFNAME"]
+    names += ["NCCL_SOCKET_IFNAME", "HF_HUB_OFFLINE", "APPTAINER_CONTAINER", "FROM_SETUP", "FROM_SITE", "no_proxy"]
+    return {
+        "env": {name: os.environ.get(name) for name in names},
+        "uid": os.getuid(),
+        "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        "has_slurm": bool(shutil.which("sbatch")),
+        "cache": [str(cache.parent.resolve()), cache.exists() and os.path.exists(cache.read_text())],
+    }
+
+
+def compile_once():
+    """As Triton does: an index names the kernel by its absolute path."""
+    folder = Path(os.environ["VLLM_CACHE_ROOT"])
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "kernel.so").write_text("compiled")
+    (folder / "index.json").write_text(str(folder / "kernel.so"))
+
+
 class FakeEngine(Engine):
     max_in_flight = 32
+    features = frozenset({"chat", "nodes"})
 
-    async def start(self):
+    def open_trace(self):
         self.delay = float(setting("DELAY", "0"))
         self.steps = 0
         self.trace = None
         if folder := setting("TRACE"):
             name = f"{socket.gethostname()}-{os.getpid()}-{time.time_ns()}.jsonl"
             self.trace = Path(folder, name).open("a", buffering=1)  # noqa: SIM115
+
+    async def start(self):
+        self.open_trace()
         child = subprocess.Popen(["sleep", "3600"]).pid if setting("CHILD") else None
-        self.note("start", gpus=os.environ.get("CUDA_VISIBLE_DEVICES"), home=os.environ.get("HOME"), child=child)
+        self.note("start", gpus=os.environ.get("CUDA_VISIBLE_DEVICES"), child=child, **surroundings())
         print("chatter from the engine", file=sys.stderr)
         if failure := setting("START_ERROR"):
             raise MemoryError(failure)
         await asyncio.sleep(float(setting("LOAD", "0")))
+        if self.config.leader:
+            with socket.create_server(self.config.leader) as server:
+                self.followers = [server.accept() for _ in range(self.config.nodes - 1)]
+        if setting("COMPILE"):
+            compile_once()
         self.note("loaded")
+
+    async def follow(self):
+        self.open_trace()
+        self.note("follow", gpus=os.environ["CUDA_VISIBLE_DEVICES"], rank=self.config.node_rank, **surroundings())
+        if failure := setting("START_ERROR"):
+            raise MemoryError(failure)
+        while (leader := socket.socket()).connect_ex(self.config.leader):
+            await asyncio.sleep(0.1)
+        with leader:
+            await asyncio.Event().wait()
 
     def note(self, event, **more):
         if self.trace:

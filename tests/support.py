@@ -7,6 +7,7 @@ import functools
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -46,6 +47,16 @@ IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FAKE = "fake_engine:FakeEngine"
 ECHO = "fake_engine:Echo"
+SLURM_CONTROLLER = "10.77.0.254"
+CPU_VLLM = {
+    "model": MODEL,
+    "prompt": "{{ question }} Answer in one sentence.",
+    "env": {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
+    "sampling": {"temperature": 0, "max_tokens": 32},
+    "shard_rows": 2,
+}
+CPU_ARGS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 256}
+QUESTIONS = [json.loads(line) for line in (ROOT / "examples/questions.jsonl").read_text().splitlines()]
 
 
 def wait_until(condition, what, timeout=240):
@@ -73,6 +84,15 @@ def unbroken(rows):
     ]
 
 
+def write_model(folder, **files):
+    """The files of a model that no engine could load."""
+    folder.mkdir(exist_ok=True)
+    usual = {"config.json": "{}", "tokenizer_config.json": '{"chat_template": "x"}', "tokenizer.json": "{}"}
+    for name, content in (usual | {"model.safetensors": "weights"} | files).items():
+        (folder / name).write_text(content)
+    return folder
+
+
 def snapshot(folder):
     return {str(path): path.read_bytes() if path.is_file() else None for path in Path(folder).rglob("*")}
 
@@ -97,6 +117,38 @@ class Project:
         (self.path / "hpcbatch.yaml").write_text(yaml.safe_dump(job))
         return rows
 
+    def program_stub(self, name, script):
+        """It comes first on the path."""
+        path = self.path / "bin" / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(f"#!/bin/bash\n{script}\n")
+        path.chmod(0o755)
+        self.env["PATH"] = f"{path.parent}:{self.env['PATH']}"
+
+    def write_site(self, **settings):
+        path = Path(self.env["XDG_CONFIG_HOME"], "hpcbatch/site.yaml")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(yaml.safe_dump(settings))
+        return path
+
+    def trace_connections(self):
+        """Has strace watch each node's task, and all that it starts. Returns what reads the addresses reached."""
+        watch = "strace -f --seccomp-bpf -qq -e trace=connect,sendto,sendmsg -e signal=none"
+        watch += f" -o {self.path}/net.$(hostname)"
+        self.program_stub(
+            "srun",
+            'while [[ $1 != */python* ]]; do flags+=("$1"); shift; done\n'
+            f'exec {shutil.which("srun")} "${{flags[@]}}" bash -c \'exec {watch} "$@"\' - "$@"',
+        )
+
+        def addresses():
+            calls = "".join(path.read_text() for path in self.path.glob("net.node*"))
+            assert "htons(53)" not in calls, "no name is looked up"
+            found = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', calls)
+            return set(found) - {"127.0.0.1", "::1", SLURM_CONTROLLER}
+
+        return addresses
+
     @property
     def job(self):
         return hpcbatch.load_job(self.path / "hpcbatch.yaml")
@@ -104,6 +156,10 @@ class Project:
     @property
     def folder(self):
         return RunFolder(self.out)
+
+    def write_gated(self, count=400, **settings):
+        """A job whose last row waits for the gate, so that it cannot end before the test has done its part."""
+        return self.write(questions(count, WAIT=[count - 1]), **settings)
 
     def start(self, *arguments, **options):
         command = [*self.prefix, *self.program, *map(str, arguments)]
@@ -125,7 +181,7 @@ class Project:
         return json.loads(self.cli("status", "out", "--json"))
 
     def logs(self):
-        paths = [*self.out.glob("launches/*/*.out"), *self.out.glob("logs/*/*.log")]
+        paths = [*self.path.glob("*.out"), *self.out.glob("launches/*/*.out"), *self.out.glob("logs/*/*.log")]
         return "\n".join(f"--- {path}\n{path.read_text(errors='replace')[-1500:]}" for path in paths)
 
     def exported(self, run=None):
@@ -153,6 +209,19 @@ class Project:
         """Why each attempt ended; None if it was killed."""
         paths = [attempt / "stop.json" for attempt in sorted(self.out.glob("launches/*/attempt-*"))]
         return [json.loads(path.read_text())["reason"] if path.exists() else None for path in paths]
+
+    def wait_for_attempt(self, count):
+        wait_until(lambda: len(self.stops()) >= count, f"attempt {count}", 400)
+
+    def let_finish(self, site, rows, *, redone=0):
+        self.open_gate()
+        self.cli("status", "out", "--watch")
+        assert self.status()["state"] == "done", self.logs()
+        assert self.exported() == unbroken(rows)
+        assert len(self.events("answer")) <= len(rows) + redone
+        assert "exactly once" in self.cli("verify", "out")
+        site.wait_until_idle()
+        self.assert_nothing_is_left()
 
     def processes(self, word=""):
         found = []

@@ -9,28 +9,13 @@ import sys
 
 import pyarrow.parquet as pq
 import pytest
-from support import questions, snapshot
+from support import questions, snapshot, write_model
 
 import hpcbatch
-from hpcbatch.cli import execute
 from hpcbatch.cli.display import ProgressBar
 
 
-@pytest.fixture
-def cli(project, capsys, monkeypatch):
-    monkeypatch.setenv("PATH", str(project.path / "no-programs"))
-
-    def call(*arguments, code=0):
-        capsys.readouterr()
-        returned = execute([str(argument) for argument in arguments])
-        printed = capsys.readouterr()
-        assert returned == code, printed
-        return printed.err if code else printed.out
-
-    return call
-
-
-@pytest.mark.parametrize("command", [["run"], ["submit", "--dry-run"]])
+@pytest.mark.parametrize("command", [["run"], ["check"]])
 @pytest.mark.parametrize(
     ("files", "arguments", "message"),
     [
@@ -46,7 +31,6 @@ def cli(project, capsys, monkeypatch):
         ({"rows.csv": "q\n1"}, ["--input", "rows.csv", "rows.jsonl"], "mixes Parquet, Arrow or CSV with JSON"),
         ({}, ["--set", "shard_row=5"], "Unknown key 'shard_row'. Did you mean 'shard_rows'?"),
         ({}, ["--nodez", "5"], "--nodez"),
-        ({}, ["--limit", "0"], "--limit takes"),
         ({}, ["--prompt", "{{ qq }}"], "The template uses 'qq', but no row has that column. Did you mean 'q'?"),
         ({}, ["--prompt", "{{ q "], "'prompt' is not a valid template"),
         ({}, ["--prompt", "Solve {q}"], "The prompt uses no column"),
@@ -73,6 +57,7 @@ def test_submit_without_sbatch(project, cli):
     project.write(questions(3))
     assert "sbatch was not found" in cli("submit", code=2)
     assert "does not fit" in cli("submit", "--tp", 3, "--gpus-per-node", 2, code=2)
+    assert "--limit takes" in cli("submit", "--limit", 0, code=2)
     assert not project.out.exists()
 
 
@@ -231,10 +216,10 @@ def test_the_progress_line_leaves_start_up_out_of_rate_and_eta(project, capsys, 
     assert capsys.readouterr().err.splitlines()[-1] == "running: 200/1,000 rows, 10.0 rows/s, ETA 0:01:20"
 
 
-def test_the_login_node_imports_neither_ray_nor_torch(project):
-    project.write(questions(3), engine="transformers")
+def test_the_login_node_imports_neither_ray_nor_torch(project, cli):
+    project.write(questions(3), engine="transformers", model=str(write_model(project.path / "model")))
     code = (
-        "import sys, hpcbatch; hpcbatch.sbatch_script('hpcbatch.yaml')\n"
+        "import sys, hpcbatch; hpcbatch.check('hpcbatch.yaml')\n"
         "print(sorted({'ray', 'torch', 'vllm', 'transformers'} & sys.modules.keys()))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"

@@ -4,27 +4,15 @@ import json
 import re
 import shutil
 import stat
-import subprocess
 import sys
 import time
 from collections import Counter
-from pathlib import Path
 
 import pytest
-from support import MODEL, ROOT, questions, snapshot, unbroken, wait_until
+from installing import install_copy
+from support import CPU_ARGS, CPU_VLLM, QUESTIONS, questions, snapshot, unbroken, wait_until
 
 pytestmark = pytest.mark.cluster
-
-SLURM_CONTROLLER = "10.77.0.254"
-CPU_VLLM = {
-    "model": MODEL,
-    "prompt": "{{ question }} Answer in one sentence.",
-    "env": {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
-    "sampling": {"temperature": 0, "max_tokens": 32},
-    "shard_rows": 2,
-}
-CPU_ARGS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 256}
-QUESTIONS = [json.loads(line) for line in (ROOT / "examples/questions.jsonl").read_text().splitlines()]
 
 
 def test_four_nodes_do_4000_rows(project, cluster):
@@ -84,18 +72,7 @@ def test_kill_9_then_the_same_command_then_another_node_count(project, cluster):
 
 
 def test_replicas_get_their_own_gpus_and_nothing_outside_is_contacted(project, cluster):
-    # A stand-in for srun that has strace watch each node's task, and all that it starts.
-    (project.path / "bin").mkdir()
-    watch = (
-        f"strace -f --seccomp-bpf -qq -e trace=connect,sendto,sendmsg -e signal=none -o {project.path}/net.$(hostname)"
-    )
-    wrapper = project.path / "bin/srun"
-    wrapper.write_text(
-        f'#!/bin/bash\nwhile [[ $1 != */python* ]]; do flags+=("$1"); shift; done\n'
-        f'exec {shutil.which("srun")} "${{flags[@]}}" bash -c \'exec {watch} "$@"\' - "$@"\n'
-    )
-    wrapper.chmod(0o755)
-    project.env["PATH"] = f"{wrapper.parent}:{project.env['PATH']}"
+    addresses = project.trace_connections()
     rows = project.write(questions(200, WAIT=[0]))
     job = project.start("submit", "--nodes", 2, "--gpus-per-node", 2, "--wait")
     wait_until(lambda: len(project.events("loaded")) == 4, "four replicas")
@@ -107,17 +84,22 @@ def test_replicas_get_their_own_gpus_and_nothing_outside_is_contacted(project, c
     assert sorted((event["host"], event["gpus"]) for event in starts) == [
         (host, gpu) for host in ("node1", "node2") for gpu in "01"
     ]
-    assert {event["home"] for event in starts} == {project.env["HOME"]}
-    calls = "".join(path.read_text() for path in project.path.glob("net.node*"))
-    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', calls))
-    assert addresses - {"127.0.0.1", "::1", SLURM_CONTROLLER} == {"10.77.0.1", "10.77.0.2"}
-    assert "htons(53)" not in calls, "no name is looked up"
+    assert {event["env"]["HOME"] for event in starts} == {project.env["HOME"]}
+    assert addresses() == {"10.77.0.1", "10.77.0.2"}
 
 
 def test_a_refusal_by_sbatch_touches_nothing(project, cluster):
     project.write(questions(10))
-    said = project.cli("submit", "--partition", "nowhere", code=1)
-    assert "Slurm refused the job" in said and said.count("invalid partition specified") == 1
+    for command in ("check", "submit"):
+        said = project.cli(command, "--partition", "nowhere", code=2)
+        assert said.count("invalid partition specified") == 1 and "Set slurm.partition to one that sinfo lists" in said
+    assert "No such nodes exist" in project.cli("check", "--tp", 4, code=2)
+    assert "Nothing stands in the way" in project.cli("check", "--nodes", 4, "--gpus-per-node", 2)
+    assert not project.out.exists() and not cluster.jobs()
+
+    # A site's filter may let the test pass, and refuse the job.
+    project.program_stub("sbatch", f'[[ $1 == --test-only ]] || exec {shutil.which("sbatch")} "$@"')
+    assert "Slurm refused the job" in project.cli("submit", "--partition", "nowhere", code=1)
     assert not project.out.exists()
 
     project.run_without_ray(shards=[0])
@@ -207,35 +189,11 @@ def test_real_vllm_survives_kill_9_of_its_engine_core(project, cluster, vllm):
     project.assert_nothing_is_left()
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_an_installed_copy_runs_the_main_job(project, cluster, source, tmp_path_factory):
-    place = tmp_path_factory.mktemp("install")
-    uv = shutil.which("uv", path=f"{Path(sys.executable).parent}:{project.env['PATH']}")
-    copy = place / "source"
-    copy.mkdir()
-    shutil.copytree(ROOT / "hpcbatch", copy / "hpcbatch", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
-        shutil.copy(ROOT / name, copy)
-
-    def call(*command):
-        subprocess.run(command, cwd=copy, check=True)
-
-    if source == "wheel":
-        call(uv, "build", "--quiet", "--wheel", "--out-dir", place)
-        [requirement] = place.glob("*.whl")
-    else:
-        call("git", "init", "--quiet")
-        call("git", "add", ".")
-        call("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "--quiet", "-m", "Copy")
-        requirement = f"git+file://{copy}"
-    call(uv, "venv", "--quiet", "--python", sys.executable, place / "env")
-    pins = ["--constraint", ROOT / "scripts/constraints.txt"]
-    call(uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", place / "env", *pins, requirement)
-    shutil.rmtree(copy)
-    assert not list(place.glob("env/lib/*/site-packages/torch")), "the base install needs no PyTorch"
-
-    project.program = [str(place / "env/bin/hpcbatch")]
+@pytest.mark.slow
+def test_a_copy_installed_from_git_runs_the_main_job(project, cluster, tmp_path_factory):
+    environment = install_copy(tmp_path_factory.mktemp("install"), sys.executable, from_git=True)
+    project.program = [str(environment / "bin/hpcbatch")]
     rows = project.write(questions(4000))
     project.cli("submit", "--nodes", 4, "--wait")
     assert project.exported() == unbroken(rows)
-    assert str(place / "env") in next(project.out.glob("launches/*/*_submission.sh")).read_text()
+    assert str(environment) in next(project.out.glob("launches/*/*_submission.sh")).read_text()

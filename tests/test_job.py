@@ -80,6 +80,7 @@ def test_flags_beat_the_file_and_their_paths_start_where_they_were_typed(tmp_pat
     [
         ({}, 1, 4),
         ({"engine": {"tp": 2, "pp": 2}}, 4, 16),
+        ({"engine": {"tp": 8, "pp": 2, "nodes": 2}}, 8, 32),
         ({"engine": {"dp": 8}, "slurm": {"nodes": 2}}, 4, 16),
         ({"engine": {"name": "openai", "url": "http://host/v1"}}, 0, 4),
         ({"slurm": {"gpus_per_node": 8, "cpus_per_node": 1}}, 8, 1),
@@ -103,6 +104,9 @@ def test_replicas_on_each_node(engine, nodes, gpus, replicas):
     [
         ({"tp": 3}, r"tp 3 x pp 1 does not fit .* tp 1 \(dp 4\), tp 2 \(dp 2\)"),
         ({"dp": 5}, "dp 5 does not fit"),
+        ({"tp": 4, "pp": 2}, r"takes 2 GPU\(s\) of each of 4 nodes.* ask for more nodes"),
+        ({"tp": 4, "nodes": 3}, "does not divide tp x pp = 4"),
+        ({"tp": 8, "nodes": 2}, "ask for more GPUs"),
         ({"dp": 1}, "leave some of the 2 nodes idle"),
         ({"name": "transformers", "tp": 2}, "cannot split a model"),
     ],
@@ -110,6 +114,21 @@ def test_replicas_on_each_node(engine, nodes, gpus, replicas):
 def test_a_layout_that_cannot_fit(engine, message):
     with pytest.raises(JobError, match=message):
         fit_layout(EngineSettings(**engine), 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("engine", "nodes", "gpus", "expected"),
+    [
+        ({"tp": 8, "pp": 2}, 4, 8, (2, 2, 8)),
+        ({"tp": 4, "pp": 3}, 5, 8, (2, 2, 6)),
+        ({"tp": 8, "nodes": 2}, 2, 8, (1, 2, 4)),
+        ({"tp": 3, "nodes": 3}, 3, 0, (1, 3, 0)),
+    ],
+)
+def test_a_replica_that_spans_nodes(engine, nodes, gpus, expected):
+    layout = fit_layout(EngineSettings(**engine), nodes, gpus)
+    assert (layout.replicas, layout.nodes_per_rank, layout.gpus_per_replica) == expected
+    assert layout.ranks == layout.replicas and layout.replicas_on(0) == 1
 
 
 def test_seeds_differ_by_job_row_and_sample_and_never_change():

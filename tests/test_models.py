@@ -8,7 +8,7 @@ import sys
 from array import array
 
 import pytest
-from support import MODEL, ROOT
+from support import MODEL, ROOT, write_model
 
 from hpcbatch import Job, JobError
 from hpcbatch.engines import EngineConfig
@@ -21,27 +21,19 @@ from hpcbatch.spec.results import Columns, Sample
 from hpcbatch.spec.work import Model
 
 
-def write_model(folder, **files):
-    folder.mkdir(exist_ok=True)
-    usual = {"config.json": "{}", "tokenizer_config.json": '{"chat_template": "x"}', "tokenizer.json": "{}"}
-    for name, content in (usual | {"model.safetensors": "weights"} | files).items():
-        (folder / name).write_text(content)
-    return Job(input="-", output="-", model=folder)
+def job_for(folder, **files):
+    return Job(input="-", output="-", model=write_model(folder, **files))
 
 
 def test_a_model_folder_is_known_by_its_content(tmp_path):
     defaults = {"generation_config.json": '{"temperature": 0.6, "top_p": 0.9, "max_new_tokens": 5}'}
-    first = resolve_model(write_model(tmp_path / "a", **defaults))
+    first = resolve_model(job_for(tmp_path / "a", **defaults))
     assert first.sampling_defaults == {"temperature": 0.6, "top_p": 0.9}
-    assert resolve_model(write_model(tmp_path / "moved")).fingerprint == first.fingerprint
-    assert (
-        resolve_model(write_model(tmp_path / "b", **{"model.safetensors": "trained"})).fingerprint != first.fingerprint
-    )
-    assert (
-        resolve_model(write_model(tmp_path / "c", **{"chat_template.jinja": "y"})).chat_template != first.chat_template
-    )
+    assert resolve_model(job_for(tmp_path / "moved")).fingerprint == first.fingerprint
+    assert resolve_model(job_for(tmp_path / "b", **{"model.safetensors": "trained"})).fingerprint != first.fingerprint
+    assert resolve_model(job_for(tmp_path / "c", **{"chat_template.jinja": "y"})).chat_template != first.chat_template
     with pytest.raises(JobError, match="has no chat template"):
-        resolve_model(write_model(tmp_path / "d", **{"tokenizer_config.json": "{}"}))
+        resolve_model(job_for(tmp_path / "d", **{"tokenizer_config.json": "{}"}))
     with pytest.raises(JobError, match="no model folder"):
         resolve_model(Job(input="-", output="-", model=tmp_path / "nothing"))
 

@@ -11,6 +11,7 @@ from hpcbatch.launch import liveness
 from hpcbatch.launch.continuation import close_attempt, open_attempt
 from hpcbatch.pipeline.clock import AwakeClock
 from hpcbatch.pipeline.dispatcher import Dispatcher
+from hpcbatch.pipeline.group import Group
 from hpcbatch.pipeline.peers import Peers
 from hpcbatch.pipeline.restarts import RestartBudget
 from hpcbatch.pipeline.setup import Claim
@@ -157,7 +158,8 @@ def test_an_engine_that_cannot_be_killed_gives_up_its_claims(project, monkeypatc
     monkeypatch.setattr("hpcbatch.pipeline.warden._kill_group", lambda group: False)
     project.write(questions(5), timeouts={"load": 10})
     launch, now = project.create_run(), 0
-    warden = Warden(launch, launch.attempt(0), 0, [["0"]], project.path, lambda: now)
+    alone = Group(launch.attempt(0), 0, [], launch.job, lambda: now)
+    warden = Warden(launch, launch.attempt(0), 0, [["0"]], alone, project.path, lambda: now)
     warden.enrol(os.getpid())
     for now, alive in [(11, [0]), (60, [0]), (72, [])]:  # noqa: B007
         warden.patrol()

@@ -10,35 +10,15 @@ slow = pytest.mark.slow
 QUICK_TO_JUDGE = {"silence": 10}
 
 
-def gated(project, count=400, **settings):
-    """A job whose last row waits for the gate, so that it cannot end before the test has done its part."""
-    return project.write(questions(count, WAIT=[count - 1]), **settings)
-
-
-def finish(project, site, rows, *, redone=0):
-    project.open_gate()
-    project.cli("status", "out", "--watch")
-    assert project.status()["state"] == "done", project.logs()
-    assert project.exported() == unbroken(rows)
-    assert len(project.events("answer")) <= len(rows) + redone
-    assert "exactly once" in project.cli("verify", "out")
-    site.wait_until_idle()
-    project.assert_nothing_is_left()
-
-
-def wait_for_attempt(project, count):
-    wait_until(lambda: len(project.stops()) >= count, f"attempt {count}", 400)
-
-
 @pytest.mark.parametrize("site", ["cluster", "awkward_cluster"])
 def test_the_time_limit_warning_saves_everything_and_continues(project, request, site):
     requeues, site = site == "cluster", request.getfixturevalue(site)
-    rows = gated(project)
+    rows = project.write_gated()
     project.cli("submit", "--nodes", 2)
     wait_until(lambda: len(project.events("answer")) == 399, "all other rows")
     site.slurm("scancel", "--signal=USR2", first := project.status()["job_id"])
-    wait_for_attempt(project, 2)
-    finish(project, site, rows)
+    project.wait_for_attempt(2)
+    project.let_finish(site, rows)
     assert project.stops() == ["time_limit", "done"]
     assert (project.status()["job_id"] == first) == requeues
 
@@ -50,14 +30,14 @@ def test_a_real_time_limit_passed_twice(project, request, site):
     project.env |= {"FAKE_DELAY": "1", "FAKE_HURRY": str(project.path / "hurry")}
     rows = project.write(questions(2000), engine={"name": FAKE, "max_in_flight": 4})
     project.cli("submit", "--nodes", 2, "--time", 2)
-    wait_for_attempt(project, 3)
+    project.wait_for_attempt(3)
     (project.path / "hurry").touch()
-    finish(project, site, rows)
+    project.let_finish(site, rows)
     assert project.stops() == ["time_limit", "time_limit", "done"]
 
 
 def test_preemption(project, cluster):
-    rows = gated(project)
+    rows = project.write_gated()
     project.cli("submit", "--nodes", 2)
     wait_until(lambda: len(project.events("answer")) == 399, "all other rows")
     urgent = cluster.occupy(4)
@@ -65,7 +45,7 @@ def test_preemption(project, cluster):
     status = project.status()
     assert (status["state"], status["rows_done"]) == ("queued", 399)
     cluster.slurm("scancel", urgent)
-    finish(project, cluster, rows)
+    project.let_finish(cluster, rows)
     assert project.stops() == ["terminated", "done"]
     assert not list(project.out.rglob("*.death")), "a preemption makes no suspects"
 
@@ -77,7 +57,7 @@ def test_preemption(project, cluster):
     ids=["with-grace", "with-a-standby"],
 )
 def test_a_run_goes_on_where_preemption_cancels(project, awkward_cluster, settings, jobs):
-    rows = gated(project, slurm=settings)
+    rows = project.write_gated(slurm=settings)
     project.cli("submit")
     wait_until(lambda: len(project.events("answer")) == 399, "all other rows")
     assert sorted(awkward_cluster.jobs().values()) == jobs
@@ -85,61 +65,61 @@ def test_a_run_goes_on_where_preemption_cancels(project, awkward_cluster, settin
     wait_until(lambda: awkward_cluster.jobs()[urgent] == "RUNNING", "the preemption")
     assert not list(project.out.rglob("*.death")), "a preemption makes no suspects"
     awkward_cluster.slurm("scancel", urgent)
-    finish(project, awkward_cluster, rows)
+    project.let_finish(awkward_cluster, rows)
     assert project.stops() == ["terminated", "done"]
 
 
 def test_a_worker_node_dies(project, cluster):
     project.env["FAKE_DELAY"] = "1"
-    rows = gated(project, 1200, shard_rows=200, timeouts=QUICK_TO_JUDGE)
+    rows = project.write_gated(1200, shard_rows=200, timeouts=QUICK_TO_JUDGE)
     project.cli("submit", "--nodes", 3)
     wait_until(lambda: any(project.out.glob("work/*/*.1-0-2-0.journal")), "a journal of node3's")
     cluster.call("kill-node", "node3")
     by_the_dead = sum(event["host"] == "node3" for event in project.events("answer"))
     wait_until(lambda: project.status()["warnings"] == ["node3 stopped responding."], "the node to be named")
-    finish(project, cluster, rows, redone=by_the_dead - 1)
+    project.let_finish(cluster, rows, redone=by_the_dead - 1)
     assert project.stops() == ["done"]
     assert any(receipt["taken_over"] for shard, receipt in project.receipts().items() if shard % 3 == 2)
 
 
 @slow
 def test_the_head_node_dies(project, cluster):
-    rows = gated(project, timeouts=QUICK_TO_JUDGE)
+    rows = project.write_gated(timeouts=QUICK_TO_JUDGE)
     project.cli("submit", "--nodes", 3)
     project.wait_for_rows(399)
     cluster.call("kill-node", "node1")
-    wait_for_attempt(project, 2)
-    finish(project, cluster, rows)
+    project.wait_for_attempt(2)
+    project.let_finish(cluster, rows)
     assert project.stops() == ["node_lost", "done"]
 
 
 @slow
 @pytest.mark.parametrize("node", ["node1", "node2"])
 def test_a_node_reboots_before_slurm_misses_it(project, cluster, node):
-    rows = gated(project, timeouts=QUICK_TO_JUDGE)
+    rows = project.write_gated(timeouts=QUICK_TO_JUDGE)
     project.cli("submit", "--nodes", 2)
     project.wait_for_rows(399)
     cluster.call("kill-node", node)
     cluster.call("revive-node", node)
-    finish(project, cluster, rows, redone=1)
+    project.let_finish(cluster, rows, redone=1)
 
 
 @slow
 def test_a_job_whose_only_task_is_killed_starts_again(project, cluster):
-    rows = gated(project)
+    rows = project.write_gated()
     project.cli("submit")
     project.wait_for_rows(399)
     [task] = [each for each in project.processes("submitit.core._submit") if each.name() != "srun"]
     task.kill()
-    wait_for_attempt(project, 2)
-    finish(project, cluster, rows)
+    project.wait_for_attempt(2)
+    project.let_finish(cluster, rows)
     assert project.stops() == ["node_lost", "done"]
 
 
 @slow
 def test_scancel_is_final_and_the_run_resumes_on_fewer_nodes(project, awkward_cluster):
     project.env["FAKE_CHILD"] = "1"
-    rows = gated(project)
+    rows = project.write_gated()
     project.cli("submit", "--nodes", 2)
     wait_until(lambda: len(project.events("answer")) == 399, "all other rows")
     awkward_cluster.slurm("scancel", project.status()["job_id"])
@@ -148,13 +128,13 @@ def test_scancel_is_final_and_the_run_resumes_on_fewer_nodes(project, awkward_cl
     status = project.status()
     assert (status["state"], status["rows_done"]) == ("stopped", 399)
     project.cli("resume", "out", "--nodes", 1)
-    finish(project, awkward_cluster, rows)
+    project.let_finish(awkward_cluster, rows)
 
 
 @slow
 def test_jobs_side_by_side_and_a_range_of_nodes(project, cluster):
     project.env["FAKE_DELAY"] = "1"
-    rows = gated(project, 4000, slurm={"cpus_per_node": 8})  # Whole nodes, so that one job has to wait.
+    rows = project.write_gated(4000, slurm={"cpus_per_node": 8})  # Whole nodes, so that one job has to wait.
     cluster.occupy(1)
     project.cli("submit", "--nodes", 1)
     project.wait_for_rows(1)
@@ -180,10 +160,10 @@ def test_bad_nodes_are_named_and_left_out(project, cluster):
         "if host == 'node3': os._exit(1)\n"
     )
     project.env |= {"PYTHONPATH": str(project.path / "site"), "FAKE_START_ERROR_node2": "a broken GPU"}
-    rows = gated(project, timeouts={"join": 30})
+    rows = project.write_gated(timeouts={"join": 30})
     project.cli("submit", "--nodes", 4)
     project.wait_for_rows(399)
-    finish(project, cluster, rows)
+    project.let_finish(cluster, rows)
     first, second, third = sorted(project.status()["warnings"])
     assert first.startswith("node1 was left out: Ray failed to start: OSError: no route to the fabric")
     assert second.startswith("node2 was left out: the engine failed to start: MemoryError: a broken GPU")
@@ -215,13 +195,13 @@ def test_three_attempts_without_progress_end_the_run(project, cluster):
 
 @slow
 def test_max_gpu_hours_caps_a_run(project, cluster):
-    rows = gated(project, max_gpu_hours=0.01)
+    rows = project.write_gated(max_gpu_hours=0.01)
     began = time.monotonic()
     assert "max_gpu_hours is 0.01" in project.cli("submit", "--gpus-per-node", 2, "--wait", code=75)
     assert time.monotonic() - began >= 18 and project.stops() == ["budget"]
     assert "max_gpu_hours is 0.01" in project.cli("resume", "out", code=75) and not cluster.jobs()
     project.cli("resume", "out", "--set", "max_gpu_hours=1")
-    finish(project, cluster, rows)
+    project.let_finish(cluster, rows)
 
 
 @slow

@@ -37,6 +37,7 @@ class Testbed:
         return self.slurm("sbatch", *options, "--wrap=sleep 3600")
 
     def reset(self):
-        self.slurm("scancel", "--me")
+        self.slurm("scancel", "--user=root")
+        self.slurm("scancel", "--user=nobody")
         self.call("up", self.nodes)  # revives any node that a test killed
         self.wait_until_idle()

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from hpcbatch.cli import inspecting, starting
+from hpcbatch.cli import inspecting, preparing, starting
 from hpcbatch.cli.display import LogLines, complain
 from hpcbatch.errors import HpcbatchError, JobError, RunStoppedError
 
@@ -22,7 +22,8 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-for _order, _command in enumerate([*starting.COMMANDS, *inspecting.COMMANDS]):
+_COMMANDS = [*preparing.FIRST_COMMANDS, *starting.COMMANDS, *inspecting.COMMANDS, *preparing.LAST_COMMANDS]
+for _order, _command in enumerate(_COMMANDS):
     app.command(_command, sort_key=_order)
 
 
@@ -39,7 +40,7 @@ def main() -> NoReturn:
 
 def execute(arguments: list[str]) -> int:
     try:
-        app(arguments, exit_on_error=False, print_error=False)
+        return app(arguments, exit_on_error=False, print_error=False) or 0
     except CycloptsError as error:
         complain(f"{error} See --help.")
         return JobError.exit_code
@@ -55,4 +56,3 @@ def execute(arguments: list[str]) -> int:
     except OSError as error:
         complain(f"{error.strerror or error}: {error.filename}" if error.filename else str(error))
         return 1
-    return 0

@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,8 +10,9 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import Job
-from hpcbatch.spec.loading import build_job, load_job, parse_assignment
+from hpcbatch.spec.job import Job, Resources, locate
+from hpcbatch.spec.loading import build_job, load_job, parse_assignment, read_job_file, tidy_settings
+from hpcbatch.spec.site import is_path
 
 DEFAULT_JOB_FILE = Path("hpcbatch.yaml")
 _KEYS = {
@@ -20,12 +22,57 @@ _KEYS = {
     **{name: f"engine.{name}" for name in ("tp", "pp", "dp")},
     **{name: f"slurm.{name}" for name in ("nodes", "gpus_per_node", "time", "partition", "account")},
 }
+_GROUP = "Settings (these override the job file and the site profile)"
 _Text = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 
 
-@Parameter(name="*", group="Job settings (these override the job file)")
+@Parameter(name="*", group=_GROUP)
 @dataclass(frozen=True, kw_only=True)
-class JobFlags:
+class ClusterFlags:
+    site: str | None = None
+    """A site profile: a file, a name in ~/.config/hpcbatch/sites, or none."""
+    nodes: str | None = None
+    """A number, or a range such as 2-8."""
+    gpus_per_node: int | None = None
+    """For a job, by default tp x pp."""
+    time: str | None = None
+    """The time limit of each Slurm job, such as 04:00:00."""
+    partition: str | None = None
+    """Slurm's partition."""
+    account: str | None = None
+    """Slurm's account."""
+    set: Annotated[list[str], Parameter(json_list=False)] = field(default_factory=list)
+    """Any key, as in --set slurm.qos=long. May be repeated."""
+
+    def overrides(self) -> dict[str, Any]:
+        given = dict(map(parse_assignment, self.set))
+        for name in (each.name for each in fields(self) if each.name != "set"):
+            if (value := getattr(self, name)) is not None:
+                given[_KEYS.get(name, name)] = value
+        # A path on the command line is relative to where it was typed, not to the job file.
+        if inputs := given.get("input"):
+            given["input"] = [_anchor_input(str(each)) for each in (inputs if isinstance(inputs, list) else [inputs])]
+        is_a_path: dict[str, Callable[[str], bool]] = {
+            "output": bool,
+            "model": os.path.isdir,
+            "site": is_path,
+            "container.image": os.path.exists,
+        }
+        for key, test in is_a_path.items():
+            if given.get(key) and test(str(given[key])):
+                given[key] = os.path.abspath(os.path.expanduser(str(given[key])))
+        return given
+
+    def resources(self, job_file: Path | None) -> tuple[Resources, Path | None]:
+        """Also returns the job's output folder."""
+        settings = read_job_file(job_file) if job_file else {}
+        own = {key: value for key, value in settings.items() if key in Resources.model_fields}
+        resources = Resources(**tidy_settings(own, self.overrides()))
+        return resources, locate(resources, str(output)) if (output := settings.get("output")) else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobFlags(ClusterFlags):
     input: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
     """Files, globs, folders, a finished run, or hf://datasets/OWNER/NAME."""
     output: str | None = None
@@ -42,37 +89,12 @@ class JobFlags:
     """0 is greedy."""
     engine: str | None = None
     """auto, vllm, sglang, transformers, openai or package.module:Class."""
-    tp: int | None = None
-    """Tensor-parallel GPUs of each replica."""
+    tp: str | None = None
+    """Tensor-parallel GPUs of each replica, or auto."""
     pp: int | None = None
     """Pipeline stages of each replica."""
     dp: int | None = None
     """Replicas in the whole job; by default as many as fit."""
-    nodes: str | None = None
-    """A number, or a range such as 2-8."""
-    gpus_per_node: int | None = None
-    """By default tp x pp."""
-    time: str | None = None
-    """The time limit of each Slurm job, such as 04:00:00."""
-    partition: str | None = None
-    """Slurm's partition."""
-    account: str | None = None
-    """Slurm's account."""
-    set: Annotated[list[str], Parameter(json_list=False)] = field(default_factory=list)
-    """Any key of the job file, as in --set sampling.top_p=0.9. May be repeated."""
-
-    def overrides(self) -> dict[str, Any]:
-        given = dict(map(parse_assignment, self.set))
-        for name in (each.name for each in fields(self) if each.name != "set"):
-            if (value := getattr(self, name)) is not None:
-                given[_KEYS.get(name, name)] = value
-        # A path on the command line is relative to where it was typed, not to the job file.
-        if inputs := given.get("input"):
-            given["input"] = [_anchor_input(str(each)) for each in (inputs if isinstance(inputs, list) else [inputs])]
-        for key in ("output", "model"):
-            if given.get(key) and (key == "output" or os.path.isdir(str(given[key]))):
-                given[key] = os.path.abspath(os.path.expanduser(str(given[key])))
-        return given
 
     def job(self, job_file: Path | None) -> Job:
         if job_file or DEFAULT_JOB_FILE.exists():

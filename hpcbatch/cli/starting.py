@@ -1,6 +1,7 @@
 """The commands that start and stop work."""
 
 import contextlib
+import os
 import shlex
 import sys
 from collections.abc import Callable
@@ -47,7 +48,16 @@ def submit(
 
 
 def run(
-    job: Path | None = None, /, *, restart: bool = False, limit: int | None = None, flags: JobFlags = _NO_FLAGS
+    job: Path | None = None,
+    /,
+    *,
+    restart: bool = False,
+    limit: int | None = None,
+    gpus: str | None = None,
+    node_rank: int | None = None,
+    num_nodes: int | None = None,
+    no_requeue: bool = False,
+    flags: JobFlags = _NO_FLAGS,
 ) -> None:
     """Run the job here: on this machine, or on the allocation this is called in.
 
@@ -55,9 +65,22 @@ def run(
         job: The job file; by default ./hpcbatch.yaml.
         restart: Move an existing run aside, and start again.
         limit: A trial on this many random rows, into OUTPUT.trial.
+        gpus: Use only these of this machine's GPUs, such as 2,3.
+        node_rank: This machine's number, from 0, among several that share only the output folder.
+        num_nodes: How many such machines there are.
+        no_requeue: In a batch script, do not have Slurm start the script again when its time is up.
     """
     with ProgressBar() as bar:
-        finished = hpcbatch.run(flags.job(job), restart=restart, limit=limit, on_progress=bar.update)
+        finished = hpcbatch.run(
+            flags.job(job),
+            restart=restart,
+            limit=limit,
+            gpus=None if gpus is None else gpus.split(","),
+            node_rank=node_rank,
+            num_nodes=num_nodes,
+            requeue=not (no_requeue or os.isatty(0)),  # A terminal's batch job is a notebook or a tunnel.
+            on_progress=bar.update,
+        )
     show_outcome(finished)
 
 

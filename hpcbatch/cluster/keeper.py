@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import os
 import select
-import shutil
 import signal
 import subprocess
 import sys
@@ -17,17 +16,21 @@ from pathlib import Path
 
 import psutil
 
+from hpcbatch.cluster.machine import remove_scratch
+
 _PR_SET_CHILD_SUBREAPER = 36
 # Slurm may send these to every process of the job. Only the node's task is to act on them.
 SHIELDED_SIGNALS = (signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 
 
 class KeptProcess:
-    def __init__(self, command: list[str], env: dict[str, str], log: Path, scratch: Path) -> None:
+    def __init__(
+        self, command: list[str], env: dict[str, str], log: Path, scratch: Path, shielded: bool = True
+    ) -> None:
         self.log = log
         with log.open("ab") as output:
             self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(scratch), *command],
+                [sys.executable, "-P", "-m", __name__, str(scratch), "shielded" if shielded else "open", *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -39,19 +42,35 @@ class KeptProcess:
     def is_running(self) -> bool:
         return self._keeper.poll() is None
 
+    @property
+    def exit_code(self) -> int | None:
+        """The command's, as a shell gives it."""
+        return self._keeper.poll()
+
     def stop(self) -> None:
         # A process that is stuck in a GPU driver cannot be killed, and must not hold the job.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._keeper.communicate(b"stop" if self.is_running() else None, timeout=15)
 
 
-def _keep(scratch: str, command: list[str]) -> None:
+def take_over_shielding() -> None:
+    """For an engine's process: still deaf to Slurm's signals, it can now end its own children with them."""
+    for shielded in SHIELDED_SIGNALS:
+        signal.signal(shielded, lambda *_: None)
+    _unshield()
+
+
+def _unshield() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SHIELDED_SIGNALS)
+
+
+def _keep(scratch: str, shielded: bool, command: list[str]) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED_SIGNALS)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=None if shielded else _unshield)
     abandoned = False
-    while child.pid not in _reap():
+    while (code := _reap().get(child.pid)) is None:
         if select.select([sys.stdin], [], [], 0.2)[0]:
             abandoned = not os.read(sys.stdin.fileno(), 16)
             break
@@ -62,16 +81,18 @@ def _keep(scratch: str, command: list[str]) -> None:
         time.sleep(0.02)
         _reap()
     if abandoned:
-        shutil.rmtree(scratch, ignore_errors=True)
+        remove_scratch(Path(scratch))
+    return 128 + signal.SIGKILL if code is None else code
 
 
-def _reap() -> list[int]:
-    ended = []
+def _reap() -> dict[int, int]:
+    ended = {}
     with contextlib.suppress(ChildProcessError):
-        while pid := os.waitpid(-1, os.WNOHANG)[0]:
-            ended.append(pid)
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            code = os.waitstatus_to_exitcode(child[1])
+            ended[child[0]] = code if code >= 0 else 128 - code
     return ended
 
 
 if __name__ == "__main__":
-    _keep(sys.argv[1], sys.argv[2:])
+    sys.exit(_keep(sys.argv[1], sys.argv[2] == "shielded", sys.argv[3:]))

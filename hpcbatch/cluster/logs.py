@@ -5,7 +5,9 @@ from pathlib import Path
 
 _ERROR = re.compile(r"\b(?:\w+\.)*(\w*(?:Error|Exception)\b: .+)")
 # What a parent says when its child has died of something else.
-_ECHOES = re.compile(r"See root cause|initialization failed|EngineDeadError|see logs above", re.IGNORECASE)
+_ECHOES = re.compile(
+    r"See root cause|initialization failed|EngineDeadError|see logs above|gloo.*Connection (closed|reset) by peer", re.I
+)
 _HARMLESS = re.compile(r"\b(DEBUG|INFO|WARNING)\b")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hpcbatch.cluster import machine
+from hpcbatch.cluster import machine, network
 from hpcbatch.cluster.keeper import KeptProcess
 
 RANK_LABEL = "ray-subcluster"
@@ -15,7 +15,14 @@ _SMALLEST_STORE = 80 << 20  # Ray refuses less than 75 MiB.
 _LARGEST_STORE = 4 << 30
 
 # Settings for some other cluster of the user's.
-_FOREIGN = ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_AUTH_TOKEN", "RAY_TMPDIR")
+_FOREIGN = (
+    "RAY_ADDRESS",
+    "RAY_REDIS_ADDRESS",
+    "RAY_AUTH_TOKEN",
+    "RAY_TMPDIR",
+    "RAY_NAMESPACE",
+    "RAY_JOB_CONFIG_JSON_ENV_VAR",
+)
 _SETTINGS = {
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -25,12 +32,6 @@ _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_START_HOOK": f"{__name__}.adjust_ray_start",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    # Each replica is given its GPUs by the node's warden, which keeps neighbours together.
-    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-    "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
-    # Only actors run here, so an idle worker for every CPU would be waste.
-    "RAY_enable_worker_prestart": "0",
-    "RAY_prestart_worker_first_driver": "0",
     # It judges by the whole host, and would kill our replicas for another job's memory.
     "RAY_memory_monitor_refresh_ms": "0",
     # Python starts slowly from a busy parallel file system.
@@ -38,11 +39,35 @@ _SETTINGS = {
     "RAY_raylet_start_wait_time_s": "300",
     "RAY_agent_register_timeout_ms": "300000",
 }
+_PIPELINE_SETTINGS = {
+    # Each replica is given its GPUs by the node's warden, which keeps neighbours together.
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
+    # Only actors run here, so an idle worker for every CPU would be waste.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+# By default these pools grow with the host's cores in every process, and together they pass `ulimit -u`.
+_THREAD_POOLS = (
+    *("OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS", "RAY_num_server_call_thread"),
+    *("RAY_worker_num_grpc_internal_threads", "RAY_gcs_server_rpc_server_thread_num"),
+    "RAY_gcs_server_rpc_client_thread_num",
+)
+_MOST_THREADS_A_POOL = 4
 
 
 class RayNode:
     def __init__(
-        self, *, rank: int, address: str, head: str | None, gpus: int, token: bytes, scratch: Path, log: Path
+        self,
+        *,
+        rank: int,
+        address: str,
+        head: str | None,
+        gpus: int,
+        token: bytes,
+        scratch: Path,
+        log: Path,
+        for_pipeline: bool = True,
     ) -> None:
         """`head` is the cluster to join, or None to found one."""
         self.address = address
@@ -51,8 +76,10 @@ class RayNode:
         (self._folder / "token").touch(mode=0o600)
         (self._folder / "token").write_bytes(token)
         inherited = {name: value for name, value in os.environ.items() if name not in _FOREIGN}
-        self.env = inherited | _SETTINGS | {"RAY_AUTH_TOKEN_PATH": str(self._folder / "token")}
-        self.env["TMPDIR"] = str(scratch)
+        pools = dict.fromkeys(_THREAD_POOLS, str(min(_MOST_THREADS_A_POOL, machine.usable_cpus())))
+        self.env = pools | inherited | _SETTINGS | (_PIPELINE_SETTINGS if for_pipeline else {})
+        self.env |= {"RAY_AUTH_TOKEN_PATH": str(self._folder / "token"), "TMPDIR": str(scratch)}
+        self.env |= network.without_proxy([address, (head or address).partition(":")[0]], inherited)
 
         options: dict[str, object] = {
             "node-ip-address": address,
@@ -60,7 +87,7 @@ class RayNode:
             "labels": f"{RANK_LABEL}=r{rank}",
             "num-cpus": machine.allocated_cpus(),
             "num-gpus": gpus,
-            "include-log-monitor": False,
+            "include-log-monitor": not for_pipeline,
             # 0 lets the system choose, so that two jobs on one node cannot collide.
             "min-worker-port": 0,
             "max-worker-port": 0,
@@ -71,25 +98,15 @@ class RayNode:
         command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block"]
         command += role if self.is_head else [f"--address={head}"]
         command += [f"--{name}={value}" for name, value in options.items()]
-        self.process = KeptProcess(command, self.env | self._private_home(), log, scratch)
+        self.process = KeptProcess(command, self.env, log, scratch, shielded=for_pipeline)
 
     def _memory_options(self) -> dict[str, object]:
         memory = machine.allocated_memory()
         store = max(_SMALLEST_STORE, min(_LARGEST_STORE, memory // 8))
         options: dict[str, object] = {"memory": memory, "object-store-memory": store}
-        if not os.path.isdir("/dev/shm") or shutil.disk_usage("/dev/shm").free < 2 * store:
+        if machine.free_shared_memory() < 2 * store:
             options["plasma-directory"] = self._folder  # A full /dev/shm would be a SIGBUS.
         return options
-
-    def _private_home(self) -> dict[str, str]:
-        """Without this file in its home, the head asks the cloud metadata addresses where it runs.
-
-        Ray's workers inherit the variable, and ours put the real one back.
-        """
-        if not self.is_head:
-            return {}
-        (self._folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-        return {"HOME": str(self._folder), "PYTHONUSERBASE": site.getuserbase()}
 
     def cluster_address(self) -> str | None:
         """None until the node is ready: `ray start` writes this file last."""
@@ -111,6 +128,27 @@ def adjust_ray_start(ray_params: Any, head: bool) -> None:
     # The setting that stops the look-up of a route also forbids joining a cluster.
     ray_constants.ENABLE_RAY_CLUSTER = True
     services.get_node_ip_address = lambda address=None: ray_params.node_ip_address
+    if head:
+        _hide_home(Path(ray_params.temp_dir), services)
+
+
+def _hide_home(private_home: Path, services: Any) -> None:
+    """Without this file in its home, the head asks the cloud metadata addresses where it runs."""
+    (private_home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    real = {"HOME": os.path.expanduser("~")}
+    hidden = {"HOME": str(private_home), "PYTHONUSERBASE": site.getuserbase()}
+    start_raylet = services.start_raylet
+
+    def start_raylet_at_home(*args: Any, **kwargs: Any) -> Any:
+        """The workers are its children, and need the user's caches and settings."""
+        os.environ.update(real)
+        try:
+            return start_raylet(*args, **kwargs)
+        finally:
+            os.environ.update(hidden)
+
+    services.start_raylet = start_raylet_at_home
+    os.environ.update(hidden)
 
 
 def _new_folder(scratch: Path) -> Path:

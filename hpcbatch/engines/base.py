@@ -25,6 +25,9 @@ class EngineConfig:
     lora: str | None = None  # the adapter's folder
     reasoning_parser: str | None = None
     tool_parser: str | None = None
+    nodes: int = 1  # that the replica spans
+    node_rank: int = 0  # this one's place among them
+    leader: tuple[str, int] | None = None  # if there are several: the first one's address, and a free port on it
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -113,6 +116,10 @@ class Engine:
     async def embed(self, request: Request) -> Embedding:
         """Called in place of `generate` for the task embed."""
         raise EngineUnavailableError(f"{type(self).__name__} has no embed() method. Give it one.")
+
+    async def follow(self) -> None:
+        """With the feature "nodes", runs in place of all the rest on the replica's other nodes, until it is killed."""
+        raise EngineUnavailableError(f"{type(self).__name__} has no follow() method. Give it one.")
 
     def progress(self) -> float:
         """Any number that changes while the engine works, so that a long answer is not taken for a hang."""

@@ -6,6 +6,7 @@ import importlib.util
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from hpcbatch.engines.base import Engine, EngineConfig
 from hpcbatch.errors import JobError, describe, suggest
@@ -51,7 +52,8 @@ def engine_class(name: str, workdir: Path) -> type[Engine]:
     return found
 
 
-def make_engine(job: Job, model: Model, task: Task, gpus: int) -> Engine:
+def make_engine(job: Job, model: Model, task: Task, gpus: int, **place: Any) -> Engine:
+    """`place` holds EngineConfig's fields for a replica that spans nodes."""
     config = EngineConfig(
         model=model.location,
         gpus=gpus,
@@ -59,19 +61,17 @@ def make_engine(job: Job, model: Model, task: Task, gpus: int) -> Engine:
         lora=model.lora.location if model.lora else job.lora,
         **job.engine.model_dump(include={"args", "tp", "pp", "url", "api_key_env"}),
         **job.model_dump(include={"reasoning_parser", "tool_parser"}),
+        **place,
     )
     return engine_class(job.engine.name, job.workdir)(config)
 
 
+def engine_packages(job: Job) -> list[str]:
+    return _PACKAGES.get(job.engine.name, []) + ["peft"] * bool(job.engine.name == "transformers" and job.lora)
+
+
 def check_engine(job: Job) -> None:
     name = job.engine.name
-    needed = ["peft"] * bool(name == "transformers" and job.lora)
-    for package in _PACKAGES.get(name, []) + needed:
-        if importlib.util.find_spec(package) is None:
-            raise JobError(
-                f"The {name} engine needs the package {package}, which is not installed. Install hpcbatch "
-                f"with its extra, as in pip install '.[{name}]', or choose another engine with --engine."
-            )
     if name == "vllm" and (job.sampling.temperature or 0) > 2:
         raise JobError(f"vLLM takes a temperature of at most 2, not {job.sampling.temperature:g}. Lower it.")
     if name == "openai":

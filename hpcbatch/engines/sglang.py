@@ -2,6 +2,8 @@
 
 import importlib.util
 import json
+import multiprocessing.connection
+import os
 import re
 from collections.abc import Awaitable, Mapping
 from pathlib import Path
@@ -49,9 +51,19 @@ class SglangEngine(Engine):
         running = self.config.args.get("max_running_requests")
         self.max_in_flight = running * 3 // 2 if running else _MOST_IN_FLIGHT
 
+    async def follow(self) -> None:
+        os.environ["SGLANG_BLOCK_NONZERO_RANK_CHILDREN"] = "0"  # Else it serves health checks on a fixed port.
+        from sglang.srt.entrypoints.engine import Engine as Runtime
+
+        self._llm = Runtime(**self._server_args())
+        multiprocessing.connection.wait([child.sentinel for child in multiprocessing.active_children()])
+
     def _server_args(self) -> dict[str, Any]:
         config = self.config
         args: dict[str, Any] = {"model_path": config.model, "tp_size": config.tp, "pp_size": config.pp}
+        if config.leader:
+            address, port = config.leader
+            args |= {"nnodes": config.nodes, "node_rank": config.node_rank, "dist_init_addr": f"{address}:{port}"}
         if not config.gpus:
             args |= {"device": "cpu", "mem_fraction_static": 0.5}  # Its own guess is for GPUs, and can be negative.
         if config.task == "embed":

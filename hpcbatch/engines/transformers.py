@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcbatch.engines.base import Completion, Embedding, Engine, Request, check_vocabulary
-from hpcbatch.engines.model import read_json
+from hpcbatch.engines.fetching import read_json
 from hpcbatch.engines.tokenizer import load_tokenizer
 
 _OWN_ARGS = ("batch_size", "max_model_len", "tokenizer", "download_dir")

@@ -51,6 +51,16 @@ class VllmEngine(Engine):
         # Half as many again wait in its queue, so that a free slot is filled in the very next step.
         self.max_in_flight = self._llm.vllm_config.scheduler_config.max_num_seqs * 3 // 2
 
+    async def follow(self) -> None:
+        """The workers of `vllm serve --headless`, configured exactly as on the first node."""
+        import vllm
+        from vllm.usage.usage_lib import UsageContext
+        from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+        args = self._engine_args(vllm.AsyncEngineArgs)
+        config = args.create_engine_config(usage_context=UsageContext.LLM_CLASS, headless=True)
+        MultiprocExecutor(config, monitor_workers=False).start_worker_monitor(inline=True)
+
     def _count_steps(self) -> None:
         """A stat logger would be the public way, but it turns on statistics for every token."""
         self._steps = 0
@@ -72,6 +82,9 @@ class VllmEngine(Engine):
             "distributed_executor_backend": "mp" if config.tp * config.pp > 1 else "uni",
             "disable_log_stats": True,
         }
+        if config.leader:
+            defaults |= {"nnodes": config.nodes, "node_rank": config.node_rank}
+            defaults["master_addr"], defaults["master_port"] = config.leader
         if config.task == "embed":
             defaults["runner"] = "pooling"
         if config.reasoning_parser:  # So that a schema constrains only what follows the reasoning.

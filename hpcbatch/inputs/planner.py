@@ -46,10 +46,10 @@ def make_plan(job: Job, sources: list[Source], spool: BinaryIO) -> Plan:
     files = []
     root = os.path.commonpath([source.path.parent for source in sources])
     for cutter.file, source in enumerate(sources):
-        with _reading(source.path):
+        with reading(source.path):
             stat = source.path.stat()
             cutter.upstream_prefix = source.upstream_prefix
-            encoding = _cut(job, source, cutter, wanted)
+            encoding = cut_source(job, source, cutter, wanted)
             name = os.path.relpath(source.path, root).encode(errors="replace").decode()
             stamp = stat.st_size, stat.st_mtime_ns, source.checksum()
             files.append(InputFile(name, *stamp, encoding, source.upstream_prefix, _partitions(source, survey)))
@@ -102,11 +102,11 @@ def _prove_types(plan: Plan, survey: Survey, sources: list[Source], spool: Binar
 
 def _estimate_rows(source: Source) -> int:
     counters = {"parquet": parquet.count_rows, "arrow": arrow.count_rows, "webdataset": webdataset.estimate_rows}
-    with _reading(source.path):
+    with reading(source.path):
         return len(source.images) or counters.get(source.format, text.estimate_lines)(source.path)
 
 
-def _cut(job: Job, source: Source, cutter: Cutter, wanted: set[str]) -> str:
+def cut_source(job: Job, source: Source, cutter: Cutter, wanted: set[str]) -> str:
     """Returns the file's encoding."""
     path, kind = source.path, source.format
     binary = {"parquet": parquet.cut_parquet, "arrow": arrow.cut_arrow, "webdataset": webdataset.cut_tar}
@@ -146,7 +146,7 @@ def _is_by_column(row: dict[str, Any]) -> bool:
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (PermissionError, FileNotFoundError) as error:
@@ -183,7 +183,7 @@ def match_files(planned: list[InputFile], sources: list[Source]) -> tuple[list[S
     ambiguous = {key for file in planned if unchanged[key := _stamp(file)].checksum != file.checksum}
     by_content: defaultdict[str, list[Source]] = defaultdict(list)
     for source in sources:
-        with _reading(source.path):
+        with reading(source.path):
             stat = source.path.stat()
             key = (source.path.name, stat.st_size, stat.st_mtime_ns)
             known = None if key in ambiguous or source.images else unchanged.get(key)

@@ -1,33 +1,55 @@
-"""Queues a launch through submitit: N nodes, one task each."""
+"""Queues a request through submitit: N nodes, one task each."""
 
 import contextlib
 import io
-import os
 import re
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
-from submitit.slurm.slurm import SlurmJobEnvironment
+from submitit.slurm.slurm import _parse_node_list
 
 from hpcbatch.errors import JobError
 from hpcbatch.launch import slurm
 from hpcbatch.launch.entry import run_slurm_task
+from hpcbatch.launch.request import Request, seconds_of_warning, setup_lines
+from hpcbatch.launch.steps import SURVIVAL_OPTIONS
 from hpcbatch.spec.job import Job
-from hpcbatch.spec.layout import requested_cpus, requested_gpus
+from hpcbatch.spec.site import host_python
 from hpcbatch.store.launches import Launch, SlurmJob
 
-_LONGEST_WARNING = 120
-# What describes a surrounding job, and would break the new one.
-_JOB_VARIABLES = re.compile(
-    r"SLURM_(?!CONF$|CONF_SERVER$|JWT$)\w+|(SLURMD|SRUN|SUBMITIT|PMIX?)_\w+"
-    r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|TMPDIR"
-)
 
+class Executor(submitit.SlurmExecutor):
+    def __init__(self, request: Request, epilogue: list[str] | None = None, after: SlurmJob | None = None) -> None:
+        """A job with an `epilogue`, the arguments for a Python on the batch node, looks after its own ending."""
+        if odd := re.search(r"[%\\\n]", str(request.folder)):
+            raise JobError(f"Slurm cannot write its logs under a path with {odd[0]!r} in it. Choose another output.")
+        resources = request.resources
+        # With -P, a file in the working folder cannot shadow a module.
+        super().__init__(request.folder, python=f"{shlex.quote(host_python(resources))} -P")
+        self._request, self._wants_warning = request, epilogue is not None
+        # sbatch reads directives up to the first command, and of two the later wins.
+        setup = [f"#SBATCH {option}" for option in resources.slurm.sbatch_args] + setup_lines(resources)
+        options: dict[str, Any] = dict(request.options())
+        parameters: dict[str, Any] = {"time": None, "wckey": None, "srun_args": request.step_options()}
+        if epilogue:
+            options["no-kill"] = True  # Without it on both sbatch and srun, one dead node ends the whole job.
+            setup.append("trap : TERM  # The shell waits for the tasks to save their rows.")
+            parameters["srun_args"] += SURVIVAL_OPTIONS
+            parameters["teardown"] = ["status=$?", f"{self.python} {shlex.join(epilogue)}", "exit $status"]
+        self.update_parameters(
+            job_name=request.name,
+            dependency=f"afterany:{after.id}" if after else None,
+            signal_delay_s=seconds_of_warning(resources.slurm.minutes),
+            stderr_to_stdout=True,
+            setup=setup,
+            additional_parameters=options,
+            **parameters,
+        )
 
-class _Executor(submitit.SlurmExecutor):
     @classmethod
     def affinity(cls) -> int:
         return 2  # Writing the script needs no Slurm.
@@ -35,13 +57,24 @@ class _Executor(submitit.SlurmExecutor):
     def script(self) -> str:
         return self._make_submission_file_text(self._submitit_command_str, "")
 
+    def queue(self, function: Callable[..., None], *arguments: Any) -> SlurmJob:
+        try:
+            with contextlib.redirect_stderr(io.StringIO()):  # submitit prints what it also raises.
+                queued = self.submit(function, *arguments)
+        except (FailedJobError, FailedSubmissionError) as error:
+            raise slurm.SlurmError(slurm.explain_refusal(str(error))) from None
+        return SlurmJob(queued.job_id, self._request.name, str(self._request.folder))
+
+    def _make_submission_file_text(self, command: str, uid: str) -> str:
+        text = super()._make_submission_file_text(command, uid)
+        return text if self._wants_warning else re.sub(r"(?m)^#SBATCH --signal=.*\n", "", text)
+
     def _num_tasks(self) -> int:
         return 1  # Only for submitit's own Job object, which cannot count a range of nodes.
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        inside_a_job = "SLURM_JOB_ID" in os.environ
-        stale = [f"--unset={name}" for name in os.environ if inside_a_job and _JOB_VARIABLES.fullmatch(name)]
-        return ["env", *stale, *super()._make_submission_command(submission_file_path)]
+        unset = [f"--unset={name}" for name in self._request.variables_to_unset()]
+        return ["env", *unset, *super()._make_submission_command(submission_file_path)]
 
 
 def check_sbatch() -> None:
@@ -53,56 +86,24 @@ def check_sbatch() -> None:
 
 
 def sbatch_script(job: Job, launch: Launch) -> str:
-    return _executor(job, launch, after=None).script()
+    return _for_launch(job, launch, after=None).script()
 
 
 def queue_launch(launch: Launch, after: SlurmJob | None = None) -> SlurmJob:
     """If Slurm refuses it, the launch is removed."""
     try:
-        with contextlib.redirect_stderr(io.StringIO()):  # submitit prints what it also raises.
-            queued = _executor(launch.job, launch, after).submit(run_slurm_task, str(launch.folder.path), launch.number)
-    except (FailedJobError, FailedSubmissionError) as error:
+        job = _for_launch(launch.job, launch, after).queue(run_slurm_task, str(launch.folder.path), launch.number)
+    except slurm.SlurmError:
         launch.remove()
-        raise slurm.SlurmError(
-            f"Slurm refused the job:\n{error}\nCheck the job's slurm settings. --dry-run shows what it asks for."
-        ) from None
-    job = SlurmJob(queued.job_id, job_name(launch), str(launch.path))
+        raise
     launch.set_slurm_job(job)
     return job
 
 
-def job_name(launch: Launch) -> str:
-    return "hpcbatch-" + re.sub(r"[^\w.-]", "_", launch.folder.path.name, flags=re.ASCII)[:60]
+def _for_launch(job: Job, launch: Launch, after: SlurmJob | None) -> Executor:
+    epilogue = ["-m", "hpcbatch.launch.epilogue", str(launch.folder.path), str(launch.number)]
+    return Executor(Request.for_run(job, launch.folder.path, launch.path), epilogue, after)
 
 
-def _executor(job: Job, launch: Launch, after: SlurmJob | None) -> _Executor:
-    if odd := re.search(r"[%\\\n]", str(launch.path)):
-        raise JobError(f"Slurm cannot write its logs under a path with {odd[0]!r} in it. Choose another output.")
-    settings, cpus = job.slurm, requested_cpus(job)
-    # Without --no-kill on both sbatch and srun, one dead node ends the whole job.
-    parameters: dict[str, Any] = {
-        "job_name": job_name(launch),
-        "nodes": settings.nodes,
-        "ntasks_per_node": 1,
-        "cpus_per_task": cpus,
-        "gpus_per_node": requested_gpus(job) or None,
-        "time": settings.time,
-        "signal_delay_s": min(_LONGEST_WARNING, (settings.minutes or 6) * 60 // 4),
-        "dependency": f"afterany:{after.id}" if after else None,
-        "wckey": None,
-        "setup": ["trap : TERM  # The shell waits for the tasks to save their rows."],
-        "stderr_to_stdout": True,
-        "additional_parameters": {"no-kill": True},
-        # Some releases of srun do not inherit the CPU count. A site's defaults may end a step early.
-        "srun_args": [f"--cpus-per-task={cpus}", "--no-kill", "--kill-on-bad-exit=0", "--wait=0"],
-        **settings.model_dump(include={"mem", "partition", "account", "qos", "constraint"}),
-    }
-    executor = _Executor(launch.path)
-    executor.python += " -P"  # A file in the working folder must not shadow a module.
-    epilogue = shlex.join(["-m", "hpcbatch.launch.epilogue", str(launch.folder.path), str(launch.number)])
-    executor.update_parameters(**parameters, teardown=["status=$?", f"{executor.python} {epilogue}", "exit $status"])
-    return executor
-
-
-def allocated_hosts() -> list[str]:
-    return list(SlurmJobEnvironment().hostnames)
+def expand_hosts(nodelist: str) -> list[str]:
+    return list(_parse_node_list(nodelist))

@@ -3,65 +3,61 @@
 import contextlib
 import itertools
 import logging
-import os
 import socket
 import subprocess
-import sys
 from collections.abc import Callable
 
-from hpcbatch.cluster import logs, machine
+from hpcbatch.cluster import logs
 from hpcbatch.errors import RunFailedError, RunStoppedError
-from hpcbatch.launch import slurm
-from hpcbatch.spec.job import Job
-from hpcbatch.store.attempts import Attempt, Stop
+from hpcbatch.launch.own_script import OwnScript
+from hpcbatch.launch.steps import Here
+from hpcbatch.store.attempts import TIME_LIMIT, Attempt, Stop
 from hpcbatch.store.launches import Launch
 
 log = logging.getLogger("hpcbatch")
 _INTERRUPTED = Stop("interrupted", "The run was interrupted.")
 
 
-def nodes_here() -> int:
-    return int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) if slurm.is_installed("srun") else 1
-
-
-def _is_beside_allocation() -> bool:
-    """The shell that salloc opens is on the login node, at many sites."""
-    return "SLURM_JOB_ID" in os.environ and "SLURMD_NODENAME" not in os.environ and slurm.is_installed("srun")
-
-
-def gpus_here(job: Job) -> int:
-    """Per node. slurm.gpus_per_node is a ceiling, so that 0 keeps a job off the GPUs."""
-    if job.engine.name == "openai":
-        return 0
-    gpus = slurm.gpus_on_a_node() if _is_beside_allocation() else len(machine.visible_gpus(os.environ | job.env))
-    return gpus if job.slurm.gpus_per_node is None else min(gpus, job.slurm.gpus_per_node)
-
-
-def run_launch(launch: Launch, on_tick: Callable[[], None]) -> None:
+def run_launch(
+    launch: Launch, here: Here, env: dict[str, str], script: OwnScript | None, on_tick: Callable[[], None]
+) -> None:
     """Returns when the launch is over. A KeyboardInterrupt saves the results first."""
+    goes_on = False
     try:
         for attempt in map(launch.attempt, itertools.count()):
-            if _run_attempt(launch, attempt, on_tick).reason != "node_lost":
-                return
+            if (stop := _run_attempt(launch, attempt, here, env, script, on_tick)).reason != "node_lost":
+                break
+        goes_on = script is not None and script.continue_after(launch, attempt, stop)
     finally:
-        with contextlib.suppress(OSError):
-            launch.mark_ended()
+        if not goes_on:
+            with contextlib.suppress(OSError):
+                launch.mark_ended()
 
 
-def _run_attempt(launch: Launch, attempt: Attempt, on_tick: Callable[[], None]) -> Stop:
-    nodes = nodes_here()
-    needs_srun = nodes > 1 or _is_beside_allocation()
-    command = [sys.executable, "-P", "-m", "hpcbatch.launch.task", str(launch.folder.path)]
-    command += [str(launch.number), str(attempt.number), "srun" if needs_srun else "alone"]
-    if needs_srun:
-        placement = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--overlap", "--whole"]
-        command = ["srun", *placement, "--no-kill", "--kill-on-bad-exit=0", "--wait=0", *command]
+def _run_attempt(
+    launch: Launch,
+    attempt: Attempt,
+    here: Here,
+    env: dict[str, str],
+    script: OwnScript | None,
+    on_tick: Callable[[], None],
+) -> Stop:
+    arguments = ["-m", "hpcbatch.launch.task", str(launch.folder.path), str(launch.number), str(attempt.number)]
     task_log = launch.log(attempt.number, f"{socket.gethostname()}-task")
     with task_log.open("ab") as output:
         # In its own session, so that Ctrl-C reaches only this process, which stops the rest in order.
-        task = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True)
+        task = subprocess.Popen(
+            here.command(launch.job, arguments),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=here.environment() | env,
+            start_new_session=True,
+        )
     try:
         while not _has_ended(task):
+            if script and script.is_out_of_time():
+                attempt.request_stop(TIME_LIMIT)
             on_tick()
     except KeyboardInterrupt:
         log.info("Stopping, and saving the finished rows.")
@@ -78,7 +74,7 @@ def _run_attempt(launch: Launch, attempt: Attempt, on_tick: Callable[[], None]) 
         return stop
     if task.returncode == RunStoppedError.exit_code:
         raise RunStoppedError(f"The run stopped, and could not write why: check for a full disk at {launch.path}.")
-    raise RunFailedError(f"The run's task died: {logs.last_words(task_log)}. Log: {task_log}")
+    raise RunFailedError(f"The run's task died: {logs.last_words(task_log).rstrip('.')}. Log: {task_log}")
 
 
 def _has_ended(task: "subprocess.Popen[bytes]") -> bool:

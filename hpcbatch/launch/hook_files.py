@@ -34,7 +34,7 @@ def read_hooks(job: Job) -> dict[str, HookFile]:
     return hooks
 
 
-def check_hook(job: Job, key: str, hook: HookFile) -> None:
+def check_hook(job: Job, key: str, hook: HookFile, sees_packages: bool) -> None:
     try:
         module = ast.parse(hook.source)
     except (SyntaxError, ValueError) as error:
@@ -47,7 +47,7 @@ def check_hook(job: Job, key: str, hook: HookFile) -> None:
         raise JobError(
             f"{key}: {hook.path} has no plain function '{hook.function}'. {suggest(hook.function, functions)}"
         )
-    if b"sys.path" in hook.source or "PYTHONPATH" in job.env:
+    if b"sys.path" in hook.source or "PYTHONPATH" in job.env or not sees_packages:
         return
     for node in module.body:
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []

@@ -27,7 +27,8 @@ class Life:
 
 
 def this_process() -> Process:
-    return Process(socket.gethostname(), os.getpid(), psutil.Process().create_time(), slurm.surrounding_job())
+    started = psutil.Process().create_time()
+    return Process(socket.gethostname(), os.getpid(), started, slurm.surrounding_job(), slurm.restart_count())
 
 
 def is_running(process: Process) -> bool | None:

@@ -7,7 +7,7 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -22,11 +22,13 @@ from hpcbatch.inputs.planner import make_plan, make_trial_plan, match_files
 from hpcbatch.inputs.sources import Source
 from hpcbatch.launch import liveness
 from hpcbatch.launch.hook_files import check_hook, read_hooks
+from hpcbatch.launch.software import is_elsewhere
 from hpcbatch.launch.upstream import shards_of_run
 from hpcbatch.spec.features import job_features
 from hpcbatch.spec.job import HOOKS, Job, locate
-from hpcbatch.spec.loading import change_job, inline_files
+from hpcbatch.spec.loading import change_job, given_settings, inline_files
 from hpcbatch.spec.plan import Plan
+from hpcbatch.spec.site import with_site
 from hpcbatch.spec.work import Model, context_shrank, describe_work, work_differences
 from hpcbatch.store import epochs, files
 from hpcbatch.store.folder import FORMAT_VERSION, Manifest, RunFolder
@@ -35,48 +37,81 @@ from hpcbatch.store.launches import Launch, LaunchRecord, Media, add_launch, all
 log = logging.getLogger("hpcbatch")
 
 
+class RivalError(HpcbatchError):
+    """Another command created the run first."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A planned input, and a model whose weights may not be here yet."""
+
+    plan: Plan
+    paths: list[Path]
+    spool: Path
+    model: Model
+
+
 @dataclass(frozen=True)
 class OpenRun:
     folder: RunFolder
     job: Job
+    given: Job
     sources: list[Source]
     roots: set[Path]
     model: Model
 
-    def add_launch(self, kind: Literal["slurm", "here"], gpus_per_node: int, alongside: bool = False) -> Launch:
+    def add_launch(self, kind: Literal["slurm", "here"], gpus_per_node: int, **more: Any) -> Launch:
+        """`more` holds further fields of the record."""
         self.folder.make_subfolders()
         job, inputs = self.job.model_dump(mode="json"), [str(source.path) for source in self.sources]
         media = Media([str(source.base) for source in self.sources], sorted(map(str, self.roots)))
-        record = LaunchRecord(
-            kind, timestamp(), job, inputs, media, self.model, gpus_per_node, liveness.this_process(), alongside
-        )
+        given, launcher = given_settings(self.given), liveness.this_process()
+        record = LaunchRecord(kind, timestamp(), job, given, inputs, media, self.model, gpus_per_node, launcher, **more)
         return add_launch(self.folder, record)
 
 
+def output_folder(job: Job, limit: int | None) -> RunFolder:
+    output = os.path.abspath(locate(job, job.output))
+    return RunFolder(output if limit is None else f"{output}.trial")
+
+
 class Opening:
-    def __init__(self, job: Job, *, has_gpus: bool, restart: bool, limit: int | None) -> None:
-        """Only reads."""
+    def __init__(self, job: Job, *, has_gpus: bool, restart: bool, limit: int | None, continues: bool = False) -> None:
+        """Only reads. With `continues`, the command has run before, and its restart or trial is under way."""
         if limit is not None and limit < 1:
             raise JobError(f"--limit takes a number of rows, at least 1, not {limit}.")
-        output = os.path.abspath(locate(job, job.output))
-        self.folder = RunFolder(output if limit is None else f"{output}.trial")
+        self.folder = output_folder(job, limit)
         self._limit = limit
         self._refuse_strangers()
-        self.resumes = self.folder.holds_a_run() and not restart and limit is None
+        self.resumes = self.folder.holds_a_run() and (continues or (not restart and limit is None))
         changes = {"engine.name": self._engine_name(job, has_gpus), "output": self.folder.path}
-        self.job = job = inline_files(change_job(job, changes))
+        self._given = inline_files(change_job(job, changes))
+        self.job = job = with_site(self._given)
         self._hooks = read_hooks(job)
         for key, hook in {} if self.resumes else self._hooks.items():
-            check_hook(job, key, hook)
+            check_hook(job, key, hook, sees_packages=not is_elsewhere(job))
         for root in job.media_roots:
             if not locate(job, root).is_dir():
                 raise JobError(f"media_roots: there is no folder at {locate(job, root)}.")
         self._input = find_input(job, shards_of_run, self.folder.plan.hub_revisions if self.resumes else {})
-        self._require(job_features(job, job.task or "chat") - {"chat"})
+        self.require(job_features(job, job.task or "chat") - {"chat"})
         check_engine(job)
-        self._needs_files = engine_class(job.engine.name, job.workdir).takes_token_ids
+        self.needs_files = engine_class(job.engine.name, job.workdir).takes_token_ids
 
-    def _require(self, features: Iterable[str], model: Model | None = None) -> None:
+    def settle_tp(self, tp: int) -> None:
+        """For this launch. A resume on other GPUs chooses again."""
+        self.job = change_job(self.job, {"engine.tp": tp})
+
+    def pinned_model(self) -> Model | None:
+        if not self.resumes:
+            return None
+        manifest = self.folder.manifest
+        # Named before any model is fetched, which could be a large one.
+        if manifest.model.revision and manifest.work["model"] != self.job.model:
+            self._refuse_changes(work_differences({"model": manifest.work["model"]}, {"model": self.job.model}))
+        return manifest.model
+
+    def require(self, features: Iterable[str], model: Model | None = None) -> None:
         if reason := unserved(self.job, features, model):
             raise JobError(reason)
 
@@ -100,16 +135,27 @@ class Opening:
         log.info("Engine: %s, as the job has %s.", name, "GPUs" if has_gpus else "no GPU")
         return name
 
-    def rehearse(self) -> None:
-        """Finds what is wrong with the input, without creating the run or fetching the model."""
+    @contextlib.contextmanager
+    def rehearsed(self) -> Iterator[Draft]:
+        """Creates no run, and fetches no weights."""
         if self.resumes:
-            self._reopen()
+            folder, run = self.folder, self._reopen(with_weights=False)
+            yield Draft(
+                folder.plan, [each.path for each in run.sources], folder.spool_file(folder.manifest.plan), run.model
+            )
         else:
             with tempfile.NamedTemporaryFile() as spool:
-                self._plan(spool)  # type: ignore[arg-type]
+                plan = self._plan(spool)  # type: ignore[arg-type]
+                spool.flush()
+                yield self._draft(plan, Path(spool.name))
+
+    def _draft(self, plan: Plan, spool: Path) -> Draft:
+        return Draft(
+            plan, [each.path for each in self._input.sources], spool, self._model(plan, None, with_weights=False)
+        )
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[OpenRun]:
+    def opened(self, on_draft: Callable[[Draft], None] = lambda draft: None) -> Iterator[OpenRun]:
         """If the body fails before it has added a launch, the output folder is put back as it was."""
         if self.resumes:
             with self._explaining():
@@ -123,7 +169,7 @@ class Opening:
         name = f"plan-{secrets.token_hex(8)}"
         try:
             with self._explaining():
-                yield self._create(name)
+                yield self._create(name, on_draft)
         except BaseException:
             if not all_launches(self.folder):
                 self._undo(name, made, aside)
@@ -133,7 +179,7 @@ class Opening:
         elif aside:
             log.info("The old run is now at %s.", aside)
 
-    def _create(self, name: str) -> OpenRun:
+    def _create(self, name: str, on_draft: Callable[[Draft], None]) -> OpenRun:
         folder = self.folder
         folder.path.mkdir(parents=True, exist_ok=True)
         with folder.spool_file(name).open("xb") as spool:
@@ -142,47 +188,45 @@ class Opening:
             os.fsync(spool.fileno())
             if spool.tell() == 0:
                 folder.spool_file(name).unlink()
+        on_draft(self._draft(plan, folder.spool_file(name)))
         model = self._model(plan, None)
         for key, hook in self._hooks.items():
             files.write(folder.hook_file(name, key), hook.source)
         homes = {key: str(hook.path) for key, hook in self._hooks.items()}
         if not folder.create(Manifest(FORMAT_VERSION, timestamp(), name, self._work(model, plan), model, homes), plan):
             self._remove_plan(name)
-            raise HpcbatchError(f"Another command has just created a run at {folder.path}. Repeat this one.")
-        return OpenRun(folder, self.job, self._input.sources, self._input.roots, model)
+            raise RivalError(f"Another command has just created a run at {folder.path}. Repeat this one.")
+        return OpenRun(folder, self.job, self._given, self._input.sources, self._input.roots, model)
 
     def _plan(self, spool: BinaryIO) -> Plan:
         job, sources = self.job, self._input.sources
         plan = (
             make_plan(job, sources, spool) if self._limit is None else make_trial_plan(job, sources, spool, self._limit)
         )
-        self._require(plan.features)
-        if self._needs_files and "tools" in plan.features and not (job.tool_parser or job.tool_choice):
+        self.require(plan.features)
+        if self.needs_files and "tools" in plan.features and not (job.tool_parser or job.tool_choice):
             log.info("Note: without tool_parser, the model's tool calls stay in generated_text.")
         return msgspec.structs.replace(plan, hub_revisions=self._input.hub_revisions)
 
-    def _model(self, plan: Plan, pinned: Model | None) -> Model:
-        model = resolve_model(self.job, pinned, plan.task) if self._needs_files else Model(self.job.model)
-        self._require(plan.features, model)
+    def _model(self, plan: Plan, pinned: Model | None, with_weights: bool = True) -> Model:
+        model = resolve_model(self.job, pinned, plan.task, with_weights) if self.needs_files else Model(self.job.model)
+        self.require(plan.features, model)
         return model
 
     def _work(self, model: Model, plan: Plan) -> dict[str, Any]:
         return describe_work(self.job, model, plan, {key: hook.describe() for key, hook in self._hooks.items()})
 
-    def _reopen(self) -> OpenRun:
+    def _reopen(self, with_weights: bool = True) -> OpenRun:
         folder, job = self.folder, self.job
         manifest = folder.manifest
-        # Named before any model is fetched, which could be a large one.
-        if manifest.model.revision and manifest.work["model"] != job.model:
-            self._refuse_changes(work_differences({"model": manifest.work["model"]}, {"model": job.model}))
-        model = self._model(folder.plan, manifest.model)
+        model = self._model(folder.plan, self.pinned_model(), with_weights)
         sources, differences = match_files(folder.plan.files, self._input.sources)
         differences += work_differences(manifest.work, self._work(model, folder.plan))
         worked = [each for each in all_launches(folder) if any(a.tally().finished for a in each.attempts())]
         if worked and (shrank := context_shrank(worked[-1].job, job)):
             differences.append(shrank)
         self._refuse_changes(differences)
-        return OpenRun(folder, job, sources, self._input.roots, model)
+        return OpenRun(folder, job, self._given, sources, self._input.roots, model)
 
     def _refuse_changes(self, differences: list[str]) -> None:
         if differences:

@@ -2,9 +2,11 @@
 
 import logging
 
+from hpcbatch.engines.registry import engine_packages
 from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.launch import liveness
 from hpcbatch.launch.opening import Opening
+from hpcbatch.launch.software import check_software
 from hpcbatch.spec.job import Job
 from hpcbatch.store import epochs, output
 from hpcbatch.store.commit import sound_receipts
@@ -29,7 +31,9 @@ def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
             log.info("Going on with the retry that was begun before.")
             return True
         raise HpcbatchError(f"The run is not finished. First: hpcbatch resume {folder.path}")
-    Opening(job, has_gpus=False, restart=False, limit=None).rehearse()  # A job that cannot start must undo nothing.
+    opening = Opening(job, has_gpus=False, restart=False, limit=None)
+    with opening.rehearsed():  # A job that cannot start must undo nothing.
+        check_software(opening.job, opening.job.engine.name, engine_packages(opening.job))
 
     shards: dict[int, Redo | None] = {}
     count = 0

@@ -1,14 +1,22 @@
-"""The two ways to start a job: in Slurm's queue, or here."""
+"""The two ways to start a job, in Slurm's queue or here, and the look at it beforehand."""
 
+import contextlib
+import dataclasses
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 
+from hpcbatch.cluster import gpus as node_gpus
 from hpcbatch.errors import HpcbatchError, JobError, RunStoppedError
-from hpcbatch.launch import executor, here, liveness, slurm
-from hpcbatch.launch.opening import Opening, OpenRun
+from hpcbatch.launch import executor, here, liveness, slurm, steps
+from hpcbatch.launch.opening import Draft, Opening, OpenRun, RivalError, output_folder
+from hpcbatch.launch.own_script import OwnScript, earlier_launches
+from hpcbatch.launch.preflight import Check, Preflight
+from hpcbatch.launch.request import Request
 from hpcbatch.pipeline.verdicts import over_budget
 from hpcbatch.spec.job import Job
-from hpcbatch.spec.layout import Layout, fit_layout, requested_cpus, requested_gpus
+from hpcbatch.spec.layout import requested_gpus
+from hpcbatch.spec.site import with_site
 from hpcbatch.store.commit import tidy_finished
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, all_launches, gpu_hours
@@ -16,55 +24,101 @@ from hpcbatch.store.launches import Launch, all_launches, gpu_hours
 log = logging.getLogger("hpcbatch")
 
 
-def script_for(job: Job, *, restart: bool, limit: int | None) -> str:
-    opening, _ = _open_for_slurm(job, restart, limit)
-    opening.rehearse()
-    earlier = all_launches(opening.folder) if opening.resumes else []
-    return executor.sbatch_script(opening.job, Launch(opening.folder, earlier[-1].number + 1 if earlier else 1))
+def check_job(job: Job, *, restart: bool, limit: int | None) -> tuple[Check, str]:
+    """Also returns the sbatch script."""
+    opening = _open_for_slurm(job, restart, limit)
+    preflight = Preflight(opening)
+    with opening.rehearsed() as draft:
+        return preflight.look_at(draft), preflight.script()
 
 
 def queue_job(job: Job, *, restart: bool, limit: int | None, alongside: bool, jobs: int) -> RunFolder:
     if jobs < 1:
         raise JobError(f"--jobs takes a number of jobs, at least 1, not {jobs}.")
-    opening, layout = _open_for_slurm(job, restart, limit)
-    if not (opening.resumes and opening.folder.is_finished()):
-        executor.check_sbatch()
-        executor.sbatch_script(opening.job, Launch(opening.folder, 1))  # Refuses a bad path before any planning.
-    with opening.opened() as run:
+    opening = _open_for_slurm(job, restart, limit)
+    if _is_finished(opening):
+        return opening.folder
+    preflight = Preflight(opening)
+    executor.check_sbatch()
+    with opening.opened(lambda draft: _log_prompts(preflight, draft)) as run:
         if _has_nothing_to_do(run):
             return run.folder
         known = len(all_launches(run.folder))
         if not alongside and (lives := liveness.settled_lives(run.folder)):
             log.info("%s Nothing was queued. --alongside adds a job to it.", _already_live(lives))
             return run.folder
-        _log_plan(run, layout)
+        _log_plan(run, preflight)
         for _ in range(jobs):
-            launch = run.add_launch("slurm", layout.gpus_per_node, alongside or jobs > 1)
+            launch = run.add_launch("slurm", preflight.layout.gpus_per_node, alongside=alongside or jobs > 1)
             known += 1
             if not alongside and jobs == 1:
                 _yield_to_rival(launch, known)
-            log.info("Queued Slurm job %s: %s.", executor.queue_launch(launch).id, _describe_request(run.job))
+            request = Request.for_run(run.job, run.folder.path, launch.path)
+            log.info("Queued Slurm job %s: %s.", executor.queue_launch(launch).id, request.describe())
     return run.folder
 
 
 def run_job(
-    job: Job, *, restart: bool, limit: int | None, watch: Callable[[RunFolder], Callable[[], None]]
+    job: Job,
+    *,
+    restart: bool,
+    limit: int | None,
+    gpus: Sequence[int | str] | None,
+    part: tuple[int, int] | None,
+    requeue: bool,
+    watch: Callable[[RunFolder], Callable[[], None]],
 ) -> RunFolder:
     """`watch` gives the function to call while the job runs."""
-    gpus = here.gpus_here(job)
-    opening = Opening(job, has_gpus=gpus > 0, restart=restart, limit=limit)
-    layout = fit_layout(opening.job.engine, here.nodes_here(), gpus)
-    with opening.opened() as run:
-        if _has_nothing_to_do(run):
-            return run.folder
-        known = len(all_launches(run.folder))
-        if lives := liveness.settled_lives(run.folder):
-            raise HpcbatchError(f"{_already_live(lives)} Wait for it, or: hpcbatch cancel {run.folder.path}")
-        _log_plan(run, layout)
-        launch = run.add_launch("here", gpus)
-        _yield_to_rival(launch, known + 1)
-    here.run_launch(launch, watch(run.folder))
+    if part and (restart or limit is not None or not job.rebalance):
+        raise JobError(
+            "--node-rank does not go with --restart, --limit or rebalance: false, since the machines start at "
+            "different times. Move the old run aside, or make the trial, with a command of its own."
+        )
+    if not (restart or limit is not None) and job.rebalance:
+        part = part or slurm.array_part()
+    place, mask = _place_here(with_site(job), gpus)
+    earlier = earlier_launches(output_folder(job, limit))
+    for launch in earlier:
+        launch.mark_ended()
+    opening = Opening(job, has_gpus=place.gpus > 0, restart=restart, limit=limit, continues=bool(earlier))
+    if _is_finished(opening):
+        return opening.folder
+    preflight = Preflight(opening, place, [str(gpu) for gpu in gpus or ()])
+    try:
+        with opening.opened() as run:
+            if _has_nothing_to_do(run):
+                return run.folder
+            known = len(all_launches(run.folder))
+            if not part and (lives := liveness.settled_lives(run.folder)):
+                raise HpcbatchError(f"{_already_live(lives)} Wait for it, or: hpcbatch cancel {run.folder.path}")
+            _log_plan(run, preflight)
+            origin = earlier[-1].origin if earlier else None
+            launch = run.add_launch("here", place.gpus, alongside=bool(part), origin=origin, part=part)
+            if not part:
+                _yield_to_rival(launch, known + 1)
+    except RivalError:
+        if not part:
+            raise
+        return run_job(job, restart=False, limit=None, gpus=gpus, part=part, requeue=requeue, watch=watch)
+    script = OwnScript.find() if requeue else None
+    with script.hearing_warnings() if script else contextlib.nullcontext():
+        here.run_launch(launch, place, mask, script, watch(run.folder))
     return run.folder
+
+
+def _place_here(job: Job, chosen: Sequence[int | str] | None) -> tuple[steps.Here, dict[str, str]]:
+    """Also returns the GPU mask for the tasks. slurm.gpus_per_node is a ceiling, so 0 keeps a job off the GPUs."""
+    place, mask = steps.look_around(job), {}
+    count = place.gpus
+    if chosen is not None:
+        if place.needs_srun:
+            raise JobError("--gpus chooses among one machine's GPUs. In an allocation, use --gpus-per-node.")
+        if masked := sorted(job.env.keys() & node_gpus.MASKS):
+            raise JobError(f"--gpus and env.{masked[0]} both choose the GPUs. Remove one.")
+        mask, count = node_gpus.chosen_mask(chosen, os.environ), len(chosen)
+    elif job.slurm.gpus_per_node is not None:
+        count = min(count, job.slurm.gpus_per_node)
+    return dataclasses.replace(place, gpus=0 if job.engine.name == "openai" else count), mask
 
 
 def cancel_run(folder: RunFolder) -> bool:
@@ -79,11 +133,16 @@ def cancel_run(folder: RunFolder) -> bool:
     return bool(lives)
 
 
-def _open_for_slurm(job: Job, restart: bool, limit: int | None) -> tuple[Opening, Layout]:
-    opening = Opening(job, has_gpus=requested_gpus(job) > 0, restart=restart, limit=limit)
-    job = opening.job
-    fewest, _ = (fit_layout(job.engine, nodes, requested_gpus(job)) for nodes in job.slurm.node_range)
-    return opening, fewest
+def _open_for_slurm(job: Job, restart: bool, limit: int | None) -> Opening:
+    return Opening(job, has_gpus=requested_gpus(with_site(job)) > 0, restart=restart, limit=limit)
+
+
+def _is_finished(opening: Opening) -> bool:
+    """Such a run needs neither Slurm nor an engine, but a change to its work is still refused."""
+    if not (opening.resumes and opening.folder.is_finished()):
+        return False
+    with opening.opened() as run:
+        return _has_nothing_to_do(run)
 
 
 def _has_nothing_to_do(run: OpenRun) -> bool:
@@ -110,20 +169,19 @@ def _yield_to_rival(launch: Launch, expected_count: int) -> None:
         raise HpcbatchError(f"Another command has just started the run at {launch.folder.path}.")
 
 
-def _log_plan(run: OpenRun, layout: Layout) -> None:
-    plan, engine = run.folder.plan, run.job.engine
+def _log_prompts(preflight: Preflight, draft: Draft) -> None:
+    if tokens := preflight.look_at(draft).prompt_tokens:
+        log.info("Prompts in a sample: median %s tokens, longest %s.", f"{tokens['p50']:,}", f"{tokens['max']:,}")
+
+
+def _log_plan(run: OpenRun, preflight: Preflight) -> None:
+    plan, engine, layout = run.folder.plan, run.job.engine, preflight.layout
     done = len(run.folder.committed())
     log.info(
-        "%s: %s rows in %s shards%s. %s replica(s) of %s, tp %s x pp %s.",
+        "%s: %s rows in %s shards%s. %s replica(s) of %s, tp %s x pp %s%s.",
         *(run.folder.path, f"{plan.rows:,}", f"{len(plan.shards):,}", f", {done:,} of them done" if done else ""),
         *(layout.replicas, engine.name, engine.tp, engine.pp),
+        f", each on {layout.nodes_per_rank} nodes" * (layout.nodes_per_rank > 1),
     )
-    used = layout.replicas_on(0) * layout.gpus_per_replica
-    if used < layout.gpus_per_node:
-        log.info("Note: %s of each node's %s GPUs will be idle.", layout.gpus_per_node - used, layout.gpus_per_node)
-
-
-def _describe_request(job: Job) -> str:
-    asked = job.slurm.model_dump(include={"mem", "time", "partition", "account", "qos"}, exclude_none=True)
-    parts = [f"{job.slurm.nodes} node(s), each with {requested_gpus(job)} GPU(s) and {requested_cpus(job)} CPU(s)"]
-    return ", ".join(parts + [f"{key} {value}" for key, value in asked.items()])
+    for note in preflight.notes:
+        log.info("Note: %s", note)

@@ -2,103 +2,106 @@
 
 import contextlib
 import os
-import shutil
-import signal
 import socket
 import sys
 import time
-from types import FrameType
+from collections.abc import Callable
+from typing import TypeVar
 
 from hpcbatch.cluster import machine
-from hpcbatch.errors import RunStoppedError
+from hpcbatch.cluster.signals import Signals
+from hpcbatch.errors import HpcbatchError, RunStoppedError
 from hpcbatch.launch import continuation, executor, liveness, slurm
-from hpcbatch.pipeline.rank import Rank
-from hpcbatch.spec.layout import fit_layout
-from hpcbatch.store.attempts import TERMINATED, Attempt, Start, Stop
+from hpcbatch.launch.contained import work_contained
+from hpcbatch.pipeline.shift import work_shift
+from hpcbatch.spec.layout import Layout, fit_layout
+from hpcbatch.store.attempts import Attempt, Start, Stop
 from hpcbatch.store.files import explain_storage_fault
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, timestamp
 
+T = TypeVar("T")
+
 _GOLDEN_RATIO = 0.618034
+_SECONDS_TO_SEE_THE_RUN = 65  # NFS remembers for up to a minute that a file was absent.
 
 
-class _Signals:
-    """Replaces submitit's handlers, which ignore TERM, and requeue before the other ranks have saved."""
-
-    def __init__(self) -> None:
-        self.stop: Stop | None = None
-        for number in (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT):
-            signal.signal(number, self._handle)
-        signal.signal(signal.SIGCONT, signal.SIG_DFL)
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGUSR2:
-            self.stop = self.stop or Stop("time_limit", "The job reached its time limit.")
-        else:
-            # scancel, preemption and requeueing all send this, so it can only mean "save and leave".
-            self.stop = TERMINATED
-
-    def terminated(self) -> bool:
-        return self.stop is not None and self.stop.reason == "terminated"
+def own_place(in_step: bool) -> tuple[list[str], int]:
+    """The hosts of this task's step, and which of them this is."""
+    if not in_step:
+        return [socket.gethostname()], 0
+    return executor.expand_hosts(os.environ["SLURM_STEP_NODELIST"]), int(os.environ["SLURM_NODEID"])
 
 
-def run_task(run: str, launch_number: int, attempt_number: int, rank: int, in_allocation: bool) -> int:
-    signals = _Signals()
+def run_task(run: str, launch_number: int, attempt_number: int, in_step: bool) -> int:
+    signals = Signals()
     launch = Launch(RunFolder(run), launch_number)
+    if not _once_seen(lambda: launch.path.exists() or signals.stop, _SECONDS_TO_SEE_THE_RUN):
+        print(f"{socket.gethostname()} cannot see {run}. Choose an output folder that the nodes share.", flush=True)
+        return 1
     attempt = launch.attempt(attempt_number)
     os.environ.update(launch.job.env)
-    hosts = executor.allocated_hosts() if in_allocation else [socket.gethostname()]
+    machine.raise_limits()
     try:
-        stop = _work(launch, attempt, rank, hosts, signals)
+        stop = _work(launch, attempt, *own_place(in_step), signals)
     except OSError as error:
         stop = Stop("storage", explain_storage_fault(error))
         with contextlib.suppress(OSError):
             attempt.request_stop(stop)
+    except HpcbatchError as error:
+        stop = Stop("failed", str(error))
     with contextlib.suppress(OSError):
         print(f"{socket.gethostname()} leaves ({stop.reason}). {stop.message}", flush=True)
     return {"done": 0, "failed": 1}.get(stop.reason, RunStoppedError.exit_code)
 
 
-def _work(launch: Launch, attempt: Attempt, rank_number: int, hosts: list[str], signals: _Signals) -> Stop:
+def _work(launch: Launch, attempt: Attempt, hosts: list[str], node: int, signals: Signals) -> Stop:
     layout = fit_layout(launch.job.engine, len(hosts), launch.record.gpus_per_node)
-    if attempt.begin(Start(timestamp(), hosts, layout.nodes * layout.gpus_per_node, _pending(launch))):
+    if node >= layout.ranks * layout.nodes_per_rank:
+        return Stop("done", "It is spare: too few nodes are left for another replica.")
+    if attempt.begin(_start(launch, hosts, layout)):
         if launch.record.kind == "slurm" and launch.slurm_job() is None and (job := slurm.surrounding_job()):
             launch.set_slurm_job(job)  # The submitting command has not got that far, or was killed.
         continuation.open_attempt(launch, attempt)
-    deadline = time.monotonic() + launch.job.timeouts.join
-    while (start := attempt.start()) is None:  # A file server may show another node's file late.
-        if time.monotonic() > deadline:
-            raise OSError(f"{attempt.path}/start.json cannot be read")
-        time.sleep(0.1)
+    if (start := _once_seen(attempt.start, launch.job.timeouts.join)) is None:
+        raise OSError(f"{attempt.path}/start.json cannot be read")
 
     def outside_stop() -> Stop | None:
         if launch.record.kind == "here" and liveness.is_running(launch.record.launcher) is False:
             return Stop("interrupted", "The command that ran the job was killed.")
         return signals.stop
 
-    scratch = machine.make_scratch()
-    try:
-        rank = Rank(launch, attempt, start, rank_number, layout, scratch)
-        try:
-            stop = rank.work(outside_stop)
-            # A TERM for one worker node alone is that node's loss, which the others work through.
-            is_shared = stop.reason != "terminated" or rank.speaks_for_all
-            if is_shared:
-                stop = attempt.request_stop(stop)
-        finally:
-            rank.leave()
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    if is_shared and attempt.take_closing():
-        rank.wait_for_others()
-        stop = continuation.close_attempt(launch, attempt, stop, signals.terminated, rank.all_have_left())
-    return stop
+    work = work_contained if launch.job.container.image else work_shift
+    with machine.scratch_folder(launch.job.node.scratch) as scratch:
+        ending = work(launch, attempt, start, node, scratch, outside_stop)
+    if ending.closes:
+        return continuation.close_attempt(launch, attempt, ending.stop, signals.terminated, ending.all_have_left)
+    return ending.stop
+
+
+def _once_seen(look: Callable[[], T], seconds: float) -> T:
+    """A file server may show another node's file late."""
+    deadline = time.monotonic() + seconds
+    while not (found := look()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return found
+
+
+def _start(launch: Launch, hosts: list[str], layout: Layout) -> Start:
+    size = layout.nodes_per_rank
+    groups = [hosts[rank * size : (rank + 1) * size] for rank in range(layout.ranks)]
+    leaders, followers = [group[0] for group in groups], [group[1:] for group in groups if size > 1]
+    return Start(timestamp(), leaders, layout.nodes * layout.gpus_per_node, _pending(launch), followers)
 
 
 def _pending(launch: Launch) -> list[int]:
     """Begun shards come first. Jobs that run side by side each start at another place in the rest."""
     folder = launch.folder
     pending = set(range(len(folder.plan.shards))) - folder.committed()
+    if part := launch.record.part:
+        # Its own share, then each neighbour's from the end that its owner reaches last.
+        own, count = part
+        return sorted(pending, key=lambda shard: ((shard - own) % count, shard if shard % count == own else -shard))
     begun = pending & folder.begun()
     rest = sorted(pending - begun)
     turn = int(len(rest) * (launch.origin * _GOLDEN_RATIO % 1)) if launch.record.alongside else 0
@@ -107,5 +110,4 @@ def _pending(launch: Launch) -> list[int]:
 
 if __name__ == "__main__":
     _run, _launch, _attempt, _mode = sys.argv[1:]
-    _rank = int(os.environ["SLURM_PROCID"]) if _mode == "srun" else 0
-    sys.exit(run_task(_run, int(_launch), int(_attempt), _rank, in_allocation=_mode == "srun"))
+    sys.exit(run_task(_run, int(_launch), int(_attempt), in_step=_mode == "srun"))

@@ -69,7 +69,8 @@ class Feeder:
             if job.postprocess:
                 postprocess = HookPool(self._launch, "postprocess", job.postprocess_cpus or 1, lambda: None)
                 postprocess.check()
-            self._engine = make_engine(job, model, plan.task, self._grant.gpus)
+            grant = self._grant
+            self._engine = make_engine(job, model, plan.task, grant.gpus, nodes=grant.nodes, leader=grant.leader)
             await self._engine.start()
             most = _MAX_IN_FLIGHT_WITH_IMAGES if "images" in plan.features else self._engine.max_in_flight
             size = job.engine.max_in_flight or min(most, self._engine.max_in_flight)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
+from hpcbatch.cluster.gpus import mask_for
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.edits import Edit
 from hpcbatch.spec.results import Problem
@@ -23,7 +24,7 @@ class _Worker:
         self._on_progress = on_progress
         command = [sys.executable, "-P", "-m", "hpcbatch.pipeline.hook_worker", str(theirs.fileno()), *arguments]
         # The GPUs are the engine's, and each process counts as one CPU.
-        env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        env = os.environ | mask_for([], os.environ) | {"OMP_NUM_THREADS": "1"}
         with theirs:
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=env)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from hpcbatch.cluster import logs, machine
+from hpcbatch.cluster import logs, network
 from hpcbatch.cluster.keeper import KeptProcess
 from hpcbatch.cluster.ray_node import RayNode
 from hpcbatch.errors import HpcbatchError
@@ -103,10 +103,10 @@ class Node:
         if (token := self._attempt.token()) is None:
             return
         rank = self._setup.rank
-        others = self._hosts[:rank] + self._hosts[rank + 1 :]
+        peers = [self.head.address.rpartition(":")[0]] if self.head else self._hosts[:rank] + self._hosts[rank + 1 :]
         self._ray = RayNode(
             rank=rank,
-            address=machine.own_address([self.head.address.rpartition(":")[0]] if self.head else others),
+            address=network.own_address(peers, self._launch.job.node.interface),
             head=self.head.address if self.head else None,
             gpus=self._setup.replicas * self._setup.gpus_per_replica,
             token=token,

@@ -7,6 +7,7 @@ import threading
 
 import pyarrow as pa
 
+from hpcbatch.pipeline.environment import enter_job_environment
 from hpcbatch.pipeline.preparer import Preparer
 from hpcbatch.pipeline.setup import Setup, call_desk, progress_reporter, report_preparation_fault
 
@@ -19,7 +20,7 @@ class PrepareStage:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._launch = setup.open_launch()
-        setup.enter_job_environment(self._launch)
+        enter_job_environment(self._launch)
         hook_processes = math.ceil((self._launch.job.preprocess_cpus or 1) * setup.replicas / setup.preparers)
         self._preparer = Preparer(self._launch, hook_processes, progress_reporter(call_desk(setup)))
 

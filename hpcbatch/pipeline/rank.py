@@ -9,12 +9,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from hpcbatch.cluster import machine
+from hpcbatch.cluster import gpus, machine
 from hpcbatch.errors import describe
 from hpcbatch.pipeline import verdicts
 from hpcbatch.pipeline.clock import AwakeClock
 from hpcbatch.pipeline.desk import NodeDesk, serve
 from hpcbatch.pipeline.dispatcher import Dispatcher
+from hpcbatch.pipeline.group import Group
 from hpcbatch.pipeline.node import HeadLostError, Node, NodeFailedError
 from hpcbatch.pipeline.peers import ACTIVE, Peers
 from hpcbatch.pipeline.setup import Setup
@@ -33,7 +34,15 @@ _SECONDS_TO_CLOSE = 5
 
 class Rank:
     def __init__(
-        self, launch: Launch, attempt: Attempt, start: Start, rank: int, layout: Layout, scratch: Path
+        self,
+        launch: Launch,
+        attempt: Attempt,
+        start: Start,
+        rank: int,
+        layout: Layout,
+        scratch: Path,
+        failure: str | None,
+        warnings: list[str],
     ) -> None:
         self._launch, self._attempt, self._start, self._rank = launch, attempt, start, rank
         self._job = job = launch.job
@@ -41,17 +50,16 @@ class Rank:
         self._began = time.monotonic()
         self._clock = clock = AwakeClock()
         self._next_survey = self._next_audit = 0.0
-        self._failure: str | None = None
-        self._has_left = False
+        self._failure, self._own_warnings = failure, warnings
+        self._has_left = self._is_lost = False
         self._beats = itertools.count()
         self._beating = threading.Lock()
 
         replicas, size = layout.replicas_on(rank), layout.gpus_per_replica
-        gpus = machine.visible_gpus(os.environ)
-        if len(gpus) < replicas * size:
-            self._failure = f"the job sees {len(gpus)} GPU(s), and needs {replicas * size}."
-        each = [gpus[index * size : (index + 1) * size] for index in range(replicas)]
-        self._warden = Warden(launch, attempt, rank, each, scratch, clock)
+        visible = gpus.visible_gpus(os.environ)
+        each = [visible[index * size : (index + 1) * size] for index in range(replicas)]
+        self._group = Group(attempt, rank, start.followers_of(rank), job, clock)
+        self._warden = Warden(launch, attempt, rank, each, self._group, scratch, clock)
         self._peers = Peers(launch.folder, attempt, job.timeouts, clock)
         self._dispatcher = Dispatcher(launch.folder, start, rank, self._peers, self._is_dead, job.rebalance)
         self._desk = NodeDesk(self._warden, self._dispatcher, self._judge_errors)
@@ -63,7 +71,6 @@ class Rank:
             replicas,
             size,
             machine.usable_cpus(),
-            os.environ.get("HOME"),
             *serve(self._desk),
         )
         self._node = Node(launch, attempt, start, setup, self._peers, scratch, self._warden, clock)
@@ -115,8 +122,11 @@ class Rank:
         try:
             if not self._warden.places:
                 raise NodeFailedError(self._warden.retirements[0])
-            if self._desk.failure:
-                raise NodeFailedError(self._desk.failure)
+            if failure := self._desk.failure or self._group.failure():
+                raise NodeFailedError(failure)
+            if loss := self._group.loss():
+                self._is_lost = True
+                raise NodeFailedError(loss)
             self._node.advance()
         except (NodeFailedError, OSError) as error:
             # A full scratch disk is this node's fault alone.
@@ -136,6 +146,7 @@ class Rank:
         if self._launch.is_cancelled():
             return Stop("cancelled")
         self._peers.survey()
+        self._group.survey()
         self._dispatcher.refresh(self._warden.places)
         self._next_survey = began + min(5, max(0.3, 20 * (time.monotonic() - began)))
         if not self._dispatcher.pending:
@@ -154,13 +165,15 @@ class Rank:
         standings = {r: self._state() if r == self._rank else self._peers.standing(r) for r in ranks}
         if not ranks or any(standing in ACTIVE for standing in standings.values()):
             return None
-        causes = {r: self._failure if r == self._rank else self._failure_of(r) for r in ranks}
+        causes = {r: self._failure_of(r) for r in ranks}
         failures = {start.hosts[rank]: cause for rank, cause in causes.items() if cause}
         return verdicts.no_node_can_work(failures, [start.hosts[rank] for rank in ranks if not causes[rank]])
 
     def _failure_of(self, rank: int) -> str | None:
+        if rank == self._rank:
+            return None if self._is_lost else self._failure
         beat = self._peers.heartbeat(rank)
-        return beat.failure if beat else None
+        return beat.failure if beat and not beat.is_lost else None
 
     def _audit(self) -> Stop | None:
         if self._job.max_gpu_hours is None or not self.speaks_for_all or time.monotonic() < self._next_audit:
@@ -197,10 +210,11 @@ class Rank:
         else:
             warnings = [f"{host} lost a replica: {cause}" for cause in self._warden.retirements]
         if self._node.is_head:
-            words = {"missing": "did not join in time (timeouts.join)", "silent": "stopped responding"}
+            missing = "did not join in time (timeouts.join): it is stuck, or cannot see the output folder"
+            words = {"missing": missing, "silent": "stopped responding"}
             standings = ((self._start.hosts[rank], self._peers.standing(rank)) for rank in self._others)
             warnings += [f"{other} {words[standing]}." for other, standing in standings if standing in words]
-        return warnings
+        return warnings + self._own_warnings + self._group.warnings()
 
     def _keep_beating(self) -> None:
         while not self._has_left:
@@ -226,5 +240,6 @@ class Rank:
                 tally=self._warden.tally(),
                 failure=self._failure,
                 warnings=self._warnings(),
+                is_lost=self._is_lost,
             )
             self._attempt.beat(self._rank, beat)

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import os
 import pickle
-import signal
 import threading
 import time
+from pathlib import Path
 
 import pyarrow as pa
 
-from hpcbatch.cluster.keeper import SHIELDED_SIGNALS
+from hpcbatch.cluster.keeper import take_over_shielding
+from hpcbatch.pipeline.environment import enter_job_environment, seed_cache
 from hpcbatch.pipeline.feeder import Feeder
 from hpcbatch.pipeline.prepare import TAKE_OVER
 from hpcbatch.pipeline.setup import Setup, call_desk
@@ -19,14 +20,11 @@ from hpcbatch.pipeline.setup import Setup, call_desk
 class ReplicaStage:
     def __init__(self, setup: Setup) -> None:
         launch = setup.open_launch()
-        setup.enter_job_environment(launch)
+        enter_job_environment(launch)
         # The engine's children join this group, so the warden finds them even after their parent died.
         with contextlib.suppress(PermissionError):  # It leads a session, and so a group, already.
             os.setpgid(0, 0)
-        # Still deaf to Slurm's signals, but the engine can now end its own children with them.
-        for shielded in SHIELDED_SIGNALS:
-            signal.signal(shielded, lambda *_: None)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, SHIELDED_SIGNALS)
+        take_over_shielding()
 
         desk = call_desk(setup)
         while (grant := desk.enrol(os.getpid())) is None:
@@ -35,12 +33,14 @@ class ReplicaStage:
         log = os.open(grant.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         for stream in (1, 2):
             os.dup2(log, stream)
+        save_cache = seed_cache(launch, launch.attempt(grant.owner.attempt), Path(grant.cache))
 
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="engine", daemon=True).start()
         self._feeder = Feeder(launch, desk, grant)
         # Ray Data sends nothing here until the constructor returns, so no shard waits on a loading engine.
         asyncio.run_coroutine_threadsafe(self._feeder.start(), self._loop).result()
+        save_cache()
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         if batch["shard"][0].as_py() == TAKE_OVER:

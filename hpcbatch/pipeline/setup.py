@@ -1,6 +1,5 @@
 """What a rank's processes under Ray are told, and how they call the node's task."""
 
-import os
 import time
 from collections.abc import Callable
 from multiprocessing.managers import BaseManager
@@ -24,7 +23,6 @@ class Setup(Struct, frozen=True):
     replicas: int
     gpus_per_replica: int
     cpus: int
-    home: str | None
     desk_address: str
     desk_key: bytes
 
@@ -35,18 +33,6 @@ class Setup(Struct, frozen=True):
     def open_launch(self) -> Launch:
         return Launch(RunFolder(self.run), self.launch)
 
-    def enter_job_environment(self, launch: Launch) -> None:
-        """Call it before the engine or tokenizer is imported: they read these once."""
-        if self.home is not None:
-            os.environ["HOME"] = self.home
-        os.environ["VLLM_NO_USAGE_STATS"] = "1"
-        os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-        # A replica lies within one node. Without these, the engines ask for a route to a public address.
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-        os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")
-        if launch.job.workdir.is_dir():
-            os.chdir(launch.job.workdir)
-
 
 class Grant(Struct, frozen=True):
     """A replica's permission to start."""
@@ -56,6 +42,9 @@ class Grant(Struct, frozen=True):
     gpus: int
     log: str
     board: str
+    cache: str
+    nodes: int = 1
+    leader: tuple[str, int] | None = None
 
 
 class Report(Struct, frozen=True):

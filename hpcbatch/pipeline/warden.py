@@ -12,7 +12,9 @@ from typing import Literal
 
 import psutil
 
-from hpcbatch.cluster import logs, machine
+from hpcbatch.cluster import logs, network
+from hpcbatch.pipeline.environment import engine_variables
+from hpcbatch.pipeline.group import Group
 from hpcbatch.pipeline.restarts import RestartBudget
 from hpcbatch.pipeline.setup import Grant, Report
 from hpcbatch.pipeline.window import read_board
@@ -58,6 +60,7 @@ class Warden:
         attempt: Attempt,
         rank: int,
         gpus: list[list[str]],
+        group: Group,
         scratch: Path,
         clock: Callable[[], float],
     ) -> None:
@@ -65,6 +68,7 @@ class Warden:
         self._launch = launch
         self._attempt = attempt
         self._rank = rank
+        self._group = group
         self._scratch = scratch
         self._clock = clock
         self._staffed_at = self._fed_at = clock()
@@ -80,17 +84,13 @@ class Warden:
             if slot is None or self.stopping:
                 return None
             serial, attempt = self.serials_issued, self._attempt
-            env = {machine.gpu_mask_name(os.environ): ",".join(slot.gpus)}
-            # Replicas that compile into one folder, as these do by default, corrupt each other's files.
-            for name in {"VLLM_CACHE_ROOT", "TRITON_CACHE_DIR"} - os.environ.keys():
-                env[name] = str(self._scratch / f"cache-{self._slots.index(slot)}" / name.lower())
-            if "OMP_NUM_THREADS" not in os.environ:  # Ray sets 1, and the libraries would count the host's cores.
-                settings = self._launch.job.engine
-                processes = len(self._slots) * settings.tp * settings.pp
-                env["OMP_NUM_THREADS"] = str(max(1, machine.usable_cpus() // processes))
+            call, cache = self._group.call(serial), self._scratch / f"cache-{self._slots.index(slot)}"
+            processes = len(self._slots) * self._launch.job.engine.size // self._group.size
+            env = engine_variables(slot.gpus, cache, call.address if call else network.LOOPBACK, processes)
             log = self._launch.log(attempt.number, f"{socket.gethostname()}-replica-{serial}")
             owner = Owner(attempt.launch, attempt.number, self._rank, serial)
-            grant = Grant(owner, env, len(slot.gpus), str(log), str(self._scratch / f"board-{serial}"))
+            board, leader = self._scratch / f"board-{serial}", (call.address, call.port) if call else None
+            grant = Grant(owner, env, len(slot.gpus), str(log), str(board), str(cache), self._group.size, leader)
             slot.replica = _Replica(grant, psutil.Process(pid), self._clock())
             self.serials_issued += 1
             return grant
@@ -128,6 +128,10 @@ class Warden:
             if (replica := slot.replica) is None:
                 continue
             now = self._clock()
+            if death := self._group.death(replica.grant.owner.serial):
+                if replica.cause is None or logs.is_echo(replica.cause):
+                    replica.cause = death
+                replica.died_at = replica.died_at or now
             if replica.died_at is None and (not _is_running(replica.process) or self._is_overdue(replica, now)):
                 replica.died_at = now
             if replica.died_at is None:

@@ -6,7 +6,6 @@ import pyarrow as pa
 
 from hpcbatch.errors import JobError
 from hpcbatch.report.results import Results
-from hpcbatch.spec.layout import gpus_per_replica
 from hpcbatch.store import output
 from hpcbatch.store.attempts import Tally
 from hpcbatch.store.folder import RunFolder
@@ -46,7 +45,7 @@ def estimate(folder: RunFolder) -> Estimate:
     launches = all_launches(folder)
     tally = sum((attempt.tally() for launch in launches for attempt in launch.attempts()), Tally())
     least, most = (seconds / 3600 * plan.whole.rows / plan.rows for seconds in (tally.full_seconds, tally.busy_seconds))
-    gpus = gpus_per_replica(launches[-1].job.engine, launches[-1].record.gpus_per_node)
+    gpus = launches[-1].job.engine.size if launches[-1].record.gpus_per_node else 0
     return Estimate(
         rows_tried=plan.rows,
         rows_total=plan.whole.rows,

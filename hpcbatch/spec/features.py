@@ -14,7 +14,7 @@ _IN_JOB = frozenset(
     {"lora", "chat_template", "chat_template_kwargs", "tools", "tool_parser", "reasoning_parser", "return_token_ids"}
     | {"on_overflow"}
 )
-ALL_FEATURES = _IN_SAMPLING | _IN_JOB | {"chat", "complete", "embed", "images", "prompt_token_ids"}
+ALL_FEATURES = _IN_SAMPLING | _IN_JOB | {"chat", "complete", "embed", "images", "prompt_token_ids", "nodes"}
 # hpcbatch does these itself, for any engine that takes token ids.
 TOKENIZER_FEATURES = frozenset({"chat_template", "chat_template_kwargs", "tools", "on_overflow", "prompt_token_ids"})
 

@@ -9,7 +9,7 @@ from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, ValidationErr
 from pydantic_core import ErrorDetails
 
 from hpcbatch.errors import JobError, suggest
-from hpcbatch.spec.resources import EngineSettings, SlurmSettings, Timeouts
+from hpcbatch.spec.resources import ContainerSettings, EngineSettings, NodeSettings, SlurmSettings, Timeouts
 from hpcbatch.spec.sampling import Sampling
 from hpcbatch.spec.section import Section, Text, Texts
 
@@ -39,7 +39,30 @@ class ReadSettings(Section):
         return encoding
 
 
-class Job(Section):
+class Resources(Section):
+    """Where and how something runs on a cluster. All but `site` and `workdir` may come from a site profile."""
+
+    site: Text | None = None
+    slurm: SlurmSettings = SlurmSettings()
+    node: NodeSettings = NodeSettings()
+    container: ContainerSettings = ContainerSettings()
+    timeouts: Timeouts = Timeouts()
+    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = {}
+    workdir: Path = Field(default_factory=Path.cwd)
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise JobError(explain_invalid(error)) from None
+
+    @field_validator("workdir")
+    @classmethod
+    def _is_absolute(cls, workdir: Path) -> Path:
+        return workdir.expanduser().absolute()
+
+
+class Job(Resources):
     """A job file as an object: `Job(input="rows.jsonl", output="runs/a", model="Qwen/Qwen3-8B")`."""
 
     input: Texts = Field(min_length=1)
@@ -70,23 +93,13 @@ class Job(Section):
     postprocess_cpus: PositiveInt | None = None
     sampling: Sampling = Sampling()
     engine: EngineSettings = EngineSettings()
-    slurm: SlurmSettings = SlurmSettings()
     read: ReadSettings = ReadSettings()
-    timeouts: Timeouts = Timeouts()
     format: OutputFormat | None = None
     output_prefix: str = ""
     shard_rows: PositiveInt | None = None
     max_error_rate: float = Field(0.1, ge=0, le=1)
     max_gpu_hours: PositiveFloat | None = None
     rebalance: bool = True
-    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = {}
-    workdir: Path = Field(default_factory=Path.cwd)
-
-    def __init__(self, /, **settings: Any) -> None:
-        try:
-            super().__init__(**settings)
-        except ValidationError as error:
-            raise JobError(explain_invalid(error)) from None
 
     @field_validator("engine", mode="before")
     @classmethod
@@ -100,11 +113,6 @@ class Job(Section):
             raise ValueError(f"'{hook}' names no function; write it as hooks.py:clean")
         return hook
 
-    @field_validator("workdir")
-    @classmethod
-    def _is_absolute(cls, workdir: Path) -> Path:
-        return workdir.expanduser().absolute()
-
     @model_validator(mode="after")
     def _holds_no_key(self) -> Self:
         if self.engine.api_key_env in self.env:
@@ -113,12 +121,12 @@ class Job(Section):
         return self
 
 
-def locate(job: Job, path: str) -> Path:
+def locate(job: Resources, path: str) -> Path:
     """Where one of the job's paths points."""
     return job.workdir / os.path.expanduser(path)
 
 
-def hub_cache(job: Job) -> Path | None:
+def hub_cache(job: Resources) -> Path | None:
     """Where the job's nodes will look for Hub files, if `env` says so."""
     home = job.env.get("HF_HOME")
     cache = job.env.get("HF_HUB_CACHE") or (home and os.path.join(home, "hub"))
@@ -161,8 +169,9 @@ def all_keys() -> list[str]:
 def _nearest_key(key: str) -> str:
     section, _, name = key.rpartition(".")
     keys = all_keys()
-    for known in keys:
-        if known.rpartition(".")[2] == name:
-            return f"Did you mean '{known}'?"
+    if elsewhere := [f"'{known}'" for known in keys if known.rpartition(".")[2] == name and known != key]:
+        return f"Did you mean {' or '.join(elsewhere)}?"
+    if key in keys:
+        return "It belongs in the job file."
     siblings = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == section]
     return suggest(name, siblings)

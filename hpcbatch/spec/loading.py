@@ -11,7 +11,7 @@ import jinja2
 import yaml
 
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import Job, locate
+from hpcbatch.spec.job import Job, Resources, locate
 from hpcbatch.spec.sampling import as_tool_choice, as_tools, schema_fault
 
 
@@ -43,41 +43,57 @@ for _tag, _pattern in {
 
 def load_job(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Job:
     """Reads a job file. `overrides` maps dotted keys to values: `{"slurm.nodes": 4}`."""
-    file = Path(path).expanduser().absolute()
+    return build_job(read_job_file(path), overrides or {})
+
+
+def read_job_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    settings = read_settings(path, "job file", "input, output and model")
+    folder = Path(path).expanduser().absolute().parent
+    return settings | {"workdir": folder / os.path.expanduser(str(settings.get("workdir") or "."))}
+
+
+def read_settings(path: str | os.PathLike[str], kind: str, usual_keys: str) -> dict[str, Any]:
     try:
-        settings = yaml.load(file.read_bytes(), _Loader)
+        settings = yaml.load(Path(path).expanduser().read_bytes(), _Loader)
     except OSError as error:
-        raise JobError(f"Cannot read the job file {path}: {error.strerror}.") from None
+        raise JobError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or "it is not UTF-8 text"
         raise JobError(
-            f"{place}: {problem}. A job file is YAML: check the indentation, and put quotes around "
+            f"{place}: {problem}. A {kind} is YAML: check the indentation, and put quotes around "
             "text that holds ': ' or starts with '{'."
         ) from None
-    if not isinstance(settings, dict):
-        raise JobError(f"{path} is no job file: it should hold keys such as input, output and model.")
-    settings = {str(key): value for key, value in settings.items()}
-    settings["workdir"] = file.parent / os.path.expanduser(str(settings.get("workdir") or "."))
-    return build_job(settings, overrides or {})
+    if not isinstance(settings, dict | None):
+        raise JobError(f"{path} is no {kind}: it should hold keys such as {usual_keys}.")
+    return {str(key): value for key, value in (settings or {}).items()}
 
 
-def build_job(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Job:
+def tidy_settings(settings: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     merged = {key: value for key, value in settings.items() if value is not None}
     for section in merged.keys() - {"env", "chat_template_kwargs"}:  # A key left empty counts as unset.
         if isinstance(merged[section], Mapping):
             merged[section] = {key: value for key, value in merged[section].items() if value is not None}
     if isinstance(merged.get("engine"), str):
         merged["engine"] = {"name": merged["engine"]}
-    for key, value in overrides.items():
+    for key, value in (overrides or {}).items():
         path = "engine.name" if key == "engine" and isinstance(value, str) else key
         merged = _with_value(merged, path.split("."), value)
-    return Job(**merged)
+    return merged
+
+
+def build_job(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Job:
+    return Job(**tidy_settings(settings, overrides))
+
+
+def given_settings(resources: Resources) -> dict[str, Any]:
+    """Without the defaults, which a site profile may yet replace."""
+    return tidy_settings(resources.model_dump(exclude_unset=True) | {"workdir": str(resources.workdir)})
 
 
 def change_job(job: Job, overrides: Mapping[str, Any]) -> Job:
-    return build_job(job.model_dump(), overrides)
+    return build_job(given_settings(job), overrides)
 
 
 def inline_files(job: Job) -> Job:

@@ -1,14 +1,15 @@
-"""The job file's sections on what runs the work: the engine, Slurm and the time-outs."""
+"""The job file's sections on what runs the work: the engine, Slurm, the nodes, a container, time-outs."""
 
 import math
 import re
-from typing import Annotated, Any, Self
+import shlex
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from hpcbatch.errors import suggest
-from hpcbatch.spec.section import Section
+from hpcbatch.spec.section import Section, Text, Texts
 
 BUILT_IN_ENGINES = ("vllm", "sglang", "transformers", "openai")
 
@@ -29,21 +30,44 @@ _RESERVED_ARGS = {
     "lora_paths": "lora",
     "allow_auto_truncate": "on_overflow",
     "api_key": "engine.api_key_env",
+    **dict.fromkeys(("nnodes", "node_rank", "master_addr", "master_port", "dist_init_addr"), "engine.nodes"),
 }
-# One line, so that it cannot add directives to the sbatch script.
-_Word = Annotated[str, Field(pattern=r"^[^\n\r]+$")]
+# Options of sbatch and srun that the launcher depends on, each with the key to use in its place, if any.
+_RESERVED_OPTIONS = {
+    **dict.fromkeys(("--nodes", "-N"), "slurm.nodes"),
+    **dict.fromkeys(("--time", "-t"), "slurm.time"),
+    **dict.fromkeys(("--cpus-per-task", "-c"), "slurm.cpus_per_node"),
+    **dict.fromkeys(("--ntasks", "-n", "--ntasks-per-node", "--output", "-o", "--array", "-a", "--signal"), None),
+    **dict.fromkeys(("--wrap", "--wait", "-W", "--parsable", "--quiet", "-Q", "--clusters", "-M", "--test-only"), None),
+}
+MEMORY_KEYS = ("mem", "mem_per_gpu", "mem_per_cpu")
+# One line, so that it cannot add directives to the sbatch script. sbatch reads a backslash even within quotes.
+_Word = Annotated[str, Field(pattern=r"^[^\n\r\\]+$")]
 
 
 class EngineSettings(Section):
     name: str = "auto"
-    tp: PositiveInt = 1
+    tp: PositiveInt | Literal["auto"] = 1
     pp: PositiveInt = 1
     dp: PositiveInt | None = None
+    nodes: PositiveInt | None = None
     max_in_flight: int | None = Field(None, ge=1, le=65536)
     max_restarts: NonNegativeInt = 3
     url: str | None = None
     api_key_env: str = "OPENAI_API_KEY"
     args: dict[str, JsonValue] = {}
+
+    @property
+    def size(self) -> int:
+        """A replica's GPUs, or its processes on a CPU. `auto` counts as 1 until it is settled."""
+        return (1 if self.tp == "auto" else self.tp) * self.pp
+
+    @field_validator("tp", mode="before")
+    @classmethod
+    def _is_a_count_or_auto(cls, tp: Any) -> int | str:
+        if not re.fullmatch(r"[1-9]\d*|auto", str(tp)):
+            raise ValueError(f"'{tp}' is no number of GPUs; write a number such as 2, or auto")
+        return "auto" if tp == "auto" else int(tp)
 
     @field_validator("name")
     @classmethod
@@ -84,13 +108,54 @@ class SlurmSettings(Section):
     nodes: PositiveInt | str = 1
     gpus_per_node: NonNegativeInt | None = None
     cpus_per_node: PositiveInt | None = None
+    cpus_per_gpu: PositiveInt = 4
+    gpu_type: _Word | None = None
+    gpu_memory: PositiveFloat | None = None
+    gpu_request: Literal["gpus-per-node", "gres", "gpus-per-task", "gpus", "none"] = "gpus-per-node"
     mem: _Word | None = None
+    mem_per_gpu: _Word | None = None
+    mem_per_cpu: _Word | None = None
     time: str | None = None
     partition: _Word | None = None
     account: _Word | None = None
     qos: _Word | None = None
     constraint: _Word | None = None
+    reservation: _Word | None = None
+    exclude: _Word | None = None
+    sbatch_args: Texts = []
+    srun_args: Texts = []
     standby: bool = False
+
+    @field_validator("exclude", mode="before")
+    @classmethod
+    def _may_be_a_list(cls, hosts: Any) -> Any:
+        return ",".join(map(str, hosts)) or None if isinstance(hosts, list) else hosts
+
+    @field_validator("gpu_memory", mode="before")
+    @classmethod
+    def _may_have_a_unit(cls, memory: Any) -> Any:
+        return re.sub(r"(?i)\s*Gi?B?$", "", memory) if isinstance(memory, str) else memory
+
+    @field_validator("sbatch_args", "srun_args")
+    @classmethod
+    def _are_free_options(cls, options: list[str]) -> list[str]:
+        for option in options:
+            if not re.fullmatch(r"-[^\n\r]+", option):
+                raise ValueError(f"{option!r} is no option; write each on one line with its value, as in --licenses=a")
+            for word in shlex.split(option):
+                name = word.partition("=")[0] if word.startswith("--") else word[:2]
+                if name in _RESERVED_OPTIONS:
+                    fix = f"use the key '{key}'" if (key := _RESERVED_OPTIONS[name]) else "remove it"
+                    raise ValueError(f"hpcbatch depends on how {name} is set; {fix}")
+        return options
+
+    @model_validator(mode="after")
+    def _asks_one_way(self) -> Self:
+        if len(ways := [key for key in MEMORY_KEYS if getattr(self, key)]) > 1:
+            raise ValueError(f"Slurm takes only one of {' and '.join(ways)}; remove the other")
+        if self.gpu_request == "gpus" and isinstance(self.nodes, str):
+            raise ValueError("gpu_request: gpus asks for a total, so it needs one number of nodes, not a range")
+        return self
 
     @field_validator("nodes", mode="before")
     @classmethod
@@ -118,16 +183,42 @@ class SlurmSettings(Section):
         return _minutes(self.time) if self.time else None
 
 
+def seconds_in(time: str) -> int | None:
+    """Reads the forms that sbatch(1) lists for --time, which squeue and sinfo print too."""
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
+        return None
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return int(match[1] or 0) * 86400 + sum(a * b for a, b in zip(parts, units, strict=False))
+
+
 def _minutes(time: str) -> int:
-    """Reads the forms that sbatch(1) lists for --time."""
-    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)
-    if match:
-        parts = [int(part) for part in match[2].split(":")]
-        units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-        seconds = int(match[1] or 0) * 86400 + sum(a * b for a, b in zip(parts, units, strict=False))
-        if seconds:
-            return math.ceil(seconds / 60)
+    if seconds := seconds_in(time):
+        return math.ceil(seconds / 60)
     raise ValueError(f"'{time}' is no time limit; write minutes, HH:MM:SS or DAYS-HH:MM:SS")
+
+
+class NodeSettings(Section):
+    setup: Texts = []
+    python: Text | None = None
+    interface: Text | None = None
+    scratch: Text | None = None
+
+
+class ContainerSettings(Section):
+    image: Text | None = None
+    runtime: Literal["apptainer", "singularity", "pyxis"] = "apptainer"
+    python: Text = "python3"
+    packages: Text | None = None
+    binds: Texts = []
+    args: Texts = []
+
+    @field_validator("args")
+    @classmethod
+    def _have_whole_quotes(cls, args: list[str]) -> list[str]:
+        for arg in args:
+            shlex.split(arg)
+        return args
 
 
 class Timeouts(Section):

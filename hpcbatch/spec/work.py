@@ -39,6 +39,10 @@ class Model(Struct, frozen=True):
     lacks: list[str] = []  # engine features that this model, or its chat template, cannot serve
     lora: "Model | None" = None
 
+    @property
+    def has_files(self) -> bool:
+        return bool(self.revision or self.fingerprint)
+
 
 def effective_sampling(job: Job, model: Model) -> dict[str, Any]:
     return model.sampling_defaults | job.sampling.model_dump(exclude_none=True)

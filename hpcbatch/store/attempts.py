@@ -30,9 +30,34 @@ class Start(Struct, frozen=True):
     hosts: list[str]  # by rank
     gpus: int
     pending: list[int]
+    followers: list[list[str]] = []  # by rank: its other nodes, where a replica spans several
 
     def share(self, rank: int) -> list[int]:
         return self.pending[rank :: len(self.hosts)]
+
+    def followers_of(self, rank: int) -> list[str]:
+        return self.followers[rank] if self.followers else []
+
+    @property
+    def all_hosts(self) -> list[str]:
+        return [host for rank, leader in enumerate(self.hosts) for host in (leader, *self.followers_of(rank))]
+
+
+class Call(Struct, frozen=True):
+    """A rank's word to its followers: start your part of this replica, and meet me here."""
+
+    serial: int
+    address: str
+    port: int
+
+
+class FollowerBeat(Struct, frozen=True):
+    counter: int
+    serial: int | None  # of the call that it last answered
+    death: str | None  # why its part of that replica ended
+    failure: str | None  # why this node cannot work at all
+    has_left: bool
+    warnings: list[str]
 
 
 class Head(Struct, frozen=True):
@@ -50,6 +75,7 @@ class Stop(Struct, frozen=True):
 
 
 TERMINATED = Stop("terminated", "The job was cancelled or preempted.")
+TIME_LIMIT = Stop("time_limit", "The job reached its time limit.")
 
 
 class Tally(Struct):
@@ -88,6 +114,7 @@ class Heartbeat(Struct, frozen=True):
     tally: Tally
     failure: str | None  # why this rank gave up
     warnings: list[str]
+    is_lost: bool = False  # it gave up because a node of its group was lost, so a new start may cure it
 
 
 class Attempt:
@@ -130,6 +157,19 @@ class Attempt:
 
     def heartbeat(self, rank: int) -> Heartbeat | None:
         return files.read_record(self.path / f"rank-{rank}.json", Heartbeat)
+
+    def call_followers(self, rank: int, call: Call) -> None:
+        files.replace(self.path / f"call-{rank}.json", msgspec.json.encode(call), sync=False)
+
+    def call(self, rank: int) -> Call | None:
+        return files.read_record(self.path / f"call-{rank}.json", Call)
+
+    def beat_as_follower(self, rank: int, place: int, beat: FollowerBeat) -> None:
+        files.replace(self.path / f"follower-{rank}-{place}.json", msgspec.json.encode(beat), sync=False)
+
+    def follower_beat(self, rank: int, place: int) -> FollowerBeat | None:
+        """`place` counts from 1: the rank's first node is no follower."""
+        return files.read_record(self.path / f"follower-{rank}-{place}.json", FollowerBeat)
 
     def request_stop(self, stop: Stop) -> Stop:
         """The first request holds for all ranks."""

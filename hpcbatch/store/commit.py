@@ -98,7 +98,8 @@ def tidy_finished(folder: RunFolder) -> None:
     """Removes what killed processes left behind. Only for a run whose shards are all committed."""
     for shard in folder.begun():
         folder.discard_work(shard)
-    shutil.rmtree(folder.retry, ignore_errors=True)
+    for spent in (folder.retry, folder.caches):
+        shutil.rmtree(spent, ignore_errors=True)
     for subfolder in (folder.work, folder.receipts):
         for path in subfolder.glob(f"{files.TEMPORARY_PREFIX}*"):
             files.remove(path)

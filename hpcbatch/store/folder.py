@@ -48,6 +48,7 @@ class RunFolder:
         self.hook_schema = self.path / "hook-columns.arrow"
         self.launches = self.path / "launches"
         self.logs = self.path / "logs"
+        self.caches = self.path / "caches"
 
     def holds_a_run(self) -> bool:
         return files.read_record(self.manifest_file, _Version) is not None

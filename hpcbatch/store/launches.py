@@ -21,6 +21,7 @@ class Process(Struct, frozen=True):
     pid: int
     started: float
     allocation: "SlurmJob | None" = None  # the job that it runs in
+    restarts: int = 0  # of that job
 
 
 class Media(Struct, frozen=True):
@@ -32,6 +33,7 @@ class LaunchRecord(Struct, frozen=True):
     kind: Literal["slurm", "here"]
     time: str
     job: dict[str, Any]
+    given: dict[str, Any]  # the job without its site profile and its defaults, which a resume applies afresh
     inputs: list[str]  # where the plan's files lie now
     media: Media
     model: Model
@@ -39,12 +41,19 @@ class LaunchRecord(Struct, frozen=True):
     launcher: Process
     alongside: bool = False  # other jobs may work on the run at the same time
     origin: int | None = None  # the launch that the user made, if this one continues it
+    part: tuple[int, int] | None = None  # its number among machines that share only the run folder, and their count
 
 
 class SlurmJob(Struct, frozen=True):
     id: str
     name: str
     folder: str | None = None  # where its script lay when it was queued
+    array_task: str | None = None  # as in 12_3
+
+    @property
+    def handle(self) -> str:
+        """The id of an array's last task also names the whole array."""
+        return self.array_task or self.id
 
 
 class Launch:

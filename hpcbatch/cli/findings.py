@@ -1,0 +1,88 @@
+"""What `check` and `doctor` print."""
+
+import textwrap
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from rich.filesize import decimal as file_size
+
+if TYPE_CHECKING:
+    from hpcbatch import Check
+    from hpcbatch.cluster.examination import FolderReport, NodeReport
+    from hpcbatch.launch.doctor import Findings
+
+_PROMPT_CHARACTERS = 1500
+
+
+def describe_check(check: "Check") -> str:
+    spread = f", each on {check.nodes_per_replica} nodes" * (check.nodes_per_replica > 1)
+    tokens = _pairs({name: f"{count:,}" for name, count in check.prompt_tokens.items()})
+    overflow = (
+        "" if check.overflow_share is None else f"{check.overflow_share:.1%} exceed the context of {check.context:,}"
+    )
+    rest = {"max_tokens": "the rest of the context"} if check.sampling else {}
+    facts = {
+        "input": f"{check.rows:,} rows in {check.shards:,} shards",
+        "model": f"{check.model}{f' at {check.revision[:12]}' if check.revision else ''}, on {check.engine}",
+        "sampling": _pairs(rest | check.sampling),
+        "prompt tokens": tokens and f"{tokens} (of {check.rows_sampled:,} rows)",
+        "overflow": overflow,
+        "layout": f"{check.nodes} node(s), {check.replicas} replica(s){spread}, tp {check.tp} x pp {check.pp}, "
+        f"{check.shards_per_rank:,} shards a rank",
+        "asks for": check.request,
+    }
+    prompt = check.first_prompt or ""
+    if len(prompt) > _PROMPT_CHARACTERS:
+        half = _PROMPT_CHARACTERS // 2
+        prompt = f"{prompt[:half]}\n[... {len(prompt) - 2 * half:,} more characters ...]\n{prompt[-half:]}"
+    shown = ["first prompt", textwrap.indent(prompt.removesuffix("\n"), "  | ", lambda line: True)] * bool(prompt)
+    verdict = "Nothing stands in the way" + ", apart from the notes" * bool(check.notes)
+    return "\n".join([*_table(facts), *shown, *(f"Note: {note}" for note in check.notes), f"{verdict}."])
+
+
+def describe_findings(found: "Findings") -> str:
+    lines = ["This machine"]
+    lines += _table(
+        {
+            "versions": _pairs(found.versions),
+            "slurm": _pairs(found.slurm),
+            "site profile": found.site or "none",
+            "model cache": f"{found.model_cache}, {file_size(found.model_cache_free_bytes)} free",
+            "folder": f"{found.folder}: {_folder(found.folder_report)}" if found.folder_report else "",
+        },
+        "  ",
+    )
+    for node in found.nodes:
+        lines += [node.host, *_table(_node(node), "  ")]
+    return "\n".join(
+        [*lines, *(f"Note: {note}" for note in found.notes), *["No problem found."] * (not found.problems)]
+    )
+
+
+def _node(node: "NodeReport") -> dict[str, str]:
+    delay = "" if node.seconds_to_see_peers is None else f", peers' files seen in {node.seconds_to_see_peers:g} s"
+    return {
+        "GPUs": (", ".join(node.gpus) or "none") + "".join(f" ({model})" for model in node.gpu_models),
+        "CPUs, memory": f"{node.cpus}, {file_size(node.memory_bytes)}",
+        "versions": _pairs(node.versions),
+        "interfaces": _pairs({name: f"{at}{' (used)' * (at == node.address)}" for name, at in node.interfaces.items()}),
+        "reaches": _pairs({host: "yes" if reached else "NO" for host, reached in node.reaches.items()}),
+        "scratch": f"{node.scratch}, {file_size(node.scratch_free_bytes)} free",
+        "/dev/shm": f"{file_size(node.shared_memory_free_bytes)} free",
+        "limits": ", ".join(f"{value:,} {name}" for name, value in node.limits.items() if value is not None) or "none",
+        "folder": _folder(node.folder) + delay,
+    }
+
+
+def _folder(report: "FolderReport") -> str:
+    links = "hard links" if report.hard_links else "no hard links"
+    sync = f"{report.seconds_to_sync * 1000:.1f} ms a sync"
+    return f"{report.file_system}, {file_size(report.free_bytes)} free, {links}, {sync}"
+
+
+def _pairs(values: Mapping[str, object]) -> str:
+    return textwrap.shorten(", ".join(f"{key} {value}" for key, value in values.items()), 600, placeholder=" ...")
+
+
+def _table(facts: Mapping[str, str], indent: str = "") -> list[str]:
+    return [f"{indent}{name:<14}{value}" for name, value in facts.items() if value]

@@ -1,0 +1,114 @@
+"""The commands for getting ready, and `exec`."""
+
+import contextlib
+import dataclasses
+import json as json_module
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+import hpcbatch
+from hpcbatch.cli.display import say
+from hpcbatch.cli.findings import describe_check, describe_findings
+from hpcbatch.cli.flags import DEFAULT_JOB_FILE, ClusterFlags, JobFlags
+from hpcbatch.errors import HpcbatchError
+from hpcbatch.spec.site import with_site
+
+_NO_FLAGS = JobFlags()
+_NO_CLUSTER_FLAGS = ClusterFlags()
+
+
+def init(job: Path = DEFAULT_JOB_FILE, /, *, force: bool = False, flags: JobFlags = _NO_FLAGS) -> None:
+    """Write a commented job file, from a look at the data and at sinfo.
+
+    Args:
+        job: The file to write; by default ./hpcbatch.yaml.
+        force: Replace it if it exists.
+    """
+    from hpcbatch.launch.drafting import write_job_file
+
+    key = write_job_file(job, flags.overrides(), force)
+    named = "" if job == DEFAULT_JOB_FILE else f" {shlex.quote(str(job))}"
+    say(f"{job.read_text('utf-8')}\nWrote {job}. Look over its {key}, then: hpcbatch submit{named}")
+
+
+def check(
+    job: Path | None = None, /, *, restart: bool = False, json: bool = False, flags: JobFlags = _NO_FLAGS
+) -> None:
+    """Find what would go wrong, without using an allocation.
+
+    Args:
+        job: The job file; by default ./hpcbatch.yaml.
+        restart: Check it as a new run, whatever the output folder holds.
+        json: Print one JSON object.
+    """
+    with contextlib.redirect_stdout(sys.stderr):
+        found = hpcbatch.check(flags.job(job), restart=restart)
+    say(json_module.dumps(dataclasses.asdict(found)) if json else describe_check(found))
+
+
+def doctor(
+    job: Path | None = None,
+    /,
+    *,
+    output: Path | None = None,
+    json: bool = False,
+    flags: ClusterFlags = _NO_CLUSTER_FLAGS,
+) -> None:
+    """Check the login node. With --nodes, a short job also reports on that many compute nodes.
+
+    Args:
+        job: A job file whose cluster settings to use; by default ./hpcbatch.yaml, if there is one.
+        output: The folder whose file system to try; by default the job's output, else this one.
+        json: Print one JSON object.
+    """
+    from hpcbatch.launch.doctor import examine
+
+    resources, job_output = flags.resources(job or (DEFAULT_JOB_FILE if DEFAULT_JOB_FILE.exists() else None))
+    folder = (output or (job_output.parent if job_output else Path())).expanduser().absolute()
+    with contextlib.redirect_stdout(sys.stderr):
+        found = examine(resources, folder, visits_nodes="slurm.nodes" in flags.overrides())
+    say(msgspec.json.encode(found).decode() if json else describe_findings(found))
+    if found.problems:
+        raise HpcbatchError("\n".join(f"Problem: {problem}" for problem in found.problems))
+
+
+def extend_image(job: Path | None = None, /, *, flags: ClusterFlags = _NO_CLUSTER_FLAGS) -> None:
+    """Install what container.image lacks, such as Ray, into a folder beside it. Once for each image.
+
+    Args:
+        job: A job file that names the image; by default ./hpcbatch.yaml, if there is one.
+    """
+    from hpcbatch.launch import extending
+
+    resources, _ = flags.resources(job or (DEFAULT_JOB_FILE if DEFAULT_JOB_FILE.exists() else None))
+    say(f"Jobs with this image now use {extending.extend_image(with_site(resources))}.")
+
+
+def exec_(
+    *command: str,
+    output: Path = Path("hpcbatch-exec"),
+    detach: bool = False,
+    flags: ClusterFlags = _NO_CLUSTER_FLAGS,
+) -> int:
+    """Run any command on a Ray cluster of its own: hpcbatch exec --nodes 2 -- python script.py
+
+    Args:
+        command: The command, after --. In it, ray.init() finds the cluster.
+        output: Where each call gets a folder for its logs; by default ./hpcbatch-exec.
+        detach: Only queue it.
+    """
+    from hpcbatch.launch import errands, steps
+
+    if steps.is_extra_task():
+        return 0
+    resources, stream = with_site(flags.resources(None)[0]), None if detach else sys.stdout.buffer
+    with contextlib.redirect_stdout(sys.stderr):  # stdout is the command's.
+        return errands.exec_command(resources, list(command), output.expanduser().absolute(), stream)
+
+
+FIRST_COMMANDS: tuple[Callable[..., None], ...] = (init, check)
+LAST_COMMANDS: tuple[Callable[..., int | None], ...] = (doctor, extend_image, exec_)

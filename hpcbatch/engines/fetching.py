@@ -1,0 +1,160 @@
+"""Finds a model's files, or fetches them before queueing, so that the nodes need no network."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from hpcbatch.errors import JobError, describe
+from hpcbatch.spec.job import Job, hub_cache, locate
+
+WEIGHTS = (".safetensors", ".bin")
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_OTHER_WEIGHTS = (".pt", ".pth", ".gguf", ".npz")
+_SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+
+
+def find(job: Job, key: str, revision: str | None, with_weights: bool = True) -> tuple[Path, str | None]:
+    """The folder of the job's model or LoRA adapter, and its commit if it is from the Hub."""
+    name = getattr(job, key)
+    if (folder := locate(job, name)).is_dir():
+        if key == "model" and (folder / "config.json").exists() and "load_format" not in job.engine.args:
+            _require_weights(folder)
+        return folder, None
+    if _is_a_path(name):
+        raise JobError(f"There is no {key} folder at {folder}. '{key}' takes a folder or a Hub name.")
+    folder = _snapshot(job, key, name, revision, with_weights and job.engine.args.get("load_format") != "dummy")
+    return folder, folder.name
+
+
+def fetch_helpers(job: Job, with_weights: bool) -> None:
+    """Another tokenizer, or a draft model. The engine looks them up by name, in the cache."""
+    args = job.engine.args
+    draft = config.get("model") if isinstance(config := args.get("speculative_config"), dict) else None
+    named = {
+        "tokenizer": args.get("tokenizer") or args.get("tokenizer_path"),
+        "draft model": draft or args.get("speculative_draft_model_path"),
+    }
+    for key, name in named.items():
+        if isinstance(name, str) and "/" in name and not (_is_a_path(name) or locate(job, name).exists()):
+            _snapshot(job, key, name, None, with_weights and key != "tokenizer")
+
+
+def _is_a_path(name: str) -> bool:
+    return name.startswith((".", "/", "~")) or name.count("/") > 1
+
+
+def _require_weights(folder: Path) -> None:
+    present = {path.name for path in folder.iterdir() if path.exists()}
+    if not any(name.endswith(WEIGHTS + _OTHER_WEIGHTS) for name in present):
+        raise JobError(f"{folder} holds no weights. Download or save the model again.")
+    if not _has_weights(folder) and (lacking := sorted(_parts(folder, _WEIGHT_FILES[0]) - present)):
+        raise JobError(f"{folder} lacks {lacking[0]}, which its index names. Download or save the model again.")
+
+
+def _snapshot(job: Job, key: str, name: str, revision: str | None, with_weights: bool) -> Path:
+    """A whole copy in the cache is used without asking the Hub."""
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    download_dir = job.engine.args.get("download_dir")
+
+    def fetch(weights: tuple[str, ...], offline: bool) -> Path:
+        with contextlib.ExitStack() as stack:
+            if not (weights or are_progress_bars_disabled()):
+                disable_progress_bars()
+                stack.callback(enable_progress_bars)
+            folder = snapshot_download(
+                name,
+                revision=revision,
+                cache_dir=locate(job, str(download_dir)) if download_dir else hub_cache(job),
+                allow_patterns=[f"*{suffix}" for suffix in (*_SMALL_FILES, *weights)],
+                # Many repositories hold the weights again, in other formats. Folders such as 1_Pooling/ are needed.
+                ignore_patterns=[f"[!0-9]*/*{suffix}" for suffix in (".json", ".model", *WEIGHTS)] + ["consolidated*"],
+                local_files_only=offline,
+            )
+        return Path(str(folder))
+
+    lacks = "weights in the safetensors or bin format" if with_weights else "config.json, or no tokenizer"
+    offline_fix = f"Check its name; without a network, run `hf download {name}` where there is one, or give a folder"
+    for offline in (True, False):
+        failure = f"it has no {lacks}. Choose a model in the Hugging Face layout"
+        for weights in [(suffix,) for suffix in WEIGHTS] if with_weights else [()]:
+            try:
+                folder = fetch(weights, offline)
+            except errors.GatedRepoError:
+                failure = "it is gated. Accept its terms on the Hub, and log in with `hf auth login`"
+                break
+            except errors.RepositoryNotFoundError:
+                failure = "the Hub has none of that name. Check it; for a private one, log in with `hf auth login`"
+                break
+            except errors.RevisionNotFoundError:
+                failure = f"it has no revision '{revision}'. Name one of its branches, tags or commits"
+                break
+            except Exception as error:  # The Hub's client, and its HTTP library, raise many kinds.
+                if not hasattr(error, "snapshot_path"):
+                    failure = f"{' '.join(describe(error).split())[:300].rstrip('.')}. {offline_fix}"
+                    break
+                folder = Path(error.snapshot_path)  # The cache lacks a file, perhaps one that is not needed.
+                failure = f"the cache has only part of it. {offline_fix}"
+            # A copy without its weights may lack small files too, so the Hub is asked.
+            if is_whole(folder, key, with_weights or offline):
+                return folder
+    raise JobError(f"Cannot get the {key} {name}: {failure}.")
+
+
+def is_whole(folder: Path, key: str, with_weights: bool = True) -> bool:
+    present = {path.name for path in folder.iterdir() if path.exists()}
+    if key == "lora":
+        return "adapter_config.json" in present and any(f"adapter_model{suffix}" in present for suffix in WEIGHTS)
+    if not all((folder / module["path"]).is_dir() for module in embedding_modules(folder, "Pooling")):
+        return False
+    has_tokenizer = any(name.startswith(("tokenizer.", "vocab.")) or "tiktoken" in name for name in present)
+    if key != "draft model" and not (has_tokenizer and "tokenizer_config.json" in present):
+        return False
+    return key == "tokenizer" or ("config.json" in present and (not with_weights or _has_weights(folder)))
+
+
+def _has_weights(folder: Path) -> bool:
+    return bool(_weight_files(folder))
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """Empty unless all are there."""
+    for name in _WEIGHT_FILES:
+        for paths in ([folder / name], [folder / part for part in _parts(folder, name)]):
+            if paths and all(path.exists() for path in paths):
+                return paths
+    return []
+
+
+def _parts(folder: Path, name: str) -> set[str]:
+    return set(read_json(folder / f"{name}.index.json").get("weight_map", {}).values())
+
+
+def weight_bytes(job: Job, folder: Path, revision: str | None) -> int | None:
+    """Without fetching them."""
+    if paths := _weight_files(folder):
+        return sum(path.stat().st_size for path in paths)
+    for name in _WEIGHT_FILES:
+        if total := read_json(folder / f"{name}.index.json").get("metadata", {}).get("total_size"):
+            return int(total)
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    for name in _WEIGHT_FILES if revision else ():
+        with contextlib.suppress(Exception):  # As many kinds as above. Not knowing the size is only a note.
+            return get_hf_file_metadata(hf_hub_url(job.model, name, revision=revision)).size
+    return None
+
+
+def embedding_modules(folder: Path, kind: str = "") -> list[dict[str, Any]]:
+    """The steps that sentence-transformers applies, or those of one kind."""
+    modules = json.loads(path.read_bytes()) if (path := folder / "modules.json").exists() else []
+    return [module for module in modules if module["type"].endswith(kind)]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise JobError(f"{path} is not a JSON object ({error}). Download or save the model again.") from None

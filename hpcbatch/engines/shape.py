@@ -1,0 +1,92 @@
+"""A model's size, from its config: how it can be split, and the least GPU memory that it needs."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hpcbatch.engines.fetching import read_json
+
+_BYTES = {"float32": 4, "float": 4, "float16": 2, "half": 2, "bfloat16": 2}
+_QUANTIZED_BYTES = {"fp8": 1, "bitsandbytes": 0.5}  # when the engine quantizes as it loads
+
+
+@dataclass(frozen=True)
+class Shape:
+    heads: int | None
+    kv_heads: int | None
+    other_widths: list[int]  # that tensor parallelism splits too
+    context: int | None  # that the engine will use
+    weight_bytes: float | None
+    cache_bytes: float  # for one sequence of that context; a lower bound for hybrid models
+    splits_cache: bool
+
+    def takes(self, tp: int) -> bool:
+        heads, kv_heads = self.heads or tp, self.kv_heads or tp
+        return heads % tp == 0 and (kv_heads % tp == 0 or tp % kv_heads == 0)
+
+    def good_tps(self) -> list[int]:
+        sizes = range(1, (self.heads or 64) + 1)
+        return [tp for tp in sizes if self.takes(tp) and all(width % tp == 0 for width in self.other_widths)]
+
+    def weights_a_gpu(self, tp: int, pp: int) -> float:
+        return (self.weight_bytes or 0) / (tp * pp)
+
+    def cache_a_gpu(self, tp: int, pp: int) -> float:
+        """Past the number of KV heads, GPUs hold copies."""
+        return self.cache_bytes / ((min(tp, self.kv_heads or tp) if self.splits_cache else 1) * pp)
+
+
+def read_shape(folder: Path, args: Mapping[str, Any], saved_bytes: int | None) -> Shape:
+    whole = read_json(folder / "config.json")
+    whole |= overrides if isinstance(overrides := args.get("hf_overrides"), dict) else {}
+    config = whole | next((whole[key] for key in ("text_config", "llm_config") if isinstance(whole.get(key), dict)), {})
+
+    def number(*keys: str) -> int | None:
+        return next((config[key] for key in keys if type(config.get(key)) is int and config[key] > 0), None)
+
+    heads = number("num_attention_heads", "n_head", "n_heads")
+    kv_heads = 1 if config.get("multi_query") else number("num_key_value_heads", "num_kv_heads") or heads
+    head_size = number("head_dim") or (number("hidden_size", "n_embd", "d_model") or 0) // (heads or 1)
+    latent = number("kv_lora_rank")
+    numbers_a_token = latent + (number("qk_rope_head_dim") or 0) if latent else 2 * (kv_heads or 0) * head_size
+
+    saved_width = _BYTES.get(str(config.get("dtype") or config.get("torch_dtype")), 2)
+    width = _BYTES.get(str(args.get("dtype")), 2)  # The engines halve float32 unless told otherwise.
+    weight_width = _QUANTIZED_BYTES.get(str(args.get("quantization")), width)
+    scale = 1 if config.get("quantization_config") else weight_width / saved_width
+    cache_width = 1 if str(args.get("kv_cache_dtype")).startswith("fp8") else width
+
+    context = _context(args, number("max_position_embeddings", "n_positions", "max_seq_len"))
+    cached = _cached_tokens(config, number("num_hidden_layers", "n_layer", "n_layers") or 0, context or 0)
+    return Shape(
+        heads,
+        None if latent else kv_heads,
+        [each for each in (number("intermediate_size"), number("hidden_size")) if each],
+        context,
+        saved_bytes * scale if saved_bytes else None,
+        cached * numbers_a_token * cache_width,
+        splits_cache=not latent,
+    )
+
+
+def _context(args: Mapping[str, Any], longest: int | None) -> int | None:
+    """None where the engine fits it to the memory."""
+    asked = args.get("max_model_len", args.get("context_length"))
+    if asked is None:
+        return longest
+    match = re.fullmatch(r"(\d+)([kK]?)", str(asked))
+    return int(match[1]) * {"": 1, "k": 1000, "K": 1024}[match[2]] if match else None
+
+
+def _cached_tokens(config: dict[str, Any], layers: int, context: int) -> int:
+    """Summed over the layers."""
+    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
+    windowed = min(context, window) if isinstance(window, int) and window > 0 else context
+    if kinds := config.get("layer_types"):
+        return sum(
+            {"full_attention": context, "attention": context, "sliding_attention": windowed}.get(k, 0) for k in kinds
+        )
+    is_hybrid = any(re.search("mamba|ssm|hybrid|linear_|attention_chunk|kv_shared", key) for key in config)
+    return 0 if is_hybrid else layers * windowed

@@ -1,0 +1,55 @@
+"""The first rows of an input, without reading the rest."""
+
+import contextlib
+import tempfile
+from typing import Any
+
+import pyarrow as pa
+
+from hpcbatch.inputs.convert import to_records
+from hpcbatch.inputs.cutter import Cutter
+from hpcbatch.inputs.planner import cut_source, reading
+from hpcbatch.inputs.sources import Source
+from hpcbatch.inputs.survey import Survey
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.plan import Piece
+
+_ROWS = 100
+
+
+class _EnoughError(Exception):
+    pass
+
+
+class _FirstPiece(Cutter):
+    def add(self, piece: Piece, size: int) -> None:
+        raise _EnoughError
+
+
+class Glance(Survey):
+    """Also knows which columns hold text, and how much of it where it saw their values."""
+
+    def __init__(self, job: Job, source: Source) -> None:
+        super().__init__(job, [source])
+        self.text_lengths: dict[str, int] = {}
+        with reading(source.path), tempfile.TemporaryFile() as spool, contextlib.suppress(_EnoughError):
+            cut_source(job, source, _FirstPiece(_ROWS, spool, self), set())
+
+    def see(self, row: dict[str, Any]) -> None:
+        super().see(row)
+        self._measure(row)
+
+    def see_schema(self, schema: pa.Schema) -> list[str]:
+        texts = [field.name for field in schema if str(field.type).removeprefix("large_").startswith("string")]
+        self.text_lengths = dict.fromkeys(texts, 0) | self.text_lengths
+        return list(dict.fromkeys([*super().see_schema(schema), *texts]))
+
+    def see_values(self, table: pa.Table) -> None:
+        super().see_values(first := table.slice(0, _ROWS))
+        for row in to_records(first) if table.num_columns else ():
+            self._measure(row)
+
+    def _measure(self, row: dict[str, Any]) -> None:
+        for name, value in row.items():
+            if isinstance(value, str) and name not in self.image_columns:
+                self.text_lengths[name] = self.text_lengths.get(name, 0) + len(value)

@@ -1,0 +1,71 @@
+"""What sinfo says of the cluster's partitions and their GPUs."""
+
+import re
+from dataclasses import dataclass
+
+from hpcbatch.launch import slurm
+from hpcbatch.spec.resources import SlurmSettings, seconds_in
+
+# In GB, as sold. Cards that come in two sizes are left out, unless the name tells.
+_GPU_MEMORY = {"t4": 16, "p100": 16, "a10": 24, "a10g": 24, "a30": 24, "l4": 24, "a5000": 24, "3090": 24, "4090": 24}
+_GPU_MEMORY |= {"a40": 48, "a6000": 48, "l40": 48, "l40s": 48, "h100": 80, "h800": 80, "h20": 96, "gh200": 96}
+_GPU_MEMORY |= {"h200": 141, "b200": 180, "mi100": 32, "mi210": 64, "mi250": 64, "mi250x": 64, "mi300x": 192}
+
+
+@dataclass(frozen=True)
+class NodeKind:
+    """Alike nodes of one partition."""
+
+    partition: str
+    is_default: bool
+    seconds: int | None  # the time limit
+    nodes: int
+    cpus: int
+    gpus: int
+    gpu_type: str | None
+    is_up: bool
+
+
+def node_kinds() -> list[NodeKind]:
+    """Empty where Slurm does not answer."""
+    try:
+        listing = slurm.sinfo("--exact", "--format=%P|%l|%D|%c|%G|%a|%T")
+    except slurm.SlurmError:
+        return []
+    kinds = []
+    for name, limit, nodes, cpus, gres, available, state in (
+        row for line in listing.splitlines() if len(row := line.split("|")) == 7
+    ):
+        is_up = available == "up" and not re.search(r"down|drain|fail|maint|reserved|unknown|\*", state)
+        sizes = int(nodes), int(cpus.rstrip("+"))
+        # As in gpu:4 or gpu:a100:4(S:0-1).
+        for gpu_type, count in re.findall(r"\bgpu:(?:([^:,(]+):)?(?:no_consume:)?(\d+)(?=[,(]|$)", gres) or [("", "0")]:
+            kinds.append(
+                NodeKind(name.rstrip("*"), "*" in name, seconds_in(limit), *sizes, int(count), gpu_type or None, is_up)
+            )
+    return kinds
+
+
+def kinds_for(settings: SlurmSettings) -> list[NodeKind]:
+    named = (settings.partition or "").split(",")
+    return [kind for kind in node_kinds() if (kind.partition in named if settings.partition else kind.is_default)]
+
+
+def memory_by_name(gpu_type: str) -> float | None:
+    """In GB."""
+    if sized := re.search(r"(?<![a-z\d])(\d+)gb?(?![a-z\d.])", gpu_type.lower()):
+        return int(sized[1])
+    words = re.split(r"[^a-z\d]+", gpu_type.lower())
+    return None if "nvl" in words else next((_GPU_MEMORY[word] for word in words if word in _GPU_MEMORY), None)
+
+
+def gpu_memory(settings: SlurmSettings) -> float | None:
+    """In GB: as stated, or of the GPU type that is asked for, or that the partition has throughout."""
+    if settings.gpu_memory:
+        return settings.gpu_memory
+    if settings.gpu_type:
+        return memory_by_name(settings.gpu_type)
+    if re.fullmatch(r"[\w.-]+", feature := settings.constraint or "") and (memory := memory_by_name(feature)):
+        return memory if re.search(r"[a-z]\d{1,4}|gpu|vram", feature.lower()) else None  # Else it is the host's.
+    sizes = {memory_by_name(kind.gpu_type or "") for kind in kinds_for(settings) if kind.gpus}
+    return sizes.pop() if len(sizes) == 1 else None

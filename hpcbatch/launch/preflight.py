@@ -1,0 +1,255 @@
+"""Finds what would go wrong with a job, before it has cost a place in the queue."""
+
+import contextlib
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hpcbatch.cluster import gpus as node_gpus
+from hpcbatch.engines.model import model_outline
+from hpcbatch.engines.preview import Preview, preview
+from hpcbatch.engines.registry import engine_packages
+from hpcbatch.engines.shape import Shape, read_shape
+from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.inputs.sample import sample_prompts
+from hpcbatch.launch import executor, partitions, sizing, slurm
+from hpcbatch.launch.opening import Draft, Opening
+from hpcbatch.launch.request import Request
+from hpcbatch.launch.software import check_software
+from hpcbatch.launch.steps import Here
+from hpcbatch.spec.layout import Layout, fit_layout, requested_gpus
+from hpcbatch.spec.prompt import Prompt
+from hpcbatch.spec.results import Problem
+from hpcbatch.spec.work import effective_sampling
+from hpcbatch.store import disk
+from hpcbatch.store.launches import Launch, all_launches
+
+log = logging.getLogger("hpcbatch")
+_PERCENTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+_NO_ANSWER = re.compile(
+    r"Unable to contact|timed out|Cannot run|Zero Bytes|configuration source|Socket|temporarily", re.I
+)
+_NOT_NOW = re.compile(r"node configuration is not available|Required node not available|not available now", re.I)
+
+
+@dataclass(frozen=True)
+class Check:
+    """The fields of `hpcbatch check --json`."""
+
+    rows: int
+    shards: int
+    model: str
+    revision: str | None
+    engine: str
+    sampling: dict[str, Any]
+    first_prompt: str | None
+    rows_sampled: int
+    prompt_tokens: dict[str, int]  # min, p50, p90, p99 and max; empty without a tokenizer
+    context: int | None
+    overflow_share: float | None
+    nodes: int
+    replicas: int
+    tp: int
+    pp: int
+    nodes_per_replica: int
+    shards_per_rank: int
+    request: str
+    notes: list[str]
+
+
+class Preflight:
+    """`here` is None for a job that is to be queued. Settles `tp: auto` in the opening's job."""
+
+    def __init__(self, opening: Opening, here: Here | None = None, chosen_gpus: list[str] | None = None) -> None:
+        self._opening, self._here, self._chosen_gpus = opening, here, chosen_gpus or []
+        self._problems: list[str] = []
+        self._shape: Shape | None = None
+        self.notes: list[str] = []
+        with self._gathering():
+            self.notes += check_software(opening.job, opening.job.engine.name, engine_packages(opening.job))
+        with self._gathering():
+            self._check_output()
+        with self._gathering():
+            self._check_model()
+        with self._gathering():
+            self._check_layout()
+            if here is None:
+                self._ask_slurm()
+        if self._problems:
+            raise JobError("\n\n".join(self._problems))
+
+    @contextlib.contextmanager
+    def _gathering(self) -> Iterator[None]:
+        """So that one look shows them all."""
+        try:
+            yield
+        except JobError as error:
+            self._problems.append(str(error))
+
+    @property
+    def _gpus(self) -> int:
+        return self._here.gpus if self._here else requested_gpus(self._opening.job)
+
+    def _check_output(self) -> None:
+        path = self._opening.folder.path
+        if not disk.is_writable(path):
+            raise JobError(
+                f"You cannot write to {disk.nearest_folder(path)}, so the output cannot go to {path}. Choose another."
+            )
+        if (self._here is None or self._here.needs_srun) and disk.looks_local(path):
+            self.notes.append(
+                f"The output lies on {disk.file_system(path)}, which is usually one machine's own disk. Unless the "
+                "nodes share it, choose another: a node that cannot see the run is left out."
+            )
+
+    def _check_model(self) -> None:
+        opening, job = self._opening, self._opening.job
+        has_gpus = self._gpus > 0 and job.engine.name != "openai"
+        memory = self._gpu_memory() if has_gpus and opening.needs_files else None
+        if opening.needs_files:
+            folder, saved_bytes = model_outline(job, opening.pinned_model())
+            self._shape = read_shape(folder, job.engine.args, saved_bytes)
+        if job.engine.tp == "auto":
+            splits = has_gpus and job.engine.name != "transformers"
+            tp = sizing.choose_tp(self._shape, job.engine, memory) if self._shape and splits else 1
+            opening.settle_tp(tp)
+            log.info("tp: %s, as chosen for this model and these GPUs.", tp)
+        engine = opening.job.engine
+        if self._shape:
+            sizing.check_split(self._shape, engine.size // engine.pp)
+            if memory and self._shape.weight_bytes:
+                sizing.check_memory(self._shape, engine, memory)
+            elif has_gpus:
+                unknown = "its weights' size is" if memory else "slurm.gpu_memory is"
+                self.notes.append(f"Whether the model fits the GPUs was not checked, as {unknown} not known.")
+
+    def _gpu_memory(self) -> float | None:
+        settings = self._opening.job.slurm
+        if self._here and (measured := node_gpus.memory_of(self._chosen_gpus)):
+            return measured / sizing.GB
+        return partitions.gpu_memory(settings) if self._here is None else settings.gpu_memory
+
+    def _check_layout(self) -> None:
+        job = self._opening.job
+        least, most = (self._here.nodes,) * 2 if self._here else job.slurm.node_range
+        self.layout: Layout = fit_layout(job.engine, least, self._gpus)
+        fit_layout(job.engine, most, self._gpus)
+        group, spare = self.layout.nodes_per_rank, least % self.layout.nodes_per_rank
+        if group > 1:
+            self._opening.require({"nodes"})
+        if spare and least == most and self._here is None:
+            raise JobError(
+                f"A replica takes {group} nodes, so {spare} of {least} would be idle. "
+                f"Ask for {least - spare} or {least - spare + group}."
+            )
+        if group > 1 and (spare or least != most):
+            self.notes.append(f"A replica takes {group} nodes. Any that are left over will be idle.")
+        if idle := self._gpus - self.layout.replicas_on(0) * self.layout.gpus_per_replica:
+            self.notes.append(f"{idle} of each node's {self._gpus} GPUs will be idle.")
+
+    def script(self) -> str:
+        opening = self._opening
+        earlier = all_launches(opening.folder) if opening.resumes else []
+        return executor.sbatch_script(opening.job, Launch(opening.folder, earlier[-1].number + 1 if earlier else 1))
+
+    def _request(self) -> Request:
+        return Request.for_run(self._opening.job, self._opening.folder.path, self._opening.folder.path)
+
+    def _ask_slurm(self) -> None:
+        script = self.script()
+        if not slurm.is_installed():
+            self.notes.append("Slurm was not asked, as there is no sbatch here.")
+            return
+        try:
+            slurm.test_script(script, self._request().variables_to_unset())
+        except slurm.SlurmError as error:
+            # A test also fails for nodes that are down just now, where a real job would wait.
+            if _NO_ANSWER.search(str(error)) or (_NOT_NOW.search(str(error)) and self._fitting_nodes_are_down()):
+                self.notes.append(f"Slurm could not tell whether it will take the job. {error}")
+            else:
+                raise JobError(slurm.explain_refusal(str(error))) from None
+
+    def _fitting_nodes_are_down(self) -> bool:
+        request = self._request()
+        kinds = partitions.kinds_for(request.resources.slurm)
+        return any(not kind.is_up and kind.gpus >= request.gpus and kind.cpus >= request.cpus for kind in kinds)
+
+    def look_at(self, draft: Draft) -> Check:
+        """Completes the check, once the input is planned."""
+        job, plan, layout = self._opening.job, draft.plan, self.layout
+        seen = self._preview(draft)
+        lengths = sorted(each for each in seen.lengths if isinstance(each, int))
+        context = self._shape.context if self._shape else None
+        overflowing = sum(length >= context + (plan.task == "embed") for length in lengths) if context else 0
+        self._judge_rows(seen, overflowing, context)
+        if len(plan.shards) < layout.replicas:
+            self.notes.append(f"Only {len(plan.shards)} of the {layout.replicas} replicas will get any rows.")
+        return Check(
+            rows=plan.rows,
+            shards=len(plan.shards),
+            model=job.model,
+            revision=draft.model.revision,
+            engine=job.engine.name,
+            sampling={} if plan.task == "embed" else effective_sampling(job, draft.model),
+            first_prompt=seen.first,
+            rows_sampled=len(seen.lengths),
+            prompt_tokens={
+                name: lengths[round(at * (len(lengths) - 1))] for name, at in _PERCENTILES.items() if lengths
+            },
+            context=context,
+            overflow_share=overflowing / len(seen.lengths) if context and lengths else None,
+            nodes=layout.nodes,
+            replicas=layout.replicas,
+            tp=job.engine.size // job.engine.pp,
+            pp=job.engine.pp,
+            nodes_per_replica=layout.nodes_per_rank,
+            shards_per_rank=math.ceil(len(plan.shards) / layout.ranks),
+            request=self._request().describe(),
+            notes=self.notes,
+        )
+
+    def _preview(self, draft: Draft) -> Preview:
+        job = self._opening.job
+        if job.preprocess:
+            self.notes.append("The prompts were not looked at, as the preprocess hook makes them. Try --limit 10.")
+            return Preview(None, [])
+        sampled = sample_prompts(job, draft.plan, draft.paths, draft.spool)
+        prompts = [each for each in sampled if isinstance(each, Prompt)]
+        problems = [each for each in sampled if isinstance(each, Problem)]
+        if self._opening.needs_files and prompts:
+            try:
+                seen = preview(job, draft.model.location, prompts)
+                self.notes += ["The token counts leave out the images' own."] * any(each.images for each in prompts)
+                return Preview(seen.first, [*seen.lengths, *problems])
+            except HpcbatchError as error:
+                self.notes.append(f"Tokens were not counted, as the tokenizer does not load here: {error}")
+        return Preview(_spelled_out(prompts[0]) if prompts else None, [*[None] * len(prompts), *problems])
+
+    def _judge_rows(self, seen: Preview, overflowing: int, context: int | None) -> None:
+        job, total = self._opening.job, len(seen.lengths)
+        problems = [each for each in seen.lengths if isinstance(each, Problem)]
+        if problems:
+            [(kind, _)] = Counter(each.kind for each in problems).most_common(1)
+            example = next(each.message for each in problems if each.kind == kind)
+            self.notes.append(f"{len(problems)} of {total} sampled rows will be error rows, as in: {example}")
+        if overflowing and job.on_overflow == "error":
+            self.notes.append(
+                f"{overflowing} of {total} sampled prompts are too long for the context of {context:,} tokens, and "
+                "will be error rows. Choose a larger context, or set on_overflow: truncate."
+            )
+        if len(problems) + overflowing * (job.on_overflow == "error") > job.max_error_rate * total:
+            self.notes.append(f"That is more than max_error_rate ({job.max_error_rate:g}), at which the run stops.")
+
+
+def _spelled_out(prompt: Prompt) -> str:
+    """For an engine that applies its own chat template."""
+
+    def text(content: Any) -> str:
+        return content if isinstance(content, str) else " ".join(part.get("text", "[image]") for part in content or ())
+
+    lines = (f"{message['role']}: {text(message.get('content'))}" for message in prompt.messages or ())
+    return prompt.text or "\n".join(lines)

@@ -1,0 +1,74 @@
+"""Whether a model fits its GPUs, and the tensor parallelism at which it does."""
+
+from hpcbatch.engines.shape import Shape
+from hpcbatch.errors import JobError
+from hpcbatch.spec.resources import EngineSettings
+
+GB = 1 << 30  # as GPU makers count
+_USUAL_SHARE = 0.92  # of a GPU's memory: the most that either engine takes by default
+
+
+def choose_tp(shape: Shape, engine: EngineSettings, gpu_memory: float | None) -> int:
+    """The smallest that leaves half of each GPU for the KV cache. `gpu_memory` is in GB."""
+    if gpu_memory is None:
+        raise JobError("tp: auto needs to know the GPU. Set slurm.gpu_memory, such as 80, or set tp to a number.")
+    if shape.weight_bytes is None:
+        raise JobError("tp: auto needs the size of the model's weights, which cannot be found. Set tp to a number.")
+    if tp := _roomy_tp(shape, engine, gpu_memory):
+        return tp
+    raise JobError(
+        f"No tp leaves half of a {gpu_memory:g} GB GPU for the KV cache beside {shape.weight_bytes / GB:.1f} GB of "
+        "weights, and holds the context. Raise pp, lower the context, or set tp to a number."
+    )
+
+
+def check_split(shape: Shape, tp: int) -> None:
+    if not shape.takes(tp):
+        divided = (shape.heads or tp) % tp == 0
+        heads = f"{shape.kv_heads} key-value heads" if divided else f"{shape.heads} attention heads"
+        raise JobError(
+            f"tp {tp} does not divide the model's {heads}. Choose one of: "
+            f"{', '.join(map(str, shape.good_tps()))}. pp can add more GPUs."
+        )
+
+
+def check_memory(shape: Shape, engine: EngineSettings, gpu_memory: float) -> None:
+    """Refuses only what cannot fit even before the engine's own working memory."""
+    tp = engine.size // engine.pp
+    weights, cache, room = _needs(shape, engine, tp, gpu_memory)
+    if weights + cache <= room:
+        return
+    fitting = (each for each in shape.good_tps() if _fits(shape, engine, each, gpu_memory))
+    better = _roomy_tp(shape, engine, gpu_memory) or next(fitting, None)
+    fixes = [f"Use --tp {better}" if better else "Raise pp, or choose a larger GPU"]
+    if weights < room:
+        shorter = (shape.context or 0) * (room - weights) / cache / 2
+        fixes += [f"--set engine.args.max_model_len={int(shorter) // 1024 * 1024}"] * (shorter >= 1024)
+    for_cache = f", and {cache / GB:.1f} GB of KV cache for one context of {shape.context:,} tokens" if cache else ""
+    raise JobError(
+        f"The model does not fit: at tp {tp} x pp {engine.pp}, each GPU needs {weights / GB:.1f} GB for weights"
+        f"{for_cache}. The engine may use {room / GB:.1f} of its {gpu_memory:g} GB. {', or '.join(fixes)}."
+    )
+
+
+def _needs(shape: Shape, engine: EngineSettings, tp: int, gpu_memory: float) -> tuple[float, float, float]:
+    """Weights, cache and room, on each GPU."""
+
+    def number(name: str) -> float:
+        return value if isinstance(value := engine.args.get(name), int | float) else 0
+
+    weights = max(0, shape.weights_a_gpu(tp, engine.pp) - number("cpu_offload_gb") * GB)
+    # SGLang shortens the context to what fits.
+    cache = shape.cache_a_gpu(tp, engine.pp) if engine.name not in ("sglang", "transformers") else 0
+    share = number("gpu_memory_utilization") or number("mem_fraction_static") or _USUAL_SHARE
+    return weights, cache, gpu_memory * GB * share
+
+
+def _fits(shape: Shape, engine: EngineSettings, tp: int, gpu_memory: float) -> bool:
+    weights, cache, room = _needs(shape, engine, tp, gpu_memory)
+    return weights + cache <= room
+
+
+def _roomy_tp(shape: Shape, engine: EngineSettings, gpu_memory: float) -> int | None:
+    roomy = (tp for tp in shape.good_tps() if shape.weights_a_gpu(tp, engine.pp) <= gpu_memory * GB / 2)
+    return next((tp for tp in roomy if _fits(shape, engine, tp, gpu_memory)), None)

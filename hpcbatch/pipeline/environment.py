@@ -1,0 +1,54 @@
+"""The variables, folders and compile cache that an engine's process starts with."""
+
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+
+from hpcbatch.cluster import gpus, machine, network
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.plan import checksum
+from hpcbatch.store import caches
+from hpcbatch.store.attempts import Attempt
+from hpcbatch.store.launches import Launch
+
+# Replicas that compile into one folder, as these do by default, corrupt each other's files.
+_CACHE_VARIABLES = ("VLLM_CACHE_ROOT", "SGLANG_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+
+
+def enter_job_environment(launch: Launch) -> None:
+    """Call it before the engine or tokenizer is imported: they read these once."""
+    job = launch.job
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    if launch.record.model.has_files:  # Fetched before queueing. A Hub answers many nodes with 429.
+        os.environ["HF_HUB_OFFLINE"] = job.env.get("HF_HUB_OFFLINE", "1")
+    if (server := urlsplit(job.engine.url or "").hostname) and network.is_internal(server):
+        os.environ.update(network.without_proxy([server], os.environ))
+    if job.workdir.is_dir():
+        os.chdir(job.workdir)
+
+
+def engine_variables(own_gpus: list[str], cache: Path, address: str, processes_on_node: int) -> dict[str, str]:
+    env = gpus.mask_for(own_gpus, os.environ) | network.bound_to(address, os.environ)
+    env |= {name: str(cache / name.lower()) for name in _CACHE_VARIABLES if name not in os.environ}
+    # The libraries would each count the host's cores.
+    share = str(max(1, machine.usable_cpus() // processes_on_node))
+    return env | {name: os.environ.get(name, share) for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")}
+
+
+def seed_cache(launch: Launch, attempt: Attempt, cache: Path, place: int = 0) -> Callable[[], None]:
+    """Returns the function to call once the engine has compiled. `place` is this node's in its replica."""
+    name = _cache_name(launch.job, place)
+    copy = launch.folder.caches / f"{name}.zip"
+    caches.seed(cache, copy)
+    return threading.Thread(target=caches.save, args=(cache, copy, attempt.path / f"cache-{name}"), daemon=True).start
+
+
+def _cache_name(job: Job, place: int) -> str:
+    """Within it, the engines tell GPUs and versions apart themselves."""
+    settings = job.engine.model_dump(include={"tp", "pp", "args"})
+    return f"{checksum(msgspec.json.encode(settings, order='sorted'))[:12]}-{place}"

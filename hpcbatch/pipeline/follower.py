@@ -1,0 +1,108 @@
+"""The task of a node that holds part of another node's replica. It runs no Ray, and touches no rows."""
+
+import contextlib
+import itertools
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from hpcbatch.cluster import gpus, logs, network
+from hpcbatch.cluster.keeper import KeptProcess
+from hpcbatch.pipeline import environment
+from hpcbatch.pipeline.clock import AwakeClock
+from hpcbatch.pipeline.peers import ACTIVE, Peers
+from hpcbatch.spec.layout import Layout
+from hpcbatch.store.attempts import Attempt, Call, FollowerBeat, Start, Stop
+from hpcbatch.store.launches import Launch
+
+_TICK = 0.5
+_SECONDS_FOR_LEADER_TO_FLUSH = 12
+
+
+class Follower:
+    def __init__(
+        self,
+        launch: Launch,
+        attempt: Attempt,
+        start: Start,
+        layout: Layout,
+        node: int,
+        scratch: Path,
+        failure: str | None,
+        warnings: list[str],
+    ) -> None:
+        self._launch, self._attempt, self._start, self._layout, self._scratch = launch, attempt, start, layout, scratch
+        self._rank, self._place = divmod(node, layout.nodes_per_rank)
+        self._failure, self._warnings = failure, warnings
+        self._peers = Peers(launch.folder, attempt, launch.job.timeouts, AwakeClock())
+        self._beats = itertools.count()
+        self._call: Call | None = None
+        self._engine: KeptProcess | None = None
+        self._save_cache: Callable[[], None] | None = None
+        self._death: str | None = None
+
+    def work(self, outside_stop: Callable[[], Stop | None]) -> tuple[Stop, bool]:
+        """Returns why it left, and whether no rank is there any more to close the attempt."""
+        try:
+            while not (stop := outside_stop() or self._attempt.stop()) and self._leader_is_active():
+                self._tend_engine()
+                self._beat()
+                time.sleep(_TICK)
+            # Were its part to go first, the leader would take that for a crash.
+            deadline = time.monotonic() + _SECONDS_FOR_LEADER_TO_FLUSH
+            while self._leader_is_active() and time.monotonic() < deadline:
+                self._beat()
+                time.sleep(_TICK)
+        finally:
+            with contextlib.suppress(OSError):
+                self._beat(leaving=True)
+            self._stop_engine()
+        is_alone = all(self._peers.standing(rank) in ("silent", "missing") for rank in range(self._layout.ranks))
+        lost = Stop("node_lost", f"The replica's first node, {self._start.hosts[self._rank]}, was lost or gave up.")
+        return stop or self._attempt.stop() or lost, is_alone
+
+    def _leader_is_active(self) -> bool:
+        self._peers.survey()
+        return self._peers.standing(self._rank) in ACTIVE
+
+    def _tend_engine(self) -> None:
+        if not self._failure and (call := self._attempt.call(self._rank)) and call != self._call:
+            self._stop_engine()
+            self._call, self._death = call, None
+            self._start_engine(call)
+        elif self._engine and not self._engine.is_running():
+            cause = logs.cause_in(self._engine.log) or "its process died without a word"
+            self._death = f"{cause.rstrip('.')} (see {self._engine.log})"
+            self._stop_engine()
+        elif self._engine and self._save_cache and self._peers.standing(self._rank) == "working":
+            self._save_cache()
+            self._save_cache = None
+
+    def _start_engine(self, call: Call) -> None:
+        launch, layout, cache = self._launch, self._layout, self._scratch / "cache"
+        address = network.own_address([call.address], launch.job.node.interface)
+        own_gpus = gpus.visible_gpus(os.environ)[: layout.gpus_per_replica]
+        processes = launch.job.engine.size // layout.nodes_per_rank
+        env = os.environ | environment.engine_variables(own_gpus, cache, address, processes)
+        env |= network.without_proxy([address, call.address], env) | {"TMPDIR": str(self._scratch)}
+        self._save_cache = environment.seed_cache(launch, self._attempt, cache, self._place)
+        place = {"nodes": layout.nodes_per_rank, "node_rank": self._place, "gpus": len(own_gpus)}
+        command = [sys.executable, "-P", "-m", "hpcbatch.pipeline.following", str(launch.folder.path)]
+        command += [str(launch.number), call.address, str(call.port), msgspec.json.encode(place).decode()]
+        log = launch.log(self._attempt.number, f"{socket.gethostname()}-replica-{call.serial}")
+        self._engine = KeptProcess(command, env, log, self._scratch)
+
+    def _stop_engine(self) -> None:
+        if self._engine:
+            self._engine.stop()
+        self._engine = None
+
+    def _beat(self, leaving: bool = False) -> None:
+        serial = self._call.serial if self._call else None
+        beat = FollowerBeat(next(self._beats), serial, self._death, self._failure, leaving, self._warnings)
+        self._attempt.beat_as_follower(self._rank, self._place, beat)

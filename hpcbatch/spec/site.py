@@ -1,0 +1,86 @@
+"""Site profiles: what a cluster asks of every job, kept apart from the portable job file."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hpcbatch.errors import JobError, suggest
+from hpcbatch.spec.job import Resources, locate
+from hpcbatch.spec.loading import given_settings, read_settings, tidy_settings
+from hpcbatch.spec.resources import MEMORY_KEYS
+
+R = TypeVar("R", bound=Resources)
+
+SITE_VARIABLE = "HPCBATCH_SITE"
+_SECTIONS = ("slurm", "node", "container", "env", "timeouts")
+_PATHS = {"node": ("python",), "container": ("image", "packages", "binds")}
+
+
+def config_folder() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "hpcbatch"
+
+
+def is_path(name: str) -> bool:
+    return "/" in name or name.endswith((".yaml", ".yml"))
+
+
+def find_site(resources: Resources) -> Path | None:
+    name = resources.site or os.environ.get(SITE_VARIABLE)
+    if not name:
+        return default if (default := config_folder() / "site.yaml").exists() else None
+    if name == "none":
+        return None
+    if is_path(name):
+        return locate(resources, name)
+    named = config_folder() / "sites"
+    if not (file := named / f"{name}.yaml").exists():
+        known = sorted(each.stem for each in named.glob("*.yaml"))
+        raise JobError(f"There is no site profile {file}. Name a file, or one of those there. {suggest(name, known)}")
+    return file
+
+
+def read_site(file: Path) -> dict[str, Any]:
+    settings = tidy_settings(read_settings(file, "site profile", "slurm, node and container"))
+    try:
+        for key in settings.keys() & {"site", "workdir"}:
+            raise JobError(f"Unknown key '{key}'.")
+        return _anchored(given_settings(Resources(**settings)), file.parent)
+    except JobError as error:
+        raise JobError(f"{file}: {error}\nA site profile holds the sections {', '.join(_SECTIONS)}.") from None
+
+
+def with_site(own: R) -> R:
+    """The profile lies under the job's own keys. Lists are joined, the profile's items first."""
+    settings = _anchored(given_settings(own), own.workdir)
+    file = find_site(own)
+    site = read_site(file) if file else {}
+    if settings.get("slurm", {}).keys() & set(MEMORY_KEYS):
+        for key in MEMORY_KEYS:
+            site.get("slurm", {}).pop(key, None)
+    for section in site.keys() & set(_SECTIONS):
+        under, over = site[section], settings.get(section, {})
+        joined = {key: under[key] + over[key] for key in under.keys() & over.keys() if isinstance(under[key], list)}
+        settings[section] = under | over | joined
+    return type(own)(**settings)
+
+
+def host_python(resources: Resources) -> str:
+    """What starts hpcbatch on a node, outside any container."""
+    return resources.node.python or sys.executable
+
+
+def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    for section, keys in _PATHS.items():
+        values = settings.get(section, {})
+        for key in (key for key in keys if values.get(key)):
+            value = values[key]
+            values[key] = [_path(each, folder) for each in value] if isinstance(value, list) else _path(value, folder)
+    return settings
+
+
+def _path(text: str, folder: Path) -> str:
+    """What is no path here stays as it is: a command's name, or an image in a registry."""
+    text = os.path.expanduser(os.path.expandvars(text))
+    is_here = text.startswith(".") or (folder / text.partition(":")[0]).exists()
+    return os.path.normpath(folder / text) if is_here and "://" not in text else text

@@ -1,0 +1,58 @@
+"""An errand is a job that is no run: `exec`, or `doctor` on the nodes. Its nodes talk through its folder."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from hpcbatch.errors import HpcbatchError
+from hpcbatch.spec.job import Resources
+from hpcbatch.store import files
+from hpcbatch.store.attempts import Attempt
+
+
+class ErrandRecord(Struct, frozen=True):
+    resources: dict[str, Any]
+    gpus: int  # a node
+    command: list[str] | None  # None: the nodes report on themselves
+
+
+class Outcome(Struct, frozen=True):
+    exit_code: int
+    failure: str | None = None  # ours, and not the command's
+
+
+class Errand:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.output = path / "output.log"
+
+    @classmethod
+    def create(cls, path: Path, record: ErrandRecord) -> "Errand":
+        path.mkdir(parents=True)
+        files.write(path / "errand.json", files.encode(record))
+        return cls(path)
+
+    @functools.cached_property
+    def record(self) -> ErrandRecord:
+        if (record := files.read_record(self.path / "errand.json", ErrandRecord)) is None:
+            raise HpcbatchError(f"Cannot see {self.path}. Choose a folder that the nodes share, with --output.")
+        return record
+
+    @functools.cached_property
+    def resources(self) -> Resources:
+        return Resources(**self.record.resources)
+
+    def attempt(self, number: int) -> Attempt:
+        """Slurm may requeue an errand too."""
+        attempt = Attempt(self.path, 0, number)
+        attempt.path.mkdir(exist_ok=True)
+        return attempt
+
+    def finish(self, outcome: Outcome) -> None:
+        """The first outcome holds."""
+        files.create(self.path / "outcome.json", files.encode(outcome))
+
+    def outcome(self) -> Outcome | None:
+        return files.read_record(self.path / "outcome.json", Outcome)
