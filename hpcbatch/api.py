@@ -33,9 +33,9 @@ def submit(
     return Run(folder.path)
 
 
-def check(job: JobLike, *, restart: bool = False) -> Check:
-    """Raises JobError with what would go wrong. Creates no run, and fetches no weights."""
-    return starting.check_job(_as_job(job), restart=restart, limit=None)[0]
+def check(job: JobLike, *, restart: bool = False, fetch: bool = False) -> Check:
+    """Raises JobError with what would go wrong. Creates no run, and fetches the weights only with `fetch`."""
+    return starting.check_job(_as_job(job), restart=restart, limit=None, fetch=fetch)[0]
 
 
 def sbatch_script(job: JobLike, *, restart: bool = False, limit: int | None = None) -> str:

@@ -13,7 +13,7 @@ APPTAINER = Path("/opt/hpcbatch-apptainer")  # where the tests' other user can r
 SLURM_PACKAGES = ["slurm-wlm", "munge", "iproute2", "slurmdbd", "mariadb-server", "strace", "python3"]
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-parser.add_argument("--quick", action="store_true", help="only the tests that need no Ray, Slurm or model")
+parser.add_argument("--quick", action="store_true", help="only short tests that need no Ray, Slurm or model")
 parser.add_argument("--install-slurm", action="store_true", help="install the test cluster's packages, as root")
 parser.add_argument("--lint", action="store_true", help="run ruff and mypy first")
 options, pytest_arguments = parser.parse_known_args()
@@ -37,4 +37,4 @@ if options.lint:
     call(BIN / "ruff", "check", ".")
     call(BIN / "ruff", "format", "--check", ".")
     call(BIN / "mypy")
-call(BIN / "pytest", *["-m", "not (ray or cluster or model)"] * options.quick, *pytest_arguments)
+call(BIN / "pytest", *["-m", "not (ray or cluster or model or lengthy)"] * options.quick, *pytest_arguments)

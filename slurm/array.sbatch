@@ -1,6 +1,7 @@
 #!/bin/bash
 # One run as a job array, whose tasks start whenever a node is free:
 #
+#   hpcbatch check --fetch    # finds mistakes now, and gets the model for nodes without a network
 #   sbatch --array=0-15 slurm/array.sbatch [JOB.yaml] [flags]
 #
 # Each task begins with its own share of the shards, and then takes from the others'. So the run finishes even if

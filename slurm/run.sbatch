@@ -1,6 +1,7 @@
 #!/bin/bash
 # hpcbatch in a batch script of your own:
 #
+#   hpcbatch check --fetch    # finds mistakes now, and gets the model for nodes without a network
 #   sbatch slurm/run.sbatch [JOB.yaml] [flags]
 #
 # The job gets every node and GPU below. Shortly before the time limit it saves its rows, and has Slurm start this

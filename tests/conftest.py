@@ -141,6 +141,7 @@ def guest(project, usual_site, public_folder, installed_copy, monkeypatch):
     made.prefix = [*usual_site.login, "setpriv", f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}", "--clear-groups"]
     made.program = [str(installed_copy / "bin/hpcbatch")]
     yield made
+    print(made.logs())  # Shown if the test failed. The folder will be gone.
     made.kill_everything()
     usual_site.reset()
 

@@ -40,11 +40,11 @@ def install_copy(place, python, from_git=False):
     return place / "env"
 
 
-def build_image(file):
-    """A read-only image with the system's Python, pip, a shell and a module `in_image`, and no Slurm or Ray."""
+def build_image(root):
+    """A folder with the system's Python, pip, a shell and a module `in_image`, and no Slurm or Ray."""
     import pip
 
-    root, python = file.with_suffix(""), SYSTEM_PYTHON.resolve()
+    python = SYSTEM_PYTHON.resolve()
     for folder in ("usr/bin", "usr/lib", "usr/lib64", "etc", "tmp", "var/tmp", "proc", "sys", "dev"):
         (root / folder).mkdir(parents=True)
     for name in ("bin", "lib", "lib64"):
@@ -70,7 +70,10 @@ def build_image(file):
         (target := root / path.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, target)
     (root / "usr/bin/python3").symlink_to(python.name)
-    path = {"PATH": f"{Path(APPTAINER).parent}:{os.environ['PATH']}"}
-    subprocess.run([APPTAINER, "--quiet", "build", file, root], check=True, env=os.environ | path)
-    shutil.rmtree(root)
+    return root
+
+
+def pack_image(folder, file):
+    env = os.environ | {"PATH": f"{Path(APPTAINER).parent}:{os.environ['PATH']}"}
+    subprocess.run([APPTAINER, "--quiet", "build", file, folder], check=True, env=env)
     return file

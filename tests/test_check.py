@@ -71,7 +71,7 @@ def test_what_it_shows_is_what_the_nodes_will_do(project, cli, model):
 
 
 @pytest.mark.model
-def test_it_fetches_no_weights_and_no_process_loads_torch(project):
+def test_it_fetches_no_weights_unasked_and_no_process_loads_torch(project):
     project.write(questions(3), model=MODEL, engine="transformers", slurm={"gpu_memory": 0.1})
     (project.path / "poison").mkdir()
     (project.path / "poison/torch.py").write_text(f"open({str(project.path / 'imported')!r}, 'w')")
@@ -79,7 +79,9 @@ def test_it_fetches_no_weights_and_no_process_loads_torch(project):
     project.env["PATH"] = "/nowhere"
     assert "each GPU needs 0.3 GB for weights" in project.cli("check", code=2)
     assert "<|im_start|>assistant" in project.cli("check", "--set", "slurm.gpu_memory=80")
-    assert not list(project.path.glob("cache/**/*.safetensors")) and not (project.path / "imported").exists()
+    assert not list(project.path.glob("cache/**/*.safetensors"))
+    project.cli("check", "--set", "slurm.gpu_memory=80", "--fetch")
+    assert list(project.path.glob("cache/**/*.safetensors")) and not (project.path / "imported").exists()
 
 
 def test_an_engine_without_a_tokenizer_gets_its_messages_shown(project, cli):
@@ -101,6 +103,7 @@ def test_an_engine_without_a_tokenizer_gets_its_messages_shown(project, cli):
         (["--tp", "auto", "--set", "slurm.gpu_memory=1"], "No tp leaves half of a 1 GB GPU"),
         (["--tp", 8, "--pp", 2], "a replica takes 8 GPU(s) of each of 2 nodes"),
         (["--tp", 8, "--pp", 2, "--nodes", 3], "A replica takes 2 nodes, so 1 of 3 would be idle. Ask for 2 or 4."),
+        (["--engine=vllm", "--tp", 8, "--set=engine.args.max_model_len=200k"], "the model's context only 131,072"),
         (["--tp", "many"], "write a number such as 2, or auto"),
     ],
 )
@@ -130,11 +133,19 @@ def test_tp_auto_takes_the_smallest_that_leaves_half(cli, large, settings, tp):
     assert found(cli, "--tp", "auto", *(f"--set={each}" for each in settings))["tp"] == tp
 
 
-def test_the_gpu_is_read_from_sinfo_and_else_is_a_note(project, cli, large):
+def test_the_gpu_is_read_from_sinfo_and_else_is_a_note(project, cli, large, monkeypatch):
     unstated = ["--tp", 1, "--set", "slurm.gpu_memory="]
     assert "Note: Whether the model fits the GPUs was not checked" in cli("check", *unstated)
     project.program_stub("sinfo", "echo 'gpu*|1:00:00|4|64|gpu:nvidia_h200:8(S:0-1)|up|idle'")
     assert "of its 141 GB. Use --tp 2" in cli("check", *unstated, code=2)
+    assert "its weights' size is not known" in cli("check", *unstated, "--set", "engine.args.quantization=mxfp8")
+    monkeypatch.setenv("SBATCH_PARTITION", "other")
+    assert "slurm.gpu_memory is not known" in cli("check", *unstated)
+
+
+def test_an_argument_that_vllm_lacks(cli, large):
+    said = cli("check", "--engine", "vllm", "--set", "engine.args.max_model_length=9", code=2)
+    assert "vLLM has no argument 'max_model_length' (engine.args). Did you mean 'max_model_len'?" in said
 
 
 @pytest.mark.parametrize(
@@ -234,6 +245,9 @@ def test_several_problems_are_told_at_once(cli, large):
         ("Invalid account or account/partition combination specified", "idle", 2, "Set slurm.account"),
         ("error: use --gres, not --gpus-per-node", "idle", 2, "see slurm.gpu_request"),
         ("Requested time limit is invalid (missing or exceeds some limit)", "idle", 2, "Set slurm.time within"),
+        ("QOSMaxWallDurationPerJobLimit: Job violates accounting/QOS policy", "idle", 2, "Set slurm.time within"),
+        ("AssocGrpGRES: Job violates accounting/QOS policy", "idle", 2, "over a limit of your account or QOS"),
+        ("Requested node configuration is not available", "idle\ngpu*|infinite|1|64|gpu:8|up|down", 2, "No such nodes"),
         ("Requested node configuration is not available", "idle", 2, "No such nodes exist"),
         ("Requested node configuration is not available", "drained", 0, "Note: Slurm could not tell"),
         ("Unable to contact slurm controller (connect failure)", "idle", 0, "Note: Slurm could not tell"),

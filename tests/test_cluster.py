@@ -53,6 +53,7 @@ def test_four_nodes_do_4000_rows(project, cluster):
     assert not cluster.jobs()
 
 
+@pytest.mark.slow
 def test_kill_9_then_the_same_command_then_another_node_count(project, cluster):
     project.env["FAKE_DELAY"] = "0.3"
     rows = project.write(questions(3000, WAIT=[2999]), shard_rows=500)
@@ -134,7 +135,8 @@ def test_cancel_in_the_queue_and_at_work(project, cluster):
     assert len(project.events("answer")) == 300
 
 
-@pytest.mark.parametrize("nodes", [2, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("nodes", [2, 1])
 def test_run_takes_the_nodes_and_gpus_of_its_allocation(project, cluster, nodes):
     rows = project.write(questions(400))
     project.prefix = [*cluster.login, "salloc", f"--nodes={nodes}", "--gpus-per-node=1"]

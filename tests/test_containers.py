@@ -1,4 +1,4 @@
-"""Jobs in a read-only image, with real Apptainer, as a user who is not root."""
+"""Jobs in a read-only image, with real Apptainer."""
 
 import os
 import shutil
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from conftest import unavailable
-from installing import APPTAINER, build_image
+from installing import APPTAINER, build_image, pack_image
 from support import questions, wait_until
 
 pytestmark = pytest.mark.cluster
@@ -31,7 +31,7 @@ exec SRUN "${options[@]}" ${image:+apptainer exec --no-home ${mounts:+--bind="$m
 def image(public_folder):
     if APPTAINER is None:
         unavailable("Apptainer is not installed: python3 scripts/test.py --install-slurm")
-    return build_image(public_folder / "image.sif")
+    return build_image(public_folder / "image")  # Unpacked, as not every machine lets users mount a file.
 
 
 @pytest.fixture
@@ -58,21 +58,23 @@ def test_a_contained_run_gets_its_signals_and_continues(guest, usual_site, conta
 
 
 @slow
-def test_scancel_and_a_dead_head_node_reach_a_contained_run(guest, usual_site, contained):
-    rows = guest.write_gated(container=contained, timeouts={"silence": 10})
-    guest.cli("submit")
-    wait_until(lambda: len(guest.events("answer")) == 399, "all other rows")
-    usual_site.slurm("scancel", guest.status()["job_id"])
-    usual_site.wait_until_idle()
-    assert (guest.stops(), guest.rows_done()) == (["terminated"], 399)
-    guest.assert_nothing_is_left()
+def test_scancel_and_a_dead_head_node_reach_a_run_in_a_sif_file(project, cluster, contained, image):
+    project.env["PATH"] += f":{Path(APPTAINER).parent}"
+    packed = {"image": str(pack_image(image, project.path / "image.sif")), "args": ["--no-privs"]}
+    rows = project.write_gated(container=contained | packed, timeouts={"silence": 10})
+    project.cli("submit")
+    wait_until(lambda: len(project.events("answer")) == 399, "all other rows")
+    cluster.slurm("scancel", project.status()["job_id"])
+    cluster.wait_until_idle()
+    assert (project.stops(), project.rows_done()) == (["terminated"], 399)
+    project.assert_nothing_is_left()
 
-    guest.cli("resume", "out", "--nodes", 2)
-    wait_until(lambda: len(guest.events("loaded")) == 3, "both nodes")
-    usual_site.call("kill-node", "node1")
-    guest.wait_for_attempt(3)
-    guest.let_finish(usual_site, rows)
-    assert guest.stops() == ["terminated", "node_lost", "done"]
+    project.cli("resume", "out", "--nodes", 2)
+    wait_until(lambda: len(project.events("loaded")) == 3, "both nodes")
+    cluster.call("kill-node", "node1")
+    project.wait_for_attempt(3)
+    project.let_finish(cluster, rows)
+    assert project.stops() == ["terminated", "node_lost", "done"]
 
 
 @slow

@@ -224,6 +224,7 @@ except hpcbatch.JobError as error:
 """
 
 
+@pytest.mark.lengthy
 def test_a_data_set_on_the_hub_is_fetched_once_and_pinned(project):
     def parquet(*questions):
         pq.write_table(pa.table({"q": questions}), file := io.BytesIO())
@@ -306,6 +307,7 @@ def results_and_peak(project, job):
 
 
 @pytest.mark.parametrize("name", AROUND_A_HUGE_ROW)
+@pytest.mark.lengthy
 def test_a_row_over_the_size_limit_is_never_held_whole(project, name):
     before, after = AROUND_A_HUGE_ROW[name]
     with (project.path / name).open("wb") as file:

@@ -27,21 +27,31 @@ def test_two_groups_work_and_one_restarts_as_one(project, cluster):
     follower.kill()
     wait_until(lambda: len(project.events("loaded")) == 3, "the group's second start")
     assert [project.events(kind)[-1]["host"] for kind in ("start", "follow")] == ["node3", "node4"]
-    project.let_finish(cluster, rows)
+    project.let_finish(cluster, rows, redone=1)  # The new engine may have to prove its health.
     assert project.stops() == ["done"] and len(project.events("follow")) == 3
 
 
 @slow
-def test_a_group_continues_past_the_time_limit_and_a_spare_node_leaves(project, cluster):
+def test_a_group_continues_past_the_time_limit(project, cluster):
     rows = project.write_gated(**TWO_NODES)
-    cluster.occupy(1)
-    assert "left over will be idle" in project.cli("submit", "--nodes", "2-3")
+    project.cli("submit", "--nodes", 2)
     project.wait_for_rows(399)
     cluster.slurm("scancel", "--signal=USR2", project.status()["job_id"])
     project.wait_for_attempt(2)
-    cluster.slurm("scancel", "--partition=high")
     project.let_finish(cluster, rows)
-    assert project.stops() == ["time_limit", "done"] and "It is spare" in project.logs()
+    assert project.stops() == ["time_limit", "done"]
+
+
+@slow
+def test_a_node_that_makes_no_group_leaves(project, cluster):
+    project.write(questions(50), **TWO_NODES)
+    project.prefix = [*cluster.login, "salloc", "--nodes=3", "--gpus-per-node=2"]
+    said = project.cli("run")
+    assert (
+        "left over will be idle" in said
+        and "Done: 50 rows" in said
+        and "node3 leaves (done). It is spare" in project.logs()
+    )
 
 
 @slow
@@ -74,15 +84,18 @@ def test_a_group_that_cannot_start_fails_with_the_cause(project, cluster, variab
 SGLANG_ARGS = {"dtype": "float32", "attention_backend": "torch_native", "max_total_tokens": 2048, "context_length": 256}
 
 
+@slow
 @pytest.mark.model
-@pytest.mark.parametrize(("name", "args"), [("vllm", CPU_ARGS), pytest.param("sglang", SGLANG_ARGS, marks=slow)])
+@pytest.mark.parametrize(("name", "args"), [("vllm", CPU_ARGS), ("sglang", SGLANG_ARGS)], ids=["vllm", "sglang"])
 def test_one_real_replica_spans_three_nodes(project, cluster, request, name, args):
     request.getfixturevalue(name)
+    project.env |= {"SGLANG_CPU_OMP_THREADS_BIND": "0|0|0", "SGLANG_NCCL_SO_PATH": str(project.path / "none")}
     too_long = {"question": "word " * 300, "expected": None}
     project.write([*QUESTIONS[:4], too_long], engine={"name": name, "tp": 3, "nodes": 3, "args": args}, **CPU_VLLM)
     job = project.start("submit", "--nodes", 3, "--gpus-per-node", 0, "--wait")
     title = {"vllm": "Worker_TP", "sglang": "scheduler_TP"}[name]
-    wait_until(lambda: all(on(project, f"node{n + 1}", f"{title}{n}") for n in range(3)), "a worker on each node", 600)
+    places = [(f"node{rank + 1}", f"{title}{rank}") for rank in range(3)]
+    wait_until(lambda: job.poll() or all(on(project, *place) for place in places), "a worker on each node", 600)
     assert "1 of 5 sampled prompts are too long" in project.finish(job)
 
     *answers, refused = project.exported()

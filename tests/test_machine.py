@@ -43,7 +43,7 @@ def test_gpus_chosen_by_hand(project, cli, driver, monkeypatch):
     project.write(questions(3))
     project.program_stub("nvidia-smi", "for size in 81559 81559 24564 81559; do echo NVIDIA X, $size; done")
     assert gpus.chosen_mask([2, 3], {}) == {CUDA: "2,3", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    assert (gpus.memory_of(["1", "3"]), gpus.memory_of([])) == (81559 << 20, 24564 << 20)
+    assert (gpus.memory_of(["2", "3"], {}), gpus.memory_of([], {CUDA: "2"})) == (24564 << 20, 81559 << 20)
     assert gpus.chosen_mask([5], {ROCR: "4,5"}) == {ROCR: "5", HIP: "0", CUDA: "0"}
     monkeypatch.delenv(CUDA)
     assert "--gpus names '4', and this process has the GPUs: 0, 1, 2, 3" in cli("run", "--gpus", "3,4", code=2)

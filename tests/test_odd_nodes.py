@@ -21,7 +21,7 @@ def test_a_user_who_is_not_root_on_a_cramped_site(guest, usual_site):
     long.mkdir()
     long.chmod(0o777)
     guest.env |= {"TMPDIR": str(long), "FAKE_COMPILE": "1", "SBATCH_PARTITION": "nowhere"}
-    guest.prefix += ["prlimit", "--nofile=128:1024", "--nproc=64:2048", "--"]
+    unlimited, guest.prefix = guest.prefix, [*guest.prefix, "prlimit", "--nofile=128:1024", "--nproc=64:2048", "--"]
     setup = ["export FROM_SETUP=$SLURM_JOB_ID"]
     guest.write_site(
         node={"setup": setup}, env={"FROM_SITE": "$a 'b"}, slurm={"partition": "low", "gpu_request": "gres"}
@@ -37,6 +37,7 @@ def test_a_user_who_is_not_root_on_a_cramped_site(guest, usual_site):
         usual_site.call("on", node, "mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", "/dev/shm")
     try:
         guest.cli("submit", "--nodes", 2, "--tp", 2)
+        guest.prefix = unlimited  # The test cluster's hosts share one kernel, and so one count of the user's threads.
         wait_until(lambda: len(guest.events("loaded")) == 2 and list(guest.out.glob("caches/*.zip")), "both nodes")
         status = guest.status()
         assert "node2 has 64 MB free in /dev/shm" in " ".join(status["warnings"])
@@ -48,7 +49,7 @@ def test_a_user_who_is_not_root_on_a_cramped_site(guest, usual_site):
             usual_site.call("on", node, "umount", "--lazy", "/dev/shm")
 
     starts = guest.events("start")
-    assert {(event["uid"], event["open_files"]) for event in starts} == {(65534, 1024)}
+    assert all(event["uid"] == 65534 and event["open_files"] >= 1024 for event in starts)
     assert {(each["env"]["FROM_SETUP"], each["env"]["FROM_SITE"]) for each in starts} == {(status["job_id"], "$a 'b")}
     assert [event["cache"][1] for event in starts] == [False, False, True, True], "the restart finds the kernels"
     assert len({event["cache"][0] for event in starts}) == 4 and not (guest.out / "caches").exists()
@@ -101,7 +102,7 @@ def test_a_node_that_cannot_see_the_run_is_named_and_left_out(project, cluster, 
 
 
 @pytest.mark.ray
-def test_chosen_amd_gpus_on_a_workstation_behind_a_proxy(project):
+def test_chosen_amd_gpus_on_a_workstation_with_low_limits_behind_a_proxy(project):
     if os.path.exists("/dev/nvidiactl"):
         pytest.skip("this machine has NVIDIA's driver")
     caught = []
@@ -112,6 +113,7 @@ def test_chosen_amd_gpus_on_a_workstation_behind_a_proxy(project):
             return False
 
     rows = project.write_gated(100)
+    project.prefix = ["prlimit", "--nofile=64:1024", "--"]
     with serving(Proxy) as url:
         project.env = {name: value for name, value in project.env.items() if name.lower() != "no_proxy"}
         project.env |= {
@@ -146,6 +148,7 @@ print(ray.get(ask.remote()), len(ray.nodes()))
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_the_python_api_twice_in_a_program_that_has_a_ray_of_its_own(project):
     rows = project.write(questions(50))
     (project.path / "program.py").write_text(TWICE_BESIDE_RAY)

@@ -45,6 +45,7 @@ def run(project, engine, *arguments, **args):
     project.assert_nothing_is_left()
 
 
+@pytest.mark.slow
 def test_vllm_generates_three_samples_with_logprobs_and_judges_them_by_a_schema(project, examples, vllm):
     run(project, "vllm", "synthetic.yaml")
     rows = project.exported(project.path / "runs/synthetic")
@@ -72,6 +73,7 @@ def test_vllm_generates_three_samples_with_logprobs_and_judges_them_by_a_schema(
         assert row["judge_parsed"] == json.loads(row["judge_generated_text"]) and 1 <= row["judge_parsed"]["score"] <= 5
 
 
+@pytest.mark.slow
 def test_vllm_answers_from_the_picture(project, vllm):
     (project.path / "in/pictures").mkdir(parents=True)
     files = {"red.png": picture("red"), "blue.jpg": picture("blue", "JPEG"), "torn.png": picture("green")[:60]}
@@ -106,7 +108,9 @@ def assert_near_sentence_transformers(path, model, tolerance=1e-4):
     assert table["prompt_truncated"].to_pylist() == [False, False, False, True]
 
 
-@pytest.mark.parametrize("engine", ["vllm", "transformers", pytest.param("sglang", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "engine", ["transformers", *(pytest.param(name, marks=pytest.mark.slow) for name in ("vllm", "sglang"))]
+)
 def test_embeddings_are_near_those_of_sentence_transformers(project, examples, embedding_model, vllm, engine):
     with (project.path / "sentences.txt").open("a") as file:
         file.write(" ".join(f"line {number} is long" for number in range(200)))

@@ -7,9 +7,11 @@ import pytest
 from support import ROOT, questions
 
 import hpcbatch
-from hpcbatch.launch.request import setup_lines
-from hpcbatch.spec.job import Resources
+from hpcbatch.launch.executor import Executor
+from hpcbatch.launch.request import Request, setup_lines
+from hpcbatch.spec.job import Resources, hub_cache, job_variables
 from hpcbatch.spec.site import with_site
+from hpcbatch.store.launches import SlurmJob
 
 ALWAYS = ("job-name", "no-kill", "nodes=", "ntasks-per-node", "open-mode", "output", "signal", "cpus-per-task")
 
@@ -121,6 +123,24 @@ def test_values_and_paths_are_never_read_by_the_shell(project, cli):
     words = subprocess.run(["/bin/bash", "-c", script], capture_output=True, text=True).stdout.splitlines()
     assert {f"--comment={odd}", f"/{odd}/python", f"{project.path}/{odd}/launches/0001"} <= set(words)
     assert "#SBATCH --constraint='a&b|c'" in script and not (project.path / "hit").exists()
+
+
+def test_env_may_name_variables(monkeypatch):
+    monkeypatch.setenv("PLACE", "/big")
+    job = Resources(env={"HF_HOME": "$PLACE/hf", "PRICE": "5$ $UNSET"})
+    assert (job_variables(job)["PRICE"], str(hub_cache(job))) == ("5$ $UNSET", "/big/hf/hub")
+    with pytest.raises(hpcbatch.JobError, match="names a variable that is not set here"):
+        hub_cache(Resources(env={"HF_HOME": "$UNSET/hf"}))
+
+
+def test_a_successor_waits_for_its_forebear_and_not_for_the_users_dependency(tmp_path):
+    request = Request(Resources(slurm={"sbatch_args": "--dependency=afterok:1"}), 0, 1, "name", tmp_path)
+    assert (
+        Executor(request, [], SlurmJob("2", "name"))
+        .script()
+        .rpartition("#SBATCH ")[2]
+        .startswith("--dependency=afterany:2")
+    )
 
 
 def test_a_setup_line_that_fails_ends_the_script_with_its_name():

@@ -114,6 +114,7 @@ class Bench:
 
 @pytest.mark.parametrize("hard_links", [True, False])
 @pytest.mark.parametrize("kill", [True, False])
+@pytest.mark.lengthy
 def test_a_fault_at_every_operation_and_again_during_recovery(project, kill, hard_links):
     bench = Bench(project)
     for first in itertools.count():

@@ -17,6 +17,7 @@ ray.init()
 @ray.remote(num_gpus=1)
 class Worker:
     def where(self):
+        open("written-by-a-worker", "w").close()
         return socket.gethostname(), os.environ["CUDA_VISIBLE_DEVICES"], os.environ["HOME"]
 
 workers = [Worker.remote() for _ in range(int(ray.cluster_resources()["GPU"]))]
@@ -127,6 +128,17 @@ def test_a_job_array_whose_tasks_share_nodes_and_continue_alone(project, request
 
 
 @slow
+def test_an_arrays_restart_happens_once(project, cluster):
+    project.write(questions(5))
+    project.run_without_ray()
+    rows = project.write(questions(50))
+    sbatch(project, "array.sbatch", "--restart", options=["--array=0-2%1"])
+    cluster.wait_until_idle(240)
+    assert project.exported() == unbroken(rows) and len(project.events("start")) == 1
+    assert [path.name for path in project.path.glob("out.old*")] == ["out.old-1"]
+
+
+@slow
 def test_machines_that_share_only_the_file_system(project, cluster):
     project.env |= {"FAKE_TOGETHER": "2", "FAKE_DELAY": "0.2", "CUDA_VISIBLE_DEVICES": ""}
     project.program_stub("remote", f'exec env TESTBED_DIR={cluster.folder} {ROOT}/slurm/testbed on "$1" bash -c "$2"')
@@ -151,6 +163,7 @@ def test_exec_runs_a_ray_script_and_contacts_nothing_outside(project, cluster):
     )
     places = [[host, gpu, project.env["HOME"]] for host in ("node1", "node2") for gpu in "01"]
     assert found_by_the_script(said) == [places, ["--nodes", "a b"]]
+    assert (project.path / "written-by-a-worker").exists()
     assert addresses() == {"10.77.0.1", "10.77.0.2"} and not cluster.jobs()
     project.assert_nothing_is_left()
 
@@ -158,6 +171,7 @@ def test_exec_runs_a_ray_script_and_contacts_nothing_outside(project, cluster):
 @slow
 def test_exec_in_a_script_and_ctrl_c_of_a_queued_one(project, cluster):
     (project.path / "script.py").write_text(RAY_SCRIPT)
+    project.write_site(slurm={"gpus_per_node": 2, "nodes": 4})
     job = sbatch(project, "exec.sbatch", "python", "script.py")
     cluster.wait_until_idle(240)
     places, _ = found_by_the_script((project.path / f"slurm-{job}.out").read_text())

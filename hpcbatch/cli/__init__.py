@@ -35,7 +35,17 @@ def main() -> NoReturn:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _load_numpy_without_threads()
     sys.exit(execute(sys.argv[1:]))
+
+
+def _load_numpy_without_threads() -> None:
+    """It would start one for each of a login node's cores, and die at `ulimit -u`. Jobs must not inherit this."""
+    if (name := "OPENBLAS_NUM_THREADS") not in os.environ:
+        os.environ[name] = "1"
+        import numpy  # noqa: F401
+
+        del os.environ[name]
 
 
 def execute(arguments: list[str]) -> int:

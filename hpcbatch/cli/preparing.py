@@ -36,17 +36,24 @@ def init(job: Path = DEFAULT_JOB_FILE, /, *, force: bool = False, flags: JobFlag
 
 
 def check(
-    job: Path | None = None, /, *, restart: bool = False, json: bool = False, flags: JobFlags = _NO_FLAGS
+    job: Path | None = None,
+    /,
+    *,
+    restart: bool = False,
+    fetch: bool = False,
+    json: bool = False,
+    flags: JobFlags = _NO_FLAGS,
 ) -> None:
     """Find what would go wrong, without using an allocation.
 
     Args:
         job: The job file; by default ./hpcbatch.yaml.
         restart: Check it as a new run, whatever the output folder holds.
+        fetch: Also fetch the weights, as `submit` does. For a script of your own, on nodes without a network.
         json: Print one JSON object.
     """
     with contextlib.redirect_stdout(sys.stderr):
-        found = hpcbatch.check(flags.job(job), restart=restart)
+        found = hpcbatch.check(flags.job(job), restart=restart, fetch=fetch)
     say(json_module.dumps(dataclasses.asdict(found)) if json else describe_check(found))
 
 
@@ -105,7 +112,7 @@ def exec_(
 
     if steps.is_extra_task():
         return 0
-    resources, stream = with_site(flags.resources(None)[0]), None if detach else sys.stdout.buffer
+    resources, stream = flags.resources(None)[0], None if detach else sys.stdout.buffer
     with contextlib.redirect_stdout(sys.stderr):  # stdout is the command's.
         return errands.exec_command(resources, list(command), output.expanduser().absolute(), stream)
 

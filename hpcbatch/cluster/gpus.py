@@ -85,14 +85,15 @@ def installed_gpus() -> list[Gpu]:
     return [Gpu(name, int(size) << 20 if size.isdecimal() else 0) for name, _, size in rows if name]
 
 
-def memory_of(gpus: Sequence[str]) -> int | None:
-    """The smallest of these GPUs' memories, where it is sure."""
-    installed = installed_gpus()
+def memory_of(chosen: Sequence[str], env: Mapping[str, str]) -> int | None:
+    """Of the chosen GPUs, else of the visible ones. Where it is not sure which those are, the largest counts."""
+    installed, gpus = installed_gpus(), chosen or visible_gpus(env)
     if any(gpu.startswith("MIG-") for gpu in gpus):
         return None
-    is_numbered = gpus and all(gpu.isdecimal() and int(gpu) < len(installed) for gpu in gpus)
-    sizes = [gpu.memory for gpu in ([installed[int(gpu)] for gpu in gpus] if is_numbered else installed)]
-    return min(sizes, default=0) or None
+    # Only --gpus is known to count as the driver's tool does.
+    is_sure = chosen and all(gpu.isdecimal() and int(gpu) < len(installed) for gpu in chosen)
+    sizes = [gpu.memory for gpu in installed]
+    return (min(sizes[int(gpu)] for gpu in chosen) if is_sure else max(sizes, default=0)) or None
 
 
 def _listed(mask: str | None) -> list[str] | None:

@@ -25,17 +25,18 @@ SHIELDED_SIGNALS = (signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 
 class KeptProcess:
     def __init__(
-        self, command: list[str], env: dict[str, str], log: Path, scratch: Path, shielded: bool = True
+        self, command: list[str], env: dict[str, str], log: Path, scratch: Path, users_folder: Path | None = None
     ) -> None:
+        """A command with `users_folder` runs the user's code: in that folder, and with signals as usual."""
         self.log = log
         with log.open("ab") as output:
             self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(scratch), "shielded" if shielded else "open", *command],
+                [sys.executable, "-P", "-m", __name__, str(scratch), "open" if users_folder else "shielded", *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 env=env,
-                cwd=scratch,
+                cwd=users_folder or scratch,
                 start_new_session=True,
             )
 

@@ -67,9 +67,10 @@ class RayNode:
         token: bytes,
         scratch: Path,
         log: Path,
-        for_pipeline: bool = True,
+        users_folder: Path | None = None,
     ) -> None:
-        """`head` is the cluster to join, or None to found one."""
+        """`head` is the cluster to join, or None to found one. `users_folder` is for a Ray that runs their script."""
+        for_pipeline = users_folder is None
         self.address = address
         self.is_head = head is None
         self._folder = _new_folder(scratch)
@@ -98,7 +99,7 @@ class RayNode:
         command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block"]
         command += role if self.is_head else [f"--address={head}"]
         command += [f"--{name}={value}" for name, value in options.items()]
-        self.process = KeptProcess(command, self.env, log, scratch, shielded=for_pipeline)
+        self.process = KeptProcess(command, self.env, log, scratch, users_folder)
 
     def _memory_options(self) -> dict[str, object]:
         memory = machine.allocated_memory()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from hpcbatch.cluster import logs, network
+from hpcbatch.cluster import gpus, logs, network
 from hpcbatch.cluster.keeper import KeptProcess
 from hpcbatch.cluster.ray_node import RayNode
 from hpcbatch.errors import HpcbatchError
@@ -54,6 +54,8 @@ class ScriptNode:
         peers = [head.address.rpartition(":")[0]] if head else self._hosts[1:]
         address = network.own_address(peers, self._errand.resources.node.interface)
         os.environ.update(network.bound_to(address, os.environ) | {"VLLM_NO_USAGE_STATS": "1"})
+        if gpus.HIP in os.environ:  # Ray narrows this one for each actor, and vLLM refuses two that differ.
+            os.environ.pop(gpus.CUDA, None)
         self._ray = ray = RayNode(
             rank=self._node,
             address=address,
@@ -62,7 +64,7 @@ class ScriptNode:
             token=self._wait(self._attempt.token, lambda: "Ray's token could not be read"),
             scratch=self._scratch,
             log=self._errand.path / f"{socket.gethostname()}-ray.log",
-            for_pipeline=False,
+            users_folder=self._errand.resources.workdir,
         )
         cluster = self._wait(ray.cluster_address, lambda: "Ray did not start")
         files.create(self._attempt.path / f"ready-{self._node}", b"\n", sync=False)
@@ -76,9 +78,11 @@ class ScriptNode:
         # So that `python` is the one that has this Ray.
         env = ray.env | {"RAY_ADDRESS": cluster, "PATH": f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}"}
         env.setdefault("PYTHONUNBUFFERED", "1")
-        folder, command = str(self._errand.resources.workdir), self._errand.record.command or []
-        in_folder = ["/bin/sh", "-c", 'cd "$1" && shift && exec "$@"', "hpcbatch exec", folder, *command]
-        self._script = script = KeptProcess(in_folder, env, self._errand.output, self._scratch, shielded=False)
+        # The shell says it plainly, and with 127, if there is no such program.
+        command = ["/bin/sh", "-c", 'exec "$@"', "hpcbatch exec", *(self._errand.record.command or ())]
+        self._script = script = KeptProcess(
+            command, env, self._errand.output, self._scratch, self._errand.resources.workdir
+        )
         self._wait(lambda: not script.is_running())
         self._errand.finish(Outcome(script.exit_code or 0))
 

@@ -12,6 +12,7 @@ from hpcbatch.engines.base import Engine, EngineConfig
 from hpcbatch.errors import JobError, describe, suggest
 from hpcbatch.spec.features import TOKENIZER_FEATURES
 from hpcbatch.spec.job import Job, Task
+from hpcbatch.spec.site import is_elsewhere
 from hpcbatch.spec.work import Model
 
 # These modules import their engine only when it starts, so a login node can load them.
@@ -77,6 +78,9 @@ def check_engine(job: Job) -> None:
     if name == "openai":
         for arg in job.engine.args.keys() - _OPENAI_ARGS:
             raise JobError(f"The openai engine has no argument '{arg}'. {suggest(arg, _OPENAI_ARGS)}")
+    if name == "vllm" and job.engine.args and (arguments := _vllm_arguments(job)):
+        for arg in job.engine.args.keys() - arguments:
+            raise JobError(f"vLLM has no argument '{arg}' (engine.args). {suggest(arg, arguments)}")
     if name == "vllm" and "max_logprobs" not in job.engine.args:
         most = max(job.sampling.logprobs or 0, job.sampling.prompt_logprobs or 0)
         if most > _VLLM_MAX_LOGPROBS:
@@ -88,18 +92,28 @@ def check_engine(job: Job) -> None:
 
 
 def _parser_names(job: Job, key: str) -> list[str] | None:
-    """Read from the engine's source, since importing it takes a GPU node's libraries and half a minute."""
     table = _PARSER_TABLES.get((job.engine.name, key))
-    spec = importlib.util.find_spec(job.engine.name) if table else None
-    if not (table and spec and spec.origin) or f"{key}_plugin" in job.engine.args:
+    if not table or f"{key}_plugin" in job.engine.args:
         return None
-    path = Path(spec.origin).parent / table[0]
-    for node in ast.walk(ast.parse(path.read_bytes() if path.exists() else "")):
+    for node in ast.walk(_source(job, table[0])):
         if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
             if ast.unparse(target) == table[1]:
                 return [str(name.value) for name in node.value.keys if isinstance(name, ast.Constant)]
     return None
+
+
+def _vllm_arguments(job: Job) -> list[str]:
+    classes = (node for node in _source(job, "engine/arg_utils.py").body if isinstance(node, ast.ClassDef))
+    lines = (line for node in classes if node.name in ("EngineArgs", "AsyncEngineArgs") for line in node.body)
+    return [ast.unparse(line.target) for line in lines if isinstance(line, ast.AnnAssign)]
+
+
+def _source(job: Job, file: str) -> ast.Module:
+    """Importing an engine takes a GPU node's libraries and half a minute. Empty if the nodes may have another."""
+    spec = None if is_elsewhere(job) else importlib.util.find_spec(job.engine.name)
+    path = Path(spec.origin).parent / file if spec and spec.origin else None
+    return ast.parse(path.read_bytes() if path and path.exists() else "")
 
 
 def unserved(job: Job, features: Iterable[str], model: Model | None = None) -> str | None:

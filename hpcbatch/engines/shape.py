@@ -9,7 +9,10 @@ from typing import Any
 from hpcbatch.engines.fetching import read_json
 
 _BYTES = {"float32": 4, "float": 4, "float16": 2, "half": 2, "bfloat16": 2}
-_QUANTIZED_BYTES = {"fp8": 1, "bitsandbytes": 0.5}  # when the engine quantizes as it loads
+_QUANTIZED_BYTES = {
+    "fp8": 1,
+    "bitsandbytes": 0.5,
+}  # when the engine quantizes as it loads; any other is of unknown size
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Shape:
     kv_heads: int | None
     other_widths: list[int]  # that tensor parallelism splits too
     context: int | None  # that the engine will use
+    longest_context: int | None  # None where RoPE scaling or an override may extend it
     weight_bytes: float | None
     cache_bytes: float  # for one sequence of that context; a lower bound for hybrid models
     splits_cache: bool
@@ -54,18 +58,20 @@ def read_shape(folder: Path, args: Mapping[str, Any], saved_bytes: int | None) -
 
     saved_width = _BYTES.get(str(config.get("dtype") or config.get("torch_dtype")), 2)
     width = _BYTES.get(str(args.get("dtype")), 2)  # The engines halve float32 unless told otherwise.
-    weight_width = _QUANTIZED_BYTES.get(str(args.get("quantization")), width)
+    weight_width = _QUANTIZED_BYTES.get(str(args["quantization"]), 0) if args.get("quantization") else width
     scale = 1 if config.get("quantization_config") else weight_width / saved_width
     cache_width = 1 if str(args.get("kv_cache_dtype")).startswith("fp8") else width
 
-    context = _context(args, number("max_position_embeddings", "n_positions", "max_seq_len"))
+    context = _context(args, longest := number("max_position_embeddings", "n_positions", "max_seq_len"))
+    may_extend = overrides or re.search("factor|model_max_length", str(config))
     cached = _cached_tokens(config, number("num_hidden_layers", "n_layer", "n_layers") or 0, context or 0)
     return Shape(
         heads,
         None if latent else kv_heads,
         [each for each in (number("intermediate_size"), number("hidden_size")) if each],
         context,
-        saved_bytes * scale if saved_bytes else None,
+        None if may_extend else longest,
+        (saved_bytes or 0) * scale or None,
         cached * numbers_a_token * cache_width,
         splits_cache=not latent,
     )

@@ -11,7 +11,7 @@ from hpcbatch.cluster import gpus
 from hpcbatch.cluster.keeper import KeptProcess
 from hpcbatch.launch import steps
 from hpcbatch.launch.request import split_options
-from hpcbatch.spec.job import Resources
+from hpcbatch.spec.job import Resources, job_variables
 from hpcbatch.spec.plan import checksum
 from hpcbatch.store import files
 from hpcbatch.store.attempts import TERMINATED, Stop
@@ -49,6 +49,10 @@ def runtime_program(resources: Resources) -> str | None:
 
 
 def command(resources: Resources, inside: list[str], folders: Iterable[Path], gpu_count: int = 0) -> list[str]:
+    return _unsetting(resources) + _runtime_command(resources, inside, folders, gpu_count)
+
+
+def _runtime_command(resources: Resources, inside: list[str], folders: Iterable[Path], gpu_count: int) -> list[str]:
     settings = resources.container
     binds = [f"{folder}:{folder}" for folder in _outermost([*folders, packages_folder(resources)])]
     binds += [bind if ":" in bind else f"{bind}:{bind}" for bind in settings.binds]
@@ -67,9 +71,10 @@ def command(resources: Resources, inside: list[str], folders: Iterable[Path], gp
     return [runtime_program(resources) or settings.runtime, "exec", *options, str(settings.image), *inside]
 
 
-def environment(resources: Resources) -> dict[str, str]:
-    env = steps.step_environment() if resources.container.runtime == "pyxis" else os.environ
-    return {name: value for name, value in env.items() if name not in _HOST_VARIABLES}
+def _unsetting(resources: Resources) -> list[str]:
+    """For the runtime alone: the keeper above it is the host's Python."""
+    kept = steps.step_environment() if resources.container.runtime == "pyxis" else os.environ
+    return ["/usr/bin/env", *(f"--unset={name}" for name in os.environ if name in _HOST_VARIABLES or name not in kept)]
 
 
 def run_inside(
@@ -86,7 +91,7 @@ def run_inside(
     (scratch / "code/hpcbatch").symlink_to(_PACKAGE)
     inside = ["/bin/sh", "-c", _WITH_OUR_CODE, str(scratch / "code"), python_inside(resources), "-P", *arguments]
     whole = command(resources, inside, [*folders, resources.workdir, scratch, _PACKAGE], gpu_count)
-    process, passed_on = KeptProcess(whole, environment(resources), log, scratch), None
+    process, passed_on = KeptProcess(whole, dict(os.environ), log, scratch), None
     try:
         while process.is_running():
             if (stop := outside_stop()) != passed_on:
@@ -99,8 +104,8 @@ def run_inside(
 def enter(resources: Resources, scratch: Path) -> Callable[[], Stop | None]:
     """For the process inside. Returns the function that has the task's word."""
     inherited = os.environ.get("PYTHONPATH")
-    os.environ.update(resources.env)  # Again, since the image's own variables have won.
-    os.environ["PYTHONPATH"] = ":".join(filter(None, [resources.env.get("PYTHONPATH"), inherited]))
+    os.environ.update(own := job_variables(resources))  # Again, since the image's own variables have won.
+    os.environ["PYTHONPATH"] = ":".join(filter(None, [own.get("PYTHONPATH"), inherited]))
     return lambda: files.read_record(scratch / "stop.json", Stop) if (scratch / "code").exists() else TERMINATED
 
 

@@ -10,10 +10,10 @@ from msgspec import Struct
 from hpcbatch.cluster.examination import FolderReport, NodeReport, examine_folder, versions
 from hpcbatch.errors import JobError
 from hpcbatch.launch import errands, partitions, slurm
-from hpcbatch.launch.software import check_software, is_elsewhere
+from hpcbatch.launch.software import check_software
 from hpcbatch.spec.job import Resources, hub_cache
 from hpcbatch.spec.loading import given_settings, tidy_settings
-from hpcbatch.spec.site import find_site, with_site
+from hpcbatch.spec.site import find_site, is_elsewhere, with_site
 from hpcbatch.store import disk, files
 
 log = logging.getLogger("hpcbatch")
@@ -68,7 +68,7 @@ def examine(given: Resources, folder: Path, visits_nodes: bool) -> Findings:
         if disk.looks_local(folder) and not visits_nodes:
             found.notes.append(f"{folder} may be this machine's own disk. `hpcbatch doctor --nodes 2` finds out.")
     if visits_nodes and not found.problems:
-        _visit_nodes(found, resources, folder)
+        _visit_nodes(found, given, folder)
     return found
 
 
@@ -94,8 +94,9 @@ def _look_at_slurm(found: Findings) -> None:
         found.notes.append("srun ends a step soon after its first task does. Call `srun --wait=0 hpcbatch run`.")
 
 
-def _visit_nodes(found: Findings, resources: Resources, folder: Path) -> None:
-    short = Resources(**tidy_settings(given_settings(resources), {"slurm.time": _SHORT_JOB}))
+def _visit_nodes(found: Findings, given: Resources, folder: Path) -> None:
+    resources = with_site(given)
+    short = Resources(**tidy_settings(given_settings(given), {"slurm.time": _SHORT_JOB}))
     has_gpus = any(kind.gpus for kind in partitions.kinds_for(resources.slurm))
     try:
         errand, waiting = errands.send(

@@ -13,6 +13,7 @@ from hpcbatch.cluster.signals import Signals
 from hpcbatch.errors import HpcbatchError, describe
 from hpcbatch.launch import container, slurm
 from hpcbatch.launch.task import own_place
+from hpcbatch.spec.job import job_variables
 from hpcbatch.store import files
 from hpcbatch.store.attempts import TERMINATED
 from hpcbatch.store.errand import Errand, Outcome
@@ -23,7 +24,7 @@ _INSIDE = "inside"
 def run_errand(folder: str, in_step: bool) -> int:
     signals, errand = Signals(), Errand(Path(folder))
     resources, (hosts, node) = errand.resources, own_place(in_step)
-    os.environ.update(resources.env)
+    os.environ.update(job_variables(resources))
     machine.raise_limits()
     with machine.scratch_folder(resources.node.scratch) as scratch:
         if not resources.container.image:

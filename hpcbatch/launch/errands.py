@@ -21,6 +21,8 @@ from hpcbatch.launch.software import check_software
 from hpcbatch.spec.job import Resources
 from hpcbatch.spec.layout import cpus_for
 from hpcbatch.spec.loading import given_settings
+from hpcbatch.spec.resources import SlurmSettings
+from hpcbatch.spec.site import with_site
 from hpcbatch.store.errand import Errand, ErrandRecord, Outcome
 from hpcbatch.store.launches import SlurmJob
 
@@ -31,7 +33,7 @@ def exec_command(resources: Resources, command: list[str], parent: Path, output:
     """Returns the command's exit code. Without `output` to copy its output to, it returns once it is queued."""
     if not command:
         raise JobError("Name the command after --, as in: hpcbatch exec --nodes 2 -- python script.py")
-    check_software(resources, "", [])
+    check_software(with_site(resources), "", [])
     errand, waiting = send(
         resources, command, parent / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}", output is None
     )
@@ -55,10 +57,11 @@ def exec_command(resources: Resources, command: list[str], parent: Path, output:
 
 
 def send(
-    resources: Resources, command: list[str] | None, folder: Path, must_queue: bool = False, usual_gpus: int = 0
+    given: Resources, command: list[str] | None, folder: Path, must_queue: bool = False, usual_gpus: int = 0
 ) -> tuple[Errand, Callable[[Callable[[], None]], None]]:
     """Also returns the function that waits for its end, and calls its argument meanwhile."""
-    settings, here = resources.slurm, None if must_queue else _nodes_at_hand(resources)
+    resources = with_site(given)
+    settings, here = resources.slurm, None if must_queue else _nodes_at_hand(resources, given.slurm)
     asked = usual_gpus if settings.gpus_per_node is None else settings.gpus_per_node
     record = ErrandRecord(given_settings(resources), here.gpus if here else asked, command)
     if here:
@@ -79,9 +82,9 @@ def send(
     return errand, lambda on_tick: _follow(errand, job, on_tick)
 
 
-def _nodes_at_hand(resources: Resources) -> steps.Here | None:
-    settings, is_in_a_job = resources.slurm, "SLURM_JOB_ID" in os.environ
-    if slurm.is_installed() and not is_in_a_job:
+def _nodes_at_hand(resources: Resources, settings: SlurmSettings) -> steps.Here | None:
+    """`settings` are without the site profile's, whose sizes are for jobs that are queued."""
+    if slurm.is_installed() and "SLURM_JOB_ID" not in os.environ:
         return None
     here = steps.look_around(resources)
     least, most = settings.node_range if "nodes" in settings.model_fields_set else (1, here.nodes)

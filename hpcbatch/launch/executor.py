@@ -32,7 +32,9 @@ class Executor(submitit.SlurmExecutor):
         super().__init__(request.folder, python=f"{shlex.quote(host_python(resources))} -P")
         self._request, self._wants_warning = request, epilogue is not None
         # sbatch reads directives up to the first command, and of two the later wins.
-        setup = [f"#SBATCH {option}" for option in resources.slurm.sbatch_args] + setup_lines(resources)
+        setup = [f"#SBATCH {option}" for option in resources.slurm.sbatch_args]
+        setup += [f"#SBATCH --dependency=afterany:{after.id}"] if after else []  # The user's own has been met.
+        setup += ["ulimit -S -u hard  # Python's libraries start threads as they load.", *setup_lines(resources)]
         options: dict[str, Any] = dict(request.options())
         parameters: dict[str, Any] = {"time": None, "wckey": None, "srun_args": request.step_options()}
         if epilogue:
@@ -42,7 +44,6 @@ class Executor(submitit.SlurmExecutor):
             parameters["teardown"] = ["status=$?", f"{self.python} {shlex.join(epilogue)}", "exit $status"]
         self.update_parameters(
             job_name=request.name,
-            dependency=f"afterany:{after.id}" if after else None,
             signal_delay_s=seconds_of_warning(resources.slurm.minutes),
             stderr_to_stdout=True,
             setup=setup,

@@ -2,12 +2,13 @@
 
 import importlib.metadata
 import logging
+import os
 import subprocess
 from pathlib import Path
 
 from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.launch import container
-from hpcbatch.spec.job import Resources
+from hpcbatch.spec.job import Resources, job_variables
 
 log = logging.getLogger("hpcbatch")
 _SCRIPT = Path(__file__).with_name("beside_image.py")
@@ -27,7 +28,7 @@ def extend_image(resources: Resources) -> Path:
     needs = [each for each in importlib.metadata.requires("hpcbatch") or () if "extra ==" not in each]
     log.info("Installing what %s lacks into %s.", settings.image, folder)
     inside = [settings.python, "-s", "-c", _SCRIPT.read_text(), str(folder), *needs]
-    env = container.environment(resources) | resources.env | {"PYTHONNOUSERSITE": "1"}
+    env = os.environ | job_variables(resources) | {"PYTHONNOUSERSITE": "1"}
     if subprocess.run(container.command(resources, inside, []), stdin=subprocess.DEVNULL, env=env).returncode:
         raise HpcbatchError(
             "The image could not be extended, for the reason above. This step needs a package index: set pip's "

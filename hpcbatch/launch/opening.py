@@ -22,13 +22,12 @@ from hpcbatch.inputs.planner import make_plan, make_trial_plan, match_files
 from hpcbatch.inputs.sources import Source
 from hpcbatch.launch import liveness
 from hpcbatch.launch.hook_files import check_hook, read_hooks
-from hpcbatch.launch.software import is_elsewhere
 from hpcbatch.launch.upstream import shards_of_run
 from hpcbatch.spec.features import job_features
 from hpcbatch.spec.job import HOOKS, Job, locate
 from hpcbatch.spec.loading import change_job, given_settings, inline_files
 from hpcbatch.spec.plan import Plan
-from hpcbatch.spec.site import with_site
+from hpcbatch.spec.site import is_elsewhere, with_site
 from hpcbatch.spec.work import Model, context_shrank, describe_work, work_differences
 from hpcbatch.store import epochs, files
 from hpcbatch.store.folder import FORMAT_VERSION, Manifest, RunFolder
@@ -148,6 +147,9 @@ class Opening:
                 plan = self._plan(spool)  # type: ignore[arg-type]
                 spool.flush()
                 yield self._draft(plan, Path(spool.name))
+
+    def fetch_model(self, plan: Plan) -> None:
+        self._model(plan, self.pinned_model())
 
     def _draft(self, plan: Plan, spool: Path) -> Draft:
         return Draft(

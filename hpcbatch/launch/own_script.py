@@ -41,6 +41,13 @@ def earlier_launches(folder: RunFolder) -> list[Launch]:
     ]
 
 
+def is_begun_by_own_array(folder: RunFolder) -> bool:
+    """An array's --restart or --limit is for its first task to start, and the later ones join in."""
+    array = os.environ.get("SLURM_ARRAY_JOB_ID")
+    jobs = (launch.record.launcher.allocation for launch in all_launches(folder)) if array else ()
+    return any(job and (job.array_task or "").startswith(f"{array}_") for job in jobs)
+
+
 class OwnScript:
     def __init__(self, job: SlurmJob) -> None:
         self._job = job

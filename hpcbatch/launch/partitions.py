@@ -1,5 +1,6 @@
 """What sinfo says of the cluster's partitions and their GPUs."""
 
+import os
 import re
 from dataclasses import dataclass
 
@@ -47,8 +48,9 @@ def node_kinds() -> list[NodeKind]:
 
 
 def kinds_for(settings: SlurmSettings) -> list[NodeKind]:
-    named = (settings.partition or "").split(",")
-    return [kind for kind in node_kinds() if (kind.partition in named if settings.partition else kind.is_default)]
+    raw = re.findall(r"(?:^| )(?:--partition[= ]|-p ?)([\w,.-]+)", " ".join(settings.sbatch_args))
+    named = (raw[-1] if raw else settings.partition or os.environ.get("SBATCH_PARTITION", "")).split(",")
+    return [kind for kind in node_kinds() if (kind.partition in named if any(named) else kind.is_default)]
 
 
 def memory_by_name(gpu_type: str) -> float | None:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from hpcbatch.launch.opening import Draft, Opening
 from hpcbatch.launch.request import Request
 from hpcbatch.launch.software import check_software
 from hpcbatch.launch.steps import Here
+from hpcbatch.spec.job import job_variables
 from hpcbatch.spec.layout import Layout, fit_layout, requested_gpus
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem
@@ -121,6 +123,8 @@ class Preflight:
         engine = opening.job.engine
         if self._shape:
             sizing.check_split(self._shape, engine.size // engine.pp)
+            if engine.name == "vllm" and "VLLM_ALLOW_LONG_MAX_MODEL_LEN" not in os.environ | job.env:
+                sizing.check_context(self._shape)
             if memory and self._shape.weight_bytes:
                 sizing.check_memory(self._shape, engine, memory)
             elif has_gpus:
@@ -128,10 +132,11 @@ class Preflight:
                 self.notes.append(f"Whether the model fits the GPUs was not checked, as {unknown} not known.")
 
     def _gpu_memory(self) -> float | None:
-        settings = self._opening.job.slurm
-        if self._here and (measured := node_gpus.memory_of(self._chosen_gpus)):
-            return measured / sizing.GB
-        return partitions.gpu_memory(settings) if self._here is None else settings.gpu_memory
+        job = self._opening.job
+        if self._here is None or not self._here.is_among_them or job.slurm.gpu_memory:
+            return partitions.gpu_memory(job.slurm)
+        measured = node_gpus.memory_of(self._chosen_gpus, os.environ | job_variables(job))
+        return measured / sizing.GB if measured else None
 
     def _check_layout(self) -> None:
         job = self._opening.job
@@ -174,9 +179,11 @@ class Preflight:
                 raise JobError(slurm.explain_refusal(str(error))) from None
 
     def _fitting_nodes_are_down(self) -> bool:
-        request = self._request()
-        kinds = partitions.kinds_for(request.resources.slurm)
-        return any(not kind.is_up and kind.gpus >= request.gpus and kind.cpus >= request.cpus for kind in kinds)
+        request, settings = self._request(), self._opening.job.slurm
+        kinds = [kind for kind in partitions.kinds_for(settings) if settings.gpu_type in (None, kind.gpu_type)]
+        fitting = [kind for kind in kinds if kind.gpus >= request.gpus and kind.cpus >= request.cpus]
+        up, known = sum(kind.nodes for kind in fitting if kind.is_up), sum(kind.nodes for kind in fitting)
+        return up < settings.node_range[0] <= known
 
     def look_at(self, draft: Draft) -> Check:
         """Completes the check, once the input is planned."""

@@ -32,6 +32,14 @@ def check_split(shape: Shape, tp: int) -> None:
         )
 
 
+def check_context(shape: Shape) -> None:
+    if shape.context and shape.longest_context and shape.context > shape.longest_context:
+        raise JobError(
+            f"engine.args.max_model_len is {shape.context:,}, and the model's context only {shape.longest_context:,}. "
+            "Lower it, or extend the context as the model's card says, with engine.args.hf_overrides."
+        )
+
+
 def check_memory(shape: Shape, engine: EngineSettings, gpu_memory: float) -> None:
     """Refuses only what cannot fit even before the engine's own working memory."""
     tp = engine.size // engine.pp

@@ -17,11 +17,12 @@ _ENDED = {
 
 # Sites word their own refusals, so these are only likely fixes.
 _FIXES = {
+    r"time ?limit is|MaxWall": "Set slurm.time within the partition's and QOS's limit: the run continues past it",
+    "accounting/QOS policy": "It is over a limit of your account or QOS: ask for fewer nodes, GPUs or hours",
     "wckey": "Add --wckey=NAME to slurm.sbatch_args",
     r"gres|--gpus": "Sites differ in how GPUs are asked for: see slurm.gpu_request and slurm.gpu_type",
     "account": "Set slurm.account, and a slurm.partition that it may use",
     "qos": "Set slurm.qos to one that you may use, or leave it out",
-    r"time ?limit": "Set slurm.time within the partition's limit: the run continues past it",
     r"invalid partition|no partition": "Set slurm.partition to one that sinfo lists",
     "memory": "Set one of slurm.mem, slurm.mem_per_gpu and slurm.mem_per_cpu to what the site allows",
     r"node configuration|cpu count|node count|more processors": (

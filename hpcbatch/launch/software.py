@@ -14,11 +14,6 @@ _ASK_THE_NODES = "`hpcbatch doctor --nodes 1` asks a node."
 _PROBE = "import sys, importlib.util as u; print('lacks', *(n for n in sys.argv[1:] if not u.find_spec(n)))"
 
 
-def is_elsewhere(resources: Resources) -> bool:
-    """The nodes may have packages that this Python lacks."""
-    return bool(resources.container.image or resources.node.python or resources.node.setup)
-
-
 def check_software(resources: Resources, engine: str, packages: list[str]) -> list[str]:
     """Returns notes on what it could not see."""
     if resources.container.image:
@@ -27,7 +22,7 @@ def check_software(resources: Resources, engine: str, packages: list[str]) -> li
     if python and not resources.node.setup:
         if os.path.isabs(python) and not os.path.lexists(python):
             raise JobError(f"node.python: there is no {python}. Name the Python that has hpcbatch on the nodes.")
-        missing = _missing([python, "-P"], ["hpcbatch", *packages], dict(os.environ))
+        missing = _missing([python, "-P"], ["hpcbatch", *packages])
     elif python:
         missing = None
     else:
@@ -59,7 +54,7 @@ def _check_image(resources: Resources, engine: str, packages: list[str]) -> list
     missing = None
     if settings.runtime != "pyxis" and not notes and container.runtime_program(resources):
         python = container.command(resources, [container.python_inside(resources), "-s"], [])
-        missing = _missing(python, packages + _OUR_NEEDS, container.environment(resources))
+        missing = _missing(python, packages + _OUR_NEEDS)
     if missing is None:
         first = "If it lacks Ray, first: hpcbatch extend-image. " * (not container.is_extended(resources))
         return [*notes, f"The image's packages cannot be seen from here. {first}{_ASK_THE_NODES}"]
@@ -73,11 +68,11 @@ def _check_image(resources: Resources, engine: str, packages: list[str]) -> list
     return []
 
 
-def _missing(python: list[str], packages: list[str], env: dict[str, str]) -> list[str] | None:
+def _missing(python: list[str], packages: list[str]) -> list[str] | None:
     """None if that Python does not run here."""
     try:
         command = [*python, "-c", _PROBE, *packages]
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=env, timeout=120)
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
     except (OSError, subprocess.TimeoutExpired):
         return None
     return result.stdout.rpartition("lacks")[2].split() if result.returncode == 0 else None

@@ -10,7 +10,7 @@ from hpcbatch.cluster import gpus as node_gpus
 from hpcbatch.errors import HpcbatchError, JobError, RunStoppedError
 from hpcbatch.launch import executor, here, liveness, slurm, steps
 from hpcbatch.launch.opening import Draft, Opening, OpenRun, RivalError, output_folder
-from hpcbatch.launch.own_script import OwnScript, earlier_launches
+from hpcbatch.launch.own_script import OwnScript, earlier_launches, is_begun_by_own_array
 from hpcbatch.launch.preflight import Check, Preflight
 from hpcbatch.launch.request import Request
 from hpcbatch.pipeline.verdicts import over_budget
@@ -24,12 +24,15 @@ from hpcbatch.store.launches import Launch, all_launches, gpu_hours
 log = logging.getLogger("hpcbatch")
 
 
-def check_job(job: Job, *, restart: bool, limit: int | None) -> tuple[Check, str]:
+def check_job(job: Job, *, restart: bool, limit: int | None, fetch: bool = False) -> tuple[Check, str]:
     """Also returns the sbatch script."""
     opening = _open_for_slurm(job, restart, limit)
     preflight = Preflight(opening)
     with opening.rehearsed() as draft:
-        return preflight.look_at(draft), preflight.script()
+        found = preflight.look_at(draft)
+    if fetch:
+        opening.fetch_model(draft.plan)
+    return found, preflight.script()
 
 
 def queue_job(job: Job, *, restart: bool, limit: int | None, alongside: bool, jobs: int) -> RunFolder:
@@ -67,20 +70,22 @@ def run_job(
     part: tuple[int, int] | None,
     requeue: bool,
     watch: Callable[[RunFolder], Callable[[], None]],
+    lost_a_race: bool = False,
 ) -> RunFolder:
     """`watch` gives the function to call while the job runs."""
-    if part and (restart or limit is not None or not job.rebalance):
+    if part and not lost_a_race and (restart or limit is not None or not job.rebalance):
         raise JobError(
             "--node-rank does not go with --restart, --limit or rebalance: false, since the machines start at "
             "different times. Move the old run aside, or make the trial, with a command of its own."
         )
-    if not (restart or limit is not None) and job.rebalance:
-        part = part or slurm.array_part()
+    part = part or (slurm.array_part() if job.rebalance else None)
     place, mask = _place_here(with_site(job), gpus)
-    earlier = earlier_launches(output_folder(job, limit))
+    folder = output_folder(job, limit)
+    earlier = earlier_launches(folder)
     for launch in earlier:
         launch.mark_ended()
-    opening = Opening(job, has_gpus=place.gpus > 0, restart=restart, limit=limit, continues=bool(earlier))
+    continues = lost_a_race or bool(earlier) or is_begun_by_own_array(folder)
+    opening = Opening(job, has_gpus=place.gpus > 0, restart=restart, limit=limit, continues=continues)
     if _is_finished(opening):
         return opening.folder
     preflight = Preflight(opening, place, [str(gpu) for gpu in gpus or ()])
@@ -99,7 +104,9 @@ def run_job(
     except RivalError:
         if not part:
             raise
-        return run_job(job, restart=False, limit=None, gpus=gpus, part=part, requeue=requeue, watch=watch)
+        return run_job(
+            job, restart=False, limit=limit, gpus=gpus, part=part, requeue=requeue, watch=watch, lost_a_race=True
+        )
     script = OwnScript.find() if requeue else None
     with script.hearing_warnings() if script else contextlib.nullcontext():
         here.run_launch(launch, place, mask, script, watch(run.folder))

@@ -8,7 +8,7 @@ from hpcbatch.cluster import gpus
 from hpcbatch.errors import JobError
 from hpcbatch.launch import slurm
 from hpcbatch.launch.request import setup_lines, split_options
-from hpcbatch.spec.job import Resources
+from hpcbatch.spec.job import Resources, job_variables
 from hpcbatch.spec.site import host_python
 
 SURVIVAL_OPTIONS = ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]  # A site's defaults may end a step early.
@@ -30,6 +30,7 @@ class Here:
     needs_srun: bool
     nodelist: str | None = None
     has_gres: bool = False  # Slurm hands out the GPUs
+    is_among_them: bool = True  # this process is on one of the nodes
 
     def command(self, resources: Resources, arguments: list[str]) -> list[str]:
         """`arguments` are Python's. The last that it gets says whether it is in a step."""
@@ -46,7 +47,7 @@ class Here:
 
 def look_around(resources: Resources) -> Here:
     env = os.environ
-    visible = len(gpus.visible_gpus(env | resources.env))
+    visible = len(gpus.visible_gpus(env | job_variables(resources)))
     is_pyxis = resources.container.image is not None and resources.container.runtime == "pyxis"
     if "SLURM_JOB_ID" not in env or not slurm.is_installed("srun"):
         if is_pyxis:
@@ -54,7 +55,7 @@ def look_around(resources: Resources) -> Here:
         return Here(1, visible, needs_srun=False)
     if "SLURMD_NODENAME" not in env:  # The shell that salloc opens is on the login node, at many sites.
         granted = slurm.gpus_on_a_node()
-        return Here(int(env.get("SLURM_JOB_NUM_NODES", 1)), granted, True, has_gres=granted > 0)
+        return Here(int(env.get("SLURM_JOB_NUM_NODES", 1)), granted, True, has_gres=granted > 0, is_among_them=False)
     in_step = _is_in_step()
     nodes = int(env.get("SLURM_STEP_NUM_NODES" if in_step else "SLURM_JOB_NUM_NODES", 1))
     if nodes == 1 and not (in_step and int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1):

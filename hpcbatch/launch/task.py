@@ -14,6 +14,7 @@ from hpcbatch.errors import HpcbatchError, RunStoppedError
 from hpcbatch.launch import continuation, executor, liveness, slurm
 from hpcbatch.launch.contained import work_contained
 from hpcbatch.pipeline.shift import work_shift
+from hpcbatch.spec.job import job_variables
 from hpcbatch.spec.layout import Layout, fit_layout
 from hpcbatch.store.attempts import Attempt, Start, Stop
 from hpcbatch.store.files import explain_storage_fault
@@ -40,7 +41,7 @@ def run_task(run: str, launch_number: int, attempt_number: int, in_step: bool) -
         print(f"{socket.gethostname()} cannot see {run}. Choose an output folder that the nodes share.", flush=True)
         return 1
     attempt = launch.attempt(attempt_number)
-    os.environ.update(launch.job.env)
+    os.environ.update(job_variables(launch.job))
     machine.raise_limits()
     try:
         stop = _work(launch, attempt, *own_place(in_step), signals)

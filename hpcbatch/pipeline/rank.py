@@ -167,7 +167,8 @@ class Rank:
             return None
         causes = {r: self._failure_of(r) for r in ranks}
         failures = {start.hosts[rank]: cause for rank, cause in causes.items() if cause}
-        return verdicts.no_node_can_work(failures, [start.hosts[rank] for rank in ranks if not causes[rank]])
+        lost = ["+".join([start.hosts[rank], *start.followers_of(rank)]) for rank in ranks if not causes[rank]]
+        return verdicts.no_node_can_work(failures, lost)
 
     def _failure_of(self, rank: int) -> str | None:
         if rank == self._rank:

@@ -126,10 +126,17 @@ def locate(job: Resources, path: str) -> Path:
     return job.workdir / os.path.expanduser(path)
 
 
+def job_variables(job: Resources) -> dict[str, str]:
+    """`env`, with each $NAME that is set where this runs filled in."""
+    return {name: os.path.expandvars(os.path.expanduser(value)) for name, value in job.env.items()}
+
+
 def hub_cache(job: Resources) -> Path | None:
     """Where the job's nodes will look for Hub files, if `env` says so."""
-    home = job.env.get("HF_HOME")
-    cache = job.env.get("HF_HUB_CACHE") or (home and os.path.join(home, "hub"))
+    env = job_variables(job)
+    cache = env.get("HF_HUB_CACHE") or (env.get("HF_HOME") and os.path.join(env["HF_HOME"], "hub"))
+    if cache and "$" in cache:
+        raise JobError(f"env: the model cache {cache} names a variable that is not set here. Write the path out.")
     return locate(job, cache) if cache else None
 
 

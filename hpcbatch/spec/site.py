@@ -70,6 +70,11 @@ def host_python(resources: Resources) -> str:
     return resources.node.python or sys.executable
 
 
+def is_elsewhere(resources: Resources) -> bool:
+    """The nodes may have other packages than this Python."""
+    return bool(resources.container.image or resources.node.python or resources.node.setup)
+
+
 def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     for section, keys in _PATHS.items():
         values = settings.get(section, {})
