@@ -111,7 +111,7 @@ class OwnScript:
         asked |= {option: os.environ.get(name, "") for option, name in _IN_VARIABLES.items()}
         if not asked["gpus-per-node"]:
             asked["gres"] = re.sub(r"gres[:/]", "", fields["tres-per-node"]).replace("=", ":")
-        needed = [f"--dependency=afterany:{self._job.id}", f"--chdir={asked.pop('chdir')}"]
+        needed = [f"--dependency=afterany:{self._job.handle}", f"--chdir={asked.pop('chdir')}"]
         needed += [f"--array={index}" for index in [os.environ.get("SLURM_ARRAY_TASK_ID")] if index]
         repeated = [f"--{option}={value}" for option, value in asked.items() if value]
         env = {name: os.environ[name] for name in os.environ.keys() - inherited_job_variables()}
