@@ -51,7 +51,8 @@ def test_a_user_who_is_not_root_on_a_cramped_site(guest, usual_site):
     starts = guest.events("start")
     assert all(event["uid"] == 65534 and event["open_files"] >= 1024 for event in starts)
     assert {(each["env"]["FROM_SETUP"], each["env"]["FROM_SITE"]) for each in starts} == {(status["job_id"], "$a 'b")}
-    assert [event["cache"][1] for event in starts] == [False, False, True, True], "the restart finds the kernels"
+    first, _, *restarted = (event["cache"][1] for event in starts)  # The second may already find the first one's.
+    assert not first and restarted == [True, True], "the restart finds the kernels"
     assert len({event["cache"][0] for event in starts}) == 4 and not (guest.out / "caches").exists()
     assert not any(os.path.exists(event["env"]["TMPDIR"]) for event in starts)
 
