@@ -6,7 +6,6 @@ import logging
 import os
 import secrets
 import shutil
-import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -96,16 +95,8 @@ def _nodes_at_hand(resources: Resources, settings: SlurmSettings) -> steps.Here 
 
 
 def _run_here(errand: Errand, here: steps.Here, on_tick: Callable[[], None]) -> None:
-    command = here.command(errand.resources, ["-m", "hpcbatch.launch.errand_task", str(errand.path)])
-    with (errand.path / "here_0_log.out").open("ab") as output:
-        task = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env=here.environment(),
-            start_new_session=True,
-        )
+    arguments = ["-m", "hpcbatch.launch.errand_task", str(errand.path)]
+    task = here.start(errand.resources, arguments, errand.path / "here_0_log.out", {})
     try:
         while task.poll() is None:
             on_tick()

@@ -44,16 +44,7 @@ def _run_attempt(
 ) -> Stop:
     arguments = ["-m", "hpcbatch.launch.task", str(launch.folder.path), str(launch.number), str(attempt.number)]
     task_log = launch.log(attempt.number, f"{socket.gethostname()}-task")
-    with task_log.open("ab") as output:
-        # In its own session, so that Ctrl-C reaches only this process, which stops the rest in order.
-        task = subprocess.Popen(
-            here.command(launch.job, arguments),
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env=here.environment() | env,
-            start_new_session=True,
-        )
+    task = here.start(launch.job, arguments, task_log, env)
     try:
         while not _has_ended(task):
             if script and script.is_out_of_time():

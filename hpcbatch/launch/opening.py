@@ -157,7 +157,7 @@ class Opening:
         )
 
     @contextlib.contextmanager
-    def opened(self, on_draft: Callable[[Draft], None] = lambda draft: None) -> Iterator[OpenRun]:
+    def opened(self, on_draft: Callable[[Draft], None] | None = None) -> Iterator[OpenRun]:
         """If the body fails before it has added a launch, the output folder is put back as it was."""
         if self.resumes:
             with self._explaining():
@@ -181,7 +181,7 @@ class Opening:
         elif aside:
             log.info("The old run is now at %s.", aside)
 
-    def _create(self, name: str, on_draft: Callable[[Draft], None]) -> OpenRun:
+    def _create(self, name: str, on_draft: Callable[[Draft], None] | None) -> OpenRun:
         folder = self.folder
         folder.path.mkdir(parents=True, exist_ok=True)
         with folder.spool_file(name).open("xb") as spool:
@@ -190,7 +190,8 @@ class Opening:
             os.fsync(spool.fileno())
             if spool.tell() == 0:
                 folder.spool_file(name).unlink()
-        on_draft(self._draft(plan, folder.spool_file(name)))
+        if on_draft:
+            on_draft(self._draft(plan, folder.spool_file(name)))
         model = self._model(plan, None)
         for key, hook in self._hooks.items():
             files.write(folder.hook_file(name, key), hook.source)

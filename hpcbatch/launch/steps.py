@@ -2,7 +2,9 @@
 
 import os
 import re
+import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 from hpcbatch.cluster import gpus
 from hpcbatch.errors import JobError
@@ -32,17 +34,21 @@ class Here:
     has_gres: bool = False  # Slurm hands out the GPUs
     is_among_them: bool = True  # this process is on one of the nodes
 
-    def command(self, resources: Resources, arguments: list[str]) -> list[str]:
+    def start(
+        self, resources: Resources, arguments: list[str], log: Path, more_env: dict[str, str]
+    ) -> "subprocess.Popen[bytes]":
         """`arguments` are Python's. The last that it gets says whether it is in a step."""
         command = [host_python(resources), "-P", *arguments, "srun" if self.needs_srun else "alone"]
         if self.needs_srun:
             command = [*srun(resources, self.nodes, self.nodelist, self.gpus * self.has_gres), *command]
         if lines := setup_lines(resources):
             command = ["bash", "-c", "\n".join(['command=("$@")', *lines, 'exec "${command[@]}"']), "-", *command]
-        return command
-
-    def environment(self) -> dict[str, str]:
-        return step_environment() if self.needs_srun else dict(os.environ)
+        env = (step_environment() if self.needs_srun else dict(os.environ)) | more_env
+        with log.open("ab") as output:
+            # In its own session, so that Ctrl-C reaches only this process, which stops the rest in order.
+            return subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env, start_new_session=True
+            )
 
 
 def look_around(resources: Resources) -> Here:
