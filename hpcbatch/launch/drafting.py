@@ -85,6 +85,7 @@ def _about_the_data(job: Job) -> dict[str, Entry]:
         "system": (None, "a system message"),
         "prompt": prompt,
         **({"output_prefix": ("new_", f"the input already has {min(clashes)}")} if clashes else {}),
+        "env": (None, "variables for the job, as in {NAME: value}"),
         "sampling.max_tokens": (1024, "the longest answer"),
         "sampling.temperature": (None, "by default the model's own; 0 is greedy"),
     }
@@ -108,10 +109,14 @@ def _about_the_cluster(job: Job) -> dict[str, Entry]:
     others = ", ".join(name for name, gpus in sizes.most_common(8) if gpus or not sizes.total())
     entries: dict[str, Entry] = {
         "engine.tp": ("auto" if memory else 1, "GPUs for each replica; auto fits it to the model and slurm.gpu_memory"),
+        "engine.args": (None, "for the engine itself, as in {max_model_len: 8192}"),
         "slurm.nodes": (1, "any number; it may change when you resume"),
         "slurm.partition": (None if best == default else best, f"there are: {others}"),
         "slurm.gpus_per_node": (kind.gpus, "all that a node has; fewer may start sooner"),
-        "slurm.gpu_type": (kind.gpu_type if len(types) > 1 else None, f"there are: {', '.join(types) or 'none'}"),
+        "slurm.gpu_type": (
+            kind.gpu_type if len(types) > 1 else None,
+            f"there are: {', '.join(types) or 'no named types'}",
+        ),
         "slurm.gpu_memory": (None, "in GB; with it, `check` knows whether the model fits"),
         "slurm.time": (f"{seconds // 3600:02}:{seconds // 60 % 60:02}:00", "of each job; the run continues past it"),
         "slurm.account": (None, "if your site needs one"),

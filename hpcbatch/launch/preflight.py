@@ -78,7 +78,9 @@ class Preflight:
         with self._gathering():
             self._check_model()
         with self._gathering():
-            self._check_layout()
+            # Advice on placing a tp that the model cannot take would mislead.
+            if self._shape is None or self._shape.takes(opening.job.engine.size // opening.job.engine.pp):
+                self._check_layout()
             if here is None:
                 self._ask_slurm()
         if self._problems:
@@ -176,7 +178,9 @@ class Preflight:
             if _NO_ANSWER.search(str(error)) or (_NOT_NOW.search(str(error)) and self._fitting_nodes_are_down()):
                 self.notes.append(f"Slurm could not tell whether it will take the job. {error}")
             else:
-                raise JobError(slurm.explain_refusal(str(error))) from None
+                kinds = partitions.node_kinds() if "partition" in str(error) else []
+                names = ", ".join(dict.fromkeys(kind.partition for kind in kinds))
+                raise JobError(slurm.explain_refusal(str(error)) + f" The partitions: {names}." * bool(names)) from None
 
     def _fitting_nodes_are_down(self) -> bool:
         request, settings = self._request(), self._opening.job.slurm

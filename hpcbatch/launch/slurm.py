@@ -139,7 +139,7 @@ def test_script(script: str, unset: Collection[str]) -> None:
 def explain_refusal(said: str) -> str:
     said = said.removeprefix("sbatch failed: ").strip()
     fix = next((fix for words, fix in _FIXES.items() if re.search(words, said, re.I)), "Check the job's slurm settings")
-    return f"Slurm refused the job:\n{said}\n{fix}. --dry-run shows what the job asks for."
+    return f"Slurm refused the job:\n{said}\n{fix}. submit --dry-run shows what the job asks for."
 
 
 def sinfo(*options: str) -> str:

@@ -181,4 +181,5 @@ def _nearest_key(key: str) -> str:
     if key in keys:
         return "It belongs in the job file."
     siblings = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == section]
-    return suggest(name, siblings)
+    hint = f" An argument of the engine itself goes in engine.args.{name}." * (section == "engine")
+    return suggest(name, siblings) + hint
