@@ -40,7 +40,7 @@ def check(job: JobLike, *, restart: bool = False, fetch: bool = False) -> Check:
 
 def sbatch_script(job: JobLike, *, restart: bool = False, limit: int | None = None) -> str:
     """Checks the job, and returns the script that `submit` would queue."""
-    return starting.check_job(_as_job(job), restart=restart, limit=limit)[1]
+    return starting.check_job(_as_job(job), restart=restart, limit=limit, may_defer=True)[1]
 
 
 def run(

@@ -37,6 +37,8 @@ def settle(job: Job, survey: Survey, output_format: OutputFormat, files: list[In
     refuse_unused_keys(job, task)
     if job.explode and index_column(job.explode) not in columns:
         raise JobError(f"explode: no row has a list in '{job.explode}'. {suggest(job.explode, columns)}")
+    if job.group_by and plain_name(job.group_by) not in map(plain_name, columns):
+        raise JobError(f"group_by: no row has the column '{job.group_by}'. {suggest(job.group_by, columns)}")
     image_columns = _image_columns(job, survey, task)
     text_is_prompt = task != "chat" or [plain_name(name) for name in columns] == ["text"]
     if not (job.preprocess or is_batch):  # A hook can make any column.

@@ -10,22 +10,7 @@ import pyarrow as pa
 
 # A column whose values no one Arrow type can hold exactly has their JSON text instead.
 JSON_TEXT = {b"hpcbatch": b"json"}
-_MIXED = "mixed"
 _UNREPRESENTABLE = (ValueError, OverflowError, pa.ArrowException)
-_MAX_DEPTH = 30
-_MAX_FIELDS = 1000
-_SCALARS = {
-    None: pa.string(),
-    "bool": pa.bool_(),
-    "int": pa.int64(),
-    "big": pa.int64(),
-    "float": pa.float64(),
-    "str": pa.string(),
-    "bytes": pa.binary(),
-}
-
-# None (only nulls so far), a key of _SCALARS, _MIXED, [shape of the items] or {key: shape}.
-_Shape = Any
 
 
 def _plain(value: Any) -> Any:
@@ -43,57 +28,6 @@ def parse_json(text: bytes) -> Any:
         return json.loads(text.decode())
 
 
-class SchemaFinder:
-    """Finds one Arrow schema for JSON rows that may differ in keys and types."""
-
-    def __init__(self) -> None:
-        self._columns: dict[str, _Shape] = {}
-
-    def add(self, row: dict[str, Any]) -> None:
-        for name, value in row.items():
-            self._columns[name] = _widen(self._columns.get(name), value, 0)
-
-    def schema(self) -> pa.Schema:
-        fields = []
-        for name, shape in self._columns.items():
-            kind = _arrow_type(shape)
-            fields.append(pa.field(name, pa.string(), metadata=JSON_TEXT) if kind is None else (name, kind))
-        return pa.schema(fields)
-
-
-def _widen(shape: _Shape, value: Any, depth: int) -> _Shape:
-    if value is None or shape == _MIXED:
-        return shape
-    if isinstance(value, dict):
-        if depth > _MAX_DEPTH or not isinstance(shape, dict | None) or not is_encodable("".join(value)):
-            return _MIXED
-        fields = shape or {}
-        for key, item in value.items():
-            fields[key] = _widen(fields.get(key), item, depth + 1)
-        return fields if len(fields) <= _MAX_FIELDS else _MIXED
-    if isinstance(value, list):
-        if depth > _MAX_DEPTH or not isinstance(shape, list | None):
-            return _MIXED
-        items = shape[0] if shape else None
-        for item in value:
-            items = _widen(items, item, depth + 1)
-        return [items]
-    kind = _scalar_kind(value)
-    if shape is None or shape == kind:
-        return kind
-    if shape == "int" and kind in ("big", "float"):
-        return kind
-    return shape if kind == "int" and shape in ("big", "float") else _MIXED
-
-
-def _scalar_kind(value: Any) -> str:
-    if type(value) is int and abs(value) > 2**53:  # past what a float holds exactly
-        return "big" if -(2**63) <= value < 2**63 else _MIXED
-    if isinstance(value, str) and not is_encodable(value):
-        return _MIXED
-    return type(value).__name__
-
-
 def is_encodable(text: str) -> bool:
     """JSON can hold half of a surrogate pair. UTF-8, and so Arrow and the tokenizers, cannot."""
     try:
@@ -101,16 +35,6 @@ def is_encodable(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
-
-
-def _arrow_type(shape: _Shape) -> pa.DataType | None:
-    if isinstance(shape, list):
-        items = _arrow_type(shape[0])
-        return None if items is None else pa.list_(items)
-    if isinstance(shape, dict):
-        fields = {key: _arrow_type(item) for key, item in shape.items()}
-        return pa.struct(fields) if fields and all(kind is not None for kind in fields.values()) else None
-    return _SCALARS.get(shape)
 
 
 def to_table(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:

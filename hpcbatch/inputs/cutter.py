@@ -1,25 +1,47 @@
 """Gathers the pieces that the readers cut into shards."""
 
 import math
-from typing import BinaryIO
+from typing import NamedTuple
 
 from hpcbatch.inputs.explode import explode
-from hpcbatch.inputs.rows import Rows, spool_rows
+from hpcbatch.inputs.rows import Rows
+from hpcbatch.inputs.spool import Spool
 from hpcbatch.inputs.survey import Survey
 from hpcbatch.spec.plan import Piece, PieceKind, Shard
 
 MAX_SHARD_BYTES = 64 << 20
+_SHARE_IN_LARGE_SHARDS = 0.85
 
 
-def choose_shard_rows(total_rows: int) -> int:
-    """Small enough to spread a small job over many replicas; at most about 10,000 shards."""
-    return max(4, round(math.sqrt(total_rows) / 2), math.ceil(total_rows / 10_000))
+class ShardSizes(NamedTuple):
+    rows: int
+    last_rows: int
+    last_from: int = 0  # the row from which shards are the smaller ones
+
+    def at(self, row: int) -> int:
+        return self.rows if row < self.last_from else self.last_rows
+
+    def after(self, share: float) -> "ShardSizes":
+        """For counting rows from that share of the input on."""
+        return self._replace(last_from=round(self.last_from * (1 - share / _SHARE_IN_LARGE_SHARDS)))
+
+
+def shard_sizes(chosen: int | None, total_rows: int) -> ShardSizes:
+    """Small enough to spread a small job over many replicas, and at most about 9,000 shards.
+
+    Large shards give way to smaller ones near the end, so that the replicas finish together.
+    """
+    if chosen:
+        return ShardSizes(chosen, chosen)
+    rows = max(4, round(math.sqrt(total_rows) / 2), math.ceil(total_rows / 6000))
+    return ShardSizes(rows, max(rows // 4, min(rows, 1000)), round(total_rows * _SHARE_IN_LARGE_SHARDS))
 
 
 class Cutter:
-    def __init__(self, shard_rows: int, spool: BinaryIO, survey: Survey, exploded: str | None = None) -> None:
+    def __init__(self, sizes: ShardSizes, spool: Spool, survey: Survey, exploded: str | None = None) -> None:
         """Readers show `survey` the rows that they leave in place. It sees the spooled ones here."""
-        self.shard_rows = shard_rows
+        self._sizes = sizes
+        self.shard_rows = sizes.at(0)
         self.survey = survey
         self.allows_in_place = exploded is None
         self.file = 0  # the one that is being cut
@@ -58,7 +80,7 @@ class Cutter:
             start = 0
             while start < len(batch):
                 part = batch.take(range(start, min(len(batch), start + self.room)))
-                self.add(spool_rows(self._spool, part, self.file, self.rows), part.size)
+                self.add(self._spool.add(part, self.file, self.rows), part.size)
                 start += len(part)
 
     def add(self, piece: Piece, size: int) -> None:
@@ -80,3 +102,4 @@ class Cutter:
         if self._open:
             self._shards.append(Shard(self._open))
         self._open, self._open_rows, self._open_bytes = [], 0, 0
+        self.shard_rows = self._sizes.at(self.rows)

@@ -2,17 +2,19 @@
 
 import contextlib
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from hpcbatch.inputs.convert import to_records
-from hpcbatch.inputs.cutter import Cutter
-from hpcbatch.inputs.planner import cut_source, reading
+from hpcbatch.inputs.cutter import Cutter, ShardSizes
+from hpcbatch.inputs.formats import cut_source, reading
 from hpcbatch.inputs.sources import Source
+from hpcbatch.inputs.spool import Spool
 from hpcbatch.inputs.survey import Survey
 from hpcbatch.spec.job import Job
-from hpcbatch.spec.plan import Piece
+from hpcbatch.spec.plan import Piece, Shard
 
 _ROWS = 100
 
@@ -21,9 +23,23 @@ class _EnoughError(Exception):
     pass
 
 
-class _FirstPiece(Cutter):
+class _FirstRows(Cutter):
     def add(self, piece: Piece, size: int) -> None:
-        raise _EnoughError
+        super().add(piece, size)
+        if self._shards:
+            raise _EnoughError
+
+
+def cut_first_rows(job: Job, sources: list[Source], survey: Survey, count: int, spool: Path) -> list[Shard]:
+    """Copies about `count` of them to the spool."""
+    with Spool(spool) as writer, contextlib.suppress(_EnoughError):
+        cutter = _FirstRows(ShardSizes(count, count), writer, survey, job.explode)
+        cutter.allows_in_place = False
+        for cutter.file, source in enumerate(sources):
+            cutter.upstream_prefix = source.upstream_prefix
+            with reading(source.path):
+                cut_source(job, source, cutter)
+    return cutter.finish()
 
 
 class Glance(Survey):
@@ -32,8 +48,8 @@ class Glance(Survey):
     def __init__(self, job: Job, source: Source) -> None:
         super().__init__(job, [source])
         self.text_lengths: dict[str, int] = {}
-        with reading(source.path), tempfile.TemporaryFile() as spool, contextlib.suppress(_EnoughError):
-            cut_source(job, source, _FirstPiece(_ROWS, spool, self), set())
+        with tempfile.TemporaryDirectory() as spool:
+            cut_first_rows(job, [source], self, _ROWS, Path(spool))
 
     def see(self, row: dict[str, Any]) -> None:
         super().see(row)

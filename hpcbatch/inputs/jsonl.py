@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,53 +10,34 @@ from hpcbatch.inputs import text
 from hpcbatch.inputs.convert import is_encodable, parse_json
 from hpcbatch.inputs.cutter import Cutter
 from hpcbatch.inputs.rows import TOO_LARGE, Rows
-from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.results import Problem, ProblemError
 
 MAX_NESTING = 200
 _BLANK = b" \t\r\n\x0b\x0c\x1a"  # 1a ends a file on DOS
 
 
-def cut_jsonl(path: Path, encoding: str, cutter: Cutter) -> None:
-    in_place = cutter.allows_in_place and not text.compression(path) and "\n".encode(encoding) == b"\n"
-    raw_lines: list[bytes] = []
-    count = size = start = 0
-    first_line = 1
-
-    def add_piece() -> None:
-        if count and in_place:
-            digest, span = checksum(b"".join(raw_lines)), (start, start + size)
-            cutter.add_in_place("lines", span, rows=count, size=size, first_line=first_line, checksum=digest)
-        elif count:
-            cutter.add_spooled(read_lines(raw_lines, first_line, "utf-8"))
-
-    for number, raw in enumerate(lines_of(path, None if in_place else encoding), 1):
+def spool_jsonl(path: Path, encoding: str, cutter: Cutter) -> None:
+    """For a file whose rows cannot be read in place."""
+    rows, size = Rows([], []), 0
+    for number, raw in enumerate(lines_of(path, encoding), 1):
         if isinstance(raw, int):
-            add_piece()
-            cutter.add_spooled(Rows([b"{}"], [number], problems={0: TOO_LARGE}))
-            raw_lines, start, count, size, first_line = [], start + size + raw, 0, 0, number + 1
-            continue
-        raw_lines.append(raw)
-        size += len(raw)
-        if not (line := clean(raw)):
-            continue
-        count += 1
-        if in_place:
-            try:
-                cutter.survey.see(read_row(line, encoding)[1])
-            except ProblemError:
-                cutter.survey.see({})  # An error row, when its shard is read.
-        if cutter.is_full(count, size):
-            add_piece()
-            raw_lines, start, count, size, first_line = [], start + size, 0, 0, number + 1
-    add_piece()
+            rows.problems[len(rows)] = TOO_LARGE
+            rows.data.append(b"{}")
+            rows.lines.append(number)
+        elif line := clean(raw):
+            append_row(rows, line, number, "utf-8")
+            size += len(line)
+        if cutter.is_full(len(rows), size):
+            cutter.add_spooled(rows)
+            rows, size = Rows([], []), 0
+    cutter.add_spooled(rows)
 
 
-def read_lines(raw_lines: Iterable[bytes], first_line: int, encoding: str) -> Rows:
+def read_lines(data: bytes, first_line: int, encoding: str, positions: Sequence[int] | None) -> Rows:
+    filled = [(line, number) for number, line in enumerate(map(clean, data.split(b"\n")), first_line) if line]
     rows = Rows([], [])
-    for number, raw in enumerate(raw_lines, first_line):
-        if line := clean(raw):
-            append_row(rows, line, number, encoding)
+    for line, number in filled if positions is None else map(filled.__getitem__, positions):
+        append_row(rows, line, number, encoding)
     return rows
 
 
@@ -70,15 +51,11 @@ def append_row(rows: Rows, line: bytes, number: int, encoding: str) -> None:
     rows.lines.append(number)
 
 
-def lines_of(path: Path, encoding: str | None) -> Iterator[bytes | int]:
-    """Turned into UTF-8, if an encoding is given. A number stands for a line over the limit."""
-    if encoding is None:
-        with text.open_bytes(path) as raw:
-            yield from text.bounded_lines(raw)
-    else:
-        with text.open_text(path, encoding, newline="\n") as file:
-            for line in text.bounded_lines(file):
-                yield line if isinstance(line, int) else line.encode(errors="surrogateescape")
+def lines_of(path: Path, encoding: str) -> Iterator[bytes | int]:
+    """Turned into UTF-8. A number stands for a line over the limit."""
+    with text.open_text(path, encoding, newline="\n") as file:
+        for line in text.bounded_lines(file):
+            yield line if isinstance(line, int) else line.encode(errors="surrogateescape")
 
 
 def clean(raw: bytes) -> bytes:

@@ -9,6 +9,7 @@ from hpcbatch.spec.results import ProblemError
 
 IMAGE_PART = {"type": "image"}
 _IMAGE_TYPES = ("image_url", "image", "input_image")
+_END_OF_IMAGE_TYPE = re.compile(rb'image(_url)?"')
 _MARKER = "<image>"  # as in LLaVA's data sets
 
 
@@ -53,6 +54,10 @@ def has_images(messages: Any) -> bool:
     )
     parts = (part for content in contents if isinstance(content, list) for part in content)
     return any(isinstance(part, dict) and part.get("type") in _IMAGE_TYPES for part in parts)
+
+
+def may_have_images(json_text: bytes) -> bool:
+    return bool(_END_OF_IMAGE_TYPE.search(json_text))
 
 
 def parts_of(message: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """Reads a shard, checking it against the plan."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from hpcbatch.inputs.edits import Edit, edit_json
 from hpcbatch.inputs.jsonl import read_lines
 from hpcbatch.inputs.overrides import PER_RUN_SETTINGS
 from hpcbatch.inputs.parquet import read_row_groups
-from hpcbatch.inputs.rows import Rows, unspool_rows
+from hpcbatch.inputs.rows import Rows
+from hpcbatch.inputs.spool import unspool
 from hpcbatch.inputs.templates import plain_name
 from hpcbatch.inputs.webdataset import read_members
 from hpcbatch.spec.plan import Piece, Plan, checksum
@@ -34,58 +35,82 @@ class ShardRows:
     carried: list[bytes] | pa.Table  # the input columns, ready for the output's format
 
 
-def read_piece(plan: Plan, piece: Piece, paths: Sequence[Path], spool: Path) -> Rows:
-    path = spool if piece.kind == "spool" else paths[piece.file]
+def read_piece(
+    plan: Plan, piece: Piece, paths: Sequence[Path], spool: Path, positions: Sequence[int] | None = None
+) -> Rows:
+    """With each row's index and file."""
+    path = spool / piece.spool if piece.spool else paths[piece.file]
+    if (rows := _read(plan, piece, path, positions)) is None:
+        raise InputChangedError(
+            f"{path} has changed since the run was planned. Put the old content back and resume, "
+            "or start again with --restart."
+        )
+    if not rows.indexes:
+        rows.indexes = [piece.first_row + at for at in (range(piece.rows) if positions is None else positions)]
+        rows.files = [piece.file] * len(rows)
+        for name, text in plan.files[piece.file].partitions.items():
+            rows.data = rows.data.append_column(name, pa.array([text] * len(rows), pa.string()))  # type: ignore[union-attr]
+    return rows
+
+
+def _read(plan: Plan, piece: Piece, path: Path, positions: Sequence[int] | None) -> Rows | None:
     if piece.kind == "row_groups":
-        if rows := read_row_groups(path, piece):
-            return rows
+        rows = read_row_groups(path, piece)
     else:
         with path.open("rb") as file:
             file.seek(piece.start)
             data = file.read(piece.end - piece.start)
-        if checksum(data) == piece.checksum:
-            if piece.kind == "spool":
-                return unspool_rows(data)
-            if piece.kind == "batches":
-                return read_batches(path, piece, data)
-            if piece.kind == "members":
-                return read_members(piece, data)
-            return read_lines(data.split(b"\n"), piece.first_line, plan.files[piece.file].encoding)
-    raise InputChangedError(
-        f"{path} has changed since the run was planned. Put the old content back and resume, "
-        "or start again with --restart."
-    )
+        if checksum(data) != piece.checksum:
+            return None
+        if piece.kind == "lines":
+            return read_lines(data, piece.first_line, plan.files[piece.file].encoding, positions)
+        if piece.kind == "batches":
+            rows = read_batches(path, piece, data)
+        else:
+            rows = unspool(piece, data) if piece.kind == "spool" else read_members(piece, data)
+    return rows if rows is None or positions is None else rows.take(positions)
+
+
+def read_pieces(
+    plan: Plan, shard: int, paths: Sequence[Path], spool: Path, positions: Sequence[int] | None = None
+) -> Iterator[Rows]:
+    """`positions` are those of the wanted rows in the shard, rising."""
+    start = 0
+    for piece in plan.shards[shard].pieces:
+        own = positions and [at - start for at in positions if start <= at < start + piece.rows]
+        if own is None or own:
+            yield read_piece(plan, piece, paths, spool, own)
+        start += piece.rows
+
+
+def values_of(rows: Rows) -> list[dict[str, Any]]:
+    if not isinstance(rows.data, list):
+        return convert.to_records(rows.data)
+    values = [convert.parse_json(line) for line in rows.data]
+    for value, blobs in zip(values, rows.blobs, strict=False):
+        value |= blobs
+    return values
 
 
 def read_shard(
-    plan: Plan, shard: int, paths: Sequence[Path], spool: Path, only: Collection[int] | None = None
+    plan: Plan, shard: int, paths: Sequence[Path], spool: Path, positions: Sequence[int] | None = None
 ) -> ShardRows:
-    """`only` holds the indexes of the rows that are wanted."""
     schema = pa.ipc.read_schema(pa.py_buffer(plan.schema)) if plan.schema else None
     result = ShardRows([], [], [], [], [])
     tables = []
-    for piece in plan.shards[shard].pieces:
-        rows, file = read_piece(plan, piece, paths, spool), plan.files[piece.file]
-        indexes = list(range(piece.first_row, piece.first_row + piece.rows))
-        if only is not None:
-            indexes = [index for index in indexes if index in only]
-            rows = rows.take([index - piece.first_row for index in indexes])
-        for name, text in file.partitions.items():
-            rows.data = rows.data.append_column(name, pa.array([text] * len(rows), pa.string()))  # type: ignore[union-attr]
+    for rows in read_pieces(plan, shard, paths, spool, positions):
+        values, files = values_of(rows), [plan.files[file] for file in rows.files]
         is_json = isinstance(rows.data, list)
-        values = [convert.parse_json(line) for line in rows.data] if is_json else convert.to_records(rows.data)
-        for value, blobs in zip(values, rows.blobs, strict=False):
-            value |= blobs
         if schema is not None:
             tables.append(convert.to_table(values, schema) if is_json else convert.conform(rows.data, schema))
         else:
             result.carried += _as_json(rows, values, set(plan.left_out))
-        for position, value in enumerate(values):
+        for position, (value, file) in enumerate(zip(values, files, strict=True)):
             own = value if file.upstream_prefix is None else _from_upstream(value, file.upstream_prefix)
             result.values.append(rows.problems.get(position, own))
-        result.indexes += indexes
-        result.files += [piece.file] * len(rows)
-        result.places += [f"{file.name}, {rows.unit} {line}" for line in rows.lines]
+        result.indexes += rows.indexes
+        result.files += rows.files
+        result.places += [f"{file.name}, {rows.unit} {line}" for file, line in zip(files, rows.lines, strict=True)]
     if schema is not None:
         result.carried = pa.concat_tables(tables)
     return result

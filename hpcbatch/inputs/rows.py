@@ -1,14 +1,14 @@
-"""Rows in memory, and the spool that holds those of files that cannot be read in slices."""
+"""Rows in memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import BinaryIO
+from typing import TypeVar
 
-import msgspec
 import pyarrow as pa
 
-from hpcbatch.spec.plan import Piece, checksum
 from hpcbatch.spec.results import Problem
+
+T = TypeVar("T")
 
 MAX_ROW_BYTES = 64 << 20
 TOO_LARGE = Problem("too_large", f"the row is larger than the limit of {MAX_ROW_BYTES >> 20} MB")
@@ -16,13 +16,16 @@ TOO_LARGE = Problem("too_large", f"the row is larger than the limit of {MAX_ROW_
 
 @dataclass
 class Rows:
-    """Consecutive rows of one file, as JSON text or as a table, never retyped."""
+    """Rows as JSON text or as a table, never retyped."""
 
     data: list[bytes] | pa.Table
     lines: list[int]  # each row's line in its file, or else its number there
     unit: str = "line"
     problems: dict[int, Problem] = field(default_factory=dict)  # by position
     blobs: list[dict[str, bytes]] = field(default_factory=list)  # beside JSON text: each row's binary columns
+    # Where each row is from. Empty for consecutive rows of one file.
+    indexes: list[int] = field(default_factory=list)
+    files: list[int] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -41,8 +44,12 @@ class Rows:
         else:
             data = take_rows(self.data, positions)
         problems = {new: self.problems[old] for new, old in enumerate(positions) if old in self.problems}
-        blobs = [self.blobs[position] for position in positions] if self.blobs else []
-        return Rows(data, [self.lines[position] for position in positions], self.unit, problems, blobs)
+
+        def picked(values: list[T]) -> list[T]:
+            return [values[position] for position in positions] if values else []
+
+        origins = picked(self.indexes), picked(self.files)
+        return Rows(data, picked(self.lines), self.unit, problems, picked(self.blobs), *origins)
 
 
 def numbered(table: pa.Table, first: int) -> Rows:
@@ -50,30 +57,10 @@ def numbered(table: pa.Table, first: int) -> Rows:
 
 
 def take_rows(table: pa.Table, positions: Sequence[int]) -> pa.Table:
-    """Not `table.take`, which fails on some types, such as string views."""
-    return pa.concat_tables([table[:0], *(table[position : position + 1] for position in positions)]).combine_chunks()
-
-
-class _Stored(msgspec.Struct):
-    data: list[bytes] | bytes
-    lines: list[int]
-    unit: str
-    problems: dict[int, Problem]
-    blobs: list[dict[str, bytes]]
-
-
-def spool_rows(spool: BinaryIO, rows: Rows, file: int, first_row: int) -> Piece:
-    data = rows.data if isinstance(rows.data, list) else pack_table(rows.data, "zstd")
-    blob = msgspec.msgpack.encode(_Stored(data, rows.lines, rows.unit, rows.problems, rows.blobs))
-    start = spool.tell()
-    spool.write(blob)
-    return Piece("spool", file, start, start + len(blob), first_row, len(rows), rows.lines[0], checksum(blob))
-
-
-def unspool_rows(blob: bytes) -> Rows:
-    stored = msgspec.msgpack.decode(blob, type=_Stored)
-    data = stored.data if isinstance(stored.data, list) else unpack_table(stored.data)
-    return Rows(data, stored.lines, stored.unit, stored.problems, stored.blobs)
+    try:
+        return table.take(pa.array(positions, pa.int64()))
+    except pa.ArrowNotImplementedError:  # for some types, such as string views
+        return pa.concat_tables([table[:0], *(table[at : at + 1] for at in positions)]).combine_chunks()
 
 
 def pack_table(table: pa.Table, compression: str | None = None) -> bytes:

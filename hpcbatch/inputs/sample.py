@@ -22,8 +22,8 @@ def sample_prompts(job: Job, plan: Plan, paths: list[Path], spool: Path) -> list
     prompter, chance = Prompter(job, plan), random.Random(0)
     found: list[Prompt | Problem] = []
     for shard in shards:
-        first, *rest = plan.shards[shard].row_indexes()
-        wanted = {first, *(rest if plan.rows <= _ROWS else chance.sample(rest, min(len(rest), _ROWS // count - 1)))}
+        rest = range(1, plan.shards[shard].rows)
+        wanted = [0, *sorted(rest if plan.rows <= _ROWS else chance.sample(rest, min(len(rest), _ROWS // count - 1)))]
         rows, room = read_shard(plan, shard, paths, spool, wanted), _CHARACTERS // count
         for row, place in zip(rows.values, rows.places, strict=True):
             try:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import urllib.parse
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from hpcbatch.inputs.images import SUFFIXES
 from hpcbatch.spec.job import InputFormat
 from hpcbatch.spec.plan import checksum, file_checksum
 
+SEGMENT_BYTES = 32 << 20  # A file is hashed by segments, so that several processes can share the work.
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _UNREADABLE_IMAGES = ("heic", "heif", "jxl", "jp2")  # Listed, so that they show as error rows.
 _FORMATS: dict[str, InputFormat] = {
@@ -32,14 +34,28 @@ class Source:
     upstream_prefix: str | None = None  # set for a shard of a finished run
 
     def checksum(self) -> str:
-        """Images count by name: reading millions would take as long as the job, and a corrupt one may be replaced."""
-        return checksum(os.fsencode("\n".join(self.images))) if self.images else file_checksum(str(self.path))
+        return joined_checksum(self.digests())
+
+    def digests(self, span: tuple[int, int] | None = None) -> list[str]:
+        """Of the file's segments, or of those that start within `span`.
+
+        Images count by name: reading millions would take as long as the job, and a corrupt one may be replaced.
+        """
+        if self.images:
+            return [checksum(os.fsencode("\n".join(self.images)))]
+        start, end = span or (0, self.path.stat().st_size)
+        starts = range(start + -start % SEGMENT_BYTES, end, SEGMENT_BYTES)
+        return [file_checksum(str(self.path), offset, SEGMENT_BYTES) for offset in starts]
 
     def partitions(self) -> dict[str, str]:
         """The columns that Spark and pyarrow keep in folder names, as in lang=en/part-0.parquet."""
         folders = itertools.takewhile(lambda name: "=" in name[1:], reversed(self.path.parent.parts))
         pairs = [name.split("=", 1) for name in folders if self.format == "parquet" and self.upstream_prefix is None]
         return {key: urllib.parse.unquote(value) for key, value in reversed(pairs) if value != _HIVE_NULL}
+
+
+def joined_checksum(digests: Iterable[str]) -> str:
+    return checksum("".join(digests).encode())
 
 
 def suffix_of(name: str) -> str:

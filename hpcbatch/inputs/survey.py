@@ -4,14 +4,17 @@ import contextlib
 from collections import Counter
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from hpcbatch.inputs import batch, images
-from hpcbatch.inputs.convert import SchemaFinder, parse_json, to_records
-from hpcbatch.inputs.messages import has_images
+from hpcbatch.inputs.convert import parse_json, to_records
+from hpcbatch.inputs.messages import has_images, may_have_images
 from hpcbatch.inputs.overrides import PER_RUN_SETTINGS, row_sampling, structured
 from hpcbatch.inputs.prompts import USUAL_IMAGE_COLUMNS
 from hpcbatch.inputs.rows import Rows
+from hpcbatch.inputs.schema_finder import SchemaFinder
+from hpcbatch.inputs.skimmer import Skimmer
 from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.templates import plain_name
 from hpcbatch.spec.features import sampling_features
@@ -38,8 +41,42 @@ class Survey:
         named = job.image_column or [*USUAL_IMAGE_COLUMNS, *["file_name"] * has_file_names]
         self._image_names = {plain_name(name) for name in named}
         self._roles: dict[str, str] = {}  # of the columns whose values matter
+        self._skimmer: Skimmer | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_skimmer": None}
+
+    def absorb(self, later: "Survey") -> None:
+        self._add_columns(list(later.columns))
+        if self.finder and later.finder:
+            self.finder.absorb(later.finder)
+        self.schemas += [new for new in later.schemas if not any(new.equals(known) for known in self.schemas)]
+        self.features |= later.features
+        self.has_samples |= later.has_samples
+        self.image_columns |= later.image_columns
+        self.byte_columns |= later.byte_columns
+        self.batch_tasks += later.batch_tasks
+        self.batch_models |= later.batch_models
+        self.first_row = self.first_row or later.first_row
+
+    def skim(self, block: bytes) -> bool:
+        """Sees JSON Lines at once, if they bring no new column or type. False if they have to be seen one by one."""
+        if self._skimmer is None:
+            self._skimmer = Skimmer(self.finder.types() if self.finder else dict.fromkeys(self.columns, msgspec.Raw))
+        watched = [name for name, role in self._roles.items() if self._could_tell_more(name, role, block)]
+        if (rows := self._skimmer.read(block, [*watched, *["url"] * ("body" in watched)])) is None:
+            return False
+        for row in rows:
+            self._see_values(row)
+        return True
+
+    def _could_tell_more(self, name: str, role: str, block: bytes) -> bool:
+        if role == "messages":
+            return "images" not in self.features and may_have_images(block)
+        return role != "member" and role not in self.features and name not in self.image_columns
 
     def see(self, row: dict[str, Any]) -> None:
+        self._skimmer = None
         if not row.keys() <= self.columns.keys():
             self._add_columns(list(row))
             self.first_row = self.first_row or row

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -76,18 +77,20 @@ def declared_encoding(path: Path) -> str | None:
     return None
 
 
-def detect_encoding(path: Path) -> str:
+def detect_encoding(path: Path, megabytes: int | None = None) -> str:
     """UTF-8, unless the first characters that are not ASCII are nearly all invalid as UTF-8."""
     if declared := declared_encoding(path):
         return declared
     broken = whole = in_words = 0
     with open_bytes(path) as file:
-        while broken + whole < _CHARACTERS_TO_JUDGE and (block := file.read(1 << 20) + file.readline(1 << 20)):
+        for block in itertools.islice(iter(lambda: file.read(1 << 20) + file.readline(1 << 20), b""), megabytes):
             if not block.isascii():
                 text = block.decode(errors="surrogateescape")
                 runs = [len(run) for run in _UNDECODED.findall(text)]
                 broken, in_words = broken + sum(runs), in_words + sum(run for run in runs if run > 3)
                 whole += len(text) - len(text.encode("ascii", "ignore")) - sum(runs)
+                if broken + whole >= _CHARACTERS_TO_JUDGE:
+                    break
     if broken <= 4 * whole:
         return "utf-8"
     if 2 * in_words > broken:  # Western languages have their accented letters one or two at a time.

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -18,9 +18,11 @@ from hpcbatch.engines.model import resolve_model
 from hpcbatch.engines.registry import check_engine, engine_class, unserved
 from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.inputs.discover import find_input
-from hpcbatch.inputs.planner import make_plan, make_trial_plan, match_files
+from hpcbatch.inputs.grouping import group_rows
+from hpcbatch.inputs.planner import draft_plan, make_plan, make_trial_plan, match_files
 from hpcbatch.inputs.sources import Source
-from hpcbatch.launch import liveness
+from hpcbatch.inputs.spool import sweep
+from hpcbatch.launch import liveness, planning
 from hpcbatch.launch.hook_files import check_hook, read_hooks
 from hpcbatch.launch.upstream import shards_of_run
 from hpcbatch.spec.features import job_features
@@ -65,6 +67,8 @@ class OpenRun:
         job, inputs = self.job.model_dump(mode="json"), [str(source.path) for source in self.sources]
         media = Media([str(source.base) for source in self.sources], sorted(map(str, self.roots)))
         given, launcher = given_settings(self.given), liveness.this_process()
+        if self.folder.plan.is_draft:
+            more["unplanned"] = [(source.format, source.upstream_prefix) for source in self.sources]
         record = LaunchRecord(kind, timestamp(), job, given, inputs, media, self.model, gpus_per_node, launcher, **more)
         return add_launch(self.folder, record)
 
@@ -135,18 +139,15 @@ class Opening:
         return name
 
     @contextlib.contextmanager
-    def rehearsed(self) -> Iterator[Draft]:
+    def rehearsed(self, may_defer: bool = False) -> Iterator[Draft]:
         """Creates no run, and fetches no weights."""
         if self.resumes:
             folder, run = self.folder, self._reopen(with_weights=False)
-            yield Draft(
-                folder.plan, [each.path for each in run.sources], folder.spool_file(folder.manifest.plan), run.model
-            )
-        else:
-            with tempfile.NamedTemporaryFile() as spool:
-                plan = self._plan(spool)  # type: ignore[arg-type]
-                spool.flush()
-                yield self._draft(plan, Path(spool.name))
+            if not folder.plan.is_draft:
+                yield Draft(folder.plan, [each.path for each in run.sources], folder.spool(), run.model)
+                return
+        with tempfile.TemporaryDirectory() as spool:
+            yield self._draft(self._plan(Path(spool), may_defer), Path(spool))
 
     def fetch_model(self, plan: Plan) -> None:
         self._model(plan, self.pinned_model())
@@ -157,8 +158,11 @@ class Opening:
         )
 
     @contextlib.contextmanager
-    def opened(self, on_draft: Callable[[Draft], None] | None = None) -> Iterator[OpenRun]:
-        """If the body fails before it has added a launch, the output folder is put back as it was."""
+    def opened(self, on_draft: Callable[[Draft], None] | None = None, may_defer: bool = False) -> Iterator[OpenRun]:
+        """If the body fails before it has added a launch, the output folder is put back as it was.
+
+        With `may_defer`, a very large input is left for the job to plan.
+        """
         if self.resumes:
             with self._explaining():
                 run = self._reopen()
@@ -171,7 +175,7 @@ class Opening:
         name = f"plan-{secrets.token_hex(8)}"
         try:
             with self._explaining():
-                yield self._create(name, on_draft)
+                yield self._create(name, on_draft, may_defer)
         except BaseException:
             if not all_launches(self.folder):
                 self._undo(name, made, aside)
@@ -181,18 +185,18 @@ class Opening:
         elif aside:
             log.info("The old run is now at %s.", aside)
 
-    def _create(self, name: str, on_draft: Callable[[Draft], None] | None) -> OpenRun:
+    def _create(self, name: str, on_draft: Callable[[Draft], None] | None, may_defer: bool) -> OpenRun:
         folder = self.folder
         folder.path.mkdir(parents=True, exist_ok=True)
-        with folder.spool_file(name).open("xb") as spool:
-            plan = self._plan(spool)
-            spool.flush()
-            os.fsync(spool.fileno())
-            if spool.tell() == 0:
-                folder.spool_file(name).unlink()
+        plan = self._plan(spool := folder.spool(name), may_defer)
         if on_draft:
-            on_draft(self._draft(plan, folder.spool_file(name)))
+            on_draft(self._draft(plan, spool))
         model = self._model(plan, None)
+        if plan.is_draft:
+            plan = msgspec.structs.replace(plan, files=[], shards=[])
+        else:
+            plan = group_rows(self.job, plan, [each.path for each in self._input.sources], spool, planning.workers())
+        sweep(spool, plan)
         for key, hook in self._hooks.items():
             files.write(folder.hook_file(name, key), hook.source)
         homes = {key: str(hook.path) for key, hook in self._hooks.items()}
@@ -201,11 +205,14 @@ class Opening:
             raise RivalError(f"Another command has just created a run at {folder.path}. Repeat this one.")
         return OpenRun(folder, self.job, self._given, self._input.sources, self._input.roots, model)
 
-    def _plan(self, spool: BinaryIO) -> Plan:
+    def _plan(self, spool: Path, may_defer: bool) -> Plan:
         job, sources = self.job, self._input.sources
-        plan = (
-            make_plan(job, sources, spool) if self._limit is None else make_trial_plan(job, sources, spool, self._limit)
-        )
+        if self._limit is not None:
+            plan = make_trial_plan(job, sources, spool, planning.workers(), self._limit)
+        elif may_defer and planning.belongs_in_the_job(job, sources):
+            plan = draft_plan(job, sources, spool)
+        else:
+            plan = make_plan(job, sources, spool, planning.workers())
         self.require(plan.features)
         if self.needs_files and "tools" in plan.features and not (job.tool_parser or job.tool_choice):
             log.info("Note: without tool_parser, the model's tool calls stay in generated_text.")
@@ -223,7 +230,9 @@ class Opening:
         folder, job = self.folder, self.job
         manifest = folder.manifest
         model = self._model(folder.plan, self.pinned_model(), with_weights)
-        sources, differences = match_files(folder.plan.files, self._input.sources)
+        sources, differences = self._input.sources, list[str]()
+        if not folder.plan.is_draft:
+            sources, differences = match_files(folder.plan.files, sources)
         differences += work_differences(manifest.work, self._work(model, folder.plan))
         worked = [each for each in all_launches(folder) if any(a.tally().finished for a in each.attempts())]
         if worked and (shrank := context_shrank(worked[-1].job, job)):
@@ -261,8 +270,9 @@ class Opening:
             aside.rename(folder.path)
 
     def _remove_plan(self, name: str) -> None:
-        files.remove(self.folder.plan_file(name))
-        files.remove(self.folder.spool_file(name))
+        for is_draft in (False, True):
+            files.remove(self.folder.plan_file(name, is_draft))
+        shutil.rmtree(self.folder.spool(name), ignore_errors=True)
         for key in HOOKS:
             files.remove(self.folder.hook_file(name, key))
 

@@ -197,7 +197,7 @@ class Preflight:
         context = self._shape.context if self._shape else None
         overflowing = sum(length >= context + (plan.task == "embed") for length in lengths) if context else 0
         self._judge_rows(seen, overflowing, context)
-        if len(plan.shards) < layout.replicas:
+        if len(plan.shards) < layout.replicas and not plan.is_draft:
             self.notes.append(f"Only {len(plan.shards)} of the {layout.replicas} replicas will get any rows.")
         return Check(
             rows=plan.rows,

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from hpcbatch.cluster import gpus as node_gpus
 from hpcbatch.errors import HpcbatchError, JobError, RunStoppedError
+from hpcbatch.inputs.grouping import choose_grouping, describe_grouping
 from hpcbatch.launch import executor, here, liveness, slurm, steps
 from hpcbatch.launch.opening import Draft, Opening, OpenRun, RivalError, output_folder
 from hpcbatch.launch.own_script import OwnScript, earlier_launches, is_begun_by_own_array
@@ -24,12 +25,18 @@ from hpcbatch.store.launches import Launch, all_launches, gpu_hours
 log = logging.getLogger("hpcbatch")
 
 
-def check_job(job: Job, *, restart: bool, limit: int | None, fetch: bool = False) -> tuple[Check, str]:
+def check_job(
+    job: Job, *, restart: bool, limit: int | None, fetch: bool = False, may_defer: bool = False
+) -> tuple[Check, str]:
     """Also returns the sbatch script."""
     opening = _open_for_slurm(job, restart, limit)
     preflight = Preflight(opening)
-    with opening.rehearsed() as draft:
+    with opening.rehearsed(may_defer) as draft:
         found = preflight.look_at(draft)
+        if grouping := draft.plan.grouping or (
+            not opening.resumes and choose_grouping(opening.job, draft.plan, draft.paths, draft.spool)
+        ):
+            found.notes.append(f"{describe_grouping(grouping)} The run folder holds a copy of the input for that.")
     if fetch:
         opening.fetch_model(draft.plan)
     return found, preflight.script()
@@ -43,7 +50,7 @@ def queue_job(job: Job, *, restart: bool, limit: int | None, alongside: bool, jo
         return opening.folder
     preflight = Preflight(opening)
     executor.check_sbatch()
-    with opening.opened(lambda draft: _log_prompts(preflight, draft)) as run:
+    with opening.opened(lambda draft: _log_prompts(preflight, draft), may_defer=True) as run:
         if _has_nothing_to_do(run):
             return run.folder
         known = len(all_launches(run.folder))
@@ -184,9 +191,10 @@ def _log_prompts(preflight: Preflight, draft: Draft) -> None:
 def _log_plan(run: OpenRun, preflight: Preflight) -> None:
     plan, engine, layout = run.folder.plan, run.job.engine, preflight.layout
     done = len(run.folder.committed())
+    size = "the job will plan the input" if plan.is_draft else f"{plan.rows:,} rows in {len(plan.shards):,} shards"
     log.info(
-        "%s: %s rows in %s shards%s. %s replica(s) of %s, tp %s x pp %s%s.",
-        *(run.folder.path, f"{plan.rows:,}", f"{len(plan.shards):,}", f", {done:,} of them done" if done else ""),
+        "%s: %s%s. %s replica(s) of %s, tp %s x pp %s%s.",
+        *(run.folder.path, size, f", {done:,} of them done" if done else ""),
         *(layout.replicas, engine.name, engine.tp, engine.pp),
         f", each on {layout.nodes_per_rank} nodes" * (layout.nodes_per_rank > 1),
     )

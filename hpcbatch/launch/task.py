@@ -11,9 +11,9 @@ from typing import TypeVar
 from hpcbatch.cluster import machine
 from hpcbatch.cluster.signals import Signals
 from hpcbatch.errors import HpcbatchError, RunStoppedError
-from hpcbatch.launch import continuation, executor, liveness, slurm
+from hpcbatch.launch import continuation, executor, liveness, planning, slurm
 from hpcbatch.launch.contained import work_contained
-from hpcbatch.pipeline.shift import work_shift
+from hpcbatch.pipeline.shift import Ending, work_shift
 from hpcbatch.spec.job import job_variables
 from hpcbatch.spec.layout import Layout, fit_layout
 from hpcbatch.store.attempts import Attempt, Start, Stop
@@ -60,7 +60,7 @@ def _work(launch: Launch, attempt: Attempt, hosts: list[str], node: int, signals
     layout = fit_layout(launch.job.engine, len(hosts), launch.record.gpus_per_node)
     if node >= layout.ranks * layout.nodes_per_rank:
         return Stop("done", "It is spare: too few nodes are left for another replica.")
-    if attempt.begin(_start(launch, hosts, layout)):
+    if is_first := attempt.begin(_start(launch, hosts, layout)):
         if launch.record.kind == "slurm" and launch.slurm_job() is None and (job := slurm.surrounding_job()):
             launch.set_slurm_job(job)  # The submitting command has not got that far, or was killed.
         continuation.open_attempt(launch, attempt)
@@ -74,7 +74,15 @@ def _work(launch: Launch, attempt: Attempt, hosts: list[str], node: int, signals
 
     work = work_contained if launch.job.container.image else work_shift
     with machine.scratch_folder(launch.job.node.scratch) as scratch:
-        ending = work(launch, attempt, start, node, scratch, outside_stop)
+        ready: Start | Stop = start
+        if start.is_planning and is_first:
+            ready = planning.plan_for_all(launch, attempt, start, scratch, outside_stop)
+        elif start.is_planning or launch.folder.plan.is_draft:
+            ready = planning.wait_for_plan(launch, attempt, start, outside_stop)
+        if isinstance(ready, Stop):
+            ending = Ending(stop := attempt.request_stop(ready), attempt.take_closing(), stop.reason != "node_lost")
+        else:
+            ending = work(launch, attempt, ready, node, scratch, outside_stop)
     if ending.closes:
         return continuation.close_attempt(launch, attempt, ending.stop, signals.terminated, ending.all_have_left)
     return ending.stop
@@ -92,7 +100,8 @@ def _start(launch: Launch, hosts: list[str], layout: Layout) -> Start:
     size = layout.nodes_per_rank
     groups = [hosts[rank * size : (rank + 1) * size] for rank in range(layout.ranks)]
     leaders, followers = [group[0] for group in groups], [group[1:] for group in groups if size > 1]
-    return Start(timestamp(), leaders, layout.nodes * layout.gpus_per_node, _pending(launch), followers)
+    is_draft = launch.folder.plan.is_draft
+    return Start(timestamp(), leaders, layout.nodes * layout.gpus_per_node, _pending(launch), followers, is_draft)
 
 
 def _pending(launch: Launch) -> list[int]:

@@ -8,10 +8,12 @@ import pyarrow as pa
 from hpcbatch.inputs import convert
 from hpcbatch.inputs.edits import Edit, edit_json, edit_table
 from hpcbatch.inputs.rows import take_rows, unpack_table
+from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.pipeline.hooks import HookPool
 from hpcbatch.pipeline.preparer import Prepared, Row
 from hpcbatch.spec.results import SKIPPED, Problem, Sample
 from hpcbatch.store import files, output
+from hpcbatch.store.epochs import Base
 from hpcbatch.store.launches import Launch
 
 # Receipts and retries go by these.
@@ -56,7 +58,7 @@ class Assembler:
             content = self._table(unpack_table(carried), added, edits)
         outcomes = [output.outcome(values, self._prefix) for values in added]
         if prepared.base is not None:
-            content = self._splice(output.decode(prepared.base, self._plan.output_format), content, prepared)
+            content = self._splice(prepared.base, content)
             outcomes = output.outcomes(content, self._plan)
         return Assembled(output.encode(content, self._plan.output_format), outcomes, list(late.values()))
 
@@ -121,7 +123,7 @@ class Assembler:
     def _hook_schema(self, rows: list[Row], taken: list[str]) -> pa.Schema:
         path = self._folder.hook_schema
         if not (packed := files.read(path)):
-            finder = convert.SchemaFinder()
+            finder = SchemaFinder()
             for row in rows:
                 finder.add({key: row[key] for key in row if key not in (*taken, self._plan.added.overflow)})
             packed = bytes(finder.schema().serialize())
@@ -130,9 +132,10 @@ class Assembler:
             files.sync_folder(path.parent)
         return pa.ipc.read_schema(pa.py_buffer(packed))
 
-    def _splice(self, old: output.Content, new: output.Content, prepared: Prepared) -> output.Content:
-        fresh = {row: len(old) + position for position, row in enumerate(prepared.rows)}
-        order = [fresh.get(row, n) for n, row in enumerate(self._plan.shards[prepared.shard].row_indexes())]
+    def _splice(self, base: Base, new: output.Content) -> output.Content:
+        old = output.decode(base.data, self._plan.output_format)
+        fresh = {place: len(old) + position for position, place in enumerate(base.positions)}
+        order = [fresh.get(place, place) for place in range(len(old))]
         if isinstance(old, list):
             both = [*old, *new]
             return [both[position] for position in order]

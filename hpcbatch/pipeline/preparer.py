@@ -40,7 +40,7 @@ class Prepared:
     carried: list[bytes] | bytes  # JSON rows, or a packed table
     made: dict[int, Row]  # by position: the columns that the preprocess hook added
     values: dict[int, Row]  # by position: what the postprocess hook is to see of the input
-    base: bytes | None  # in a retry, the shard's old file, which has the other rows
+    base: epochs.Base | None  # in a retry
 
 
 class Preparer:
@@ -68,9 +68,8 @@ class Preparer:
 
     def prepare(self, shard: int) -> Prepared:
         folder = self._launch.folder
-        redo, base = epochs.read_base(folder, shard) or (None, None)
-        spool = folder.spool_file(folder.manifest.plan)
-        rows = read_shard(self._plan, shard, self._paths, spool, None if redo is None else set(redo))
+        base = epochs.read_base(folder, shard)
+        rows = read_shard(self._plan, shard, self._paths, folder.spool(), base.positions if base else None)
         given = {position: row for position, row in enumerate(rows.values) if isinstance(row, dict)}
         made = self._preprocess(rows, given)
         prompts = [self._prompts(row) for row in rows.values]

@@ -1,4 +1,4 @@
-"""Writes a run's rows to one file, in input order, a shard at a time."""
+"""Writes a run's rows to one file, in input order and in bounded memory."""
 
 import csv
 import io
@@ -36,7 +36,7 @@ def export(folder: RunFolder, target: Path, file_format: str | None, partial: bo
         )
     _refuse_precious(folder, target)
     shards = _checked_shards(folder, partial)
-    source = Results(folder, shards)
+    source = Results(folder, shards, sort_in=target.parent)
     writers: dict[str, Callable[[BinaryIO], None]] = {
         "jsonl": lambda file: file.writelines(line + b"\n" for line in source.lines()),
         "openai": lambda file: file.writelines(to_json(line) + b"\n" for line in batch_lines(folder, source)),
@@ -66,6 +66,10 @@ def _refuse_precious(folder: RunFolder, target: Path) -> None:
 
 
 def _checked_shards(folder: RunFolder, partial: bool) -> list[int]:
+    if folder.plan.is_draft:
+        raise HpcbatchError(
+            "The run has no rows yet, as its job is still to plan the input. Wait for it, or resume it."
+        )
     done, total = len(folder.committed()), len(folder.plan.shards)
     if done < total and not partial:
         raise HpcbatchError(f"The run is not finished: {done} of {total} shards are. Resume it, or pass --partial.")

@@ -1,28 +1,49 @@
-"""A run's committed rows, in input order, a shard at a time."""
+"""A run's committed rows, a few at a time."""
 
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hpcbatch.inputs.convert import SchemaFinder, fits, lift, parse_json, to_json, to_records, to_table
+from hpcbatch.inputs.convert import fits, lift, parse_json, to_json, to_records, to_table
+from hpcbatch.inputs.schema_finder import SchemaFinder
+from hpcbatch.inputs.sorting import sort_tables
 from hpcbatch.store import output
 from hpcbatch.store.folder import RunFolder
 
 
 class Results:
-    def __init__(self, folder: RunFolder, shards: list[int]) -> None:
+    def __init__(self, folder: RunFolder, shards: list[int], sort_in: Path | None = None) -> None:
+        """Grouped rows are put back in input order if there is a folder to `sort_in`."""
+        self._sort_in = sort_in if folder.plan.grouping else None
         self._folder = folder
         self._shards = shards
         self._added = folder.plan.added
         self._is_parquet = folder.plan.output_format == "parquet"
         self._has_overflow = self._is_parquet and bool(folder.manifest.hook_homes)
 
-    def _contents(self) -> Iterator[output.Content]:
+    def _stored(self) -> Iterator[output.Content]:
         return (output.read_shard(self._folder, shard) for shard in self._shards)
+
+    def _contents(self) -> Iterator[output.Content]:
+        if self._sort_in is None:
+            return self._stored()
+        tables = sort_tables(map(self._keyed, self._stored()), self._sort_in)
+        return (table.remove_column(0) if self._is_parquet else table[1].to_pylist() for table in tables)
+
+    def _keyed(self, content: output.Content) -> pa.Table:
+        name = f"{self._added.prefix}row_index"
+        if isinstance(content, list):
+            indexes = [parse_json(line)[name] for line in content]
+            return pa.table({"index": indexes, "line": pa.array(content, pa.large_binary())})
+        return content.add_column(0, "index", content[name])
+
+    def _records_as_stored(self) -> Iterator[dict[str, Any]]:
+        return (record for content in self._stored() for record in self._records_of(content))
 
     def _records_of(self, content: output.Content) -> list[dict[str, Any]]:
         if isinstance(content, list):
@@ -59,7 +80,7 @@ class Results:
     def schema(self) -> pa.Schema:
         finder = SchemaFinder()
         if self._is_parquet and self._shards:
-            for record in self.records() if self.overflowing else ():
+            for record in self._records_as_stored() if self.overflowing else ():
                 finder.add({name: value for name, value in record.items() if name in self.overflowing})
             stored = {field.name: field for field in pq.read_schema(self._folder.shard_file(self._shards[0]))}
             if self._has_overflow:
@@ -68,7 +89,7 @@ class Results:
         prefix, skipped, sizes = self._added.prefix, set(self._added.names), set()
         added = output.added_schema(self._added, None)
         columns = self._added
-        for record in self.records():
+        for record in self._records_as_stored():
             finder.add({name: value for name, value in record.items() if name not in skipped})
             samples = record.get(f"{prefix}samples") if "samples" in columns.optional else None
             for each, own in [(record, prefix), *((sample, "") for sample in samples or ())]:

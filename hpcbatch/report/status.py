@@ -88,14 +88,14 @@ class StatusReader:
 
     def _state(self, progress: Progress, last: Launch | None, attempt: Attempt | None) -> tuple[State, str | None]:
         plan = self._folder.plan
-        if progress.shards_done == len(plan.shards):
+        if progress.shards_done == len(plan.shards) and not plan.is_draft:
             if progress.errors.total() < max(1, plan.rows - progress.rows_skipped):
                 return "done", None
             cause = commonest_error(progress.errors, progress.examples)
             return "failed", f"Every row failed. {cause}\nFix the job or its input, and use --restart."
         lives = [life for life in self._lives if not (life.state == "ending" and life.launch.is_cancelled())]
         if any(life.state != "queued" for life in lives) or (self._unreachable and not lives):
-            return "running", None
+            return "running", "The job is planning the input." if plan.is_draft else None
         if lives:
             reason = lives[0].reason
             return "queued", f"Slurm's reason: {reason}" if reason not in (None, "None") else None

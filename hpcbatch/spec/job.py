@@ -97,6 +97,9 @@ class Job(Resources):
     format: OutputFormat | None = None
     output_prefix: str = ""
     shard_rows: PositiveInt | None = None
+    order: Literal["auto", "input"] = "auto"
+    group_by: Text | None = None
+    plan_in_job: bool | None = None
     max_error_rate: float = Field(0.1, ge=0, le=1)
     max_gpu_hours: PositiveFloat | None = None
     rebalance: bool = True

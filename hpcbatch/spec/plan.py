@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import msgspec
 import xxhash
 from msgspec import Struct
 
@@ -22,7 +23,7 @@ class InputFile(Struct, frozen=True):
 
 
 class Piece(Struct, frozen=True, omit_defaults=True):
-    """Consecutive rows of one input file.
+    """Consecutive rows of one input file, or all rows of a grouped shard.
 
     `start` and `end` are row groups of a Parquet file, or else byte offsets: in a JSON Lines, Arrow or
     tar file, or in the run's spool, which holds the rows of files that cannot be read in slices.
@@ -37,17 +38,28 @@ class Piece(Struct, frozen=True, omit_defaults=True):
     first_line: int
     checksum: str
     skip: int = 0  # rows at the start of the span that belong to an earlier piece
+    spool: str | None = None  # its file there
 
 
-class Shard(Struct, frozen=True):
+class Shard(Struct, frozen=True, omit_defaults=True):
     pieces: list[Piece]
+    order: str | None = None  # in a grouped plan: the checksum of its rows' indexes, which the spool holds
 
     @property
     def rows(self) -> int:
         return sum(piece.rows for piece in self.pieces)
 
-    def row_indexes(self) -> list[int]:
-        return [piece.first_row + offset for piece in self.pieces for offset in range(piece.rows)]
+    def holds(self, indexes: list[int]) -> bool:
+        if self.order:
+            return indexes_checksum(indexes) == self.order
+        return indexes == [piece.first_row + offset for piece in self.pieces for offset in range(piece.rows)]
+
+
+class Grouping(Struct, frozen=True):
+    """What brings rows together: a column's value, or else their prompts' first bytes."""
+
+    column: str | None = None
+    common_bytes: int = 0  # that all sampled prompts start with
 
 
 class Whole(Struct, frozen=True):
@@ -69,6 +81,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     is_batch: bool  # the input is in OpenAI's Batch format
     hub_revisions: dict[str, str] = {}  # the commit of each hf:// input
     whole: Whole | None = None
+    grouping: Grouping | None = None  # if set, the shards are not in input order
+    is_draft: bool = False  # from the first rows, and saved without files and shards: the job is to plan the input
     files: list[InputFile]
     shards: list[Shard]
 
@@ -81,9 +95,15 @@ def checksum(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def file_checksum(path: str) -> str:
+def indexes_checksum(indexes: list[int]) -> str:
+    return checksum(msgspec.json.encode(indexes))
+
+
+def file_checksum(path: str, start: int = 0, size: int = 1 << 62) -> str:
     digest = xxhash.xxh3_128()
-    with open(path, "rb") as file:
-        while block := file.read(1 << 22):
+    with open(path, "rb", buffering=0) as file:
+        file.seek(start)
+        while block := file.read(min(size, 1 << 18)):
             digest.update(block)
+            size -= len(block)
     return digest.hexdigest()

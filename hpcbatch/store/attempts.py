@@ -31,6 +31,8 @@ class Start(Struct, frozen=True):
     gpus: int
     pending: list[int]
     followers: list[list[str]] = []  # by rank: its other nodes, where a replica spans several
+    is_planning: bool = False  # one node plans the input, and then fills in `pending`
+    planning_seconds: float = 0
 
     def share(self, rank: int) -> list[int]:
         return self.pending[rank :: len(self.hosts)]
@@ -133,6 +135,10 @@ class Attempt:
             files.create(self._reserve, secrets.token_bytes(1 << 16))
         return first
 
+    def amend(self, start: Start) -> None:
+        """For the node that plans."""
+        files.replace(self.path / "start.json", msgspec.json.encode(start), sync=False)
+
     def start(self) -> Start | None:
         return files.read_record(self.path / "start.json", Start)
 
@@ -206,4 +212,4 @@ class Attempt:
     def gpu_hours(self) -> float:
         start = self.start()
         seconds = max((beat.seconds for beat in self.heartbeats().values()), default=0)
-        return seconds * start.gpus / 3600 if start else 0
+        return (start.planning_seconds + seconds) * start.gpus / 3600 if start else 0

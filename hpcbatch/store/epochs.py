@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.spec.plan import checksum
-from hpcbatch.store import files
+from hpcbatch.store import files, output
 from hpcbatch.store.commit import read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
 
@@ -25,6 +25,11 @@ class Redo(Struct, frozen=True):
 
     rows: list[int]
     base_checksum: str
+
+
+class Base(Struct, frozen=True):
+    data: bytes
+    positions: list[int]  # of the rows to redo
 
 
 class Epoch(Struct, frozen=True):
@@ -75,12 +80,13 @@ def base_file(folder: RunFolder, shard: int) -> Path:
     return folder.retry / folder.shard_file(shard).name
 
 
-def read_base(folder: RunFolder, shard: int) -> tuple[list[int], bytes] | None:
-    """The rows to redo, and the shard's old file. None if all its rows are to be done."""
+def read_base(folder: RunFolder, shard: int) -> Base | None:
+    """None if all rows of the shard are to be done."""
     if redo := history(folder).redo.get(shard):
         base = files.read(base_file(folder, shard))
         if base is not None and checksum(base) == redo.base_checksum:
-            return redo.rows, base
+            rows, old = set(redo.rows), output.outcomes(output.decode(base, folder.plan.output_format), folder.plan)
+            return Base(base, [position for position, each in enumerate(old) if each.row in rows])
     return None
 
 

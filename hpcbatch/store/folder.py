@@ -49,6 +49,7 @@ class RunFolder:
         self.launches = self.path / "launches"
         self.logs = self.path / "logs"
         self.caches = self.path / "caches"
+        self._plan: Plan | None = None
 
     def holds_a_run(self) -> bool:
         return files.read_record(self.manifest_file, _Version) is not None
@@ -70,26 +71,35 @@ class RunFolder:
             )
         return files.read_record(self.manifest_file, Manifest) or self._damaged(self.manifest_file)
 
-    @functools.cached_property
+    @property
     def plan(self) -> Plan:
-        path = self.plan_file(self.manifest.plan)
-        return files.read_record(path, Plan) or self._damaged(path)
+        if self._plan is None or self._plan.is_draft:
+            path, draft = (self.plan_file(self.manifest.plan, is_draft) for is_draft in (False, True))
+            self._plan = files.read_record(path, Plan) or files.read_record(draft, Plan) or self._damaged(path)
+        return self._plan
 
     def _damaged(self, path: Path) -> Any:
         raise HpcbatchError(f"{path} is damaged or missing. Restore it, or start again with --restart.")
 
-    def plan_file(self, name: str) -> Path:
-        return self.path / f"{name}.json"
+    def plan_file(self, name: str, is_draft: bool = False) -> Path:
+        return self.path / f"{name}{'.draft' * is_draft}.json"
 
-    def spool_file(self, name: str) -> Path:
-        return self.path / f"{name}.spool"
+    def spool(self, name: str | None = None) -> Path:
+        return self.path / f"{name or self.manifest.plan}.spool"
+
+    def save_plan(self, name: str, plan: Plan) -> None:
+        """Of several jobs that complete a draft, the first one's holds."""
+        if self.spool(name).exists():
+            files.sync_folder(self.spool(name))
+        files.create(self.plan_file(name, plan.is_draft), msgspec.json.encode(plan))
+        files.sync_folder(self.path)
 
     def hook_file(self, name: str, key: str) -> Path:
         return self.path / f"{name}.{key}.py"
 
     def create(self, manifest: Manifest, plan: Plan) -> bool:
         """The manifest comes last, and makes the folder a run. False if another process got there first."""
-        files.write(self.plan_file(manifest.plan), msgspec.json.encode(plan))
+        self.save_plan(manifest.plan, plan)
         if files.read(self.manifest_file) == b"":
             files.remove(self.manifest_file)
         created = files.create(self.manifest_file, files.encode(manifest))
@@ -113,10 +123,11 @@ class RunFolder:
     def committed(self) -> set[int]:
         suffix = f".{self.plan.output_format}"
         stems = (name.removesuffix(suffix) for name in files.names_in(self.data) if name.endswith(suffix))
-        return {int(stem) for stem in stems if stem.isdecimal() and int(stem) < len(self.plan.shards)}
+        count = len(self.plan.shards)
+        return {int(stem) for stem in stems if stem.isdecimal() and int(stem) < count}
 
     def is_finished(self) -> bool:
-        return len(self.committed()) == len(self.plan.shards)
+        return not self.plan.is_draft and len(self.committed()) == len(self.plan.shards)
 
     @contextlib.contextmanager
     def excusing_overlap(self, shard: int) -> Iterator[None]:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from hpcbatch.errors import HpcbatchError
-from hpcbatch.spec.job import Job
+from hpcbatch.spec.job import InputFormat, Job
 from hpcbatch.spec.work import Model
 from hpcbatch.store import files
 from hpcbatch.store.attempts import Attempt
@@ -42,6 +42,7 @@ class LaunchRecord(Struct, frozen=True):
     alongside: bool = False  # other jobs may work on the run at the same time
     origin: int | None = None  # the launch that the user made, if this one continues it
     part: tuple[int, int] | None = None  # its number among machines that share only the run folder, and their count
+    unplanned: list[tuple[InputFormat, str | None]] = []  # for a draft: each input's format and upstream prefix
 
 
 class SlurmJob(Struct, frozen=True):

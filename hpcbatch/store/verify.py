@@ -21,7 +21,7 @@ class Verification:
     @property
     def ok(self) -> bool:
         """Is every row there, exactly once?"""
-        return self.rows_verified == self.rows_total and not self.stray_files
+        return 0 < self.rows_verified == self.rows_total and not self.stray_files
 
 
 def verify(folder: RunFolder) -> Verification:
@@ -52,7 +52,7 @@ def _fault(folder: RunFolder, shard: int, receipts: list[str]) -> str | None:
         found = [each.row for each in output.outcomes(output.read_shard(folder, shard), folder.plan)]
     except (ValueError, KeyError, pa.ArrowException) as error:
         return f"it cannot be read: {error}"
-    return None if found == folder.plan.shards[shard].row_indexes() else "it holds other rows than planned"
+    return None if folder.plan.shards[shard].holds(found) else "it holds other rows than planned"
 
 
 def repair(folder: RunFolder, shards: list[int]) -> None:
