@@ -18,7 +18,7 @@ from hpcbatch.pipeline.setup import Claim
 from hpcbatch.pipeline.verdicts import too_many_errors
 from hpcbatch.pipeline.warden import Warden
 from hpcbatch.store import claims
-from hpcbatch.store.attempts import Heartbeat, Start, Stop, Tally
+from hpcbatch.store.attempts import Attempt, Heartbeat, Start, Stop, Tally
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.launches import Process, SlurmJob, add_launch
 from hpcbatch.store.suspects import Death, record_death, suspects
@@ -209,3 +209,25 @@ def test_cancel_writes_its_marker_before_it_asks_slurm(project, monkeypatch):
     )
     hpcbatch.Run(project.out).cancel()
     assert (project.path / "asked").read_text() == "marked\n"
+
+
+def test_a_survey_costs_the_same_among_many_ranks_and_still_finds_the_silent(project, monkeypatch):
+    ranks, looks, heartbeat = ThreeRanks(project), [], Attempt.heartbeat
+    monkeypatch.setattr(Attempt, "heartbeat", lambda self, rank: looks.append(rank) or heartbeat(self, rank))
+    ranks.later(1, *["working"] * 200)
+    assert len(looks) == 16
+    for _ in range(40):
+        ranks.later(10, *["working"] * 150, None, *["working"] * 49)
+        assert all(ranks.peers.standing(rank) in ("starting", "working") for rank in range(200) if rank != 150)
+        assert not ranks.peers.is_dead(Owner(1, 0, 199, 0))
+    assert len(looks) <= 41 * 16 and ranks.peers.is_dead(Owner(1, 0, 150, 0))
+
+
+def test_shards_that_a_heartbeat_lists_are_passed_over_until_it_falls_silent(project):
+    ranks = ThreeRanks(project)
+    ranks.attempt.beat(1, Heartbeat(0, "", "working", 0, 1, 1, [0], Tally(), None, [], held=[1, 7]))
+    ranks.later(1, "working", None, "working")
+    assert sorted(ranks.take_all()) == sorted(ranks.dispatcher.held()) == [0, 2, 3, 4, 5, 6, 8]
+    assert ranks.folder.begun().isdisjoint({1, 7})
+    ranks.later(31, "working", None, "working")
+    assert ranks.take_all() == [7, 1]

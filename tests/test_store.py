@@ -234,12 +234,16 @@ def test_a_damaged_journal_gives_back_only_whole_records(project):
         bench.reset()
         claims.claim(bench.folder, 0, owner, lambda other: True)
         samples = [Sample(row, 0, text) for row, text in enumerate(texts)]
-        journal.append(bench.folder, 0, owner, 0, samples)
+        journal.append(bench.folder, 0, owner, 0, samples, journal.Summary(len(samples)))
         [path] = bench.folder.shard_work(0).glob("*.journal")
         whole = path.read_bytes()
         cut = data.draw(st.integers(0, len(whole)))
         path.write_bytes(whole[:cut] + bytes(data.draw(st.integers(0, 3))))
-        journal.append(bench.folder, 0, owner, 0, [Sample(99, 0, "after the tear")])
+        assert journal.summarise(bench.folder, 0, 0).rows in (0, len(samples))
+        journal.append(bench.folder, 0, owner, 0, [Sample(99, 0, "after the tear")], journal.Summary(99))
+        with path.open("ab") as file:
+            file.write(b"\n" + b"a long torn record" * data.draw(st.sampled_from([0, 5000])))
+        assert journal.summarise(bench.folder, 0, 0).rows == 99
 
         *kept, last = journal.recover(bench.folder, 0).values()
         assert kept == samples[: len(kept)] and len(kept) >= whole[:cut].count(b"\n") - 1

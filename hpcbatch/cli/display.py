@@ -42,6 +42,8 @@ def describe_status(status: "Status") -> str:
         f"rows    {status.rows_done:,} of {status.rows_total:,} done{_failures(status)}",
         f"shards  {status.shards_done:,} of {status.shards_total:,} done",
     ]
+    if status.cache_hit_rate is not None:
+        lines.append(f"cache   held {status.cache_hit_rate:.0%} of the prompt tokens")
     return "\n".join([*lines, *filter(None, [status.message]), *(f"Warning: {each}" for each in status.warnings)])
 
 

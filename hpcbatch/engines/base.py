@@ -57,6 +57,7 @@ class Completion:
     prompt_logprobs: list[TokenLogprobs] | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
+    num_cached_tokens: int | None = None  # of the prompt, which the prefix cache held
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +103,7 @@ class Engine:
     # `start` may set these.
     max_in_flight: int = 256  # requests at once, unless the job sets engine.max_in_flight
     context_length: int | None = None  # with token ids: a longer prompt becomes an error row
+    cache_tokens: int | None = None  # what the KV cache holds: no more requests are sent than are likely to fit
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
@@ -123,6 +125,10 @@ class Engine:
 
     def progress(self) -> float:
         """Any number that changes while the engine works, so that a long answer is not taken for a hang."""
+        return 0
+
+    def tokens_in_progress(self) -> int:
+        """With `cache_tokens`: how many the unfinished requests have generated so far."""
         return 0
 
     async def close(self) -> None:

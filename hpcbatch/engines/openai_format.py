@@ -38,6 +38,7 @@ def read_completion(reply: Any) -> Completion:
         logprobs=_logprobs(choice["logprobs"]) if choice.get("logprobs") else None,
         reasoning=message.get("reasoning") or message.get("reasoning_content"),
         tool_calls=[ToolCall(call["name"], call["arguments"]) for call in calls] or None,
+        num_cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
     )
 
 

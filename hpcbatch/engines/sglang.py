@@ -106,6 +106,7 @@ class SglangEngine(Engine):
             prompt_logprobs=self._logprobs(meta, "input", sampling.get("prompt_logprobs")),
             reasoning=reasoning or None,
             tool_calls=calls,
+            num_cached_tokens=meta.get("cached_tokens"),
         )
 
     async def embed(self, request: Request) -> Embedding:

@@ -1,5 +1,6 @@
 """vLLM on its async API, with the batch limits of its offline API."""
 
+import asyncio
 import dataclasses
 import itertools
 import time
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcbatch.engines.base import Completion, Embedding, Engine, EngineConfig, EngineUnavailableError, Request, refusal
+from hpcbatch.engines.detokenizer import detokenize
 from hpcbatch.engines.model import lora_rank
 from hpcbatch.errors import suggest
 from hpcbatch.spec.features import ALL_FEATURES
@@ -15,6 +17,7 @@ from hpcbatch.spec.results import Logprob, TokenLogprobs, ToolCall
 from hpcbatch.spec.sampling import CONSTRAINTS
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM takes no others
+_NEED_DECODING = ("stop", "logprobs", "prompt_logprobs")
 
 
 class VllmEngine(Engine):
@@ -50,6 +53,9 @@ class VllmEngine(Engine):
         self.context_length = self._llm.model_config.max_model_len
         # Half as many again wait in its queue, so that a free slot is filled in the very next step.
         self.max_in_flight = self._llm.vllm_config.scheduler_config.max_num_seqs * 3 // 2
+        if self.config.task != "embed":
+            self.cache_tokens = getattr(self._llm.vllm_config.cache_config, "kv_cache_size_tokens", None)
+        self._decoder = getattr(self._llm.renderer.tokenizer, "backend_tokenizer", None)
 
     async def follow(self) -> None:
         """The workers of `vllm serve --headless`, configured exactly as on the first node."""
@@ -113,20 +119,28 @@ class VllmEngine(Engine):
         output = await self._last(
             self._llm.generate(prompt, params, str(next(self._ids)), lora_request=self._lora, **options)
         )
+        if (reason := output.outputs[0].finish_reason) in ("abort", "error"):
+            raise RuntimeError(f"vLLM ended a request with '{reason}'")
+        return await asyncio.to_thread(self._completion, output, params, parse)
+
+    def _completion(self, output: Any, params: Any, parse: Any) -> Completion:
         answer = output.outputs[0]
-        if answer.finish_reason in ("abort", "error"):
-            raise RuntimeError(f"vLLM ended a request with '{answer.finish_reason}'")
-        reasoning, text, calls = parse(answer.text, answer.token_ids) if parse else (None, answer.text, None)
+        text = answer.text
+        if not params.detokenize:
+            shown = answer.token_ids[:-1] if answer.finish_reason == "stop" else answer.token_ids
+            text = detokenize(self._decoder, output.prompt_token_ids, shown, params.skip_special_tokens)
+        reasoning, text, calls = parse(text, answer.token_ids) if parse else (None, text, None)
         return Completion(
             text,
             answer.finish_reason,
             len(output.prompt_token_ids),
             len(answer.token_ids),
             token_ids=answer.token_ids,
-            logprobs=_logprobs(answer.token_ids, answer.logprobs, sampling.get("logprobs")),
-            prompt_logprobs=_logprobs(output.prompt_token_ids, output.prompt_logprobs, sampling.get("prompt_logprobs")),
+            logprobs=_logprobs(answer.token_ids, answer.logprobs, params.logprobs),
+            prompt_logprobs=_logprobs(output.prompt_token_ids, output.prompt_logprobs, params.prompt_logprobs),
             reasoning=reasoning,
             tool_calls=calls,
+            num_cached_tokens=output.num_cached_tokens,
         )
 
     async def embed(self, request: Request) -> Embedding:
@@ -140,6 +154,8 @@ class VllmEngine(Engine):
             values["structured_outputs"] = self._structured(**{key.removesuffix("_schema"): sampling[key]})
         if "logit_bias" in values:
             values["logit_bias"] = {int(token): bias for token, bias in values["logit_bias"].items()}
+        # vLLM decodes each token on the event loop, which only stop strings and logprobs need.
+        values["detokenize"] = self._decoder is None or not values.keys().isdisjoint(_NEED_DECODING)
         return self._params(**values, seed=seed, output_kind=self._final_only)
 
     async def _prompt(self, request: Request) -> Any:
@@ -162,6 +178,10 @@ class VllmEngine(Engine):
 
     def progress(self) -> float:
         return self._steps
+
+    def tokens_in_progress(self) -> int:
+        states = self._llm.output_processor.request_states.values()
+        return sum(len(state.detokenizer.output_token_ids) for state in states if state.detokenizer)
 
     async def close(self) -> None:
         self._llm.shutdown()

@@ -16,10 +16,16 @@ from hpcbatch.spec.results import Logprob, Problem, ProblemError, Sample, TokenL
 from hpcbatch.spec.sampling import CONSTRAINTS
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity. OpenAI's API uses this too.
+_COSTLY = frozenset({"json_schema", "logprobs", "prompt_logprobs"})
 
 
 def failed(sample: Sample, problem: Problem) -> Sample:
     return replace(sample, error=problem)
+
+
+def takes_long(request: Request) -> bool:
+    """Is `generated` too much work for the event loop?"""
+    return not _COSTLY.isdisjoint(request.sampling)
 
 
 def generated(answer: Completion, prompt: Prompt, request: Request, blank: Sample, columns: Collection[str]) -> Sample:

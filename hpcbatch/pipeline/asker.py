@@ -4,11 +4,11 @@ import asyncio
 import base64
 import contextlib
 from array import array
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import Any
 
-from hpcbatch.engines import Engine, EngineUnavailableError, Request, RowError, truncation
+from hpcbatch.engines import Completion, Engine, EngineUnavailableError, Request, RowError, truncation
 from hpcbatch.inputs.images import ImageLoader, decode
 from hpcbatch.pipeline import answers
 from hpcbatch.spec.prompt import Image, Messages, Prompt
@@ -26,8 +26,10 @@ class Asker:
         columns: Columns,
         images: ImageLoader,
         dimensions: int | None = None,
+        on_completion: Callable[[Completion], None] = lambda completion: None,
     ) -> None:
         self._engine = engine
+        self._on_completion = on_completion
         self._seed = sampling["seed"]
         self._sampling = {key: value for key, value in sampling.items() if key not in ("n", "seed")}
         self._columns = frozenset(columns.optional)
@@ -57,6 +59,12 @@ class Asker:
         room = "is more than" if self._embeds else "leaves no room for an answer in"
         return Problem("too_long", f"the prompt has {len(tokens)} tokens, which {room} a context of {context}; {fix}")
 
+    def sizes(self, prompt: Prompt) -> tuple[int, int]:
+        """Its tokens, and the most that its answer may have."""
+        tokens = len(prompt.token_ids or ())
+        room = (self._engine.context_length or 1 << 30) - tokens
+        return tokens, min(room, prompt.sampling.get("max_tokens") or self._sampling.get("max_tokens") or room)
+
     async def ask(self, prompt: Prompt, blank: Sample, place: str) -> Sample:
         """`blank` says which sample this is."""
         own_seed = prompt.sampling.get("seed")
@@ -70,9 +78,17 @@ class Asker:
                     await self._engine.embed(request), prompt, blank, self._columns, self.dimensions
                 )
             else:
-                async with self._with_images(request, prompt.images) as whole:
-                    completion = await self._engine.generate(whole)
-                sample = answers.generated(completion, prompt, request, blank, self._columns)
+                if prompt.images:
+                    async with self._with_images(request, prompt.images) as whole:
+                        completion = await self._engine.generate(whole)
+                else:
+                    completion = await self._engine.generate(request)
+                given = completion, prompt, request, blank, self._columns
+                if answers.takes_long(request):
+                    sample = await asyncio.to_thread(answers.generated, *given)
+                else:
+                    sample = answers.generated(*given)
+                self._on_completion(completion)
         except RowError as error:
             sample = answers.failed(blank, Problem(error.kind, str(error)))
         except ProblemError as error:
@@ -117,9 +133,6 @@ class Asker:
 
     @contextlib.asynccontextmanager
     async def _with_images(self, request: Request, images: list[Image]) -> AsyncIterator[Request]:
-        if not images:
-            yield request
-            return
         loaded = await asyncio.to_thread(lambda: [self._images.load(image) for image in images])
         if not request.token_ids:
             yield replace(request, messages=await asyncio.to_thread(_with_data_uris, request.messages, loaded))

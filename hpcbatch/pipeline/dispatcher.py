@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Literal
 
@@ -11,6 +12,8 @@ from hpcbatch.store import claims
 from hpcbatch.store.attempts import Start
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
+
+_NAMES_LISTED_A_SECOND = 2000
 
 
 class Dispatcher:
@@ -34,15 +37,20 @@ class Dispatcher:
         self._lock = threading.Lock()
         self._holders: dict[int, Owner] = {}  # as last seen, so that a living owner's claim is read once
         self._granted: dict[int, Owner] = {}
+        self._held_elsewhere: set[int] = set()
+        self._next_listing = 0.0
         self.pending = set(start.pending)
         self._fair_share = sum(self._rows)
 
     def refresh(self, own_replicas: int) -> None:
-        pending = set(range(len(self._rows))) - self._folder.committed()
+        pending = self.pending
+        if time.monotonic() >= self._next_listing:
+            pending = set(range(len(self._rows))) - (committed := self._folder.committed())
+            self._next_listing = time.monotonic() + len(committed) / _NAMES_LISTED_A_SECOND
         mine = pending if self._rebalance else pending & self._own
         replicas = self._peers.active_replicas() if self._rebalance else own_replicas
         with self._lock:
-            self.pending = pending
+            self.pending, self._held_elsewhere = pending, self._peers.held_by_others(self._rank)
             self._holders = {shard: owner for shard, owner in self._holders.items() if shard in pending}
             self._granted = {shard: owner for shard, owner in self._granted.items() if shard in pending}
             self._fair_share = math.ceil(sum(self._rows[shard] for shard in mine) / max(1, replicas))
@@ -62,6 +70,10 @@ class Dispatcher:
                     return claim
             return None
 
+    def held(self) -> list[int]:
+        # Without the lock, which a slow claim may hold for longer than the heartbeat can wait.
+        return [shard for shard, owner in self._granted.copy().items() if not self._is_dead(owner)]
+
     def _has_its_share(self, held_rows: int) -> bool:
         return held_rows >= max(1, self._fair_share)
 
@@ -77,7 +89,8 @@ class Dispatcher:
 
     def _is_free(self, shard: int) -> bool:
         holder = self._holders.get(shard)
-        return shard in self.pending and (holder is None or self._is_dead(holder))
+        is_open = shard in self.pending and shard not in self._held_elsewhere
+        return is_open and (holder is None or self._is_dead(holder))
 
     def _try(self, owner: Owner, shard: int) -> Claim | None:
         if holder := claims.claim(self._folder, shard, owner, self._is_dead):

@@ -67,7 +67,7 @@ class Follower:
         return stop or self._attempt.stop() or lost, is_alone
 
     def _leader_is_active(self) -> bool:
-        self._peers.survey()
+        self._peers.survey(always=self._rank)
         return self._peers.standing(self._rank) in ACTIVE
 
     def _tend_engine(self) -> None:

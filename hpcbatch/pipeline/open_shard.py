@@ -1,5 +1,7 @@
 """A claimed shard, from its recovered journals to its commit."""
 
+import copy
+
 from hpcbatch.pipeline.assembly import Assembler
 from hpcbatch.pipeline.preparer import Prepared
 from hpcbatch.pipeline.setup import Claim
@@ -19,7 +21,7 @@ class OpenShard:
         self._owner = owner
         self._claim = claim
         self._prepared = prepared
-        self._unsaved: list[Sample] = []
+        self._unsaved: list[tuple[Sample, list[Sample] | None]] = []  # with its row's samples, if it was the last
         self.number = claim.shard
         self.rows = prepared.rows
         self.is_retry = prepared.base is not None
@@ -34,7 +36,12 @@ class OpenShard:
         for (row, number), sample in journal.recover(folder, self.number, past.since.get(self.number, 0)).items():
             if sample.of == self._counts.get(row):  # A hook may have given the row another n then.
                 self._samples[row][number] = sample
-        self.unfinished_rows = sum(len(self._samples[row]) < count for row, count in self._counts.items())
+        self._summary = journal.Summary()
+        for row, samples in self._samples.items():
+            if len(samples) == self._counts[row]:
+                self._summary.count(list(samples.values()))
+        self._owes_a_summary = self._summary.rows > 0  # The last owner's may be torn.
+        self.unfinished_rows = len(self.rows) - self._summary.rows
 
     def missing_samples(self, row: int) -> list[Sample]:
         """Blank ones."""
@@ -43,13 +50,12 @@ class OpenShard:
 
     def add(self, sample: Sample) -> list[Sample] | None:
         """Returns the row's samples, if this was its last."""
-        self._unsaved.append(sample)
         samples = self._samples[sample.row]
         samples[sample.number] = sample
-        if len(samples) < sample.of:
-            return None
-        self.unfinished_rows -= 1
-        return list(samples.values())
+        whole = list(samples.values()) if len(samples) == sample.of else None
+        self._unsaved.append((sample, whole))
+        self.unfinished_rows -= whole is not None
+        return whole
 
     def has_an_answer(self) -> bool:
         rows = (samples.values() for samples in self._samples.values())
@@ -57,9 +63,13 @@ class OpenShard:
 
     def save(self) -> None:
         # The event loop appends meanwhile, so only the part that was written is taken off.
-        if count := len(self._unsaved):
-            journal.append(self._folder, self.number, self._owner, self._epoch, self._unsaved[:count])
-            del self._unsaved[:count]
+        if (unsaved := self._unsaved[:]) or self._owes_a_summary:
+            summary = copy.deepcopy(self._summary)
+            for whole in filter(None, (whole for _, whole in unsaved)):
+                summary.count(whole)
+            journal.append(self._folder, self.number, self._owner, self._epoch, (each for each, _ in unsaved), summary)
+            self._summary, self._owes_a_summary = summary, False
+            del self._unsaved[: len(unsaved)]
 
     def commit(self, assembler: Assembler) -> list[Problem]:
         """Returns the problems that rows got only now."""

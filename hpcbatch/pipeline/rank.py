@@ -103,7 +103,7 @@ class Rank:
 
     def wait_for_others(self) -> None:
         def have_left() -> bool:
-            self._peers.survey()
+            self._peers.survey(whole=True)
             return all(self._peers.standing(rank) not in ACTIVE for rank in self._others)
 
         with contextlib.suppress(OSError):
@@ -145,10 +145,10 @@ class Rank:
             return stop
         if self._launch.is_cancelled():
             return Stop("cancelled")
-        self._peers.survey()
+        self._peers.survey(always=self._node.head.rank if self._node.head else None)
         self._group.survey()
         self._dispatcher.refresh(self._warden.places)
-        self._next_survey = began + min(5, max(0.3, 20 * (time.monotonic() - began)))
+        self._next_survey = began + min(5, max(0.3, min(2, len(self._others) / 20), 20 * (time.monotonic() - began)))
         if not self._dispatcher.pending:
             return Stop("done")
         self._node.check_head()
@@ -242,5 +242,6 @@ class Rank:
                 failure=self._failure,
                 warnings=self._warnings(),
                 is_lost=self._is_lost,
+                held=self._dispatcher.held(),
             )
             self._attempt.beat(self._rank, beat)

@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from hpcbatch.pipeline.cache_budget import CacheBudget
+
 _ENTRY = struct.Struct("??qq")  # in use, suspect, shard, row
 
 
@@ -17,7 +19,9 @@ class InFlight(NamedTuple):
 
 
 class Window:
-    def __init__(self, size: int, board: Path) -> None:
+    def __init__(self, size: int, board: Path, budget: CacheBudget | None = None) -> None:
+        self.budget = budget
+        self._sizes = [(0, 0)] * size  # by place, as the budget was told
         board.write_bytes(bytes(size * _ENTRY.size))
         with board.open("r+b") as file:
             self._board = mmap.mmap(file.fileno(), 0)
@@ -33,20 +37,30 @@ class Window:
         seconds, self._changed_at = now - self._changed_at, now
         if held := self._size - len(self._free):
             self.busy_seconds += seconds
-            self.full_seconds += seconds * held / self._size
+            self.full_seconds += seconds * min(1, max(held / self._size, self.budget.fullness() if self.budget else 0))
 
     async def room(self, max_company: int | None = None) -> None:
         """One caller at a time."""
-        while self._size - len(self._free) >= min([self._size, max_company or self._size, *self._limits.values()]):
+        while not self._has_room(max_company):
             self._freed.clear()
             await self._freed.wait()
 
-    def enter(self, shard: int, row: int, max_company: int | None) -> int:
+    def _has_room(self, max_company: int | None) -> bool:
+        held = self._size - len(self._free)
+        if (max_company or self._limits) and held >= min([max_company or self._size, *self._limits.values()]):
+            return False
+        return held < self._size and (self.budget is None or self.budget.has_room())
+
+    def enter(self, shard: int, row: int, max_company: int | None, sizes: tuple[int, int] = (0, 0)) -> int:
+        """`sizes` are the tokens of the prompt, and the most that the answer may have."""
         self._account()
         place = self._free.pop()
         _ENTRY.pack_into(self._board, place * _ENTRY.size, True, max_company is not None, shard, row)
         if max_company is not None:
             self._limits[place] = max_company
+        if self.budget:
+            self._sizes[place] = sizes
+            self.budget.enter(*sizes)
         return place
 
     def leave(self, place: int) -> None:
@@ -54,6 +68,8 @@ class Window:
         self._board[place * _ENTRY.size] = 0
         self._limits.pop(place, None)
         self._free.append(place)
+        if self.budget:
+            self.budget.leave(*self._sizes[place])
         self._freed.set()
 
 

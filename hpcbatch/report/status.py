@@ -2,12 +2,13 @@
 
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from hpcbatch.cluster.logs import last_words
 from hpcbatch.launch import liveness, slurm
 from hpcbatch.pipeline.verdicts import commonest_error
-from hpcbatch.store.attempts import Attempt
+from hpcbatch.store.attempts import Attempt, Tally
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, all_launches
 from hpcbatch.store.progress import Progress, ProgressReader
@@ -32,6 +33,7 @@ class Status:
     rows_skipped: int = 0  # by a hook, or for an earlier run's error; they count as done, and not as failed
     rows_truncated: int = 0  # with an answer that reached max_tokens
     is_trial: bool = False
+    cache_hit_rate: float | None = None  # the share of prompt tokens that the prefix cache held, if the engine says
 
 
 class StatusReader:
@@ -41,6 +43,7 @@ class StatusReader:
         self._asked_at: float | None = None
         self._lives: list[liveness.Life] = []
         self._unreachable: list[str] = []
+        self._final_tallies: dict[Path, Tally] = {}
 
     @property
     def has_live_launch(self) -> bool:
@@ -84,7 +87,16 @@ class StatusReader:
             rows_skipped=progress.rows_skipped,
             rows_truncated=progress.rows_truncated,
             is_trial=folder.plan.whole is not None,
+            cache_hit_rate=self._cache_hit_rate(launches),
         )
+
+    def _cache_hit_rate(self, launches: list[Launch]) -> float | None:
+        tally = Tally()
+        for attempt in (attempt for launch in launches for attempt in launch.attempts()):
+            if attempt.path not in self._final_tallies and attempt.is_over():
+                self._final_tallies[attempt.path] = attempt.tally()
+            tally += self._final_tallies.get(attempt.path) or attempt.tally()
+        return tally.cached_tokens / tally.prompt_tokens if tally.prompt_tokens else None
 
     def _state(self, progress: Progress, last: Launch | None, attempt: Attempt | None) -> tuple[State, str | None]:
         plan = self._folder.plan

@@ -89,6 +89,8 @@ class Tally(Struct):
     examples: dict[str, str] = {}
     busy_seconds: float = 0  # in which a replica held any request
     full_seconds: float = 0  # the same, weighted by how full its window was
+    prompt_tokens: int = 0  # of the requests for which the engine said how many it had cached
+    cached_tokens: int = 0
 
     @property
     def failed(self) -> int:
@@ -102,7 +104,8 @@ class Tally(Struct):
         errors = {kind: self.errors.get(kind, 0) + other.errors.get(kind, 0) for kind in self.errors | other.errors}
         examples = other.examples | self.examples
         seconds = self.busy_seconds + other.busy_seconds, self.full_seconds + other.full_seconds
-        return Tally(self.started + other.started, self.finished + other.finished, errors, examples, *seconds)
+        tokens = self.prompt_tokens + other.prompt_tokens, self.cached_tokens + other.cached_tokens
+        return Tally(self.started + other.started, self.finished + other.finished, errors, examples, *seconds, *tokens)
 
 
 class Heartbeat(Struct, frozen=True):
@@ -117,6 +120,7 @@ class Heartbeat(Struct, frozen=True):
     failure: str | None  # why this rank gave up
     warnings: list[str]
     is_lost: bool = False  # it gave up because a node of its group was lost, so a new start may cure it
+    held: list[int] = []  # the shards that its replicas work on
 
 
 class Attempt:
@@ -157,9 +161,11 @@ class Attempt:
     def beat(self, rank: int, heartbeat: Heartbeat) -> None:
         files.replace(self.path / f"rank-{rank}.json", msgspec.json.encode(heartbeat), sync=False)
 
+    def beating_ranks(self) -> list[int]:
+        return sorted(int(name[5:-5]) for name in files.names_in(self.path) if name.startswith("rank-"))
+
     def heartbeats(self) -> dict[int, Heartbeat]:
-        ranks = sorted(int(name[5:-5]) for name in files.names_in(self.path) if name.startswith("rank-"))
-        return {rank: beat for rank in ranks if (beat := self.heartbeat(rank))}
+        return {rank: beat for rank in self.beating_ranks() if (beat := self.heartbeat(rank))}
 
     def heartbeat(self, rank: int) -> Heartbeat | None:
         return files.read_record(self.path / f"rank-{rank}.json", Heartbeat)

@@ -92,10 +92,14 @@ def link(source: Path, target: Path) -> bool | None:
     return True
 
 
-def read(path: Path) -> bytes | None:
+def read(path: Path, last_bytes: int | None = None) -> bytes | None:
     """None if it is not there: another process may remove or replace it at any moment."""
     try:
-        return path.read_bytes()
+        if last_bytes is None:
+            return path.read_bytes()
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - last_bytes))
+            return file.read()
     except OSError as error:
         if error.errno in _ABSENT:
             return None

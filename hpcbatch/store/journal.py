@@ -3,21 +3,45 @@
 import os
 import zlib
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import msgspec
 
-from hpcbatch.spec.results import Sample
+from hpcbatch.spec.results import SKIPPED, Sample
 from hpcbatch.store import files
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.output import is_failure, row_error
 
+_TAIL_BYTES = 1 << 14
 _decode = msgspec.json.Decoder(Sample).decode
 
 
-def append(folder: RunFolder, shard: int, owner: Owner, epoch: int, samples: Iterable[Sample]) -> None:
-    records = map(msgspec.json.encode, samples)
+class Summary(msgspec.Struct):
+    """A shard's whole rows so far. It ends each append, so that counting them needs only a journal's tail."""
+
+    rows: int = 0
+    skipped: int = 0
+    truncated: int = 0
+    errors: dict[str, int] = {}
+    examples: dict[str, str] = {}
+
+    def count(self, samples: list[Sample]) -> None:
+        self.rows += 1
+        self.truncated += "length" in [sample.finish_reason for sample in samples]
+        if (error := row_error(samples)) and is_failure(error):
+            self.errors[error.kind] = self.errors.get(error.kind, 0) + 1
+            self.examples.setdefault(error.kind, error.message)
+        else:
+            self.skipped += error is not None or samples[0].finish_reason == SKIPPED
+
+
+def append(
+    folder: RunFolder, shard: int, owner: Owner, epoch: int, samples: Iterable[Sample], summary: Summary
+) -> None:
+    records = map(msgspec.json.encode, [*samples, summary])
     # The newline comes first, so that a torn record cannot take the next one with it.
-    data = b"".join(b"\n%08x %s" % (zlib.crc32(record), record) for record in records)
+    data = b"".join([b"\n%08x %s" % (zlib.crc32(record), record) for record in records])
     with folder.excusing_overlap(shard):
         files.write(folder.shard_work(shard) / f"{epoch}.{owner}.journal", data, flags=os.O_APPEND)
 
@@ -25,15 +49,28 @@ def append(folder: RunFolder, shard: int, owner: Owner, epoch: int, samples: Ite
 def recover(folder: RunFolder, shard: int, since_epoch: int = 0) -> dict[tuple[int, int], Sample]:
     """All owners' samples, by row and number."""
     samples: dict[tuple[int, int], Sample] = {}
-    work = folder.shard_work(shard)
-    for name in sorted(files.names_in(work)):
-        if name.endswith(".journal") and int(name.split(".")[0]) >= since_epoch:
-            for sample in _whole_records(files.read(work / name) or b""):
-                samples.setdefault((sample.row, sample.number), sample)
+    for path in _journals(folder, shard, since_epoch):
+        for sample in map(_decode, _whole_records(files.read(path), b"[")):
+            samples.setdefault((sample.row, sample.number), sample)
     return samples
 
 
-def _whole_records(data: bytes) -> Iterator[Sample]:
-    for line in data.split(b"\n"):
-        if len(line) > 9 and line[:8] == b"%08x" % zlib.crc32(line[9:]):
-            yield _decode(line[9:])
+def summarise(folder: RunFolder, shard: int, since_epoch: int) -> Summary:
+    """Each owner counts on from what it recovered, so the largest count is the latest."""
+    found = [Summary()]
+    for path in _journals(folder, shard, since_epoch):
+        records = [*_whole_records(files.read(path, _TAIL_BYTES), b"{")] or [*_whole_records(files.read(path), b"{")]
+        found += [msgspec.json.decode(record, type=Summary) for record in records[-1:]]
+    return max(found, key=lambda summary: summary.rows)
+
+
+def _journals(folder: RunFolder, shard: int, since_epoch: int) -> list[Path]:
+    work = folder.shard_work(shard)
+    names = (name for name in sorted(files.names_in(work)) if name.endswith(".journal"))
+    return [work / name for name in names if int(name.split(".")[0]) >= since_epoch]
+
+
+def _whole_records(data: bytes | None, opening: bytes) -> Iterator[bytes]:
+    for line in (data or b"").split(b"\n"):
+        if line[9:10] == opening and line[:8] == b"%08x" % zlib.crc32(record := line[9:]):
+            yield record

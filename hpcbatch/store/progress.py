@@ -1,13 +1,11 @@
 """Counts what a run has finished, from its receipts and journals."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 
-from hpcbatch.spec.results import SKIPPED, Sample
 from hpcbatch.store import epochs, journal
 from hpcbatch.store.commit import Receipt, read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.output import is_failure, row_error
 
 
 @dataclass
@@ -34,7 +32,7 @@ class ProgressReader:
         if past.number != self._epoch:
             self._receipts, self._epoch = {}, past.number
         # Journals first: a shard that is committed meanwhile then still counts.
-        journals = {shard: journal.recover(folder, shard, past.since.get(shard, 0)) for shard in folder.begun()}
+        journals = {shard: journal.summarise(folder, shard, past.since.get(shard, 0)) for shard in folder.begun()}
         committed = folder.committed()
         # A receipt from before its shard's epoch is about to be replaced.
         self._receipts = {n: each for n, each in self._receipts.items() if each.epoch >= past.since.get(n, 0)}
@@ -44,7 +42,8 @@ class ProgressReader:
                 if receipt := read_receipt(folder, shard, names[shard]):
                     self._receipts[shard] = receipt
 
-        progress = Progress(len(committed), sum(folder.plan.shards[shard].rows for shard in committed))
+        shards = folder.plan.shards
+        progress = Progress(len(committed), sum(shards[shard].rows for shard in committed))
         for shard in sorted(committed & self._receipts.keys(), reverse=True):
             progress.errors.update(self._receipts[shard].errors)
             progress.examples |= self._receipts[shard].examples
@@ -52,18 +51,11 @@ class ProgressReader:
             progress.rows_truncated += self._receipts[shard].truncated
         for shard, redo in past.redo.items():
             if redo and shard not in committed and epochs.base_file(folder, shard).exists():
-                progress.rows_done += folder.plan.shards[shard].rows - len(redo.rows)
-        rows: defaultdict[int, list[Sample]] = defaultdict(list)
-        for shard in journals.keys() - committed:
-            for sample in journals[shard].values():
-                rows[sample.row].append(sample)
-        for samples in rows.values():
-            if len(samples) == samples[0].of:
-                progress.rows_done += 1
-                progress.rows_truncated += any(sample.finish_reason == "length" for sample in samples)
-                error = row_error(samples)
-                progress.rows_skipped += samples[0].finish_reason == SKIPPED or bool(error and not is_failure(error))
-                if error and is_failure(error):
-                    progress.errors[error.kind] += 1
-                    progress.examples.setdefault(error.kind, error.message)
+                progress.rows_done += shards[shard].rows - len(redo.rows)
+        for summary in (journals[shard] for shard in journals.keys() - committed):
+            progress.rows_done += summary.rows
+            progress.rows_skipped += summary.skipped
+            progress.rows_truncated += summary.truncated
+            progress.errors.update(summary.errors)
+            progress.examples = summary.examples | progress.examples
         return progress
