@@ -126,6 +126,18 @@ class FakeEngine(Engine):
         return self.steps
 
 
+class SmallCache(FakeEngine):
+    """Its KV cache holds ten answers of 100 tokens. It says how many requests it holds."""
+
+    cache_tokens, held = 1000, 0
+
+    async def generate(self, request):
+        self.held = held = self.held + 1
+        await asyncio.sleep(0.05)
+        self.held -= 1
+        return Completion(str(held), "stop", 8, 100, num_cached_tokens=2)
+
+
 class Echo(Engine):
     """Answers with what it was asked. SAY= dictates the answer, and each word counts as a token."""
 

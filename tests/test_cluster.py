@@ -31,6 +31,7 @@ def test_four_nodes_do_4000_rows(project, cluster):
         "job_id": re.search(r"Slurm job (\d+)", said)[1],
         "message": None,
         "warnings": [],
+        "cache_hit_rate": None,
         "rows_skipped": 0,
         "rows_truncated": 0,
         "is_trial": False,

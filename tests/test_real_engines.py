@@ -138,6 +138,8 @@ def many_kinds_of_row():
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
     return {
         "chat": asking("What is the capital of France?"),
+        "emoji": asking("Repeat: 🙂🙂🙂 naïve 東京", max_tokens=24),
+        "emoji, by the engine's decoding": asking("Repeat: 🙂🙂🙂 naïve 東京", max_tokens=24, stop=["never said"]),
         "choice": asking("Is the sky blue?", choice=["Yes (sure)", "No."]),
         "regex": asking("Name a year.", regex="19[0-9]{2}"),
         "schema": asking("The capital of France, in JSON.", json_schema=CITY, max_tokens=40),
@@ -173,6 +175,8 @@ def test_many_kinds_of_row(project, request, adapter, engine):
     assert failures == {"no such token": "refused", "long": "too_long", "bad regex": "refused"}, found
     assert "Paris" in found["chat"]["generated_text"] and found["choice"]["finish_reason"] == "stop"
     assert found["choice"]["parsed"] in ("Yes (sure)", "No.") and re.fullmatch(r"19\d\d", found["regex"]["parsed"])
+    assert found["emoji"]["generated_text"] == found["emoji, by the engine's decoding"]["generated_text"] != ""
+    assert 0 <= project.status()["cache_hit_rate"] < 1
     assert found["schema"]["parsed"] == {"city": "Paris"}
     samples = found["samples"]["samples"]
     assert len({sample["generated_text"] for sample in samples}) == 3

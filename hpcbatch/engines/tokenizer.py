@@ -4,9 +4,10 @@ import contextlib
 import json
 from array import array
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from hpcbatch.engines import truncation
 from hpcbatch.engines.model import saved_template

@@ -37,18 +37,21 @@ def read_lines(data: bytes, first_line: int, encoding: str, positions: Sequence[
     filled = [(line, number) for number, line in enumerate(map(clean, data.split(b"\n")), first_line) if line]
     rows = Rows([], [])
     for line, number in filled if positions is None else map(filled.__getitem__, positions):
-        append_row(rows, line, number, encoding)
+        rows.parsed.append(append_row(rows, line, number, encoding))
     return rows
 
 
-def append_row(rows: Rows, line: bytes, number: int, encoding: str) -> None:
+def append_row(rows: Rows, line: bytes, number: int, encoding: str) -> dict[str, Any]:
+    """Returns its values."""
     try:
-        rows.data.append(read_row(line, encoding)[0])
+        line, values = read_row(line, encoding)
     except ProblemError as error:
         message = f"{error}. The row starts: {line[:120].decode(errors='replace')}"
         rows.problems[len(rows)] = Problem(error.problem.kind, message)
-        rows.data.append(b"{}")
+        line, values = b"{}", {}
+    rows.data.append(line)
     rows.lines.append(number)
+    return values
 
 
 def lines_of(path: Path, encoding: str) -> Iterator[bytes | int]:

@@ -30,7 +30,7 @@ class Prompter:
         prompts = []
         for fields in batch.unpack(row, self._plan.task) if self._plan.is_batch else [row]:
             settings = {name: value for key, value in fields.items() if (name := plain_name(key)) in _SETTINGS}
-            prompt = Prompt(sampling=row_sampling(settings.get("sampling_params")))
+            prompt = Prompt(sampling=row_sampling(settings.pop("sampling_params", None)))
             content, prompt.row_texts = self._template.render(row) if self._template else self._own_content(fields)
             if isinstance(content, array):
                 prompt.token_ids, prompt.spans = content, [(0, len(content))]
@@ -38,7 +38,8 @@ class Prompter:
                 self._fill_chat(prompt, content, row, settings)
             else:
                 prompt.text = content
-            if not all(map(is_encodable, [*texts_of(prompt.messages or []), prompt.text or ""])):
+            is_simple = isinstance(content, str) and not self._system
+            if not is_encodable(content if is_simple else "".join(texts_of(prompt.messages or []))):
                 raise ProblemError("bad_prompt", "the text holds half of a Unicode surrogate pair")
             if self._plan.is_batch and (dimensions := fields.get("dimensions")) is not None:
                 if type(dimensions) is not int or dimensions < 1:
@@ -70,15 +71,19 @@ class Prompter:
         if not isinstance(content, str):
             messages, sources = read_messages(content)
             prompt.row_texts = texts_of(messages)
-        sources = sources or self._column_images(row)
+        if not sources and (self._plan.image_columns or self._job.preprocess):
+            sources = self._column_images(row)
         if not sources and self._plan.image_columns and (self._template or self._job.image_column):
             raise ProblemError("missing_column", f"the row has no image in '{self._plan.image_columns[0]}'")
-        messages = place_images(messages, len(sources))
+        if sources or not isinstance(content, str):
+            messages = place_images(messages, len(sources))
         if self._system and messages[0]["role"] not in ("system", "developer"):
             system, printed = self._system.render(row)
             messages, prompt.row_texts = [{"role": "system", "content": system}, *messages], printed + prompt.row_texts
         prompt.messages, prompt.images = messages, [Image(source) for source in sources]
 
+        if not (settings or self._job.chat_template_kwargs or self._job.tools):
+            return
         own_kwargs = without_nulls(structured(settings.get("chat_template_kwargs"), "chat_template_kwargs") or {})
         if not isinstance(own_kwargs, dict):
             raise ProblemError("bad_prompt", "'chat_template_kwargs' should be an object")

@@ -86,7 +86,7 @@ def read_pieces(
 def values_of(rows: Rows) -> list[dict[str, Any]]:
     if not isinstance(rows.data, list):
         return convert.to_records(rows.data)
-    values = [convert.parse_json(line) for line in rows.data]
+    values = rows.parsed or [convert.parse_json(line) for line in rows.data]
     for value, blobs in zip(values, rows.blobs, strict=False):
         value |= blobs
     return values

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -26,6 +26,7 @@ class Rows:
     # Where each row is from. Empty for consecutive rows of one file.
     indexes: list[int] = field(default_factory=list)
     files: list[int] = field(default_factory=list)
+    parsed: list[dict[str, Any]] = field(default_factory=list)  # the JSON text's values, if they are at hand
 
     def __len__(self) -> int:
         return len(self.lines)

@@ -62,6 +62,7 @@ class Template:
         try:
             self.variables = jinja2.meta.find_undeclared_variables(tree := _JINJA.parse(source))
             self._compiled = _JINJA.from_string(source)
+            self._compiled.globals = {}  # It has none, in a chain that is slow to list.
         except jinja2.TemplateSyntaxError as error:
             raise JobError(
                 f"'{key}' is not a valid template: {error.message} (line {error.lineno}). Write a column as "
@@ -79,7 +80,9 @@ class Template:
         printed: list[str] = []
         token = _printed.set(printed)
         try:
-            return self._compiled.render({**_HELPERS, **values}), printed
+            # As `render` does, without its copies of the variables.
+            context = self._compiled.new_context({**_HELPERS, **values}, shared=True)
+            return "".join(self._compiled.root_render_func(context)), printed
         except jinja2.UndefinedError as error:
             raise ProblemError(
                 "missing_column", f"the template needs a value that is missing or null: {error}"

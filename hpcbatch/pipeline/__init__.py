@@ -1,5 +1,5 @@
 """One rank's work.
 
 In the node's task:   rank -> peers, dispatcher, warden, and the desk through which they are called
-Under Ray:            driver -> prepare (preparer) -> replica -> feeder -> asker, open_shard (assembly)
+Under Ray:            driver -> prepare (preparer) -> replica -> feeder -> asker, saver (open_shard, assembly)
 """

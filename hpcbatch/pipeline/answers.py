@@ -54,7 +54,8 @@ def generated(answer: Completion, prompt: Prompt, request: Request, blank: Sampl
 
 def _checked(fields: list[Any]) -> Sample:
     """A value of the wrong type must not reach the journal, where it would break every resume."""
-    return msgspec.convert(msgspec.to_builtins(fields, builtin_types=[bytes]), Sample)
+    is_plain = fields[-1] is None and fields[-3] is None  # without details and error
+    return msgspec.convert(fields if is_plain else msgspec.to_builtins(fields, builtin_types=[bytes]), Sample)
 
 
 def _clean(text: str) -> str:

@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
 from hpcbatch.engines import Completion, Engine, EngineUnavailableError, Request, RowError, truncation
 from hpcbatch.inputs.images import ImageLoader, decode
 from hpcbatch.pipeline import answers
@@ -49,7 +51,7 @@ class Asker:
             limit = context if self._embeds else context - max(1, min(wanted, context // 2))
             if len(tokens) > limit and (parts := truncation.keep(len(tokens), prompt.spans, limit)):
                 kept = sum((tokens[start:end] for start, end in parts), array("i"))
-                return replace(prompt, token_ids=kept, truncated=True)
+                return structs.replace(prompt, token_ids=kept, truncated=True)
         if len(tokens) < context + self._embeds:
             return prompt
         if "prompt_truncated" in self._columns:
@@ -84,10 +86,8 @@ class Asker:
                 else:
                     completion = await self._engine.generate(request)
                 given = completion, prompt, request, blank, self._columns
-                if answers.takes_long(request):
-                    sample = await asyncio.to_thread(answers.generated, *given)
-                else:
-                    sample = answers.generated(*given)
+                is_slow = answers.takes_long(request)
+                sample = await asyncio.to_thread(answers.generated, *given) if is_slow else answers.generated(*given)
                 self._on_completion(completion)
         except RowError as error:
             sample = answers.failed(blank, Problem(error.kind, str(error)))
@@ -100,7 +100,7 @@ class Asker:
         if isinstance(self.fit(harmless), Problem):
             return
         length = {"max_tokens": 16, "min_tokens": None} | ({"ignore_eos": True} if harmless.token_ids else {})
-        request = self._request(replace(harmless, sampling=length), 0)
+        request = self._request(structs.replace(harmless, sampling=length), 0)
         with contextlib.suppress(RowError):  # A refusal is an answer too.
             await (self._engine.embed if self._embeds else self._engine.generate)(request)
 
@@ -112,8 +112,10 @@ class Asker:
         self.dimensions = self.dimensions or size
 
     def _request(self, prompt: Prompt, seed: int) -> Request:
-        own = {key: value for key, value in prompt.sampling.items() if key not in ("n", "seed")}
-        if prompt.forces_a_call and prompt.token_ids:
+        own = dict(prompt.sampling)
+        own.pop("n", None)
+        own.pop("seed", None)
+        if prompt.token_ids and prompt.forces_a_call:
             own["json_schema"] = answers.schema_of_call(prompt)
         sampling = overridden(self._sampling, own) if own else dict(self._sampling)
         if (context := self._engine.context_length) and prompt.token_ids and not self._embeds:

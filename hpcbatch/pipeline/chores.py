@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import traceback
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -26,13 +27,12 @@ class Chores:
         self._caller = ThreadPoolExecutor(1, "desk")  # its own, so that slow commits do not delay the reports
         self._feeding: set[asyncio.Task[None]] = set()
         self.ending = asyncio.Event()
-        self.crash: Exception | None = None
+        self.crash: BaseException | None = None
 
     def feed(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """For work that is dropped at a stop."""
         task = self.start(work, self._feeding)
         if self.ending.is_set():
-            work.close()
             task.cancel()
         return task
 
@@ -42,18 +42,14 @@ class Chores:
 
     def start(self, work: Coroutine[Any, Any, None], group: set[asyncio.Task[None]]) -> asyncio.Task[None]:
         """The task is in `group` until it ends."""
-        task = asyncio.create_task(self._guarded(work))
-        group.add(task)
-        task.add_done_callback(group.discard)
+        group.add(task := asyncio.create_task(work))
+        task.add_done_callback(functools.partial(self._note_end, group))
         return task
 
-    async def _guarded(self, work: Coroutine[Any, Any, None]) -> None:
-        try:
-            await work
-        except StorageFaultError:
-            self.ending.set()
-        except Exception as error:
-            if not self.ending.is_set():
+    def _note_end(self, group: set[asyncio.Task[None]], task: asyncio.Task[None]) -> None:
+        group.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            if not (self.ending.is_set() or isinstance(error, StorageFaultError)):
                 self.crash = error
             self.ending.set()
 

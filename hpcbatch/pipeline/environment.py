@@ -1,5 +1,6 @@
 """The variables, folders and compile cache that an engine's process starts with."""
 
+import gc
 import os
 import threading
 from collections.abc import Callable
@@ -30,6 +31,12 @@ def enter_job_environment(launch: Launch) -> None:
         os.environ.update(network.without_proxy([server], os.environ))
     if job.workdir.is_dir():
         os.chdir(job.workdir)
+
+
+def calm_the_collector() -> None:
+    """Call it once the libraries are loaded. Else their objects are searched for cycles again and again."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def engine_variables(own_gpus: list[str], cache: Path, address: str, processes_on_node: int) -> dict[str, str]:

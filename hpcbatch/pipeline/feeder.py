@@ -158,7 +158,9 @@ class Feeder:
             await self._prove_health(shard)
         max_company = suspicion.max_company if suspicion else None
         await self._window.room(max_company)
-        seat = self._window.enter(shard.number, blank.row, max_company, self._asker.sizes(prompt))
+        seat = self._window.enter(
+            shard.number, blank.row, max_company, self._asker.sizes(prompt) if self._window.budget else None
+        )
         self._chores.feed(self._answer(shard, prompt, blank, place, seat))
         return None
 

@@ -7,7 +7,7 @@ import threading
 
 import pyarrow as pa
 
-from hpcbatch.pipeline.environment import enter_job_environment
+from hpcbatch.pipeline.environment import calm_the_collector, enter_job_environment
 from hpcbatch.pipeline.preparer import Preparer
 from hpcbatch.pipeline.setup import Setup, call_desk, progress_reporter, report_preparation_fault
 
@@ -23,6 +23,7 @@ class PrepareStage:
         enter_job_environment(self._launch)
         hook_processes = math.ceil((self._launch.job.preprocess_cpus or 1) * setup.replicas / setup.preparers)
         self._preparer = Preparer(self._launch, hook_processes, progress_reporter(call_desk(setup)))
+        calm_the_collector()
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         [shard] = batch["shard"].to_pylist()

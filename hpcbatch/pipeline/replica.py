@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from hpcbatch.cluster.keeper import take_over_shielding
-from hpcbatch.pipeline.environment import enter_job_environment, seed_cache
+from hpcbatch.pipeline.environment import calm_the_collector, enter_job_environment, seed_cache
 from hpcbatch.pipeline.feeder import Feeder
 from hpcbatch.pipeline.prepare import TAKE_OVER
 from hpcbatch.pipeline.setup import Setup, call_desk
@@ -41,6 +41,7 @@ class ReplicaStage:
         # Ray Data sends nothing here until the constructor returns, so no shard waits on a loading engine.
         asyncio.run_coroutine_threadsafe(self._feeder.start(), self._loop).result()
         save_cache()
+        calm_the_collector()
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         if batch["shard"][0].as_py() == TAKE_OVER:

@@ -59,7 +59,7 @@ class Saver:
     async def flush(self) -> None:
         with contextlib.suppress(StorageFaultError):
             await self._save()
-        await asyncio.gather(*self._commits)
+        await asyncio.gather(*self._commits, return_exceptions=True)
 
     async def _save(self) -> None:
         shards = list(self._open.values())

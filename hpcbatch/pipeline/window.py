@@ -37,7 +37,8 @@ class Window:
         seconds, self._changed_at = now - self._changed_at, now
         if held := self._size - len(self._free):
             self.busy_seconds += seconds
-            self.full_seconds += seconds * min(1, max(held / self._size, self.budget.fullness() if self.budget else 0))
+            share = held / self._size
+            self.full_seconds += seconds * (min(1, max(share, self.budget.fullness())) if self.budget else share)
 
     async def room(self, max_company: int | None = None) -> None:
         """One caller at a time."""
@@ -51,7 +52,7 @@ class Window:
             return False
         return held < self._size and (self.budget is None or self.budget.has_room())
 
-    def enter(self, shard: int, row: int, max_company: int | None, sizes: tuple[int, int] = (0, 0)) -> int:
+    def enter(self, shard: int, row: int, max_company: int | None, sizes: tuple[int, int] | None = None) -> int:
         """`sizes` are the tokens of the prompt, and the most that the answer may have."""
         self._account()
         place = self._free.pop()
@@ -59,8 +60,8 @@ class Window:
         if max_company is not None:
             self._limits[place] = max_company
         if self.budget:
-            self._sizes[place] = sizes
-            self.budget.enter(*sizes)
+            self._sizes[place] = sizes or (0, 0)
+            self.budget.enter(*self._sizes[place])
         return place
 
     def leave(self, place: int) -> None:

@@ -1,8 +1,10 @@
 """What the engine is asked for one sample, on its way from a row to a request."""
 
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from hpcbatch.spec.features import sampling_features
 
@@ -20,19 +22,18 @@ class Image:
     pixels: int = 0
 
 
-@dataclass(slots=True)
-class Prompt:
+class Prompt(Struct, gc=False):
     messages: Messages | None = None  # each image is a part {"type": "image"}
     text: str | None = None
     token_ids: "array[int] | None" = None
-    images: list[Image] = field(default_factory=list)
-    sampling: dict[str, Any] = field(default_factory=dict)  # the row's own values
-    tools: list[dict[str, Any]] = field(default_factory=list)
+    images: list[Image] = []
+    sampling: dict[str, Any] = {}  # the row's own values
+    tools: list[dict[str, Any]] = []
     tool_choice: str = "auto"
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    template_kwargs: dict[str, Any] = {}
     dimensions: int | None = None
-    row_texts: list[str] = field(default_factory=list)  # what truncation may shorten, in order
-    spans: list[Span] = field(default_factory=list)  # where those lie among the tokens
+    row_texts: list[str] = []  # what truncation may shorten, in order
+    spans: list[Span] = []  # where those lie among the tokens
     truncated: bool = False
 
     @property
@@ -40,6 +41,8 @@ class Prompt:
         return bool(self.tools) and self.tool_choice not in ("auto", "none")
 
     def features(self) -> set[str]:
+        if not (self.images or self.tools or self.template_kwargs or self.token_ids or self.sampling):
+            return set()
         asked = {
             "images": self.images,
             "tools": self.tools,

@@ -1,6 +1,8 @@
 """The columns that a run adds, and the bytes of a finished shard."""
 
+import functools
 import json
+import operator
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -59,10 +61,15 @@ def _type_of(schema: Any) -> pa.DataType | None:
 
 
 def row_error(samples: list[Sample]) -> Problem | None:
-    return next((sample.error for sample in samples if sample.error), None)
+    for sample in samples:
+        if sample.error:
+            return sample.error
+    return None
 
 
 def added_values(samples: list[Sample], columns: Columns) -> dict[str, Any]:
+    if len(samples) == 1 and not (columns.optional or columns.prefix):
+        return _sample_values(samples[0], [])
     each = [_sample_values(sample, columns.optional) for sample in samples]
     values = each[0] | {"error": msgspec.to_builtins(row_error(samples))}
     if "samples" in columns.optional:
@@ -73,7 +80,7 @@ def added_values(samples: list[Sample], columns: Columns) -> dict[str, Any]:
 
 
 def _sample_values(sample: Sample, optional: list[str]) -> dict[str, Any]:
-    error = msgspec.to_builtins(sample.error)
+    error = sample.error and msgspec.to_builtins(sample.error)
     standard = sample.row, sample.text, sample.finish_reason, sample.input_tokens, sample.generated_tokens, error
     values = dict(zip(STANDARD_COLUMNS, standard, strict=True))
     for name in optional:
@@ -98,9 +105,16 @@ class Outcome(NamedTuple):
     generated_tokens: int
 
 
+@functools.cache
+def _standard_getter(prefix: str) -> "operator.itemgetter[Any]":
+    return operator.itemgetter(*(prefix + name for name in STANDARD_COLUMNS))
+
+
 def outcome(record: dict[str, Any], prefix: str) -> Outcome:
-    row, _, reason, input_tokens, generated_tokens, error = (record[prefix + name] for name in STANDARD_COLUMNS)
-    samples = record.get(f"{prefix}samples") or [{"finish_reason": reason, "num_generated_tokens": generated_tokens}]
+    row, _, reason, input_tokens, generated_tokens, error = _standard_getter(prefix)(record)
+    if not ((samples := record.get(f"{prefix}samples")) or error):
+        return Outcome(row, None, reason == SKIPPED, reason == "length", input_tokens or 0, generated_tokens or 0)
+    samples = samples or [{"finish_reason": reason, "num_generated_tokens": generated_tokens}]
     problem = Problem(**error) if error else None
     return Outcome(
         row=row,

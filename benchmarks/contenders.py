@@ -1,0 +1,117 @@
+"""The ways to feed vLLM that throughput.py compares. Each runs in a process of its own, on a folder with:
+
+settings.json (model, task, engine arguments), warm-up.jsonl and rows.jsonl. It leaves NAME.json there, with when it
+was warm, when it had the last answer, and the tokens that it generated or the vectors that it got.
+"""
+
+import asyncio
+import json
+import sys
+import time
+from pathlib import Path
+
+from hpcbatch.engines import Request
+from hpcbatch.engines.tokenizer import Encoder, load_tokenizer
+from hpcbatch.engines.vllm import VllmEngine
+from hpcbatch.spec.prompt import Prompt
+
+TEMPERATURE = 0.7
+
+
+def _read(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def _messages(row):
+    return [{"role": "user", "content": row["prompt"]}]
+
+
+def bare(folder, settings):
+    from vllm import LLM, SamplingParams
+
+    embeds = settings["task"] == "embed"
+    llm = LLM(settings["model"], **settings["args"], **({"runner": "pooling"} if embeds else {}))
+
+    def answer(rows):
+        if embeds:
+            return len(llm.embed([row["prompt"] for row in rows], use_tqdm=False))
+        params = [SamplingParams(temperature=TEMPERATURE, **row["sampling_params"]) for row in rows]
+        return sum(len(each.outputs[0].token_ids) for each in llm.chat([*map(_messages, rows)], params, use_tqdm=False))
+
+    answer(_read(folder / "warm-up.jsonl"))
+    warm = time.time()
+    return {"warm": warm, "work": answer(_read(folder / "rows.jsonl")), "done": time.time()}
+
+
+def ray_data_llm(folder, settings, tuned):
+    import ray.data
+    from ray.data.llm import build_processor, vLLMEngineProcessorConfig
+
+    embeds, args, gate = settings["task"] == "embed", settings["args"], folder / "gate"
+    options = {"task_type": "embed", "chat_template_stage": False, "detokenize_stage": False} if embeds else {}
+    if tuned:
+        options |= {"batch_size": 64, "max_concurrent_batches": 64}
+        args = args | settings["tuned_args"]
+    if not settings["gpus"]:
+        options["placement_group_config"] = {"bundles": [{"CPU": 1}]}
+    args = args | {"distributed_executor_backend": "uni"} | ({"runner": "pooling"} if embeds else {})
+
+    def ask(row):
+        if embeds:
+            return {"prompt": row["prompt"]}
+        return {"messages": _messages(row), "sampling_params": {"temperature": TEMPERATURE, **row["sampling_params"]}}
+
+    def wait_at_the_gate(batch):
+        while not (batch["warms"].all() or gate.exists()):
+            time.sleep(0.01)
+        return batch
+
+    # The engine lives as long as one dataset. So the timed rows are in that too, and wait for the warm-up's answers.
+    ray.init(_node_ip_address="127.0.0.1")
+    gate.unlink(missing_ok=True)
+    warm_up, rows = (
+        [row | {"warms": name != "rows"} for row in _read(folder / f"{name}.jsonl")] for name in ("warm-up", "rows")
+    )
+    blocks = [ray.data.from_items(warm_up, override_num_blocks=1), ray.data.from_items(rows)]
+    dataset = blocks[0].union(blocks[1].map_batches(wait_at_the_gate, batch_size=None, num_cpus=0.01, concurrency=2))
+    processor = build_processor(
+        vLLMEngineProcessorConfig(model_source=settings["model"], engine_kwargs=args, **options),
+        preprocess=ask,
+        postprocess=lambda row: {"warms": row["warms"], "work": 1 if embeds else row["num_generated_tokens"]},
+    )
+    result, warmed = {"work": 0}, 0
+    for batch in processor(dataset).iter_batches(batch_size=None, prefetch_batches=0):
+        result["work"] += int(batch["work"][~batch["warms"]].sum())
+        result["done"] = time.time()
+        if (warmed := warmed + batch["warms"].sum()) == len(warm_up) and not gate.exists():
+            gate.touch()
+            result["warm"] = time.time()
+    return result
+
+
+class WarmVllm(VllmEngine):
+    """hpcbatch's vLLM engine, which first answers the warm-up rows beside the model's folder."""
+
+    async def start(self):
+        await super().start()
+        folder, embeds = Path(self.config.model).parent, self.config.task == "embed"
+        rows = _read(folder / "warm-up.jsonl")
+        prompts = [Prompt(text=row["prompt"]) if embeds else Prompt(messages=_messages(row)) for row in rows]
+        encoded = Encoder(load_tokenizer(self.config.model, {})).encode(prompts)
+        requests = (
+            Request(
+                sampling={"temperature": TEMPERATURE, **row.get("sampling_params", {})},
+                seed=0,
+                token_ids=prompt.token_ids,
+            )
+            for row, prompt in zip(rows, encoded, strict=True)
+        )
+        await asyncio.gather(*map(self.embed if embeds else self.generate, requests))
+        (folder / "hpcbatch.json").write_text(json.dumps({"warm": time.time()}))
+
+
+if __name__ == "__main__":
+    name, place = sys.argv[1], Path(sys.argv[2])
+    given = json.loads((place / "settings.json").read_text())
+    found = bare(place, given) if name == "bare" else ray_data_llm(place, given, tuned=name == "ray-tuned")
+    (place / f"{name}.json").write_text(json.dumps(found))

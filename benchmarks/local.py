@@ -1,0 +1,105 @@
+"""Runs things on this machine, for the benchmarks that need no Slurm."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from hpcbatch.cluster import network
+from hpcbatch.cluster.ray_node import RayNode
+
+HERE = Path(__file__).resolve().parent
+HPCBATCH = [sys.executable, "-m", "hpcbatch"]
+
+
+def write_rows(path, rows):
+    with path.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+    return path
+
+
+def write_job(folder, **settings):
+    """JSON is YAML."""
+    job = {"input": str(folder / "rows.jsonl"), "output": str(folder / "out"), "model": "none", **settings}
+
+    (folder / "job.yaml").write_text(json.dumps(job))
+    return folder / "job.yaml"
+
+
+def environment(base=None):
+    """In which the benchmarks' engines can be imported."""
+    return {**(base or os.environ), "PYTHONPATH": str(HERE)}
+
+
+def watch(command, env=None):
+    """Returns the seconds, and the peak resident megabytes of each kind of process and of all together."""
+    began, peaks = time.monotonic(), {}
+    with tempfile.TemporaryFile("w+") as log:
+        process = psutil.Popen([*map(str, command)], env=environment(env), stdout=log, stderr=log)
+        while process.poll() is None:
+            sizes = [(_kind(each), _megabytes(each)) for each in [process, *_children(process)]]
+            for kind, size in [*sizes, ("all", sum(size for _, size in sizes))]:
+                peaks[kind] = max(peaks.get(kind, 0), size)
+            with contextlib.suppress(psutil.TimeoutExpired):
+                process.wait(min(2, 0.2 + (time.monotonic() - began) / 20))
+        seconds = time.monotonic() - began
+        log.seek(0)
+        if process.returncode:
+            raise RuntimeError(f"{command} failed:\n{log.read()[-6000:]}")
+    return seconds, peaks
+
+
+def _children(process):
+    try:
+        return process.children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def _kind(process):
+    try:
+        title = " ".join(process.cmdline())
+    except psutil.Error:
+        return "other"
+    found = re.search(r"PrepareStage|ReplicaStage|gcs_server|raylet/raylet|pipeline\.driver|launch\.task|loky", title)
+    return found[0] if found else "other"
+
+
+def _megabytes(process):
+    try:
+        return process.memory_info().rss >> 20
+    except psutil.Error:
+        return 0
+
+
+def last_commit(run):
+    return max(path.stat().st_ctime for path in (run / "data").iterdir())
+
+
+@contextlib.contextmanager
+def ray_environment(gpus=0, cpus=None):
+    """A Ray of its own, started as hpcbatch starts it: on the loopback address, and reporting to nobody."""
+    before = dict(os.environ)
+    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as name:
+        scratch = Path(name)
+        os.environ.update({"PYTHONPATH": str(HERE)} | ({"SLURM_CPUS_PER_TASK": str(cpus)} if cpus else {}))
+        place = {"rank": 0, "address": network.LOOPBACK, "head": None, "scratch": scratch, "users_folder": scratch}
+        node = RayNode(**place, gpus=gpus, token=secrets.token_hex(32).encode(), log=scratch / "ray.log")
+        os.environ.clear()
+        os.environ.update(before)
+        try:
+            while not (address := node.cluster_address()):
+                if not node.process.is_running():
+                    raise subprocess.SubprocessError(node.process.log.read_text())
+                time.sleep(0.2)
+            yield node.env | {"RAY_ADDRESS": address}
+        finally:
+            node.process.stop()

@@ -1,0 +1,42 @@
+"""Engines that only take time. Each leaves what it saw in the file that its argument `report` names."""
+
+import asyncio
+import json
+import time
+from pathlib import Path
+
+from hpcbatch.engines import Completion, Engine
+
+ANSWER = "word " * 40
+
+
+class Instant(Engine):
+    max_in_flight = 1536
+    first_request = None
+
+    async def generate(self, request):
+        if self.first_request is None:
+            self.first_request = time.time()
+            Path(self.config.args["report"]).write_text(json.dumps({"first_request": self.first_request}))
+        return Completion(ANSWER, "stop", 100, 40)
+
+
+class Slots(Engine):
+    """A request holds a slot for as many seconds as its prompt says."""
+
+    async def start(self):
+        self.count = self.config.args["slots"]
+        self.max_in_flight = self.count * 3 // 2  # as for vLLM
+        self.slots, self.spans = asyncio.Semaphore(self.count), []
+
+    async def generate(self, request):
+        async with self.slots:
+            began = time.monotonic()
+            await asyncio.sleep(float(request.messages[-1]["content"]))
+            self.spans.append((began, time.monotonic()))
+        return Completion(ANSWER, "stop", 100, 40)
+
+    async def close(self):
+        first, last = min(self.spans)[0], max(self.spans)[0]
+        busy = sum(min(end, last) - began for began, end in self.spans) / (self.count * (last - first))
+        Path(self.config.args["report"]).write_text(json.dumps({"busy": busy, "seconds": last - first}))

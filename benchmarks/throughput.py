@@ -1,0 +1,113 @@
+"""The same rows through bare vLLM, ray.data.llm and hpcbatch, on one GPU or, smaller, on vLLM's CPU build."""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import local
+import workloads
+from contenders import TEMPERATURE
+
+from hpcbatch import Run
+from hpcbatch.cluster import gpus, network
+from hpcbatch.store.commit import sound_receipts
+from hpcbatch.store.folder import RunFolder
+
+# The model's shape, what makes the rows, their number, and their typical length.
+ON_A_GPU = {
+    "chat-8b": ("8b", workloads.chat, 4000, 150),
+    "chat-1b": ("1b", workloads.chat, 8000, 150),
+    "documents": ("8b", workloads.documents, 2400, 3000),
+    "embeddings": ("bert-large", workloads.short_texts, 100_000, 30),
+}
+ON_THE_CPU = {
+    "chat": ("10m", workloads.chat, 640, 30),
+    "documents": ("10m", workloads.documents, 320, 800),
+    "embeddings": ("bert-mini", workloads.short_texts, 6400, 30),
+}
+CONTENDERS = ("bare", "ray", "ray-tuned", "hpcbatch")
+WARM_UP_ROWS = 64  # whole batches for ray.data.llm, which would wait for more
+QUIET = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# As on a GPU, the KV cache holds about a quarter of the documents.
+CPU_ARGS = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 64 << 20}
+CPU_VARIABLES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+
+
+def measure(name, folder, settings):
+    began, command = time.time(), [sys.executable, local.HERE / "contenders.py", name, folder]
+    if name == "bare":
+        local.watch(command)
+    elif name != "hpcbatch":
+        # Its stages each reserve a CPU, and would not start on a small machine.
+        with local.ray_environment(settings["gpus"], max(8, os.cpu_count())) as env:
+            local.watch(command, env)
+    else:
+        shutil.rmtree(folder / "out", ignore_errors=True)
+        job = {"model": settings["model"], "task": settings["task"]}
+        job |= {"sampling": {"temperature": TEMPERATURE}} if settings["task"] == "chat" else {}
+        job["engine"] = {"name": "contenders:WarmVllm", "dp": 1, "args": settings["args"]}
+        local.watch([*local.HPCBATCH, "run", local.write_job(folder, **job)])
+    found = json.loads((folder / f"{name}.json").read_text())
+    if name == "hpcbatch":
+        status, receipts = Run(folder / "out").status(), sound_receipts(RunFolder(folder / "out")).values()
+        work = sum(each.generated_tokens for each in receipts) or status.rows_done - status.rows_failed
+        found |= {"done": local.last_commit(folder / "out"), "work": work, "hit_rate": status.cache_hit_rate}
+    return found | {"start_up": found["warm"] - began, "seconds": found["done"] - found["warm"]}
+
+
+def compare(folder, workload, has_gpu, options):
+    shape, make_rows, count, length = workload
+    rows = make_rows(round(count * options.scale), length)
+    local.write_rows(folder / "rows.jsonl", rows)
+    local.write_rows(folder / "warm-up.jsonl", make_rows(WARM_UP_ROWS, length // 4, seed=1))
+    embeds = make_rows is workloads.short_texts
+    settings = {
+        "model": str(workloads.write_model(folder / "model", shape)),
+        "task": "embed" if embeds else "chat",
+        "gpus": int(has_gpu),
+        "args": {"load_format": "dummy", "max_model_len": 512 if embeds else 4608} | ({} if has_gpu else CPU_ARGS),
+        # What LLM() chooses there.
+        "tuned_args": {"max_num_seqs": 1024 if has_gpu else 256, "max_num_batched_tokens": 16_384 if has_gpu else 4096},
+    }
+    (folder / "settings.json").write_text(json.dumps(settings))
+    work = len(rows) if embeds else sum(row["sampling_params"]["max_tokens"] for row in rows)
+    runs = {name: [] for name in options.contenders}
+    for name in options.contenders * options.repeats:
+        runs[name].append(found := measure(name, folder, settings))
+        if found["work"] != work:
+            raise RuntimeError(f"{name} did {found['work']} of {work} units of work")
+        print(f"  {name}: {found['seconds']:.1f} s", file=sys.stderr, flush=True)
+    rates = {name: work / statistics.median(each["seconds"] for each in own) for name, own in runs.items()}
+    for name, own in runs.items():
+        line = f"  {name:<10} {rates[name]:>9,.0f} {'rows' if embeds else 'tokens'}/s"
+        line += f"  {rates[name] / rates['bare']:.2f} of bare" if "bare" in rates else ""
+        line += f"  start-up {statistics.median(each['start_up'] for each in own):.0f} s"
+        print(
+            line + (f"  cache hit rate {rate:.0%}" if (rate := own[-1].get("hit_rate")) is not None else ""), flush=True
+        )
+
+
+def main():
+    has_gpu = bool(gpus.visible_gpus(os.environ))
+    known = ON_A_GPU if has_gpu else ON_THE_CPU
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=known, default=list(known))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--repeats", type=int, default=3, help="the median is shown")
+    parser.add_argument("--scale", type=float, default=1, help="of the number of rows")
+    options = parser.parse_args()
+    os.environ.update(QUIET | network.bound_to(network.LOOPBACK, os.environ) | ({} if has_gpu else CPU_VARIABLES))
+    for name in options.workloads:
+        print(name, flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            compare(Path(folder), known[name], has_gpu, options)
+
+
+if __name__ == "__main__":
+    main()

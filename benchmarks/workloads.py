@@ -1,0 +1,72 @@
+"""Seeded rows, and models with random weights. Each word is one token, so that lengths are exact."""
+
+import json
+import math
+import random
+
+LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 8192}
+BERT = {"architectures": ["BertModel"], "model_type": "bert", "max_position_embeddings": 512, "vocab_size": 30_522}
+_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+
+
+def _shape(family, *sizes, **more):
+    return family | dict(zip(_SIZES, sizes, strict=False)) | more
+
+
+SHAPES = {
+    "8b": _shape(LLAMA, 32, 4096, 14_336, 32, 8, vocab_size=128_256),
+    "1b": _shape(LLAMA, 16, 2048, 8192, 32, 8, vocab_size=128_256, tie_word_embeddings=True),
+    "10m": _shape(LLAMA, 4, 384, 1024, 6, 2, vocab_size=8192, tie_word_embeddings=True),
+    "bert-large": _shape(BERT, 24, 1024, 4096, 16),
+    "bert-mini": _shape(BERT, 4, 256, 1024, 4),
+}
+_TEMPLATE = "{% for message in messages %}{{ message.role }} {{ message.content }} {% endfor %}assistant"
+_WORDS = 8000
+
+
+def write_model(folder, shape):
+    """For load_format dummy, which reads no weights."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    folder.mkdir()
+    config = SHAPES[shape] | {"torch_dtype": "bfloat16", "bos_token_id": 1, "eos_token_id": 1}
+    words = ["<unk>", "</s>", "user", "assistant", *(f"w{n}" for n in range(config["vocab_size"] - 4))]
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>", "pad_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": _TEMPLATE}))
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
+    return folder
+
+
+def heavy_tailed(chance, median, most=2048):
+    return max(1, min(most, round(chance.lognormvariate(math.log(median), 1))))
+
+
+def text(chance, words):
+    return " ".join(f"w{chance.randrange(_WORDS)}" for _ in range(words))
+
+
+def _asking(prompt, tokens):
+    return {"prompt": prompt, "sampling_params": {"max_tokens": tokens, "ignore_eos": True}}
+
+
+def chat(count, median, seed=0):
+    chance = random.Random(seed)
+    lengths = ((heavy_tailed(chance, median, 14 * median) for _ in range(2)) for _ in range(count))
+    return [_asking(text(chance, prompt), answer) for prompt, answer in lengths]
+
+
+def documents(count, words, seed=0):
+    """Four questions on each."""
+    chance = random.Random(seed)
+    texts = [text(chance, words) for _ in range(count // 4)]
+    rows = [_asking(f"{each} {text(chance, 20)}", max(4, words // 50)) for each in texts for _ in range(4)]
+    return chance.sample(rows, len(rows))
+
+
+def short_texts(count, median, seed=0):
+    chance = random.Random(seed)
+    return [{"prompt": text(chance, heavy_tailed(chance, median, 500))} for _ in range(count)]
