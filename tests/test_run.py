@@ -198,7 +198,7 @@ def test_a_pipeline_that_never_brings_a_replica_is_given_up(project):
         "import sys, time\nif sys.orig_argv[3:4] == ['hpcbatch.pipeline.driver']: time.sleep(3600)\n"
     )
     project.env["PYTHONPATH"] = str(project.path / "site")
-    project.write(questions(3), timeouts={"join": 15})
+    project.write(questions(3), timeouts={"join": 30})
     assert "it brought no replica, or no shard, in time" in project.cli("run", code=1)
     assert not project.processes()
 

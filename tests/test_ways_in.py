@@ -203,3 +203,25 @@ def test_doctor_reports_on_each_node_and_names_what_is_wrong(project, cluster):
     assert "node2: it has no interface 'ib0'. Set node.interface to one of: lo, eth0." in said
     said = project.cli("doctor", "--nodes", 1, "--set", "node.setup=module load nothing", code=1)
     assert "node.setup failed at: module load nothing" in said
+
+
+RAY_DATA_SCRIPT = """
+import glob, json, socket, time, ray.data
+
+def meet(row):
+    open(f"met-{row['id']}", "w").close()
+    deadline = time.monotonic() + 90
+    while len(glob.glob("met-*")) < 2 and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return {"host": socket.gethostname(), "met": len(glob.glob("met-*"))}
+
+rows = ray.data.from_items([{"id": 0}, {"id": 1}]).map(meet, num_cpus=3).take_all()
+print("found", json.dumps(sorted([row["host"], row["met"]] for row in rows)))
+"""
+
+
+@slow
+def test_exec_gives_ray_data_all_its_nodes(project, cluster):
+    (project.path / "script.py").write_text(RAY_DATA_SCRIPT)
+    said = project.cli("exec", "--nodes", 2, "--", "python", "script.py")
+    assert found_by_the_script(said) == [["node1", 2], ["node2", 2]]

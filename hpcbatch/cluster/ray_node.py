@@ -85,7 +85,8 @@ class RayNode:
         options: dict[str, object] = {
             "node-ip-address": address,
             "temp-dir": self._folder,
-            "labels": f"{RANK_LABEL}=r{rank}",
+            # Ray Data gives a labelled node to no dataset that does not ask for it, as a user's would not.
+            **({"labels": f"{RANK_LABEL}=r{rank}"} if for_pipeline else {}),
             "num-cpus": machine.allocated_cpus(),
             "num-gpus": gpus,
             "include-log-monitor": not for_pipeline,
