@@ -72,8 +72,8 @@ def ray_data_llm(folder, settings, tuned):
     warm_up, rows = (
         [row | {"warms": name != "rows"} for row in _read(folder / f"{name}.jsonl")] for name in ("warm-up", "rows")
     )
-    blocks = [ray.data.from_items(warm_up, override_num_blocks=1), ray.data.from_items(rows)]
-    dataset = blocks[0].union(blocks[1].map_batches(wait_at_the_gate, batch_size=None, num_cpus=0.01, concurrency=2))
+    timed = ray.data.from_items(rows, override_num_blocks=1).map_batches(wait_at_the_gate, batch_size=None)
+    dataset = ray.data.from_items(warm_up, override_num_blocks=1).union(timed.repartition(target_num_rows_per_block=64))
     processor = build_processor(
         vLLMEngineProcessorConfig(model_source=settings["model"], engine_kwargs=args, **options),
         preprocess=ask,

@@ -13,6 +13,7 @@ from hpcbatch.pipeline.clock import AwakeClock
 from hpcbatch.pipeline.dispatcher import Dispatcher
 from hpcbatch.pipeline.group import Group
 from hpcbatch.pipeline.peers import Peers
+from hpcbatch.pipeline.prepare import bundles
 from hpcbatch.pipeline.restarts import RestartBudget
 from hpcbatch.pipeline.setup import Claim
 from hpcbatch.pipeline.verdicts import too_many_errors
@@ -231,3 +232,11 @@ def test_shards_that_a_heartbeat_lists_are_passed_over_until_it_falls_silent(pro
     assert ranks.folder.begun().isdisjoint({1, 7})
     ranks.later(31, "working", None, "working")
     assert ranks.take_all() == [7, 1]
+
+
+def test_small_shards_cross_ray_in_bundles_that_leave_some_for_every_replica(project):
+    project.write(questions(5000), shard_rows=5)
+    launch, share = project.create_run(), list(range(1000))
+    assert {len(each) for each in bundles(share, 1, launch)[:-1]} == {62}
+    assert [shard for each in bundles(share, 8, launch) for shard in each] == share
+    assert len(bundles(share, 8, launch)) >= 128 and bundles(share[:9], 8, launch) == [[n] for n in range(9)]

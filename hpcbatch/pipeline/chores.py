@@ -49,9 +49,12 @@ class Chores:
     def _note_end(self, group: set[asyncio.Task[None]], task: asyncio.Task[None]) -> None:
         group.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            if not (self.ending.is_set() or isinstance(error, StorageFaultError)):
-                self.crash = error
-            self.ending.set()
+            self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        if not (self.ending.is_set() or isinstance(error, StorageFaultError)):
+            self.crash = error
+        self.ending.set()
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
         """For calls to the desk."""

@@ -9,12 +9,12 @@ import ray
 import ray.data
 
 from hpcbatch.cluster.ray_node import RANK_LABEL
-from hpcbatch.pipeline.prepare import TAKE_OVER, PrepareStage
+from hpcbatch.pipeline.prepare import TAKE_OVER, PrepareStage, bundles
 from hpcbatch.pipeline.replica import ReplicaStage
 from hpcbatch.pipeline.setup import Setup
 
-# Prepared shards that wait at each replica. A call returns once its rows are in the window.
-_SHARDS_AHEAD = 3
+# Prepared bundles that wait at each replica. A call returns once its rows are in the window.
+_BUNDLES_AHEAD = 3
 # Ray's CPUs are only bookkeeping, and a job with one CPU must still place every actor.
 _TOKEN_CPU = 0.01
 
@@ -27,7 +27,9 @@ def drive(setup: Setup) -> None:
 
     # A take-over item stays with its replica to the end, which also keeps Ray from retiring that replica.
     # With this many, each replica gets one.
-    items = setup.share + [TAKE_OVER] * ((setup.replicas - 1) * _SHARDS_AHEAD + 1)
+    items = bundles(setup.share, setup.replicas, setup.open_launch()) + [TAKE_OVER] * (
+        (setup.replicas - 1) * _BUNDLES_AHEAD + 1
+    )
     common = {
         "fn_constructor_args": (setup,),
         "batch_size": 1,
@@ -37,7 +39,7 @@ def drive(setup: Setup) -> None:
         "max_task_retries": -1,
     }
     dataset = (
-        ray.data.from_blocks([pa.table({"shard": [item]}) for item in items])
+        ray.data.from_blocks([pa.table({"shards": pa.array([item], pa.list_(pa.int64()))}) for item in items])
         .map_batches(
             PrepareStage,
             compute=ray.data.ActorPoolStrategy(size=setup.preparers, max_tasks_in_flight_per_actor=4),
@@ -48,8 +50,8 @@ def drive(setup: Setup) -> None:
             ReplicaStage,
             compute=ray.data.ActorPoolStrategy(
                 size=setup.replicas,
-                max_tasks_in_flight_per_actor=_SHARDS_AHEAD,
-                max_concurrent_calls_per_actor=_SHARDS_AHEAD,
+                max_tasks_in_flight_per_actor=_BUNDLES_AHEAD,
+                max_concurrent_calls_per_actor=_BUNDLES_AHEAD,
                 enable_true_multi_threading=True,
             ),
             num_cpus=_TOKEN_CPU,

@@ -42,6 +42,7 @@ class Feeder:
         self._chores = Chores(desk, grant.log)
         self._tally = Tally()
         self._answers = 0
+        self._requests: dict[int, asyncio.Task[None]] = {}  # the latest in each seat of the window
         self._admission = asyncio.Lock()  # one shard at a time enters the window, in order of arrival
         self._own_shards_used_up = asyncio.Event()
         self._proven = False
@@ -161,14 +162,18 @@ class Feeder:
         seat = self._window.enter(
             shard.number, blank.row, max_company, self._asker.sizes(prompt) if self._window.budget else None
         )
-        self._chores.feed(self._answer(shard, prompt, blank, place, seat))
+        # Not a chore, whose callback would cost a second turn of the event loop for every request.
+        self._requests[seat] = asyncio.create_task(self._answer(shard, prompt, blank, place, seat))
         return None
 
     async def _answer(self, shard: OpenShard, prompt: Prompt, blank: Sample, place: str, seat: int) -> None:
-        sample = await self._asker.ask(prompt, blank, place)
-        self._window.leave(seat)  # Not after a crash: the warden reads who was in the engine.
-        self._answers += 1
-        self._saver.finish(shard, sample)
+        try:
+            sample = await self._asker.ask(prompt, blank, place)
+            self._window.leave(seat)  # Not after a crash: the warden reads who was in the engine.
+            self._answers += 1
+            self._saver.finish(shard, sample)
+        except Exception as error:
+            self._chores.fail(error)
 
     async def _prove_health(self, shard: OpenShard) -> None:
         harmless = await asyncio.to_thread(self._preparer.harmless_prompt)
@@ -189,6 +194,8 @@ class Feeder:
     async def _wind_down(self) -> None:
         await self._chores.ending.wait()
         self._chores.stop_feeding()
+        for request in self._requests.values():
+            request.cancel()
         await self._saver.flush()
         await self._chores.call(self._desk.report, self._report("flushed"))
         if crash := self._chores.crash:

@@ -10,8 +10,22 @@ import pyarrow as pa
 from hpcbatch.pipeline.environment import calm_the_collector, enter_job_environment
 from hpcbatch.pipeline.preparer import Preparer
 from hpcbatch.pipeline.setup import Setup, call_desk, progress_reporter, report_preparation_fault
+from hpcbatch.store.launches import Launch
 
-TAKE_OVER = -1  # in place of a shard's number: the rank's own shards are used up
+TAKE_OVER: list[int] = []  # in place of a bundle: the rank's own shards are used up
+_ROWS_A_BUNDLE = 4096
+_INPUT_BYTES_A_BUNDLE = 2 << 20
+_LEAST_BUNDLES_A_REPLICA = 16
+
+
+def bundles(share: list[int], replicas: int, launch: Launch) -> list[list[int]]:
+    """Ray Data hands a replica about 15 items a second, which for quick rows is fewer shards than it can do."""
+    plan = launch.folder.plan
+    rows = min(_ROWS_A_BUNDLE, _INPUT_BYTES_A_BUNDLE * plan.rows // max(1, sum(file.size for file in plan.files)))
+    count = min(rows // max(shard.rows for shard in plan.shards), len(share) // (replicas * _LEAST_BUNDLES_A_REPLICA))
+    if count < 1 or "images" in plan.features or launch.job.preprocess:
+        count = 1
+    return [share[start : start + count] for start in range(0, len(share), count)]
 
 
 class PrepareStage:
@@ -26,13 +40,13 @@ class PrepareStage:
         calm_the_collector()
 
     def __call__(self, batch: pa.Table) -> pa.Table:
-        [shard] = batch["shard"].to_pylist()
-        payload = b""
-        try:
-            if shard != TAKE_OVER and not self._launch.folder.shard_file(shard).exists():
-                payload = pickle.dumps(self._preparer.prepare(shard), pickle.HIGHEST_PROTOCOL)
-        except Exception as error:
-            logging.getLogger(__name__).exception("Cannot prepare shard %d", shard)
-            report_preparation_fault(call_desk(self._setup), error)
-            threading.Event().wait()  # Raising would kill the replicas before they have saved their results.
-        return pa.table({"shard": [shard], "prepared": pa.array([payload], pa.large_binary())})
+        [shards], payloads = batch["shards"].to_pylist(), []
+        for shard in shards:
+            try:
+                if not self._launch.folder.shard_file(shard).exists():
+                    payloads.append(pickle.dumps(self._preparer.prepare(shard), pickle.HIGHEST_PROTOCOL))
+            except Exception as error:
+                logging.getLogger(__name__).exception("Cannot prepare shard %d", shard)
+                report_preparation_fault(call_desk(self._setup), error)
+                threading.Event().wait()  # Raising would kill the replicas before they have saved their results.
+        return batch.append_column("prepared", pa.array([payloads], pa.list_(pa.large_binary())))

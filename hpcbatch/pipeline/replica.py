@@ -44,9 +44,9 @@ class ReplicaStage:
         calm_the_collector()
 
     def __call__(self, batch: pa.Table) -> pa.Table:
-        if batch["shard"][0].as_py() == TAKE_OVER:
+        if batch["shards"][0].as_py() == TAKE_OVER:
             self._loop.call_soon_threadsafe(self._feeder.begin_taking_over)
             threading.Event().wait()  # The node's task ends the pipeline, when the run folder says so.
-        elif payload := batch["prepared"][0].as_py():
+        for payload in batch["prepared"][0].as_py():
             asyncio.run_coroutine_threadsafe(self._feeder.offer(pickle.loads(payload)), self._loop).result()
-        return batch.select(["shard"])
+        return batch.select(["shards"])
