@@ -1,6 +1,7 @@
 """A made-up run folder of 100 million rows and 1,024 replicas, on nodes of 8. Its shards are empty files."""
 
 import itertools
+import statistics
 import subprocess
 import sys
 import threading
@@ -20,7 +21,7 @@ from hpcbatch.store.claims import Owner
 from hpcbatch.store.commit import make_receipt, tidy_finished
 
 REPLICAS, REPLICAS_A_NODE = 1024, 8
-SECONDS_TO_COUNT = 30
+SECONDS_TO_COUNT = 20
 RESUME = """
 import sys, hpcbatch
 from hpcbatch.launch import task
@@ -96,14 +97,15 @@ def large_run(place, options):
         samples = [Sample(row, 0, "word " * 100, "stop", 100, 100) for row in range(1000)]
         journal.append(folder, shard, owner, 0, samples, journal.Summary(len(samples)))
     print(f"{total:,} rows in {len(sizes):,} shards, {REPLICAS:,} replicas")
-    print(f"  status: {local.watch([*local.HPCBATCH, 'status', folder.path])[0]:.1f} s")
+    seconds = statistics.median(local.watch([*local.HPCBATCH, "status", folder.path])[0] for _ in range(3))
+    print(f"  status: {seconds:.1f} s")
     launch.mark_ended()
     seconds, _ = local.watch([sys.executable, "-c", RESUME, folder.path])
     print(f"  resume, up to the list of pending shards: {seconds:.1f} s")
     commit_empty(folder, range(done, len(sizes)))
     tidy_finished(folder)
     print(f"  finished: {sum(1 for _ in folder.path.rglob('*')):,} files and folders", flush=True)
-    for replicas in (8, 64, REPLICAS, 8 * REPLICAS):
+    for replicas in (8, 128, REPLICAS, 4 * REPLICAS):
         rate = operations_a_second(place / str(replicas), replicas // REPLICAS_A_NODE)
         print(
             f"  beside {replicas:,} replicas: {rate:.0f} file operations a second, by a node with one replica",
@@ -141,6 +143,7 @@ def operations_a_second(place, nodes):
     calls = [
         line.split(maxsplit=2) for line in (place / "calls").read_text().splitlines() if str(run.folder.path) in line
     ]
+    calls = [call for call in calls if "AT_EMPTY_PATH" not in call[2]]  # fstat, which asks no server
     command_pid = (place / "calls").read_text().split(maxsplit=1)[0]  # It shows the progress, and is no part of a node.
     return (
         sum(pid != command_pid and 0 <= float(at) - began < SECONDS_TO_COUNT for pid, at, _ in calls) / SECONDS_TO_COUNT

@@ -66,8 +66,16 @@ def run(
         raise JobError("--node-rank and --num-nodes go together, and ranks count from 0: --node-rank 3 --num-nodes 4")
 
     def watch(folder: RunFolder) -> Callable[[], None]:
-        reader = StatusReader(folder)
-        return lambda: on_progress(reader.read(queue_max_age=float("inf"))) if on_progress else None
+        reader, due = StatusReader(folder), 0.0
+
+        def show() -> None:
+            nonlocal due
+            if on_progress and (began := time.monotonic()) >= due:
+                status = reader.read(queue_max_age=float("inf"))
+                due = began + 20 * (time.monotonic() - began)  # A large run's folder takes a while to read.
+                on_progress(status)
+
+        return show
 
     folder = starting.run_job(
         _as_job(job), restart=restart, limit=limit, gpus=gpus, part=part, requeue=requeue, watch=watch

@@ -81,6 +81,11 @@ class Peers:
                 self._ended.add(launch.number)
             yield None
 
+    @property
+    def count(self) -> int:
+        """Of the ranks that were heard of, in all jobs on the run."""
+        return len(self._sightings)
+
     def heartbeat(self, rank: int) -> Heartbeat | None:
         seen = self._sightings.get((*self._own, rank))
         return seen.beat if seen else None

@@ -148,7 +148,7 @@ class Rank:
         self._peers.survey(always=self._node.head.rank if self._node.head else None)
         self._group.survey()
         self._dispatcher.refresh(self._warden.places)
-        self._next_survey = began + min(5, max(0.3, min(2, len(self._others) / 20), 20 * (time.monotonic() - began)))
+        self._next_survey = began + min(5, max(0.3, min(2, self._peers.count / 20), 20 * (time.monotonic() - began)))
         if not self._dispatcher.pending:
             return Stop("done")
         self._node.check_head()

@@ -95,11 +95,10 @@ def link(source: Path, target: Path) -> bool | None:
 def read(path: Path, last_bytes: int | None = None) -> bytes | None:
     """None if it is not there: another process may remove or replace it at any moment."""
     try:
-        if last_bytes is None:
-            return path.read_bytes()
-        with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - last_bytes))
-            return file.read()
+        with open(path, "rb", buffering=0) as file:
+            if last_bytes is not None:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - last_bytes))
+            return file.readall()
     except OSError as error:
         if error.errno in _ABSENT:
             return None

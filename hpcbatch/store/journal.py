@@ -13,7 +13,7 @@ from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.output import is_failure, row_error
 
-_TAIL_BYTES = 1 << 14
+_TAIL_BYTES = 1 << 12
 _decode = msgspec.json.Decoder(Sample).decode
 
 
@@ -59,8 +59,10 @@ def summarise(folder: RunFolder, shard: int, since_epoch: int) -> Summary:
     """Each owner counts on from what it recovered, so the largest count is the latest."""
     found = [Summary()]
     for path in _journals(folder, shard, since_epoch):
-        records = [*_whole_records(files.read(path, _TAIL_BYTES), b"{")] or [*_whole_records(files.read(path), b"{")]
-        found += [msgspec.json.decode(record, type=Summary) for record in records[-1:]]
+        for size in (_TAIL_BYTES, 16 * _TAIL_BYTES, None):
+            if records := list(_whole_records(files.read(path, size), b"{")):
+                found.append(msgspec.json.decode(records[-1], type=Summary))
+                break
     return max(found, key=lambda summary: summary.rows)
 
 
