@@ -124,7 +124,8 @@ class ProgressBar:
             if not self._bar.tasks:
                 self._bar.add_task(phase, total=status.rows_total, figures=figures)
                 self._bar.start()
-            self._bar.update(self._bar.task_ids[0], description=phase, completed=status.rows_done, figures=figures)
+            task, done, total = self._bar.task_ids[0], status.rows_done, status.rows_total
+            self._bar.update(task, description=phase, completed=done, total=total, figures=figures)
         elif phase != self._last_line[1] or now - self._last_line[0] > _SECONDS_BETWEEN_LINES:
             complain(f"{phase}: {figures}")
             self._last_line = (now, phase)

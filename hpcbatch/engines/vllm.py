@@ -1,10 +1,12 @@
 """vLLM on its async API, with the batch limits of its offline API."""
 
 import asyncio
+import copy
 import dataclasses
 import itertools
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +57,9 @@ class VllmEngine(Engine):
         self.max_in_flight = self._llm.vllm_config.scheduler_config.max_num_seqs * 3 // 2
         if self.config.task != "embed":
             self.cache_tokens = getattr(self._llm.vllm_config.cache_config, "kv_cache_size_tokens", None)
-        self._decoder = getattr(self._llm.renderer.tokenizer, "backend_tokenizer", None)
+        # A copy, since a tokenizer refuses to change its settings while another thread uses it.
+        self._decoder = copy.deepcopy(getattr(self._llm.renderer.tokenizer, "backend_tokenizer", None))
+        self._decoding = ThreadPoolExecutor(1, "decode")
 
     async def follow(self) -> None:
         """The workers of `vllm serve --headless`, configured exactly as on the first node."""
@@ -121,7 +125,7 @@ class VllmEngine(Engine):
         )
         if (reason := output.outputs[0].finish_reason) in ("abort", "error"):
             raise RuntimeError(f"vLLM ended a request with '{reason}'")
-        return await asyncio.to_thread(self._completion, output, params, parse)
+        return await asyncio.wrap_future(self._decoding.submit(self._completion, output, params, parse))
 
     def _completion(self, output: Any, params: Any, parse: Any) -> Completion:
         answer = output.outputs[0]
