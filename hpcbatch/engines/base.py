@@ -30,7 +30,7 @@ class EngineConfig:
     leader: tuple[str, int] | None = None  # if there are several: the first one's address, and a free port on it
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True)  # Frozen, these two would take several times as long to make.
 class Request:
     """One sample of one row."""
 
@@ -45,7 +45,7 @@ class Request:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Completion:
     text: str
     finish_reason: str = "stop"

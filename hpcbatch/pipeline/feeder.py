@@ -158,7 +158,8 @@ class Feeder:
         if suspicion and not self._proven:
             await self._prove_health(shard)
         max_company = suspicion.max_company if suspicion else None
-        await self._window.room(max_company)
+        if not self._window.has_room(max_company):
+            await self._window.room(max_company)
         seat = self._window.enter(
             shard.number, blank.row, max_company, self._asker.sizes(prompt) if self._window.budget else None
         )

@@ -42,11 +42,11 @@ class Window:
 
     async def room(self, max_company: int | None = None) -> None:
         """One caller at a time."""
-        while not self._has_room(max_company):
+        while not self.has_room(max_company):
             self._freed.clear()
             await self._freed.wait()
 
-    def _has_room(self, max_company: int | None) -> bool:
+    def has_room(self, max_company: int | None) -> bool:
         held = self._size - len(self._free)
         if (max_company or self._limits) and held >= min([max_company or self._size, *self._limits.values()]):
             return False
