@@ -1,6 +1,7 @@
 """Spreads planning over processes."""
 
 import collections
+import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ _function: Callable[[Any], Any]
 
 def in_order(function: Callable[[Item], Result], items: Sequence[Item], workers: int) -> Iterator[Result]:
     """Like `map`. Few results wait at any time, and `function` is sent to each process once."""
-    if workers < 2:
+    if workers < 2 or multiprocessing.current_process().daemon:  # which may not have children
         yield from map(function, items)
         return
     # Unlike multiprocessing, loky does not import the user's script again in each worker.
