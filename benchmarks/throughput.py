@@ -36,6 +36,7 @@ WARM_UP_ROWS = 64  # whole batches for ray.data.llm, which would wait for more
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # As on a GPU, the KV cache holds about a quarter of the documents.
 CPU_ARGS = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 64 << 20}
+CPU_ARGS |= {"enable_chunked_prefill": False}  # hpcbatch's default there, so the others get it too
 CPU_VARIABLES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
@@ -72,8 +73,8 @@ def compare(folder, workload, has_gpu, options):
         "task": "embed" if embeds else "chat",
         "gpus": int(has_gpu),
         "args": {"load_format": "dummy", "max_model_len": 512 if embeds else 4608} | ({} if has_gpu else CPU_ARGS),
-        # What LLM() chooses there.
-        "tuned_args": {"max_num_seqs": 1024 if has_gpu else 256, "max_num_batched_tokens": 16_384 if has_gpu else 4096},
+        # What LLM() chooses there, with these arguments.
+        "tuned_args": {"max_num_seqs": 1024 if has_gpu else 256, "max_num_batched_tokens": 16_384 if has_gpu else 4608},
     }
     (folder / "settings.json").write_text(json.dumps(settings))
     work = len(rows) if embeds else sum(row["sampling_params"]["max_tokens"] for row in rows)

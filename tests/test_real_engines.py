@@ -149,7 +149,7 @@ def many_kinds_of_row():
         "tokens": {"prompt_token_ids": [504, 3575, 282, 4649, 314], "sampling_params": {"max_tokens": 2}},
         "no such token": {"prompt_token_ids": [504, 10**6]},
         "long": asking("word " * 500),
-        "to the end": asking("word " * 235, max_tokens=500, ignore_eos=True),
+        "to the end": asking("word " * 235, max_tokens=500, ignore_eos=True, temperature=1),
         "bad regex": asking("Hi", regex="(a)\\1"),
         "called": asking(call, max_tokens=60, stop=["\n<tool_call>"]) | {"tools": TOOLS},
         "forced": asking("Paris", max_tokens=40) | {"tools": TOOLS, "tool_choice": "weather"},
@@ -169,7 +169,8 @@ def test_many_kinds_of_row(project, request, adapter, engine):
         return_token_ids=True,
         sampling={"temperature": 0, "max_tokens": 16},
     )
-    run(project, engine)
+    # So few that vLLM would prefill the long, seeded row in chunks, which kills it on a CPU.
+    run(project, engine, **{"max_num_batched_tokens": 256} if engine == "vllm" else {})
     found = dict(zip(rows, project.exported(), strict=True))
     failures = {name: row["error"]["kind"] for name, row in found.items() if row["error"]}
     assert failures == {"no such token": "refused", "long": "too_long", "bad regex": "refused"}, found

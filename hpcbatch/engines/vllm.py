@@ -97,6 +97,8 @@ class VllmEngine(Engine):
             defaults["master_addr"], defaults["master_port"] = config.leader
         if config.task == "embed":
             defaults["runner"] = "pooling"
+        elif not config.gpus:  # There vLLM crashes on a request that has a seed and is prefilled in chunks.
+            defaults["enable_chunked_prefill"] = False
         if config.reasoning_parser:  # So that a schema constrains only what follows the reasoning.
             defaults["reasoning_parser"] = config.reasoning_parser
         if config.lora:
