@@ -16,7 +16,8 @@ from hpcbatch.launch.opening import Opening
 from hpcbatch.spec.plan import Shard
 from hpcbatch.spec.results import Sample
 from hpcbatch.store import claims, files, journal
-from hpcbatch.store.attempts import Heartbeat, Start, Tally
+from hpcbatch.store.attempts import Start
+from hpcbatch.store.beats import Heartbeat, Tally
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.commit import make_receipt, tidy_finished
 

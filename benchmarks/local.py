@@ -17,6 +17,7 @@ from hpcbatch.cluster import network
 from hpcbatch.cluster.ray_node import RayNode
 
 HERE = Path(__file__).resolve().parent
+os.environ["XDG_STATE_HOME"] = os.devnull  # These runs are not to fill the list that `status` shows.
 HPCBATCH = [sys.executable, "-m", "hpcbatch"]
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError
 
 if TYPE_CHECKING:
-    from hpcbatch.api import Run, check, run, sbatch_script, submit
+    from hpcbatch.api import Run, check, recent_runs, run, sbatch_script, submit
     from hpcbatch.launch.preflight import Check
     from hpcbatch.report.estimate import Estimate
     from hpcbatch.report.status import Status
@@ -30,6 +30,7 @@ __all__ = [
     "Verification",
     "check",
     "load_job",
+    "recent_runs",
     "run",
     "sbatch_script",
     "submit",

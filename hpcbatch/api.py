@@ -1,25 +1,32 @@
 """The Python API. It says what it does through the logger named "hpcbatch"."""
 
+import contextlib
 import os
 import socket
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError
-from hpcbatch.launch import liveness, slurm, starting, steps
-from hpcbatch.launch.preflight import Check
-from hpcbatch.launch.retrying import begin_retry
-from hpcbatch.report.estimate import Estimate, estimate
-from hpcbatch.report.export import export
-from hpcbatch.report.status import Status, StatusReader
+from hpcbatch.launch import liveness, slurm, steps
+from hpcbatch.report.faults import is_known
+from hpcbatch.report.status import Status
+from hpcbatch.report.status_reader import StatusReader, read_several
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.loading import change_job, load_job
-from hpcbatch.store import epochs, verify
+from hpcbatch.store import epochs, recent
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import all_launches
+
+# What needs Arrow, submitit or the engines is imported where it is used, so that `status` starts at once.
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from hpcbatch.launch.preflight import Check
+    from hpcbatch.report.estimate import Estimate
+    from hpcbatch.store.verify import Verification
 
 JobLike = Job | str | os.PathLike[str]
 OnProgress = Callable[[Status], None]
@@ -29,17 +36,23 @@ def submit(
     job: JobLike, *, restart: bool = False, limit: int | None = None, alongside: bool = False, jobs: int = 1
 ) -> "Run":
     """Queues the job, or a job file, on Slurm. Repeating the call resumes the run."""
+    from hpcbatch.launch import starting
+
     folder = starting.queue_job(_as_job(job), restart=restart, limit=limit, alongside=alongside, jobs=jobs)
     return Run(folder.path)
 
 
-def check(job: JobLike, *, restart: bool = False, fetch: bool = False) -> Check:
+def check(job: JobLike, *, restart: bool = False, fetch: bool = False) -> "Check":
     """Raises JobError with what would go wrong. Creates no run, and fetches the weights only with `fetch`."""
+    from hpcbatch.launch import starting
+
     return starting.check_job(_as_job(job), restart=restart, limit=None, fetch=fetch)[0]
 
 
 def sbatch_script(job: JobLike, *, restart: bool = False, limit: int | None = None) -> str:
     """Checks the job, and returns the script that `submit` would queue."""
+    from hpcbatch.launch import starting
+
     return starting.check_job(_as_job(job), restart=restart, limit=limit, may_defer=True)[1]
 
 
@@ -59,6 +72,8 @@ def run(
     Raises RunFailedError or RunStoppedError if it is not. Repeating the call resumes the run. With `requeue`,
     a surrounding batch job starts again when its time is up. Under srun, every task but the first exits here.
     """
+    from hpcbatch.launch import starting
+
     if steps.is_extra_task():
         sys.exit(0)
     part = None if node_rank is None or num_nodes is None else (node_rank, num_nodes)
@@ -71,7 +86,7 @@ def run(
         def show() -> None:
             nonlocal due
             if on_progress and (began := time.monotonic()) >= due:
-                status = reader.read(queue_max_age=float("inf"))
+                status = reader.read_folder() if due else reader.read()
                 due = began + 20 * (time.monotonic() - began)  # A large run's folder takes a while to read.
                 on_progress(status)
 
@@ -86,6 +101,16 @@ def run(
         on_progress(status)
     finished._require_done(status)
     return finished
+
+
+def recent_runs(count: int = 10) -> list[Status]:
+    """Of the runs that you started last, the latest first."""
+    folders: list[RunFolder] = []
+    for folder in recent.remembered():
+        with contextlib.suppress(HpcbatchError, OSError):  # It is gone, or cannot be read from here.
+            if len(folders) < count and folder.plan:
+                folders.append(folder)
+    return read_several(folders)
 
 
 def _as_job(job: JobLike) -> Job:
@@ -126,18 +151,11 @@ class Run:
     def wait(self, *, timeout: float | None = None, on_progress: OnProgress | None = None) -> Status:
         """Waits until no job of the run is left. Raises RunFailedError or RunStoppedError unless it is done."""
         began = time.monotonic()
-        status = self.status()
-        while self._reader.has_live_launch:
-            waited = time.monotonic() - began
+        for status in self._reader.watch():
             if on_progress:
                 on_progress(status)
-            if timeout is not None and waited > timeout:
+            if timeout is not None and self._reader.has_live_launch and time.monotonic() - began > timeout:
                 raise TimeoutError(f"The run at {self.path} is still {status.state} after {timeout:g} s.")
-            time.sleep(min(5, 0.5 + waited / 120))
-            # The folder is cheap to read, but the controller serves the whole cluster.
-            status = self._reader.read(queue_max_age=2 if status.state == "done" else min(60, 2 + waited / 20))
-        if on_progress:
-            on_progress(status)
         self._require_done(status)
         return status
 
@@ -173,6 +191,8 @@ class Run:
 
         It starts as `resume` does, except that what last ran on this machine, outside Slurm, runs here again.
         """
+        from hpcbatch.launch.retrying import begin_retry
+
         job = change_job(self.job, overrides or {})
         if not begin_retry(self._folder, job, epochs.Retry(failed, truncated, max_tokens)):
             return self
@@ -182,22 +202,47 @@ class Run:
             return run(job, on_progress=on_progress)
         return self.resume(overrides, on_progress=on_progress)
 
-    def estimate(self) -> Estimate:
+    def estimate(self) -> "Estimate":
         """For a finished trial: what the whole job would take."""
+        from hpcbatch.report.estimate import estimate
+
         return estimate(self._folder)
 
     def cancel(self) -> bool:
         """Stops the run, and keeps it from continuing itself. False if nothing was queued or running."""
+        from hpcbatch.launch import starting
+
         return starting.cancel_run(self._folder)
 
     def export(
         self, file: str | os.PathLike[str], *, format: str | None = None, partial: bool = False, raw: bool = False
     ) -> int:
         """Writes all rows to one file, in input order, and returns their number."""
+        from hpcbatch.report.export import export
+
         return export(self._folder, Path(file).expanduser().absolute(), format, partial, raw)
 
-    def verify(self, *, repair: bool = False) -> verify.Verification:
+    def to_arrow(self, columns: Sequence[str] | None = None, *, partial: bool = False) -> "pa.Table":
+        """All rows, in input order and in memory, with the types that a Parquet export has."""
+        from hpcbatch.store.results import read_table
+
+        return read_table(self._folder, columns, partial)
+
+    def to_pandas(self, columns: Sequence[str] | None = None, *, partial: bool = False) -> Any:
+        """The same as a DataFrame."""
+        # Without that option, an integer column with a null in it becomes floats, and large ids lose digits.
+        return self.to_arrow(columns, partial=partial).to_pandas(integer_object_nulls=True)
+
+    def report(self, file: str | os.PathLike[str]) -> None:
+        """Writes one HTML file about the run, which needs no network."""
+        from hpcbatch.report.page import write_report
+
+        write_report(self._folder, self.status(), Path(file).expanduser().absolute())
+
+    def verify(self, *, repair: bool = False) -> "Verification":
         """Checks every shard's checksum and rows. With `repair`, the damaged ones become pending again."""
+        from hpcbatch.store import verify
+
         if repair and liveness.settled_lives(self._folder):
             raise HpcbatchError(f"A live run cannot be repaired. Wait for it, or: hpcbatch cancel {self.path}")
         found = verify.verify(self._folder)
@@ -207,7 +252,8 @@ class Run:
 
     def _require_done(self, status: Status) -> None:
         if status.state == "failed":
-            raise RunFailedError(f"The run failed. {status.message}")
+            fixes = [f"{each.cause} {each.fix}\n{each.command or ''}" for each in status.diagnoses if is_known(each)]
+            raise RunFailedError("\n".join([f"The run failed. {status.message}", *fixes]).rstrip())
         if status.state in ("queued", "running"):
             raise RunStoppedError(f"It stopped here with {status.rows_done:,} rows done, and goes on in another job.")
         if status.state != "done":

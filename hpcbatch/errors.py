@@ -34,6 +34,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"There are: {', '.join(names[:30]) or 'none'}{', ...' * (len(names) > 30)}."
 
 
+def some_of(names: list[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
 def describe(error: BaseException) -> str:
     """Our own errors speak for themselves; any other needs its type."""
     if isinstance(error, HpcbatchError):

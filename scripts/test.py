@@ -10,19 +10,19 @@ from pathlib import Path
 from environment import BIN, call, install
 
 APPTAINER = Path("/opt/hpcbatch-apptainer")  # where the tests' other user can read it
-SLURM_PACKAGES = ["slurm-wlm", "munge", "iproute2", "slurmdbd", "mariadb-server", "strace", "python3"]
+SYSTEM_PACKAGES = ["slurm-wlm", "munge", "iproute2", "slurmdbd", "mariadb-server", "strace", "python3", "chromium"]
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("--quick", action="store_true", help="only short tests that need no Ray, Slurm or model")
-parser.add_argument("--install-slurm", action="store_true", help="install the test cluster's packages, as root")
+parser.add_argument("--install-slurm", action="store_true", help="install the test cluster and a browser, as root")
 parser.add_argument("--lint", action="store_true", help="run ruff and mypy first")
 options, pytest_arguments = parser.parse_known_args()
 
-tools = ("slurmctld", "slurmdbd", "mariadbd", "munged", "ip", "strace", "python3")
+tools = ("slurmctld", "slurmdbd", "mariadbd", "munged", "ip", "strace", "python3", "chromium")
 if options.install_slurm and not all(shutil.which(tool, path="/usr/sbin:/usr/bin:/sbin:/bin") for tool in tools):
     os.environ["DEBIAN_FRONTEND"] = "noninteractive"
     call("apt-get", "update", "-qq")
-    call("apt-get", "install", "-y", "-qq", "--no-install-recommends", *SLURM_PACKAGES)
+    call("apt-get", "install", "-y", "-qq", "--no-install-recommends", *SYSTEM_PACKAGES)
 
 # Debian has no Apptainer, and conda-forge has.
 if options.install_slurm and not (shutil.which("apptainer") or APPTAINER.exists()) and shutil.which("micromamba"):

@@ -38,7 +38,7 @@ def project(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.delenv("HPCBATCH_SITE", raising=False)
-    for kind in ("config", "data"):
+    for kind in ("config", "data", "state"):
         monkeypatch.setenv(f"XDG_{kind.upper()}_HOME", str(tmp_path / f".{kind}"))
     monkeypatch.chdir(tmp_path)
     made = Project(tmp_path)

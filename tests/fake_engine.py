@@ -23,6 +23,16 @@ from hpcbatch.engines import Completion, Embedding, Engine, Logprob, RowError, T
 from hpcbatch.engines.tokenizer import load_tokenizer
 from hpcbatch.spec.features import ALL_FEATURES
 
+# What a full /dev/shm does to a mapped file.
+READ_PAST_THE_END = """
+import mmap, sys
+file = open(sys.argv[1], "w+b")
+file.truncate(4096)
+memory = mmap.mmap(file.fileno(), 0)
+file.truncate(0)
+memory[0]
+"""
+
 
 def answer_to(prompt, seed):
     return f"{prompt[::-1]} #{seed}"
@@ -100,6 +110,9 @@ class FakeEngine(Engine):
         prompt = request.messages[-1]["content"]
         if "CRASH" in prompt or (setting("BROKEN") and request.sampling.get("max_tokens") != 1):
             os._exit(9)
+        if (mapped := setting("SIGBUS_ONCE")) and not os.path.exists(mapped):
+            subprocess.run([sys.executable, "-c", READ_PAST_THE_END, mapped])
+            raise RuntimeError("a worker is gone")
         if "RAISE" in prompt:
             raise ZeroDivisionError("this row")
         if "HANG" in prompt:

@@ -1,18 +1,15 @@
 """The commands, as far as they go without Ray or Slurm."""
 
-import csv
 import json
 import os
 import shutil
 import subprocess
 import sys
 
-import pyarrow.parquet as pq
 import pytest
 from support import questions, snapshot, write_model
 
 import hpcbatch
-from hpcbatch.cli.display import ProgressBar
 
 
 @pytest.mark.parametrize("command", [["run"], ["check"]])
@@ -61,9 +58,10 @@ def test_submit_without_sbatch(project, cli):
     assert not project.out.exists()
 
 
-@pytest.mark.parametrize("command", [["status"], ["resume"], ["cancel"], ["verify"], ["export", "x.jsonl"]])
+@pytest.mark.parametrize("command", ["status", "logs", "resume", "cancel", "verify", "export x.jsonl", "report x.html"])
 def test_a_folder_that_is_no_run(project, cli, command):
-    assert "There is no run at" in cli(command[0], "trace", *command[1:], code=2)
+    name, *more = command.split()
+    assert "There is no run at" in cli(name, "trace", *more, code=2)
 
 
 def test_the_sbatch_script_holds_what_was_asked_for_and_no_more(project, cli):
@@ -121,7 +119,7 @@ def test_resources_may_change_and_files_may_move(project, cli):
 
 
 def test_the_context_may_shrink_only_until_a_row_is_done(project, cli):
-    from hpcbatch.store.attempts import Heartbeat, Tally
+    from hpcbatch.store.beats import Heartbeat, Tally
 
     project.write(questions(8), engine={"name": "fake_engine:FakeEngine", "args": {"max_model_len": 100}})
     attempt = project.create_run().attempt(0)
@@ -160,30 +158,6 @@ def test_a_newer_format_is_refused(project, cli):
     assert "Upgrade hpcbatch" in cli("status", "out", code=2)
 
 
-def test_export(project, cli):
-    project.write([{"q": "=1+1", "n": 2**60}, {"q": "-5", "tags": ["a"]}, {"q": None}], prompt="{{ q }}", shard_rows=2)
-    project.run_without_ray(shards=[0])
-    assert "1 of 2 shards" in cli("export", "out", "a.jsonl", code=1)
-    assert "Wrote 2 rows" in cli("export", "out", "a.jsonl", "--partial")
-    project.run_without_ray()
-
-    cli("export", "out", "new/a.parquet")
-    table = pq.read_table(project.path / "new/a.parquet").to_pydict()
-    assert (table["n"], table["tags"], table["row_index"]) == ([2**60, None, None], [None, ["a"], None], [0, 1, 2])
-    assert table["error"][2]["kind"] == "missing_column"
-    for flags, first in ([[], "'=1+1"], [["--raw"], "=1+1"]):
-        cli("export", "out", "a.csv", *flags)
-        rows = list(csv.DictReader((project.path / "a.csv").open()))
-        assert [row["generated_text"] for row in rows] == [first, "-5", ""] and rows[1]["tags"] == '["a"]'
-    cli("export", "out", "a.jsonl.zst")
-    project.write(input="a.jsonl.zst", output="again", output_prefix="b_")
-    assert project.run_without_ray().status().rows_total == 3
-
-    assert "this run's input" in cli("export", "out", "rows.jsonl", code=2)
-    assert "among the run's shards" in cli("export", "out", "out/data/all.jsonl", code=2)
-    assert "Cannot export to" in cli("export", "out", "a.xlsx", code=2)
-
-
 def test_verify_finds_damage_and_repair_makes_it_pending(project, cli):
     project.write(questions(16), shard_rows=4)
     project.run_without_ray(shards=[0, 1])
@@ -206,14 +180,6 @@ def test_verify_finds_damage_and_repair_makes_it_pending(project, cli):
     assert (status["state"], status["shards_done"], project.folder.epoch()) == ("stopped", 2, 1)
     assert project.exported(project.run_without_ray().path) == expected
     assert [receipt["epoch"] for _, receipt in sorted(project.receipts().items())] == [0, 1, 1, 0]
-
-
-def test_the_progress_line_leaves_start_up_out_of_rate_and_eta(project, capsys, monkeypatch):
-    bar = ProgressBar()
-    for now, rows in [(0, 100), (600, 100), (610, 200)]:
-        monkeypatch.setattr("time.monotonic", lambda now=now: now)
-        bar.update(hpcbatch.Status("running", None, 1000, rows, 0, 1, 0, {}, None, []))
-    assert capsys.readouterr().err.splitlines()[-1] == "running: 200/1,000 rows, 10.0 rows/s, ETA 0:01:20"
 
 
 def test_the_login_node_imports_neither_ray_nor_torch(project, cli):

@@ -7,6 +7,7 @@ import stat
 import sys
 import time
 from collections import Counter
+from importlib.metadata import version
 
 import pytest
 from installing import install_copy
@@ -26,22 +27,24 @@ def test_four_nodes_do_4000_rows(project, cluster):
     assert len(cluster.jobs()) == 1
 
     project.cli("status", "out", "--watch")
-    assert project.status() == {
-        "state": "done",
-        "job_id": re.search(r"Slurm job (\d+)", said)[1],
-        "message": None,
-        "warnings": [],
-        "cache_hit_rate": None,
-        "rows_skipped": 0,
-        "rows_truncated": 0,
-        "is_trial": False,
-        "rows_total": 4000,
-        "rows_done": 4000,
-        "rows_failed": 0,
-        "errors": {},
-        "shards_total": 125,
-        "shards_done": 125,
-    }
+    status = project.status()
+    expected = {"state": "done", "job_id": re.search(r"Slurm job (\d+)", said)[1], "message": None, "warnings": []}
+    expected |= {"rows_total": 4000, "rows_done": 4000, "rows_failed": 0, "shards_total": 125, "shards_done": 125}
+    assert {key: status[key] for key in expected} == expected
+    assert [(node["name"], node["state"]) for node in status["nodes"]] == [(f"node{n}", "left") for n in (1, 2, 3, 4)]
+    assert sum(node["shards_own"] + node["shards_taken_over"] for node in status["nodes"]) == 125
+    assert status["tokens_per_second"] == pytest.approx(3 * status["rows_per_second"], rel=0.05)
+    assert status["tokens_per_second_per_gpu"] == status["tokens_per_second"] / 4
+    [attempt] = status["attempts"]
+    assert (attempt["ended"], attempt["rows"]) == ("done", 4000)
+    assert status["gpu_hours"] == pytest.approx(4 * attempt["seconds"] / 3600)
+    latest = status["latest_answers"][0]
+    assert latest["text"] == unbroken(rows)[latest["row_index"]]["generated_text"]
+    logs = project.cli("logs", "out", "--node", 2)
+    assert "chatter from the engine" in logs and "node3 leaves (done)" in logs and "node2-" not in logs
+    project.cli("report", "out", "report.html")
+    page = (project.path / "report.html").read_text()
+    assert all(part in page for part in ("Tokens a second", "node4 #0 finished", f"ray {version('ray')}"))
     project.cli("export", "out", "all.jsonl")
     assert [json.loads(line) for line in (project.path / "all.jsonl").open()] == unbroken(rows)
     ranks = {receipt["owner"][2] for shard, receipt in project.receipts().items() if receipt["owner"][2] == shard % 4}

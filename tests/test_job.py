@@ -1,11 +1,10 @@
 """The job file, the flags, and the layout."""
 
 import pytest
-from support import ROOT
 
 from hpcbatch import Job, JobError, load_job
 from hpcbatch.cli.flags import JobFlags
-from hpcbatch.spec.job import EngineSettings, SlurmSettings, all_keys
+from hpcbatch.spec.job import EngineSettings, SlurmSettings
 from hpcbatch.spec.layout import fit_layout, requested_cpus, requested_gpus
 from hpcbatch.spec.results import sample_seed
 
@@ -134,9 +133,3 @@ def test_a_replica_that_spans_nodes(engine, nodes, gpus, expected):
 def test_seeds_differ_by_job_row_and_sample_and_never_change():
     assert len({sample_seed(job, row, number) for job in range(3) for row in range(300) for number in range(3)}) == 2700
     assert sample_seed(0, 0, 0) == 759540517790923586
-
-
-def test_every_key_is_documented():
-    manual = (ROOT / "docs/job-file.md").read_text()
-    sections = {key.partition(".")[0] for key in all_keys() if "." in key}
-    assert [key for key in all_keys() if key not in sections and f"`{key}`" not in manual] == []

@@ -115,7 +115,7 @@ def test_a_failure_at_start_is_reported_once_with_its_cause(project):
     project.env["FAKE_START_ERROR"] = "the weights do not fit"
     project.write(questions(10))
     assert project.cli("run", code=1).count("the engine failed to start: MemoryError: the weights do not fit") == 1
-    assert project.cli("status", "out").count("the weights do not fit") == 1
+    assert " ".join(project.cli("status", "out").split()).count("the weights do not fit") == 1
     assert len(project.events("start")) == 2 and project.status()["rows_failed"] == 0
     assert not project.processes()
 

@@ -19,7 +19,8 @@ from hpcbatch.pipeline.setup import Claim
 from hpcbatch.pipeline.verdicts import too_many_errors
 from hpcbatch.pipeline.warden import Warden
 from hpcbatch.store import claims
-from hpcbatch.store.attempts import Attempt, Heartbeat, Start, Stop, Tally
+from hpcbatch.store.attempts import Attempt, Start, Stop
+from hpcbatch.store.beats import Heartbeat, Tally
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.launches import Process, SlurmJob, add_launch
 from hpcbatch.store.suspects import Death, record_death, suspects

@@ -19,7 +19,7 @@ def test_the_time_limit_warning_saves_everything_and_continues(project, request,
     site.slurm("scancel", "--signal=USR2", first := project.status()["job_id"])
     project.wait_for_attempt(2)
     project.let_finish(site, rows)
-    assert project.stops() == ["time_limit", "done"]
+    assert project.stops() == ["time_limit", "done"] == [each["ended"] for each in project.status()["attempts"]]
     assert (project.status()["job_id"] == first) == requeues
 
 
@@ -77,6 +77,7 @@ def test_a_worker_node_dies(project, cluster):
     cluster.call("kill-node", "node3")
     by_the_dead = sum(event["host"] == "node3" for event in project.events("answer"))
     wait_until(lambda: project.status()["warnings"] == ["node3 stopped responding."], "the node to be named")
+    assert [node["state"] for node in project.status()["nodes"]][2] == "dead"
     project.let_finish(cluster, rows, redone=by_the_dead - 1)
     assert project.stops() == ["done"]
     assert any(receipt["taken_over"] for shard, receipt in project.receipts().items() if shard % 3 == 2)

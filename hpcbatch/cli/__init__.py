@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from hpcbatch.cli import inspecting, preparing, starting
+from hpcbatch.cli import editors, inspecting, preparing, starting
 from hpcbatch.cli.display import LogLines, complain
 from hpcbatch.errors import HpcbatchError, JobError, RunStoppedError
 
@@ -23,7 +23,7 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 _COMMANDS = [*preparing.FIRST_COMMANDS, *starting.COMMANDS, *inspecting.COMMANDS, *preparing.LAST_COMMANDS]
-for _order, _command in enumerate(_COMMANDS):
+for _order, _command in enumerate([*_COMMANDS, *editors.COMMANDS]):
     app.command(_command, sort_key=_order)
 
 

@@ -15,7 +15,7 @@ from hpcbatch.spec.loading import build_job, load_job, parse_assignment, read_jo
 from hpcbatch.spec.site import is_path
 
 DEFAULT_JOB_FILE = Path("hpcbatch.yaml")
-_KEYS = {
+KEYS_OF_FLAGS = {
     "max_tokens": "sampling.max_tokens",
     "temperature": "sampling.temperature",
     "engine": "engine.name",
@@ -48,7 +48,7 @@ class ClusterFlags:
         given = dict(map(parse_assignment, self.set))
         for name in (each.name for each in fields(self) if each.name != "set"):
             if (value := getattr(self, name)) is not None:
-                given[_KEYS.get(name, name)] = value
+                given[KEYS_OF_FLAGS.get(name, name)] = value
         # A path on the command line is relative to where it was typed, not to the job file.
         if inputs := given.get("input"):
             given["input"] = [_anchor_input(str(each)) for each in (inputs if isinstance(inputs, list) else [inputs])]

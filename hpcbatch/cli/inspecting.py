@@ -3,30 +3,101 @@
 import contextlib
 import dataclasses
 import json as json_module
+import shlex
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from rich.live import Live
+
 import hpcbatch
-from hpcbatch.cli.display import ProgressBar, describe_estimate, describe_status, say
-from hpcbatch.errors import HpcbatchError, RunFailedError, RunStoppedError
+from hpcbatch.cli.display import complain, say
+from hpcbatch.cli.outcome import describe_estimate
+from hpcbatch.cli.progress import ProgressBar
+from hpcbatch.cli.status_view import make_console, view_runs, view_status
+from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError
+from hpcbatch.report.logs import LogReader
+from hpcbatch.store.folder import RunFolder
+
+_ENDS_OF_WATCHING = (RunFailedError, RunStoppedError, KeyboardInterrupt)
 
 
-def status(run: Path, /, *, watch: bool = False, json: bool = False) -> None:
-    """Show a run's state and progress.
+def status(run: Path | None = None, /, *, watch: bool = False, all: bool = False, json: bool = False) -> None:
+    """Show what a run is doing and why, or list your recent runs.
 
     Args:
         run: The run folder.
-        watch: Show progress until the run ends.
-        json: Print one JSON object.
+        watch: Keep it up to date until the run ends.
+        all: Leave out no node, attempt, warning or run.
+        json: Print one JSON object, or a list of them.
     """
+    console = make_console()
+    if run is None:
+        if watch:
+            raise JobError("--watch follows one run. Name its folder, which `hpcbatch status` lists.")
+        runs = hpcbatch.recent_runs(sys.maxsize) if all else hpcbatch.recent_runs()
+        return say(json_module.dumps([*map(dataclasses.asdict, runs)])) if json else console.print(view_runs(runs))
     opened = hpcbatch.Run(run)
-    if watch:
-        with contextlib.suppress(RunFailedError, RunStoppedError, KeyboardInterrupt), ProgressBar() as bar:
+    if watch and console.is_terminal and not (json or console.is_dumb_terminal):
+        with contextlib.suppress(*_ENDS_OF_WATCHING), Live(console=console, auto_refresh=False, screen=True) as live:
+            opened.wait(on_progress=lambda now: live.update(view_status(now, console.width, all), refresh=True))
+    elif watch:
+        with contextlib.suppress(*_ENDS_OF_WATCHING), ProgressBar() as bar:
             opened.wait(on_progress=bar.update)
     now = opened.status()
-    say(json_module.dumps(dataclasses.asdict(now)) if json else describe_status(now))
-    if now.is_trial and now.state == "done" and not json:
-        say(describe_estimate(opened.estimate()))
+    if json:
+        return say(json_module.dumps(dataclasses.asdict(now)))
+    console.print(view_status(now, console.width, all))
+    if now.is_trial and now.state == "done":
+        say(f"\n{describe_estimate(opened.estimate())}")
+    return None
+
+
+def logs(
+    run: Path, /, *, node: str | None = None, follow: bool = False, attempt: int | None = None, lines: int = 40
+) -> None:
+    """Show the logs of a run's latest attempt: Slurm's, Ray's and the engines'.
+
+    Args:
+        run: The run folder.
+        node: Only this node's: its name, or its rank from 0.
+        follow: Go on printing, also through later attempts, until the run ends.
+        attempt: Another attempt, by its number in `status`.
+        lines: How many of each log's last lines to show; by default 40. 0 shows all.
+    """
+    if lines < 0:
+        raise JobError(f"--lines takes a number of lines, or 0 for all, not {lines}.")
+    opened, shown = hpcbatch.Run(run), None
+    reader = LogReader(RunFolder(opened.path), node, attempt, lines)
+    reader.check_choice()
+
+    def show(to_the_end: bool) -> None:
+        nonlocal shown
+        for path, text in reader.read(to_the_end):
+            if path != shown:
+                say("\n" * bool(shown) + f"==> {run / path.relative_to(opened.path)} <==")
+            say(text)
+            shown = path
+
+    if follow:
+        with contextlib.suppress(*_ENDS_OF_WATCHING):
+            opened.wait(on_progress=lambda _: show(to_the_end=False))
+    show(to_the_end=True)
+    if shown is None:
+        complain(f"There is nothing in the logs yet. To see why: hpcbatch status {shlex.quote(str(run))}")
+    for folder in reader.saved_folders():
+        complain(f"Ray's own logs were saved to {run / folder.relative_to(opened.path)}.")
+
+
+def report(run: Path, file: Path, /) -> None:
+    """Write one HTML file with charts, errors, sample rows and provenance. It needs no network.
+
+    Args:
+        run: The run folder.
+        file: The file to write, ending in .html.
+    """
+    hpcbatch.Run(run).report(file)
+    say(f"Wrote {file}.")
 
 
 def export(run: Path, file: Path, /, *, format: str | None = None, partial: bool = False, raw: bool = False) -> None:
@@ -67,4 +138,4 @@ def verify(run: Path, /, *, repair: bool = False) -> None:
         )
 
 
-COMMANDS: tuple[Callable[..., None], ...] = (status, export, verify)
+COMMANDS: tuple[Callable[..., None], ...] = (status, logs, report, export, verify)

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import hpcbatch
-from hpcbatch.cli.display import ProgressBar, say, show_outcome
+from hpcbatch.cli.display import say
 from hpcbatch.cli.flags import JobFlags
+from hpcbatch.cli.outcome import show_outcome
+from hpcbatch.cli.progress import ProgressBar
 from hpcbatch.errors import JobError, RunStoppedError
 
 _NO_FLAGS = JobFlags()

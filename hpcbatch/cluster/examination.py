@@ -1,9 +1,7 @@
 """What one node finds out about itself, its peers and a shared folder, for `doctor`."""
 
 import contextlib
-import importlib.metadata
 import os
-import platform
 import shutil
 import socket
 import time
@@ -12,11 +10,11 @@ from pathlib import Path
 from msgspec import Struct
 
 from hpcbatch.cluster import gpus, machine, network
+from hpcbatch.cluster.packages import versions
 from hpcbatch.errors import HpcbatchError, describe
 from hpcbatch.store import disk, files
 from hpcbatch.store.errand import Errand
 
-_PACKAGES = ("ray", "vllm", "sglang", "torch", "transformers")
 _SECONDS_TO_CONNECT = 5
 _MOST_PEERS = 8
 _FOLDER_TRIES = 20
@@ -48,13 +46,6 @@ class NodeReport(Struct, frozen=True):
     seconds_to_see_peers: float | None  # a file that each wrote in answer to one of this node's
     problems: list[str]
     notes: list[str]
-
-
-def versions() -> dict[str, str]:
-    """Read from their metadata, which takes no GPU and no time."""
-    found = {"python": platform.python_version()}
-    homes = importlib.metadata.packages_distributions()
-    return found | {name: importlib.metadata.version(homes[name][0]) for name in _PACKAGES if name in homes}
 
 
 def examine_folder(folder: Path) -> FolderReport:

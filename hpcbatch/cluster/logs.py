@@ -8,7 +8,8 @@ _ERROR = re.compile(r"\b(?:\w+\.)*(\w*(?:Error|Exception)\b: .+)")
 _ECHOES = re.compile(
     r"See root cause|initialization failed|EngineDeadError|see logs above|gloo.*Connection (closed|reset) by peer", re.I
 )
-_HARMLESS = re.compile(r"\b(DEBUG|INFO|WARNING)\b")
+_HARMLESS = re.compile(r"\b(DEBUG|INFO|WARNING|\w+Warning)\b")
+_NAME = re.compile(r"(.+)-(task|container|plan|ray|driver|replica-\d+)\.log")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -16,15 +17,29 @@ def is_echo(cause: str) -> bool:
     return bool(_ECHOES.search(cause))
 
 
+def is_harmless(found: re.Match[str]) -> bool:
+    """The line that it was found in only informs or warns."""
+    return bool(_HARMLESS.search(found.string, 0, found.start()))
+
+
+def error_in(line: str) -> str | None:
+    """Without the times and names that loggers put before it."""
+    return found[1] if (found := _ERROR.search(line)) else None
+
+
+def host_of(log: Path) -> str | None:
+    return found[1] if (found := _NAME.fullmatch(log.name)) else None
+
+
+def readable(data: bytes) -> str:
+    return _COLOURS.sub("", data.decode(errors="replace"))
+
+
 def cause_in(log: Path) -> str | None:
     """The last error that is no echo, with the line after it if its text starts there."""
     lines = tail(log).splitlines()
     for number in reversed(range(len(lines))):
-        if (
-            (match := _ERROR.search(lines[number]))
-            and not is_echo(lines[number])
-            and not _HARMLESS.search(lines[number], 0, match.start())
-        ):
+        if (match := _ERROR.search(lines[number])) and not is_echo(lines[number]) and not is_harmless(match):
             more = lines[number + 1 : number + 2] if "validation error" in match[1] else []
             return " ".join([match[1], *map(str.strip, more)])[:600]
     return None
@@ -34,10 +49,10 @@ def last_words(log: Path) -> str:
     return cause_in(log) or next(reversed(tail(log).strip().splitlines()), "its log is empty")[:600]
 
 
-def tail(log: Path) -> str:
+def tail(log: Path, size: int = 1 << 17) -> str:
     try:
         with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - (1 << 17)))
-            return _COLOURS.sub("", file.read().decode(errors="replace"))
+            file.seek(max(0, log.stat().st_size - size))
+            return readable(file.read())
     except OSError:
         return ""

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from hpcbatch.cluster.examination import FolderReport, NodeReport, examine_folder, versions
+from hpcbatch.cluster.examination import FolderReport, NodeReport, examine_folder
+from hpcbatch.cluster.packages import versions
 from hpcbatch.errors import JobError
 from hpcbatch.launch import errands, partitions, slurm
 from hpcbatch.launch.software import check_software

@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +12,8 @@ import psutil
 from hpcbatch.launch import slurm
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, Process, SlurmJob, all_launches
+
+Ask = Callable[[Collection[SlurmJob]], dict[SlurmJob, slurm.QueueEntry]]  # stands in for a call of squeue
 
 _SECONDS_FOR_SLURM_TO_NOTICE = 8
 _SECONDS_FOR_SLURM_TO_CLEAN_UP = 60
@@ -43,11 +45,17 @@ def is_running(process: Process) -> bool | None:
         return False
 
 
-def live_launches(folder: RunFolder, just_cancelled: Collection[int] = ()) -> list[Life]:
+def slurm_jobs(folder: RunFolder) -> list[SlurmJob]:
+    """Those that may hold a launch of the run."""
+    launches = (launch for launch in all_launches(folder) if not launch.has_ended())
+    return [job for launch in launches if (job := launch.slurm_job() or launch.record.launcher.allocation)]
+
+
+def live_launches(folder: RunFolder, just_cancelled: Collection[int] = (), ask: Ask | None = None) -> list[Life]:
     """Calls squeue at most once. A cancelled launch that nobody can vouch for counts as over, from the next look."""
     return [
         life
-        for life in _survey(folder)[0]
+        for life in _survey(folder, ask)[0]
         if life.state != "unsure" or life.launch.number in just_cancelled or not life.launch.is_cancelled()
     ]
 
@@ -59,11 +67,11 @@ def mark_ended_launches(own: Launch) -> None:
             launch.mark_ended()
 
 
-def _survey(folder: RunFolder) -> tuple[list[Life], list[Launch]]:
+def _survey(folder: RunFolder, ask: Ask | None = None) -> tuple[list[Life], list[Launch]]:
     jobs = {launch: launch.slurm_job() for launch in all_launches(folder) if not launch.has_ended()}
     hosting = (job or launch.record.launcher.allocation for launch, job in jobs.items())
     queued = [job for job in hosting if job]
-    entries = slurm.queue(queued) if queued and slurm.is_installed("squeue") else None
+    entries = (ask or slurm.queue)(queued) if queued and slurm.is_installed("squeue") else None
     lives, gone = [], []
     for launch, job in jobs.items():
         if job is None:  # It runs without Slurm, or is being submitted just now.

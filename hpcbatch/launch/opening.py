@@ -31,7 +31,7 @@ from hpcbatch.spec.loading import change_job, given_settings, inline_files
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.site import is_elsewhere, with_site
 from hpcbatch.spec.work import Model, context_shrank, describe_work, work_differences
-from hpcbatch.store import epochs, files
+from hpcbatch.store import epochs, files, recent
 from hpcbatch.store.folder import FORMAT_VERSION, Manifest, RunFolder
 from hpcbatch.store.launches import Launch, LaunchRecord, Media, add_launch, all_launches, timestamp
 
@@ -70,6 +70,7 @@ class OpenRun:
         if self.folder.plan.is_draft:
             more["unplanned"] = [(source.format, source.upstream_prefix) for source in self.sources]
         record = LaunchRecord(kind, timestamp(), job, given, inputs, media, self.model, gpus_per_node, launcher, **more)
+        recent.remember(self.folder)
         return add_launch(self.folder, record)
 
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.sources import Source
-from hpcbatch.report.results import Results
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import all_launches
+from hpcbatch.store.results import Results
 
 
 def shards_of_run(path: Path) -> list[Source] | None:

@@ -11,7 +11,7 @@ from hpcbatch.inputs.rows import take_rows, unpack_table
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.pipeline.hooks import HookPool
 from hpcbatch.pipeline.preparer import Prepared, Row
-from hpcbatch.spec.results import SKIPPED, Problem, Sample
+from hpcbatch.spec.results import SKIPPED, Outcome, Problem, Sample
 from hpcbatch.store import files, output
 from hpcbatch.store.epochs import Base
 from hpcbatch.store.launches import Launch
@@ -22,7 +22,7 @@ _PROTECTED = ("row_index", "error", "finish_reason", "num_input_tokens", "num_ge
 
 class Assembled(NamedTuple):
     data: bytes
-    outcomes: list[output.Outcome]
+    outcomes: list[Outcome]
     late_problems: list[Problem]  # of rows whose samples were fine
 
 

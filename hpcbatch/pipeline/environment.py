@@ -42,6 +42,7 @@ def calm_the_collector() -> None:
 def engine_variables(own_gpus: list[str], cache: Path, address: str, processes_on_node: int) -> dict[str, str]:
     env = gpus.mask_for(own_gpus, os.environ) | network.bound_to(address, os.environ)
     env |= {name: str(cache / name.lower()) for name in _CACHE_VARIABLES if name not in os.environ}
+    env["PYTHONFAULTHANDLER"] = "1"  # Else an engine's worker that dies of SIGBUS leaves no word of it.
     # The libraries would each count the host's cores.
     share = str(max(1, machine.usable_cpus() // processes_on_node))
     return env | {name: os.environ.get(name, share) for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")}

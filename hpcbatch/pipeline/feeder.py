@@ -23,11 +23,10 @@ from hpcbatch.pipeline.saver import Saver
 from hpcbatch.pipeline.setup import Claim, Desk, Grant, Report, progress_reporter, report_preparation_fault
 from hpcbatch.pipeline.window import Window
 from hpcbatch.spec.prompt import Prompt
-from hpcbatch.spec.results import SKIPPED, Problem, Sample
+from hpcbatch.spec.results import SKIPPED, Problem, Sample, is_failure
 from hpcbatch.spec.work import effective_sampling
-from hpcbatch.store.attempts import Tally
+from hpcbatch.store.beats import Tally
 from hpcbatch.store.launches import Launch
-from hpcbatch.store.output import is_failure
 
 _SECONDS_BETWEEN_CALLS = 0.3
 _MAX_IN_FLIGHT_WITH_IMAGES = 256  # Each holds its images in memory.
@@ -218,4 +217,7 @@ class Feeder:
     def _report(self, state: Literal["working", "flushed", "closed"] = "working") -> Report:
         activity = self._answers + self._engine.progress()
         seconds = Tally(busy_seconds=self._window.busy_seconds, full_seconds=self._window.full_seconds)
-        return Report(self._grant.owner, state, activity, self._saver.held_rows, self._tally + seconds)
+        saver = self._saver
+        return Report(
+            self._grant.owner, state, activity, saver.held_rows, self._tally + seconds, saver.latest_answers()
+        )

@@ -17,7 +17,8 @@ from hpcbatch.pipeline import environment
 from hpcbatch.pipeline.clock import AwakeClock
 from hpcbatch.pipeline.peers import ACTIVE, Peers
 from hpcbatch.spec.layout import Layout
-from hpcbatch.store.attempts import Attempt, Call, FollowerBeat, Start, Stop
+from hpcbatch.store.attempts import Attempt, Call, Start, Stop
+from hpcbatch.store.beats import FollowerBeat
 from hpcbatch.store.launches import Launch
 
 _TICK = 0.5

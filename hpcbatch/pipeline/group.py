@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from hpcbatch.cluster import network
 from hpcbatch.spec.job import Job
-from hpcbatch.store.attempts import Attempt, Call, FollowerBeat
+from hpcbatch.store.attempts import Attempt, Call
+from hpcbatch.store.beats import FollowerBeat
 
 
 class Group:

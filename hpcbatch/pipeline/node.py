@@ -70,7 +70,7 @@ class Node:
         if not self.is_head and self._peers.standing(self.head.rank) in ("silent", "left"):
             raise HeadLostError(f"The head node, {host}, was lost.")
         if self.is_head and self._ray and not self._ray.process.is_running():
-            self._save_logs()
+            self._note_failure("Ray's head died", self._ray.process.log)
             raise HeadLostError(f"Ray's head on {host} died. Log: {self._ray.process.log}")
 
     def advance(self) -> None:
@@ -123,7 +123,7 @@ class Node:
             cause = f"Ray failed to start: {logs.last_words(ray.process.log)}"
         else:
             return
-        self._save_logs()
+        self._note_failure(cause, ray.process.log)
         self.stop()
         self._failed_starts += 1
         if is_late or self._failed_starts >= _START_TRIES:
@@ -142,7 +142,7 @@ class Node:
             self._losses.clear()
         self._losses.append(now)
         cause = cause or logs.last_words(log)
-        self._save_logs()
+        self._note_failure(f"{what} failed: {cause}", log)
         clear()
         if len(self._losses) > _MAX_RESTARTS:
             raise NodeFailedError(f"{what} kept failing: {cause.rstrip('.')}. Log: {log}")
@@ -151,7 +151,12 @@ class Node:
     def _log(self, name: str) -> Path:
         return self._launch.log(self._attempt.number, f"{socket.gethostname()}-{name}")
 
-    def _save_logs(self) -> None:
+    def _note_failure(self, cause: str, log: Path) -> None:
+        self._warden.chronicle.note_incident(cause, log)
+        self.save_logs()
+
+    def save_logs(self) -> None:
+        """Ray's own, which would go with the scratch folder."""
         if self._ray:
             with contextlib.suppress(OSError):
                 self._ray.save_logs(self._log("ray").with_suffix(""))

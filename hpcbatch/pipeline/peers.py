@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hpcbatch.spec.resources import Timeouts
-from hpcbatch.store.attempts import Attempt, Heartbeat, RankState
+from hpcbatch.store.attempts import Attempt
+from hpcbatch.store.beats import Heartbeat, RankState
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import all_launches

@@ -17,17 +17,19 @@ from hpcbatch.pipeline.desk import NodeDesk, serve
 from hpcbatch.pipeline.dispatcher import Dispatcher
 from hpcbatch.pipeline.group import Group
 from hpcbatch.pipeline.node import HeadLostError, Node, NodeFailedError
-from hpcbatch.pipeline.peers import ACTIVE, Peers
+from hpcbatch.pipeline.peers import ACTIVE, Peers, Standing
 from hpcbatch.pipeline.setup import Setup
 from hpcbatch.pipeline.warden import Warden
 from hpcbatch.spec.layout import Layout
-from hpcbatch.store.attempts import Attempt, Heartbeat, RankState, Start, Stop
+from hpcbatch.store.attempts import Attempt, Start, Stop
+from hpcbatch.store.beats import Heartbeat, RankState
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.files import explain_storage_fault
 from hpcbatch.store.launches import Launch, gpu_hours
 
 _TICK = 0.1
 _SECONDS_BETWEEN_BEATS = 1
+_BEATS_BETWEEN_TIMELINES = 10
 _SECONDS_TO_FLUSH = 12
 _SECONDS_TO_CLOSE = 5
 
@@ -47,7 +49,6 @@ class Rank:
         self._launch, self._attempt, self._start, self._rank = launch, attempt, start, rank
         self._job = job = launch.job
         self._others = [other for other in range(len(start.hosts)) if other != rank]
-        self._began = time.monotonic()
         self._clock = clock = AwakeClock()
         self._next_survey = self._next_audit = 0.0
         self._failure, self._own_warnings = failure, warnings
@@ -60,6 +61,8 @@ class Rank:
         each = [visible[index * size : (index + 1) * size] for index in range(replicas)]
         self._group = Group(attempt, rank, start.followers_of(rank), job, clock)
         self._warden = Warden(launch, attempt, rank, each, self._group, scratch, clock)
+        self._chronicle = self._warden.chronicle
+        self._incidents_logged = 0
         self._peers = Peers(launch.folder, attempt, job.timeouts, clock)
         self._dispatcher = Dispatcher(launch.folder, start, rank, self._peers, self._is_dead, job.rebalance)
         self._desk = NodeDesk(self._warden, self._dispatcher, self._judge_errors)
@@ -82,6 +85,9 @@ class Rank:
             while not (stop := outside_stop() or self._desk.stop or self._survey()):
                 self._tend_node()
                 self._warden.patrol()
+                if len(self._chronicle.incidents) > self._incidents_logged:
+                    self._incidents_logged = len(self._chronicle.incidents)
+                    self._node.save_logs()
                 time.sleep(_TICK)
         except HeadLostError as error:
             return Stop("node_lost", str(error))
@@ -133,6 +139,7 @@ class Rank:
             if isinstance(error, OSError) and str(error.filename).startswith(str(self._launch.folder.path)):
                 raise
             self._flush()
+            self._node.save_logs()
             self._node.give_up()
             self._failure = describe(error)
 
@@ -210,12 +217,15 @@ class Rank:
             warnings = [f"{host} was left out: {self._failure}"]
         else:
             warnings = [f"{host} lost a replica: {cause}" for cause in self._warden.retirements]
-        if self._node.is_head:
-            missing = "did not join in time (timeouts.join): it is stuck, or cannot see the output folder"
-            words = {"missing": missing, "silent": "stopped responding"}
-            standings = ((self._start.hosts[rank], self._peers.standing(rank)) for rank in self._others)
-            warnings += [f"{other} {words[standing]}." for other, standing in standings if standing in words]
+        missing = "did not join in time (timeouts.join): it is stuck, or cannot see the output folder"
+        for rank, standing in self._unheard().items():
+            warnings.append(f"{self._start.hosts[rank]} {missing if standing == 'missing' else 'stopped responding'}.")
         return warnings + self._own_warnings + self._group.warnings()
+
+    def _unheard(self) -> dict[int, Standing]:
+        """The head names them for all."""
+        standings = {rank: self._peers.standing(rank) for rank in self._others if self._node.is_head}
+        return {rank: standing for rank, standing in standings.items() if standing in ("missing", "silent")}
 
     def _keep_beating(self) -> None:
         while not self._has_left:
@@ -230,18 +240,28 @@ class Rank:
         with self._beating:
             self._has_left |= leaving
             issued, alive = self._warden.serials()
+            chronicle, tally = self._chronicle, self._warden.tally()
+            chronicle.note_totals(tally)
             beat = Heartbeat(
                 counter=next(self._beats),
                 host=socket.gethostname(),
                 state=self._state(),
-                seconds=round(time.monotonic() - self._began, 1),
+                seconds=chronicle.seconds(),
                 replicas=self._warden.places,
                 serials_issued=issued,
                 serials_alive=alive,
-                tally=self._warden.tally(),
+                tally=tally,
                 failure=self._failure,
                 warnings=self._warnings(),
                 is_lost=self._is_lost,
                 held=self._dispatcher.held(),
+                is_reloading=self._desk.is_fed and not self._warden.any_in("working", "flushed", "closed"),
+                pace=chronicle.pace(overall=self._has_left),
+                answers=chronicle.answers,
+                incidents=chronicle.incidents,
+                incident_count=chronicle.incident_count,
+                unheard=list(self._unheard()),
             )
             self._attempt.beat(self._rank, beat)
+            if leaving or beat.counter % _BEATS_BETWEEN_TIMELINES == 0:
+                self._attempt.save_timeline(self._rank, chronicle.timeline())

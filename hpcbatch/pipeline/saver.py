@@ -2,20 +2,21 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 from hpcbatch.pipeline.assembly import Assembler
 from hpcbatch.pipeline.chores import Chores, StorageFaultError
 from hpcbatch.pipeline.open_shard import OpenShard
-from hpcbatch.spec.results import Sample
-from hpcbatch.store.attempts import Tally
+from hpcbatch.spec.results import Sample, is_failure, row_error
+from hpcbatch.store.beats import Tally
 from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.output import is_failure, row_error
 from hpcbatch.store.progress import ProgressReader
 
 _SECONDS_BETWEEN_SAVES = 1.5
 _MAX_WAITING_COMMITS = 8
 _MAX_PARKED = 64
+_ANSWERS_SHOWN, _CHARACTERS_SHOWN = 3, 200
 
 
 class Saver:
@@ -24,6 +25,8 @@ class Saver:
         self._assembler = assembler
         self._chores = chores
         self._tally = tally
+        self._embeds = folder.plan.task == "embed"
+        self._latest: deque[Sample] = deque(maxlen=_ANSWERS_SHOWN)
         self._open: dict[int, OpenShard] = {}
         self._commits: set[asyncio.Task[None]] = set()
         self._parked = 0  # commits that wait for another shard's
@@ -33,6 +36,9 @@ class Saver:
     @property
     def held_rows(self) -> int:
         return sum(shard.unfinished_rows for shard in self._open.values())
+
+    def latest_answers(self) -> list[tuple[int, str]]:
+        return [(each.row, (each.text or "")[:_CHARACTERS_SHOWN]) for each in reversed(self._latest)]
 
     async def room(self) -> None:
         while len(self._commits) - self._parked >= _MAX_WAITING_COMMITS:
@@ -44,6 +50,9 @@ class Saver:
             self._chores.start(self._commit(shard), self._commits)
 
     def finish(self, shard: OpenShard, sample: Sample) -> None:
+        self._tally.tokens += (sample.input_tokens if self._embeds else sample.generated_tokens) or 0
+        if sample.text:
+            self._latest.append(sample)
         if samples := shard.add(sample):
             self._tally.finished += 1
             if (error := row_error(samples)) and is_failure(error) and not shard.is_retry:

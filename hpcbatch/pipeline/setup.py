@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from hpcbatch.errors import describe
 from hpcbatch.inputs.reader import InputChangedError
-from hpcbatch.store.attempts import Stop, Tally
+from hpcbatch.store.attempts import Stop
+from hpcbatch.store.beats import Tally
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
@@ -53,6 +54,7 @@ class Report(Struct, frozen=True):
     activity: float  # changes while the engine makes progress
     held_rows: int
     tally: Tally
+    answers: list[tuple[int, str]] = []
 
 
 class Claim(Struct, frozen=True):

@@ -2,7 +2,9 @@
 
 from collections import Counter
 
-from hpcbatch.store.attempts import Stop, Tally
+from hpcbatch.errors import some_of
+from hpcbatch.store.attempts import Stop
+from hpcbatch.store.beats import Tally
 
 _ROWS_BEFORE_JUDGING = 200
 
@@ -23,15 +25,18 @@ def commonest_error(errors: dict[str, int], examples: dict[str, str]) -> str:
     return f"The commonest error is {kind} ({count} rows), as in: {examples[kind]}"
 
 
+def without_log(cause: str) -> str:
+    return cause.partition(". Log: ")[0]
+
+
 def no_node_can_work(failures: dict[str, str], lost: list[str]) -> Stop:
     """`failures` has the cause for each host that gave up. Nodes that were only lost may come back."""
     if lost:
         return Stop("node_lost", f"The remaining work was with nodes that were lost: {', '.join(lost)}.")
-    causes = Counter(cause.partition(". Log: ")[0] for cause in failures.values())
+    causes = Counter(map(without_log, failures.values()))
     [(commonest, _)] = causes.most_common(1)
     hosts = [host for host, cause in failures.items() if cause.startswith(commonest)]
-    named = ", ".join(hosts[:4]) + (f" and {len(hosts) - 4} more" if len(hosts) > 4 else "")
-    return Stop("failed", f"On {named}, {failures[hosts[0]]}")
+    return Stop("failed", f"On {some_of(hosts)}, {failures[hosts[0]]}")
 
 
 def over_budget(spent_gpu_hours: float, max_gpu_hours: float | None) -> Stop | None:

@@ -6,19 +6,21 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 import psutil
 
-from hpcbatch.cluster import logs, network
+from hpcbatch.cluster import logs, machine, network
+from hpcbatch.pipeline.chronicle import Chronicle
 from hpcbatch.pipeline.environment import engine_variables
 from hpcbatch.pipeline.group import Group
 from hpcbatch.pipeline.restarts import RestartBudget
 from hpcbatch.pipeline.setup import Grant, Report
 from hpcbatch.pipeline.window import read_board
-from hpcbatch.store.attempts import Attempt, Tally
+from hpcbatch.store.attempts import Attempt
+from hpcbatch.store.beats import Tally
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.suspects import Death, record_death, suspects
@@ -26,6 +28,7 @@ from hpcbatch.store.suspects import Death, record_death, suspects
 # Blame waits this long, in case the death was the first sign of a preemption or of Ray going down.
 _SECONDS_BEFORE_BLAME = 1.5
 _SECONDS_TO_DIE = 60
+_UNKILLABLE = "the engine cannot be killed, as when a GPU hangs"
 
 
 @dataclass
@@ -43,6 +46,7 @@ class _Replica:
     hung: bool = False
     final: bool = False
     blameless: bool = False
+    oom_kills_before: int = field(default_factory=machine.oom_kills)
 
 
 @dataclass(eq=False)
@@ -75,6 +79,7 @@ class Warden:
         self._slots = [_Slot(own, RestartBudget(launch.job.engine.max_restarts)) for own in gpus]
         self._tallies: dict[Owner, Tally] = {}
         self._lock = threading.RLock()
+        self.chronicle = Chronicle()
         self.serials_issued = 0
         self.stopping = False
 
@@ -92,12 +97,14 @@ class Warden:
             board, leader = self._scratch / f"board-{serial}", (call.address, call.port) if call else None
             grant = Grant(owner, env, len(slot.gpus), str(log), str(board), str(cache), self._group.size, leader)
             slot.replica = _Replica(grant, psutil.Process(pid), self._clock())
+            self.chronicle.note_start(serial, self._slots.index(slot))
             self.serials_issued += 1
             return grant
 
     def note(self, report: Report) -> None:
         with self._lock:
             self._tallies[report.owner] = report.tally
+            self.chronicle.note_report(report)
             if replica := self._find(report.owner):
                 now = replica.reported_at = self._clock()
                 if replica.state == "loading":
@@ -139,10 +146,11 @@ class Warden:
             # The next engine gets these GPUs only when every process of this one is gone.
             if not _kill_group(replica.process.pid):
                 if now - replica.died_at > _SECONDS_TO_DIE:
-                    slot.retired_for = f"the engine cannot be killed, as when a GPU hangs. Log: {replica.grant.log}"
-                    slot.replica = None
+                    slot.retired_for = f"{_UNKILLABLE}. Log: {replica.grant.log}"
+                    self.chronicle.note_death(replica.grant.owner.serial, _UNKILLABLE, Path(replica.grant.log))
+                    self._vacate(slot, replica)
             elif self.stopping or replica.blameless:
-                slot.replica = None
+                self._vacate(slot, replica)
             elif now - replica.died_at > _SECONDS_BEFORE_BLAME:
                 self._bury(slot, replica)
 
@@ -164,7 +172,10 @@ class Warden:
         cause = replica.cause
         if cause is None or logs.is_echo(cause):
             silent = "its process died without a word: a crash, or a kill for lack of memory (see slurm.mem)"
+            if machine.oom_kills() > replica.oom_kills_before:
+                cause = "its process died, and the kernel has killed one for lack of host memory"
             cause = logs.cause_in(Path(replica.grant.log)) or cause or silent
+        self.chronicle.note_death(replica.grant.owner.serial, cause, Path(replica.grant.log))
         if replica.state == "loading":
             slot.budget.failed_to_start()
             summary = f"the engine failed to start: {cause}"
@@ -175,8 +186,12 @@ class Warden:
         with self._lock:
             if replica.final or slot.budget.is_spent:
                 slot.retired_for = f"{summary.rstrip('.')}. Log: {replica.grant.log}"
-            slot.replica = None
+            self._vacate(slot, replica)
         print(f"Replica {replica.grant.owner} died: {cause}", flush=True)
+
+    def _vacate(self, slot: _Slot, replica: _Replica) -> None:
+        self.chronicle.note_end(replica.grant.owner.serial)
+        slot.replica = None
 
     def _blame_rows(self, slot: _Slot, replica: _Replica, cause: str) -> None:
         folder, owner = self._launch.folder, replica.grant.owner

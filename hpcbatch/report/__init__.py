@@ -1,1 +1,1 @@
-"""Reading a run: its status, and its results as one file."""
+"""Reading a run: its status, what went wrong, its logs, and its results."""

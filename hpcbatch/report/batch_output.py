@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from hpcbatch.report.results import Results
 from hpcbatch.spec.results import SKIPPED
 from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.results import Results
 
 _OBJECTS = {"chat": "chat.completion", "complete": "text_completion"}
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from hpcbatch.errors import JobError
-from hpcbatch.report.results import Results
 from hpcbatch.store import output
-from hpcbatch.store.attempts import Tally
+from hpcbatch.store.beats import Tally
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import all_launches
+from hpcbatch.store.results import Results
 
 _ANSWERS = 3
 _BYTES_TO_MEASURE = 64 << 20

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,18 +10,16 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.errors import JobError
 from hpcbatch.inputs.convert import parse_json, to_json
 from hpcbatch.report.batch_output import batch_lines
-from hpcbatch.report.results import Results
-from hpcbatch.store import files
-from hpcbatch.store.commit import sound_receipts
+from hpcbatch.report.target import refuse_precious, replacing
 from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.launches import all_launches
+from hpcbatch.store.results import Results, checked_shards
 
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".jsonl.zst": "jsonl.zst", ".parquet": "parquet", ".csv": "csv"}
 _ROW_GROUP_BYTES = 64 << 20
-_FORMULA = re.compile(r"[=@\t\r]|[-+](?!(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\Z)")
+_FORMULA = re.compile(r"[\t\r]|\s*[=@]|[-+](?!(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\Z)")
 
 
 def export(folder: RunFolder, target: Path, file_format: str | None, partial: bool, raw: bool) -> int:
@@ -34,8 +31,8 @@ def export(folder: RunFolder, target: Path, file_format: str | None, partial: bo
             f"Cannot export to {target}: end its name in jsonl, jsonl.zst, parquet or csv, or give one of those or "
             "openai as --format."
         )
-    _refuse_precious(folder, target)
-    shards = _checked_shards(folder, partial)
+    refuse_precious(folder, target)
+    shards = checked_shards(folder, partial)
     source = Results(folder, shards, sort_in=target.parent)
     writers: dict[str, Callable[[BinaryIO], None]] = {
         "jsonl": lambda file: file.writelines(line + b"\n" for line in source.lines()),
@@ -44,36 +41,9 @@ def export(folder: RunFolder, target: Path, file_format: str | None, partial: bo
         "parquet": lambda file: _write_parquet(source, file),
         "csv": lambda file: _write_csv(source, file, raw),
     }
-    staged = files.temporary_in(target.parent)
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with staged.open("wb") as file:
-            writers[file_format](file)
-        os.replace(staged, target)
-    except OSError as error:
-        raise HpcbatchError(f"Cannot write {target}: {error.strerror or error}. Choose another place.") from None
-    finally:
-        files.remove(staged)
+    with replacing(target) as file:
+        writers[file_format](file)
     return sum(folder.plan.shards[shard].rows for shard in shards)
-
-
-def _refuse_precious(folder: RunFolder, target: Path) -> None:
-    real = target.resolve()
-    if real.is_relative_to(folder.data.resolve()):
-        raise JobError(f"{target} would lie among the run's shards, and double its rows. Export elsewhere.")
-    if any(real == Path(path).resolve() for launch in all_launches(folder)[-1:] for path in launch.record.inputs):
-        raise JobError(f"{target} is this run's input. Export to another file.")
-
-
-def _checked_shards(folder: RunFolder, partial: bool) -> list[int]:
-    if folder.plan.is_draft:
-        raise HpcbatchError(
-            "The run has no rows yet, as its job is still to plan the input. Wait for it, or resume it."
-        )
-    done, total = len(folder.committed()), len(folder.plan.shards)
-    if done < total and not partial:
-        raise HpcbatchError(f"The run is not finished: {done} of {total} shards are. Resume it, or pass --partial.")
-    return list(sound_receipts(folder))
 
 
 def _write_zstd(source: Results, file: BinaryIO) -> None:
@@ -99,7 +69,9 @@ def _write_csv(source: Results, file: BinaryIO, raw: bool) -> None:
     def cell(value: Any) -> str:
         if not isinstance(value, str):
             text = "" if value is None else to_json(value).decode()
-            return str(parse_json(text.encode())) if text.startswith('"') else text
+            if not text.startswith('"'):
+                return text
+            value = parse_json(text.encode())  # as of a time, or of bytes
         # A spreadsheet would run text that looks like a formula.
         return f"'{value}" if not raw and _FORMULA.match(value) else value
 

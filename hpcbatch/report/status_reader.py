@@ -1,104 +1,133 @@
 """A run's state, from its folder and one call of squeue."""
 
+import itertools
 import time
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+from collections.abc import Collection, Iterator
 
 from hpcbatch.cluster.logs import last_words
 from hpcbatch.launch import liveness, slurm
-from hpcbatch.pipeline.verdicts import commonest_error
-from hpcbatch.store.attempts import Attempt, Tally
+from hpcbatch.pipeline.verdicts import commonest_error, without_log
+from hpcbatch.report.faults import first_fault
+from hpcbatch.report.history import History, Snapshot
+from hpcbatch.report.status import Answer, Diagnosis, State, Status
+from hpcbatch.report.symptoms import SYMPTOMS, Facts
+from hpcbatch.store.attempts import Attempt
+from hpcbatch.store.beats import Tally
 from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.launches import Launch, all_launches
+from hpcbatch.store.launches import Launch, SlurmJob, all_launches
 from hpcbatch.store.progress import Progress, ProgressReader
 
-State = Literal["queued", "running", "stopped", "failed", "done"]
-
-
-@dataclass(frozen=True)
-class Status:
-    """The fields of `hpcbatch status --json`."""
-
-    state: State
-    job_id: str | None  # the latest Slurm job
-    rows_total: int
-    rows_done: int  # failed ones included
-    rows_failed: int
-    shards_total: int
-    shards_done: int
-    errors: dict[str, int]  # failed rows by kind
-    message: str | None  # why it is queued, stopped or failed
-    warnings: list[str]  # nodes and replicas that the latest attempt did without
-    rows_skipped: int = 0  # by a hook, or for an earlier run's error; they count as done, and not as failed
-    rows_truncated: int = 0  # with an answer that reached max_tokens
-    is_trial: bool = False
-    cache_hit_rate: float | None = None  # the share of prompt tokens that the prefix cache held, if the engine says
+_ANSWERS = 3
+_LEAST_SECONDS_BETWEEN_ASKS, _MOST_SECONDS_BETWEEN_ASKS = 2, 60
 
 
 class StatusReader:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._progress = ProgressReader(folder)
-        self._asked_at: float | None = None
+        self._history = History()
         self._lives: list[liveness.Life] = []
         self._unreachable: list[str] = []
-        self._final_tallies: dict[Path, Tally] = {}
 
     @property
     def has_live_launch(self) -> bool:
         return bool(self._lives or self._unreachable)
 
-    def read(self, queue_max_age: float = 0) -> Status:
-        """Slurm is asked again only when its last answer is older than `queue_max_age` seconds."""
-        folder = self._folder
+    def read(self, ask: liveness.Ask | None = None) -> Status:
         # Slurm first: what a job wrote before it ended is then sure to be seen.
-        if self._asked_at is None or time.monotonic() - self._asked_at >= queue_max_age:
-            try:
-                self._lives, self._unreachable = liveness.live_launches(folder), []
-            except slurm.SlurmError as error:
-                self._unreachable = [f"Slurm does not answer, so the state may be out of date. {error}"]
-            self._asked_at = time.monotonic()
-        progress = self._progress.read()
-        launches = all_launches(folder)
+        self._ask_slurm(ask)
+        return self.read_folder()
+
+    def watch(self) -> Iterator[Status]:
+        """Until no job of the run is left. The last status is the final one.
+
+        The controller serves the whole cluster, so it is asked less often the longer the attempts stay as they are.
+        """
+        began = changed_at = time.monotonic()
+        outline, next_ask = None, began
+        while True:
+            now = time.monotonic()
+            if outline != (outline := self._outline()):
+                changed_at, next_ask = now, min(next_ask, now)
+            if now >= next_ask:
+                self._ask_slurm()
+                quiet = (now - changed_at) / 2
+                next_ask = now + min(_MOST_SECONDS_BETWEEN_ASKS, max(_LEAST_SECONDS_BETWEEN_ASKS, quiet))
+            read_at = time.monotonic()
+            status = self.read_folder()
+            seconds_to_read = time.monotonic() - read_at
+            yield status
+            if not self.has_live_launch:
+                return
+            time.sleep(max(5 * seconds_to_read, min(5, 0.5 + (now - began) / 120)))
+
+    def _outline(self) -> list[tuple[int, list[bool]]]:
+        launches = (launch for launch in all_launches(self._folder) if not launch.has_ended())
+        return [(each.number, [each.is_cancelled(), *map(Attempt.is_over, each.attempts())]) for each in launches]
+
+    def _ask_slurm(self, ask: liveness.Ask | None = None) -> None:
+        try:
+            self._lives, self._unreachable = liveness.live_launches(self._folder, ask=ask), []
+        except slurm.SlurmError as error:
+            self._unreachable = [f"Slurm does not answer, so the state may be out of date. {error}"]
+
+    def read_folder(self) -> Status:
+        """With what Slurm said last."""
+        plan, progress, launches = self._folder.plan, self._progress.read(), all_launches(self._folder)
         # A job that was cancelled in the queue, such as a standby, says nothing about the run.
         last = next((launch for launch in reversed(launches) if _has_a_story(launch)), None)
-        attempt = last.attempts()[-1] if last and last.attempts() else None
-        beats = attempt.heartbeats().values() if attempt else []
-        state, message = self._state(progress, last, attempt)
-        shown = [life.launch for life in self._lives if life.state == "running"] or [
-            life.launch for life in self._lives
-        ]
-        job = next((each.slurm_job() for each in shown or ([last] if last else [])), None)
-        warnings = [warning for beat in beats for warning in beat.warnings]
+        state, message = self._state(progress, last)
+        snapshots = self._history.read(launches)
+        live = self._live_among(snapshots)
+        shown = live or [each for each in snapshots if last and each.launch.number == last.number][-1:]
+        attempts = [each.summary(each in live) for each in snapshots]
+        nodes = [node for each in shown if state != "queued" for node in each.nodes(bool(live), progress)]
+        beats = [beat for each in shown for beat in each.beats.values()]
         # The cause that ended the run is told once, and not again for every node.
-        warnings = [each for each in warnings if not (message and _cause_in(each) in message)]
+        warnings = [each for beat in beats for each in beat.warnings if not (message and _cause_in(each) in message)]
+        answers = filter(None, itertools.chain(*itertools.zip_longest(*(beat.answers for beat in beats))))
+        paced = nodes if live or state != "running" else []
+        row_rate, token_rate = sum(n.rows_per_second for n in paced), sum(n.tokens_per_second for n in paced)
+        gpus, tally = sum(each.start.gpus for each in shown), sum((each.tally for each in snapshots), Tally())
+        rows_total = plan.rows
         return Status(
+            path=str(self._folder.path),
             state=state,
-            job_id=job.id if job else None,
-            rows_total=folder.plan.rows,
+            job_id=self._job_id(last),
+            message=message,
+            is_trial=plan.whole is not None,
+            rows_total=rows_total,
             rows_done=progress.rows_done,
             rows_failed=progress.errors.total(),
-            shards_total=len(folder.plan.shards),
-            shards_done=progress.shards_done,
-            errors=dict(progress.errors.most_common()),
-            message=message,
-            warnings=self._unreachable + warnings,
             rows_skipped=progress.rows_skipped,
             rows_truncated=progress.rows_truncated,
-            is_trial=folder.plan.whole is not None,
-            cache_hit_rate=self._cache_hit_rate(launches),
+            shards_total=len(plan.shards),
+            shards_done=progress.shards_done,
+            errors=dict(progress.errors.most_common()),
+            rows_per_second=row_rate or None,
+            tokens_per_second=token_rate or None,
+            tokens_per_second_per_gpu=token_rate / gpus if token_rate and gpus else None,
+            eta_seconds=(rows_total - progress.rows_done) / row_rate if row_rate and state == "running" else None,
+            gpu_hours=sum(each.gpu_hours for each in attempts),
+            cache_hit_rate=tally.cached_tokens / tally.prompt_tokens if tally.prompt_tokens else None,
+            nodes=nodes,
+            attempts=attempts,
+            latest_answers=[Answer(row_index=row, text=text) for row, text in itertools.islice(answers, _ANSWERS)],
+            diagnoses=_diagnose(Facts(state, progress, last, shown)) if last else [],
+            warnings=self._unreachable + warnings,
         )
 
-    def _cache_hit_rate(self, launches: list[Launch]) -> float | None:
-        tally = Tally()
-        for attempt in (attempt for launch in launches for attempt in launch.attempts()):
-            if attempt.path not in self._final_tallies and attempt.is_over():
-                self._final_tallies[attempt.path] = attempt.tally()
-            tally += self._final_tallies.get(attempt.path) or attempt.tally()
-        return tally.cached_tokens / tally.prompt_tokens if tally.prompt_tokens else None
+    def _live_among(self, snapshots: list[Snapshot]) -> list[Snapshot]:
+        running = {life.launch.number for life in self._lives if life.state != "queued"}
+        latest = {each.launch.number: each for each in snapshots}.values()
+        return [each for each in latest if not each.is_over and (self._unreachable or each.launch.number in running)]
 
-    def _state(self, progress: Progress, last: Launch | None, attempt: Attempt | None) -> tuple[State, str | None]:
+    def _job_id(self, last: Launch | None) -> str | None:
+        lives = [life for life in self._lives if life.state == "running"] or self._lives
+        launch = lives[0].launch if lives else last
+        return job.id if launch and (job := launch.slurm_job()) else None
+
+    def _state(self, progress: Progress, last: Launch | None) -> tuple[State, str | None]:
         plan = self._folder.plan
         if progress.shards_done == len(plan.shards) and not plan.is_draft:
             if progress.errors.total() < max(1, plan.rows - progress.rows_skipped):
@@ -113,6 +142,7 @@ class StatusReader:
             return "queued", f"Slurm's reason: {reason}" if reason not in (None, "None") else None
         if last is None:
             return "stopped", "It has not been started."
+        attempt = next(reversed(last.attempts()), None)
         stop = attempt.stop() if attempt else None
         if stop and stop.reason == "failed":
             return "failed", stop.message
@@ -130,8 +160,30 @@ class StatusReader:
         return "stopped", stop.message if stop else f"The job was killed. Logs: {last.logs(attempt.number)}"
 
 
+def read_several(folders: list[RunFolder]) -> list[Status]:
+    """With one call of squeue for them all."""
+    jobs = [job for folder in folders for job in liveness.slurm_jobs(folder)]
+    answer: dict[SlurmJob, slurm.QueueEntry] | slurm.SlurmError
+    try:
+        answer = slurm.queue(jobs) if jobs else {}
+    except slurm.SlurmError as error:
+        answer = error
+
+    def ask(own: Collection[SlurmJob]) -> dict[SlurmJob, slurm.QueueEntry]:
+        if isinstance(answer, slurm.SlurmError):
+            raise answer
+        return answer
+
+    return [StatusReader(folder).read(ask) for folder in folders]
+
+
+def _diagnose(facts: Facts) -> list[Diagnosis]:
+    fault = first_fault(facts.snapshots, has_ended_badly=facts.state in ("failed", "stopped"))
+    return [*filter(None, [fault, *(symptom(facts) for symptom in SYMPTOMS)])]
+
+
 def _cause_in(warning: str) -> str:
-    return warning.split(": ", 1)[-1].partition(". Log: ")[0]
+    return without_log(warning.split(": ", 1)[-1])
 
 
 def _has_a_story(launch: Launch) -> bool:

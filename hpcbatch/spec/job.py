@@ -1,4 +1,4 @@
-"""The job file's keys."""
+"""The job file's keys. The text under each is its entry in the manual and in the JSON Schema."""
 
 import os
 import re
@@ -21,13 +21,19 @@ HOOKS = ("preprocess", "postprocess")
 
 
 class ReadSettings(Section):
-    """How to read the input. Unset values are detected."""
+    """How to read the input. These are detected unless you set them."""
 
     format: InputFormat | None = None
+    """`jsonl`, `json`, `csv`, `parquet`, `arrow`, `text`, `webdataset` or `images`: for files whose names do not tell,
+    or to choose among a folder's files."""
     encoding: str | None = None
+    """Any encoding that Python knows."""
     delimiter: str | None = Field(None, min_length=1, max_length=1)
+    """One character, for CSV."""
     quoted: bool | None = None
+    """False where a quote in CSV is an ordinary character."""
     header_line: PositiveInt | None = None
+    """The line of a CSV file's header, from 1."""
 
     @field_validator("encoding")
     @classmethod
@@ -43,12 +49,16 @@ class Resources(Section):
     """Where and how something runs on a cluster. All but `site` and `workdir` may come from a site profile."""
 
     site: Text | None = None
+    """A [site profile](sites.md#the-site-profile). Default: your default profile."""
     slurm: SlurmSettings = SlurmSettings()
     node: NodeSettings = NodeSettings()
     container: ContainerSettings = ContainerSettings()
     timeouts: Timeouts = Timeouts()
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = {}
+    """Variables for the job's processes. `$NAME` is filled in on the node, if it is set there. They are saved with the
+    run, so keep secrets out."""
     workdir: Path = Field(default_factory=Path.cwd)
+    """Where relative paths start, and where your own engine's module is looked for. Default: the job file's folder."""
 
     def __init__(self, /, **settings: Any) -> None:
         try:
@@ -66,45 +76,86 @@ class Job(Resources):
     """A job file as an object: `Job(input="rows.jsonl", output="runs/a", model="Qwen/Qwen3-8B")`."""
 
     input: Texts = Field(min_length=1)
+    """Files, globs, folders, finished runs or `hf://datasets/...`: one, or a list. See [Input](input.md)."""
     output: Text
+    """The run folder. It must be new, empty or this job's run, and visible from every node."""
     model: Text
+    """A Hub name or a folder."""
     revision: str | None = None
+    """The Hub branch, tag or commit. The run keeps the commit. Default: the cached one, else `main`."""
     lora: Text | None = None
+    """A LoRA adapter: a Hub name or a folder."""
     task: Task | None = None
+    """`chat`, `complete` (no chat template) or `embed`. See [Tasks](tasks.md). Default: `chat`, or what a Batch file's
+    `url` says."""
     system: str | None = None
+    """The system message, also a template. A row's own system message wins."""
     prompt: str | None = None
+    """A Jinja template over the row. Default: the row's `messages`, else its `prompt`."""
     chat_template: Text | None = None
+    """A Jinja file, or the template itself. Default: the model's."""
     chat_template_kwargs: dict[str, JsonValue] = {}
+    """Its arguments, such as `{enable_thinking: false}`."""
     tools: list[dict[str, JsonValue]] | Text | None = None
+    """A list of tools in OpenAI's shape, or a JSON or YAML file with one."""
     tool_choice: Text | None = None
+    """`auto`, `none`, `required` or a tool's name. Default: `auto`."""
     tool_parser: Text | None = None
+    """The engine's own name for one, such as `hermes`. For `openai`, `server`."""
     reasoning_parser: Text | None = None
+    """The engine's own name for one, such as `qwen3`. For `openai`, `server`."""
     return_token_ids: bool = False
+    """Adds the prompt's and the answer's token ids to the output."""
     dimensions: PositiveInt | None = None
+    """Keeps this many of an embedding's numbers, and scales it back to length 1. Default: the model's."""
     on_overflow: Literal["error", "truncate"] = "error"
+    """`truncate` shortens a prompt that is too long."""
     image_column: Texts | Literal[False] | None = None
+    """One column or a list of them, or `false` to send no column's images. Default: `image` or `images`, if it holds
+    images."""
     media_roots: Texts = []
+    """Folders beside the input's own that rows may read images from."""
     allow_media_urls: bool = False
+    """Lets rows name images by `http` and `https` URLs."""
     explode: Text | None = None
+    """A list column. Each of its items becomes a row."""
     keep_columns: Texts | None = None
+    """The input columns that the output carries. Default: all, without image bytes."""
     preprocess: Text | None = None
+    """A [hook](hooks.md) before the model, as `file.py:function`."""
     postprocess: Text | None = None
+    """A hook after the model."""
     preprocess_cpus: PositiveInt | None = None
+    """The hook's processes for each replica. If set, `submit` asks for that many more CPUs. Default: 1."""
     postprocess_cpus: PositiveInt | None = None
+    """Likewise for `postprocess`. Default: 1."""
     sampling: Sampling = Sampling()
     engine: EngineSettings = EngineSettings()
     read: ReadSettings = ReadSettings()
     format: OutputFormat | None = None
+    """The shards' format: `jsonl`, `jsonl.zst` or `parquet`. Default: `jsonl` for JSON input; else, and for `task:
+    embed`, `parquet`."""
     output_prefix: str = ""
+    """Goes before the name of each added column."""
     shard_rows: PositiveInt | None = None
+    """Rows in a shard, which also ends at 64 MB. Large default shards give way to ones of a quarter the size for the
+    last 15% of the input, so that replicas finish together. Read once, when the run is planned. Default: half the
+    square root of the row count, for at most about 9,000 shards."""
     order: Literal["auto", "input"] = "auto"
+    """`auto` [groups rows](input.md#grouping-by-prefix) whose prompts start alike. `input` never groups. Read once."""
     group_by: Text | None = None
+    """A column. Rows with the same value go together, whatever their prompts. Read once."""
     plan_in_job: bool | None = None
+    """Whether `submit` leaves [planning](input.md#planning) to the job. Read once. Default: true above 50 GB of
+    input."""
     max_error_rate: float = Field(0.1, ge=0, le=1)
+    """The run fails when this share of an attempt's started rows has failed, judged from 200 rows on."""
     max_gpu_hours: PositiveFloat | None = None
+    """The run stops when all its attempts together have held GPUs for this long."""
     rebalance: bool = True
+    """False keeps each node to its own share of the shards."""
 
-    @field_validator("engine", mode="before")
+    @field_validator("engine", mode="before", json_schema_input_type=EngineSettings | str)
     @classmethod
     def _engine_may_be_a_name(cls, engine: Any) -> Any:
         return {"name": engine} if isinstance(engine, str) else engine

@@ -46,16 +46,30 @@ _Word = Annotated[str, Field(pattern=r"^[^\n\r\\]+$")]
 
 
 class EngineSettings(Section):
+    """See [Engines](engines.md). `engine: vllm` is short for `engine.name`."""
+
     name: str = "auto"
+    """`vllm`, `sglang`, `transformers`, `openai` or `package.module:Class`. `auto` is vLLM where the job has GPUs, else
+    transformers."""
     tp: PositiveInt | Literal["auto"] = 1
+    """Tensor-parallel GPUs, or [`auto`](first-run.md#tp-auto). A replica takes tp x pp GPUs."""
     pp: PositiveInt = 1
+    """Pipeline stages."""
     dp: PositiveInt | None = None
+    """Replicas in the whole job. Default: as many as fit; one a node without GPUs."""
     nodes: PositiveInt | None = None
+    """The nodes that [one replica spans](sites.md#replicas-larger-than-a-node). Default: as few as hold it."""
     max_in_flight: int | None = Field(None, ge=1, le=65536)
+    """Requests that a replica holds at once. Default: the engine's choice."""
     max_restarts: NonNegativeInt = 3
+    """How often a replica may die for reasons other than a poison row."""
     url: str | None = None
+    """The server of the `openai` engine, such as `http://host:8000/v1`."""
     api_key_env: str = "OPENAI_API_KEY"
+    """The variable that holds its key."""
     args: dict[str, JsonValue] = {}
+    """Handed to the engine. Those that only tune speed or memory are no part of the work: `TUNING_ARGS` in
+    `hpcbatch/spec/work.py` lists them."""
 
     @property
     def size(self) -> int:
@@ -105,33 +119,58 @@ class EngineSettings(Section):
 
 
 class SlurmSettings(Section):
-    nodes: PositiveInt | str = 1
-    gpus_per_node: NonNegativeInt | None = None
-    cpus_per_node: PositiveInt | None = None
-    cpus_per_gpu: PositiveInt = 4
-    gpu_type: _Word | None = None
-    gpu_memory: PositiveFloat | None = None
-    gpu_request: Literal["gpus-per-node", "gres", "gpus-per-task", "gpus", "none"] = "gpus-per-node"
-    mem: _Word | None = None
-    mem_per_gpu: _Word | None = None
-    mem_per_cpu: _Word | None = None
-    time: str | None = None
-    partition: _Word | None = None
-    account: _Word | None = None
-    qos: _Word | None = None
-    constraint: _Word | None = None
-    reservation: _Word | None = None
-    exclude: _Word | None = None
-    sbatch_args: Texts = []
-    srun_args: Texts = []
-    standby: bool = False
+    """What each job asks for. What is unset is left to the site."""
 
-    @field_validator("exclude", mode="before")
+    nodes: PositiveInt | str = 1
+    """A number, or a range such as `2-8`."""
+    gpus_per_node: NonNegativeInt | None = None
+    """For `run`, it is a ceiling on the visible GPUs. Default: tp x pp, or its share of `engine.nodes`, or enough for
+    dp; none for `openai`."""
+    cpus_per_node: PositiveInt | None = None
+    """One is enough to work. Default: `cpus_per_gpu` for each GPU, or once without GPUs, and the hooks'."""
+    cpus_per_gpu: PositiveInt = 4
+    """Used where `cpus_per_node` is unset."""
+    gpu_type: _Word | None = None
+    """As `sinfo -o %G` names it."""
+    gpu_memory: PositiveFloat | None = None
+    """In GB. It is for `check` and `tp: auto`, and is not sent to Slurm. Default: by the GPU's type."""
+    gpu_request: Literal["gpus-per-node", "gres", "gpus-per-task", "gpus", "none"] = "gpus-per-node"
+    """The sbatch option that asks for GPUs: also `gres`, `gpus-per-task`, `gpus` (a total, which Slurm may spread
+    unevenly) or `none` (the partition gives whole nodes)."""
+    mem: _Word | None = None
+    """Memory for a node, such as `64G`."""
+    mem_per_gpu: _Word | None = None
+    """Or for a GPU."""
+    mem_per_cpu: _Word | None = None
+    """Or for a CPU."""
+    time: str | None = None
+    """The limit of each job, in any form that sbatch takes. The run continues past it."""
+    partition: _Word | None = None
+    """As for sbatch."""
+    account: _Word | None = None
+    """As for sbatch."""
+    qos: _Word | None = None
+    """As for sbatch."""
+    constraint: _Word | None = None
+    """As for sbatch."""
+    reservation: _Word | None = None
+    """As for sbatch."""
+    exclude: _Word | None = None
+    """Nodes to leave out: a list, or as for sbatch."""
+    sbatch_args: Texts = []
+    """Further options, each as you would type it: `[--exclusive, "--comment='a b'"]`. Those that hpcbatch depends on
+    are refused."""
+    srun_args: Texts = []
+    """Likewise for srun."""
+    standby: bool = False
+    """Keeps a dependent job queued, for sites whose preemption cancels instead of requeueing."""
+
+    @field_validator("exclude", mode="before", json_schema_input_type=str | list[str] | None)
     @classmethod
     def _may_be_a_list(cls, hosts: Any) -> Any:
         return ",".join(map(str, hosts)) or None if isinstance(hosts, list) else hosts
 
-    @field_validator("gpu_memory", mode="before")
+    @field_validator("gpu_memory", mode="before", json_schema_input_type=PositiveFloat | str | None)
     @classmethod
     def _may_have_a_unit(cls, memory: Any) -> Any:
         return re.sub(r"(?i)\s*Gi?B?$", "", memory) if isinstance(memory, str) else memory
@@ -199,19 +238,34 @@ def _minutes(time: str) -> int:
 
 
 class NodeSettings(Section):
+    """These usually stand in a [site profile](sites.md). Paths may hold `~` and variables."""
+
     setup: Texts = []
+    """Lines of bash that run before the job starts, such as `module load cuda`. One that fails ends the job."""
     python: Text | None = None
+    """The nodes' Python, with the same version of hpcbatch. Default: the one that you submit with."""
     interface: Text | None = None
+    """The network interface, or a pattern such as `ib*`. Default: the one that routes to the other nodes."""
     scratch: Text | None = None
+    """A node-local folder for Ray and compile caches. Its variables are read on the node. Default: `$SLURM_TMPDIR` or
+    `$TMPDIR` if short, else `/tmp`."""
 
 
 class ContainerSettings(Section):
+    """See [Containers](sites.md#containers). Paths may hold `~` and variables."""
+
     image: Text | None = None
+    """A file, or what else the runtime takes."""
     runtime: Literal["apptainer", "singularity", "pyxis"] = "apptainer"
+    """`apptainer`, `singularity` or `pyxis`."""
     python: Text = "python3"
+    """The image's Python."""
     packages: Text | None = None
+    """Where `extend-image` puts what the image lacks. Default: a folder in `~/.local/share/hpcbatch`."""
     binds: Texts = []
+    """More folders, each as `/folder` or `/outside:/inside`."""
     args: Texts = []
+    """Further options for the runtime."""
 
     @field_validator("args")
     @classmethod
@@ -225,7 +279,13 @@ class Timeouts(Section):
     """In seconds."""
 
     join: PositiveFloat = 300
+    """For a node to show up, for its Ray to start, and for its pipeline to bring a replica or a shard."""
     load: PositiveFloat = 3600
+    """For an engine, or a hook's file, to load."""
     stall: PositiveFloat = 600
+    """For an engine that holds requests to make any progress. A long answer is progress."""
     hook: PositiveFloat = 600
+    """For a hook to return one row."""
     silence: float = Field(30, ge=5)
+    """Until a node whose heartbeat stands still counts as dead. Raise it where the file system shows other nodes'
+    writes later than that."""

@@ -1,7 +1,7 @@
 """What a row turns into."""
 
 import hashlib
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -84,6 +84,29 @@ class Sample(Struct, frozen=True, array_like=True):
     error: Problem | None = None
     of: int = 1  # how many the row has
     details: Details | None = None
+
+
+def row_error(samples: list[Sample]) -> Problem | None:
+    for sample in samples:
+        if sample.error:
+            return sample.error
+    return None
+
+
+def is_failure(problem: Problem | None) -> bool:
+    """An earlier run's error passes through, and is not held against this one."""
+    return problem is not None and problem.kind != "upstream"
+
+
+class Outcome(NamedTuple):
+    """What receipts count, and retries choose by."""
+
+    row: int
+    error: Problem | None
+    skipped: bool
+    truncated: bool
+    input_tokens: int
+    generated_tokens: int
 
 
 class Columns(Struct, frozen=True):

@@ -13,33 +13,57 @@ _TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class Sampling(Section):
-    """Unset values come from the model's generation config."""
+    """For a local model, an unset temperature, top-p, top-k, min-p or repetition penalty comes from the model's
+    `generation_config.json`. For `openai`, the server chooses. A row may [override](tasks.md#a-rows-own-settings)
+    any."""
 
     temperature: float | None = Field(None, ge=0)
+    """0 is greedy. Default: the model's, else 1."""
     top_p: float | None = Field(None, gt=0, le=1)
+    """Samples from the likeliest tokens that make up this share. Default: the model's."""
     top_k: int | None = Field(None, ge=-1, lt=2**31)
+    """Samples from this many of the likeliest tokens. Default: the model's."""
     min_p: float | None = Field(None, ge=0, le=1)
+    """Drops tokens below this share of the likeliest one's probability. Default: the model's."""
     repetition_penalty: PositiveFloat | None = None
+    """Above 1, discourages the tokens of the prompt and the answer so far. Default: the model's."""
     presence_penalty: float | None = Field(None, ge=-2, le=2)
+    """Above 0, discourages tokens that the answer has."""
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    """Likewise, by how often it has them."""
     logit_bias: (
         dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] | None
     ) = None
+    """Maps token ids to what is added to their logits."""
     max_tokens: PositiveInt | None = None
+    """The longest answer. Default: the rest of the context."""
     min_tokens: NonNegativeInt | None = None
+    """The shortest answer."""
     stop: Texts | None = None
+    """Text, or a list of texts, that ends an answer."""
     stop_token_ids: list[_TokenId] | None = None
+    """Tokens that end an answer."""
     ignore_eos: bool | None = None
+    """Generates up to `max_tokens` whatever the model says. Default: false."""
     skip_special_tokens: bool | None = None
+    """Leaves special tokens out of the text. Default: true."""
     logprobs: NonNegativeInt | None = None
+    """Records each token's logprob, with this many of the likeliest tokens in its place. `true` is 0."""
     prompt_logprobs: NonNegativeInt | None = None
+    """Likewise for the prompt's tokens."""
     json_schema: dict[str, JsonValue] | Text | None = None
+    """A JSON Schema, or its file, that [constrains the answer](tasks.md#structured-output)."""
     choice: Annotated[Texts, Field(min_length=1)] | None = None
+    """Or a list of texts, one of which is the answer."""
     regex: Text | None = None
+    """Or a pattern that the answer matches."""
     n: int = Field(1, gt=0, le=65536)
+    """Samples for each row."""
     seed: int = 0
+    """Each sample's seed derives from this, its row index and its number. So equal prompts get different samples, and a
+    resume the same seeds."""
 
-    @field_validator("logprobs", "prompt_logprobs", mode="before")
+    @field_validator("logprobs", "prompt_logprobs", mode="before", json_schema_input_type=NonNegativeInt | bool | None)
     @classmethod
     def _true_means_no_alternatives(cls, count: Any) -> Any:
         return 0 if count is True else None if count is False else count

@@ -15,7 +15,7 @@ def _as_list(value: Any) -> Any:
 
 
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]  # a path object will do
-Texts = Annotated[list[Text], BeforeValidator(_as_list)]  # one will do
+Texts = Annotated[list[Text], BeforeValidator(_as_list, json_schema_input_type=Text | list[Text])]  # one will do
 
 
 class Section(BaseModel):

@@ -26,6 +26,10 @@ _WORK_KEYS = {
     *("system", "prompt", "chat_template_kwargs", "tools", "tool_choice", "tool_parser", "reasoning_parser"),
     *("return_token_ids", "dimensions", "on_overflow", "image_column", "explode", "keep_columns", "output_prefix"),
 }
+_WORK_DESCRIBED_APART = {
+    *("input", "model", "revision", "lora", "task", "chat_template", "format", "preprocess", "postprocess"),
+    *("engine.name", "engine.args"),
+}
 
 
 class Model(Struct, frozen=True):
@@ -65,6 +69,11 @@ def describe_work(job: Job, model: Model, plan: Plan, hooks: dict[str, str]) -> 
         **{f"engine.args.{key}": value for key, value in job.engine.args.items() if key not in TUNING_ARGS},
     }
     return {key: value for key, value in work.items() if value is not None}
+
+
+def is_work(key: str) -> bool:
+    """For a dotted key of the job file."""
+    return key in _WORK_KEYS | _WORK_DESCRIBED_APART or key.startswith(("sampling.", "read."))
 
 
 def work_differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

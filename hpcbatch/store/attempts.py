@@ -1,14 +1,15 @@
 """An attempt is one start of a launch on its nodes. Its ranks talk through its folder."""
 
 import secrets
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
-from hpcbatch.spec.results import Problem
 from hpcbatch.store import files
+from hpcbatch.store.beats import FollowerBeat, Heartbeat, Tally, Timeline
 
 StopReason = Literal[
     "done",
@@ -21,8 +22,6 @@ StopReason = Literal[
     "storage",
     "failed",
 ]
-# "left": it has saved its results and holds no claim.
-RankState = Literal["starting", "loading", "working", "failed", "left"]
 
 
 class Start(Struct, frozen=True):
@@ -40,6 +39,10 @@ class Start(Struct, frozen=True):
     def followers_of(self, rank: int) -> list[str]:
         return self.followers[rank] if self.followers else []
 
+    def duration(self, beats: Iterable[Heartbeat]) -> float:
+        """The attempt's seconds so far."""
+        return self.planning_seconds + max((beat.seconds for beat in beats), default=0)
+
     @property
     def all_hosts(self) -> list[str]:
         return [host for rank, leader in enumerate(self.hosts) for host in (leader, *self.followers_of(rank))]
@@ -51,15 +54,6 @@ class Call(Struct, frozen=True):
     serial: int
     address: str
     port: int
-
-
-class FollowerBeat(Struct, frozen=True):
-    counter: int
-    serial: int | None  # of the call that it last answered
-    death: str | None  # why its part of that replica ended
-    failure: str | None  # why this node cannot work at all
-    has_left: bool
-    warnings: list[str]
 
 
 class Head(Struct, frozen=True):
@@ -78,49 +72,6 @@ class Stop(Struct, frozen=True):
 
 TERMINATED = Stop("terminated", "The job was cancelled or preempted.")
 TIME_LIMIT = Stop("time_limit", "The job reached its time limit.")
-
-
-class Tally(Struct):
-    """Rows in this attempt. Those recovered from journals do not count."""
-
-    started: int = 0
-    finished: int = 0
-    errors: dict[str, int] = {}
-    examples: dict[str, str] = {}
-    busy_seconds: float = 0  # in which a replica held any request
-    full_seconds: float = 0  # the same, weighted by how full its window was
-    prompt_tokens: int = 0  # of the requests for which the engine said how many it had cached
-    cached_tokens: int = 0
-
-    @property
-    def failed(self) -> int:
-        return sum(self.errors.values())
-
-    def count(self, problem: Problem) -> None:
-        self.errors[problem.kind] = self.errors.get(problem.kind, 0) + 1
-        self.examples.setdefault(problem.kind, problem.message)
-
-    def __add__(self, other: "Tally") -> "Tally":
-        errors = {kind: self.errors.get(kind, 0) + other.errors.get(kind, 0) for kind in self.errors | other.errors}
-        examples = other.examples | self.examples
-        seconds = self.busy_seconds + other.busy_seconds, self.full_seconds + other.full_seconds
-        tokens = self.prompt_tokens + other.prompt_tokens, self.cached_tokens + other.cached_tokens
-        return Tally(self.started + other.started, self.finished + other.finished, errors, examples, *seconds, *tokens)
-
-
-class Heartbeat(Struct, frozen=True):
-    counter: int
-    host: str
-    state: RankState
-    seconds: float  # since this rank started, by its own clock
-    replicas: int  # that work, load or will restart
-    serials_issued: int
-    serials_alive: list[int]
-    tally: Tally
-    failure: str | None  # why this rank gave up
-    warnings: list[str]
-    is_lost: bool = False  # it gave up because a node of its group was lost, so a new start may cure it
-    held: list[int] = []  # the shards that its replicas work on
 
 
 class Attempt:
@@ -170,6 +121,12 @@ class Attempt:
     def heartbeat(self, rank: int) -> Heartbeat | None:
         return files.read_record(self.path / f"rank-{rank}.json", Heartbeat)
 
+    def save_timeline(self, rank: int, timeline: Timeline) -> None:
+        files.replace(self.path / f"timeline-{rank}.json", msgspec.json.encode(timeline), sync=False)
+
+    def timeline(self, rank: int) -> Timeline | None:
+        return files.read_record(self.path / f"timeline-{rank}.json", Timeline)
+
     def call_followers(self, rank: int, call: Call) -> None:
         files.replace(self.path / f"call-{rank}.json", msgspec.json.encode(call), sync=False)
 
@@ -217,5 +174,4 @@ class Attempt:
 
     def gpu_hours(self) -> float:
         start = self.start()
-        seconds = max((beat.seconds for beat in self.heartbeats().values()), default=0)
-        return (start.planning_seconds + seconds) * start.gpus / 3600 if start else 0
+        return start.gpus * start.duration(self.heartbeats().values()) / 3600 if start else 0

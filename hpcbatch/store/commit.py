@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.spec.plan import checksum, file_checksum
+from hpcbatch.spec.results import Outcome
 from hpcbatch.store import files
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.output import Outcome
 
 
 class Receipt(Struct, frozen=True):

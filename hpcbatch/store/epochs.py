@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.spec.plan import checksum
-from hpcbatch.store import files, output
+from hpcbatch.store import files
 from hpcbatch.store.commit import read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
 
@@ -82,6 +82,8 @@ def base_file(folder: RunFolder, shard: int) -> Path:
 
 def read_base(folder: RunFolder, shard: int) -> Base | None:
     """None if all rows of the shard are to be done."""
+    from hpcbatch.store import output  # It loads Arrow, which `status` does without.
+
     if redo := history(folder).redo.get(shard):
         base = files.read(base_file(folder, shard))
         if base is not None and checksum(base) == redo.base_checksum:

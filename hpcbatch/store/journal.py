@@ -7,11 +7,10 @@ from pathlib import Path
 
 import msgspec
 
-from hpcbatch.spec.results import SKIPPED, Sample
+from hpcbatch.spec.results import SKIPPED, Sample, is_failure, row_error
 from hpcbatch.store import files
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.output import is_failure, row_error
 
 _TAIL_BYTES = 1 << 12
 _decode = msgspec.json.Decoder(Sample).decode

@@ -3,7 +3,7 @@
 import functools
 import json
 import operator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
@@ -13,7 +13,17 @@ import pyarrow.parquet as pq
 from hpcbatch.inputs.convert import JSON_TEXT, parse_json, to_json
 from hpcbatch.spec.job import OutputFormat
 from hpcbatch.spec.plan import Plan
-from hpcbatch.spec.results import SKIPPED, STANDARD_COLUMNS, Columns, Details, Problem, Sample
+from hpcbatch.spec.results import (
+    SKIPPED,
+    STANDARD_COLUMNS,
+    Columns,
+    Details,
+    Outcome,
+    Problem,
+    Sample,
+    is_failure,
+    row_error,
+)
 from hpcbatch.store.folder import RunFolder
 
 Content: TypeAlias = list[bytes] | pa.Table  # a shard's rows
@@ -60,13 +70,6 @@ def _type_of(schema: Any) -> pa.DataType | None:
     return _JSON_SCALARS.get(kind) if isinstance(kind, str) else None
 
 
-def row_error(samples: list[Sample]) -> Problem | None:
-    for sample in samples:
-        if sample.error:
-            return sample.error
-    return None
-
-
 def added_values(samples: list[Sample], columns: Columns) -> dict[str, Any]:
     if len(samples) == 1 and not (columns.optional or columns.prefix):
         return _sample_values(samples[0], [])
@@ -94,17 +97,6 @@ def _sample_values(sample: Sample, optional: list[str]) -> dict[str, Any]:
     return values
 
 
-class Outcome(NamedTuple):
-    """What receipts count, and retries choose by."""
-
-    row: int
-    error: Problem | None
-    skipped: bool
-    truncated: bool
-    input_tokens: int
-    generated_tokens: int
-
-
 @functools.cache
 def _standard_getter(prefix: str) -> "operator.itemgetter[Any]":
     return operator.itemgetter(*(prefix + name for name in STANDARD_COLUMNS))
@@ -124,11 +116,6 @@ def outcome(record: dict[str, Any], prefix: str) -> Outcome:
         input_tokens=input_tokens or 0,
         generated_tokens=sum(sample["num_generated_tokens"] or 0 for sample in samples),
     )
-
-
-def is_failure(problem: Problem | None) -> bool:
-    """An earlier run's error passes through, and is not held against this one."""
-    return problem is not None and problem.kind != "upstream"
 
 
 def outcomes(content: Content, plan: Plan) -> list[Outcome]:

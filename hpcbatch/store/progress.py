@@ -16,6 +16,7 @@ class Progress:
     rows_truncated: int = 0
     errors: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
+    commits: Counter[tuple[int, int, int, bool]] = field(default_factory=Counter)  # launch, attempt, rank, taken over
 
 
 class ProgressReader:
@@ -45,10 +46,13 @@ class ProgressReader:
         shards = folder.plan.shards
         progress = Progress(len(committed), sum(shards[shard].rows for shard in committed))
         for shard in sorted(committed & self._receipts.keys(), reverse=True):
-            progress.errors.update(self._receipts[shard].errors)
-            progress.examples |= self._receipts[shard].examples
-            progress.rows_skipped += self._receipts[shard].skipped
-            progress.rows_truncated += self._receipts[shard].truncated
+            receipt = self._receipts[shard]
+            if receipt.errors:
+                progress.errors.update(receipt.errors)
+                progress.examples |= receipt.examples
+            progress.rows_skipped += receipt.skipped
+            progress.rows_truncated += receipt.truncated
+            progress.commits[*receipt.owner[:3], receipt.taken_over] += 1
         for shard, redo in past.redo.items():
             if redo and shard not in committed and epochs.base_file(folder, shard).exists():
                 progress.rows_done += shards[shard].rows - len(redo.rows)

@@ -1,7 +1,7 @@
 """A run's committed rows, a few at a time."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,39 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from hpcbatch.errors import HpcbatchError, JobError, suggest
 from hpcbatch.inputs.convert import fits, lift, parse_json, to_json, to_records, to_table
+from hpcbatch.inputs.rows import take_rows
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sorting import sort_tables
 from hpcbatch.store import output
+from hpcbatch.store.commit import sound_receipts
 from hpcbatch.store.folder import RunFolder
+
+
+def checked_shards(folder: RunFolder, partial: bool, option: str = "--partial") -> list[int]:
+    if folder.plan.is_draft:
+        raise HpcbatchError(
+            "The run has no rows yet, as its job is still to plan the input. Wait for it, or resume it."
+        )
+    done, total = len(folder.committed()), len(folder.plan.shards)
+    if done < total and not partial:
+        raise HpcbatchError(f"The run is not finished: {done} of {total} shards are. Resume it, or pass {option}.")
+    return list(sound_receipts(folder))
+
+
+def read_table(folder: RunFolder, columns: Sequence[str] | None, partial: bool) -> pa.Table:
+    """All rows at once, in input order."""
+    results = Results(folder, checked_shards(folder, partial, "partial=True"))
+    schema, index = results.schema(), f"{folder.plan.added.prefix}row_index"
+    names = schema.names if columns is None else [columns] if isinstance(columns, str) else list(columns)
+    for name in (name for name in names if name not in schema.names):
+        raise JobError(f"The results have no column '{name}'. {suggest(name, schema.names)}")
+    kept = pa.schema(field for field in schema if field.name in (index, *names))
+    table = pa.concat_tables(list(results.tables(kept)) or [kept.empty_table()])
+    if folder.plan.grouping and len(table):
+        table = take_rows(table, table[index].to_numpy().argsort())
+    return table.select(names)
 
 
 class Results:
@@ -43,9 +71,9 @@ class Results:
         return content.add_column(0, "index", content[name])
 
     def _records_as_stored(self) -> Iterator[dict[str, Any]]:
-        return (record for content in self._stored() for record in self._records_of(content))
+        return (record for content in self._stored() for record in self.records_of(content))
 
-    def _records_of(self, content: output.Content) -> list[dict[str, Any]]:
+    def records_of(self, content: output.Content) -> list[dict[str, Any]]:
         if isinstance(content, list):
             return [parse_json(line) for line in content]
         records = to_records(content)
@@ -53,19 +81,19 @@ class Results:
 
     def records(self) -> Iterator[dict[str, Any]]:
         for content in self._contents():
-            yield from self._records_of(content)
+            yield from self.records_of(content)
 
     def lines(self) -> Iterator[bytes]:
         for content in self._contents():
-            yield from content if isinstance(content, list) else map(to_json, self._records_of(content))
+            yield from content if isinstance(content, list) else map(to_json, self.records_of(content))
 
     def tables(self, schema: pa.Schema) -> Iterator[pa.Table]:
         for content in self._contents():
             if isinstance(content, list):
-                yield to_table(self._records_of(content), schema)
+                yield to_table(self.records_of(content), schema)
                 continue
             remade = pa.schema([field for field in schema if field.name in self.overflowing])
-            new = to_table(self._records_of(content) if remade.names else [], remade)
+            new = to_table(self.records_of(content) if remade.names else [], remade)
             yield pa.table([(new if name in remade.names else content)[name] for name in schema.names], schema)
 
     @functools.cached_property

@@ -1,0 +1,184 @@
+"""What `status` prints. It fits the width, except that a path or a command is never broken."""
+
+import os
+import shlex
+import sys
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from hpcbatch.cli.display import harmless
+from hpcbatch.report.status import Diagnosis, NodeStatus, Status
+from hpcbatch.report.wording import amount, duration, ending, figures, percent, phase
+
+_COLOURS = {
+    **dict.fromkeys(("running", "working", "done"), "green"),
+    **dict.fromkeys(("queued", "starting", "loading", "ending", "stopped"), "yellow"),
+    **dict.fromkeys(("failed", "dead"), "red"),
+}
+_URGENCY = ("dead", "failed", "starting", "loading", "working", "left")
+_MOST_NODES, _MOST_ATTEMPTS, _MOST_WARNINGS = 12, 4, 4
+_LABEL_WIDTH = 11
+_WIDEST = 120
+
+
+def make_console() -> Console:
+    return Console(color_system=None if os.environ.get("NO_COLOR") else "auto", soft_wrap=True, highlight=False)
+
+
+def view_status(status: Status, width: int, everything: bool) -> Text:
+    width = max(40, min(width, _WIDEST))
+    facts = [line for name, text in figures(status).items() for line in _labelled(name, text, width)]
+    blocks: list[Iterable[Text]] = [
+        [*_headline(status, width), _bar(status, width), *facts],
+        *(_diagnosis(each, status.message or "", width) for each in status.diagnoses),
+        _messages(status, width, everything),
+        _nodes(status.nodes, everything),
+        _attempts(status, everything),
+        _answers(status, width),
+    ]
+    return Text("\n\n").join(Text("\n").join(lines) for lines in map(list, blocks) if lines)
+
+
+def view_runs(runs: list[Status]) -> Text:
+    if not runs:
+        return Text("You have no recent runs. Start one with `hpcbatch submit`, or name its folder.")
+    rows = [
+        [
+            phase(run),
+            run.job_id or "-",
+            percent(run.rows_done / max(1, run.rows_total)),
+            f"{run.rows_total:,}",
+            "-" if run.eta_seconds is None else duration(run.eta_seconds),
+            _nearby(run.path),
+        ]
+        for run in runs
+    ]
+    return Text("\n").join(_table(["state", "job", "done", "of rows", "ETA", "run"], rows, "<>>>><"))
+
+
+def _headline(status: Status, width: int) -> Iterator[Text]:
+    stage, path = phase(status), _plain(_nearby(status.path), "bold")
+    state = Text.assemble((status.state, _COLOURS[status.state]), f", {stage}" * (stage != status.state))
+    state.append(f" (Slurm job {status.job_id})" if status.job_id else "")
+    yield from [Text("  ").join([path, state])] if path.cell_len + state.cell_len + 2 <= width else [path, state]
+
+
+def _bar(status: Status, width: int) -> Text:
+    share = status.rows_done / max(1, status.rows_total)
+    words = f" {percent(share)}  {status.rows_done:,} of {status.rows_total:,} rows"
+    words += "" if status.eta_seconds is None else f"  ETA {duration(status.eta_seconds)}"
+    cells = max(5, min(30, width - len(words)))
+    full, empty = "█░" if "utf" in (sys.stdout.encoding or "").lower() else "#-"
+    done = int(cells * share)
+    return Text.assemble((full * done, _COLOURS[status.state]), (empty * (cells - done), "dim"), words)
+
+
+def _diagnosis(found: Diagnosis, message: str, width: int) -> Iterator[Text]:
+    yield from _labelled("problem", found.cause, width, "red")
+    if found.evidence and found.evidence.rstrip(".") not in message:
+        yield from _labelled("  said", textwrap.shorten(found.evidence, 4 * width, placeholder=" ..."), width)
+    if found.node and found.node not in found.cause:
+        yield from _labelled("  on", found.node, width)
+    if found.log:
+        yield _label("  log") + _plain(_nearby(found.log))
+    yield from _labelled("  fix", found.fix, width)
+    if found.command:
+        yield _label("") + _plain(shlex.join(map(_nearby, shlex.split(found.command))), "bold")
+
+
+def _messages(status: Status, width: int, everything: bool) -> Iterator[Text]:
+    def shortened(text: str) -> str:
+        return text.replace(f" {status.path}/", f" {_nearby(status.path)}/")
+
+    if status.message:
+        yield from _labelled("why" if status.state != "running" else "now", shortened(status.message), width)
+    shown = status.warnings if everything else status.warnings[:_MOST_WARNINGS]
+    for warning in shown:
+        yield from _labelled("warning", shortened(warning), width, "yellow")
+    yield from _more(len(status.warnings) - len(shown), "warnings")
+    if status.state == "stopped":
+        yield _label("to go on") + _plain(f"hpcbatch resume {shlex.quote(_nearby(status.path))}", "bold")
+
+
+def _nodes(nodes: list[NodeStatus], everything: bool) -> Iterator[Text]:
+    shown = nodes
+    if len(nodes) > _MOST_NODES:
+        counts = Counter(node.state for node in nodes)
+        yield Text(f"{len(nodes)} nodes: " + ", ".join(f"{count} {state}" for state, count in counts.most_common()))
+        if not everything:
+            shown = sorted(nodes, key=lambda node: (_URGENCY.index(node.state), node.rows_per_second))[:_MOST_NODES]
+    rows = [
+        [
+            node.name.partition(".")[0] + f" +{len(node.followers)}" * bool(node.followers),
+            node.state + f" {duration(node.seconds)}" * (node.state == "loading" and not node.rows_per_second),
+            *(amount(rate) if rate else "-" for rate in (node.rows_per_second, node.tokens_per_second)),
+            f"{node.shards_own:,}",
+            f"{node.shards_taken_over:,}",
+        ]
+        for node in shown
+    ]
+    yield from _table(["node", "state", "rows/s", "tokens/s", "own shards", "taken over"], rows, "<<>>>>")
+    yield from _more(len(nodes) - len(shown), "nodes, none worse off")
+
+
+def _attempts(status: Status, everything: bool) -> Iterator[Text]:
+    shown = status.attempts if everything else status.attempts[-_MOST_ATTEMPTS:]
+    rows = [
+        [str(each.number), each.job_id or "-", str(each.nodes), duration(each.seconds), f"{each.rows:,}", ending(each)]
+        for each in shown
+    ]
+    yield from _table(["attempt", "job", "nodes", "time", "rows", "ended"], rows, "<>>>><")
+    yield from _more(len(status.attempts) - len(shown), "attempts before these")
+
+
+def _answers(status: Status, width: int) -> Iterator[Text]:
+    if status.latest_answers:
+        yield Text("latest answers", "dim")
+    for answer in status.latest_answers:
+        line = _plain(f"  row {answer.row_index}: {' '.join(answer.text.split())}")
+        if line.cell_len > width:
+            line.truncate(width - 3)
+            line.append("...")
+        yield line
+
+
+def _table(heads: Sequence[str], rows: list[list[str]], sides: str) -> Iterator[Text]:
+    widths = [max(map(cell_len, column)) for column in zip(heads, *rows, strict=True)]
+    for row in [heads, *rows] if rows else []:
+        cells = (
+            _plain(f"{cell:{side}{width}}", "dim" if row is heads else _COLOURS.get(cell.partition(" ")[0], ""))
+            for cell, side, width in zip(row, sides, widths, strict=True)
+        )
+        (line := Text("  ").join(cells)).rstrip()
+        yield line
+
+
+def _more(count: int, what: str) -> list[Text]:
+    return [Text(f"... and {count} more {what}. --all shows them.", "dim")] * (count > 0)
+
+
+def _labelled(label: str, text: str, width: int, style: str = "dim") -> Iterator[Text]:
+    wrapper = textwrap.TextWrapper(width - _LABEL_WIDTH, break_long_words=False, break_on_hyphens=False)
+    for number, line in enumerate(line for part in harmless(text).split("\n") for line in wrapper.wrap(part)):
+        yield _label("" if number else label, style) + Text(line)
+
+
+def _label(name: str, style: str = "dim") -> Text:
+    return Text.assemble((name.ljust(_LABEL_WIDTH), style))
+
+
+def _plain(text: str, style: str = "") -> Text:
+    return Text.assemble((harmless(text), style))
+
+
+def _nearby(path: str) -> str:
+    """From the working folder, if it lies there."""
+    try:
+        return path.removeprefix(f"{os.getcwd()}/")
+    except FileNotFoundError:
+        return path

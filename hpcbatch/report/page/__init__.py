@@ -1,0 +1,79 @@
+"""The HTML report: one file without scripts, links or anything to fetch."""
+
+import importlib.resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+from markupsafe import Markup
+from rich.filesize import decimal as file_size
+
+from hpcbatch.errors import JobError
+from hpcbatch.report import wording
+from hpcbatch.report.history import History
+from hpcbatch.report.page import charts
+from hpcbatch.report.page.sampling import sample_results
+from hpcbatch.report.page.secrets import Scrubber
+from hpcbatch.report.page.timing import lay_out, throughput
+from hpcbatch.report.status import Status
+from hpcbatch.report.target import refuse_precious, replacing
+from hpcbatch.spec.loading import tidy_settings
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import all_launches, timestamp
+from hpcbatch.store.progress import ProgressReader
+
+_MOST_FILES = 500
+_MOST_CHARACTERS = 3000
+
+
+def write_report(folder: RunFolder, status: Status, target: Path) -> None:
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise JobError(f"A report is an HTML file: end the name {target.name} in .html. For the rows, use export.")
+    refuse_precious(folder, target)
+    launches = all_launches(folder)
+    scrubber = Scrubber([launch.record.job for launch in launches])
+
+    def shown(value: Any) -> Any:
+        """All that the template prints passes here, and is then escaped."""
+        return scrubber.text(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+    def clipped(text: str) -> str:
+        text = scrubber.text(text)  # First, since half of a secret would not be recognised.
+        rest = len(text) - _MOST_CHARACTERS
+        return f"{text[:_MOST_CHARACTERS]} [{rest:,} more characters]" if rest > 0 else text
+
+    environment = jinja2.Environment(autoescape=True, finalize=shown, undefined=jinja2.StrictUndefined)
+    environment.filters |= {"clipped": clipped, "size": file_size, "count": "{:,}".format}
+    template = environment.from_string(importlib.resources.files(__name__).joinpath("page.html").read_text("utf-8"))
+
+    attempts, sample = lay_out(History().read(launches)), sample_results(folder)
+    seconds, rates = throughput(attempts)
+    lengths = {"Prompt tokens": sample.input_tokens, "Generated tokens": sample.generated_tokens}
+    job = scrubber.settings(tidy_settings(launches[-1].record.job)) if launches else {}
+    page = template.render(
+        status=status,
+        wording=wording,
+        made=timestamp(),
+        curves={name: charts.curve(seconds, each, attempts) for name, each in rates.items() if each.any()},
+        lanes=charts.lanes(attempts),
+        histograms={name: charts.histogram(each) for name, each in lengths.items() if any(each)},
+        sample=sample,
+        examples=ProgressReader(folder).read().examples,
+        manifest=folder.manifest,
+        versions=_versions({each.snapshot.number: each.versions for each in attempts}),
+        job=yaml.safe_dump(job, sort_keys=False, allow_unicode=True, width=110),
+        plan=folder.plan,
+        files=folder.plan.files[:_MOST_FILES],
+    )
+    with replacing(target) as file:
+        file.write(page.encode(errors="replace"))
+
+
+def _versions(by_attempt: dict[int, dict[str, str]]) -> dict[str, list[int]]:
+    """Each set of versions, with the attempts that ran on it."""
+    found: dict[str, list[int]] = {}
+    for number, versions in by_attempt.items():
+        if versions:
+            found.setdefault(", ".join(f"{name} {each}" for name, each in versions.items()), []).append(number)
+    return found

@@ -1,0 +1,62 @@
+"""The rows that a report measures and shows: all of a small run, and shards from all over a large one."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+from hpcbatch.inputs.convert import to_json
+from hpcbatch.store import output
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.results import Results
+
+_MOST_ROWS, _MOST_BYTES = 200_000, 256 << 20
+_ROWS_SHOWN, _FAILURES_SHOWN = 8, 4
+_MOST_ITEMS = 16  # of a list, such as an embedding
+
+
+@dataclass
+class ResultSample:
+    rows_measured: int = 0
+    input_tokens: list[int] = field(default_factory=list)
+    generated_tokens: list[int] = field(default_factory=list)
+    rows: dict[int, dict[str, str]] = field(default_factory=dict)  # by index: each column as text
+    damaged: list[int] = field(default_factory=list)
+
+
+def sample_results(folder: RunFolder) -> ResultSample:
+    shards, sample, failures = _spread(folder), ResultSample(), itertools.count()
+    measured_rows = sum(folder.plan.shards[shard].rows for shard in shards)
+    shown_places = {place * measured_rows // _ROWS_SHOWN for place in range(_ROWS_SHOWN)}
+    for shard in shards:
+        try:
+            content = output.read_shard(folder, shard)
+            outcomes = output.outcomes(content, folder.plan)
+        except (OSError, ValueError, KeyError):  # A report is wanted most when something is wrong.
+            sample.damaged.append(shard)
+            continue
+        for position, each in enumerate(outcomes):
+            if sample.rows_measured + position in shown_places or (each.error and next(failures) < _FAILURES_SHOWN):
+                [record] = Results(folder, [shard]).records_of(content[position : position + 1])
+                sample.rows[each.row] = {name: _as_text(value) for name, value in record.items() if value is not None}
+            if not (each.error or each.skipped):
+                sample.input_tokens.append(each.input_tokens)
+                sample.generated_tokens.append(each.generated_tokens)
+        sample.rows_measured += len(outcomes)
+    return sample
+
+
+def _spread(folder: RunFolder) -> list[int]:
+    if not (shards := sorted(folder.committed())):
+        return []
+    rows = sum(folder.plan.shards[shard].rows for shard in shards)
+    size = folder.shard_file(shards[0]).stat().st_size * len(shards)
+    count = max(1, int(len(shards) * min(1, _MOST_ROWS / rows, _MOST_BYTES / max(1, size))))
+    return [shards[place * len(shards) // count] for place in range(count)]
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return f"[{len(value):,} bytes]"
+    if isinstance(value, list) and len(value) > _MOST_ITEMS:
+        return f"{_as_text(value[:_MOST_ITEMS])} and {len(value) - _MOST_ITEMS:,} more"
+    return value if isinstance(value, str) else to_json(value).decode()

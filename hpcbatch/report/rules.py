@@ -1,0 +1,129 @@
+"""What a line of a log means, and what to change. To teach `status` a new fault, add a rule here."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rule:
+    kind: str
+    pattern: str  # for one line
+    cause: str
+    fix: str
+    engine: str | None = None  # it holds for this one alone
+    settings: str = ""  # flags for `resume`; {name} is the pattern's group of that name
+    follows_others: bool = False  # it is also what the survivors of another fault say
+
+
+# Of the rules that match a line, the first holds.
+RULES = (
+    Rule(
+        "context_too_large",
+        r"estimated maximum model length is (?P<tokens>\d+)",
+        "The KV cache cannot hold one whole context.",
+        "Shorten the context, or raise engine.tp.",
+        settings="--set engine.args.max_model_len={tokens}",
+    ),
+    Rule(
+        "context_too_large",
+        r"larger than the (available KV cache memory|maximum number of tokens that can be stored in KV cache)",
+        "The KV cache cannot hold one whole context.",
+        "Lower engine.args.max_model_len, or raise engine.tp.",
+    ),
+    Rule(
+        "no_room_for_cache",
+        r"No available memory for the cache blocks|Not enough memory\. Please try to increase --mem-fraction-static",
+        "The weights leave no GPU memory for the KV cache.",
+        "Raise engine.tp, or use a quantized model.",
+    ),
+    Rule(
+        "gpu_in_use",
+        r"less than desired GPU memory utilization",
+        "Something else holds part of the GPU's memory.",
+        "Leave the node out with slurm.exclude, or lower engine.args.gpu_memory_utilization.",
+    ),
+    Rule(
+        "gpu_out_of_memory",
+        r"(CUDA|HIP)( error:)? out of memory|torch\.(cuda\.)?OutOfMemoryError",
+        "The GPU ran out of memory.",
+        "If that was while loading, raise engine.tp. Else lower engine.args.mem_fraction_static.",
+        engine="sglang",
+    ),
+    Rule(
+        "gpu_out_of_memory",
+        r"(CUDA|HIP)( error:)? out of memory|torch\.(cuda\.)?OutOfMemoryError",
+        "The GPU ran out of memory.",
+        "If that was while loading, raise engine.tp. Else lower engine.args.gpu_memory_utilization or "
+        "engine.args.max_num_seqs for vLLM, and engine.max_in_flight for another engine.",
+    ),
+    Rule(
+        "host_out_of_memory",
+        r"oom[-_]kill events?\b|: Out Of Memory|for lack of host memory|Cannot allocate memory|can't allocate memory"
+        r"|std::bad_alloc|\bMemoryError\b",
+        "The node, or the job's share of it, ran out of memory.",
+        "Raise slurm.mem or slurm.mem_per_gpu, or run fewer replicas on a node.",
+    ),
+    Rule(
+        "sigbus",
+        r"\*\*\* SIGBUS|Bus error|(signal|by|with) SIGBUS|creating shared memory segment",
+        "A process could not use its shared memory (SIGBUS): /dev/shm is probably too small.",
+        "Bind the host's /dev/shm into the container, or ask the site for more. `hpcbatch doctor --nodes 1` shows it.",
+    ),
+    Rule(
+        "quota",
+        r"Disk quota exceeded|The disk quota is used up",
+        "A disk quota is used up, of bytes or of files.",
+        "Free some where the message points. If that is your home, set HF_HOME and node.scratch to other places.",
+    ),
+    Rule(
+        "disk_full",
+        r"No space left on device|The disk is full",
+        "A disk is full.",
+        "Free some space where the message points. If that is the node's own disk, set node.scratch to a larger one.",
+    ),
+    Rule(
+        "gpu_fault",
+        r"uncorrectable (ECC|NVLink) error|fallen off the bus|the engine cannot be killed",
+        "A GPU is faulty or hangs.",
+        "Leave the node out with slurm.exclude, and tell the site.",
+    ),
+    Rule(
+        "old_driver",
+        r"driver on your system is too old|driver version is insufficient",
+        "The node's GPU driver is older than the engine's CUDA.",
+        "Install the engine for an older CUDA, or choose newer nodes with slurm.constraint.",
+    ),
+    Rule(
+        "limit_reached",
+        r"Too many open files|can't start new thread|pthread_create failed",
+        "The node allows too few open files, processes or threads.",
+        "Ask the site for a higher ulimit -n or -u. `hpcbatch doctor --nodes 1` shows them.",
+    ),
+    Rule(
+        "slow_load",
+        r"it did not load in \S+ s",
+        "The engine did not load in time.",
+        "Raise timeouts.load, or put the model on a faster file system.",
+    ),
+    Rule(
+        "nccl_timeout",
+        r"caught collective operation timeout|NCCL.*(timed out|watchdog got stuck)",
+        "The GPUs of a replica waited for each other in vain (an NCCL time-out).",
+        "Across nodes, set node.interface to the fast network. Within one, try env.NCCL_P2P_DISABLE=1. If it is "
+        "always one node, leave it out with slurm.exclude.",
+        follows_others=True,
+    ),
+    Rule(
+        "nccl_error",
+        r"NCCL error",
+        "The GPUs of a replica cannot reach each other.",
+        "Across nodes, set node.interface. For details in the log, set env.NCCL_DEBUG=INFO.",
+        follows_others=True,
+    ),
+    Rule(
+        "stall",
+        r"it made no progress for \S+ s",
+        "The engine held requests and made no progress.",
+        "If one step can take that long, raise timeouts.stall. If it is always one node, use slurm.exclude.",
+        follows_others=True,
+    ),
+)

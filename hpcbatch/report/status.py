@@ -1,0 +1,84 @@
+"""The fields of `hpcbatch status --json`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+State = Literal["queued", "running", "stopped", "failed", "done"]
+NodeState = Literal["starting", "loading", "working", "failed", "dead", "left"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeStatus:
+    """A node, or the nodes of one replica."""
+
+    name: str
+    rank: int
+    followers: list[str]  # the replica's other nodes
+    attempt: int
+    state: NodeState
+    seconds: float  # since it started
+    replicas: int
+    rows_per_second: float
+    tokens_per_second: float
+    shards_own: int  # that it committed in this attempt
+    shards_taken_over: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttemptStatus:
+    number: int  # from 1
+    job_id: str | None
+    started: str
+    seconds: float
+    nodes: int
+    gpu_hours: float
+    rows: int
+    ended: str | None  # a stop's reason, or "killed"; None while it runs
+    message: str | None
+    logs: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    kind: str
+    cause: str
+    evidence: str | None = None  # what a log, a node or a row said
+    node: str | None = None
+    log: str | None = None
+    fix: str
+    command: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    row_index: int
+    text: str  # its start
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    path: str
+    state: State
+    job_id: str | None  # the latest Slurm job
+    message: str | None  # why it is queued, stopped or failed
+    is_trial: bool
+    rows_total: int
+    rows_done: int  # failed ones included
+    rows_failed: int
+    rows_skipped: int  # by a hook, or for an earlier run's error; they count as done, and not as failed
+    rows_truncated: int  # with an answer that reached max_tokens
+    shards_total: int
+    shards_done: int
+    errors: dict[str, int]  # failed rows by kind
+    # Of late while it runs, and else over the last attempt.
+    rows_per_second: float | None
+    tokens_per_second: float | None
+    tokens_per_second_per_gpu: float | None
+    eta_seconds: float | None
+    gpu_hours: float
+    cache_hit_rate: float | None  # the share of prompt tokens that the prefix cache held, if the engine says
+    nodes: list[NodeStatus]
+    attempts: list[AttemptStatus]
+    latest_answers: list[Answer]
+    diagnoses: list[Diagnosis]  # the first real cause of a failure comes first
+    warnings: list[str]  # nodes and replicas that the latest attempt did without

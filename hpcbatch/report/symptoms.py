@@ -1,0 +1,98 @@
+"""Signs that a run limps, though nothing has died. To add one, write a function and list it in SYMPTOMS."""
+
+import shlex
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hpcbatch.errors import some_of
+from hpcbatch.report.history import Snapshot
+from hpcbatch.report.status import Diagnosis, State
+from hpcbatch.report.wording import percent
+from hpcbatch.store import epochs
+from hpcbatch.store.launches import Launch
+from hpcbatch.store.progress import Progress
+
+_SLOW = 0.5  # of the other nodes' pace
+_SECONDS_TO_JUDGE_A_NODE = 10
+_NOTABLE_TRUNCATION = 0.05
+_ROWS_TO_JUDGE = 20
+_MORE_TOKENS = 4
+_FIXES_FOR_ROWS = {
+    "too_long": "Raise engine.args.max_model_len, and redo them.",
+    "bad_image": "Put the images right, and redo them.",
+    "engine_crash": "If the engine lacked memory, give it more, and redo them.",
+    "engine_hang": "If they only need more time, raise timeouts.stall, and redo them.",
+}
+
+
+@dataclass(frozen=True)
+class Facts:
+    state: State
+    progress: Progress
+    launch: Launch  # the latest
+    snapshots: list[Snapshot]  # of the live attempts, or else the last
+
+    def retry(self, flags: str) -> str:
+        return f"hpcbatch retry {shlex.quote(str(self.launch.folder.path))} {flags}"
+
+    def once_done(self, fix: str) -> str:
+        return fix if self.state == "done" else f"Once the run is done: {fix[0].lower()}{fix[1:]}"
+
+
+def slow_node(facts: Facts) -> Diagnosis | None:
+    """By the tokens for each second of a full window, so that a node that ran out of rows is not slow."""
+    beats = [(each, rank, beat.tally) for each in facts.snapshots for rank, beat in each.beats.items()]
+    paces = sorted(
+        (tally.tokens / tally.full_seconds, each.start.hosts[rank])
+        for each, rank, tally in beats
+        if tally.full_seconds >= _SECONDS_TO_JUDGE_A_NODE and tally.finished >= _ROWS_TO_JUDGE
+    )
+    usual = statistics.median_high(pace for pace, _ in paces) if paces else 0
+    if not (slow := [host for pace, host in paces if pace < _SLOW * usual]):
+        return None
+    is_helped = facts.state == "running" and facts.launch.job.rebalance
+    return Diagnosis(
+        kind="slow_node",
+        cause=f"{some_of(slow)} {'is' if len(slow) == 1 else 'are'} slow, down to {percent(paces[0][0] / usual)} of "
+        "the others' pace.",
+        node=slow[0],
+        fix="The others will take over its shards. " * is_helped + "To leave it out of later jobs, set slurm.exclude.",
+    )
+
+
+def truncation(facts: Facts) -> Diagnosis | None:
+    progress, folder = facts.progress, facts.launch.folder
+    answered = progress.rows_done - progress.rows_skipped
+    is_known = answered >= _ROWS_TO_JUDGE or facts.state == "done"
+    if not (progress.rows_truncated and is_known and progress.rows_truncated >= _NOTABLE_TRUNCATION * answered):
+        return None
+    share, latest = percent(progress.rows_truncated / answered), epochs.history(folder).latest
+    limit = (latest and latest.retry and latest.retry.max_tokens) or facts.launch.job.sampling.max_tokens
+    if folder.plan.whole:
+        fix, command = "Raise sampling.max_tokens, or the context, before the whole run.", None
+    elif limit:
+        fix = facts.once_done("Give them more room.")
+        command = facts.retry(f"--truncated --max-tokens {_MORE_TOKENS * limit}")
+    else:
+        fix = facts.once_done("Give them a larger engine.args.max_model_len, or else a larger --max-tokens.")
+        command = facts.retry("--truncated")
+    what = "max_tokens" if limit else "the end of the context, or their own max_tokens"
+    return Diagnosis(kind="truncated", cause=f"{share} of answers hit {what}.", fix=fix, command=command)
+
+
+def failed_rows(facts: Facts) -> Diagnosis | None:
+    if not facts.progress.errors or facts.state == "failed":  # whose message names the commonest error
+        return None
+    [(kind, count)] = facts.progress.errors.most_common(1)
+    fix = _FIXES_FOR_ROWS.get(kind)
+    return Diagnosis(
+        kind="failed_rows",
+        cause=f"{count:,} row{'s' * (count > 1)} failed with {kind}.",
+        evidence=facts.progress.examples.get(kind),
+        fix=facts.once_done(fix) if fix else "The column `error` says why. Other input or settings need a new run.",
+        command=facts.retry("--failed") if fix else None,
+    )
+
+
+SYMPTOMS: tuple[Callable[[Facts], Diagnosis | None], ...] = (slow_node, truncation, failed_rows)

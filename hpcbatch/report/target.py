@@ -1,0 +1,39 @@
+"""The file that an export or a report goes to."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.store import files
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import all_launches
+
+
+def refuse_precious(folder: RunFolder, target: Path) -> None:
+    real = target.resolve()
+    if real.is_relative_to(folder.data.resolve()):
+        raise JobError(f"{target} would lie among the run's shards, and double its rows. Export elsewhere.")
+    own = [folder.manifest_file, folder.receipts, folder.work, folder.epochs, folder.retry, folder.launches]
+    own += folder.path.glob(f"{folder.manifest.plan}.*")
+    if any(real.is_relative_to(path.resolve()) for path in own):
+        raise JobError(f"{target} is, or would lie among, the run's own records. Choose another place.")
+    if any(real == Path(path).resolve() for launch in all_launches(folder)[-1:] for path in launch.record.inputs):
+        raise JobError(f"{target} is this run's input. Export to another file.")
+
+
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[BinaryIO]:
+    """The target stays as it was unless the writing succeeds."""
+    staged = files.temporary_in(target.parent)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with staged.open("wb") as file:
+            yield file
+        os.replace(staged, target)
+    except OSError as error:
+        raise HpcbatchError(f"Cannot write {target}: {error.strerror or error}. Choose another place.") from None
+    finally:
+        files.remove(staged)

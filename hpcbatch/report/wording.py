@@ -1,0 +1,68 @@
+"""Figures and states in words, alike in the terminal and in the HTML report."""
+
+from hpcbatch.report.status import AttemptStatus, Status
+
+_ENDINGS = {
+    None: "not yet",
+    "time_limit": "time limit",
+    "node_lost": "lost a node",
+    "terminated": "cancelled or preempted",
+    "budget": "max_gpu_hours",
+    "storage": "storage fault",
+    "killed": "killed without warning",
+}
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    days, hours = divmod(minutes // 60, 24)
+    if days:
+        return f"{days}d {hours}h"
+    return f"{hours}h {minutes % 60:02}m" if hours else f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+
+
+def amount(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 or value == 0 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
+
+
+def percent(share: float) -> str:
+    """Only nothing is 0%, and only all is 100%."""
+    return "<1%" if 0 < share < 0.01 else f"{min(share, 0.99) if share < 1 else share:.0%}"
+
+
+def ending(attempt: AttemptStatus) -> str:
+    return _ENDINGS.get(attempt.ended, str(attempt.ended))
+
+
+def phase(status: Status) -> str:
+    """The state, or how far a running job is from its first row."""
+    states = {node.state for node in status.nodes}
+    if status.state != "running" or "working" in states:
+        return status.state
+    return "loading" if "loading" in states else "starting" if "starting" in states or not states else "ending"
+
+
+def figures(status: Status) -> dict[str, str]:
+    """Those that the run has."""
+    speed = ""
+    if status.rows_per_second:
+        speed = f"{amount(status.rows_per_second)} rows/s"
+        if status.tokens_per_second:
+            speed += f", {amount(status.tokens_per_second)} tokens/s"
+        if status.tokens_per_second_per_gpu:
+            speed += f" ({amount(status.tokens_per_second_per_gpu)} per GPU)"
+        speed += ", in the last attempt" * (status.state != "running")
+
+    def rows(count: int, words: str) -> str:
+        return f"{count:,} ({percent(count / status.rows_done)}){words}" if count else ""
+
+    found = {
+        "speed": speed,
+        "used": f"{amount(status.gpu_hours)} GPU-hours" * (status.gpu_hours > 0),
+        "shards": f"{status.shards_done:,} of {status.shards_total:,} done" * (status.shards_total > 0),
+        "failed": rows(status.rows_failed, ": " + ", ".join(f"{n:,} {kind}" for kind, n in status.errors.items())),
+        "skipped": rows(status.rows_skipped, ""),
+        "truncated": rows(status.rows_truncated, " reached max_tokens"),
+        "cache": "" if status.cache_hit_rate is None else f"held {status.cache_hit_rate:.0%} of the prompt tokens",
+    }
+    return {name: text for name, text in found.items() if text}

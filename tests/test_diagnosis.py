@@ -1,0 +1,137 @@
+"""`status` names the first real cause, and what to change."""
+
+import shlex
+
+import pytest
+from staging import Stage
+from support import ECHO, questions
+
+import hpcbatch
+from hpcbatch.report.rules import RULES
+from hpcbatch.store.beats import Tally
+
+PREFIX = "\x1b[0;36m(EngineCore pid=812)\x1b[0m ERROR 01-01 10:00:00 [core.py:1104] "
+LAST_TRACEBACK = "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}"
+GPU_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.96 GiB."
+NCCL = (
+    "[rank1]:[E101 ProcessGroupNCCL.cpp:683] [Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)"
+)
+CONTEXT = (
+    "ValueError: To serve at least one request with the model's max seq len (40960), (5.62 GiB KV cache is needed, "
+    "which is larger than the available KV cache memory (2.1 GiB). "
+)
+LINES = [
+    ("context_too_large", f"{CONTEXT}Based on the available memory, the estimated maximum model length is 15280. "),
+    ("context_too_large", CONTEXT),
+    ("no_room_for_cache", "ValueError: No available memory for the cache blocks. Try increasing it."),
+    ("gpu_in_use", "ValueError: Free memory on device on startup is less than desired GPU memory utilization (0.9)."),
+    ("gpu_out_of_memory", GPU_MEMORY),
+    ("gpu_out_of_memory", "RuntimeError: HIP out of memory."),
+    ("host_out_of_memory", "RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 bytes."),
+    ("sigbus", "Fatal Python error: Bus error"),
+    ("quota", "OSError: [Errno 122] Disk quota exceeded: '/home/me/.triton'"),
+    ("disk_full", "OSError: [Errno 28] No space left on device"),
+    ("gpu_fault", "RuntimeError: CUDA error: uncorrectable ECC error encountered"),
+    ("old_driver", "RuntimeError: The NVIDIA driver on your system is too old (found version 11040)."),
+    ("limit_reached", "RuntimeError: can't start new thread"),
+    ("slow_load", "it did not load in 3600 s (timeouts.load)"),
+    ("nccl_timeout", NCCL),
+    ("nccl_error", "RuntimeError: NCCL error: unhandled system error"),
+    ("stall", "it made no progress for 600 s (timeouts.stall)"),
+]
+
+
+def diagnoses():
+    return hpcbatch.Run("out").status().diagnoses
+
+
+def test_every_rule_has_a_line():
+    assert {kind for kind, _ in LINES} == {rule.kind for rule in RULES}
+
+
+@pytest.mark.parametrize(("kind", "line"), LINES)
+def test_the_cause_is_found_under_later_tracebacks(project, cli, kind, line):
+    stage = Stage(project).begin()
+    noise = "WARNING 01-01 [x.py:1] Could not cache it: No space left on device\n"
+    log = stage.death(1, 5, "KeyError: 'rank'", f"{noise}{PREFIX}{line}\n" + f"{LAST_TRACEBACK}\n" * 2000)
+    stage.end("failed", "On node2, the engine failed to start: KeyError: 'rank'.")
+    [found] = diagnoses()
+    assert (found.kind, found.node, found.log) == (kind, "node2", str(log)) and found.evidence.endswith(line.strip())
+    said = " ".join(cli("status", "out").split())
+    assert said.index(found.cause) < said.index("KeyError") and found.fix in said
+    assert "log out/logs/0002-0/node2-replica-0.log" in said
+    with pytest.raises(hpcbatch.RunFailedError) as caught:
+        hpcbatch.Run("out").wait()
+    assert found.fix in str(caught.value)
+
+
+def test_the_context_that_fits_is_offered(project, cli):
+    Stage(project).begin().death(0, 5, LINES[0][1])
+    assert "hpcbatch resume out --set engine.args.max_model_len=15280" in cli("status", "out")
+
+
+def test_the_earliest_death_counts_unless_it_only_followed_another(project, cli):
+    stage = Stage(project).begin(4)
+    stage.death(0, 10, "EngineDeadError", NCCL)
+    assert [(each.kind, each.node) for each in diagnoses()] == [("nccl_timeout", "node1")]
+    stage.death(1, 30, "OSError: [Errno 28] No space left on device")
+    stage.death(2, 20, GPU_MEMORY)
+    assert [(each.kind, each.node) for each in diagnoses()] == [("gpu_out_of_memory", "node3")]
+
+
+def test_a_replica_across_nodes_points_to_the_node_at_fault(project, cli):
+    stage = Stage(project).begin(1)
+    other = stage.log("node9-replica-0", GPU_MEMORY)
+    stage.death(0, 10, f"its part on node9 died: it said little (see {other})", NCCL)
+    assert [(each.kind, each.node, each.log) for each in diagnoses()] == [("gpu_out_of_memory", "node9", str(other))]
+
+
+def test_slurm_tells_of_a_task_that_was_killed_for_memory(project, cli):
+    stage = Stage(project).begin()
+    (stage.launch.path / "7_0_log.out").write_text("srun: error: node2: task 1: Out Of Memory\n")
+    assert diagnoses() == [], "an earlier attempt may have written that"
+    stage.queue("OUT_OF_MEMORY")
+    assert [(each.kind, each.node) for each in diagnoses()] == [("host_out_of_memory", "node2")]
+
+
+def test_a_death_that_no_rule_knows_is_still_told(project, cli):
+    stage = Stage(project).begin()
+    stage.death(1, 9, "KeyError: 'later'")
+    log = stage.death(0, 3, "KeyError: 'first'")
+    [found] = diagnoses()
+    assert (found.cause, found.evidence, found.log) == ("Processes died 2 times.", "KeyError: 'first'", str(log))
+    stage.end("time_limit", then="RUNNING").begin()
+    assert diagnoses() == []
+
+
+def test_a_slow_node_is_named_and_an_idle_one_is_not(project, cli):
+    stage = Stage(project).begin(4)
+    for rank, (tokens, seconds) in enumerate([(9000, 90), (10_000, 100), (2500, 100), (1200, 12)]):
+        stage.beat(rank, tally=Tally(99, 99, tokens=tokens, busy_seconds=100, full_seconds=seconds))
+    [found] = diagnoses()
+    assert (found.node, found.cause) == ("node3", "node3 is slow, down to 25% of the others' pace.")
+
+
+def test_truncation_comes_with_the_command_that_cures_it(project, cli, monkeypatch):
+    project.results(rows=questions(100, **{"is long": range(38)}), engine=ECHO, sampling={"max_tokens": 3})
+    [found] = diagnoses()
+    assert found.cause == "38% of answers hit max_tokens."
+    assert "hpcbatch retry out --truncated --max-tokens 12\n" in cli("status", "out")
+    monkeypatch.setattr("hpcbatch.api.run", lambda job, **options: project.run_without_ray())
+    cli(*shlex.split(found.command)[1:])
+    assert diagnoses() == [] and hpcbatch.Run("out").status().rows_truncated == 0
+
+
+@pytest.mark.ray
+def test_a_real_sigbus_in_an_engines_child_is_named_though_the_run_recovers(project):
+    project.env["FAKE_SIGBUS_ONCE"] = str(project.path / "mapped")
+    project.write(questions(50))
+    project.cli("run")
+    status = project.status()
+    [found] = status["diagnoses"]
+    assert (status["state"], found["kind"]) == ("done", "sigbus") and found["log"].endswith("-replica-0.log")
+    assert list(project.out.glob("logs/*/*-ray/raylet.out")), "Ray's logs are saved from scratch"
+    said = project.cli("logs", "out")
+    assert "Fatal Python error: Bus error" in said and "Ray's own logs were saved to out/logs/0001-0/" in said
+    project.cli("report", "out", "report.html")
+    assert (project.path / "report.html").read_text().count('<rect class="death"') == 1
