@@ -10,6 +10,8 @@ import pytest
 from support import questions, snapshot, write_model
 
 import hpcbatch
+from hpcbatch.spec.loading import change_job
+from hpcbatch.spec.work import context_shrank
 
 
 @pytest.mark.parametrize("command", [["run"], ["check"]])
@@ -128,6 +130,7 @@ def test_the_context_may_shrink_only_until_a_row_is_done(project, cli):
     attempt.beat(0, Heartbeat(0, "host", "left", 1, 1, 1, [], Tally(1, 1), None, []))
     assert "may only grow" in cli("submit", "--dry-run", "--set", "engine.args.max_model_len=50", code=2)
     cli("submit", "--dry-run", "--set", "engine.args.max_model_len=200")
+    assert context_shrank(*(change_job(project.job, {"engine.args.max_model_len": n}) for n in ("8K", "8k")))
 
 
 def test_a_finished_run_is_left_alone_and_restart_moves_it_aside(project, cli):

@@ -74,6 +74,12 @@ def test_the_resources_come_from_sinfo_unless_the_profile_or_a_flag_has_them(pro
     assert (job.input, job.model, job.prompt, job.env) == (["rows.jsonl"], "a/b", "Say: {{ text }}", {"A": "b: c"})
 
 
+def test_an_embedding_job_gets_no_max_tokens(project, cli):
+    (project.path / "rows.jsonl").write_text('{"text": "a"}\n')
+    cli("init", "--engine", ECHO, "--set", "task=embed")
+    assert project.exported(project.run_without_ray().path)[0]["embedding"]
+
+
 def test_without_data(project, cli):
     assert "hpcbatch init --input FILES" in cli("init", code=2)
     (project.path / "rows.jsonl").write_text("\n")

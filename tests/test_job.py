@@ -133,3 +133,9 @@ def test_a_replica_that_spans_nodes(engine, nodes, gpus, expected):
 def test_seeds_differ_by_job_row_and_sample_and_never_change():
     assert len({sample_seed(job, row, number) for job in range(3) for row in range(300) for number in range(3)}) == 2700
     assert sample_seed(0, 0, 0) == 759540517790923586
+
+
+def test_null_also_unsets_a_key_that_takes_text(tmp_path):
+    (tmp_path / "job.yaml").write_text(BASE + "system: Be brief.\nenv: {A: b}\n")
+    changed = JobFlags(set=["system=null", "env.A=null", "prompt=no"]).job(tmp_path / "job.yaml")
+    assert (changed.system, changed.env, changed.prompt) == (None, {}, "no")

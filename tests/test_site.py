@@ -45,6 +45,7 @@ def test_flags_beat_the_job_file_which_beats_the_profile(project, asked):
         *("licenses=one", "comment 'a b'"),
     ]
     assert "account=site" not in asked("--site", "none")
+    assert "exclude=a,b,slow" in asked("--set", "slurm.exclude=slow")
 
 
 def test_a_default_that_the_job_states_beats_the_profile(project):

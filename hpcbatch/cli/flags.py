@@ -97,13 +97,17 @@ class JobFlags(ClusterFlags):
     """Replicas in the whole job; by default as many as fit."""
 
     def job(self, job_file: Path | None) -> Job:
-        if job_file or DEFAULT_JOB_FILE.exists():
-            return load_job(job_file or DEFAULT_JOB_FILE, self.overrides())
+        if job_file := job_file_if_any(job_file):
+            return load_job(job_file, self.overrides())
         if not self.overrides().keys() & {"input", "output", "model"}:
             raise JobError(
                 f"There is no {DEFAULT_JOB_FILE} here. Name a job file, or pass --input, --output and --model."
             )
         return build_job({}, self.overrides())
+
+
+def job_file_if_any(named: Path | None) -> Path | None:
+    return named or (DEFAULT_JOB_FILE if DEFAULT_JOB_FILE.exists() else None)
 
 
 def _anchor_input(pattern: str) -> str:

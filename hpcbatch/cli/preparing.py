@@ -13,7 +13,7 @@ import msgspec
 import hpcbatch
 from hpcbatch.cli.display import say
 from hpcbatch.cli.findings import describe_check, describe_findings
-from hpcbatch.cli.flags import DEFAULT_JOB_FILE, ClusterFlags, JobFlags
+from hpcbatch.cli.flags import DEFAULT_JOB_FILE, ClusterFlags, JobFlags, job_file_if_any
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.spec.site import with_site
 
@@ -74,7 +74,7 @@ def doctor(
     """
     from hpcbatch.launch.doctor import examine
 
-    resources, job_output = flags.resources(job or (DEFAULT_JOB_FILE if DEFAULT_JOB_FILE.exists() else None))
+    resources, job_output = flags.resources(job_file_if_any(job))
     folder = (output or (job_output.parent if job_output else Path())).expanduser().absolute()
     with contextlib.redirect_stdout(sys.stderr):
         found = examine(resources, folder, visits_nodes="slurm.nodes" in flags.overrides())
@@ -91,7 +91,7 @@ def extend_image(job: Path | None = None, /, *, flags: ClusterFlags = _NO_CLUSTE
     """
     from hpcbatch.launch import extending
 
-    resources, _ = flags.resources(job or (DEFAULT_JOB_FILE if DEFAULT_JOB_FILE.exists() else None))
+    resources, _ = flags.resources(job_file_if_any(job))
     say(f"Jobs with this image now use {extending.extend_image(with_site(resources))}.")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from hpcbatch.errors import JobError, describe
 from hpcbatch.spec.job import Job, hub_cache, locate
+from hpcbatch.spec.work import other_tokenizer
 
 WEIGHTS = (".safetensors", ".bin")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -32,7 +33,7 @@ def fetch_helpers(job: Job, with_weights: bool) -> None:
     args = job.engine.args
     draft = config.get("model") if isinstance(config := args.get("speculative_config"), dict) else None
     named = {
-        "tokenizer": args.get("tokenizer") or args.get("tokenizer_path"),
+        "tokenizer": other_tokenizer(args),
         "draft model": draft or args.get("speculative_draft_model_path"),
     }
     for key, name in named.items():

@@ -10,7 +10,7 @@ from hpcbatch.engines.fetching import WEIGHTS, embedding_modules, fetch_helpers,
 from hpcbatch.errors import JobError
 from hpcbatch.spec.job import Job, Task
 from hpcbatch.spec.plan import checksum
-from hpcbatch.spec.work import Model
+from hpcbatch.spec.work import Model, other_tokenizer
 
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _DEFINING_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "adapter_config.json")
@@ -84,7 +84,7 @@ def _fingerprint(folder: Path) -> str:
 
 def _chat_template(job: Job, folder: Path) -> str | None:
     template = job.chat_template or saved_template(folder)
-    if "tokenizer" in job.engine.args and not job.chat_template:
+    if other_tokenizer(job.engine.args) and not job.chat_template:
         return None
     if template is None:
         raise JobError(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcbatch.engines.fetching import read_json
+from hpcbatch.spec.work import token_count
 
 _BYTES = {"float32": 4, "float": 4, "float16": 2, "half": 2, "bfloat16": 2}
 _QUANTIZED_BYTES = {
@@ -80,10 +81,7 @@ def read_shape(folder: Path, args: Mapping[str, Any], saved_bytes: int | None) -
 def _context(args: Mapping[str, Any], longest: int | None) -> int | None:
     """None where the engine fits it to the memory."""
     asked = args.get("max_model_len", args.get("context_length"))
-    if asked is None:
-        return longest
-    match = re.fullmatch(r"(\d+)([kK]?)", str(asked))
-    return int(match[1]) * {"": 1, "k": 1000, "K": 1024}[match[2]] if match else None
+    return longest if asked is None else token_count(asked)
 
 
 def _cached_tokens(config: dict[str, Any], layers: int, context: int) -> int:

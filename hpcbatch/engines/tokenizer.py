@@ -14,6 +14,7 @@ from hpcbatch.engines.model import saved_template
 from hpcbatch.errors import describe
 from hpcbatch.spec.prompt import Messages, Prompt, Span
 from hpcbatch.spec.results import Problem
+from hpcbatch.spec.work import other_tokenizer
 
 MAX_PROMPT_CHARACTERS = 8_000_000
 _CHARACTERS_A_CALL = 1_000_000  # A token in the making takes about 100 bytes.
@@ -22,7 +23,7 @@ _CHARACTERS_A_CALL = 1_000_000  # A token in the making takes about 100 bytes.
 def load_tokenizer(model: str, args: Mapping[str, Any]) -> Any:
     from transformers import AutoTokenizer
 
-    folder = args.get("tokenizer") or args.get("tokenizer_path") or model
+    folder = other_tokenizer(args) or model
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=bool(args.get("trust_remote_code")))
     if isinstance(template := saved_template(Path(folder)), str) and not isinstance(tokenizer.chat_template, dict):
         tokenizer.chat_template = template

@@ -8,7 +8,7 @@ import pyarrow as pa
 from hpcbatch.inputs import text
 from hpcbatch.inputs.cutter import MAX_SHARD_BYTES, Cutter
 from hpcbatch.inputs.rows import Rows, numbered
-from hpcbatch.spec.plan import Piece, checksum
+from hpcbatch.spec.plan import Piece, file_checksum
 
 _MOST_READS_OF_A_BATCH = 8
 
@@ -43,9 +43,7 @@ def cut_arrow(path: Path, cutter: Cutter) -> None:
     def add_piece() -> None:
         nonlocal rows
         if rows:
-            with path.open("rb") as file:
-                file.seek(start)
-                digest = checksum(file.read(end - start))
+            digest = file_checksum(str(path), start, end - start)
             cutter.add_in_place(
                 "batches",
                 (start, end),

@@ -7,7 +7,6 @@ from hpcbatch.spec.job import ENDPOINTS, Task
 from hpcbatch.spec.results import ProblemError
 from hpcbatch.spec.sampling import Sampling
 
-COLUMNS = frozenset({"custom_id", "body"})
 # These do not change an answer. `model` is the job's, and `encoding_format` is for the export.
 _WITHOUT_EFFECT = frozenset(
     {"model", "user", "metadata", "store", "service_tier", "stream", "stream_options", "safety_identifier"}

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 
 from hpcbatch.inputs.cutter import MAX_SHARD_BYTES, Cutter
 from hpcbatch.inputs.rows import Rows, numbered
+from hpcbatch.inputs.sources import joined_checksum
 from hpcbatch.spec.plan import Piece, checksum
 
 
@@ -77,4 +78,4 @@ def _groups_checksum(path: Path, parquet: pq.ParquetFile, start: int, end: int) 
             for chunk in map(group.column, range(group.num_columns)):
                 file.seek(chunk.dictionary_page_offset or chunk.data_page_offset)
                 digests.append(checksum(file.read(chunk.total_compressed_size)))
-    return checksum("".join(digests).encode())
+    return joined_checksum(digests)

@@ -14,7 +14,7 @@ from hpcbatch.inputs.convert import to_json
 from hpcbatch.inputs.cutter import Cutter
 from hpcbatch.inputs.edits import json_object
 from hpcbatch.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Rows
-from hpcbatch.spec.plan import Piece, checksum
+from hpcbatch.spec.plan import Piece, file_checksum
 
 _TEXT_MEMBERS = ("txt", "text", "cls", "caption", "md", "html")
 _ROWS_TO_MEASURE = 50
@@ -82,9 +82,7 @@ def cut_tar(path: Path, cutter: Cutter) -> None:
         if batch and in_place and batch[0].members is not None:
             cutter.survey.see_rows(_to_rows(batch, first))
             start, end = batch[0].start, batch[-1].end
-            with path.open("rb") as file:
-                file.seek(start)
-                digest = checksum(file.read(end - start))
+            digest = file_checksum(str(path), start, end - start)
             cutter.add_in_place(
                 "members", (start, end), rows=len(batch), size=end - start, first_line=first, checksum=digest
             )

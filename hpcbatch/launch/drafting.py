@@ -86,7 +86,7 @@ def _about_the_data(job: Job) -> dict[str, Entry]:
         "prompt": prompt,
         **({"output_prefix": ("new_", f"the input already has {min(clashes)}")} if clashes else {}),
         "env": (None, "variables for the job, as in {NAME: value}"),
-        "sampling.max_tokens": (1024, "the longest answer"),
+        "sampling.max_tokens": (None if "embed" in (job.task, *seen.batch_tasks) else 1024, "the longest answer"),
         "sampling.temperature": (None, "by default the model's own; 0 is greedy"),
     }
 

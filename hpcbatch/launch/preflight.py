@@ -79,7 +79,7 @@ class Preflight:
             self._check_model()
         with self._gathering():
             # Advice on placing a tp that the model cannot take would mislead.
-            if self._shape is None or self._shape.takes(opening.job.engine.size // opening.job.engine.pp):
+            if self._shape is None or self._shape.takes(opening.job.engine.tp_count):
                 self._check_layout()
             if here is None:
                 self._ask_slurm()
@@ -124,7 +124,7 @@ class Preflight:
             log.info("tp: %s, as chosen for this model and these GPUs.", tp)
         engine = opening.job.engine
         if self._shape:
-            sizing.check_split(self._shape, engine.size // engine.pp)
+            sizing.check_split(self._shape, engine.tp_count)
             if engine.name == "vllm" and "VLLM_ALLOW_LONG_MAX_MODEL_LEN" not in os.environ | job.env:
                 sizing.check_context(self._shape)
             if memory and self._shape.weight_bytes:
@@ -215,7 +215,7 @@ class Preflight:
             overflow_share=overflowing / len(seen.lengths) if context and lengths else None,
             nodes=layout.nodes,
             replicas=layout.replicas,
-            tp=job.engine.size // job.engine.pp,
+            tp=job.engine.tp_count,
             pp=job.engine.pp,
             nodes_per_replica=layout.nodes_per_rank,
             shards_per_rank=math.ceil(len(plan.shards) / layout.ranks),

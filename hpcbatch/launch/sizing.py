@@ -42,7 +42,7 @@ def check_context(shape: Shape) -> None:
 
 def check_memory(shape: Shape, engine: EngineSettings, gpu_memory: float) -> None:
     """Refuses only what cannot fit even before the engine's own working memory."""
-    tp = engine.size // engine.pp
+    tp = engine.tp_count
     weights, cache, room = _needs(shape, engine, tp, gpu_memory)
     if weights + cache <= room:
         return

@@ -72,9 +72,14 @@ class EngineSettings(Section):
     `hpcbatch/spec/work.py` lists them."""
 
     @property
+    def tp_count(self) -> int:
+        """`auto` counts as 1 until it is settled."""
+        return 1 if self.tp == "auto" else self.tp
+
+    @property
     def size(self) -> int:
-        """A replica's GPUs, or its processes on a CPU. `auto` counts as 1 until it is settled."""
-        return (1 if self.tp == "auto" else self.tp) * self.pp
+        """A replica's GPUs, or its processes on a CPU."""
+        return self.tp_count * self.pp
 
     @field_validator("tp", mode="before")
     @classmethod

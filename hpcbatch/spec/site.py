@@ -61,6 +61,8 @@ def with_site(own: R) -> R:
     for section in site.keys() & set(_SECTIONS):
         under, over = site[section], settings.get(section, {})
         joined = {key: under[key] + over[key] for key in under.keys() & over.keys() if isinstance(under[key], list)}
+        if section == "slurm" and "exclude" in under.keys() & over.keys():
+            joined["exclude"] = [under["exclude"], over["exclude"]]
         settings[section] = under | over | joined
     return type(own)(**settings)
 

@@ -1,5 +1,7 @@
 """What determines a run's results, and so may not change when it resumes."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -87,10 +89,24 @@ def work_differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     ]
 
 
+def other_tokenizer(args: Mapping[str, Any]) -> Any:
+    """The one that the engine's arguments name in place of the model's own."""
+    return args.get("tokenizer") or args.get("tokenizer_path")
+
+
+def context_key(job: Job) -> str:
+    return "context_length" if job.engine.name == "sglang" else "max_model_len"
+
+
+def token_count(value: Any) -> int | None:
+    """As the engines read it: 8k is 8,000, and 8K is 8,192. None for `auto` and the like."""
+    match = re.fullmatch(r"(\d+)([kK]?)", str(value))
+    return int(match[1]) * {"": 1, "k": 1000, "K": 1024}[match[2]] if match else None
+
+
 def context_shrank(before: Job, now: Job) -> str | None:
     """Unset means the model's whole context."""
-    key = "context_length" if now.engine.name == "sglang" else "max_model_len"
-    old, new = (job.engine.args.get(key) for job in (before, now))
-    if isinstance(new, int) and new > 0 and (old is None or (isinstance(old, int) and new < old)):
-        return f"engine.args.{key} was {old or 'the whole context'}, and may only grow, not be {new}"
+    old, new = (job.engine.args.get(context_key(now)) for job in (before, now))
+    if (tokens := token_count(new)) and (old is None or tokens < (token_count(old) or 0)):
+        return f"engine.args.{context_key(now)} was {old or 'the whole context'}, and may only grow, not be {new}"
     return None
