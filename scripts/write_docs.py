@@ -19,7 +19,8 @@ MARK = "<!-- What follows is written by scripts/write_docs.py. -->"
 def pages() -> dict[Path, str]:
     keys = [f"## Top level\n\n{_keys(Job, '')}"]
     keys += [f"## {name}\n\n{inspect.getdoc(kind)}\n\n{_keys(kind, f'{name}.')}" for name, kind in sections().items()]
-    rules = ([f"`{rule.kind}`" + f" ({rule.engine})" * bool(rule.engine), rule.cause, rule.fix] for rule in RULES)
+    kinds = {f"`{rule.kind}`" + f" ({rule.engine})" * bool(rule.engine): rule for rule in RULES}
+    rules = ([kind, rule.cause, rule.fix] for kind, rule in kinds.items())
     made = {"job-file.md": "\n".join(keys), "troubleshooting.md": _table(["Kind", "Cause", "What to change"], rules)}
     return {
         DOCS / name: f"{(DOCS / name).read_text().partition(MARK)[0]}{MARK}\n\n{text}" for name, text in made.items()

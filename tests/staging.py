@@ -12,12 +12,12 @@ from hpcbatch.store.launches import SlurmJob
 class Stage:
     """A Slurm job, 7, on the project's run. squeue is a stub, which counts its calls."""
 
-    def __init__(self, project, rows=None, shards=(0,), **settings):
+    def __init__(self, project, rows=None, shards=(0,), alongside=False, **settings):
         self.project = project
         project.write(rows or questions(40), **{"shard_rows": 10} | settings)
         project.run_without_ray(shards=shards)
         with Opening(project.job, has_gpus=False, restart=False, limit=None).opened() as run:
-            self.launch = run.add_launch("slurm", 2)
+            self.launch = run.add_launch("slurm", 2, alongside=alongside)
         self.launch.set_slurm_job(SlurmJob("7", "hpcbatch"))
         project.program_stub("squeue", f'echo "$@" >> {project.path}/calls; echo "$(< {project.path}/queue)"')
         self.queue("RUNNING")
@@ -32,7 +32,8 @@ class Stage:
 
     def begin(self, nodes=2, time="2026-01-01T00:00:00+00:00"):
         self.attempt = self.launch.attempt(len(self.launch.attempts()))
-        self.attempt.begin(Start(time, [f"node{rank + 1}" for rank in range(nodes)], 2 * nodes, [1, 2, 3]))
+        hosts, log = [f"node{rank + 1}" for rank in range(nodes)], self.launch.batch_log()
+        self.attempt.begin(Start(time, hosts, 2 * nodes, [1, 2, 3], log_offset=log.stat().st_size if log else 0))
         for rank in range(nodes):
             self.beat(rank)
         return self

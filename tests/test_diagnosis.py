@@ -1,5 +1,6 @@
 """`status` names the first real cause, and what to change."""
 
+import errno
 import shlex
 
 import pytest
@@ -7,8 +8,11 @@ from staging import Stage
 from support import ECHO, questions
 
 import hpcbatch
+from hpcbatch.cluster.oom import OomWatch
 from hpcbatch.report.rules import RULES
 from hpcbatch.store.beats import Tally
+from hpcbatch.store.files import explain_storage_fault
+from hpcbatch.store.launches import timestamp
 
 PREFIX = "\x1b[0;36m(EngineCore pid=812)\x1b[0m ERROR 01-01 10:00:00 [core.py:1104] "
 LAST_TRACEBACK = "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}"
@@ -54,6 +58,7 @@ def test_the_cause_is_found_under_later_tracebacks(project, cli, kind, line):
     stage = Stage(project).begin()
     noise = "WARNING 01-01 [x.py:1] Could not cache it: No space left on device\n"
     log = stage.death(1, 5, "KeyError: 'rank'", f"{noise}{PREFIX}{line}\n" + f"{LAST_TRACEBACK}\n" * 2000)
+    stage.beat(1, failure="the engine failed to start: KeyError: 'rank'.")
     stage.end("failed", "On node2, the engine failed to start: KeyError: 'rank'.")
     [found] = diagnoses()
     assert (found.kind, found.node, found.log) == (kind, "node2", str(log)) and found.evidence.endswith(line.strip())
@@ -66,8 +71,11 @@ def test_the_cause_is_found_under_later_tracebacks(project, cli, kind, line):
 
 
 def test_the_context_that_fits_is_offered(project, cli):
-    Stage(project).begin().death(0, 5, LINES[0][1])
+    Stage(project, shards=[]).begin().death(0, 5, LINES[0][1])
     assert "hpcbatch resume out --set engine.args.max_model_len=15280" in cli("status", "out")
+    project.run_without_ray(shards=[0])
+    Stage(project, shards=[]).begin().death(0, 5, LINES[0][1])
+    assert diagnoses()[0].command is None, "the context of a run with rows may not shrink"
 
 
 def test_the_earliest_death_counts_unless_it_only_followed_another(project, cli):
@@ -89,9 +97,42 @@ def test_a_replica_across_nodes_points_to_the_node_at_fault(project, cli):
 def test_slurm_tells_of_a_task_that_was_killed_for_memory(project, cli):
     stage = Stage(project).begin()
     (stage.launch.path / "7_0_log.out").write_text("srun: error: node2: task 1: Out Of Memory\n")
-    assert diagnoses() == [], "an earlier attempt may have written that"
-    stage.queue("OUT_OF_MEMORY")
+    stage.end("node_lost", then="PENDING")
     assert [(each.kind, each.node) for each in diagnoses()] == [("host_out_of_memory", "node2")]
+    stage.begin().queue("RUNNING")
+    assert [each.kind for each in diagnoses()] == ["host_out_of_memory"], "it explains the restart"
+    stage.end("time_limit").begin().end("failed", "Too many errors.")
+    assert diagnoses() == [], "the attempts share the log"
+
+
+def test_what_stopped_the_run_comes_before_what_it_survived(project, cli):
+    stage = Stage(project).begin()
+    stage.death(0, 10, GPU_MEMORY)
+    assert diagnoses()[0].cause == "The GPU ran out of memory. The run went on."
+    stage.end("storage", explain_storage_fault(OSError(errno.EDQUOT, "")))
+    assert [each.kind for each in diagnoses()] == ["quota"]
+
+
+def test_a_job_that_failed_beside_a_live_one(project, cli):
+    now = timestamp()
+    (stage := Stage(project, alongside=True).begin(time=now)).death(1, 10, GPU_MEMORY)
+    stage.end("failed")
+    Stage(project, alongside=True).begin(time=now)
+    assert [(each.kind, each.node) for each in diagnoses()] == [("gpu_out_of_memory", "node2")]
+
+
+def test_only_a_recent_kill_for_memory_explains_a_death(tmp_path, monkeypatch):
+    monkeypatch.setattr("hpcbatch.cluster.oom._COUNTERS", counters := tmp_path / "vmstat")
+    counters.write_text("pgfault 9\noom_kill 4\n")
+    now = 0
+    watch = OomWatch(lambda: now)
+    assert not watch.has_killed_lately()
+    counters.write_text("pgfault 9\noom_kill 5\n")
+    now = 10
+    watch.poll()
+    assert watch.has_killed_lately()
+    now = 100
+    assert not watch.has_killed_lately()
 
 
 def test_a_death_that_no_rule_knows_is_still_told(project, cli):
@@ -99,13 +140,18 @@ def test_a_death_that_no_rule_knows_is_still_told(project, cli):
     stage.death(1, 9, "KeyError: 'later'")
     log = stage.death(0, 3, "KeyError: 'first'")
     [found] = diagnoses()
-    assert (found.cause, found.evidence, found.log) == ("Processes died 2 times.", "KeyError: 'first'", str(log))
+    assert (found.cause, found.evidence, found.log) == (
+        "Processes died 2 times. The run went on.",
+        "KeyError: 'first'",
+        str(log),
+    )
     stage.end("time_limit", then="RUNNING").begin()
     assert diagnoses() == []
 
 
 def test_a_slow_node_is_named_and_an_idle_one_is_not(project, cli):
-    stage = Stage(project).begin(4)
+    stage = Stage(project).begin(5)
+    stage.beat(4, tally=Tally(999, 30, tokens=50, busy_seconds=15, full_seconds=15))  # It has only just loaded.
     for rank, (tokens, seconds) in enumerate([(9000, 90), (10_000, 100), (2500, 100), (1200, 12)]):
         stage.beat(rank, tally=Tally(99, 99, tokens=tokens, busy_seconds=100, full_seconds=seconds))
     [found] = diagnoses()
@@ -120,6 +166,13 @@ def test_truncation_comes_with_the_command_that_cures_it(project, cli, monkeypat
     monkeypatch.setattr("hpcbatch.api.run", lambda job, **options: project.run_without_ray())
     cli(*shlex.split(found.command)[1:])
     assert diagnoses() == [] and hpcbatch.Run("out").status().rows_truncated == 0
+
+
+def test_no_more_tokens_are_offered_than_the_context_holds(project):
+    for context, command in [(8, "--max-tokens 8"), (3, "None")]:
+        engine = {"name": ECHO, "args": {"max_model_len": context}}
+        project.results(rows=questions(1, **{"is long": [0]}), engine=engine, sampling={"max_tokens": 3})
+        assert str(diagnoses()[0].command).endswith(command)
 
 
 @pytest.mark.ray

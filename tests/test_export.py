@@ -45,7 +45,21 @@ def test_the_runs_own_records_are_not_overwritten(project, cli):
 
 
 def test_no_cell_of_a_csv_becomes_a_formula(project, cli):
-    formulas = ["=A1", "+A1", "-A1", "@SUM(A1)", "\t=A1", "\r=A1", " =A1", "\n=A1", "-1+1", "+1e", "-5\n=A1"]
+    formulas = [
+        "=A1",
+        "+A1",
+        "-A1",
+        "@SUM(A1)",
+        "\t=A1",
+        "\r=A1",
+        " =A1",
+        "\n=A1",
+        "-1+1",
+        "+1e",
+        "-5\n=A1",
+        " +A1",
+        "-" + "1" * 99_999 + "x",
+    ]
     plain = ["-5", "+3.5", "-1e-3", "-.5", "a=b", "", "'a"]
     count = len(cells := formulas + plain)
     columns = {"q": ["a"] * count, "=cell": cells, "n": [-7] * count, "sum": [Decimal("-1.50")] * count}

@@ -89,6 +89,7 @@ def test_no_secret_appears(project, cli, monkeypatch):
     settings = {
         "env": {"WANDB_API_KEY": "sesame-2-in-env", "ODD_NAME": "sesame3"},
         "node": {"setup": ["module load cuda", "export LICENCE='sesame 4'", "login --token sesame5"]},
+        "slurm": {"sbatch_args": ["--export=ALL,ODD=sesame"]},
         "container": {"args": ["--env A=sesame6"]},
         "sampling": {"max_tokens": 77},
         "engine": {

@@ -83,6 +83,28 @@ def test_queued_and_killed(project, cli):
     assert "to go on   hpcbatch resume out" in cli("status", "out")
 
 
+def test_states_that_only_look_like_others(project, cli):
+    stage = Stage(project).begin()
+    stage.queue("SUSPENDED")
+    assert "Slurm's reason: SUSPENDED" in (said := cli("status", "out")) and "not yet" in said
+    stage.queue("RUNNING")
+    os.utime(stage.attempt.path, (0, 0))
+    assert "running, no node works" in (said := cli("status", "out")) and "ETA" not in said
+    stage.end("time_limit", then="RUNNING")
+    assert "running, starting" in cli("status", "out")
+    stage.begin().end("failed", then="COMPLETING")
+    assert "running, ending" in cli("status", "out")
+
+
+def test_a_node_that_died_early_adds_little_to_the_final_speed(project, cli):
+    stage = Stage(project).begin()
+    for rank, rows in enumerate([800, 8]):
+        stage.beat(rank, tally=Tally(rows, rows, tokens=10 * rows), pace=Pace(1, 10))
+    stage.end("budget")
+    status = hpcbatch.Run("out").status()
+    assert (status.rows_per_second, status.tokens_per_second, status.tokens_per_second_per_gpu) == (1.01, 10.1, 2.525)
+
+
 def test_256_nodes_fit_one_screen_with_the_troubled_first(project, cli):
     stage = Stage(project)
     for _ in range(6):
@@ -177,9 +199,10 @@ def test_recent_runs_take_one_call_of_squeue(project, cli):
     stage = Stage(project).begin()
     shutil.copytree(project.out, project.path / "copy")
     recent.remember(RunFolder("copy"))
-    for name in ("gone", "small"):
+    for name in ("gone", "damaged", "small"):
         project.results(output=name)
     shutil.rmtree(project.path / "gone")
+    (project.path / "damaged/launches/0001/launch.json").write_text("")
     rows = [line.split() for line in cli("status").splitlines()]
     assert rows[0] == ["state", "job", "done", "of", "rows", "ETA", "run"] and stage.calls == 1
     assert rows[1:] == [

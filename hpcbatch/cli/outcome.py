@@ -21,8 +21,8 @@ def show_outcome(run: "Run") -> None:
     if status.is_trial:
         say(describe_estimate(run.estimate()))
     else:
-        for found in (each for each in status.diagnoses if each.command):
-            say(f"{found.cause} {found.fix}\n  {found.command}")
+        for found in (each for each in status.diagnoses if each.kind == "truncated" or each.command):
+            say(f"{found.cause} {found.fix}" + f"\n  {found.command}" * bool(found.command))
     say(f"As one file: hpcbatch export {path} results.jsonl")
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import resource
 import shutil
 import tempfile
@@ -46,14 +45,6 @@ def allocated_memory() -> int:
 
 def free_shared_memory() -> int:
     return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
-
-
-def oom_kills() -> int:
-    """The processes on this host that the kernel has killed for memory, also at a job's own limit."""
-    with contextlib.suppress(OSError):
-        if found := re.search(r"(?m)^oom_kill (\d+)", Path("/proc/vmstat").read_text()):
-            return int(found[1])
-    return 0
 
 
 def raise_limits() -> None:

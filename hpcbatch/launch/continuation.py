@@ -52,7 +52,7 @@ def close_attempt(
             _cancel_queued(launch, all_launches(launch.folder) if stop.reason == "done" else launch.lineage())
     except slurm.SlurmError as error:
         if stop.continues:
-            stop = Stop("interrupted", f"{stop.message} It could not continue itself. {error}")
+            stop = stop.without_sequel(error)
             attempt.overrule_stop(stop)
     if job and not all_have_left and stop.reason != "terminated":
         # Slurm would wait for the lost nodes, or for ever if one of them ran the batch script.

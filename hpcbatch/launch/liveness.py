@@ -15,6 +15,7 @@ from hpcbatch.store.launches import Launch, Process, SlurmJob, all_launches
 
 Ask = Callable[[Collection[SlurmJob]], dict[SlurmJob, slurm.QueueEntry]]  # stands in for a call of squeue
 
+SUSPENDED = "SUSPENDED"  # Such a job counts as queued, but its attempt will go on.
 _SECONDS_FOR_SLURM_TO_NOTICE = 8
 _SECONDS_FOR_SLURM_TO_CLEAN_UP = 60
 
@@ -86,7 +87,8 @@ def _survey(folder: RunFolder, ask: Ask | None = None) -> tuple[list[Life], list
             if not _has_finished(launch):
                 lives.append(Life(launch, "unsure", job))
         elif entry := entries.get(job):
-            lives.append(Life(launch, _STATES.get(entry.state, "queued"), job, entry.reason))
+            reason = SUSPENDED if entry.state == SUSPENDED else entry.reason
+            lives.append(Life(launch, _STATES.get(entry.state, "queued"), job, reason))
         else:
             gone.append(launch)
     return lives, gone

@@ -100,7 +100,7 @@ class OwnScript:
                 if not slurm.requeue(self._job):
                     launch.set_slurm_job(self._queue_successor())
         except slurm.SlurmError as error:
-            attempt.overrule_stop(Stop("interrupted", f"{stop.message} It could not continue itself. {error}"))
+            attempt.overrule_stop(stop.without_sequel(error))
             return False
         return True
 

@@ -100,8 +100,9 @@ def _start(launch: Launch, hosts: list[str], layout: Layout) -> Start:
     size = layout.nodes_per_rank
     groups = [hosts[rank * size : (rank + 1) * size] for rank in range(layout.ranks)]
     leaders, followers = [group[0] for group in groups], [group[1:] for group in groups if size > 1]
-    is_draft = launch.folder.plan.is_draft
-    return Start(timestamp(), leaders, layout.nodes * layout.gpus_per_node, _pending(launch), followers, is_draft)
+    gpus, is_draft = layout.nodes * layout.gpus_per_node, launch.folder.plan.is_draft
+    offset = log.stat().st_size if (log := launch.batch_log()) else 0
+    return Start(timestamp(), leaders, gpus, _pending(launch), followers, is_draft, log_offset=offset)
 
 
 def _pending(launch: Launch) -> list[int]:

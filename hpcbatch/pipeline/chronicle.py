@@ -61,7 +61,7 @@ class Chronicle:
     def note_totals(self, tally: Tally) -> None:
         """About once a second, from one thread."""
         point, recent = Point(self.seconds(), tally.finished, tally.tokens), self._recent
-        if not (tally.started or tally.finished):  # Start-up is no part of the pace.
+        if not (tally.started or tally.finished or tally.busy_seconds):  # Start-up is no part of the pace.
             recent.clear()
             self._before_work = self._last_progress = point
         elif point.rows != recent[-1].rows:

@@ -15,14 +15,13 @@ from hpcbatch.cluster import gpus, logs, network
 from hpcbatch.cluster.keeper import KeptProcess
 from hpcbatch.pipeline import environment
 from hpcbatch.pipeline.clock import AwakeClock
-from hpcbatch.pipeline.peers import ACTIVE, Peers
+from hpcbatch.pipeline.peers import ACTIVE, SECONDS_TO_FLUSH, Peers
 from hpcbatch.spec.layout import Layout
 from hpcbatch.store.attempts import Attempt, Call, Start, Stop
 from hpcbatch.store.beats import FollowerBeat
 from hpcbatch.store.launches import Launch
 
 _TICK = 0.5
-_SECONDS_FOR_LEADER_TO_FLUSH = 12
 
 
 class Follower:
@@ -55,7 +54,7 @@ class Follower:
                 self._beat()
                 time.sleep(_TICK)
             # Were its part to go first, the leader would take that for a crash.
-            deadline = time.monotonic() + _SECONDS_FOR_LEADER_TO_FLUSH
+            deadline = time.monotonic() + SECONDS_TO_FLUSH
             while self._leader_is_active() and time.monotonic() < deadline:
                 self._beat()
                 time.sleep(_TICK)

@@ -14,6 +14,7 @@ from hpcbatch.store.launches import all_launches
 
 Standing = RankState | Literal["silent", "missing"]
 ACTIVE = ("starting", "loading", "working")
+SECONDS_TO_FLUSH = 12  # that a rank has for saving its rows at a stop
 _LOOKS_A_SURVEY = 16
 
 

@@ -17,7 +17,7 @@ from hpcbatch.pipeline.desk import NodeDesk, serve
 from hpcbatch.pipeline.dispatcher import Dispatcher
 from hpcbatch.pipeline.group import Group
 from hpcbatch.pipeline.node import HeadLostError, Node, NodeFailedError
-from hpcbatch.pipeline.peers import ACTIVE, Peers, Standing
+from hpcbatch.pipeline.peers import ACTIVE, SECONDS_TO_FLUSH, Peers, Standing
 from hpcbatch.pipeline.setup import Setup
 from hpcbatch.pipeline.warden import Warden
 from hpcbatch.spec.layout import Layout
@@ -30,7 +30,7 @@ from hpcbatch.store.launches import Launch, gpu_hours
 _TICK = 0.1
 _SECONDS_BETWEEN_BEATS = 1
 _BEATS_BETWEEN_TIMELINES = 10
-_SECONDS_TO_FLUSH = 12
+_SECONDS_BETWEEN_SAVED_LOGS = 60
 _SECONDS_TO_CLOSE = 5
 
 
@@ -62,7 +62,7 @@ class Rank:
         self._group = Group(attempt, rank, start.followers_of(rank), job, clock)
         self._warden = Warden(launch, attempt, rank, each, self._group, scratch, clock)
         self._chronicle = self._warden.chronicle
-        self._incidents_logged = 0
+        self._incidents_logged, self._next_saving = 0, 0.0
         self._peers = Peers(launch.folder, attempt, job.timeouts, clock)
         self._dispatcher = Dispatcher(launch.folder, start, rank, self._peers, self._is_dead, job.rebalance)
         self._desk = NodeDesk(self._warden, self._dispatcher, self._judge_errors)
@@ -85,9 +85,7 @@ class Rank:
             while not (stop := outside_stop() or self._desk.stop or self._survey()):
                 self._tend_node()
                 self._warden.patrol()
-                if len(self._chronicle.incidents) > self._incidents_logged:
-                    self._incidents_logged = len(self._chronicle.incidents)
-                    self._node.save_logs()
+                self._save_logs_of_deaths()
                 time.sleep(_TICK)
         except HeadLostError as error:
             return Stop("node_lost", str(error))
@@ -113,7 +111,7 @@ class Rank:
             return all(self._peers.standing(rank) not in ACTIVE for rank in self._others)
 
         with contextlib.suppress(OSError):
-            self._wait(have_left, _SECONDS_TO_FLUSH)
+            self._wait(have_left, SECONDS_TO_FLUSH)
 
     @property
     def speaks_for_all(self) -> bool:
@@ -121,6 +119,12 @@ class Rank:
 
     def all_have_left(self) -> bool:
         return all(self._peers.standing(rank) == "left" for rank in self._others)
+
+    def _save_logs_of_deaths(self) -> None:
+        if self._chronicle.incident_count > self._incidents_logged and time.monotonic() >= self._next_saving:
+            self._incidents_logged = self._chronicle.incident_count
+            self._next_saving = time.monotonic() + _SECONDS_BETWEEN_SAVED_LOGS
+            self._node.save_logs()
 
     def _tend_node(self) -> None:
         if self._failure:
@@ -196,7 +200,7 @@ class Rank:
 
     def _flush(self) -> None:
         self._warden.stopping = True
-        self._wait(lambda: not self._warden.any_in("working"), _SECONDS_TO_FLUSH)
+        self._wait(lambda: not self._warden.any_in("working"), SECONDS_TO_FLUSH)
 
     def _wait(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -6,13 +6,14 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import psutil
 
-from hpcbatch.cluster import logs, machine, network
+from hpcbatch.cluster import logs, network
+from hpcbatch.cluster.oom import OomWatch
 from hpcbatch.pipeline.chronicle import Chronicle
 from hpcbatch.pipeline.environment import engine_variables
 from hpcbatch.pipeline.group import Group
@@ -46,7 +47,6 @@ class _Replica:
     hung: bool = False
     final: bool = False
     blameless: bool = False
-    oom_kills_before: int = field(default_factory=machine.oom_kills)
 
 
 @dataclass(eq=False)
@@ -79,6 +79,7 @@ class Warden:
         self._slots = [_Slot(own, RestartBudget(launch.job.engine.max_restarts)) for own in gpus]
         self._tallies: dict[Owner, Tally] = {}
         self._lock = threading.RLock()
+        self._oom = OomWatch(clock)
         self.chronicle = Chronicle()
         self.serials_issued = 0
         self.stopping = False
@@ -127,6 +128,7 @@ class Warden:
                 replica.cause, replica.final = cause, final
 
     def patrol(self) -> None:
+        self._oom.poll()
         if all(slot.replica or slot.retired_for for slot in self._slots):
             self._staffed_at = self._clock()
         if any(replica.state == "loading" or replica.held_rows for replica in self._replicas()):
@@ -172,9 +174,9 @@ class Warden:
         cause = replica.cause
         if cause is None or logs.is_echo(cause):
             silent = "its process died without a word: a crash, or a kill for lack of memory (see slurm.mem)"
-            if machine.oom_kills() > replica.oom_kills_before:
-                cause = "its process died, and the kernel has killed one for lack of host memory"
             cause = logs.cause_in(Path(replica.grant.log)) or cause or silent
+        if self._oom.has_killed_lately():
+            cause = f"just after the kernel killed a process for lack of host memory, {cause}"
         self.chronicle.note_death(replica.grant.owner.serial, cause, Path(replica.grant.log))
         if replica.state == "loading":
             slot.budget.failed_to_start()

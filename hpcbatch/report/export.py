@@ -19,7 +19,7 @@ from hpcbatch.store.results import Results, checked_shards
 
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".jsonl.zst": "jsonl.zst", ".parquet": "parquet", ".csv": "csv"}
 _ROW_GROUP_BYTES = 64 << 20
-_FORMULA = re.compile(r"[\t\r]|\s*[=@]|[-+](?!(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\Z)")
+_FORMULA = re.compile(r"[\t\r]|\s*([=@]|[-+](?!(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\Z))")
 
 
 def export(folder: RunFolder, target: Path, file_format: str | None, partial: bool, raw: bool) -> int:

@@ -5,14 +5,16 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 from hpcbatch.cluster import logs
-from hpcbatch.report.history import Snapshot
+from hpcbatch.report.history import Snapshot, latest_of_each_launch
 from hpcbatch.report.rules import RULES, Rule
 from hpcbatch.report.status import Diagnosis
 
-_MOST_CLUES = 8
+_MOST_CLUES, _MOST_DEATHS = 12, 6
+_WENT_ON = " The run went on."
 _LOG_BYTES = 1 << 19  # Each worker of a replica adds a traceback after the first one's.
 _EVIDENCE_CHARACTERS = 500
 _SLURM_NAMES_A_NODE = re.compile(r"srun: error: ([\w.-]+): task")
@@ -25,30 +27,44 @@ class _Clue:
     node: str | None
     log: Path | None
     is_a_death: bool = False
+    was_survived: bool = False
+    offset: int = 0  # where the attempt's part of the log begins
 
 
-def first_fault(snapshots: list[Snapshot], has_ended_badly: bool) -> Diagnosis | None:
-    """Of attempts that run side by side, or of the last."""
-    clues = [(snapshot, clue) for snapshot in snapshots for clue in _incidents(snapshot)][:_MOST_CLUES]
-    if has_ended_badly:
-        clues += [(snapshot, clue) for snapshot in snapshots for clue in _endings(snapshot)]
+def with_a_bearing(shown: list[Snapshot], snapshots: list[Snapshot]) -> list[Snapshot]:
+    """Adds to the live or last attempts those that were lost just before them, and jobs that failed beside them."""
+    found = list(shown)
+    for each in shown:
+        before = [old for old in snapshots if old.launch.origin == each.launch.origin and old.number < each.number]
+        found += [old for old in before[-1:] if old.stop is None or old.stop.reason == "node_lost"]
+    if queued := [datetime.fromisoformat(each.launch.record.time) for each in shown if each.launch.record.alongside]:
+        failed = (each for each in latest_of_each_launch(snapshots) if each.stop and each.stop.reason == "failed")
+        found += [each for each in failed if each.began_at + each.seconds >= min(queued).timestamp()]
+    return list(dict.fromkeys(found))
+
+
+def first_fault(snapshots: list[Snapshot], live: list[Snapshot], has_rows: bool) -> Diagnosis | None:
+    clues = [(each, clue) for each in snapshots for clue in (*_incidents(each), *_endings(each, each in live))]
+    # What ended something comes before what the run got over.
+    clues = sorted(clues, key=lambda entry: entry[1].was_survived)[:_MOST_CLUES]
     fallback = None
     for snapshot, clue in clues:
         for rule, match, log in _matches(clue, snapshot.launch.job.engine.name):
+            found = _diagnose(snapshot, clue, rule, match, log, has_rows)
             if not rule.follows_others:
-                return _diagnose(snapshot, clue, rule, match, log)
-            fallback = fallback or _diagnose(snapshot, clue, rule, match, log)
+                return found
+            fallback = fallback or found
     first = next((clue for _, clue in clues if clue.is_a_death), None)
     if fallback or first is None:
         return fallback
     count = sum(beat.incident_count for snapshot in snapshots for beat in snapshot.beats.values())
     return Diagnosis(
         kind="crash",
-        cause="A process died." if count == 1 else f"Processes died {count:,} times.",
+        cause=("A process died." if count == 1 else f"Processes died {count:,} times.") + _WENT_ON * first.was_survived,
         evidence=first.said,
         node=first.node,
         log=str(first.log) if first.log else None,
-        fix="The log has the details." if has_ended_badly else "The run went on. If it happens often, read the log.",
+        fix="The log has the details.",
     )
 
 
@@ -60,29 +76,33 @@ def is_known(diagnosis: Diagnosis) -> bool:
 def _incidents(snapshot: Snapshot) -> list[_Clue]:
     """The ranks started together, so their own seconds tell which came first."""
     found = [(each.seconds, rank, each) for rank, beat in snapshot.beats.items() for each in beat.incidents]
-    return [
-        _Clue(each.cause, snapshot.start.hosts[rank], snapshot.logs / each.log if each.log else None, True)
-        for _, rank, each in sorted(found, key=lambda entry: entry[:2])
-    ]
+    clues = []
+    is_fatal = snapshot.stop is not None and snapshot.stop.reason == "node_lost"
+    is_fatal |= any(beat.failure for beat in snapshot.beats.values())
+    for _, rank, each in sorted(found, key=lambda entry: entry[:2])[:_MOST_DEATHS]:
+        log = snapshot.logs / each.log if each.log else None
+        clues.append(_Clue(each.cause, snapshot.start.hosts[rank], log, is_a_death=True, was_survived=not is_fatal))
+    return clues
 
 
-def _endings(snapshot: Snapshot) -> Iterator[_Clue]:
-    failures = [(rank, beat.failure) for rank, beat in snapshot.beats.items() if beat.failure]
-    yield from (_Clue(failure, snapshot.start.hosts[rank], None) for rank, failure in failures[:_MOST_CLUES])
+def _endings(snapshot: Snapshot, is_live: bool) -> Iterator[_Clue]:
     stop = snapshot.stop
     if stop and stop.reason == "storage":
         yield _Clue(stop.message, None, None)
-    # Only Slurm can tell of what killed the node's task itself.
-    if stop is None or stop.reason in ("node_lost", "failed"):
-        for log in (*snapshot.launch.path.glob("*_0_log.out"), *snapshot.logs.glob("*-task.log")):
-            yield _Clue("", None, log)
+    failures = [(rank, beat.failure) for rank, beat in snapshot.beats.items() if beat.failure]
+    yield from (_Clue(failure, snapshot.start.hosts[rank], None) for rank, failure in failures[:1])
+    # Only Slurm can tell of what killed a node's task itself.
+    has_lost_a_task = stop.reason in ("node_lost", "failed") if stop else not is_live
+    if has_lost_a_task or any(beat.unheard for beat in snapshot.beats.values()):
+        yield _Clue("", None, snapshot.launch.batch_log(), offset=snapshot.start.log_offset)
+        yield from (_Clue("", None, log) for log in snapshot.logs.glob("*-task.log"))
 
 
 def _matches(clue: _Clue, engine: str) -> Iterator[tuple[Rule, re.Match[str], Path | None]]:
     """In the order in which they were written. A replica across nodes may name another node's log."""
     named = [Path(found[1] or found[2]) for found in _OTHER_LOG.finditer(clue.said)]
     for log in (*named, *filter(None, [clue.log])):
-        yield from ((rule, match, log) for rule, match in _matches_in_log(log, _size(log), engine))
+        yield from ((rule, match, log) for rule, match in _matches_in_log(log, _size(log) - clue.offset, engine))
     yield from ((rule, match, clue.log) for rule, match in _matches_in(clue.said, engine))
 
 
@@ -95,8 +115,8 @@ def _size(log: Path) -> int:
 
 @functools.lru_cache(2 * _MOST_CLUES)
 def _matches_in_log(log: Path, size: int, engine: str) -> list[tuple[Rule, re.Match[str]]]:
-    """`size` tells the cache when the log has grown."""
-    return _matches_in(logs.tail(log, _LOG_BYTES), engine)
+    """In its last `size` bytes, which also tells the cache when the log has grown."""
+    return _matches_in(logs.tail(log, max(0, min(size, _LOG_BYTES))), engine)
 
 
 def _matches_in(text: str, engine: str) -> list[tuple[Rule, re.Match[str]]]:
@@ -109,16 +129,18 @@ def _matches_in(text: str, engine: str) -> list[tuple[Rule, re.Match[str]]]:
     return [(rule, match) for _, rule, match in sorted(found, key=lambda entry: entry[0])]
 
 
-def _diagnose(snapshot: Snapshot, clue: _Clue, rule: Rule, match: re.Match[str], log: Path | None) -> Diagnosis:
+def _diagnose(
+    snapshot: Snapshot, clue: _Clue, rule: Rule, match: re.Match[str], log: Path | None, has_rows: bool
+) -> Diagnosis:
     line = logs.error_in(match.string) or match.string
     if match[0] not in line[:_EVIDENCE_CHARACTERS]:
         line = match.string[max(0, match.end() - _EVIDENCE_CHARACTERS) :]
     named = _SLURM_NAMES_A_NODE.search(match.string)
     node = named[1] if named else (log and log != clue.log and logs.host_of(log)) or clue.node
-    settings = rule.settings.format(**match.groupdict())
+    settings = "" if has_rows else rule.settings.format(**match.groupdict())
     return Diagnosis(
         kind=rule.kind,
-        cause=rule.cause,
+        cause=rule.cause + _WENT_ON * clue.was_survived,
         evidence=line.strip()[:_EVIDENCE_CHARACTERS],
         node=node,
         log=str(log) if log else None,

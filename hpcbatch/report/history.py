@@ -1,6 +1,9 @@
 """A run's attempts, as their nodes last told of them."""
 
+import dataclasses
+import time
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 from hpcbatch.report.status import AttemptStatus, NodeState, NodeStatus
@@ -8,6 +11,9 @@ from hpcbatch.store.attempts import Attempt, Start, Stop
 from hpcbatch.store.beats import Heartbeat, Pace, Tally
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import Progress
+
+# Nodes notice each other's silence. For the last one, only the file server's clock can tell, hence the wide margin.
+_SECONDS_UNTIL_ALL_ARE_DEAD = 600
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,15 +34,28 @@ class Snapshot:
     def logs(self) -> Path:
         return self.launch.logs(self.attempt.number)
 
+    @property
+    def began_at(self) -> float:
+        return datetime.fromisoformat(self.start.time).timestamp()
+
+    @property
+    def seconds(self) -> float:
+        return self.start.duration(self.beats.values())
+
+    def overall_pace(self) -> Pace:
+        """Over the time of the node that worked longest."""
+        beats = (beat for beat in self.beats.values() if beat.pace.rows)
+        seconds = max((min(beat.seconds, beat.tally.finished / beat.pace.rows) for beat in beats), default=0)
+        return Pace(self.tally.finished / seconds, self.tally.tokens / seconds) if seconds else Pace()
+
     def summary(self, is_live: bool) -> AttemptStatus:
-        seconds = self.start.duration(self.beats.values())
         return AttemptStatus(
             number=self.number,
             job_id=self.job_id,
             started=self.start.time,
-            seconds=seconds,
+            seconds=self.seconds,
             nodes=len(self.start.all_hosts),
-            gpu_hours=self.start.gpus * seconds / 3600,
+            gpu_hours=self.start.gpus * self.seconds / 3600,
             rows=self.tally.finished,
             ended=self.stop.reason if self.stop else None if is_live else "killed",
             message=(self.stop and self.stop.message) or None,
@@ -45,6 +64,8 @@ class Snapshot:
 
     def nodes(self, is_live: bool, progress: Progress) -> list[NodeStatus]:
         unheard, found = {rank for beat in self.beats.values() for rank in beat.unheard}, []
+        if is_live and time.time() - self.attempt.path.stat().st_mtime > _SECONDS_UNTIL_ALL_ARE_DEAD:
+            unheard = set(range(len(self.start.hosts)))
         for rank, host in enumerate(self.start.hosts):
             beat, key = self.beats.get(rank), (self.launch.number, self.attempt.number, rank)
             state = _node_state(beat, is_live and rank not in unheard, self.stop is not None and not self.beats)
@@ -81,23 +102,27 @@ class History:
     """Remembers the attempts that will change no more, so that asking again is cheap."""
 
     def __init__(self) -> None:
-        self._final: dict[tuple[Path, int], Snapshot] = {}
+        self._final: dict[Path, Snapshot] = {}
 
     def read(self, launches: list[Launch]) -> list[Snapshot]:
-        found: list[Snapshot] = []
-        for launch in launches:
-            for attempt in launch.attempts():
-                key = attempt.path, len(found) + 1
-                found += filter(None, [self._final.get(key) or _read(len(found) + 1, launch, attempt)])
+        """In the order in which they started."""
+        attempts = [(launch, attempt) for launch in launches for attempt in launch.attempts()]
+        read = filter(None, (self._final.get(attempt.path) or _read(launch, attempt) for launch, attempt in attempts))
+        ordered = sorted(read, key=lambda each: each.start.time)
+        found = [dataclasses.replace(each, number=number) for number, each in enumerate(ordered, 1)]
         # The latest one's last heartbeats and its stop may still change once it is over.
-        self._final = {(each.attempt.path, each.number): each for each in found[:-1] if each.is_over}
+        self._final = {each.attempt.path: each for each in found[:-1] if each.is_over}
         return found
 
 
-def _read(number: int, launch: Launch, attempt: Attempt) -> Snapshot | None:
+def latest_of_each_launch(snapshots: list[Snapshot]) -> list[Snapshot]:
+    return list({each.launch.number: each for each in snapshots}.values())
+
+
+def _read(launch: Launch, attempt: Attempt) -> Snapshot | None:
     is_over, stop = attempt.is_over(), attempt.stop()
     if (start := attempt.start()) is None:
         return None
     beats, job = attempt.heartbeats(), launch.slurm_job() or launch.record.launcher.allocation
     tally = sum((beat.tally for beat in beats.values()), Tally())
-    return Snapshot(number, launch, attempt, start, stop, beats, tally, job.id if job else None, is_over)
+    return Snapshot(0, launch, attempt, start, stop, beats, tally, job.id if job else None, is_over)

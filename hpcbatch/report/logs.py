@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hpcbatch.cluster import logs
 from hpcbatch.errors import JobError, some_of
-from hpcbatch.report.history import History, Snapshot
+from hpcbatch.report.history import History, Snapshot, latest_of_each_launch
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, all_launches
 
@@ -63,7 +63,7 @@ class LogReader:
     def _chosen(self, snapshots: list[Snapshot]) -> list[Snapshot]:
         if self._attempt is not None:
             return snapshots[self._attempt - 1 : self._attempt]
-        latest = {each.launch.number: each for each in snapshots}.values()
+        latest = latest_of_each_launch(snapshots)
         live = [each for each in latest if not (each.is_over or each.stop) and each.launch.record.alongside]
         self._followed |= {each.attempt.path for each in (*live, *snapshots[-1:])}
         return [each for each in snapshots if each.attempt.path in self._followed]

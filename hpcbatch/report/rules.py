@@ -10,9 +10,12 @@ class Rule:
     cause: str
     fix: str
     engine: str | None = None  # it holds for this one alone
-    settings: str = ""  # flags for `resume`; {name} is the pattern's group of that name
+    settings: str = ""  # flags for `resume` while no row is done; {name} is the pattern's group of that name
     follows_others: bool = False  # it is also what the survivors of another fault say
 
+
+_FIX_FOR_CONTEXT = "Raise engine.tp, or lower engine.args.max_model_len, which takes --restart once a row is done."
+_GPU_MEMORY = r"(CUDA|HIP)( error:)? out of memory|torch\.(cuda\.)?OutOfMemoryError"
 
 # Of the rules that match a line, the first holds.
 RULES = (
@@ -20,14 +23,14 @@ RULES = (
         "context_too_large",
         r"estimated maximum model length is (?P<tokens>\d+)",
         "The KV cache cannot hold one whole context.",
-        "Shorten the context, or raise engine.tp.",
+        _FIX_FOR_CONTEXT,
         settings="--set engine.args.max_model_len={tokens}",
     ),
     Rule(
         "context_too_large",
         r"larger than the (available KV cache memory|maximum number of tokens that can be stored in KV cache)",
         "The KV cache cannot hold one whole context.",
-        "Lower engine.args.max_model_len, or raise engine.tp.",
+        _FIX_FOR_CONTEXT,
     ),
     Rule(
         "no_room_for_cache",
@@ -43,14 +46,14 @@ RULES = (
     ),
     Rule(
         "gpu_out_of_memory",
-        r"(CUDA|HIP)( error:)? out of memory|torch\.(cuda\.)?OutOfMemoryError",
+        _GPU_MEMORY,
         "The GPU ran out of memory.",
         "If that was while loading, raise engine.tp. Else lower engine.args.mem_fraction_static.",
         engine="sglang",
     ),
     Rule(
         "gpu_out_of_memory",
-        r"(CUDA|HIP)( error:)? out of memory|torch\.(cuda\.)?OutOfMemoryError",
+        _GPU_MEMORY,
         "The GPU ran out of memory.",
         "If that was while loading, raise engine.tp. Else lower engine.args.gpu_memory_utilization or "
         "engine.args.max_num_seqs for vLLM, and engine.max_in_flight for another engine.",

@@ -1,18 +1,20 @@
 """A run's state, from its folder and one call of squeue."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Collection, Iterator
 
 from hpcbatch.cluster.logs import last_words
+from hpcbatch.errors import HpcbatchError
 from hpcbatch.launch import liveness, slurm
 from hpcbatch.pipeline.verdicts import commonest_error, without_log
-from hpcbatch.report.faults import first_fault
-from hpcbatch.report.history import History, Snapshot
+from hpcbatch.report.faults import first_fault, with_a_bearing
+from hpcbatch.report.history import History, Snapshot, latest_of_each_launch
 from hpcbatch.report.status import Answer, Diagnosis, State, Status
 from hpcbatch.report.symptoms import SYMPTOMS, Facts
 from hpcbatch.store.attempts import Attempt
-from hpcbatch.store.beats import Tally
+from hpcbatch.store.beats import Pace, Tally
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, SlurmJob, all_launches
 from hpcbatch.store.progress import Progress, ProgressReader
@@ -81,13 +83,15 @@ class StatusReader:
         live = self._live_among(snapshots)
         shown = live or [each for each in snapshots if last and each.launch.number == last.number][-1:]
         attempts = [each.summary(each in live) for each in snapshots]
-        nodes = [node for each in shown if state != "queued" for node in each.nodes(bool(live), progress)]
+        has_nodes = state != "queued" and (bool(live) or state != "running")
+        nodes = [node for each in shown if has_nodes for node in each.nodes(bool(live), progress)]
         beats = [beat for each in shown for beat in each.beats.values()]
         # The cause that ended the run is told once, and not again for every node.
         warnings = [each for beat in beats for each in beat.warnings if not (message and _cause_in(each) in message)]
         answers = filter(None, itertools.chain(*itertools.zip_longest(*(beat.answers for beat in beats))))
-        paced = nodes if live or state != "running" else []
-        row_rate, token_rate = sum(n.rows_per_second for n in paced), sum(n.tokens_per_second for n in paced)
+        paces = [Pace(node.rows_per_second, node.tokens_per_second) for node in nodes]
+        paces = paces if live else [each.overall_pace() for each in shown if has_nodes]
+        row_rate, token_rate = sum(pace.rows for pace in paces), sum(pace.tokens for pace in paces)
         gpus, tally = sum(each.start.gpus for each in shown), sum((each.tally for each in snapshots), Tally())
         rows_total = plan.rows
         return Status(
@@ -113,13 +117,13 @@ class StatusReader:
             nodes=nodes,
             attempts=attempts,
             latest_answers=[Answer(row_index=row, text=text) for row, text in itertools.islice(answers, _ANSWERS)],
-            diagnoses=_diagnose(Facts(state, progress, last, shown)) if last else [],
+            diagnoses=_diagnose(Facts(state, progress, last, shown), snapshots, live) if last else [],
             warnings=self._unreachable + warnings,
         )
 
     def _live_among(self, snapshots: list[Snapshot]) -> list[Snapshot]:
-        running = {life.launch.number for life in self._lives if life.state != "queued"}
-        latest = {each.launch.number: each for each in snapshots}.values()
+        lives = (life for life in self._lives if life.state != "queued" or life.reason == liveness.SUSPENDED)
+        running, latest = {life.launch.number for life in lives}, latest_of_each_launch(snapshots)
         return [each for each in latest if not each.is_over and (self._unreachable or each.launch.number in running)]
 
     def _job_id(self, last: Launch | None) -> str | None:
@@ -149,7 +153,7 @@ class StatusReader:
         if last.is_cancelled():
             return "stopped", "The run was cancelled."
         if attempt is None:
-            if log := next(last.path.glob("*_0_log.out"), None):
+            if log := last.batch_log():
                 return (
                     "failed",
                     f"The job ended before hpcbatch could start on its nodes: {last_words(log)}. Log: {log}",
@@ -162,7 +166,10 @@ class StatusReader:
 
 def read_several(folders: list[RunFolder]) -> list[Status]:
     """With one call of squeue for them all."""
-    jobs = [job for folder in folders for job in liveness.slurm_jobs(folder)]
+    jobs = []
+    for folder in folders:
+        with contextlib.suppress(HpcbatchError, OSError):
+            jobs += liveness.slurm_jobs(folder)
     answer: dict[SlurmJob, slurm.QueueEntry] | slurm.SlurmError
     try:
         answer = slurm.queue(jobs) if jobs else {}
@@ -174,11 +181,15 @@ def read_several(folders: list[RunFolder]) -> list[Status]:
             raise answer
         return answer
 
-    return [StatusReader(folder).read(ask) for folder in folders]
+    found = []
+    for folder in folders:
+        with contextlib.suppress(HpcbatchError, OSError):  # `status RUN` says what is wrong with it.
+            found.append(StatusReader(folder).read(ask))
+    return found
 
 
-def _diagnose(facts: Facts) -> list[Diagnosis]:
-    fault = first_fault(facts.snapshots, has_ended_badly=facts.state in ("failed", "stopped"))
+def _diagnose(facts: Facts, snapshots: list[Snapshot], live: list[Snapshot]) -> list[Diagnosis]:
+    fault = first_fault(with_a_bearing(facts.snapshots, snapshots), live, has_rows=facts.progress.rows_done > 0)
     return [*filter(None, [fault, *(symptom(facts) for symptom in SYMPTOMS)])]
 
 

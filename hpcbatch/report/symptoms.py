@@ -2,6 +2,7 @@
 
 import shlex
 import statistics
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,7 +10,9 @@ from hpcbatch.errors import some_of
 from hpcbatch.report.history import Snapshot
 from hpcbatch.report.status import Diagnosis, State
 from hpcbatch.report.wording import percent
+from hpcbatch.spec.work import context_key, token_count
 from hpcbatch.store import epochs
+from hpcbatch.store.beats import Tally
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import Progress
 
@@ -19,7 +22,7 @@ _NOTABLE_TRUNCATION = 0.05
 _ROWS_TO_JUDGE = 20
 _MORE_TOKENS = 4
 _FIXES_FOR_ROWS = {
-    "too_long": "Raise engine.args.max_model_len, and redo them.",
+    "too_long": "Raise engine.args.{context}, and redo them.",
     "bad_image": "Put the images right, and redo them.",
     "engine_crash": "If the engine lacked memory, give it more, and redo them.",
     "engine_hang": "If they only need more time, raise timeouts.stall, and redo them.",
@@ -46,7 +49,7 @@ def slow_node(facts: Facts) -> Diagnosis | None:
     paces = sorted(
         (tally.tokens / tally.full_seconds, each.start.hosts[rank])
         for each, rank, tally in beats
-        if tally.full_seconds >= _SECONDS_TO_JUDGE_A_NODE and tally.finished >= _ROWS_TO_JUDGE
+        if _is_steady(tally) and each.launch.job.engine.size == facts.launch.job.engine.size
     )
     usual = statistics.median_high(pace for pace, _ in paces) if paces else 0
     if not (slow := [host for pace, host in paces if pace < _SLOW * usual]):
@@ -61,23 +64,31 @@ def slow_node(facts: Facts) -> Diagnosis | None:
     )
 
 
+def _is_steady(tally: Tally) -> bool:
+    """Tokens count when their answer ends, so most rows must have. And a half-empty engine is faster for each."""
+    has_answered = tally.finished >= max(_ROWS_TO_JUDGE, 3 * (tally.started - tally.finished))
+    return has_answered and tally.full_seconds >= max(_SECONDS_TO_JUDGE_A_NODE, tally.busy_seconds / 2)
+
+
 def truncation(facts: Facts) -> Diagnosis | None:
     progress, folder = facts.progress, facts.launch.folder
     answered = progress.rows_done - progress.rows_skipped
     is_known = answered >= _ROWS_TO_JUDGE or facts.state == "done"
     if not (progress.rows_truncated and is_known and progress.rows_truncated >= _NOTABLE_TRUNCATION * answered):
         return None
-    share, latest = percent(progress.rows_truncated / answered), epochs.history(folder).latest
-    limit = (latest and latest.retry and latest.retry.max_tokens) or facts.launch.job.sampling.max_tokens
+    job, share = facts.launch.job, percent(progress.rows_truncated / answered)
+    limit = max([job.sampling.max_tokens or 0, *epochs.history(folder).max_tokens.values()])
+    context = token_count(job.engine.args.get(context_key(job))) or sys.maxsize
+    has_room = 0 < limit < context
     if folder.plan.whole:
         fix, command = "Raise sampling.max_tokens, or the context, before the whole run.", None
-    elif limit:
+    elif has_room:
         fix = facts.once_done("Give them more room.")
-        command = facts.retry(f"--truncated --max-tokens {_MORE_TOKENS * limit}")
+        command = facts.retry(f"--truncated --max-tokens {min(context, _MORE_TOKENS * limit)}")
     else:
-        fix = facts.once_done("Give them a larger engine.args.max_model_len, or else a larger --max-tokens.")
-        command = facts.retry("--truncated")
-    what = "max_tokens" if limit else "the end of the context, or their own max_tokens"
+        fix = facts.once_done(f"Retry them with a larger engine.args.{context_key(job)}, or else --max-tokens.")
+        command = None
+    what = "max_tokens" if has_room else "the end of the context, or their own max_tokens"
     return Diagnosis(kind="truncated", cause=f"{share} of answers hit {what}.", fix=fix, command=command)
 
 
@@ -85,7 +96,7 @@ def failed_rows(facts: Facts) -> Diagnosis | None:
     if not facts.progress.errors or facts.state == "failed":  # whose message names the commonest error
         return None
     [(kind, count)] = facts.progress.errors.most_common(1)
-    fix = _FIXES_FOR_ROWS.get(kind)
+    fix = _FIXES_FOR_ROWS.get(kind, "").format(context=context_key(facts.launch.job))
     return Diagnosis(
         kind="failed_rows",
         cause=f"{count:,} row{'s' * (count > 1)} failed with {kind}.",

@@ -32,6 +32,7 @@ class Start(Struct, frozen=True):
     followers: list[list[str]] = []  # by rank: its other nodes, where a replica spans several
     is_planning: bool = False  # one node plans the input, and then fills in `pending`
     planning_seconds: float = 0
+    log_offset: int = 0  # where its part of Slurm's log begins, which a requeued job's attempts share
 
     def share(self, rank: int) -> list[int]:
         return self.pending[rank :: len(self.hosts)]
@@ -68,6 +69,9 @@ class Stop(Struct, frozen=True):
     @property
     def continues(self) -> bool:
         return self.reason in ("time_limit", "node_lost")
+
+    def without_sequel(self, error: Exception) -> "Stop":
+        return Stop("interrupted", f"{self.message} It could not continue itself. {error}")
 
 
 TERMINATED = Stop("terminated", "The job was cancelled or preempted.")

@@ -122,6 +122,10 @@ class Launch:
         # One for the lineage, so that it also stops a successor that is being queued just now.
         return Launch(self.folder, self.origin).path / "cancelled"
 
+    def batch_log(self) -> Path | None:
+        """What the batch script, srun and the first node's task say."""
+        return next(self.path.glob("*_0_log.out"), None)
+
     def log(self, attempt: int, name: str) -> Path:
         self.logs(attempt).mkdir(parents=True, exist_ok=True)
         return self.logs(attempt) / f"{name}.log"

@@ -8,7 +8,9 @@ from typing import Any
 HIDDEN = "[hidden]"
 _SHORTEST_SECRET = 8  # A shorter value, such as 1 or true, stands everywhere by chance.
 # Not max_tokens, tokenizer or a column named key.
-_SECRET = r"secret|passw(?:or)?d|credential|authorization|cookie|[_-]key(?![a-z])|apikey|token(?![a-z]|_id)"
+_SECRET = (
+    r"secret|passw(?:or)?d|_pass(?![a-z])|credential|authorization|cookie|[_-]key(?![a-z])|apikey|token(?![a-z]|_id)"
+)
 _SECRET_NAME = re.compile(f"(?i){_SECRET}")
 _ASSIGNMENT = re.compile(r"""([\w-]+)=("[^"]*"|'[^']*'|[^\s"']+)""")
 # Each hides what follows its first group.
@@ -18,6 +20,7 @@ _SHAPES = [
         r"()\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abpr]-)[\w-]{16,}",
         r"()\bAKIA[0-9A-Z]{16}\b",
         r"(\bBearer )[\w.~+/=-]{12,}",
+        r"(--export[= ])\S+",
         r"(://)[^\s/@:]*:[^\s/@]+(?=@)",
         rf"""(?i)((?:{_SECRET}|signature|[?&](?:sig|key))[\w-]{{0,40}}=)(?:"[^"]*"|'[^']*'|[^\s"'&]+)""",
         rf"(?i)(--[\w-]{{0,40}}(?:{_SECRET}) )\S+",

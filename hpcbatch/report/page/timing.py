@@ -1,7 +1,6 @@
 """Puts all attempts on one axis of time, without the waits between them."""
 
 from dataclasses import dataclass
-from datetime import datetime
 from typing import TypeAlias
 
 import numpy as np
@@ -34,12 +33,11 @@ class PlacedAttempt:
 def lay_out(snapshots: list[Snapshot]) -> list[PlacedAttempt]:
     """Attempts that ran side by side overlap. A host's wrong clock would only shift the picture."""
     placed, waited, end = [], 0.0, 0.0
-    for snapshot in sorted(snapshots, key=lambda each: (each.start.time, each.number)):
-        started = datetime.fromisoformat(snapshot.start.time).timestamp()
-        waited += max(0, started - waited - end)
+    for snapshot in snapshots:
+        waited += max(0, snapshot.began_at - waited - end)
         timelines = {rank: each for rank in snapshot.beats if (each := snapshot.attempt.timeline(rank))}
-        begins = started - waited
-        ends = begins + snapshot.start.duration(snapshot.beats.values())
+        begins = snapshot.began_at - waited
+        ends = begins + snapshot.seconds
         placed.append(PlacedAttempt(snapshot, begins, ends, timelines))
         end = max(end, ends)
     return placed
