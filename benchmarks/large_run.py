@@ -17,7 +17,7 @@ from hpcbatch.spec.plan import Shard
 from hpcbatch.spec.results import Sample
 from hpcbatch.store import claims, files, journal
 from hpcbatch.store.attempts import Start
-from hpcbatch.store.beats import Heartbeat, Tally
+from hpcbatch.store.beats import Heartbeat, Tally, Timeline
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.commit import make_receipt, tidy_finished
 
@@ -84,7 +84,9 @@ def large_run(place, options):
         cut += sizes[-1]
     run = open_run(place / "large")
     folder, nodes = repeat_first_shard(run, sizes), REPLICAS // REPLICAS_A_NODE
-    launch, _ = begin_attempt(run, nodes)
+    launch, attempt = begin_attempt(run, nodes)
+    for rank in range(nodes):
+        attempt.save_timeline(rank, Timeline([], [], {}))
     # What a node and its replicas leave in a launch: our logs, and submitit's two.
     for node, name in itertools.product(range(nodes), ["ray", "driver", "out", "err", *range(REPLICAS_A_NODE)]):
         launch.log(0, f"n{node}-{name}").touch()
