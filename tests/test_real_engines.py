@@ -38,10 +38,12 @@ IMITATION = (
 )
 
 
-def run(project, engine, *arguments, **args):
-    project.env |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+def run(project, engine, *arguments, code=0, **args):
+    project.env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+    if "kv_cache_memory_bytes" not in args:
+        project.env["VLLM_CPU_KVCACHE_SPACE"] = "1"
     settings = [f"--set=engine.args.{key}={json.dumps(value)}" for key, value in (ON_THE_CPU[engine] | args).items()]
-    project.cli("run", *arguments, "--engine", engine, *settings)
+    project.cli("run", *arguments, "--engine", engine, *settings, code=code)
     project.assert_nothing_is_left()
 
 
@@ -306,3 +308,11 @@ def test_sglang_answers_from_the_picture(project, model, sglang):
     run(project, "sglang")
     blue, red = ((row["logprobs"][0]["token_id"], row["logprobs"][0]["logprob"]) for row in project.exported())
     assert (blue, red) == (next_token("blue"), next_token("red")) and blue != red
+
+
+@pytest.mark.slow
+def test_a_context_larger_than_vllms_kv_cache_is_diagnosed(project, vllm):
+    project.write([asking("Hi")], model=MODEL, prompt=None, engine={"max_restarts": 0})
+    run(project, "vllm", code=1, max_model_len=8192, kv_cache_memory_bytes=64 << 20)
+    [found] = project.status()["diagnoses"]
+    assert found["kind"] == "context_too_large" and 0 < int(found["command"].rpartition("max_model_len=")[2]) < 8192

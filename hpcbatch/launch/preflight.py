@@ -5,27 +5,23 @@ import logging
 import math
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from hpcbatch.cluster import gpus as node_gpus
 from hpcbatch.engines.model import model_outline
-from hpcbatch.engines.preview import Preview, preview
 from hpcbatch.engines.registry import engine_packages
 from hpcbatch.engines.shape import Shape, read_shape
-from hpcbatch.errors import HpcbatchError, JobError
-from hpcbatch.inputs.sample import sample_prompts
+from hpcbatch.errors import JobError
 from hpcbatch.launch import executor, partitions, sizing, slurm
 from hpcbatch.launch.opening import Draft, Opening
 from hpcbatch.launch.request import Request
+from hpcbatch.launch.row_check import judge_rows, preview_rows
 from hpcbatch.launch.software import check_software
 from hpcbatch.launch.steps import Here
 from hpcbatch.spec.job import job_variables
 from hpcbatch.spec.layout import Layout, fit_layout, requested_gpus
-from hpcbatch.spec.prompt import Prompt
-from hpcbatch.spec.results import Problem
 from hpcbatch.spec.work import effective_sampling
 from hpcbatch.store import disk
 from hpcbatch.store.launches import Launch, all_launches
@@ -192,11 +188,11 @@ class Preflight:
     def look_at(self, draft: Draft) -> Check:
         """Completes the check, once the input is planned."""
         job, plan, layout = self._opening.job, draft.plan, self.layout
-        seen = self._preview(draft)
+        seen = preview_rows(job, draft, self._opening.needs_files, self.notes)
         lengths = sorted(each for each in seen.lengths if isinstance(each, int))
         context = self._shape.context if self._shape else None
         overflowing = sum(length >= context + (plan.task == "embed") for length in lengths) if context else 0
-        self._judge_rows(seen, overflowing, context)
+        judge_rows(job, seen, overflowing, context, self.notes)
         if len(plan.shards) < layout.replicas and not plan.is_draft:
             self.notes.append(f"Only {len(plan.shards)} of the {layout.replicas} replicas will get any rows.")
         return Check(
@@ -222,45 +218,3 @@ class Preflight:
             request=self._request().describe(),
             notes=self.notes,
         )
-
-    def _preview(self, draft: Draft) -> Preview:
-        job = self._opening.job
-        if job.preprocess:
-            self.notes.append("The prompts were not looked at, as the preprocess hook makes them. Try --limit 10.")
-            return Preview(None, [])
-        sampled = sample_prompts(job, draft.plan, draft.paths, draft.spool)
-        prompts = [each for each in sampled if isinstance(each, Prompt)]
-        problems = [each for each in sampled if isinstance(each, Problem)]
-        if self._opening.needs_files and prompts:
-            try:
-                seen = preview(job, draft.model.location, prompts)
-                self.notes += ["The token counts leave out the images' own."] * any(each.images for each in prompts)
-                return Preview(seen.first, [*seen.lengths, *problems])
-            except HpcbatchError as error:
-                self.notes.append(f"Tokens were not counted, as the tokenizer does not load here: {error}")
-        return Preview(_spelled_out(prompts[0]) if prompts else None, [*[None] * len(prompts), *problems])
-
-    def _judge_rows(self, seen: Preview, overflowing: int, context: int | None) -> None:
-        job, total = self._opening.job, len(seen.lengths)
-        problems = [each for each in seen.lengths if isinstance(each, Problem)]
-        if problems:
-            [(kind, _)] = Counter(each.kind for each in problems).most_common(1)
-            example = next(each.message for each in problems if each.kind == kind)
-            self.notes.append(f"{len(problems)} of {total} sampled rows will be error rows, as in: {example}")
-        if overflowing and job.on_overflow == "error":
-            self.notes.append(
-                f"{overflowing} of {total} sampled prompts are too long for the context of {context:,} tokens, and "
-                "will be error rows. Choose a larger context, or set on_overflow: truncate."
-            )
-        if len(problems) + overflowing * (job.on_overflow == "error") > job.max_error_rate * total:
-            self.notes.append(f"That is more than max_error_rate ({job.max_error_rate:g}), at which the run stops.")
-
-
-def _spelled_out(prompt: Prompt) -> str:
-    """For an engine that applies its own chat template."""
-
-    def text(content: Any) -> str:
-        return content if isinstance(content, str) else " ".join(part.get("text", "[image]") for part in content or ())
-
-    lines = (f"{message['role']}: {text(message.get('content'))}" for message in prompt.messages or ())
-    return prompt.text or "\n".join(lines)
