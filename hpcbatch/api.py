@@ -230,8 +230,9 @@ class Run:
 
     def to_pandas(self, columns: Sequence[str] | None = None, *, partial: bool = False) -> Any:
         """The same as a DataFrame."""
-        # Without that option, an integer column with a null in it becomes floats, and large ids lose digits.
-        return self.to_arrow(columns, partial=partial).to_pandas(integer_object_nulls=True)
+        from hpcbatch.store.results import as_frame
+
+        return as_frame(self.to_arrow(columns, partial=partial))
 
     def report(self, file: str | os.PathLike[str]) -> None:
         """Writes one HTML file about the run, which needs no network."""

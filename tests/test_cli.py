@@ -66,6 +66,12 @@ def test_a_folder_that_is_no_run(project, cli, command):
     assert "There is no run at" in cli(name, "trace", *more, code=2)
 
 
+def test_a_run_nearby_is_suggested(project, cli):
+    project.results(rows=questions(1), output="runs/answers")
+    for wrong in ("runs", "runs/answer", "runs/answers/data"):
+        assert f"Did you mean {project.path}/runs/answers?" in cli("status", wrong, code=2)
+
+
 def test_the_sbatch_script_holds_what_was_asked_for_and_no_more(project, cli):
     project.write(questions(3), output="my runs/a", slurm={"mem": "64G"})
     script = cli("submit", "--dry-run", "--nodes", "2-8", "--tp", 2, "--time", "00:04:00", "--account", "my lab")

@@ -166,6 +166,8 @@ def test_truncation_comes_with_the_command_that_cures_it(project, cli, monkeypat
     monkeypatch.setattr("hpcbatch.api.run", lambda job, **options: project.run_without_ray())
     cli(*shlex.split(found.command)[1:])
     assert diagnoses() == [] and hpcbatch.Run("out").status().rows_truncated == 0
+    cli("report", "out", "report.html")
+    assert "38 truncated rows, with max_tokens 12" in (project.path / "report.html").read_text()
 
 
 def test_no_more_tokens_are_offered_than_the_context_holds(project):

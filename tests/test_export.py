@@ -104,12 +104,13 @@ def test_results_as_arrow_and_pandas(project, settings):
     run = project.run_without_ray(shards=[])
     assert len(run.to_arrow(partial=True)) == 0
     project.run_without_ray(shards=[1])
-    with pytest.raises(hpcbatch.HpcbatchError, match=r"1 of 3 shards are. Resume it, or pass partial=True"):
+    with pytest.raises(hpcbatch.HpcbatchError, match=r"1 of 3 shards .* pass partial=True"):
         run.to_arrow()
     assert len(run.to_pandas(partial=True)) == 3
 
     project.run_without_ray()
     assert run.to_arrow().to_pylist() == project.exported()
     assert run.to_pandas(["big", "id"]).to_dict("list") == {"big": [None] + [2**60 + 1] * 8, "id": list(range(9))}
+    assert run.to_pandas()["big"].dtype == "Int64"
     with pytest.raises(hpcbatch.JobError, match=r"no column 'generated_txt'. Did you mean 'generated_text'"):
         run.to_arrow(["generated_txt"])

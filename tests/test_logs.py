@@ -2,6 +2,8 @@ import re
 
 from staging import Stage
 
+from hpcbatch.store.beats import Incident
+
 
 def names(said):
     return re.findall(r"(?m)^==> out/\w+/[\d-]+/(.+) <==$", said)
@@ -17,7 +19,8 @@ def test_logs_are_chosen_by_node_and_attempt(project, cli):
     for task in (0, 1):
         (stage.launch.path / f"7_{task}_log.out").write_text(f"task {task}\n")
 
-    assert len(names(cli("logs", "out"))) == 6
+    assert len(names(cli("logs", "out"))) == 4 and len(names(cli("logs", "out", "--all"))) == 6
+    stage.beat(0, incidents=[Incident(1, "Ray failed", "node1-ray.log")])
     assert names(cli("logs", "out", "--node", "node1")) == ["7_0_log.out", "node1-ray.log", "node1-replica-0.log"]
     assert names(cli("logs", "out", "--node", 1)) == ["7_1_log.out", "second.cluster-replica-0.log"]
     assert "the first attempt" in cli("logs", "out", "--attempt", 1) and "first attempt" not in cli("logs", "out")
@@ -30,7 +33,7 @@ def test_a_log_is_cut_to_its_last_lines_and_made_harmless(project, cli):
     log = Stage(project).begin().log("node1-replica-0", "".join(f"line {n}\n" for n in range(100_000)))
     with log.open("ab") as file:
         file.write(b"\x1b[36mloading\x1b[0m 1%\rloading 100%\r\n\x1b]0;title\x07 \xff no end")
-    assert cli("logs", "out", "--lines", 3).splitlines()[1:] == [
+    assert cli("logs", "out", "-n", 3).splitlines()[1:] == [
         "line 99999",
         "loading 100%",
         "?]0;title? \ufffd no end",

@@ -10,6 +10,8 @@ from hpcbatch.cli.display import say
 def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
     """Print the script that completes hpcbatch's commands and flags in your shell.
 
+    In bash: source <(hpcbatch completion bash)
+
     Args:
         shell: Your shell.
     """

@@ -7,7 +7,9 @@ import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Annotated
 
+from cyclopts import Parameter
 from rich.live import Live
 
 import hpcbatch
@@ -54,9 +56,16 @@ def status(run: Path | None = None, /, *, watch: bool = False, all: bool = False
 
 
 def logs(
-    run: Path, /, *, node: str | None = None, follow: bool = False, attempt: int | None = None, lines: int = 40
+    run: Path,
+    /,
+    *,
+    node: str | None = None,
+    follow: Annotated[bool, Parameter(alias="-f")] = False,
+    attempt: int | None = None,
+    lines: Annotated[int, Parameter(alias="-n")] = 40,
+    all: bool = False,
 ) -> None:
-    """Show the logs of a run's latest attempt: Slurm's, Ray's and the engines'.
+    """Show the logs of a run's latest attempt: Slurm's and the engines', and Ray's if it failed.
 
     Args:
         run: The run folder.
@@ -64,11 +73,12 @@ def logs(
         follow: Go on printing, also through later attempts, until the run ends.
         attempt: Another attempt, by its number in `status`.
         lines: How many of each log's last lines to show; by default 40. 0 shows all.
+        all: Show Ray's logs in any case.
     """
     if lines < 0:
         raise JobError(f"--lines takes a number of lines, or 0 for all, not {lines}.")
     opened, shown = hpcbatch.Run(run), None
-    reader = LogReader(RunFolder(opened.path), node, attempt, lines)
+    reader = LogReader(RunFolder(opened.path), node, attempt, lines, with_ray=all)
     reader.check_choice()
 
     def show(to_the_end: bool) -> None:
@@ -105,7 +115,7 @@ def export(run: Path, file: Path, /, *, format: str | None = None, partial: bool
 
     Args:
         run: The run folder.
-        file: The file to write.
+        file: The file to write, or to replace.
         format: jsonl, jsonl.zst, parquet, csv, or openai for its Batch output; by default the file's suffix.
         partial: Export the finished shards of an unfinished run.
         raw: In CSV, leave text that looks like a spreadsheet formula as it is.

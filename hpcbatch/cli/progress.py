@@ -31,6 +31,8 @@ class ProgressBar:
 
     def update(self, status: Status) -> None:
         now, stage, figures = time.monotonic(), phase(status), _figures(status)
+        if stage == "done" and not (self._last_line[1] or (self._bar and self._bar.tasks)):
+            return  # There was nothing to wait for.
         if self._bar:
             if not self._bar.tasks:
                 self._bar.add_task(stage, total=status.rows_total, figures=figures)
@@ -48,7 +50,7 @@ def _figures(status: Status) -> str:
         parts.append(f"{status.rows_failed:,} failed")
     if status.rows_per_second and status.eta_seconds is not None:
         parts += [f"{amount(status.rows_per_second)} rows/s", f"ETA {duration(status.eta_seconds)}"]
-    elif status.state == "running" and status.nodes:
+    elif status.state == "running" and status.nodes and not status.rows_per_second:
         parts.append(f"for {duration(max(node.seconds for node in status.nodes))}")
     elif status.state == "queued" and status.message:
         parts.append(status.message)

@@ -79,7 +79,8 @@ def read_row(line: bytes, encoding: str) -> tuple[bytes, dict[str, Any]]:
     except RecursionError:
         raise ProblemError("too_large", f"nested more deeply than the limit of {MAX_NESTING} levels") from None
     except json.JSONDecodeError as error:
-        raise ProblemError("malformed_row", f"not valid JSON: {error.msg}, at column {error.colno}") from None
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise ProblemError("malformed_row", f"not valid JSON: {cause}, at column {error.colno}") from None
     except ValueError as error:  # an integer of thousands of digits
         raise ProblemError("too_large", str(error).partition(";")[0]) from None
     # Between values, a line break means nothing to JSON, but ends the row for many readers.

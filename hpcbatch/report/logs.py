@@ -16,9 +16,12 @@ _BLOCK_BYTES = 1 << 20
 
 
 class LogReader:
-    def __init__(self, folder: RunFolder, node: str | None, attempt: int | None, last_lines: int) -> None:
+    def __init__(
+        self, folder: RunFolder, node: str | None, attempt: int | None, last_lines: int, with_ray: bool
+    ) -> None:
         """`node` is a name or a rank. `last_lines` limits what is shown of each log that exists now; 0 is all."""
         self._folder, self._node, self._attempt, self._last_lines = folder, node, attempt, last_lines
+        self._with_ray = with_ray
         self._history = History()
         self._offsets: dict[Path, int] = {}
         self._followed: set[Path] = set()  # attempts
@@ -58,7 +61,8 @@ class LogReader:
 
     def saved_folders(self) -> list[Path]:
         """With Ray's own logs, from nodes where something failed."""
-        return [path.with_suffix("") for path in self._paths() if path.with_suffix("").is_dir()]
+        folders = dict.fromkeys(path.with_name(f"{logs.host_of(path)}-ray") for path in self._paths())
+        return [folder for folder in folders if folder.is_dir()]
 
     def _chosen(self, snapshots: list[Snapshot]) -> list[Snapshot]:
         if self._attempt is not None:
@@ -85,7 +89,11 @@ class LogReader:
             own_names = (beat.host for rank, beat in snapshot.beats.items() if start.hosts[rank] in hosts)
             names = {*map(_short, (*hosts, *own_names))}
             paths += _slurm_logs(snapshot.launch, {n for n, host in enumerate(start.all_hosts) if host in hosts})
+            blamed = {each.log for beat in snapshot.beats.values() for each in beat.incidents}
             for path in sorted(snapshot.logs.glob("*.log")):
+                # Ray's are full of alarming lines even when all is well.
+                if path.name.endswith(("-ray.log", "-driver.log")) and not (self._with_ray or path.name in blamed):
+                    continue
                 # Under `run`, the tasks of all nodes share one log.
                 if self._node is None or path.name.endswith("-task.log") or _short(logs.host_of(path) or "") in names:
                     paths.append(path)

@@ -83,7 +83,8 @@ class StatusReader:
         live = self._live_among(snapshots)
         shown = live or [each for each in snapshots if last and each.launch.number == last.number][-1:]
         attempts = [each.summary(each in live) for each in snapshots]
-        has_nodes = state != "queued" and (bool(live) or state != "running")
+        awaits_an_attempt = state == "running" and not live and all(map(_goes_on, shown))
+        has_nodes = state != "queued" and not awaits_an_attempt
         nodes = [node for each in shown if has_nodes for node in each.nodes(bool(live), progress)]
         beats = [beat for each in shown for beat in each.beats.values()]
         # The cause that ended the run is told once, and not again for every node.
@@ -93,6 +94,8 @@ class StatusReader:
         paces = paces if live else [each.overall_pace() for each in shown if has_nodes]
         row_rate, token_rate = sum(pace.rows for pace in paces), sum(pace.tokens for pace in paces)
         gpus, tally = sum(each.start.gpus for each in shown), sum((each.tally for each in snapshots), Tally())
+        # Error rows take no time, and say nothing of the rest.
+        has_answers = state == "running" and any(each.tally.finished > each.tally.failed for each in live)
         rows_total = plan.rows
         return Status(
             path=str(self._folder.path),
@@ -111,7 +114,7 @@ class StatusReader:
             rows_per_second=row_rate or None,
             tokens_per_second=token_rate or None,
             tokens_per_second_per_gpu=token_rate / gpus if token_rate and gpus else None,
-            eta_seconds=(rows_total - progress.rows_done) / row_rate if row_rate and state == "running" else None,
+            eta_seconds=(rows_total - progress.rows_done) / row_rate if row_rate and has_answers else None,
             gpu_hours=sum(each.gpu_hours for each in attempts),
             cache_hit_rate=tally.cached_tokens / tally.prompt_tokens if tally.prompt_tokens else None,
             nodes=nodes,
@@ -191,6 +194,10 @@ def read_several(folders: list[RunFolder]) -> list[Status]:
 def _diagnose(facts: Facts, snapshots: list[Snapshot], live: list[Snapshot]) -> list[Diagnosis]:
     fault = first_fault(with_a_bearing(facts.snapshots, snapshots), live, has_rows=facts.progress.rows_done > 0)
     return [*filter(None, [fault, *(symptom(facts) for symptom in SYMPTOMS)])]
+
+
+def _goes_on(snapshot: Snapshot) -> bool:
+    return snapshot.stop is None or snapshot.stop.continues or snapshot.stop.reason == "terminated"
 
 
 def _cause_in(warning: str) -> str:

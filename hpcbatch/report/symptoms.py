@@ -72,7 +72,7 @@ def _is_steady(tally: Tally) -> bool:
 
 def truncation(facts: Facts) -> Diagnosis | None:
     progress, folder = facts.progress, facts.launch.folder
-    answered = progress.rows_done - progress.rows_skipped
+    answered = max(progress.rows_truncated, progress.rows_done - progress.rows_skipped - progress.errors.total())
     is_known = answered >= _ROWS_TO_JUDGE or facts.state == "done"
     if not (progress.rows_truncated and is_known and progress.rows_truncated >= _NOTABLE_TRUNCATION * answered):
         return None

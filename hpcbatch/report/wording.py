@@ -39,13 +39,8 @@ def phase(status: Status) -> str:
     states = {node.state for node in status.nodes}
     if status.state != "running" or "working" in states:
         return status.state
-    if states:
-        return "loading" if "loading" in states else "starting" if "starting" in states else "no node works"
-    # Between attempts: Slurm is clearing the last one away, or the next one has yet to begin.
-    goes_on = (None, "time_limit", "node_lost", "terminated", "killed")
-    return next(
-        ("ending" for a in status.attempts[-1:] if a.job_id == status.job_id and a.ended not in goes_on), "starting"
-    )
+    phases = {"loading": "loading", "starting": "starting", "left": "ending"}
+    return next((phases[state] for state in phases if state in states), "no node works" if states else "starting")
 
 
 def figures(status: Status) -> dict[str, str]:

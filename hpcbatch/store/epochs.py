@@ -41,10 +41,14 @@ class Epoch(Struct, frozen=True):
 @dataclass
 class History:
     number: int = 0
-    latest: Epoch | None = None
+    epochs: list[Epoch] = field(default_factory=list)
     since: dict[int, int] = field(default_factory=dict)  # by shard: the epoch before which its journals are void
     redo: dict[int, Redo | None] = field(default_factory=dict)
     max_tokens: dict[int, int] = field(default_factory=dict)  # by row, where a retry changed it
+
+    @property
+    def latest(self) -> Epoch | None:
+        return self.epochs[-1] if self.epochs else None
 
 
 def history(folder: RunFolder) -> History:
@@ -60,7 +64,7 @@ def _read(epochs: Path, plan: str, last: int) -> History:
             raise HpcbatchError(
                 f"{epochs}/{number}.json is damaged or missing. Restore it, or start again with --restart."
             )
-        found.latest = epoch
+        found.epochs.append(epoch)
         found.since |= dict.fromkeys(epoch.shards, number)
         found.redo |= epoch.shards
         if epoch.retry and epoch.retry.max_tokens:

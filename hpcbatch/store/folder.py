@@ -1,6 +1,7 @@
 """The run folder's paths, and its manifest."""
 
 import contextlib
+import difflib
 import functools
 import os
 import re
@@ -18,6 +19,7 @@ from hpcbatch.spec.work import Model
 from hpcbatch.store import files
 
 FORMAT_VERSION = 1
+_MOST_LOOKS = 50
 
 # What a creation that was cut short leaves behind, and what desktops and file servers put in any folder.
 _HARMLESS = re.compile(rf"{re.escape(files.TEMPORARY_PREFIX)}.*|plan-[0-9a-f]{{16}}\.[\w.]+|\.DS_Store|lost\+found")
@@ -63,7 +65,8 @@ class RunFolder:
     def manifest(self) -> Manifest:
         version = files.read_record(self.manifest_file, _Version)
         if version is None:
-            raise JobError(f"There is no run at {self.path}. Name the output folder of a job.")
+            hint = f"Did you mean {near}?" if (near := self._run_nearby()) else "Name the output folder of a job."
+            raise JobError(f"There is no run at {self.path}. {hint} `hpcbatch status` lists your runs.")
         if version.hpcbatch_format > FORMAT_VERSION:
             raise JobError(
                 f"{self.path} has format {version.hpcbatch_format}, and this hpcbatch reads up to "
@@ -77,6 +80,15 @@ class RunFolder:
             path, draft = (self.plan_file(self.manifest.plan, is_draft) for is_draft in (False, True))
             self._plan = files.read_record(path, Plan) or files.read_record(draft, Plan) or self._damaged(path)
         return self._plan
+
+    def _run_nearby(self) -> Path | None:
+        """One that holds this path, has nearly its name, or lies in it."""
+        with contextlib.suppress(OSError):
+            alike = difflib.get_close_matches(self.path.name, files.names_in(self.path.parent))
+            inside = sorted(files.names_in(self.path))[:_MOST_LOOKS]
+            near = [self.path.parent, *(self.path.parent / name for name in alike), *(self.path / n for n in inside)]
+            return next((path for path in near if RunFolder(path).holds_a_run()), None)
+        return None
 
     def _damaged(self, path: Path) -> Any:
         raise HpcbatchError(f"{path} is damaged or missing. Restore it, or start again with --restart.")

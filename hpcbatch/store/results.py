@@ -26,7 +26,9 @@ def checked_shards(folder: RunFolder, partial: bool, option: str = "--partial") 
         )
     done, total = len(folder.committed()), len(folder.plan.shards)
     if done < total and not partial:
-        raise HpcbatchError(f"The run is not finished: {done} of {total} shards are. Resume it, or pass {option}.")
+        raise HpcbatchError(
+            f"Only {done} of {total} shards are finished. Wait for the run, resume it, or pass {option}."
+        )
     return list(sound_receipts(folder))
 
 
@@ -42,6 +44,17 @@ def read_table(folder: RunFolder, columns: Sequence[str] | None, partial: bool) 
     if folder.plan.grouping and len(table):
         table = take_rows(table, table[index].to_numpy().argsort())
     return table.select(names)
+
+
+def as_frame(table: pa.Table) -> Any:
+    """Left to itself, pandas makes floats of integers beside a null, and large ids lose digits."""
+    import pandas as pd
+
+    def nullable(kind: pa.DataType) -> Any:
+        name = f"{'U' * pa.types.is_unsigned_integer(kind)}Int{kind.bit_width}" if pa.types.is_integer(kind) else None
+        return name and pd.api.types.pandas_dtype(name)
+
+    return table.to_pandas(types_mapper=nullable, integer_object_nulls=True)
 
 
 class Results:

@@ -18,7 +18,9 @@ from hpcbatch.report.page.secrets import Scrubber
 from hpcbatch.report.page.timing import lay_out, throughput
 from hpcbatch.report.status import Status
 from hpcbatch.report.target import refuse_precious, replacing
+from hpcbatch.spec.job import Resources
 from hpcbatch.spec.loading import tidy_settings
+from hpcbatch.store import epochs
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import all_launches, timestamp
 from hpcbatch.store.progress import ProgressReader
@@ -51,6 +53,7 @@ def write_report(folder: RunFolder, status: Status, target: Path) -> None:
     seconds, rates = throughput(attempts)
     lengths = {"Prompt tokens": sample.input_tokens, "Generated tokens": sample.generated_tokens}
     job = scrubber.settings(tidy_settings(launches[-1].record.job)) if launches else {}
+    job = dict(sorted(job.items(), key=lambda item: item[0] in Resources.model_fields))  # The work comes first.
     page = template.render(
         status=status,
         wording=wording,
@@ -61,6 +64,7 @@ def write_report(folder: RunFolder, status: Status, target: Path) -> None:
         sample=sample,
         examples=ProgressReader(folder).read().examples,
         manifest=folder.manifest,
+        redone=[*map(_describe_epoch, epochs.history(folder).epochs)],
         versions=_versions({each.snapshot.number: each.versions for each in attempts}),
         job=yaml.safe_dump(job, sort_keys=False, allow_unicode=True, width=110),
         plan=folder.plan,
@@ -68,6 +72,15 @@ def write_report(folder: RunFolder, status: Status, target: Path) -> None:
     )
     with replacing(target) as file:
         file.write(page.encode(errors="replace"))
+
+
+def _describe_epoch(epoch: epochs.Epoch) -> str:
+    if epoch.retry is None:
+        return f"{epoch.time}: {len(epoch.shards):,} damaged or deleted shards"
+    rows = sum(len(redo.rows) for redo in epoch.shards.values() if redo)
+    which = " or ".join(["failed"] * epoch.retry.failed + ["truncated"] * epoch.retry.truncated)
+    limit = f", with max_tokens {epoch.retry.max_tokens}" if epoch.retry.max_tokens else ""
+    return f"{epoch.time}: {rows:,} {which} rows{limit}"
 
 
 def _versions(by_attempt: dict[int, dict[str, str]]) -> dict[str, list[int]]:
