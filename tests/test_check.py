@@ -22,7 +22,7 @@ TOKENS = "fake_engine:TokenEcho"
 @pytest.fixture
 def large(project, monkeypatch):
     """Its weights are a sparse file, and its tokenizer is not tried."""
-    monkeypatch.setattr("hpcbatch.launch.preflight.sample_prompts", lambda *_: [])
+    monkeypatch.setattr("hpcbatch.launch.row_check.sample_prompts", lambda *_: [])
     folder = write_model(project.path / "model", **{"config.json": json.dumps(LARGE)})
     os.truncate(folder / "model.safetensors", 131 * GB)
     project.write(questions(400), model="model", engine=TOKENS, slurm={"gpu_memory": 80, "gpus_per_node": 8})

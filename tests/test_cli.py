@@ -10,6 +10,7 @@ import pytest
 from support import questions, snapshot, write_model
 
 import hpcbatch
+from hpcbatch.launch.opening import Opening, RivalError
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.work import context_shrank
 
@@ -64,6 +65,16 @@ def test_submit_without_sbatch(project, cli):
 def test_a_folder_that_is_no_run(project, cli, command):
     name, *more = command.split()
     assert "There is no run at" in cli(name, "trace", *more, code=2)
+
+
+def test_a_run_that_a_rival_has_just_created_is_left_in_place(project):
+    project.write(questions(3))
+    late = Opening(project.job, has_gpus=False, restart=False, limit=None)
+    project.run_without_ray()
+    before = snapshot(project.out)
+    with pytest.raises(RivalError), late.opened():
+        pass
+    assert snapshot(project.out) == before and not list(project.path.glob("out.old*"))
 
 
 def test_a_run_nearby_is_suggested(project, cli):

@@ -87,7 +87,8 @@ class Opening:
         self.folder = output_folder(job, limit)
         self._limit = limit
         self._refuse_strangers()
-        self.resumes = self.folder.holds_a_run() and (continues or (not restart and limit is None))
+        self._found_a_run = self.folder.holds_a_run()
+        self.resumes = self._found_a_run and (continues or (not restart and limit is None))
         changes = {"engine.name": self._engine_name(job, has_gpus), "output": self.folder.path}
         self._given = inline_files(change_job(job, changes))
         self.job = job = with_site(self._given)
@@ -124,7 +125,8 @@ class Opening:
         with self._explaining():
             if path.exists() and not path.is_dir():
                 raise JobError(f"The output {path} is a file. 'output' names a folder, which hpcbatch creates.")
-            if path.is_dir() and not self.folder.holds_a_run() and (names := self.folder.strangers()):
+            # In this order, since a rival may make it a run at any moment.
+            if path.is_dir() and (names := self.folder.strangers()) and not self.folder.holds_a_run():
                 raise JobError(
                     f"The output folder {path} holds other files ({', '.join(names[:3])}"
                     f"{', ...' * (len(names) > 3)}), and no run. Choose a new or empty folder."
@@ -171,7 +173,8 @@ class Opening:
                 yield run
             return
         path = self.folder.path
-        aside = self._move_aside() if self.folder.holds_a_run() else None
+        # A run that has appeared meanwhile is a rival's, and must stay where it is.
+        aside = self._move_aside() if self._found_a_run and self.folder.holds_a_run() else None
         made = [folder for folder in (path, *path.parents) if not folder.exists()]
         name = f"plan-{secrets.token_hex(8)}"
         try:
