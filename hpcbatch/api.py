@@ -108,7 +108,7 @@ def recent_runs(count: int = 10) -> list[Status]:
     folders: list[RunFolder] = []
     for folder in recent.remembered():
         with contextlib.suppress(HpcbatchError, OSError):  # It is gone, or cannot be read from here.
-            if len(folders) < count and folder.plan:
+            if len(folders) < count and folder.holds_a_run() and folder.plan:
                 folders.append(folder)
     return read_several(folders)
 

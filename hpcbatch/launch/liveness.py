@@ -49,7 +49,7 @@ def is_running(process: Process) -> bool | None:
 def slurm_jobs(folder: RunFolder) -> list[SlurmJob]:
     """Those that may hold a launch of the run."""
     launches = (launch for launch in all_launches(folder) if not launch.has_ended())
-    return [job for launch in launches if (job := launch.slurm_job() or launch.record.launcher.allocation)]
+    return [job for launch in launches if (job := launch.hosting_job())]
 
 
 def live_launches(folder: RunFolder, just_cancelled: Collection[int] = (), ask: Ask | None = None) -> list[Life]:

@@ -52,10 +52,10 @@ class Chronicle:
         self._spans[serial].death = _recordable(cause)
         self.note_incident(cause, log)
 
-    def note_incident(self, cause: str, log: Path | None) -> None:
+    def note_incident(self, cause: str, log: Path) -> None:
         with self._lock:
             self.incident_count += 1
-            incident = Incident(self.seconds(), _recordable(cause), log.name if log else None)
+            incident = Incident(self.seconds(), _recordable(cause), log.name)
             self.incidents = [*self.incidents, incident][:_MOST_INCIDENTS]
 
     def note_totals(self, tally: Tally) -> None:

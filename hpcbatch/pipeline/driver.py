@@ -23,7 +23,7 @@ def drive(setup: Setup) -> None:
     context = ray.data.DataContext.get_current()
     context.execution_options.label_selector = {RANK_LABEL: f"r{setup.rank}"}
     context.enable_progress_bars = False
-    context.issue_detectors_config.detectors = []  # They would log each take-over item as a hanging task.
+    context.issue_detectors_config.detectors = []  # They would log warnings about a healthy run.
     context.execution_no_progress_timeout_s = -1  # It counts model loading. The warden has its own limits.
 
     # A take-over item stays with its replica to the end, which also keeps Ray from retiring that replica.

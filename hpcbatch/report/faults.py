@@ -80,7 +80,7 @@ def _incidents(snapshot: Snapshot) -> list[_Clue]:
     is_fatal = snapshot.stop is not None and snapshot.stop.reason == "node_lost"
     is_fatal |= any(beat.failure for beat in snapshot.beats.values())
     for _, rank, each in sorted(found, key=lambda entry: entry[:2])[:_MOST_DEATHS]:
-        log = snapshot.logs / each.log if each.log else None
+        log = snapshot.logs / each.log
         clues.append(_Clue(each.cause, snapshot.start.hosts[rank], log, is_a_death=True, was_survived=not is_fatal))
     return clues
 

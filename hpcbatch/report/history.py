@@ -55,7 +55,7 @@ class Snapshot:
             started=self.start.time,
             seconds=self.seconds,
             nodes=len(self.start.all_hosts),
-            gpu_hours=self.start.gpus * self.seconds / 3600,
+            gpu_hours=self.start.gpu_hours(self.beats.values()),
             rows=self.tally.finished,
             ended=self.stop.reason if self.stop else None if is_live else "killed",
             message=(self.stop and self.stop.message) or None,
@@ -123,6 +123,6 @@ def _read(launch: Launch, attempt: Attempt) -> Snapshot | None:
     is_over, stop = attempt.is_over(), attempt.stop()
     if (start := attempt.start()) is None:
         return None
-    beats, job = attempt.heartbeats(), launch.slurm_job() or launch.record.launcher.allocation
+    beats, job = attempt.heartbeats(), launch.hosting_job()
     tally = sum((beat.tally for beat in beats.values()), Tally())
     return Snapshot(0, launch, attempt, start, stop, beats, tally, job.id if job else None, is_over)

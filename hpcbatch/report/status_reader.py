@@ -50,7 +50,7 @@ class StatusReader:
         while True:
             now = time.monotonic()
             if outline != (outline := self._outline()):
-                changed_at, next_ask = now, min(next_ask, now)
+                changed_at = next_ask = now
             if now >= next_ask:
                 self._ask_slurm()
                 quiet = (now - changed_at) / 2

@@ -44,6 +44,9 @@ class Start(Struct, frozen=True):
         """The attempt's seconds so far."""
         return self.planning_seconds + max((beat.seconds for beat in beats), default=0)
 
+    def gpu_hours(self, beats: Iterable[Heartbeat]) -> float:
+        return self.gpus * self.duration(beats) / 3600
+
     @property
     def all_hosts(self) -> list[str]:
         return [host for rank, leader in enumerate(self.hosts) for host in (leader, *self.followers_of(rank))]
@@ -178,4 +181,4 @@ class Attempt:
 
     def gpu_hours(self) -> float:
         start = self.start()
-        return start.gpus * start.duration(self.heartbeats().values()) / 3600 if start else 0
+        return start.gpu_hours(self.heartbeats().values()) if start else 0

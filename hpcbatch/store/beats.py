@@ -48,11 +48,11 @@ class Pace(Struct, frozen=True):
 
 
 class Incident(Struct, frozen=True):
-    """A replica, Ray or the pipeline died, or the rank gave up."""
+    """A replica, Ray or the pipeline died."""
 
     seconds: float
     cause: str
-    log: str | None  # its name among the attempt's logs
+    log: str  # its name among the attempt's logs
 
 
 class Heartbeat(Struct, frozen=True):

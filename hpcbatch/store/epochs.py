@@ -40,11 +40,14 @@ class Epoch(Struct, frozen=True):
 
 @dataclass
 class History:
-    number: int = 0
     epochs: list[Epoch] = field(default_factory=list)
     since: dict[int, int] = field(default_factory=dict)  # by shard: the epoch before which its journals are void
     redo: dict[int, Redo | None] = field(default_factory=dict)
     max_tokens: dict[int, int] = field(default_factory=dict)  # by row, where a retry changed it
+
+    @property
+    def number(self) -> int:
+        return len(self.epochs)
 
     @property
     def latest(self) -> Epoch | None:
@@ -58,7 +61,7 @@ def history(folder: RunFolder) -> History:
 @functools.lru_cache(2)
 def _read(epochs: Path, plan: str, last: int) -> History:
     """`plan` tells this run from an earlier one in the same place."""
-    found = History(last)
+    found = History()
     for number in range(1, last + 1):
         if (epoch := files.read_record(epochs / f"{number}.json", Epoch)) is None:
             raise HpcbatchError(

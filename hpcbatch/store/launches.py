@@ -81,6 +81,10 @@ class Launch:
     def slurm_job(self) -> SlurmJob | None:
         return files.read_record(self.path / "slurm.json", SlurmJob)
 
+    def hosting_job(self) -> SlurmJob | None:
+        """Its own, or the allocation that it was run in."""
+        return self.slurm_job() or self.record.launcher.allocation
+
     def set_slurm_job(self, job: SlurmJob) -> None:
         files.replace(self.path / "slurm.json", files.encode(job))
 
