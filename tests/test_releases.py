@@ -1,0 +1,108 @@
+"""What a release offered stays: its public names, its run folders, and its queued jobs. See releases/freeze.py."""
+
+import json
+import shutil
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import pytest
+from releases.public_names import public_names
+from support import ROOT, Project
+
+import hpcbatch
+
+RELEASES = ROOT / "tests/releases"
+FROZEN_AT = b"/tmp/hb-released"
+
+
+@pytest.fixture(params=[path.stem for path in RELEASES.glob("*.json")])
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def thaw(release, project, monkeypatch):
+    """Returns a function that gives one of the release's projects, by name."""
+    root = Path(tempfile.mkdtemp(prefix="hb-", dir="/tmp"))
+    with tarfile.open(RELEASES / f"{release}.tar.xz") as archive:
+        archive.extractall(root, [member for member in archive if not member.issym()], filter="data")
+    for path in root.rglob("*"):
+        if path.is_file() and FROZEN_AT in (content := path.read_bytes()):
+            path.write_bytes(content.replace(FROZEN_AT, bytes(root)))
+    opened = []
+
+    def open_project(name):
+        monkeypatch.chdir(root / name)
+        opened.append(Project(root / name))
+        return opened[-1]
+
+    yield open_project
+    for each in opened:
+        each.kill_everything()
+    shutil.rmtree(root)
+
+
+def expected(old):
+    return [json.loads(line) for line in (old.path / "expected.jsonl").read_text().splitlines()]
+
+
+def asked(old):
+    return sorted((old.path / "asked").read_text().splitlines())
+
+
+def test_no_public_name_is_gone(release):
+    now, then = public_names(), json.loads((RELEASES / f"{release}.json").read_text())
+    assert {kind: sorted(set(names) - set(now[kind])) for kind, names in then.items()} == {kind: [] for kind in then}
+
+
+@pytest.mark.parametrize(
+    "name", ["jsonl", "parquet", "hooks", "samples", "grouped", pytest.param("tokens", marks=pytest.mark.model)]
+)
+def test_a_finished_run_opens_and_redoes_a_lost_shard_with_the_same_seeds(thaw, name):
+    old = thaw(name)
+    run = hpcbatch.Run(old.out)
+    assert (run.status().state, run.verify().ok, old.exported()) == ("done", True, expected(old))
+    run.report(old.path / "report.html")
+
+    old.folder.shard_file(1).unlink()
+    assert list(run.verify(repair=True).damaged) == [1]
+    old.run_without_ray()
+    assert run.verify().ok and old.exported() == expected(old)
+    assert len(set(asked(old))) == 4
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize(
+    ("name", "left"),
+    [
+        ("killed", ["question 10 late odd", " question 5 late odd"] * 2),
+        ("retrying", ["question 10 late odd", " question 5 late odd"]),
+    ],
+)
+def test_an_unfinished_run_resumes_from_its_journals(thaw, name, left):
+    old = thaw(name)
+    status = old.status()
+    assert (status["state"], status["rows_done"]) == ("stopped", 10)
+    old.cli("verify", "out", code=75)
+    old.cli("run")
+    assert "exactly once" in old.cli("verify", "out")
+    assert (old.exported(), asked(old)) == (expected(old), sorted(left))
+
+
+@pytest.mark.cluster
+def test_a_job_that_was_queued_before_the_upgrade_starts(thaw, cluster):
+    old = thaw("queued")
+    launch = old.out / "launches/0001"
+    old.prefix = cluster.login
+    path = f"PATH={Path(sys.executable).parent}:/usr/bin:/bin"
+    job = cluster.slurm("env", path, "sbatch", "--parsable", "--hold", launch / "999999_submission.sh")
+    (launch / "999999_submitted.pkl").rename(launch / f"{job}_submitted.pkl")
+    (launch / "slurm.json").write_text((launch / "slurm.json").read_text().replace("999999", job))
+    cluster.slurm("scontrol", "release", job)
+    old.cli("status", "out", "--watch")
+    cluster.wait_until_idle()
+    assert old.exported() == expected(old), old.logs()
+    # The script also calls a module of ours once the tasks have ended.
+    assert "No module named" not in old.logs() and "Traceback" not in old.logs()
