@@ -26,7 +26,18 @@ def install(*requirements: str) -> None:
         call(BIN / "python", "-m", "pip", "install", "--quiet", _UV)
         print("Installing into .venv. This fetches about 3 GB, most of it PyTorch.", flush=True)
     pins = ["--constraint", "scripts/constraints.txt", "--override", "scripts/overrides.txt"]
+    _uv_install(BIN / "python", *pins, *requirements)
+
+
+def install_official_vllm(which: str) -> None:
+    """Install hpcbatch as its users do, with the newest or the oldest supported vLLM. Call `install` first."""
+    folder = ROOT / ".venvs" / f"vllm-{which}"
+    if not folder.exists():
+        venv.create(folder, symlinks=True)
+        print(f"Installing the {which} vLLM into {folder.relative_to(ROOT)}. This takes 9 GB.", flush=True)
+    _uv_install(folder / "bin/python", "--constraint", f"scripts/vllm-{which}.txt", "--editable", ".[vllm]")
+
+
+def _uv_install(python: Path, *arguments: str) -> None:
     # Compiled now: every Ray worker would otherwise do it again where bytecode is not written.
-    call(
-        BIN / "uv", "pip", "install", "--quiet", "--compile-bytecode", "--python", BIN / "python", *pins, *requirements
-    )
+    call(BIN / "uv", "pip", "install", "--quiet", "--compile-bytecode", "--python", python, *arguments)

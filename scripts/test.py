@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from environment import BIN, call, install
+from environment import BIN, call, install, install_official_vllm
 
 APPTAINER = Path("/opt/hpcbatch-apptainer")  # where the tests' other user can read it
 SYSTEM_PACKAGES = ["slurm-wlm", "munge", "iproute2", "slurmdbd", "mariadb-server", "strace", "python3", "chromium"]
@@ -31,8 +31,13 @@ if options.install_slurm and not (shutil.which("apptainer") or APPTAINER.exists(
 has_vllm_build = (sys.platform, platform.machine()) == ("linux", "x86_64")
 engines = ["--requirements", "scripts/vllm-cpu.txt", "--group", "sglang-cpu"] * has_vllm_build
 install("--editable", ".[transformers]", "--group", "dev", "--group", "references", *engines)
+install("--no-deps", "trl==1.20.0")  # only for its copies of the model families' chat templates
 if has_vllm_build:
     install("--no-deps", "--requirements", "scripts/sglang-cpu.txt")
+if has_vllm_build and not options.quick:
+    install_official_vllm("newest")
+if has_vllm_build and "--full" in pytest_arguments:
+    install_official_vllm("oldest")
 if options.lint:
     call(BIN / "ruff", "check", ".")
     call(BIN / "ruff", "format", "--check", ".")

@@ -187,6 +187,14 @@ def vllm(model):
         unavailable("vLLM is not installed")
 
 
+@pytest.fixture(scope="session", params=["newest", pytest.param("oldest", marks=pytest.mark.slow)])
+def vllm_python(request):
+    """The Python of an environment with an official vLLM wheel. scripts/test.py makes them."""
+    if not (python := ROOT / f".venvs/vllm-{request.param}/bin/python").exists():
+        unavailable(f"the {request.param} vLLM is not installed: python3 scripts/test.py")
+    return python
+
+
 @pytest.fixture(scope="session")
 def sglang(model):
     if importlib.util.find_spec("sglang") is None:

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from hpcbatch.engines import Completion, Embedding, Engine, Logprob, RowError, TokenLogprobs, ToolCall
-from hpcbatch.engines.tokenizer import load_tokenizer
+from hpcbatch.engines.tokenizer_files import load_tokenizer
 from hpcbatch.spec.features import ALL_FEATURES
 
 # What a full /dev/shm does to a mapped file.
@@ -139,16 +139,9 @@ class FakeEngine(Engine):
         return self.steps
 
 
-class SmallCache(FakeEngine):
-    """Its KV cache holds ten answers of 100 tokens. It says how many requests it holds."""
-
-    cache_tokens, held = 1000, 0
-
+class Cached(FakeEngine):
     async def generate(self, request):
-        self.held = held = self.held + 1
-        await asyncio.sleep(0.05)
-        self.held -= 1
-        return Completion(str(held), "stop", 8, 100, num_cached_tokens=2)
+        return Completion("", "stop", 8, 100, num_cached_tokens=2)
 
 
 class Echo(Engine):
@@ -159,7 +152,7 @@ class Echo(Engine):
 
     async def generate(self, request):
         self.requests.append(request)
-        text = request.text or " | ".join(describe(message["content"]) for message in request.messages)
+        text = request.text or " | ".join(describe(message.get("content", "")) for message in request.messages)
         if "REFUSE" in text and not setting("LENIENT"):
             raise RowError("not this one")
         words = text.rpartition("SAY=")[2].split(" ")

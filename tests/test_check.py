@@ -10,6 +10,7 @@ import pytest
 from support import MODEL, questions, serving, snapshot, write_model
 
 from hpcbatch.engines.shape import read_shape
+from hpcbatch.inputs.sample import RowSample
 from hpcbatch.launch.partitions import memory_by_name
 
 GB = 1 << 30
@@ -22,7 +23,7 @@ TOKENS = "fake_engine:TokenEcho"
 @pytest.fixture
 def large(project, monkeypatch):
     """Its weights are a sparse file, and its tokenizer is not tried."""
-    monkeypatch.setattr("hpcbatch.launch.row_check.sample_prompts", lambda *_: [])
+    monkeypatch.setattr("hpcbatch.launch.row_check.sample_rows", lambda *_: RowSample())
     folder = write_model(project.path / "model", **{"config.json": json.dumps(LARGE)})
     os.truncate(folder / "model.safetensors", 131 * GB)
     project.write(questions(400), model="model", engine=TOKENS, slurm={"gpu_memory": 80, "gpus_per_node": 8})
@@ -270,3 +271,96 @@ def test_notes_on_waste_and_on_what_it_cannot_see(project, cli):
     write_model(project.path / "model")
     project.write(model="model", engine=TOKENS)
     assert "Tokens were not counted, as the tokenizer does not load here" in cli("check")
+
+
+def change_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(LARGE | changes))
+
+
+@pytest.mark.parametrize(
+    ("setting", "code", "message"),
+    [
+        ("slurm.mem=64", 2, "Without a unit Slurm reads MB, so you may mean 64G."),
+        ("slurm.mem=16G", 2, "need at least 17.8. Set slurm.mem to 77G or more."),
+        ("slurm.mem_per_gpu=2G", 2, "gives each node 16 GB"),
+        ("slurm.mem_per_cpu=100", 2, "Set slurm.mem_per_cpu to 3G or more"),
+        ("slurm.sbatch_args=--mem=1G", 2, "slurm.mem 1G gives each node 1 GB"),
+        ("slurm.mem=32G", 0, "may be too little to load the model"),
+    ],
+)
+def test_host_memory_that_cannot_hold_the_job(cli, large, setting, code, message):
+    assert message in cli("check", "--engine", "vllm", "--tp", 4, "--set", setting, code=code)
+
+
+@pytest.mark.parametrize(
+    ("partition", "site", "node_mb", "mem"),
+    [
+        ("DefMemPerNode=UNLIMITED", "DefMemPerCPU = 512", 512_000, "77G"),
+        ("DefMemPerNode=4096", "DefMemPerCPU = 8000", 64_000, "56G"),
+        ("JobDefaults=DefMemPerGPU=64000 DefMemPerCPU=512", "", 512_000, None),
+        ("DefMemPerNode=UNLIMITED", "DefMemPerNode = UNLIMITED", 512_000, None),
+    ],
+)
+def test_a_job_asks_for_more_than_a_sites_small_default(project, cli, large, partition, site, node_mb, mem):
+    project.program_stub("sinfo", f"echo 'gpu*|infinite|4|64|gpu:8|up|idle|{node_mb}|n[1-4]'")
+    project.program_stub("scontrol", f"if [[ $2 == config ]]; then echo '{site}'; else echo '{partition}'; fi")
+    script = cli("submit", "--dry-run", "--engine", "vllm", "--tp", 4)
+    assert [line for line in script.splitlines() if "--mem" in line] == ([f"#SBATCH --mem={mem}"] if mem else [])
+    assert "mem" not in " ".join(found(cli, "--engine", "vllm", "--tp", 4, "--set", "slurm.mem=0")["notes"])
+
+
+FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+EXPERTS = {"num_experts": 128, "moe_intermediate_size": 1536}
+
+
+def test_tp_must_leave_whole_quantization_blocks(cli, large):
+    change_config(large, **FP8, **EXPERTS)
+    said = cli("check", "--tp", 8, code=2)
+    assert "a layer of width 1536 into whole quantization blocks of 128. Choose one of: 1, 2, 4." in said
+    assert "--set engine.attention_dp=8" in said and found(cli, "--tp", 8, "--set", "engine.attention_dp=8")["tp"] == 8
+    assert found(cli, "--tp", 8, "--set", "engine.args.enable_expert_parallel=true")["tp"] == 8
+    assert "No tp leaves half" in cli("check", "--tp", "auto", "--set", "slurm.gpu_memory=48", code=2)
+    change_config(large, **FP8, intermediate_size=29568)
+    assert "a layer of width 29568" in cli("check", "--tp", 4, code=2)
+
+
+def test_tp_alone_copies_the_cache_of_latent_attention(cli, large):
+    change_config(large, **EXPERTS, kv_lora_rank=448, qk_rope_head_dim=64, max_position_embeddings=8192)
+    shown = found(cli, "--tp", "auto", "--set", "slurm.gpu_memory=48")
+    assert shown["tp"] == 4 and "4 GPUs each hold a copy of one KV cache" in " ".join(shown["notes"])
+    shown = found(cli, "--tp", "auto", "--set", "slurm.gpu_memory=48", "--set", "engine.attention_dp=8")
+    assert shown["tp"] == 8 and "copy" not in " ".join(shown["notes"])
+    assert "attention_dp 3 does not divide tp 4" in cli("check", "--tp", 4, "--set", "engine.attention_dp=3", code=2)
+    change_config(large)
+    assert "this model is dense" in cli("check", "--tp", 4, "--set", "engine.attention_dp=2", code=2)
+
+
+@pytest.mark.parametrize(
+    ("config", "task", "message"),
+    [
+        ({"architectures": ["LlamaForSequenceClassification"]}, "chat", "is a classifier or scorer"),
+        ({"architectures": ["Qwen2ForRewardModel"]}, "complete", "is a classifier or scorer"),
+        ({"architectures": ["BertForSequenceClassification"]}, "embed", "Choose an embedding model"),
+        ({"architectures": ["XLMRobertaModel"]}, "chat", "Set task: embed"),
+        ({"architectures": ["T5ForConditionalGeneration"], "is_encoder_decoder": True}, "chat", "encoder-decoder"),
+    ],
+)
+def test_a_model_that_cannot_do_the_task(cli, large, config, task, message):
+    change_config(large, **config)
+    assert message in cli("check", "--engine", "vllm", "--tp", 4, "--set", f"task={task}", code=2)
+
+
+def test_a_text_model_with_images_in_its_familys_config(project, cli, large):
+    project.write([{"q": "a", "image": "a.png"}], model="model", engine=TOKENS, slurm={"gpus_per_node": 0})
+    change_config(large, image_token_id=9, vision_start_token_id=8, model_revision="a")
+    (large / "preprocessor_config.json").write_text('{"feature_extractor_type": "WhisperFeatureExtractor"}')
+    assert "it is no image model" in cli("check", code=2)
+    change_config(large, vision_config={})
+    cli("check")
+    assert "it is no image model" in cli("check", "--set", "engine.args.language_model_only=true", code=2)
+
+
+def test_sizes_and_budgets_that_vllm_would_refuse(cli, large):
+    vllm = ["check", "--engine", "vllm", "--tp", 4, "--set"]
+    assert "'8 thousand' is no size" in cli(*vllm, "engine.args.max_model_len=8 thousand", code=2)
+    assert "Set reasoning_parser" in cli(*vllm, "sampling.thinking_token_budget=100", code=2)

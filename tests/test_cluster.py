@@ -153,9 +153,15 @@ def test_run_takes_the_nodes_and_gpus_of_its_allocation(project, cluster, nodes)
 
 @pytest.mark.model
 def test_real_vllm_on_two_nodes(project, cluster, vllm):
-    too_long = {"question": "word " * 300, "expected": None}
-    project.write([*QUESTIONS, too_long], engine={"name": "vllm", "args": CPU_ARGS}, **CPU_VLLM)
-    project.cli("submit", "--nodes", 2, "--gpus-per-node", 0, "--wait")
+    rows = [
+        {"conversations": [{"from": "human", "value": f"{row['question']} Answer in one sentence."}], **row}
+        for row in [*QUESTIONS, {"question": "word " * 300, "expected": None}]
+    ]
+    project.write(rows)
+    settings = {"engine.args": CPU_ARGS, **{key: CPU_VLLM[key] for key in ("env", "sampling", "shard_rows")}}
+    flags = ["--model", CPU_VLLM["model"], "--engine", "vllm", "--output", "out", "--gpus-per-node", 0]
+    project.cli("init", "--force", *flags, *(f"--set={key}={json.dumps(value)}" for key, value in settings.items()))
+    assert "so the job asks for slurm.mem 8G" in project.cli("submit", "--nodes", 2, "--wait")
 
     *answers, refused = project.exported()
     for row in answers:

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from hpcbatch.engines.detokenizer import detokenize
+from hpcbatch.engines.vllm.detokenizer import detokenize
 
 
 def byte_level():

@@ -8,9 +8,9 @@ import pytest
 from support import ECHO, picture
 
 SINFO = """echo 'cpu*|infinite|90|128|(null)|up|idle
-short|2:00:00|20|12|gpu:h100:4(S:0-1)|up|mixed
+short|2:00:00|20|12|gpu:h100:4(S:0-1)|up|mixed|512000|h[01-20]
 short|2:00:00|2|12|gpu:a100:2|up|idle
-old|1-00:00:00|3|32|gpu:2|up|idle'"""
+old|1-00:00:00|3|32|gpu:2|up|idle|256000|o[1-3],p1'"""
 
 
 @pytest.mark.parametrize(
@@ -52,6 +52,7 @@ def test_the_resources_come_from_sinfo_unless_the_profile_or_a_flag_has_them(pro
         "gpu_type": "h100",
         "time": "02:00:00",
         "cpus_per_node": 12,
+        "mem": "450G",
     }
     assert "hpcbatch.yaml exists" in cli("init", code=2)
 
@@ -68,9 +69,16 @@ def test_the_resources_come_from_sinfo_unless_the_profile_or_a_flag_has_them(pro
         "--model",
         "a/b",
     ]
-    assert "account" not in cli("init", "--force", *flags)
+    project.program_stub("scontrol", "[[ $3 == o1 ]] && echo 'CPUAlloc=0 CPUEfctv=30 CPUTot=32'")
+    assert "account" not in cli("init", "--force", *flags, "--gpus-per-node", 1)
     job = project.job
-    assert job.slurm.model_dump(exclude_unset=True) == {"nodes": 3, "gpus_per_node": 2, "time": "04:00:00"}
+    assert job.slurm.model_dump(exclude_unset=True) == {
+        "nodes": 3,
+        "gpus_per_node": 1,
+        "time": "04:00:00",
+        "cpus_per_gpu": 15,
+        "mem": "112G",
+    }
     assert (job.input, job.model, job.prompt, job.env) == (["rows.jsonl"], "a/b", "Say: {{ text }}", {"A": "b: c"})
 
 

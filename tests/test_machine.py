@@ -8,6 +8,7 @@ from support import questions
 from hpcbatch.cluster import gpus, machine, network
 from hpcbatch.cluster.gpus import CUDA, HIP, ROCR
 from hpcbatch.errors import HpcbatchError
+from hpcbatch.pipeline.environment import cache_variables
 from hpcbatch.store import caches
 
 
@@ -106,3 +107,15 @@ def test_a_compile_cache_moves_with_its_paths_and_a_damaged_one_is_dropped(tmp_p
     caches.save(second, copy, tmp_path / "marker-3")
     caches.seed(third, copy)
     assert (third / "triton/group.json").exists()
+
+
+def test_a_home_that_cannot_be_written_to_can_still_be_read(tmp_path, monkeypatch):
+    (tmp_path / "real/.cache/huggingface").mkdir(parents=True)
+    (tmp_path / "real/.netrc").write_text("mine")
+    monkeypatch.setenv("HOME", str(tmp_path / "real"))
+    assert "HOME" not in cache_variables(tmp_path / "cache")
+    monkeypatch.setattr("os.access", lambda path, mode: False)  # root may write anywhere
+    home = Path(cache_variables(tmp_path / "cache")["HOME"])
+    (home / ".cache/kernels").mkdir()
+    assert (home / ".netrc").read_text() == "mine" and (home / ".cache/huggingface").is_dir()
+    assert not (tmp_path / "real/.cache/kernels").exists()

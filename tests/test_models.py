@@ -12,8 +12,10 @@ from support import MODEL, ROOT, write_model
 
 from hpcbatch import Job, JobError
 from hpcbatch.engines import EngineConfig
+from hpcbatch.engines.chat_template import TemplateRenderer
 from hpcbatch.engines.model import resolve_model
-from hpcbatch.engines.tokenizer import Encoder, load_tokenizer
+from hpcbatch.engines.tokenizer import Encoder
+from hpcbatch.engines.tokenizer_files import load_tokenizer
 from hpcbatch.engines.transformers import TransformersEngine
 from hpcbatch.pipeline.asker import Asker
 from hpcbatch.spec.prompt import Prompt
@@ -61,7 +63,7 @@ def test_the_transformers_engine_against_plain_generate(model):
 
     tokenizer = load_tokenizer(str(model), {})
     chats = [[{"role": "user", "content": text}] for text in ("Hi", "Name the capital of France.", "Tell a long story")]
-    prompts = Encoder(tokenizer).encode([Prompt(chat) for chat in chats])
+    prompts = Encoder(TemplateRenderer(tokenizer)).encode([Prompt(chat) for chat in chats])
     assert (
         list(prompts[0].token_ids) == tokenizer.apply_chat_template(chats[0], add_generation_prompt=True)["input_ids"]
     )

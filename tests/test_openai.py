@@ -159,3 +159,43 @@ def test_the_other_tasks(server, project, task, reply, path, key, expected):
     server.script = [(200, json.dumps(reply), {})] * 2
     [row] = project.results("rows.txt", "Once", task=task, prompt=None, engine={"name": "openai", "url": server.url})
     assert (server.seen[-1][1], server.seen[-1][3][key]) == (path, "Once") and expected.items() <= row.items()
+
+
+def complaint(message):
+    return 400, json.dumps({"error": {"message": message, "type": "invalid_request_error"}}), {}
+
+
+def ending(reason):
+    return 200, json.dumps({"choices": [{"message": {"content": "Par"}, "finish_reason": reason}]}), {}
+
+
+def run_on(server, project, count=1, **settings):
+    engine = {"name": "openai", "url": server.url, "max_in_flight": 1}
+    return project.results(rows=questions(count), engine=engine, shard_rows=1, **settings)
+
+
+def test_a_reasoning_model_gets_max_completion_tokens(server, project):
+    said = "Unsupported parameter: 'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead."
+    server.script = [complaint(said)]
+    assert [row["error"] for row in run_on(server, project, 2, sampling={"max_tokens": 9})] == [None, None]
+    limits = [(body.get("max_tokens"), body.get("max_completion_tokens")) for *_, body in server.seen]
+    assert limits == [(9, None), (None, 9), (None, 9)]
+
+
+def test_a_schema_is_strict_unless_the_server_cannot_enforce_it(server, project):
+    server.script = [complaint("Invalid schema for response_format 'answer': 'additionalProperties' is required")]
+    found = run_on(server, project, 2, sampling={"json_schema": {"type": "array"}})
+    assert [body["response_format"]["json_schema"].get("strict") for *_, body in server.seen] == [True, None, None]
+    assert [row["error"]["kind"] for row in found] == ["bad_output"] * 2
+
+
+def test_an_answer_that_the_server_cut_short_is_no_answer(server, project):
+    server.script = [ending("content_filter"), ending("abort"), ending("stop"), *[ending("error")] * 3]
+    filtered, retried, failed = run_on(server, project, 3, sampling={"seed": "random"})
+    assert (filtered["error"]["kind"], retried["generated_text"], failed["error"]["kind"]) == (
+        "refused",
+        "Par",
+        "refused",
+    )
+    assert "content_filter" in filtered["error"]["message"]
+    assert len(server.seen) == 6 and not any("seed" in body for *_, body in server.seen)

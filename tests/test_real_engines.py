@@ -142,6 +142,8 @@ def many_kinds_of_row():
         "chat": asking("What is the capital of France?"),
         "emoji": asking("Repeat: 🙂🙂🙂 naïve 東京", max_tokens=24),
         "emoji, by the engine's decoding": asking("Repeat: 🙂🙂🙂 naïve 東京", max_tokens=24, stop=["never said"]),
+        "stop kept": asking("What is the capital of France?", stop="France", include_stop_str_in_output=True),
+        "unseeded": asking("Tell a story.", n=3, temperature=1.2, max_tokens=8, seed="random"),
         "choice": asking("Is the sky blue?", choice=["Yes (sure)", "No."]),
         "regex": asking("Name a year.", regex="19[0-9]{2}"),
         "schema": asking("The capital of France, in JSON.", json_schema=CITY, max_tokens=40),
@@ -181,6 +183,8 @@ def test_many_kinds_of_row(project, request, adapter, engine):
     assert found["emoji"]["generated_text"] == found["emoji, by the engine's decoding"]["generated_text"] != ""
     assert 0 <= project.status()["cache_hit_rate"] < 1
     assert found["schema"]["parsed"] == {"city": "Paris"}
+    assert found["stop kept"]["generated_text"].endswith(" France")
+    assert len({sample["generated_text"] for sample in found["unseeded"]["samples"]}) > 1
     samples = found["samples"]["samples"]
     assert len({sample["generated_text"] for sample in samples}) == 3
     assert all([entry["token_id"] for entry in s["logprobs"]] == s["generated_token_ids"] for s in samples)
@@ -199,8 +203,11 @@ def test_many_kinds_of_row(project, request, adapter, engine):
 @pytest.mark.parametrize(("engine", "parser"), [("vllm", "olmo3"), ("sglang", "qwen3")])
 def test_an_adapter_and_a_reasoning_parser(project, request, adapter, engine, parser):
     request.getfixturevalue(engine)
+    rows = [asking("<think>Two and two.</think>It is four.", stop="\n", max_tokens=30, prompt_logprobs=0)]
+    if engine == "vllm":
+        rows.append(asking("<think>One two three four five six.</think>Six.", max_tokens=20, thinking_token_budget=2))
     project.write(
-        [asking("<think>Two and two.</think>It is four.", stop="\n", max_tokens=30, prompt_logprobs=0)],
+        rows,
         model=MODEL,
         lora=adapter.folder if engine == "vllm" else None,  # SGLang's adapters need a GPU.
         prompt=None,
@@ -211,7 +218,8 @@ def test_an_adapter_and_a_reasoning_parser(project, request, adapter, engine, pa
         sampling={"temperature": 0},
     )
     run(project, engine)
-    [row] = project.exported()
+    row, *budgeted = project.exported()
+    assert all("six" not in each["reasoning"] and each["generated_text"] for each in budgeted), budgeted
     assert (row["reasoning"], row["generated_text"]) == ("Two and two.", "It is four.")
     if engine == "vllm":
         assert_is_adapted(row, adapter)
@@ -229,13 +237,15 @@ def test_transformers_completes_with_an_adapter_and_logprobs(project, adapter):
         asking("a", logit_bias={"2": 100}, min_tokens=2),
         asking("a", logit_bias={"1000": 100}, stop_token_ids=[1000]),
     ]
+    rows.append(asking("The capital of France is", stop="Par", include_stop_str_in_output=True, seed="random"))
     job = {"model": MODEL, "engine": "transformers", "task": "complete", "lora": adapter.folder, "prompt": None}
-    scored, *others = project.results(
+    scored, *others, kept = project.results(
         rows=rows, return_token_ids=True, sampling={"temperature": 0, "max_tokens": 4}, **job
     )
     assert scored["generated_text"].startswith(" Paris") and scored["num_input_tokens"] == 5
     assert all(entry["top_logprobs"][0]["logprob"] == entry["logprob"] for entry in scored["logprobs"])
     assert_is_adapted(scored, adapter)
+    assert kept["generated_text"] == " Par"
     biased, held_back, stopped = (row["generated_token_ids"] for row in others)
     assert (biased, held_back[2:], stopped) == ([1000] * 4, [2], [1000])
 

@@ -203,8 +203,7 @@ def test_a_pipeline_that_never_brings_a_replica_is_given_up(project):
     assert not project.processes()
 
 
-def test_the_window_follows_the_kv_cache_and_the_hit_rate_is_recorded(project):
-    project.write(questions(300), engine="fake_engine:SmallCache", sampling={"max_tokens": 100}, shard_rows=50)
+def test_the_prefix_caches_hit_rate_is_recorded(project):
+    project.write(questions(30), engine="fake_engine:Cached")
     project.cli("run")
-    assert 10 <= max(int(row["generated_text"]) for row in project.exported()) <= 15
     assert project.status()["cache_hit_rate"] == 0.25 and "held 25% of the prompt" in project.cli("status", "out")

@@ -180,3 +180,10 @@ def test_a_key_that_the_schema_does_not_name_is_no_error(project):
         rows=[{"q": 'SAY={"score":1,"x":2}'}], engine=ECHO, format="parquet", sampling={"json_schema": SCORE}
     )
     assert (row["error"], row["parsed"]) == (None, {"score": 1, "tags": None})
+
+
+def test_a_random_seed_is_no_seed_and_a_row_may_still_have_its_own(project):
+    rows = [{"q": "a"}, {"q": "b", "sampling_params": {"seed": 5}}]
+    project.results(rows=rows, engine=ECHO, sampling={"seed": "random"})
+    assert [request.seed for request in Echo.requests] == [None, 5]
+    assert "'any' is no seed" in project.refusal(sampling={"seed": "any"})

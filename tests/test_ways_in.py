@@ -188,12 +188,24 @@ def test_exec_in_a_script_and_ctrl_c_of_a_queued_one(project, cluster):
 
 def test_doctor_reports_on_each_node_and_names_what_is_wrong(project, cluster):
     assert "No problem found" in project.cli("doctor") and not list(project.path.glob("hpcbatch-doctor*"))
-    doctor = project.start("doctor", "--nodes", 2, "--json", "--set", "node.scratch=/var/tmp/$SLURM_JOB_ID")
+    doctor = project.start(
+        "doctor",
+        "--nodes",
+        2,
+        "--json",
+        "--set",
+        "node.scratch=/var/tmp/$SLURM_JOB_ID",
+        "--set",
+        "slurm.sbatch_args=--exclusive",
+    )
     found = json.loads(doctor.communicate()[0])
     assert (doctor.returncode, found["problems"], found["slurm"]["ClusterName"]) == (0, [], "testbed")
     for node, other in zip(found["nodes"], ("node2", "node1"), strict=True):
         assert (node["gpus"], node["reaches"]) == (["0"], {other: True})
         assert node["address"] == node["interfaces"]["eth0"] and node["versions"] == found["versions"]
+        assert node["cpus"] == 8, "it asked for 4, and an exclusive job has them all"
+        toolchain = node["toolchain"]
+        assert toolchain["driver_cuda"] is None and toolchain["torch_cuda"] and toolchain["c_compiler"].endswith("gcc")
         assert node["scratch"].startswith("/var/tmp/") and node["shared_memory_free_bytes"] > 0
         assert node["limits"]["open files"] >= 1024 and node["seconds_to_see_peers"] is not None
         assert node["folder"].items() >= {"hard_links": True, "exclusive_create": True}.items()

@@ -9,6 +9,7 @@ from rich.filesize import decimal as file_size
 if TYPE_CHECKING:
     from hpcbatch import Check
     from hpcbatch.cluster.examination import FolderReport, NodeReport
+    from hpcbatch.engines.toolchain import Toolchain
     from hpcbatch.launch.doctor import Findings
 
 _PROMPT_CHARACTERS = 1500
@@ -65,6 +66,7 @@ def _node(node: "NodeReport") -> dict[str, str]:
         "GPUs": (", ".join(node.gpus) or "none") + "".join(f" ({model})" for model in node.gpu_models),
         "CPUs, memory": f"{node.cpus}, {file_size(node.memory_bytes)}",
         "versions": _pairs(node.versions),
+        "toolchain": _toolchain(node.toolchain) if node.toolchain else "",
         "interfaces": _pairs({name: f"{at}{' (used)' * (at == node.address)}" for name, at in node.interfaces.items()}),
         "reaches": _pairs({host: "yes" if reached else "NO" for host, reached in node.reaches.items()}),
         "scratch": f"{node.scratch}, {file_size(node.scratch_free_bytes)} free",
@@ -72,6 +74,12 @@ def _node(node: "NodeReport") -> dict[str, str]:
         "limits": ", ".join(f"{value:,} {name}" for name, value in node.limits.items() if value is not None) or "none",
         "folder": _folder(node.folder) + delay,
     }
+
+
+def _toolchain(found: "Toolchain") -> str:
+    parts = {"driver for CUDA": found.driver_cuda, "PyTorch for CUDA": found.torch_cuda, "nvcc": found.nvcc}
+    parts |= {"C compiler": found.c_compiler, "Python.h": found.python_h}
+    return _pairs({name: value or "none" for name, value in parts.items()})
 
 
 def _folder(report: "FolderReport") -> str:

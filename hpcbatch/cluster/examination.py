@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from hpcbatch.cluster import gpus, machine, network
 from hpcbatch.cluster.packages import versions
+from hpcbatch.engines.toolchain import Toolchain, find_toolchain
 from hpcbatch.errors import HpcbatchError, describe
 from hpcbatch.store import disk, files
 from hpcbatch.store.errand import Errand
@@ -46,6 +47,7 @@ class NodeReport(Struct, frozen=True):
     seconds_to_see_peers: float | None  # a file that each wrote in answer to one of this node's
     problems: list[str]
     notes: list[str]
+    toolchain: Toolchain | None = None
 
 
 def examine_folder(folder: Path) -> FolderReport:
@@ -86,6 +88,9 @@ def examine_node(errand: Errand, meeting: Path, hosts: list[str], node: int, scr
     installed = gpus.installed_gpus()
     if visible and not installed:
         notes.append("has no GPU driver that answers, although the job was given GPUs.")
+    toolchain = find_toolchain()
+    if installed and versions().keys() & {"vllm", "sglang"}:
+        problems += toolchain.problems()
     if not (folder := examine_folder(meeting)).exclusive_create:
         problems.append("can create a file that exists, so two nodes could claim one shard: choose another output.")
     return NodeReport(
@@ -106,6 +111,7 @@ def examine_node(errand: Errand, meeting: Path, hosts: list[str], node: int, scr
         seconds_to_see_peers=delay,
         problems=problems,
         notes=notes,
+        toolchain=toolchain,
     )
 
 

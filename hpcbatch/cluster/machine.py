@@ -21,6 +21,7 @@ _LIMITS = {
     "-t": (resource.RLIMIT_CPU, "seconds of CPU time", 86400),
     "-l": (resource.RLIMIT_MEMLOCK, "bytes of locked memory", 0),
 }
+_HELPER_NICENESS = 10
 _MOST_OPEN_FILES = 1 << 17  # Some programs close every possible descriptor, one by one.
 _SHARED_MEMORY_FOR_PARALLELISM = 1 << 30
 
@@ -30,12 +31,21 @@ def usable_cpus() -> int:
 
 
 def allocated_cpus() -> int:
-    granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE")
+    """Our one task on a node has all the job's CPUs there. With --exclusive, that is more than it asked for."""
+    granted = os.environ.get("SLURM_CPUS_ON_NODE") or os.environ.get("SLURM_CPUS_PER_TASK")
     return int(granted) if granted else _cpus_in_reach()
 
 
 def _cpus_in_reach() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def lower_priority() -> None:
+    """Let the engines have the CPU before this process. On Linux, each thread has a priority of its own."""
+    niceness = max(_HELPER_NICENESS, os.getpriority(os.PRIO_PROCESS, 0))
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(OSError):  # The thread has ended.
+            os.setpriority(os.PRIO_PROCESS, thread.id, niceness)
 
 
 def allocated_memory() -> int:

@@ -42,9 +42,13 @@ def own_address(peers: list[str], interface: str | None = None) -> str:
     return next((address for address in own.values() if not ipaddress.ip_address(address).is_loopback), LOOPBACK)
 
 
-def free_port(address: str) -> int:
-    with socket.create_server((address, 0)) as server:
-        return int(server.getsockname()[1])
+def free_port_pair(address: str) -> int:
+    """Return a free port whose successor is free too."""
+    while True:
+        with socket.create_server((address, 0)) as server:
+            port = int(server.getsockname()[1])
+            with contextlib.suppress(OSError, OverflowError), socket.create_server((address, port + 1)):
+                return port
 
 
 def bound_to(address: str, env: Mapping[str, str]) -> dict[str, str]:

@@ -43,6 +43,7 @@ _PIPELINE_SETTINGS = {
     # Each replica is given its GPUs by the node's warden, which keeps neighbours together.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
+    "RAY_worker_niceness": "0",  # The engines would inherit Ray's 15. Helper processes lower their own priority.
     # Only actors run here, so an idle worker for every CPU would be waste.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",

@@ -18,6 +18,7 @@ class EngineConfig:
     args: Mapping[str, Any] = field(default_factory=dict)
     tp: int = 1
     pp: int = 1
+    attention_dp: int = 1  # the attention groups among the tp GPUs
     gpus: int = 0  # how many are visible to this replica
     url: str | None = None
     api_key_env: str = "OPENAI_API_KEY"
@@ -35,13 +36,14 @@ class Request:
     """One sample of one row."""
 
     sampling: Mapping[str, Any]  # the job's sampling keys that have a value, without n and seed
-    seed: int
+    seed: int | None  # None only where the job or the row says `seed: random`
     messages: Sequence[Mapping[str, Any]] = ()  # images are image_url parts with data URIs
     text: str | None = None  # in place of `messages`, for the tasks complete and embed
     token_ids: Sequence[int] = ()  # in place of both, if the engine takes token ids
     images: Sequence[Any] = ()  # with token ids: a PIL image in RGB for each placeholder among them
     tools: Sequence[Mapping[str, Any]] = ()
     tool_choice: str = "auto"  # or none, required, or a tool's name
+    parallel_tool_calls: bool = True
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -74,6 +76,10 @@ class RowError(Exception):
         self.kind = kind
 
 
+class TransientRowError(RowError):
+    """A healthy engine ended the request with an error. It is sent again before the row becomes an error row."""
+
+
 def refusal(cause: object) -> RowError:
     """For an engine's or a server's own complaint about a request."""
     return RowError(str(cause), "too_long" if _TOO_LONG.search(str(cause)) else "refused")
@@ -103,7 +109,7 @@ class Engine:
     # `start` may set these.
     max_in_flight: int = 256  # requests at once, unless the job sets engine.max_in_flight
     context_length: int | None = None  # with token ids: a longer prompt becomes an error row
-    cache_tokens: int | None = None  # what the KV cache holds: no more requests are sent than are likely to fit
+    cache_tokens: int | None = None  # Unused. It stays for the engines that set it.
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
@@ -128,7 +134,7 @@ class Engine:
         return 0
 
     def tokens_in_progress(self) -> int:
-        """With `cache_tokens`: how many the unfinished requests have generated so far."""
+        """Unused. It stays for the engines that override it."""
         return 0
 
     async def close(self) -> None:

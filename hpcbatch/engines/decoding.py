@@ -1,5 +1,6 @@
 """Samples one row's tokens for the transformers engine, in the order of steps that vLLM uses."""
 
+import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,9 @@ class Decoding:
         self._prompt_logprobs: list[TokenLogprobs] | None = None
         self._logprobs: list[TokenLogprobs] = []
         self._report = report
-        self._generator = torch.Generator(device).manual_seed(request.seed)
+        self._generator = torch.Generator(device).manual_seed(
+            secrets.randbits(63) if request.seed is None else request.seed
+        )
         self._filters = []
         if sampling.get("min_p"):
             self._filters.append(transformers.MinPLogitsWarper(sampling["min_p"]))
@@ -58,8 +61,9 @@ class Decoding:
         if not (reason or stops):
             return
         text = self._tokenizer.decode(generated, skip_special_tokens=self._sampling.get("skip_special_tokens", True))
-        if found := [text.index(stop) for stop in stops if stop in text]:
-            text, reason = text[: min(found)], "stop"
+        if found := [(text.index(stop), len(stop)) for stop in stops if stop in text]:
+            start, length = min(found)
+            text, reason = text[: start + length if self._sampling.get("include_stop_str_in_output") else start], "stop"
         if reason:
             self.finished = True
             scores: dict[str, Any] = {"logprobs": self._logprobs or None, "prompt_logprobs": self._prompt_logprobs}

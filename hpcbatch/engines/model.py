@@ -6,14 +6,33 @@ import re
 from pathlib import Path
 from typing import Any
 
+from hpcbatch.engines.abilities import check_task, takes_images
 from hpcbatch.engines.fetching import WEIGHTS, embedding_modules, fetch_helpers, find, is_whole, read_json, weight_bytes
 from hpcbatch.errors import JobError
 from hpcbatch.spec.job import Job, Task
+from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.work import Model, other_tokenizer
 
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _DEFINING_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "adapter_config.json")
+_TEMPLATE_OPTIONS = {"continue_final_message", "add_generation_prompt"}  # transformers' own, for any template
+# vLLM builds these architectures' prompts in Python. A test compares the list with vLLM's source.
+RENDERED_IN_PYTHON = re.compile(r"DeepseekV(32|4)|KimiK3|MoonshotKimia|Inkling|HYV4|Alpamayo2")
+
+
+def is_rendered_by_vllm(job: Job, model: str | Path) -> bool:
+    """Whether the prompts come from vLLM's own code, and not from a Jinja template."""
+    if job.engine.name != "vllm" or job.chat_template:
+        return False
+    if (mode := job.engine.args.get("tokenizer_mode", "auto")) != "auto":
+        return mode not in ("hf", "slow")
+    if RENDERED_IN_PYTHON.search(str(read_json(Path(model, "config.json")).get("architectures"))):
+        return True
+    # vLLM takes a folder with both Mistral's weights and Mistral's tokenizer to be in Mistral's own format.
+    folder = Path(other_tokenizer(job.engine.args) or model)
+    has_tokenizer = (folder / "tekken.json").exists() or any(folder.glob("tokenizer.model.v*"))
+    return has_tokenizer and any(folder.glob("consolidated*.safetensors"))
 
 
 def model_outline(job: Job, pinned: Model | None) -> tuple[Path, int | None]:
@@ -34,6 +53,8 @@ def _find_model(job: Job, pinned: Model | None, with_weights: bool) -> tuple[Pat
 def resolve_model(job: Job, pinned: Model | None = None, task: Task = "chat", with_weights: bool = True) -> Model:
     """`pinned` is what the run started with."""
     folder, revision = _find_model(job, pinned, with_weights)
+    if pinned is None:
+        check_task(job, folder, task)
     fetch_helpers(job, with_weights)
     if task == "embed" and job.engine.name == "transformers" and pooling_of(folder) is None:
         raise JobError(
@@ -47,15 +68,16 @@ def resolve_model(job: Job, pinned: Model | None = None, task: Task = "chat", wi
         )
     generation = {} if task == "embed" else read_json(folder / "generation_config.json")
     template = _chat_template(job, folder) if task == "chat" else None
-    config = read_json(folder / "config.json")
-    sees = any(re.search("vis|image", key) for key in config) or any(folder.glob("*processor_config.json"))
+    lacks = [] if takes_images(folder, job.engine.args) else ["images"]
+    if template and "tools" not in template and not is_rendered_by_vllm(job, folder):
+        lacks.append("tools")
     return Model(
         location=os.path.abspath(folder),
         revision=revision,
         fingerprint=None if revision else _fingerprint(folder),
         chat_template=checksum(template.encode()) if template else None,
         sampling_defaults={key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None},
-        lacks=["images"] * (not sees) + ["tools"] * bool(template and "tools" not in template),
+        lacks=lacks,
         lora=_adapter(job, pinned.lora if pinned else None) if job.lora else None,
     )
 
@@ -86,13 +108,17 @@ def _chat_template(job: Job, folder: Path) -> str | None:
     template = job.chat_template or saved_template(folder)
     if other_tokenizer(job.engine.args) and not job.chat_template:
         return None
-    if template is None:
+    text = template if isinstance(template, str | None) else json.dumps(template)
+    if is_rendered_by_vllm(job, folder):
+        return text
+    if text is None:
+        if is_rendered_by_vllm(change_job(job, {"engine.name": "vllm", "engine.url": None}), folder):
+            raise JobError(f"The model {job.model} has no chat template. Use --engine vllm, or set chat_template.")
         raise JobError(
             f"The model {job.model} has no chat template. Use its instruct or chat version, or set chat_template. "
             "For a base or embedding model, set task: complete or task: embed."
         )
-    text = template if isinstance(template, str) else json.dumps(template)
-    for name in job.chat_template_kwargs.keys() - set(re.findall(r"\w+", text)):
+    for name in job.chat_template_kwargs.keys() - set(re.findall(r"\w+", text)) - _TEMPLATE_OPTIONS:
         raise JobError(f"The chat template does not use '{name}'. Remove it from chat_template_kwargs.")
     return text
 

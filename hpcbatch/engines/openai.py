@@ -40,6 +40,7 @@ class OpenAIEngine(Engine):
         self._url = str(config.url).rstrip("/").removesuffix(path) + path
         self._key = os.environ.get(config.api_key_env, "").strip()
         self._resume_at = 0.0
+        self._dialect = openai_format.Dialect()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(total=config.args.get("timeout", 1800), sock_connect=30),
@@ -64,8 +65,9 @@ class OpenAIEngine(Engine):
                 await asyncio.sleep(min(_LONGEST_BACKOFF, 2 ** (attempt - 1)) * random.uniform(0.5, 1))
             while (pause := self._resume_at - time.monotonic()) > 0:
                 await asyncio.sleep(pause)
+            sent = self._dialect.adapt(body)
             try:
-                async with self._session.post(self._url, json=body) as response:
+                async with self._session.post(self._url, json=sent) as response:
                     status, text = response.status, await response.text(errors="replace")
                     # It holds for all requests: the limit that it speaks of is the account's.
                     self._resume_at = max(self._resume_at, time.monotonic() + _retry_after(response.headers))
@@ -78,6 +80,8 @@ class OpenAIEngine(Engine):
                     return read(json.loads(text))
             failure = f"HTTP {status}: {self._without_key(text)[:500]}"
             if status in _ROW_STATUSES:
+                if self._dialect.learn(sent, text):
+                    return await self._post(fields, read)
                 raise RowError(failure, "too_long") if status == 413 else refusal(failure)
             if 300 <= status < 500 and status not in _BUSY_STATUSES:
                 raise EngineUnavailableError(

@@ -4,7 +4,7 @@ import ast
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from hpcbatch.errors import JobError, describe, suggest
 from hpcbatch.spec.features import TOKENIZER_FEATURES
 from hpcbatch.spec.job import Job, Task
 from hpcbatch.spec.site import is_elsewhere
-from hpcbatch.spec.work import Model
+from hpcbatch.spec.work import Model, numeric_args
 
 # These modules import their engine only when it starts, so a login node can load them.
 _BUILT_IN = {
@@ -53,14 +53,17 @@ def engine_class(name: str, workdir: Path) -> type[Engine]:
     return found
 
 
-def make_engine(job: Job, model: Model, task: Task, gpus: int, **place: Any) -> Engine:
-    """`place` holds EngineConfig's fields for a replica that spans nodes."""
+def make_engine(
+    job: Job, model: Model, task: Task, gpus: int, more_args: Mapping[str, Any] | None = None, **place: Any
+) -> Engine:
+    """`more_args` are added to the job's. `place` holds EngineConfig's fields for a replica that spans nodes."""
     config = EngineConfig(
         model=model.location,
         gpus=gpus,
         task=task,
         lora=model.lora.location if model.lora else job.lora,
-        **job.engine.model_dump(include={"args", "tp", "pp", "url", "api_key_env"}),
+        args=numeric_args(job) | dict(more_args or {}),
+        **job.engine.model_dump(include={"tp", "pp", "attention_dp", "url", "api_key_env"}),
         **job.model_dump(include={"reasoning_parser", "tool_parser"}),
         **place,
     )
@@ -73,6 +76,10 @@ def engine_packages(job: Job) -> list[str]:
 
 def check_engine(job: Job) -> None:
     name = job.engine.name
+    numeric_args(job)  # Refuses a size that is none.
+    has_reasoning = job.reasoning_parser or "reasoning_config" in job.engine.args
+    if name == "vllm" and job.sampling.thinking_token_budget is not None and not has_reasoning:
+        raise JobError("sampling.thinking_token_budget needs to know where reasoning ends. Set reasoning_parser.")
     if name == "vllm" and (job.sampling.temperature or 0) > 2:
         raise JobError(f"vLLM takes a temperature of at most 2, not {job.sampling.temperature:g}. Lower it.")
     if name == "openai":

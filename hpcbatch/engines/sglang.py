@@ -15,6 +15,7 @@ from hpcbatch.engines.base import (
     Engine,
     EngineUnavailableError,
     Request,
+    TransientRowError,
     check_vocabulary,
     refusal,
 )
@@ -23,7 +24,11 @@ from hpcbatch.errors import suggest
 from hpcbatch.spec.features import ALL_FEATURES
 from hpcbatch.spec.results import Logprob, TokenLogprobs, ToolCall
 
-_RENAMED = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
+_RENAMED = {
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "include_stop_str_in_output": "no_stop_trim",
+}
 _NOT_SAMPLING = ("logprobs", "prompt_logprobs", "choice")
 _ADAPTER = "adapter"
 _MOST_IN_FLIGHT = 1536
@@ -31,7 +36,7 @@ _MOST_IN_FLIGHT = 1536
 
 class SglangEngine(Engine):
     takes_token_ids = True
-    features = ALL_FEATURES
+    features = ALL_FEATURES - {"thinking_token_budget", "repetition_detection"}
 
     async def start(self) -> None:
         from sglang.srt.entrypoints.engine import Engine as Runtime
@@ -49,7 +54,7 @@ class SglangEngine(Engine):
         self._takes_seeds = bool(self.config.gpus or importlib.util.find_spec("sgl_kernel"))
         self.context_length = min(manager.max_req_len - manager.num_reserved_tokens, manager.max_req_input_len - 1)
         running = self.config.args.get("max_running_requests")
-        self.max_in_flight = running * 3 // 2 if running else _MOST_IN_FLIGHT
+        self.max_in_flight = running * 3 // 2 if running else _MOST_IN_FLIGHT * self.config.attention_dp
 
     async def follow(self) -> None:
         os.environ["SGLANG_BLOCK_NONZERO_RANK_CHILDREN"] = "0"  # Else it serves health checks on a fixed port.
@@ -61,6 +66,8 @@ class SglangEngine(Engine):
     def _server_args(self) -> dict[str, Any]:
         config = self.config
         args: dict[str, Any] = {"model_path": config.model, "tp_size": config.tp, "pp_size": config.pp}
+        if config.attention_dp > 1:
+            args |= {"attn_dp_size": config.attention_dp, "ep_size": config.tp}
         if config.leader:
             address, port = config.leader
             args |= {"nnodes": config.nodes, "node_rank": config.node_rank, "dist_init_addr": f"{address}:{port}"}
@@ -121,7 +128,7 @@ class SglangEngine(Engine):
             raise refusal(error) from error
         ending = output["meta_info"].get("finish_reason") or {}
         if ending.get("type") == "abort":
-            raise (refusal if ending.get("status_code") == 400 else RuntimeError)(ending.get("message"))
+            raise (refusal if ending.get("status_code") == 400 else TransientRowError)(str(ending.get("message")))
         return output
 
     def _sampling_params(self, request: Request) -> dict[str, Any]:
@@ -138,7 +145,7 @@ class SglangEngine(Engine):
             params["max_new_tokens"] = None if params["max_new_tokens"] >= room else params["max_new_tokens"]
         if self.config.reasoning_parser or (self.config.tool_parser and request.tools):
             params.setdefault("skip_special_tokens", False)  # Their markers can be special tokens.
-        if self._takes_seeds:
+        if self._takes_seeds and request.seed is not None:
             params["sampling_seed"] = request.seed
         return params
 

@@ -25,21 +25,34 @@ class Shape:
     longest_context: int | None  # None where RoPE scaling or an override may extend it
     weight_bytes: float | None
     cache_bytes: float  # for one sequence of that context; a lower bound for hybrid models
-    splits_cache: bool
+    splits_cache: bool  # false for multi-head latent attention (MLA)
+    experts: int | None = None
+    block: int | None = None  # of block-wise FP8 weights: each GPU's part of a layer must be whole blocks
+    dense_widths: tuple[int, ...] = ()  # of the feed-forward layers that every token passes
+    expert_width: int | None = None  # None also where expert parallelism leaves each expert whole
 
-    def takes(self, tp: int) -> bool:
+    def takes(self, tp: int, attention_dp: int = 1) -> bool:
+        return self.splits_heads(tp // attention_dp) and self.width_off_blocks(tp, attention_dp) is None
+
+    def splits_heads(self, tp: int) -> bool:
         heads, kv_heads = self.heads or tp, self.kv_heads or tp
         return heads % tp == 0 and (kv_heads % tp == 0 or tp % kv_heads == 0)
 
-    def good_tps(self) -> list[int]:
-        sizes = range(1, (self.heads or 64) + 1)
-        return [tp for tp in sizes if self.takes(tp) and all(width % tp == 0 for width in self.other_widths)]
+    def width_off_blocks(self, tp: int, attention_dp: int = 1) -> int | None:
+        """Return a layer's width that this split would cut inside a quantization block."""
+        widths = [*self.dense_widths, *([self.expert_width] if self.expert_width and attention_dp == 1 else [])]
+        parts = tp // attention_dp
+        return next((width for width in widths if self.block and parts > 1 and width % (parts * self.block)), None)
+
+    def good_tps(self, attention_dp: int = 1) -> list[int]:
+        parts = (each for each in range(1, (self.heads or 64) + 1) if all(w % each == 0 for w in self.other_widths))
+        return [each * attention_dp for each in parts if self.takes(each * attention_dp, attention_dp)]
 
     def weights_a_gpu(self, tp: int, pp: int) -> float:
         return (self.weight_bytes or 0) / (tp * pp)
 
     def cache_a_gpu(self, tp: int, pp: int) -> float:
-        """Past the number of KV heads, GPUs hold copies."""
+        """`tp` counts the GPUs of one attention group. Past the number of KV heads, they hold copies."""
         return self.cache_bytes / ((min(tp, self.kv_heads or tp) if self.splits_cache else 1) * pp)
 
 
@@ -66,6 +79,16 @@ def read_shape(folder: Path, args: Mapping[str, Any], saved_bytes: int | None) -
     context = _context(args, longest := number("max_position_embeddings", "n_positions", "max_seq_len"))
     may_extend = overrides or re.search("factor|model_max_length", str(config))
     cached = _cached_tokens(config, number("num_hidden_layers", "n_layer", "n_layers") or 0, context or 0)
+    block = (config.get("quantization_config") or {}).get("weight_block_size")
+    experts = number("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+    expert_width = number("moe_intermediate_size", "intermediate_size") if experts else None
+    # In a mixture of experts, intermediate_size is of the dense layers only if there are any.
+    has_dense_layers = not experts or config.get("first_k_dense_replace") or config.get("mlp_only_layers")
+    dense_widths = [
+        number("intermediate_size") if has_dense_layers else None,
+        number("shared_expert_intermediate_size"),
+    ]
+    dense_widths.append((number("n_shared_experts") or 0) * (expert_width or 0))
     return Shape(
         heads,
         None if latent else kv_heads,
@@ -75,6 +98,10 @@ def read_shape(folder: Path, args: Mapping[str, Any], saved_bytes: int | None) -
         (saved_bytes or 0) * scale or None,
         cached * numbers_a_token * cache_width,
         splits_cache=not latent,
+        experts=experts,
+        block=max(block) if isinstance(block, list) and block else None,
+        dense_widths=tuple(filter(None, dense_widths)),
+        expert_width=None if args.get("enable_expert_parallel") or args.get("ep_size") else expert_width,
     )
 
 

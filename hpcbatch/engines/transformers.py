@@ -7,7 +7,7 @@ from typing import Any
 
 from hpcbatch.engines.base import Completion, Embedding, Engine, Request, check_vocabulary
 from hpcbatch.engines.fetching import read_json
-from hpcbatch.engines.tokenizer import load_tokenizer
+from hpcbatch.engines.tokenizer_files import load_tokenizer
 
 _OWN_ARGS = ("batch_size", "max_model_len", "tokenizer", "download_dir")
 _Batch = list[tuple[Request, Callable[[Any], object]]]  # with the function that takes each one's answer
@@ -17,7 +17,7 @@ class TransformersEngine(Engine):
     takes_token_ids = True
     features = frozenset(
         {"chat", "complete", "embed", "lora", "return_token_ids", "logprobs", "prompt_logprobs"}
-        | {"logit_bias", "min_tokens", "stop_token_ids", "skip_special_tokens"}
+        | {"logit_bias", "min_tokens", "stop_token_ids", "skip_special_tokens", "include_stop_str_in_output"}
     )
 
     async def start(self) -> None:

@@ -1,12 +1,13 @@
 """Shortens a prompt inside the row's own texts, so that the templates around them stay whole."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from hpcbatch.spec.prompt import Span
 
 # Shorter text could be found in a template's own words, and is not worth cutting.
 _SHORTEST = 24
+_FEWEST_TOKENS = 6
 
 
 def find_spans(text: str, row_texts: list[str]) -> list[Span]:
@@ -14,6 +15,16 @@ def find_spans(text: str, row_texts: list[str]) -> list[Span]:
     for wanted in map(str.strip, row_texts):  # Many chat templates trim.
         if len(wanted) >= _SHORTEST and (start := text.find(wanted, position)) >= 0:
             position = start + len(wanted)
+            spans.append((start, position))
+    return spans
+
+
+def find_token_spans(tokens: Sequence[int], row_texts: Iterable[Sequence[int]]) -> list[Span]:
+    """A text's first and last tokens may merge with what stands beside it, so only those between are looked for."""
+    spans, position, whole = [], 0, "".join(map(chr, tokens))
+    for inner in ("".join(map(chr, text[2:-2])) for text in row_texts):
+        if len(inner) >= _FEWEST_TOKENS and (start := whole.find(inner, position)) >= 0:
+            position = start + len(inner)
             spans.append((start, position))
     return spans
 

@@ -7,7 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hpcbatch.errors import JobError, suggest
+from hpcbatch.inputs.convert import with_json_text
 from hpcbatch.inputs.explode import index_column
+from hpcbatch.inputs.messages import CONVERSATION_COLUMNS, is_message
 from hpcbatch.inputs.survey import Survey
 from hpcbatch.inputs.templates import Template, plain_name
 from hpcbatch.spec.features import job_features, optional_columns, refuse_unused_keys
@@ -23,7 +25,9 @@ _PROMPT_COLUMNS = {"messages", "prompt", "prompt_token_ids"}
 def wanted_columns(job: Job) -> set[str]:
     """The plain names of the columns that the prompt may use."""
     named = {name for template in _templates(job).values() for name in template.columns} | set(job.image_column or ())
-    return {plain_name(name) for name in named} | (set() if job.prompt else _PROMPT_COLUMNS | {"text"})
+    return {plain_name(name) for name in named} | (
+        set() if job.prompt else {*_PROMPT_COLUMNS, *CONVERSATION_COLUMNS, "text"}
+    )
 
 
 def _templates(job: Job) -> dict[str, Template]:
@@ -79,7 +83,7 @@ def settle(job: Job, survey: Survey, output_format: OutputFormat, files: list[In
 def _batch_task(job: Job, survey: Survey) -> Task:
     found = [task for task, _ in survey.batch_tasks.most_common() if task]
     if not found:
-        urls = ", ".join(f"/v1{path}" for path in ENDPOINTS.values())
+        urls = ", ".join(f"/v1{path}" for path in (*ENDPOINTS.values(), "/responses"))
         raise JobError(f"The input is an OpenAI Batch file, but no line's url is one of: {urls}. Convert it to one.")
     if len(found) > 1 or job.task not in (None, found[0]):
         tasks = " and ".join(sorted({*found, job.task or found[0]}))
@@ -130,7 +134,7 @@ def _check_prompt(job: Job, survey: Survey, task: Task, text_is_prompt: bool, ha
             raise JobError(f"The template uses '{name}', but no row has that column. {suggest(name, columns)}{hint}")
     example = f"{{{{ {plain_name(next(iter(columns), 'question'))} }}}}"
     usable = _PROMPT_COLUMNS - ({"messages"} if task != "chat" else set()) | ({"text"} if text_is_prompt else set())
-    if job.prompt is None and not plain & usable:
+    if job.prompt is None and not plain & usable and not (task == "chat" and survey.conversation_columns()):
         raise JobError(
             f"The job has no 'prompt', and no row has a '{'messages' if task == 'chat' else 'text'}' or 'prompt' "
             f"column. Add a template, such as --prompt '{'Describe this image.' if has_images else example}'. "
@@ -144,7 +148,7 @@ def _check_prompt(job: Job, survey: Survey, task: Task, text_is_prompt: bool, ha
 
 
 def _holds_rows(items: list[Any]) -> bool:
-    return bool(items) and isinstance(items[0], dict) and "role" not in items[0]
+    return bool(items) and isinstance(items[0], dict) and not is_message(items[0])
 
 
 def _parsed_schema(job: Job) -> dict[str, Any] | None:
@@ -164,12 +168,14 @@ def _left_out(job: Job, survey: Survey, is_batch: bool) -> list[str]:
     if job.keep_columns is None:
         return [name for name in survey.columns if name in survey.byte_columns]
     kept = {_column(job, survey, "keep_columns", name) for name in job.keep_columns}
-    return [name for name in survey.columns if name not in kept and not (is_batch and name == "custom_id")]
+    if is_batch:  # The export needs them.
+        kept |= {"custom_id", "url"} if survey.has_responses else {"custom_id"}
+    return [name for name in survey.columns if name not in kept]
 
 
 def _carried_schema(survey: Survey, left_out: list[str]) -> bytes:
     schemas = [survey.finder.schema()] if survey.finder else survey.schemas
-    schemas = [pa.schema([field for field in schema if field.name not in left_out]) for schema in schemas]
+    schemas = [with_json_text(pa.schema([each for each in schema if each.name not in left_out])) for schema in schemas]
     try:
         unified = pa.unify_schemas(schemas, promote_options="permissive")
     except pa.ArrowException as error:
@@ -183,7 +189,7 @@ def _carried_schema(survey: Survey, left_out: list[str]) -> bytes:
                 )
     for field in unified:
         try:
-            pq.write_table(pa.schema([field]).empty_table(), pa.BufferOutputStream())
+            pq.write_table(pa.Table.from_batches([], pa.schema([field])), pa.BufferOutputStream())
         except pa.ArrowException:
             raise JobError(
                 f"Parquet cannot hold the column '{field.name}', of the type {field.type}. Leave it out of "

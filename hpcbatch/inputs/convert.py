@@ -57,11 +57,33 @@ def _at_json_text(field: pa.Field, change: Callable[[Any], Any]) -> Callable[[An
     """A function that changes those parts of a value that the field holds as JSON text. None if there are none."""
     if JSON_TEXT.items() <= (field.metadata or {}).items():
         return lambda value: None if value is None else change(value)
-    if pa.types.is_list(field.type) and (each := _at_json_text(field.type.value_field, change)):
+    if _is_list(field.type) and (each := _at_json_text(field.type.value_field, change)):
         return lambda items: items and [each(item) for item in items]
     if pa.types.is_struct(field.type) and (inner := _inside(field.type, change)):
         return lambda value: value and value | {name: apply(value.get(name)) for name, apply in inner.items()}
     return None
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def with_json_text(schema: pa.Schema) -> pa.Schema:
+    """Mark Arrow's JSON type inside lists and structs as JSON text. `datasets` stores values of mixed types so."""
+
+    def inner(field: pa.Field) -> pa.Field:
+        if isinstance(field.type, pa.JsonType):
+            return field.with_type(field.type.storage_type).with_metadata(JSON_TEXT)
+        return outer(field)
+
+    def outer(field: pa.Field) -> pa.Field:
+        if "arrow.json" not in str(field.type):
+            return field
+        if pa.types.is_struct(field.type):
+            return field.with_type(pa.struct(map(inner, field.type)))
+        return field.with_type(pa.list_(inner(field.type.value_field))) if _is_list(field.type) else field
+
+    return pa.schema(map(outer, schema))
 
 
 def _inside(fields: Iterable[pa.Field], change: Callable[[Any], Any]) -> dict[str, Callable[[Any], Any]]:
@@ -104,7 +126,7 @@ def to_records(table: pa.Table) -> list[dict[str, Any]]:
     except _UNREPRESENTABLE:
         columns = {name: [_cell(scalar) for scalar in table[name]] for name in table.column_names}
         records = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-    for name, load in _inside(table.schema, json.loads).items():
+    for name, load in _inside(with_json_text(table.schema), json.loads).items():
         for record in records:
             record[name] = load(record[name])
     return records

@@ -1,5 +1,7 @@
 """The settings that a row may bring of its own."""
 
+import ast
+import contextlib
 import functools
 import json
 from typing import Any
@@ -16,12 +18,15 @@ PER_RUN_SETTINGS = ("sampling_params", "chat_template_kwargs")
 
 
 def structured(value: Any, column: str) -> Any:
-    """A list or an object, also from the JSON text that a CSV cell holds."""
+    """A list or an object, also from a CSV cell that holds it as JSON, or as pandas writes it."""
     if not isinstance(value, str):
         return value
-    try:
+    with contextlib.suppress(ValueError, RecursionError):
         return parse_json(value.encode()) if value.strip() else None
-    except (ValueError, RecursionError):
+    try:
+        # A column that pandas read from Parquet holds NumPy arrays, which print a line break in place of each comma.
+        return ast.literal_eval(value.strip().replace("}\n {", "}, {"))
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         raise ProblemError("bad_prompt", f"'{column}' is text, but not JSON") from None
 
 

@@ -12,11 +12,11 @@ from typing import Any
 import xxhash
 
 from hpcbatch.inputs.convert import to_json
-from hpcbatch.inputs.messages import parts_of
 from hpcbatch.inputs.prompts import Prompter
 from hpcbatch.inputs.reader import read_pieces, values_of
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Grouping, Plan
+from hpcbatch.spec.prompt import parts_of
 from hpcbatch.spec.results import ProblemError
 
 # A prompt is known by its checksums up to these lengths, counted from where prompts begin to differ.

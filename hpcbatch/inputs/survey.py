@@ -1,6 +1,7 @@
 """What planning learns of the rows: their columns, their images, and what they ask of the engine."""
 
 import contextlib
+import re
 from collections import Counter
 from typing import Any
 
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from hpcbatch.inputs import batch, images
 from hpcbatch.inputs.convert import parse_json, to_records
-from hpcbatch.inputs.messages import has_images, may_have_images
+from hpcbatch.inputs.messages import CONVERSATION_COLUMNS, has_images, may_have_images
 from hpcbatch.inputs.overrides import PER_RUN_SETTINGS, row_sampling, structured
 from hpcbatch.inputs.prompts import USUAL_IMAGE_COLUMNS
 from hpcbatch.inputs.rows import Rows
@@ -18,7 +19,7 @@ from hpcbatch.inputs.skimmer import Skimmer
 from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.templates import plain_name
 from hpcbatch.spec.features import sampling_features
-from hpcbatch.spec.job import Job, Task
+from hpcbatch.spec.job import Job, Task, is_responses_url
 from hpcbatch.spec.results import ProblemError
 
 
@@ -34,6 +35,7 @@ class Survey:
         self.byte_columns: set[str] = set()  # image columns that hold bytes
         self.batch_tasks: Counter[Task | None] = Counter()
         self.batch_models: set[str] = set()
+        self.has_responses = False  # Batch lines for the Responses API
         self.first_row: dict[str, Any] = {}
         self._job = job
         self._is_upstream = all(source.upstream_prefix is not None for source in sources)
@@ -57,7 +59,17 @@ class Survey:
         self.byte_columns |= later.byte_columns
         self.batch_tasks += later.batch_tasks
         self.batch_models |= later.batch_models
+        self.has_responses |= later.has_responses
         self.first_row = self.first_row or later.first_row
+
+    def conversation_columns(self) -> list[str]:
+        """Return the columns that hold messages, by their names and by what the first row has in them."""
+        names = (name for name in self.columns if plain_name(name) in CONVERSATION_COLUMNS)
+        # Text there is a transcript for a template, unless it is a list that a CSV file spells out.
+        return [name for name in names if not re.match(r"\s*[^\s[{]", self._first_text(name))]
+
+    def _first_text(self, name: str) -> str:
+        return value if isinstance(value := self.first_row.get(name), str) else ""
 
     def skim(self, block: bytes) -> bool:
         """Sees JSON Lines at once, if they bring no new column or type. False if they have to be seen one by one."""
@@ -102,12 +114,13 @@ class Survey:
             if role in ("image", "member") and "binary" in kind:
                 self.image_columns.add(field.name)
                 self.byte_columns.add(field.name)
-            elif role and (role != "messages" or "content: string" not in kind.replace("large_", "")):
+            elif role and (role != "messages" or not re.search(r"\b(content|value): (large_)?string", kind)):
                 watched.append(field.name)
         return watched + ["url"] * ("body" in watched and "url" in schema.names)
 
     def see_values(self, table: pa.Table) -> None:
         for row in to_records(table) if table.num_columns else ():
+            self.first_row = self.first_row or row
             self._see_values(row)
 
     def _add_columns(self, names: list[str]) -> None:
@@ -118,7 +131,7 @@ class Survey:
                 self._roles[name] = "image"
             elif name.rpartition(".")[2] in images.SUFFIXES:
                 self._roles[name] = "member"
-            elif uses_rows and plain_name(name) in ("messages", "prompt"):
+            elif uses_rows and plain_name(name) in (*CONVERSATION_COLUMNS, "prompt"):
                 self._roles[name] = "messages"
             elif uses_rows and name == "body":
                 self._roles[name] = name
@@ -155,6 +168,7 @@ class Survey:
         if "custom_id" not in self.columns or not isinstance(line["body"], dict):
             return
         self.batch_tasks[task := batch.task_of(line)] += 1
+        self.has_responses |= is_responses_url(line.get("url"))
         if (model := line["body"].get("model")) and len(self.batch_models) < 10:
             self.batch_models.add(str(model))
         if task:

@@ -17,6 +17,7 @@ from hpcbatch.launch import partitions
 from hpcbatch.launch.upstream import shards_of_run
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.loading import build_job, given_settings
+from hpcbatch.spec.resources import SlurmSettings
 from hpcbatch.spec.results import Columns
 from hpcbatch.spec.site import with_site
 
@@ -67,7 +68,7 @@ def _about_the_data(job: Job) -> dict[str, Entry]:
     names = {plain_name(name): name for name in seen.columns}
     has_images = bool(seen.image_columns) or "images" in seen.features
     prompt: Entry
-    if seen.batch_tasks or names.keys() & {"messages", "prompt"}:
+    if seen.batch_tasks or names.keys() & {"messages", "prompt"} or seen.conversation_columns():
         prompt = None, "not needed: the rows have their own"
     else:
         texts = {plain_name(name): length for name, length in seen.text_lengths.items()}
@@ -121,10 +122,24 @@ def _about_the_cluster(job: Job) -> dict[str, Entry]:
         "slurm.time": (f"{seconds // 3600:02}:{seconds // 60 % 60:02}:00", "of each job; the run continues past it"),
         "slurm.account": (None, "if your site needs one"),
     }
-    if kind.cpus < settings.cpus_per_gpu * max(1, kind.gpus):
-        entries["slurm.cpus_per_node"] = kind.cpus, "all that a node has"
+    entries |= _share_of_a_node(settings, kind)
     # What the site profile says stays there.
     return {key: entry for key, entry in entries.items() if key.removeprefix("slurm.") not in settings.model_fields_set}
+
+
+def _share_of_a_node(settings: SlurmSettings, kind: partitions.NodeKind) -> dict[str, Entry]:
+    """Return the CPUs and the memory that go with the job's GPUs."""
+    gpus = kind.gpus if settings.gpus_per_node is None else settings.gpus_per_node
+    cpus = partitions.usable_cpus(kind)
+    entries: dict[str, Entry] = {}
+    if cpus < settings.cpus_per_gpu * max(1, gpus):
+        entries["slurm.cpus_per_node"] = cpus, "all that a node has"
+    elif gpus and kind.gpus and not settings.cpus_per_node:
+        entries["slurm.cpus_per_gpu"] = max(1, cpus // kind.gpus), "a GPU's share of a node's CPUs"
+    asks_for_memory = settings.mem_per_gpu or settings.mem_per_cpu or "--mem" in " ".join(settings.sbatch_args)
+    if gpus and (share := kind.memory_share(gpus)) and not asks_for_memory:
+        entries["slurm.mem"] = f"{share}G", "these GPUs' share of a node's memory"
+    return entries
 
 
 def _flattened(settings: dict[str, Any]) -> dict[str, Any]:

@@ -103,9 +103,9 @@ class Opening:
         check_engine(job)
         self.needs_files = engine_class(job.engine.name, job.workdir).takes_token_ids
 
-    def settle_tp(self, tp: int) -> None:
-        """For this launch. A resume on other GPUs chooses again."""
-        self.job = change_job(self.job, {"engine.tp": tp})
+    def settle(self, key: str, value: Any) -> None:
+        """Set a key for this launch alone. A resume on other nodes chooses again."""
+        self.job = change_job(self.job, {key: value})
 
     def pinned_model(self) -> Model | None:
         if not self.resumes:

@@ -14,7 +14,7 @@ from hpcbatch.engines.model import model_outline
 from hpcbatch.engines.registry import engine_packages
 from hpcbatch.engines.shape import Shape, read_shape
 from hpcbatch.errors import JobError
-from hpcbatch.launch import executor, partitions, sizing, slurm
+from hpcbatch.launch import executor, host_memory, partitions, sizing, slurm
 from hpcbatch.launch.opening import Draft, Opening
 from hpcbatch.launch.request import Request
 from hpcbatch.launch.row_check import judge_rows, preview_rows
@@ -60,7 +60,7 @@ class Check:
 
 
 class Preflight:
-    """`here` is None for a job that is to be queued. Settles `tp: auto` in the opening's job."""
+    """`here` is None for a job that is to be queued. Settles `tp: auto` and `slurm.mem` in the opening's job."""
 
     def __init__(self, opening: Opening, here: Here | None = None, chosen_gpus: list[str] | None = None) -> None:
         self._opening, self._here, self._chosen_gpus = opening, here, chosen_gpus or []
@@ -75,8 +75,10 @@ class Preflight:
             self._check_model()
         with self._gathering():
             # Advice on placing a tp that the model cannot take would mislead.
-            if self._shape is None or self._shape.takes(opening.job.engine.tp_count):
+            if self._shape is None or self._shape.takes(opening.job.engine.tp_count, opening.job.engine.attention_dp):
                 self._check_layout()
+                if here is None:
+                    self._check_host_memory()
             if here is None:
                 self._ask_slurm()
         if self._problems:
@@ -115,16 +117,19 @@ class Preflight:
             self._shape = read_shape(folder, job.engine.args, saved_bytes)
         if job.engine.tp == "auto":
             splits = has_gpus and job.engine.name != "transformers"
-            tp = sizing.choose_tp(self._shape, job.engine, memory) if self._shape and splits else 1
-            opening.settle_tp(tp)
+            tp = (
+                sizing.choose_tp(self._shape, job.engine, memory) if self._shape and splits else job.engine.attention_dp
+            )
+            opening.settle("engine.tp", tp)
             log.info("tp: %s, as chosen for this model and these GPUs.", tp)
         engine = opening.job.engine
         if self._shape:
-            sizing.check_split(self._shape, engine.tp_count)
+            sizing.check_split(self._shape, engine)
+            self.notes += sizing.notes_on_split(self._shape, engine)
             if engine.name == "vllm" and "VLLM_ALLOW_LONG_MAX_MODEL_LEN" not in os.environ | job.env:
                 sizing.check_context(self._shape)
             if memory and self._shape.weight_bytes:
-                sizing.check_memory(self._shape, engine, memory)
+                self.notes += sizing.check_memory(self._shape, engine, memory)
             elif has_gpus:
                 unknown = "its weights' size is" if memory else "slurm.gpu_memory is"
                 self.notes.append(f"Whether the model fits the GPUs was not checked, as {unknown} not known.")
@@ -144,6 +149,9 @@ class Preflight:
         group, spare = self.layout.nodes_per_rank, least % self.layout.nodes_per_rank
         if group > 1:
             self._opening.require({"nodes"})
+        if job.engine.attention_dp > 1:
+            self._opening.require({"attention_dp"})
+            sizing.check_attention_groups(job.engine, group)
         if spare and least == most and self._here is None:
             raise JobError(
                 f"A replica takes {group} nodes, so {spare} of {least} would be idle. "
@@ -153,6 +161,14 @@ class Preflight:
             self.notes.append(f"A replica takes {group} nodes. Any that are left over will be idle.")
         if idle := self._gpus - self.layout.replicas_on(0) * self.layout.gpus_per_replica:
             self.notes.append(f"{idle} of each node's {self._gpus} GPUs will be idle.")
+
+    def _check_host_memory(self) -> None:
+        weight_bytes = self._shape.weight_bytes if self._shape else None
+        mem, note = host_memory.check_memory(self._opening.job, self.layout, weight_bytes)
+        if mem:
+            self._opening.settle("slurm.mem", mem)
+        if note:
+            self.notes.append(note)
 
     def script(self) -> str:
         opening = self._opening
@@ -180,8 +196,7 @@ class Preflight:
 
     def _fitting_nodes_are_down(self) -> bool:
         request, settings = self._request(), self._opening.job.slurm
-        kinds = [kind for kind in partitions.kinds_for(settings) if settings.gpu_type in (None, kind.gpu_type)]
-        fitting = [kind for kind in kinds if kind.gpus >= request.gpus and kind.cpus >= request.cpus]
+        fitting = [kind for kind in partitions.fitting_kinds(settings, request.gpus) if kind.cpus >= request.cpus]
         up, known = sum(kind.nodes for kind in fitting if kind.is_up), sum(kind.nodes for kind in fitting)
         return up < settings.node_range[0] <= known
 

@@ -53,7 +53,10 @@ class Request:
     def step_options(self) -> list[str]:
         # Some releases of srun do not inherit the CPU count, and SBATCH_EXPORT=NONE would drop what setup did.
         own = [f"--cpus-per-task={self.cpus}", "--export=ALL"]
-        return own + split_options(self.resources.slurm.srun_args)
+        theirs = split_options(self.resources.slurm.srun_args)
+        if not {"--exact", "--exclusive"}.intersection(theirs):
+            own += ["--whole", "--cpu-bind=none"]  # An exclusive job has more CPUs than it asked for.
+        return own + theirs
 
     def variables_to_unset(self) -> list[str]:
         """sbatch lets its variables beat a script's directives."""

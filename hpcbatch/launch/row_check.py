@@ -5,7 +5,8 @@ from typing import Any
 
 from hpcbatch.engines.preview import Preview, preview
 from hpcbatch.errors import HpcbatchError
-from hpcbatch.inputs.sample import sample_prompts
+from hpcbatch.inputs.sample import sample_rows
+from hpcbatch.inputs.unused_columns import unused_column_notes
 from hpcbatch.launch.opening import Draft
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.prompt import Prompt
@@ -16,17 +17,35 @@ def preview_rows(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str]) 
     if job.preprocess:
         notes.append("The prompts were not looked at, as the preprocess hook makes them. Try --limit 10.")
         return Preview(None, [])
-    sampled = sample_prompts(job, draft.plan, draft.paths, draft.spool)
-    prompts = [each for each in sampled if isinstance(each, Prompt)]
-    problems = [each for each in sampled if isinstance(each, Problem)]
+    sample = sample_rows(job, draft.plan, draft.paths, draft.spool)
+    prompts = [each for each in sample.prompts if isinstance(each, Prompt)]
+    problems = [each for each in sample.prompts if isinstance(each, Problem)]
+    notes += unused_column_notes(job, draft.plan, sample.values)
+    if answered := sum(map(_ends_with_an_answer, prompts)):
+        notes.append(
+            f"{answered} of {len(sample.prompts)} sampled rows end with the assistant's message, so the model will "
+            "write a second one after it. To continue that message, set chat_template_kwargs: "
+            "{continue_final_message: true}. To replace it, drop it in a preprocess hook."
+        )
     if has_tokenizer and prompts:
         try:
             seen = preview(job, draft.model.location, prompts)
             notes += ["The token counts leave out the images' own."] * any(each.images for each in prompts)
+            if seen.doubled_bos:
+                fix = "Remove it from the text" if draft.plan.task == "chat" else "Set add_special_tokens: false"
+                notes.append(
+                    f"{seen.doubled_bos} of {len(sample.prompts)} sampled prompts start with two BOS tokens, since "
+                    f"the text already has one. {fix}."
+                )
             return Preview(seen.first, [*seen.lengths, *problems])
         except HpcbatchError as error:
             notes.append(f"Tokens were not counted, as the tokenizer does not load here: {error}")
     return Preview(_spelled_out(prompts[0]) if prompts else None, [*[None] * len(prompts), *problems])
+
+
+def _ends_with_an_answer(prompt: Prompt) -> bool:
+    is_decided = prompt.template_kwargs.keys() & {"continue_final_message", "add_generation_prompt"}
+    return not is_decided and prompt.messages is not None and prompt.messages[-1]["role"] == "assistant"
 
 
 def judge_rows(job: Job, seen: Preview, overflowing: int, context: int | None, notes: list[str]) -> None:

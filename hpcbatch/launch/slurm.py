@@ -146,6 +146,14 @@ def sinfo(*options: str) -> str:
     return _call("sinfo", "--noheader", *options)
 
 
+def show(*what: str) -> str:
+    """Return what `scontrol show` prints, or nothing where Slurm does not answer."""
+    try:
+        return _call("scontrol", "show", *what)
+    except SlurmError:
+        return ""
+
+
 def configuration() -> dict[str, str]:
     return dict(re.findall(r"(?m)^(\w+) += (.*)$", _call("scontrol", "show", "config")))
 

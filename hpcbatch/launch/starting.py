@@ -97,7 +97,8 @@ def run_job(
         return opening.folder
     preflight = Preflight(opening, place, [str(gpu) for gpu in gpus or ()])
     try:
-        with opening.opened() as run:
+        # A hook's prompts cannot be looked at, and here there is no wait in a queue to warn of that.
+        with opening.opened(None if job.preprocess else lambda draft: _log_prompts(preflight, draft)) as run:
             if _has_nothing_to_do(run):
                 return run.folder
             known = len(all_launches(run.folder))

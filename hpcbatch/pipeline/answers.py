@@ -67,7 +67,8 @@ def _details(answer: Completion, prompt: Prompt, blank: Sample, columns: Collect
     if "reasoning" in columns and answer.reasoning:
         details["reasoning"] = _clean(answer.reasoning)
     if "tool_calls" in columns and answer.tool_calls:
-        details["tool_calls"] = [ToolCall(_clean(call.name), _clean(call.arguments)) for call in answer.tool_calls]
+        calls = answer.tool_calls if prompt.parallel_tool_calls else answer.tool_calls[:1]
+        details["tool_calls"] = [ToolCall(_clean(call.name), _clean(call.arguments)) for call in calls]
     if "generated_token_ids" in columns and answer.token_ids is not None:
         details["generated_token_ids"] = list(answer.token_ids)
     for name in ("logprobs", "prompt_logprobs")[: 1 if blank.number else 2]:
@@ -95,6 +96,8 @@ def _parse(text: str, finish_reason: str, sampling: Mapping[str, Any]) -> Any:
     """The engine's constraint holds only as far as the answer got, and a server may have ignored it."""
     if finish_reason == "length" and text not in sampling.get("choice", ()):
         raise ProblemError("bad_output", "the answer reached max_tokens before its structure was complete; raise it")
+    if finish_reason == "repetition":
+        raise ProblemError("bad_output", "repetition_detection ended the answer before its structure was complete")
     if "choice" in sampling and text not in sampling["choice"]:
         raise ProblemError("bad_output", "the answer is none of the choices")
     if "json_schema" not in sampling:
@@ -135,7 +138,10 @@ def schema_of_call(prompt: Prompt) -> dict[str, Any]:
         for name, schema in tools.items()
     ]
     definitions = {key: value for schema in tools.values() for key, value in schema.get("$defs", {}).items()}
-    return {"type": "array", "minItems": 1, "items": {"anyOf": calls}} | ({"$defs": definitions} if definitions else {})
+    schema: dict[str, Any] = {"type": "array", "minItems": 1, "items": {"anyOf": calls}}
+    if not prompt.parallel_tool_calls:
+        schema["maxItems"] = 1
+    return schema | {"$defs": definitions} if definitions else schema
 
 
 def _forced_calls(value: Any, tool_choice: str) -> list[ToolCall]:

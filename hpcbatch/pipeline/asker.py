@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from hpcbatch.engines import Completion, Engine, EngineUnavailableError, Request, RowError, truncation
+from hpcbatch.engines.base import TransientRowError
 from hpcbatch.inputs.images import ImageLoader, decode
 from hpcbatch.pipeline import answers
 from hpcbatch.spec.prompt import Image, Messages, Prompt
@@ -18,6 +19,7 @@ from hpcbatch.spec.results import Columns, Problem, ProblemError, Sample, sample
 from hpcbatch.spec.sampling import overridden
 
 _PIXELS_IN_FLIGHT = 1_000_000_000  # 4 GB, decoded
+_TRIES = 3  # for a request that a healthy engine ends with an error
 
 
 class Asker:
@@ -61,39 +63,42 @@ class Asker:
         room = "is more than" if self._embeds else "leaves no room for an answer in"
         return Problem("too_long", f"the prompt has {len(tokens)} tokens, which {room} a context of {context}; {fix}")
 
-    def sizes(self, prompt: Prompt) -> tuple[int, int]:
-        """Its tokens, and the most that its answer may have."""
-        tokens = len(prompt.token_ids or ())
-        room = (self._engine.context_length or 1 << 30) - tokens
-        return tokens, min(room, prompt.sampling.get("max_tokens") or self._sampling.get("max_tokens") or room)
-
     async def ask(self, prompt: Prompt, blank: Sample, place: str) -> Sample:
         """`blank` says which sample this is."""
-        own_seed = prompt.sampling.get("seed")
-        seed = (
-            sample_seed(self._seed, blank.row, blank.number) if own_seed is None else (own_seed + blank.number) % 2**63
-        )
         try:
-            request = self._request(prompt, seed)
-            if self._embeds:
-                sample = answers.embedded(
-                    await self._engine.embed(request), prompt, blank, self._columns, self.dimensions
-                )
-            else:
-                if prompt.images:
-                    async with self._with_images(request, prompt.images) as whole:
-                        completion = await self._engine.generate(whole)
-                else:
-                    completion = await self._engine.generate(request)
-                given = completion, prompt, request, blank, self._columns
-                is_slow = answers.takes_long(request)
-                sample = await asyncio.to_thread(answers.generated, *given) if is_slow else answers.generated(*given)
-                self._on_completion(completion)
+            request = self._request(prompt, self._seed_for(prompt, blank))
+            for tries_left in reversed(range(_TRIES)):
+                try:
+                    sample = await self._answer(request, prompt, blank)
+                    break
+                except TransientRowError:
+                    if not tries_left:
+                        raise
         except RowError as error:
             sample = answers.failed(blank, Problem(error.kind, str(error)))
         except ProblemError as error:
             sample = answers.failed(blank, error.problem)
         return answers.failed(sample, sample.error.at(place)) if sample.error else sample
+
+    def _seed_for(self, prompt: Prompt, blank: Sample) -> int | None:
+        own = prompt.sampling.get("seed")
+        if (self._seed if own is None else own) == "random":
+            return None
+        return sample_seed(self._seed, blank.row, blank.number) if own is None else (own + blank.number) % 2**63
+
+    async def _answer(self, request: Request, prompt: Prompt, blank: Sample) -> Sample:
+        if self._embeds:
+            return answers.embedded(await self._engine.embed(request), prompt, blank, self._columns, self.dimensions)
+        if prompt.images:
+            async with self._with_images(request, prompt.images) as whole:
+                completion = await self._engine.generate(whole)
+        else:
+            completion = await self._engine.generate(request)
+        given = completion, prompt, request, blank, self._columns
+        is_slow = answers.takes_long(request)
+        sample = await asyncio.to_thread(answers.generated, *given) if is_slow else answers.generated(*given)
+        self._on_completion(completion)
+        return sample
 
     async def prove_health(self, harmless: Prompt) -> None:
         """A death on a suspect proves nothing unless the engine could answer something else, in several steps."""
@@ -111,7 +116,7 @@ class Asker:
             raise EngineUnavailableError(f"dimensions is {self.dimensions}, and the model has only {size}. Lower it")
         self.dimensions = self.dimensions or size
 
-    def _request(self, prompt: Prompt, seed: int) -> Request:
+    def _request(self, prompt: Prompt, seed: int | None) -> Request:
         own = dict(prompt.sampling)
         own.pop("n", None)
         own.pop("seed", None)
@@ -130,6 +135,7 @@ class Asker:
             token_ids=prompt.token_ids or (),
             tools=prompt.tools,
             tool_choice=prompt.tool_choice,
+            parallel_tool_calls=prompt.parallel_tool_calls,
             chat_template_kwargs=prompt.template_kwargs,
         )
 

@@ -1,5 +1,6 @@
 """The variables, folders and compile cache that an engine's process starts with."""
 
+import contextlib
 import gc
 import os
 import threading
@@ -17,7 +18,10 @@ from hpcbatch.store.attempts import Attempt
 from hpcbatch.store.launches import Launch
 
 # Replicas that compile into one folder, as these do by default, corrupt each other's files.
-_CACHE_VARIABLES = ("VLLM_CACHE_ROOT", "SGLANG_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+_CACHE_VARIABLES = (
+    *("VLLM_CACHE_ROOT", "SGLANG_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"),
+    *("FLASHINFER_WORKSPACE_BASE", "TILELANG_CACHE_DIR", "CUDA_CACHE_PATH", "HF_MODULES_CACHE"),
+)
 
 
 def enter_job_environment(launch: Launch) -> None:
@@ -39,9 +43,33 @@ def calm_the_collector() -> None:
     gc.set_threshold(10_000)
 
 
+def cache_variables(cache: Path) -> dict[str, str]:
+    """Point the libraries' caches to this folder in the node's scratch space, except those that the user has set."""
+    env = {name: str(cache / name.lower()) for name in _CACHE_VARIABLES if name not in os.environ}
+    home = Path(os.path.expanduser("~"))
+    if not os.access(home, os.W_OK):  # As under Pyxis. Some libraries have no variable, and write there anyway.
+        private = cache.with_name("home")
+        for folder in (".cache", "."):
+            _link_entries(home / folder, private / folder)
+        env["HOME"] = str(private)
+    return env
+
+
+def _link_entries(source: Path, target: Path) -> None:
+    """Make a folder that can be written to, and in which all that the source holds can still be read."""
+    target.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(OSError):  # There may be no source.
+        for entry in source.iterdir():
+            with contextlib.suppress(FileExistsError):
+                (target / entry.name).symlink_to(entry)
+
+
 def engine_variables(own_gpus: list[str], cache: Path, address: str, processes_on_node: int) -> dict[str, str]:
     env = gpus.mask_for(own_gpus, os.environ) | network.bound_to(address, os.environ)
-    env |= {name: str(cache / name.lower()) for name in _CACHE_VARIABLES if name not in os.environ}
+    env |= cache_variables(cache)
+    if own_gpus and "OMP_NUM_THREADS" not in os.environ:
+        # vLLM then uses these threads only to load the weights. Later they would take the CPU from its loop.
+        env["VLLM_OMP_NUM_THREADS_SET_BY_VLLM"] = "1"
     env["PYTHONFAULTHANDLER"] = "1"  # Else an engine's worker that dies of SIGBUS leaves no word of it.
     # The libraries would each count the host's cores.
     share = str(max(1, machine.usable_cpus() // processes_on_node))
@@ -58,5 +86,5 @@ def seed_cache(launch: Launch, attempt: Attempt, cache: Path, place: int = 0) ->
 
 def _cache_name(job: Job, place: int) -> str:
     """Within it, the engines tell GPUs and versions apart themselves."""
-    settings = job.engine.model_dump(include={"tp", "pp", "args"})
+    settings = job.engine.model_dump(include={"tp", "pp", "attention_dp", "args"})
     return f"{checksum(msgspec.json.encode(settings, order='sorted'))[:12]}-{place}"

@@ -14,7 +14,6 @@ from hpcbatch.errors import HpcbatchError, describe
 from hpcbatch.pipeline.answers import failed
 from hpcbatch.pipeline.asker import Asker
 from hpcbatch.pipeline.assembly import Assembler
-from hpcbatch.pipeline.cache_budget import CacheBudget
 from hpcbatch.pipeline.chores import Chores
 from hpcbatch.pipeline.hooks import HookPool
 from hpcbatch.pipeline.open_shard import OpenShard
@@ -54,7 +53,9 @@ class Feeder:
                 postprocess = HookPool(self._launch, "postprocess", job.postprocess_cpus or 1, lambda: None)
                 postprocess.check()
             grant = self._grant
-            self._engine = make_engine(job, model, plan.task, grant.gpus, nodes=grant.nodes, leader=grant.leader)
+            self._engine = make_engine(
+                job, model, plan.task, grant.gpus, grant.args, nodes=grant.nodes, leader=grant.leader
+            )
             await self._engine.start()
             self._window = self._make_window()
             sampling, images = effective_sampling(job, model), self._preparer.images
@@ -74,15 +75,13 @@ class Feeder:
         if chosen := self._launch.job.engine.max_in_flight:
             return Window(chosen, board)
         size = min(engine.max_in_flight, _MAX_IN_FLIGHT_WITH_IMAGES if "images" in plan.features else 1 << 30)
-        return Window(size, board, CacheBudget(engine.cache_tokens) if engine.cache_tokens else None)
+        return Window(size, board)
 
     def _note_completion(self, answer: Completion) -> None:
         prompt, cached = answer.num_input_tokens or 0, answer.num_cached_tokens
         if isinstance(cached, int):
             self._tally.cached_tokens += cached
             self._tally.prompt_tokens += prompt
-        if self._window.budget:
-            self._window.budget.learn(prompt, cached or 0, answer.num_generated_tokens or 0)
 
     async def offer(self, prepared: Prepared) -> None:
         """Returns when the shard's rows are all in the window, or it is somebody else's."""
@@ -159,9 +158,7 @@ class Feeder:
         max_company = suspicion.max_company if suspicion else None
         if not self._window.has_room(max_company):
             await self._window.room(max_company)
-        seat = self._window.enter(
-            shard.number, blank.row, max_company, self._asker.sizes(prompt) if self._window.budget else None
-        )
+        seat = self._window.enter(shard.number, blank.row, max_company)
         # Not a chore, whose callback would cost a second turn of the event loop for every request.
         self._requests[seat] = asyncio.create_task(self._answer(shard, prompt, blank, place, seat))
         return None
@@ -187,8 +184,6 @@ class Feeder:
     async def _keep_reporting(self) -> None:
         while await self._chores.call(self._desk.report, self._report()):
             await asyncio.sleep(_SECONDS_BETWEEN_CALLS)
-            if self._window.budget:
-                self._window.budget.grown = self._engine.tokens_in_progress()
         self._chores.ending.set()
 
     async def _wind_down(self) -> None:

@@ -91,7 +91,12 @@ class Follower:
         env = os.environ | environment.engine_variables(own_gpus, cache, address, processes)
         env |= network.without_proxy([address, call.address], env) | {"TMPDIR": str(self._scratch)}
         self._save_cache = environment.seed_cache(launch, self._attempt, cache, self._place)
-        place = {"nodes": layout.nodes_per_rank, "node_rank": self._place, "gpus": len(own_gpus)}
+        place = {
+            "nodes": layout.nodes_per_rank,
+            "node_rank": self._place,
+            "gpus": len(own_gpus),
+            "more_args": call.args,
+        }
         command = [sys.executable, "-P", "-m", "hpcbatch.pipeline.following", str(launch.folder.path)]
         command += [str(launch.number), call.address, str(call.port), msgspec.json.encode(place).decode()]
         log = launch.log(self._attempt.number, f"{socket.gethostname()}-replica-{call.serial}")

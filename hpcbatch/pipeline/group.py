@@ -20,12 +20,12 @@ class Group:
     def size(self) -> int:
         return 1 + len(self._followers)
 
-    def call(self, serial: int) -> Call | None:
+    def call(self, serial: int, args: dict[str, int]) -> Call | None:
         """Each follower ends its part of the last replica, and starts its part of this one."""
         if not self._followers:
             return None
         address = network.own_address(self._followers, self._job.node.interface)
-        call = Call(serial, address, network.free_port(address))
+        call = Call(serial, address, network.free_port_pair(address), args)
         self._attempt.call_followers(self._rank, call)
         return call
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import msgspec
 
+from hpcbatch.cluster import machine
 from hpcbatch.cluster.keeper import SHIELDED_SIGNALS
 from hpcbatch.errors import describe
 
@@ -80,4 +81,5 @@ def _serve(connection: Connection, copy: str, home: str, name: str) -> None:
 
 if __name__ == "__main__":
     signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED_SIGNALS)
+    machine.lower_priority()
     _serve(Connection(int(sys.argv[1])), *sys.argv[2:])

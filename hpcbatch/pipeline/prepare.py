@@ -2,12 +2,16 @@
 
 import logging
 import math
+import os
 import pickle
+import tempfile
 import threading
+from pathlib import Path
 
 import pyarrow as pa
 
-from hpcbatch.pipeline.environment import calm_the_collector, enter_job_environment
+from hpcbatch.cluster import machine
+from hpcbatch.pipeline.environment import cache_variables, calm_the_collector, enter_job_environment
 from hpcbatch.pipeline.preparer import Preparer
 from hpcbatch.pipeline.setup import Setup, call_desk, progress_reporter, report_preparation_fault
 from hpcbatch.store.launches import Launch
@@ -35,8 +39,11 @@ class PrepareStage:
         self._setup = setup
         self._launch = setup.open_launch()
         enter_job_environment(self._launch)
+        os.environ.update(cache_variables(Path(tempfile.gettempdir(), f"cache-prepare-{os.getpid()}")))
+        machine.lower_priority()
         hook_processes = math.ceil((self._launch.job.preprocess_cpus or 1) * setup.replicas / setup.preparers)
         self._preparer = Preparer(self._launch, hook_processes, progress_reporter(call_desk(setup)))
+        self._preparer.load_tokenizer()
         calm_the_collector()
 
     def __call__(self, batch: pa.Table) -> pa.Table:

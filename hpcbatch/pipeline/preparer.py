@@ -1,5 +1,6 @@
 """From a shard's number to its prompts. It has no side effects, so Ray may replay it."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from hpcbatch.engines.registry import engine_class, unserved
-from hpcbatch.engines.tokenizer import Encoder, load_tokenizer
+from hpcbatch.engines.tokenizer import Encoder, make_encoder
 from hpcbatch.inputs.edits import Edit, edit_json, edit_table
 from hpcbatch.inputs.images import ImageLoader, without_image_bytes
+from hpcbatch.inputs.messages import CONVERSATION_COLUMNS
 from hpcbatch.inputs.prompts import Prompter
 from hpcbatch.inputs.reader import ShardRows, read_shard
 from hpcbatch.inputs.rows import pack_table
@@ -52,19 +54,25 @@ class Preparer:
         self._hook = HookPool(launch, "preprocess", hook_processes, on_progress) if job.preprocess else None
         self._on_progress = on_progress
         self._kept = None if job.keep_columns is None else {plain_name(name) for name in job.keep_columns}
-        self._image_holders = {plain_name(name) for name in (*self._plan.image_columns, "messages", "prompt", "body")}
+        self._image_holders = {
+            plain_name(name) for name in (*self._plan.image_columns, *CONVERSATION_COLUMNS, "prompt", "body")
+        }
         self._refusals: dict[tuple[frozenset[str], bool], Problem | None] = {}
         self.images = ImageLoader(
             [*media.roots, *(locate(job, root) for root in job.media_roots)], job.allow_media_urls
         )
+
+    def load_tokenizer(self) -> None:
+        """Load it now, and not with the first shard. A failure is reported when a shard needs it."""
+        with contextlib.suppress(Exception):
+            _ = self._encoder
 
     @functools.cached_property
     def _encoder(self) -> Encoder | None:
         job = self._job
         if not engine_class(job.engine.name, job.workdir).takes_token_ids:
             return None
-        tokenizer = load_tokenizer(self._launch.record.model.location, job.engine.args)
-        return Encoder(tokenizer, job.chat_template, truncates=job.on_overflow == "truncate")
+        return make_encoder(job, self._launch.record.model.location)
 
     def prepare(self, shard: int) -> Prepared:
         folder = self._launch.folder

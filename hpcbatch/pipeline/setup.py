@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from multiprocessing.managers import BaseManager
-from typing import Literal, Protocol, cast
+from typing import Any, Literal, Protocol, cast
 
 from msgspec import Struct
 
@@ -46,6 +46,7 @@ class Grant(Struct, frozen=True):
     cache: str
     nodes: int = 1
     leader: tuple[str, int] | None = None
+    args: dict[str, Any] = {}  # for the engine, beside the job's
 
 
 class Report(Struct, frozen=True):

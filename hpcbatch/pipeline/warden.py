@@ -14,6 +14,7 @@ import psutil
 
 from hpcbatch.cluster import logs, network
 from hpcbatch.cluster.oom import OomWatch
+from hpcbatch.engines.vllm.arguments import args_after_failed_start
 from hpcbatch.pipeline.chronicle import Chronicle
 from hpcbatch.pipeline.environment import engine_variables
 from hpcbatch.pipeline.group import Group
@@ -78,6 +79,7 @@ class Warden:
         self._staffed_at = self._fed_at = clock()
         self._slots = [_Slot(own, RestartBudget(launch.job.engine.max_restarts)) for own in gpus]
         self._tallies: dict[Owner, Tally] = {}
+        self._engine_args: dict[str, int] = {}  # learnt from failed starts
         self._lock = threading.RLock()
         self._oom = OomWatch(clock)
         self.chronicle = Chronicle()
@@ -90,13 +92,26 @@ class Warden:
             if slot is None or self.stopping:
                 return None
             serial, attempt = self.serials_issued, self._attempt
-            call, cache = self._group.call(serial), self._scratch / f"cache-{self._slots.index(slot)}"
+            call, cache = (
+                self._group.call(serial, self._engine_args),
+                self._scratch / f"cache-{self._slots.index(slot)}",
+            )
             processes = len(self._slots) * self._launch.job.engine.size // self._group.size
             env = engine_variables(slot.gpus, cache, call.address if call else network.LOOPBACK, processes)
             log = self._launch.log(attempt.number, f"{socket.gethostname()}-replica-{serial}")
             owner = Owner(attempt.launch, attempt.number, self._rank, serial)
             board, leader = self._scratch / f"board-{serial}", (call.address, call.port) if call else None
-            grant = Grant(owner, env, len(slot.gpus), str(log), str(board), str(cache), self._group.size, leader)
+            grant = Grant(
+                owner,
+                env,
+                len(slot.gpus),
+                str(log),
+                str(board),
+                str(cache),
+                self._group.size,
+                leader,
+                self._engine_args,
+            )
             slot.replica = _Replica(grant, psutil.Process(pid), self._clock())
             self.chronicle.note_start(serial, self._slots.index(slot))
             self.serials_issued += 1
@@ -179,7 +194,8 @@ class Warden:
             cause = f"just after the kernel killed a process for lack of host memory, {cause}"
         self.chronicle.note_death(replica.grant.owner.serial, cause, Path(replica.grant.log))
         if replica.state == "loading":
-            slot.budget.failed_to_start()
+            if not self._learn_engine_args(replica, cause):
+                slot.budget.failed_to_start()
             summary = f"the engine failed to start: {cause}"
         else:
             summary = f"the engine {'failed' if replica.final else 'kept failing'}: {cause}"
@@ -190,6 +206,15 @@ class Warden:
                 slot.retired_for = f"{summary.rstrip('.')}. Log: {replica.grant.log}"
             self._vacate(slot, replica)
         print(f"Replica {replica.grant.owner} died: {cause}", flush=True)
+
+    def _learn_engine_args(self, replica: _Replica, cause: str) -> bool:
+        """Return whether the next start will have better arguments than this one had."""
+        args = args_after_failed_start(cause, self._launch.job.engine.args)
+        if not args or args == replica.grant.args:
+            return False
+        self._engine_args = args
+        print(f"The next replica starts with {args}. Put that in engine.args to save a load.", flush=True)
+        return True
 
     def _vacate(self, slot: _Slot, replica: _Replica) -> None:
         self.chronicle.note_end(replica.grant.owner.serial)

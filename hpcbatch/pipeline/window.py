@@ -7,8 +7,6 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcbatch.pipeline.cache_budget import CacheBudget
-
 _ENTRY = struct.Struct("??qq")  # in use, suspect, shard, row
 
 
@@ -19,9 +17,7 @@ class InFlight(NamedTuple):
 
 
 class Window:
-    def __init__(self, size: int, board: Path, budget: CacheBudget | None = None) -> None:
-        self.budget = budget
-        self._sizes = [(0, 0)] * size  # by place, as the budget was told
+    def __init__(self, size: int, board: Path) -> None:
         board.write_bytes(bytes(size * _ENTRY.size))
         with board.open("r+b") as file:
             self._board = mmap.mmap(file.fileno(), 0)
@@ -37,8 +33,7 @@ class Window:
         seconds, self._changed_at = now - self._changed_at, now
         if held := self._size - len(self._free):
             self.busy_seconds += seconds
-            share = held / self._size
-            self.full_seconds += seconds * (min(1, max(share, self.budget.fullness())) if self.budget else share)
+            self.full_seconds += seconds * held / self._size
 
     async def room(self, max_company: int | None = None) -> None:
         """One caller at a time."""
@@ -50,18 +45,14 @@ class Window:
         held = self._size - len(self._free)
         if (max_company or self._limits) and held >= min([max_company or self._size, *self._limits.values()]):
             return False
-        return held < self._size and (self.budget is None or self.budget.has_room())
+        return held < self._size
 
-    def enter(self, shard: int, row: int, max_company: int | None, sizes: tuple[int, int] | None = None) -> int:
-        """`sizes` are the tokens of the prompt, and the most that the answer may have."""
+    def enter(self, shard: int, row: int, max_company: int | None) -> int:
         self._account()
         place = self._free.pop()
         _ENTRY.pack_into(self._board, place * _ENTRY.size, True, max_company is not None, shard, row)
         if max_company is not None:
             self._limits[place] = max_company
-        if self.budget:
-            self._sizes[place] = sizes or (0, 0)
-            self.budget.enter(*self._sizes[place])
         return place
 
     def leave(self, place: int) -> None:
@@ -69,8 +60,6 @@ class Window:
         self._board[place * _ENTRY.size] = 0
         self._limits.pop(place, None)
         self._free.append(place)
-        if self.budget:
-            self.budget.leave(*self._sizes[place])
         self._freed.set()
 
 

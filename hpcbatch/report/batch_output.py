@@ -7,11 +7,27 @@ from typing import Any
 
 import numpy as np
 
+from hpcbatch.spec.job import is_responses_url
 from hpcbatch.spec.results import SKIPPED
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.results import Results
 
 _OBJECTS = {"chat": "chat.completion", "complete": "text_completion"}
+_ECHOED = (
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "temperature",
+    "top_p",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+)
+# The Responses API requires these counts. A run does not keep them for each row.
+_UNCOUNTED = {
+    "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+    "output_tokens_details": {"reasoning_tokens": 0},
+}
 
 
 def batch_lines(folder: RunFolder, results: Results) -> Iterator[dict[str, Any]]:
@@ -34,6 +50,8 @@ def batch_lines(folder: RunFolder, results: Results) -> Iterator[dict[str, Any]]
         samples, asked = row.get("samples") or [row], _request_body(record) if plan.is_batch else {}
         if plan.task == "embed":
             body = _embeddings(samples, asked.get("encoding_format") == "base64")
+        elif plan.is_batch and is_responses_url(record.get("url")):
+            body = _response(samples[0], asked, name, created)
         else:
             body = {"id": f"cmpl-{name}", "object": _OBJECTS[plan.task], "created": created}
             body |= _completions(samples, plan.task == "chat", name, asked.get("n") or 1 if asked else len(samples))
@@ -85,10 +103,44 @@ def _chat(sample: dict[str, Any], name: str) -> dict[str, Any]:
         ]
     if sample.get("reasoning"):
         message["reasoning"] = sample["reasoning"]
-    content = [
-        _token(each) | {"top_logprobs": [*map(_token, each["top_logprobs"])]} for each in sample.get("logprobs") or ()
-    ]
+    content = _tokens(sample)
     return {"message": message, "logprobs": {"content": content, "refusal": None} if content else None}
+
+
+def _response(sample: dict[str, Any], asked: dict[str, Any], name: str, created: int) -> dict[str, Any]:
+    """Return the answer as the Responses API gives it."""
+    status = "incomplete" if sample["finish_reason"] in ("length", "repetition") else "completed"
+    output: list[dict[str, Any]] = []
+    if reasoning := sample.get("reasoning"):
+        content = [{"type": "reasoning_text", "text": reasoning}]
+        output.append({"type": "reasoning", "id": f"rs_{name}", "summary": [], "content": content})
+    if sample["generated_text"] or not sample.get("tool_calls"):
+        text = {"type": "output_text", "text": sample["generated_text"], "annotations": [], "logprobs": _tokens(sample)}
+        output.append(
+            {"type": "message", "id": f"msg_{name}", "role": "assistant", "status": status, "content": [text]}
+        )
+    for number, call in enumerate(sample.get("tool_calls") or ()):
+        ids = {"id": f"fc_{name}_{number}", "call_id": f"call_{name}_{number}"}
+        output.append({"type": "function_call", **ids, **call, "status": status})
+    read, written = sample["num_input_tokens"] or 0, sample["num_generated_tokens"] or 0
+    settings = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+    return {
+        "id": f"resp_{name}",
+        "object": "response",
+        "created_at": created,
+        "status": status,
+        "error": None,
+        "incomplete_details": {"reason": "max_output_tokens"} if sample["finish_reason"] == "length" else None,
+        "output": output,
+        **settings,
+        **{key: asked[key] for key in _ECHOED if asked.get(key) is not None},
+        "usage": {"input_tokens": read, "output_tokens": written, "total_tokens": read + written} | _UNCOUNTED,
+    }
+
+
+def _tokens(sample: dict[str, Any]) -> list[dict[str, Any]]:
+    entries = sample.get("logprobs") or ()
+    return [_token(each) | {"top_logprobs": [*map(_token, each["top_logprobs"])]} for each in entries]
 
 
 def _token(entry: dict[str, Any]) -> dict[str, Any]:

@@ -39,6 +39,20 @@ RULES = (
         "Raise engine.tp, or use a quantized model.",
     ),
     Rule(
+        "too_many_sequences",
+        r"exceeds available Mamba cache blocks \((?P<blocks>\d+)\)",
+        "A hybrid model needs a Mamba cache block for each sequence, and has fewer than max_num_seqs.",
+        "Set engine.args.max_num_seqs to that number of blocks or less. Where it is unset, the replica lowers it "
+        "and loads again.",
+        settings="--set engine.args.max_num_seqs={blocks}",
+    ),
+    Rule(
+        "quantization_block",
+        r"not divisible by weight quantization block",
+        "tp cuts a quantized layer inside a block.",
+        "Lower engine.tp, and add GPUs with engine.pp. For a mixture of experts, set engine.attention_dp.",
+    ),
+    Rule(
         "gpu_in_use",
         r"less than desired GPU memory utilization",
         "Something else holds part of the GPU's memory.",
@@ -91,9 +105,54 @@ RULES = (
     ),
     Rule(
         "old_driver",
-        r"driver on your system is too old|driver version is insufficient",
+        r"driver on your system is too old|driver version is insufficient|compiled with an unsupported toolchain",
         "The node's GPU driver is older than the engine's CUDA.",
         "Install the engine for an older CUDA, or choose newer nodes with slurm.constraint.",
+    ),
+    Rule(
+        "unsupported_gpu",
+        r"no kernel image is available",
+        "The engine was not built for this kind of GPU.",
+        "Choose newer GPUs with slurm.gpu_type, or install a build of the engine for these.",
+    ),
+    Rule(
+        "illegal_memory_access",
+        r"illegal memory access",
+        "A GPU kernel crashed (an illegal memory access).",
+        "Try engine.args.enforce_eager=true, a lower engine.args.max_num_batched_tokens, or another "
+        "engine.args.attention_backend. If it is always one node, leave it out with slurm.exclude.",
+    ),
+    Rule(
+        "no_nvcc",
+        r"Could not find nvcc|nvcc'?:? (command )?not found|nvcc: No such file|No such file or directory: '\S*nvcc'"
+        r"|CUDA_HOME environment variable is not set",
+        "The engine compiles a GPU kernel, and the node has no nvcc.",
+        "Load a CUDA toolkit in node.setup, or install prebuilt kernels with `vllm download-kernels` where there "
+        "is a network.",
+    ),
+    Rule(
+        "no_ninja",
+        r"No such file or directory: 'ninja'|Ninja is required|ninja: (command )?not found",
+        "The engine compiles a GPU kernel, and the node has no ninja.",
+        "Install it beside the engine, with `pip install ninja`.",
+    ),
+    Rule(
+        "no_c_compiler",
+        r"Failed to find C(\+\+)? compiler|No working C\+\+ compiler found",
+        "The engine compiles code as it starts, and the node has no compiler.",
+        "Load one in node.setup, as in `module load gcc`, or install one beside vLLM with `pip install ziglang`.",
+    ),
+    Rule(
+        "no_python_headers",
+        r"Python\.h: No such file|'Python\.h' file not found",
+        "The engine compiles code as it starts, and this Python has no Python.h.",
+        "Install hpcbatch on a Python from uv or conda, or ask the site for its Python's development package.",
+    ),
+    Rule(
+        "no_kernels",
+        r"FLASHINFER_NO_DOWNLOAD is set",
+        "The model needs FlashInfer kernels that are not installed.",
+        "Run `vllm download-kernels` in the job's environment, where there is a network.",
     ),
     Rule(
         "limit_reached",

@@ -9,18 +9,23 @@ from hpcbatch.spec.sampling import CONSTRAINTS
 
 _IN_SAMPLING = frozenset(
     {*CONSTRAINTS, "logprobs", "prompt_logprobs", "logit_bias", "min_tokens", "stop_token_ids", "skip_special_tokens"}
+    | {"include_stop_str_in_output", "thinking_token_budget", "repetition_detection"}
 )
 _IN_JOB = frozenset(
     {"lora", "chat_template", "chat_template_kwargs", "tools", "tool_parser", "reasoning_parser", "return_token_ids"}
-    | {"on_overflow"}
+    | {"on_overflow", "add_special_tokens"}
 )
-ALL_FEATURES = _IN_SAMPLING | _IN_JOB | {"chat", "complete", "embed", "images", "prompt_token_ids", "nodes"}
+ALL_FEATURES = (
+    _IN_SAMPLING | _IN_JOB | {"chat", "complete", "embed", "images", "prompt_token_ids", "nodes", "attention_dp"}
+)
 # hpcbatch does these itself, for any engine that takes token ids.
-TOKENIZER_FEATURES = frozenset({"chat_template", "chat_template_kwargs", "tools", "on_overflow", "prompt_token_ids"})
+TOKENIZER_FEATURES = frozenset(
+    {"chat_template", "chat_template_kwargs", "tools", "on_overflow", "prompt_token_ids", "add_special_tokens"}
+)
 
 _CHAT_KEYS = ("system", "chat_template", "chat_template_kwargs", "tools", "tool_choice", "tool_parser")
 _UNUSED_KEYS: dict[Task, tuple[str, ...]] = {
-    "chat": ("dimensions",),
+    "chat": ("dimensions", "add_special_tokens"),
     "complete": ("dimensions", *_CHAT_KEYS),
     "embed": ("reasoning_parser", *_CHAT_KEYS),
 }
@@ -32,8 +37,10 @@ def sampling_features(sampling: Mapping[str, Any]) -> set[str]:
 
 def job_features(job: Job, task: Task) -> set[str]:
     given = job.model_dump(exclude_defaults=True)
-    forced = set() if job.tool_choice in (None, "auto", "none") else {"tool_choice"}
-    return {task} | (given.keys() & _IN_JOB) | sampling_features(given.get("sampling", {})) | forced
+    features = {task} | (given.keys() & _IN_JOB) | sampling_features(given.get("sampling", {}))
+    if job.tool_choice not in (None, "auto", "none"):
+        features.add("tool_choice")
+    return features
 
 
 def optional_columns(features: Collection[str], has_samples: bool) -> list[str]:

@@ -20,6 +20,11 @@ ENDPOINTS: dict[Task, str] = {"chat": "/chat/completions", "complete": "/complet
 HOOKS = ("preprocess", "postprocess")
 
 
+def is_responses_url(url: object) -> bool:
+    """Whether a Batch line is for OpenAI's Responses API. Its task is chat."""
+    return str(url).rstrip("/").endswith("/responses")
+
+
 class ReadSettings(Section):
     """How to read the input. These are detected unless you set them."""
 
@@ -95,7 +100,9 @@ class Job(Resources):
     chat_template: Text | None = None
     """A Jinja file, or the template itself. Default: the model's."""
     chat_template_kwargs: dict[str, JsonValue] = {}
-    """Its arguments, such as `{enable_thinking: false}`."""
+    """Its arguments, such as `{enable_thinking: false}` or `{continue_final_message: true}`."""
+    add_special_tokens: bool = True
+    """For `complete` and `embed`. Set it to false if your text already starts with the BOS token."""
     tools: list[dict[str, JsonValue]] | Text | None = None
     """A list of tools in OpenAI's shape, or a JSON or YAML file with one."""
     tool_choice: Text | None = None
@@ -235,5 +242,7 @@ def _nearest_key(key: str) -> str:
     if key in keys:
         return "It belongs in the job file."
     siblings = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == section]
+    if key in ("continue_final_message", "add_generation_prompt", "enable_thinking"):
+        return f"It is an argument of the chat template: write chat_template_kwargs: {{{key}: ...}}."
     hint = f" An argument of the engine itself goes in engine.args.{name}." * (section == "engine")
     return suggest(name, siblings) + hint

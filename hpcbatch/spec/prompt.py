@@ -1,5 +1,6 @@
 """What the engine is asked for one sample, on its way from a row to a request."""
 
+import json
 from array import array
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,18 @@ from hpcbatch.spec.features import sampling_features
 
 Messages = list[dict[str, Any]]
 Span = tuple[int, int]
+
+
+def parts_of(message: dict[str, Any]) -> list[dict[str, Any]]:
+    content = message.get("content", [])
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """Return the tool call with its arguments as JSON text, as OpenAI's API has them."""
+    if isinstance(arguments := call["function"]["arguments"], str):
+        return call
+    return call | {"function": call["function"] | {"arguments": json.dumps(arguments, ensure_ascii=False, default=str)}}
 
 
 @dataclass(slots=True)
@@ -30,6 +43,8 @@ class Prompt(Struct, gc=False):
     sampling: dict[str, Any] = {}  # the row's own values
     tools: list[dict[str, Any]] = []
     tool_choice: str = "auto"
+    parallel_tool_calls: bool = True
+    add_special_tokens: bool = True  # to `text`
     template_kwargs: dict[str, Any] = {}
     dimensions: int | None = None
     row_texts: list[str] = []  # what truncation may shorten, in order
@@ -41,7 +56,8 @@ class Prompt(Struct, gc=False):
         return bool(self.tools) and self.tool_choice not in ("auto", "none")
 
     def features(self) -> set[str]:
-        if not (self.images or self.tools or self.template_kwargs or self.token_ids or self.sampling):
+        is_plain = not (self.images or self.tools or self.template_kwargs or self.token_ids or self.sampling)
+        if is_plain and self.add_special_tokens:
             return set()
         asked = {
             "images": self.images,
@@ -49,5 +65,6 @@ class Prompt(Struct, gc=False):
             "tool_choice": self.forces_a_call,
             "chat_template_kwargs": self.template_kwargs,
             "prompt_token_ids": self.token_ids,
+            "add_special_tokens": not self.add_special_tokens,
         }
         return {name for name, value in asked.items() if value} | sampling_features(self.sampling)

@@ -57,6 +57,9 @@ class EngineSettings(Section):
     """Pipeline stages."""
     dp: PositiveInt | None = None
     """Replicas in the whole job. Default: as many as fit; one a node without GPUs."""
+    attention_dp: PositiveInt = 1
+    """For a mixture-of-experts model: splits a replica's tp GPUs into this many [attention
+    groups](engines.md#data-parallel-attention), which share the experts."""
     nodes: PositiveInt | None = None
     """The nodes that [one replica spans](sites.md#replicas-larger-than-a-node). Default: as few as hold it."""
     max_in_flight: int | None = Field(None, ge=1, le=65536)
@@ -100,7 +103,8 @@ class EngineSettings(Section):
     @classmethod
     def _has_no_reserved_arg(cls, args: dict[str, JsonValue]) -> dict[str, JsonValue]:
         for name in args.keys() & _RESERVED_ARGS.keys():
-            raise ValueError(f"'{name}' cannot be set here; use the key '{_RESERVED_ARGS[name]}'")
+            other = ", or 'engine.attention_dp' within one replica" if _RESERVED_ARGS[name] == "engine.dp" else ""
+            raise ValueError(f"'{name}' cannot be set here; use the key '{_RESERVED_ARGS[name]}'{other}")
         return args
 
     @field_validator("url")
@@ -113,6 +117,15 @@ class EngineSettings(Section):
             if parts.username or parts.password:
                 raise ValueError("a password here would be saved with the run; export OPENAI_API_KEY instead")
         return url
+
+    @model_validator(mode="after")
+    def _attention_groups_divide_tp(self) -> Self:
+        if self.tp != "auto" and self.tp % self.attention_dp:
+            raise ValueError(
+                f"attention_dp {self.attention_dp} does not divide tp {self.tp}. tp counts all the GPUs of a replica: "
+                f"set it to {self.attention_dp} or a multiple of that"
+            )
+        return self
 
     @model_validator(mode="after")
     def _url_goes_with_openai(self) -> Self:
@@ -143,7 +156,8 @@ class SlurmSettings(Section):
     """The sbatch option that asks for GPUs: also `gres`, `gpus-per-task`, `gpus` (a total, which Slurm may spread
     unevenly) or `none` (the partition gives whole nodes)."""
     mem: _Word | None = None
-    """Memory for a node, such as `64G`."""
+    """Memory for a node, such as `64G`. Without a unit it is in MB. Default: the site's, or [what the job
+    needs](first-run.md#host-memory) if that is more."""
     mem_per_gpu: _Word | None = None
     """Or for a GPU."""
     mem_per_cpu: _Word | None = None

@@ -1,8 +1,8 @@
 """The job file's `sampling` section, which a row may override."""
 
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -10,6 +10,18 @@ from hpcbatch.spec.section import Section, Text, Texts
 
 CONSTRAINTS = ("json_schema", "choice", "regex")
 _TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class RepetitionDetection(Section):
+    max_pattern_size: int = Field(ge=1, lt=2**31)
+    min_pattern_size: PositiveInt = 1
+    min_count: int = Field(ge=2, lt=2**31)
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.min_pattern_size > self.max_pattern_size:
+            raise ValueError("min_pattern_size is more than max_pattern_size")
+        return self
 
 
 class Sampling(Section):
@@ -39,10 +51,16 @@ class Sampling(Section):
     """The longest answer. Default: the rest of the context."""
     min_tokens: NonNegativeInt | None = None
     """The shortest answer."""
+    thinking_token_budget: int | None = Field(None, ge=0, lt=2**31)
+    """Ends the reasoning after this many tokens, so that the answer begins. It needs `reasoning_parser`."""
+    repetition_detection: RepetitionDetection | None = None
+    """Ends an answer that [repeats itself](tasks.md#runaway-answers), as in `{max_pattern_size: 50, min_count: 10}`."""
     stop: Texts | None = None
     """Text, or a list of texts, that ends an answer."""
     stop_token_ids: list[_TokenId] | None = None
     """Tokens that end an answer."""
+    include_stop_str_in_output: bool | None = None
+    """Keeps the stop text at the end of the answer. Default: false."""
     ignore_eos: bool | None = None
     """Generates up to `max_tokens` whatever the model says. Default: false."""
     skip_special_tokens: bool | None = None
@@ -59,9 +77,17 @@ class Sampling(Section):
     """Or a pattern that the answer matches."""
     n: int = Field(1, gt=0, le=65536)
     """Samples for each row."""
-    seed: int = 0
+    seed: int | Literal["random"] = 0
     """Each sample's seed derives from this, its row index and its number. So equal prompts get different samples, and a
-    resume the same seeds."""
+    resume the same seeds. `random` sends no seed, which is faster on some samplers."""
+
+    @field_validator("seed", mode="wrap")
+    @classmethod
+    def _is_a_number_or_random(cls, seed: Any, validate: Callable[[Any], int | str]) -> int | str:
+        try:
+            return validate(seed)
+        except ValueError:
+            raise ValueError(f"{seed!r} is no seed; write an integer, or random") from None
 
     @field_validator("logprobs", "prompt_logprobs", mode="before", json_schema_input_type=NonNegativeInt | bool | None)
     @classmethod

@@ -6,8 +6,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from hpcbatch.errors import JobError
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Plan
+from hpcbatch.spec.resources import BUILT_IN_ENGINES
 
 # Engine arguments that change speed or memory use only. Any other counts as part of the work.
 TUNING_ARGS = frozenset(
@@ -24,9 +26,14 @@ TUNING_ARGS = frozenset(
     schedule_conservativeness schedule_policy watchdog_timeout
     """.split()  # noqa: SIM905
 )
+_SIZE_ARGS = {
+    *("max_model_len", "max_num_batched_tokens", "max_num_scheduled_tokens", "kv_cache_memory_bytes"),
+    *("context_length", "max_total_tokens", "max_prefill_tokens", "chunked_prefill_size"),
+}
 _WORK_KEYS = {
     *("system", "prompt", "chat_template_kwargs", "tools", "tool_choice", "tool_parser", "reasoning_parser"),
     *("return_token_ids", "dimensions", "on_overflow", "image_column", "explode", "keep_columns", "output_prefix"),
+    "add_special_tokens",
 }
 _WORK_DESCRIBED_APART = {
     *("input", "model", "revision", "lora", "task", "chat_template", "format", "preprocess", "postprocess"),
@@ -99,9 +106,26 @@ def context_key(job: Job) -> str:
 
 
 def token_count(value: Any) -> int | None:
-    """As the engines read it: 8k is 8,000, and 8K is 8,192. None for `auto` and the like."""
-    match = re.fullmatch(r"(\d+)([kK]?)", str(value))
-    return int(match[1]) * {"": 1, "k": 1000, "K": 1024}[match[2]] if match else None
+    """As vLLM's command line reads it: 8k is 8,000, and 8K is 8,192. None for `auto` and the like."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", str(value))):
+        return None
+    base = 1024 if match[2].isupper() else 1000
+    unit: int = base ** " kmg".index(match[2].lower() or " ")
+    return round(float(match[1]) * unit)
+
+
+def numeric_args(job: Job) -> dict[str, Any]:
+    """Return `engine.args` with sizes such as 8k as numbers. The engines parse those only on their command lines."""
+    args: dict[str, Any] = dict(job.engine.args)
+    for name in args.keys() & _SIZE_ARGS if job.engine.name in BUILT_IN_ENGINES else ():
+        if name == context_key(job) and str(args[name]).lower() in ("auto", "-1"):
+            args[name] = -1 if job.engine.name == "vllm" else None  # The others fit the context by default.
+        elif isinstance(args[name], str):
+            if (count := token_count(args[name])) is None:
+                choices = "8192, 8K or auto" if name == context_key(job) else "8192 or 8K"
+                raise JobError(f"engine.args.{name}: '{args[name]}' is no size. Write it as {choices}.")
+            args[name] = count
+    return args
 
 
 def context_shrank(before: Job, now: Job) -> str | None:

@@ -58,6 +58,7 @@ class Call(Struct, frozen=True):
     serial: int
     address: str
     port: int
+    args: dict[str, int] = {}  # for the engine, beside the job's
 
 
 class Head(Struct, frozen=True):

@@ -1,0 +1,75 @@
+"""The arguments that vLLM starts with."""
+
+import dataclasses
+import re
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hpcbatch.engines.base import EngineConfig, EngineUnavailableError
+from hpcbatch.engines.model import lora_rank
+from hpcbatch.engines.tokenizer_files import corrected_tokenizer
+from hpcbatch.errors import suggest
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM takes no others
+_MAMBA_BLOCKS = r"exceeds available Mamba cache blocks \((?P<blocks>\d+)\)"
+_SHARE_OF_MAMBA_BLOCKS = 0.9  # The free memory, and so the number of blocks, varies a little between starts.
+
+
+def engine_args(config: EngineConfig) -> Any:
+    from vllm import AsyncEngineArgs
+
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    for name in config.args.keys() - known:
+        raise EngineUnavailableError(f"vLLM has no argument '{name}' (engine.args). {suggest(name, known)}")
+    args = {**_layout(config), **_defaults(config), **config.args}
+    if tokenizer := corrected_tokenizer(config.model, config.args):
+        args["tokenizer"] = tokenizer
+    return AsyncEngineArgs(model=config.model, **args)
+
+
+def _layout(config: EngineConfig) -> dict[str, Any]:
+    tp = config.tp // config.attention_dp
+    args: dict[str, Any] = {
+        "tensor_parallel_size": tp,
+        "pipeline_parallel_size": config.pp,
+        # Named, because inside Ray vLLM may otherwise choose its Ray executor.
+        "distributed_executor_backend": "mp" if tp * config.pp > 1 else "uni",
+    }
+    if config.attention_dp > 1:
+        args |= {"data_parallel_size": config.attention_dp, "enable_expert_parallel": True}
+    if config.leader:
+        address, port = config.leader
+        args |= {"nnodes": config.nodes, "node_rank": config.node_rank, "master_addr": address, "master_port": port}
+        args["data_parallel_rpc_port"] = port + 1
+    return args
+
+
+def _defaults(config: EngineConfig) -> dict[str, Any]:
+    # Requests without a seed draw from this one. With vLLM's default, all replicas would draw the same samples.
+    # The nodes of one replica must agree on it.
+    args: dict[str, Any] = {
+        "disable_log_stats": True,
+        "seed": config.leader[1] if config.leader else secrets.randbits(31),
+    }
+    if config.task == "embed":
+        args["runner"] = "pooling"
+    elif not config.gpus:  # There vLLM crashes on a request that has a seed and is prefilled in chunks.
+        args["enable_chunked_prefill"] = False
+    if config.reasoning_parser:  # So that a schema constrains only what follows the reasoning.
+        args["reasoning_parser"] = config.reasoning_parser
+    if config.lora:
+        rank = lora_rank(Path(config.lora))
+        args |= {"enable_lora": True, "max_lora_rank": next((each for each in _LORA_RANKS if each >= rank), rank)}
+    return args
+
+
+def args_after_failed_start(cause: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments that let the next start succeed, where the failure came from a default of ours.
+
+    A hybrid model needs a Mamba cache block for each sequence. vLLM knows their number only once it has loaded.
+    """
+    if "max_num_seqs" not in given and (found := re.search(_MAMBA_BLOCKS, cause)):
+        return {"max_num_seqs": max(1, int(int(found["blocks"]) * _SHARE_OF_MAMBA_BLOCKS))}
+    return {}

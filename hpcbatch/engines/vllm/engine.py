@@ -1,0 +1,199 @@
+"""vLLM on its async API, with the batch limits of its offline API."""
+
+import asyncio
+import copy
+import inspect
+import itertools
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from hpcbatch.engines.base import Completion, Embedding, Engine, Request, RowError, TransientRowError, refusal
+from hpcbatch.engines.vllm.arguments import engine_args
+from hpcbatch.engines.vllm.detokenizer import detokenize
+from hpcbatch.engines.vllm.parsers import Parse, Parsers
+from hpcbatch.engines.vllm.toolchain import adapt_to_toolchain
+from hpcbatch.errors import describe
+from hpcbatch.spec.features import ALL_FEATURES
+from hpcbatch.spec.results import Logprob, TokenLogprobs
+from hpcbatch.spec.sampling import CONSTRAINTS
+
+_NEED_DECODING = ("stop", "logprobs", "prompt_logprobs", "include_stop_str_in_output")
+
+
+class VllmEngine(Engine):
+    takes_token_ids = True
+    features = ALL_FEATURES
+
+    async def start(self) -> None:
+        if self.config.gpus:
+            adapt_to_toolchain()
+        import vllm
+        import vllm.exceptions
+        from vllm.inputs import tokens_input
+        from vllm.lora.request import LoRARequest
+        from vllm.sampling_params import RepetitionDetectionParams, RequestOutputKind, StructuredOutputsParams
+        from vllm.usage.usage_lib import UsageContext
+        from vllm.v1.engine.async_llm import AsyncLLM
+        from vllm.v1.engine.exceptions import EngineDeadError
+
+        # Any other context gets the small batches of a latency-minded server.
+        self._llm = AsyncLLM.from_engine_args(engine_args(self.config), usage_context=UsageContext.LLM_CLASS)
+        self._count_steps()
+        self._ids = itertools.count()
+        self._tokens_input = tokens_input
+        self._params = vllm.SamplingParams
+        self._pooling_params = vllm.PoolingParams
+        self._structured = StructuredOutputsParams
+        self._repetition = RepetitionDetectionParams
+        self._lora = LoRARequest("adapter", 1, self.config.lora) if self.config.lora else None
+        self._parsers = Parsers(self._llm.renderer.tokenizer, self._llm.model_config, self.config)
+        self._final_only = RequestOutputKind.FINAL_ONLY
+        self._client_error = getattr(vllm.exceptions, "VLLMClientError", ValueError)  # ValueError in 0.26
+        self._dead_error = EngineDeadError
+        self.context_length = self._llm.model_config.max_model_len
+        # Half as many again wait in its queue, so that a free slot is filled in the very next step.
+        sequences = self._llm.vllm_config.scheduler_config.max_num_seqs * self.config.attention_dp
+        self.max_in_flight = sequences * 3 // 2
+        # A copy, since a tokenizer refuses to change its settings while another thread uses it.
+        self._decoder = copy.deepcopy(getattr(self._llm.renderer.tokenizer, "backend_tokenizer", None))
+        self._decoding = ThreadPoolExecutor(1, "decode")
+
+    async def follow(self) -> None:
+        """Do what `vllm serve --headless` does, with exactly the first node's configuration."""
+        if self.config.gpus:
+            adapt_to_toolchain()
+        from vllm.usage.usage_lib import UsageContext
+        from vllm.utils.network_utils import get_tcp_uri
+        from vllm.v1.engine.utils import CoreEngineProcManager
+        from vllm.v1.executor import Executor
+        from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+        config = engine_args(self.config).create_engine_config(usage_context=UsageContext.LLM_CLASS, headless=True)
+        parallel = config.parallel_config
+        if parallel.node_rank_within_dp > 0:  # This node has only workers, of an attention group on another.
+            MultiprocExecutor(config, monitor_workers=False).start_worker_monitor(inline=True)
+            return
+        stats = inspect.signature(CoreEngineProcManager).parameters.keys() & {"log_stats", "collect_stats"}
+        CoreEngineProcManager(
+            local_engine_count=parallel.data_parallel_size_local,
+            start_index=parallel.data_parallel_rank,
+            local_start_index=0,
+            vllm_config=config,
+            local_client=False,
+            handshake_address=get_tcp_uri(parallel.data_parallel_master_ip, parallel.data_parallel_rpc_port),
+            executor_class=Executor.get_class(config),
+            **dict.fromkeys(stats, False),  # Its name depends on the version.
+        ).monitor_engine_liveness()
+
+    def _count_steps(self) -> None:
+        """A stat logger would be the public way, but it turns on statistics for every token."""
+        self._steps = 0
+        process_outputs = self._llm.output_processor.process_outputs
+
+        def counting(*args: Any, **kwargs: Any) -> Any:
+            self._steps += 1
+            return process_outputs(*args, **kwargs)
+
+        self._llm.output_processor.process_outputs = counting
+
+    async def generate(self, request: Request) -> Completion:
+        options: dict[str, Any] = {}
+        try:
+            values = self._sampling_values(request.sampling)
+            parse = self._parsers.prepare(request, values, options)
+            # Each request has its own parameters, so vLLM need not copy them.
+            params = self._params(**values, seed=request.seed, output_kind=self._final_only, skip_clone=True)
+            prompt = await self._prompt(request)
+        except (ValueError, self._client_error) as error:
+            raise refusal(error) from error
+        output = await self._last(
+            self._llm.generate(prompt, params, str(next(self._ids)), lora_request=self._lora, **options)
+        )
+        if (reason := output.outputs[0].finish_reason) in ("abort", "error"):
+            if params.structured_outputs and output.outputs[0].token_ids:  # With its seed, it would fail again.
+                raise RowError("vLLM ended the request with an error, as when its grammar rejects a token")
+            raise TransientRowError(f"vLLM ended the request with '{reason}'; the replica's log has the cause")
+        return await asyncio.wrap_future(self._decoding.submit(self._completion, output, params, parse))
+
+    def _completion(self, output: Any, params: Any, parse: Parse | None) -> Completion:
+        answer = output.outputs[0]
+        text = answer.text
+        if not params.detokenize:
+            shown = answer.token_ids[:-1] if answer.finish_reason == "stop" else answer.token_ids
+            text = detokenize(self._decoder, output.prompt_token_ids, shown, params.skip_special_tokens)
+        try:
+            reasoning, text, calls = parse(text, answer.token_ids) if parse else (None, text, None)
+        except Exception as error:  # A parser can raise anything on an odd answer.
+            raise RowError(f"vLLM's parser cannot read the answer ({describe(error)}): {text}") from error
+        return Completion(
+            text,
+            answer.finish_reason,
+            len(output.prompt_token_ids),
+            len(answer.token_ids),
+            token_ids=answer.token_ids,
+            logprobs=_logprobs(answer.token_ids, answer.logprobs, params.logprobs),
+            prompt_logprobs=_logprobs(output.prompt_token_ids, output.prompt_logprobs, params.prompt_logprobs),
+            reasoning=reasoning,
+            tool_calls=calls,
+            num_cached_tokens=output.num_cached_tokens,
+        )
+
+    async def embed(self, request: Request) -> Embedding:
+        prompt, params = await self._prompt(request), self._pooling_params(task="embed")
+        output = await self._last(self._llm.encode(prompt, params, str(next(self._ids)), lora_request=self._lora))
+        return Embedding(output.outputs.data.float().numpy(), len(request.token_ids))
+
+    def _sampling_values(self, sampling: Mapping[str, Any]) -> dict[str, Any]:
+        values = {key: value for key, value in sampling.items() if key not in CONSTRAINTS}
+        for key in sampling.keys() & CONSTRAINTS:
+            values["structured_outputs"] = self._structured(**{key.removesuffix("_schema"): sampling[key]})
+        if "logit_bias" in values:
+            values["logit_bias"] = {int(token): bias for token, bias in values["logit_bias"].items()}
+        if "repetition_detection" in values:
+            values["repetition_detection"] = self._repetition(**values["repetition_detection"])
+        if "stop_token_ids" in values:  # vLLM adds the model's own to this list.
+            values["stop_token_ids"] = list(values["stop_token_ids"])
+        # vLLM decodes each token on the event loop, which only stop strings and logprobs need.
+        values["detokenize"] = self._decoder is None or not values.keys().isdisjoint(_NEED_DECODING)
+        return values
+
+    async def _prompt(self, request: Request) -> Any:
+        if not request.images:
+            return self._tokens_input(list(request.token_ids))
+        prompt = {"prompt_token_ids": list(request.token_ids), "multi_modal_data": {"image": list(request.images)}}
+        try:
+            return await self._llm.renderer.process_for_engine_async(prompt, time.time())
+        except (RuntimeError, IndexError, AssertionError) as error:  # How it says that placeholders and images differ.
+            raise refusal(error) from error
+
+    async def _last(self, outputs: AsyncIterator[Any]) -> Any:
+        try:
+            [output] = [last async for last in outputs]
+        except Exception as error:
+            if self._llm.errored or isinstance(error, self._dead_error):
+                raise
+            if isinstance(error, self._client_error):
+                raise refusal(error) from error
+            raise TransientRowError(f"vLLM failed on the request: {describe(error.__cause__ or error)}") from error
+        return output
+
+    def progress(self) -> float:
+        return self._steps
+
+    async def close(self) -> None:
+        self._llm.shutdown()
+
+
+def _logprobs(tokens: Sequence[int], places: Any, count: int | None) -> list[TokenLogprobs] | None:
+    """Each place maps token ids to their logprob and rank. The prompt's first place is empty."""
+    if count is None or places is None:
+        return None
+    entries = []
+    for token, place in zip(tokens, places, strict=True):
+        ranked = sorted((place or {}).items(), key=lambda item: item[1].rank)[:count]
+        top = [Logprob(other, each.decoded_token, each.logprob) for other, each in ranked]
+        own = place[token] if place else None
+        entries.append(TokenLogprobs(token, own and own.decoded_token, own and own.logprob, top))
+    return entries

@@ -1,0 +1,153 @@
+"""The worker of simgpu.py. It computes nothing, and says how long each step would have taken."""
+
+import json
+import os
+import time
+from collections import Counter
+from typing import Any
+
+import torch
+from simgpu_platform import BANDWIDTH, FLOPS, MEMORY
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes
+
+SECONDS_A_STEP, SECONDS_A_LOGIT = 1e-3, 1e-10
+WORKING_MEMORY = 5 << 30
+
+
+class PendingOutput(AsyncModelRunnerOutput):
+    """As on a GPU, the scheduler plans the next step meanwhile."""
+
+    def __init__(self, output: ModelRunnerOutput, ready_at: float) -> None:
+        self.output, self.ready_at = output, ready_at
+
+    def get_output(self) -> ModelRunnerOutput:
+        time.sleep(max(0, self.ready_at - time.monotonic()))
+        return self.output
+
+    def get_kv_connector_output(self) -> None:
+        return None
+
+
+class SimulatedWorker:
+    def __init__(self, vllm_config: Any, **_: Any) -> None:
+        self.vllm_config = vllm_config
+        model = vllm_config.model_config
+        shape = model.hf_text_config
+        self.layers, self.head_size, self.vocabulary = shape.num_hidden_layers, model.get_head_size(), shape.vocab_size
+        self.kv_heads, self.width = shape.num_key_value_heads, shape.hidden_size
+        kv_width = self.kv_heads * self.head_size
+        self.body = self.layers * self.width * (2 * self.width + 2 * kv_width + 3 * shape.intermediate_size)
+        self.head = self.vocabulary * self.width
+        self.kv_bytes_a_token = 4 * kv_width  # in one layer
+        kinds = getattr(shape, "layer_types", None) or ["full_attention"] * self.layers
+        self.windows = [shape.sliding_window if kind == "sliding_attention" else None for kind in kinds]
+        self.sliding_layers = sum(window is not None for window in self.windows)
+        self.window = max(filter(None, self.windows), default=0)
+        self.speed = float(os.environ.get("SIMGPU_SPEED", 1))
+        self.prompt_lengths: dict[str, int] = {}
+        self.totals: Counter[str] = Counter()
+        self.free_at = self.logged_at = 0.0
+
+    def __getattr__(self, name: str) -> Any:
+        """Every other call that vLLM makes of a worker has nothing to do here."""
+        if name.startswith("_") or name in ("model_runner", "device"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: None
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        from vllm.v1.kv_cache_layout import KVCacheLayout
+
+        return [layout.name for layout in KVCacheLayout]
+
+    def _each_layer(self, full: Any, sliding: Any) -> dict[str, Any]:
+        shape = {"num_kv_heads": self.kv_heads, "head_size": self.head_size, "dtype": torch.bfloat16}
+        shape["block_size"] = self.vllm_config.cache_config.block_size
+        return {
+            f"model.layers.{layer}.self_attn.attn": sliding(sliding_window=window, **shape) if window else full(**shape)
+            for layer, window in enumerate(self.windows)
+        }
+
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        """What vLLM 0.26 to 0.32 ask."""
+        from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
+
+        return self._each_layer(FullAttentionSpec, SlidingWindowSpec)
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        """What vLLM 0.35 asks."""
+        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+        from vllm.v1.kv_cache_interface import AttentionSpec
+
+        def sliding(sliding_window: int, **shape: Any) -> Any:
+            return SlidingWindowManager.layer_config(AttentionSpec(**shape), sliding_window=sliding_window)
+
+        return self._each_layer(lambda **shape: FullAttentionManager.layer_config(AttentionSpec(**shape)), sliding)
+
+    def extensible_kv_cache_unsupported_reason(self) -> str:
+        return "the GPU is simulated"
+
+    def determine_available_memory(self) -> int:
+        cache = self.vllm_config.cache_config
+        weights = 2 * (self.body + 2 * self.head)
+        share = getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization)
+        return cache.kv_cache_memory_bytes or int(MEMORY * share) - weights - WORKING_MEMORY
+
+    def compile_or_warm_up_model(self) -> Any:
+        sequences = self.vllm_config.scheduler_config.max_num_seqs
+        if sequences > (blocks := int(os.environ.get("SIMGPU_MAMBA_BLOCKS", sequences))):
+            raise ValueError(f"max_num_seqs ({sequences}) exceeds available Mamba cache blocks ({blocks}).")
+        return CompilationTimes(0.0, 0.0)
+
+    def execute_model(self, step: Any) -> Any:
+        lengths, cached = self.prompt_lengths, step.scheduled_cached_reqs
+        for request in step.finished_req_ids:
+            lengths.pop(request, None)
+        if not step.total_num_scheduled_tokens:
+            self._log()
+            return EMPTY_MODEL_RUNNER_OUTPUT
+        computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+        known = {r: lengths[r] + n for r, n in zip(cached.req_ids, cached.num_output_tokens, strict=True)}
+        for request in step.scheduled_new_reqs:
+            lengths[request.req_id] = len(request.prompt_token_ids)
+            known[request.req_id] = len(getattr(request, "prefill_token_ids", None) or request.prompt_token_ids)
+            computed[request.req_id] = request.num_computed_tokens
+        ids, sampled, read, pairs = list(step.num_scheduled_tokens), [], 0, 0  # the last two summed over the layers
+        full, sliding, window = self.layers - self.sliding_layers, self.sliding_layers, self.window
+        for request, count in step.num_scheduled_tokens.items():
+            context = computed[request] + count
+            read += full * context + (sliding and sliding * min(context, window + count))
+            if count > 1:
+                seen = context - count // 2
+                pairs += count * (full * seen + sliding * min(seen, window))
+            sampled.append([100 + context % 1000] if context >= known[request] else [])
+        self._spend(step.total_num_scheduled_tokens, len(ids), read, pairs)
+        self.totals.update(sampled=sum(map(len, sampled)), preempted=len(step.preempted_req_ids or ()))
+        fields = {"req_ids": ids, "sampled_token_ids": sampled}
+        if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # up to 0.32
+            fields["req_id_to_index"] = {request: n for n, request in enumerate(ids)}
+        self.output = ModelRunnerOutput(**fields)
+        return None
+
+    def _spend(self, tokens: int, sequences: int, read: int, pairs: int) -> None:
+        linear = max(2 * (self.body + self.head) / BANDWIDTH, 2 * (self.body * tokens + self.head * sequences) / FLOPS)
+        attention = read * self.kv_bytes_a_token / BANDWIDTH + 4 * self.width * pairs / FLOPS
+        seconds = SECONDS_A_STEP + linear + attention + sequences * self.vocabulary * SECONDS_A_LOGIT
+        now = time.monotonic()
+        self.free_at = max(now, self.free_at) + (seconds / self.speed if self.speed else 0)
+        self.totals.update(steps=1, computed=tokens, sequences=sequences, busy_seconds=seconds)
+        if now - self.logged_at > 1:
+            self._log()
+
+    def sample_tokens(self, grammar: Any) -> PendingOutput:
+        return PendingOutput(self.output, self.free_at)
+
+    def _log(self) -> None:
+        self.logged_at = time.monotonic()
+        if path := os.environ.get("SIMGPU_LOG"):
+            with open(path, "a") as log:
+                group = self.vllm_config.parallel_config.data_parallel_rank
+                log.write(json.dumps({"time": time.time(), "pid": os.getpid(), "group": group, **self.totals}) + "\n")
