@@ -11,8 +11,11 @@ import time
 from pathlib import Path
 
 from hpcbatch.engines import Request
-from hpcbatch.engines.tokenizer import Encoder, load_tokenizer
+from hpcbatch.engines.chat_template import TemplateRenderer
+from hpcbatch.engines.tokenizer import Encoder
+from hpcbatch.engines.tokenizer_files import load_tokenizer
 from hpcbatch.engines.vllm import VllmEngine
+from hpcbatch.engines.vllm.toolchain import adapt_to_toolchain
 from hpcbatch.spec.prompt import Prompt
 
 TEMPERATURE = 0.7
@@ -27,6 +30,8 @@ def _messages(row):
 
 
 def bare(folder, settings):
+    if settings["gpus"]:
+        adapt_to_toolchain()  # The same kernels as hpcbatch's, on a node that may have no compiler.
     from vllm import LLM, SamplingParams
 
     embeds = settings["task"] == "embed"
@@ -40,7 +45,12 @@ def bare(folder, settings):
 
     answer(_read(folder / "warm-up.jsonl"))
     warm = time.time()
-    return {"warm": warm, "work": answer(_read(folder / "rows.jsonl")), "done": time.time()}
+    result = {"warm": warm, "work": answer(_read(folder / "rows.jsonl")), "done": time.time(), "greedy": []}
+    for row in _read(greedy) if (greedy := folder / "greedy.jsonl").exists() else ():  # for gpu_check.py
+        [output] = llm.chat(_messages(row), SamplingParams(**row["sampling_params"]), use_tqdm=False)
+        tokens = {"input_token_ids": output.prompt_token_ids, "generated_token_ids": output.outputs[0].token_ids}
+        result["greedy"].append({name: list(ids) for name, ids in tokens.items()})
+    return result
 
 
 def ray_data_llm(folder, settings, tuned):
@@ -97,7 +107,7 @@ class WarmVllm(VllmEngine):
         folder, embeds = Path(self.config.model).parent, self.config.task == "embed"
         rows = _read(folder / "warm-up.jsonl")
         prompts = [Prompt(text=row["prompt"]) if embeds else Prompt(messages=_messages(row)) for row in rows]
-        encoded = Encoder(load_tokenizer(self.config.model, {})).encode(prompts)
+        encoded = Encoder(TemplateRenderer(load_tokenizer(self.config.model, {}))).encode(prompts)
         requests = (
             Request(
                 sampling={"temperature": TEMPERATURE, **row.get("sampling_params", {})},

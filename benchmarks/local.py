@@ -37,14 +37,16 @@ def write_job(folder, **settings):
 
 def environment(base=None):
     """In which the benchmarks' engines can be imported."""
-    return {**(base or os.environ), "PYTHONPATH": str(HERE)}
+    env = dict(base or os.environ)
+    return env | {"PYTHONPATH": os.pathsep.join(filter(None, [str(HERE), env.get("PYTHONPATH")]))}
 
 
 def watch(command, env=None):
     """Returns the seconds, and the peak resident megabytes of each kind of process and of all together."""
     began, peaks = time.monotonic(), {}
-    with tempfile.TemporaryFile("w+") as log:
+    with tempfile.TemporaryFile("w+") as log, contextlib.ExitStack() as stack:
         process = psutil.Popen([*map(str, command)], env=environment(env), stdout=log, stderr=log)
+        stack.callback(kill_tree, process)
         while process.poll() is None:
             sizes = [(_kind(each), _megabytes(each)) for each in [process, *_children(process)]]
             for kind, size in [*sizes, ("all", sum(size for _, size in sizes))]:
@@ -56,6 +58,16 @@ def watch(command, env=None):
         if process.returncode:
             raise RuntimeError(f"{command} failed:\n{log.read()[-6000:]}")
     return seconds, peaks
+
+
+def kill_tree(process):
+    """Frozen first, so that no process sees another die."""
+    processes = [process, *_children(process)] if process.poll() is None else []
+    for action in ("suspend", "kill"):
+        for each in processes:
+            with contextlib.suppress(psutil.Error):
+                getattr(each, action)()
+    psutil.wait_procs(processes, timeout=30)
 
 
 def _children(process):
@@ -91,7 +103,7 @@ def ray_environment(gpus=0, cpus=None):
     before = dict(os.environ)
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as name:
         scratch = Path(name)
-        os.environ.update({"PYTHONPATH": str(HERE)} | ({"SLURM_CPUS_PER_TASK": str(cpus)} if cpus else {}))
+        os.environ.update(environment() | ({"SLURM_CPUS_PER_TASK": str(cpus)} if cpus else {}))
         place = {"rank": 0, "address": network.LOOPBACK, "head": None, "scratch": scratch, "users_folder": scratch}
         node = RayNode(**place, gpus=gpus, token=secrets.token_hex(32).encode(), log=scratch / "ray.log")
         os.environ.clear()

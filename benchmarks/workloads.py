@@ -4,7 +4,10 @@ import json
 import math
 import random
 
-LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 8192}
+LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 32_768}
+QWEN = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "max_position_embeddings": 32_768}
+_SLIDING = {"use_sliding_window": True, "sliding_window": 1024}
+_SLIDING["layer_types"] = (["sliding_attention"] * 3 + ["full_attention"]) * 8
 BERT = {"architectures": ["BertModel"], "model_type": "bert", "max_position_embeddings": 512, "vocab_size": 30_522}
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 
@@ -15,6 +18,8 @@ def _shape(family, *sizes, **more):
 
 SHAPES = {
     "8b": _shape(LLAMA, 32, 4096, 14_336, 32, 8, vocab_size=128_256),
+    # Three of four layers see 1,024 tokens.
+    "8b-sliding": _shape(QWEN, 32, 4096, 14_336, 32, 8, vocab_size=128_256, **_SLIDING),
     "1b": _shape(LLAMA, 16, 2048, 8192, 32, 8, vocab_size=128_256, tie_word_embeddings=True),
     "10m": _shape(LLAMA, 4, 384, 1024, 6, 2, vocab_size=8192, tie_word_embeddings=True),
     "bert-large": _shape(BERT, 24, 1024, 4096, 16),
@@ -57,6 +62,12 @@ def chat(count, median, seed=0):
     chance = random.Random(seed)
     lengths = ((heavy_tailed(chance, median, 14 * median) for _ in range(2)) for _ in range(count))
     return [_asking(text(chance, prompt), answer) for prompt, answer in lengths]
+
+
+def long_answers(count, median, seed=0):
+    """Short questions, and answers that together outgrow the KV cache."""
+    chance = random.Random(seed)
+    return [_asking(text(chance, heavy_tailed(chance, 150)), heavy_tailed(chance, median, 8192)) for _ in range(count)]
 
 
 def documents(count, words, seed=0):
