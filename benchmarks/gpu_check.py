@@ -6,7 +6,6 @@ as soon as it is known. The exit code is 1 if a step fails or does not finish.
 
 import argparse
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -25,7 +24,6 @@ from hpcbatch.cluster.packages import versions
 
 SECONDS = 520
 GREEDY_ROWS, GREEDY_TOKENS = 40, 48
-SHARED_CACHES = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
 def steps(folder, scale):
@@ -98,8 +96,6 @@ def main():
     signal.signal(signal.SIGALRM, out_of_time)
     signal.alarm(SECONDS)
     with tempfile.TemporaryDirectory() as folder:
-        # The engines start one after another, so only the first, bare vLLM, needs to compile.
-        os.environ.update({name: f"{folder}/{name.lower()}" for name in SHARED_CACHES})
         try:
             for result in steps(Path(folder), options.scale):
                 record(*result)

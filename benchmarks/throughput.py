@@ -37,6 +37,7 @@ CONTEXTS = {workloads.short_texts: 512, workloads.long_answers: 10_240}
 CONTENDERS = ("bare", "ray", "ray-tuned", "hpcbatch")
 WARM_UP_ROWS = 64  # whole batches for ray.data.llm, which would wait for more
 SIMGPU = local.HERE.parent / "tests/simgpu"
+SHARED_CACHES = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # As on a GPU, the KV cache holds about a quarter of the documents.
 CPU_ARGS = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 64 << 20}
@@ -47,6 +48,8 @@ CPU_VARIABLES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 def measure(name, folder, settings):
     began, command = time.time(), [sys.executable, local.HERE / "contenders.py", name, folder]
     os.environ["SIMGPU_LOG"] = str(folder / f"simgpu-{began}.jsonl")
+    # The contenders start one after another, so only the first needs to compile.
+    os.environ.update({variable: str(folder / variable.lower()) for variable in SHARED_CACHES})
     if name == "bare":
         local.watch(command)
     elif name != "hpcbatch":

@@ -93,7 +93,7 @@ def test_a_chat_batch_honours_each_lines_parameters(project):
         asking("cut", 'SAY={"a": 1}', response_format={"type": "json_object"}, max_tokens=1),
         asking("tool", "a", tools=[{"type": "function", "function": {"name": "add"}}], reasoning_effort="low"),
         asking("typo", "a", temprature=1),
-        request("other", "/v1/responses", input="a"),
+        request("other", "/v1/moderations", input="a"),
     ]
     *good, typo, other = batch_output(project, lines, sampling={"temperature": 0.7})
     short, two, json_line, cut, tool = (ChatCompletion.model_validate(line["response"]["body"]) for line in good)

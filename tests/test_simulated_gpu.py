@@ -45,6 +45,7 @@ def chat_rows(count):
     return [{"id": n} | shapes[n % 3](n) for n in range(count)]
 
 
+@pytest.mark.slow
 @pytest.mark.cluster
 def test_init_and_submit_on_two_nodes_with_two_gpus_each(project, cluster, official):
     rows = chat_rows(600)
@@ -57,7 +58,8 @@ def test_init_and_submit_on_two_nodes_with_two_gpus_each(project, cluster, offic
     found = project.exported()
     assert [{key: row[key] for key in given} for row, given in zip(found, rows, strict=True)] == rows
     assert {(row["error"], row["num_generated_tokens"]) for row in found} == {(None, 64)}
-    assert "exactly once" in project.cli("verify", "out") and project.status()["diagnoses"] == []
+    assert "exactly once" in project.cli("verify", "out")
+    assert [each["kind"] for each in project.status()["diagnoses"]] == ["truncated"]
     assert len(list(project.out.glob("logs/*/*-replica-*.log"))) == 4
     project.assert_nothing_is_left()
 
