@@ -154,7 +154,8 @@ from hpcbatch.engines.vllm.parsers import Parsers
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
 tokenizer.add_tokens(["<|start|>", "<|end|>", "<|channel|>", "<|message|>"], special_tokens=True)
-model = types.SimpleNamespace(hf_config=types.SimpleNamespace(model_type="gpt_oss"))
+config = types.SimpleNamespace(model_type="gpt_oss")
+model = types.SimpleNamespace(hf_config=config, hf_text_config=config, hf_overrides={})
 params, options = {"structured_outputs": StructuredOutputsParams(json={"type": "integer"})}, {}
 request = Request(sampling={}, seed=0, token_ids=tokenizer.encode("<|start|>assistant"))
 Parsers(tokenizer, model, EngineConfig(model="m")).prepare(request, params, options)
@@ -162,7 +163,7 @@ if not options["reasoning_ended"]:  # vLLM itself holds the schema back until th
     sys.exit(print("held back"))
 compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo([]))
 grammar = compiler.compile_structural_tag(params["structured_outputs"].structural_tag)
-thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>"
+thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final <|constrain|>json<|message|>"
 print(*(xgrammar.GrammarMatcher(grammar).accept_string(text) for text in (thought + "7", thought + "no", "7")))
 """
 

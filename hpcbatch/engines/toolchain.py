@@ -55,7 +55,7 @@ def find_c_compiler() -> str | None:
 
 def find_zig() -> str | None:
     """The `vllm` extra installs Zig, whose `zig cc` is a C compiler that needs nothing from the system."""
-    return shutil.which(folder / "zig") if (folder := _package_folder("ziglang")) else None
+    return shutil.which(f"{folder}/zig") if (folder := _package_folder("ziglang")) else None
 
 
 def _driver_cuda() -> str | None:
