@@ -11,6 +11,7 @@ from environment import BIN, call, install, install_official_vllm
 
 APPTAINER = Path("/opt/hpcbatch-apptainer")  # where the tests' other user can read it
 SYSTEM_PACKAGES = ["slurm-wlm", "munge", "iproute2", "slurmdbd", "mariadb-server", "strace", "python3", "chromium"]
+SYSTEM_PACKAGES += ["bindfs", "patchelf"]
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("--quick", action="store_true", help="only short tests that need no Ray, Slurm or model")
@@ -18,11 +19,16 @@ parser.add_argument("--install-slurm", action="store_true", help="install the te
 parser.add_argument("--lint", action="store_true", help="run ruff and mypy first")
 options, pytest_arguments = parser.parse_known_args()
 
-tools = ("slurmctld", "slurmdbd", "mariadbd", "munged", "ip", "strace", "python3", "chromium")
+tools = ("slurmctld", "slurmdbd", "mariadbd", "munged", "ip", "strace", "python3", "chromium", "bindfs", "patchelf")
 if options.install_slurm and not all(shutil.which(tool, path="/usr/sbin:/usr/bin:/sbin:/bin") for tool in tools):
     os.environ["DEBIAN_FRONTEND"] = "noninteractive"
     call("apt-get", "update", "-qq")
     call("apt-get", "install", "-y", "-qq", "--no-install-recommends", *SYSTEM_PACKAGES)
+
+if options.install_slurm and (release := os.environ.get("TESTBED_SLURM", "24.11")) != "22.05":
+    if not Path(f"/opt/hpcbatch-slurm-{release}/ready").exists():
+        call("apt-get", "update", "-qq")
+    call("slurm/unpack-slurm", release)
 
 # Debian has no Apptainer, and conda-forge has.
 if options.install_slurm and not (shutil.which("apptainer") or APPTAINER.exists()) and shutil.which("micromamba"):

@@ -28,6 +28,14 @@ class Testbed:
         """The state of each job that is queued or holds nodes."""
         return dict(line.split() for line in self.slurm("squeue", "-h", "-o", "%i %T").splitlines())
 
+    def field(self, job, name):
+        """By squeue's name for it. The job may have ended."""
+        return self.slurm("squeue", "-h", "-t", "all", "-j", job, "-O", f"{name}:0")
+
+    def has_injected(self, host):
+        """Whether the fault of the last `fail` or `break` on that host has struck."""
+        return "INJECTED" in (self.folder / f"log/{host}.calls").read_text(errors="replace")
+
     def wait_until_idle(self, timeout=60):
         wait_until(lambda: not self.jobs(), "the queue to empty", timeout)
 
@@ -37,6 +45,8 @@ class Testbed:
         return self.slurm("sbatch", *options, "--wrap=sleep 3600")
 
     def reset(self):
+        self.call("unmount")
+        self.call("start-controller")
         self.slurm("scancel", "--user=root")
         self.slurm("scancel", "--user=nobody")
         self.call("up", self.nodes)  # revives any node that a test killed
