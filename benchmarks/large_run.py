@@ -1,5 +1,6 @@
 """A made-up run folder of 100 million rows and 1,024 replicas, on nodes of 8. Its shards are empty files."""
 
+import contextlib
 import itertools
 import statistics
 import subprocess
@@ -98,7 +99,8 @@ def large_run(place, options):
         owner = Owner(launch.number, 0, *divmod(shard % REPLICAS, REPLICAS_A_NODE))
         claims.claim(folder, shard, owner, lambda other: False)
         samples = [Sample(row, 0, "word " * 100, "stop", 100, 100) for row in range(1000)]
-        journal.append(folder, shard, owner, 0, samples, journal.Summary(len(samples)))
+        with contextlib.closing(journal.Journal(folder, shard, owner, 0)) as own:
+            own.append(samples, journal.Summary(len(samples)))
     print(f"{total:,} rows in {len(sizes):,} shards, {REPLICAS:,} replicas")
     seconds = statistics.median(local.watch([*local.HPCBATCH, "status", folder.path])[0] for _ in range(3))
     print(f"  status: {seconds:.1f} s")

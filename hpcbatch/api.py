@@ -86,7 +86,10 @@ def run(
         def show() -> None:
             nonlocal due
             if on_progress and (began := time.monotonic()) >= due:
-                status = reader.read_folder() if due else reader.read()
+                try:
+                    status = reader.read_folder() if due else reader.read()
+                except OSError:  # The job itself waits for the file system to come back.
+                    return
                 due = began + 20 * (time.monotonic() - began)  # A large run's folder takes a while to read.
                 on_progress(status)
 
@@ -244,11 +247,12 @@ class Run:
         """Checks every shard's checksum and rows. With `repair`, the damaged ones become pending again."""
         from hpcbatch.store import verify
 
+        epoch = self._folder.epoch()
         if repair and liveness.settled_lives(self._folder):
             raise HpcbatchError(f"A live run cannot be repaired. Wait for it, or: hpcbatch cancel {self.path}")
         found = verify.verify(self._folder)
         if repair and found.damaged:
-            verify.repair(self._folder, list(found.damaged))
+            verify.repair(self._folder, list(found.damaged), epoch)
         return found
 
     def _require_done(self, status: Status) -> None:

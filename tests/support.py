@@ -32,6 +32,7 @@ from hpcbatch.pipeline.asker import Asker
 from hpcbatch.pipeline.assembly import Assembler
 from hpcbatch.pipeline.hooks import HookPool
 from hpcbatch.pipeline.open_shard import OpenShard
+from hpcbatch.pipeline.postprocess import Postprocessor
 from hpcbatch.pipeline.preparer import Preparer
 from hpcbatch.pipeline.setup import Claim
 from hpcbatch.spec.loading import change_job
@@ -282,8 +283,8 @@ async def work_through(launch, engine, shards=None):
     )
     if folder.plan.task == "embed":
         await asker.measure_embeddings(preparer.harmless_prompt())
-    hook = HookPool(launch, "postprocess", 1, lambda: None) if job.postprocess else None
-    assembler = Assembler(launch, hook, asker.dimensions)
+    hook = Postprocessor(folder.plan, HookPool(launch, "postprocess", 1, lambda: None)) if job.postprocess else None
+    assembler = Assembler(launch, asker.dimensions)
 
     async def answer(prompts, blank, place):
         if not prompts:
@@ -293,7 +294,7 @@ async def work_through(launch, engine, shards=None):
 
     for number in sorted(set(range(len(folder.plan.shards))) - folder.committed()) if shards is None else shards:
         prepared = preparer.prepare(number)
-        shard = OpenShard(launch, Owner(launch.number, 0, 0, 0), Claim(number, False), prepared)
+        shard = OpenShard(launch, Owner(launch.number, 0, 0, 0), Claim(number, False), prepared, hook)
         asked = zip(shard.rows, prepared.prompts, prepared.places, strict=True)
         work = [answer(prompts, blank, place) for row, prompts, place in asked for blank in shard.missing_samples(row)]
         for sample in await asyncio.gather(*work):

@@ -1,11 +1,12 @@
 """The preprocess and postprocess hooks, in their real processes."""
 
+import signal
 import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import ECHO, questions, texts
+from support import ECHO, questions, texts, wait_until
 
 import hpcbatch
 
@@ -156,3 +157,96 @@ def test_a_postprocess_that_cannot_load_fails_the_run_before_the_engine_starts(p
     project.write(questions(4), postprocess="code/hooks.py:after")
     assert "the postprocess hook cannot be loaded: FileNotFoundError" in project.cli("run", code=1)
     assert not project.events("start") and project.status()["rows_done"] == 0
+
+
+CHILDREN = """
+import multiprocessing, os, signal, subprocess, time
+
+def after(row):
+    if row["id"] == 0:
+        return row | {"code": subprocess.run(["timeout", "0.2", "sleep", "100"]).returncode}
+    if row["id"] == 1:
+        (child := subprocess.Popen(["sleep", "100"])).terminate()
+        return row | {"code": child.wait()}
+    if row["id"] == 2:
+        (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=(100,))).start()
+        child.terminate()
+        child.join()
+        return row | {"code": child.exitcode}
+    # Slurm signals every process of the job, once.
+    script = "test -e signalled || { touch signalled; kill -TERM $PPID $$; }"
+    return row | {"code": subprocess.run(["sh", "-c", script]).returncode}
+"""
+
+
+def test_a_hooks_children_get_signals_and_slurms_signal_spoils_no_grade(project):
+    write_hooks(project, CHILDREN)
+    rows = project.results(rows=questions(4), postprocess="code/hooks.py:after", timeouts={"hook": 20})
+    assert [row.get("code") for row in rows] == [124, -signal.SIGTERM, -signal.SIGTERM, 0]
+    assert (project.path / "signalled").exists()
+
+
+ODD_VALUES = """
+import datetime, decimal, functools, sys
+sys.set_int_max_str_digits(0)
+circle = []
+circle.append(circle)
+UNSTORABLE = [7**9000, [{"a": -(7**9000)}], functools.reduce(lambda a, _: [a], range(500), 1), circle, {"\\ud800": 1}]
+UNSTORABLE += [object(), 1j]
+STORABLE = [7**4000, 2**64, "\\ud800", float("nan"), b"\\xff", decimal.Decimal("NaN"), decimal.Decimal("1e999")]
+STORABLE += [datetime.datetime.max, datetime.timedelta.max, {}, [[]], {1: 2}, {3}, (1, "a"), [b"a", "\\ud800"], "\\0"]
+STORABLE += [functools.reduce(lambda a, _: [a], range(45), 1), functools.reduce(lambda a, _: {"a": a}, range(45), 1)]
+
+def hook(row):
+    value = [*UNSTORABLE, *STORABLE][row["id"]]
+    return row | {"shared": value, f"own_{row['id']}": value}
+"""
+
+
+@pytest.mark.parametrize("output_format", ["jsonl", "parquet"])
+@pytest.mark.parametrize("key", ["preprocess", "postprocess"])
+def test_a_value_that_cannot_be_stored_is_one_error_row(project, output_format, key):
+    write_hooks(project, ODD_VALUES)
+    rows = project.results(rows=questions(25), format=output_format, shard_rows=25, **{key: "code/hooks.py:hook"})
+    assert texts(rows) == [f"{key}_failed"] * 7 + [f"Q: question {n}" for n in range(7, 25)]
+    assert "the value of 'shared' cannot be stored: it is an integer of more than" in rows[0]["error"]["message"]
+    assert rows[7]["shared"] == rows[7]["own_7"] == 7**4000
+    run = hpcbatch.Run(project.out)
+    assert run.verify().ok and run.export("all.parquet") == len(pq.read_table("all.parquet")) == 25
+
+
+SLOW_GRADER = """
+import os, time
+def after(row):
+    time.sleep(0.1)
+    while row["id"] >= 300 and not os.path.exists(os.environ["FAKE_GATE"]):
+        time.sleep(0.1)
+    with open("graded", "a") as file:
+        file.write(f"{row['id']} {os.getpid()}\\n")
+    return row | {"grade": row["generated_text"].encode()}
+"""
+
+
+@pytest.mark.ray
+def test_a_slow_grader_gets_rows_as_they_finish_and_its_results_survive_a_stop(project):
+    def graded():
+        path = project.path / "graded"
+        return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
+
+    def saved_grades():
+        return sum(path.read_bytes().count(b" h[") for path in project.out.glob("work/*/*.journal"))
+
+    write_hooks(project, SLOW_GRADER)
+    project.env["SLURM_CPUS_ON_NODE"] = "2"
+    project.write_gated(320, postprocess="code/hooks.py:after", shard_rows=320, format="parquet")
+    job = project.start("run")
+    wait_until(lambda: saved_grades() == 300, "the grades of an unfinished shard")
+    assert len({pid for _, pid in graded()}) == 2, "it takes the CPUs that there are"
+    assert [each["kind"] for each in project.status()["diagnoses"]] == ["slow_postprocess"]
+    job.send_signal(signal.SIGINT)
+    project.finish(job, code=75)
+
+    project.open_gate()
+    project.cli("run")
+    assert sorted(int(row) for row, _ in graded()) == list(range(320))
+    assert all(row["grade"] == row["generated_text"].encode() for row in pq.read_table("out/data").to_pylist())

@@ -139,3 +139,12 @@ def test_null_also_unsets_a_key_that_takes_text(tmp_path):
     (tmp_path / "job.yaml").write_text(BASE + "system: Be brief.\nenv: {A: b}\n")
     changed = JobFlags(set=["system=null", "env.A=null", "prompt=no"]).job(tmp_path / "job.yaml")
     assert (changed.system, changed.env, changed.prompt) == (None, {}, "no")
+
+
+@pytest.mark.parametrize(
+    "value", ["&a [*a]", "[&a0 [x], " + ", ".join(f"&a{n + 1} [{f'*a{n}, ' * 9}]" for n in range(12)) + "]"]
+)
+def test_aliases_without_end_are_refused(tmp_path, value):
+    with pytest.raises(JobError, match=r"aliases .* may stand for 100,000 values"):
+        load(tmp_path, f"{BASE}engine: {{args: {{a: {value}}}}}")
+    assert load(tmp_path, f"{BASE}engine: {{args: {{a: &a [1], b: *a}}}}").engine.args == {"a": [1], "b": [1]}

@@ -16,7 +16,6 @@ from hpcbatch.pipeline.peers import Peers
 from hpcbatch.pipeline.prepare import bundles
 from hpcbatch.pipeline.restarts import RestartBudget
 from hpcbatch.pipeline.setup import Claim
-from hpcbatch.pipeline.verdicts import too_many_errors
 from hpcbatch.pipeline.warden import Warden
 from hpcbatch.store import claims
 from hpcbatch.store.attempts import Attempt, Start, Stop
@@ -38,7 +37,7 @@ class ThreeRanks:
         start = Start("", ["a", "b", "c"], 0, list(range(9)))
         self.attempt.begin(start)
         self.peers = Peers(self.folder, self.attempt, launch.job.timeouts, lambda: self.now)
-        self.dispatcher = Dispatcher(self.folder, start, 0, self.peers, self.peers.is_dead, rebalance)
+        self.dispatcher = Dispatcher(self.folder, start, 0, self.peers, self.peers.is_dead, rebalance, lambda shard: 0)
 
     def later(self, seconds, *states, alive=(0,)):
         self.now += seconds
@@ -52,12 +51,10 @@ class ThreeRanks:
         return [claim.shard for claim in iter(lambda: self.dispatcher.take_over(ME, 0, False), None)]
 
 
-def test_take_over_starts_at_the_next_rank_from_the_back_and_spares_one_that_loads(project):
+def test_take_over_starts_at_the_next_rank_from_the_back_even_if_it_still_loads(project):
     ranks = ThreeRanks(project)
     ranks.later(1, "working", "loading", "working")
-    assert ranks.take_all() == [0, 3, 6, 8, 5, 2]
-    ranks.later(4000, "working", "loading", "working")
-    assert ranks.take_all() == [7, 4, 1]
+    assert ranks.take_all() == [0, 3, 6, 7, 4, 1, 8, 5, 2]
 
 
 def test_a_strict_split_takes_nothing_over(project):
@@ -119,12 +116,6 @@ def test_poison_rows_cost_no_restarts_but_other_deaths_do():
     assert not budget.is_spent, "a long healthy spell wipes the slate"
     budget.died({3}, probing=False, answered=True, seconds_worked=1)
     assert budget.is_spent
-
-
-@pytest.mark.parametrize(("started", "failed", "stops"), [(199, 199, False), (200, 20, False), (200, 21, True)])
-def test_the_error_rate_is_judged_from_200_rows_on(started, failed, stops):
-    tally = Tally(started, failed, {"refused": failed}, {"refused": "why"})
-    assert bool(too_many_errors(tally, 0.1)) == stops
 
 
 @pytest.mark.parametrize(

@@ -207,7 +207,8 @@ def test_recent_runs_take_one_call_of_squeue(project, cli):
     assert rows[0] == ["state", "job", "done", "of", "rows", "ETA", "run"] and stage.calls == 1
     assert rows[1:] == [
         ["done", "-", "100%", "40", "-", "small"],
-        *(["running", "7", "25%", "40", "1m", "00s", name] for name in ("copy", "out")),
+        ["stopped", "7", "25%", "40", "-", "copy"],
+        ["running", "7", "25%", "40", "1m", "00s", "out"],
     ]
     assert [run["path"] for run in json.loads(cli("status", "--json"))] == [run.path for run in hpcbatch.recent_runs()]
     assert "--watch follows one run" in cli("status", "--watch", code=2)

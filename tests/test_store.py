@@ -115,7 +115,8 @@ class Bench:
 @pytest.mark.parametrize("hard_links", [True, False])
 @pytest.mark.parametrize("kill", [True, False])
 @pytest.mark.lengthy
-def test_a_fault_at_every_operation_and_again_during_recovery(project, kill, hard_links):
+def test_a_fault_at_every_operation_and_again_during_recovery(project, monkeypatch, kill, hard_links):
+    monkeypatch.setattr(files, "_retry_seconds", 0)
     bench = Bench(project)
     for first in itertools.count():
         for second in itertools.count():
@@ -131,6 +132,32 @@ def test_a_fault_at_every_operation_and_again_during_recovery(project, kill, har
         if not fault.struck:
             break
     assert first > 20, "the faults reached the whole path"
+
+
+def test_one_io_error_at_any_operation_costs_the_owner_nothing(project):
+    bench = Bench(project)
+    for number in itertools.count():
+        bench.reset()
+        with before_each_operation(fault := Fault(number, kill=False)):
+            bench.work(0)
+        bench.assert_absent_or_whole()
+        assert bench.folder.committed() == {0}, number
+        if not fault.struck:
+            break
+    assert number > 20, "the faults reached the whole path"
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT, errno.EACCES])
+def test_a_fault_that_will_not_pass_is_not_tried_again(code):
+    tries = []
+
+    def fail():
+        tries.append(code)
+        raise OSError(code, "injected")
+
+    with pytest.raises(OSError, match="injected"):
+        files.retrying(fail)()
+    assert tries == [code]
 
 
 def interleave(seed, works, hard_links, kill_chance=0.0):
@@ -234,21 +261,23 @@ def test_a_damaged_journal_gives_back_only_whole_records(project):
         bench.reset()
         claims.claim(bench.folder, 0, owner, lambda other: True)
         samples = [Sample(row, 0, text) for row, text in enumerate(texts)]
-        journal.append(bench.folder, 0, owner, 0, samples, journal.Summary(len(samples)))
+        own = journal.Journal(bench.folder, 0, owner, 0)
+        own.append(samples, journal.Summary(len(samples)))
         [path] = bench.folder.shard_work(0).glob("*.journal")
         whole = path.read_bytes()
         cut = data.draw(st.integers(0, len(whole)))
         path.write_bytes(whole[:cut] + bytes(data.draw(st.integers(0, 3))))
         assert journal.summarise(bench.folder, 0, 0).rows in (0, len(samples))
-        journal.append(bench.folder, 0, owner, 0, [Sample(99, 0, "after the tear")], journal.Summary(99))
+        own.append([Sample(99, 0, "after the tear")], journal.Summary(99))
+        own.close()
         with path.open("ab") as file:
             file.write(b"\n" + b"a long torn record" * data.draw(st.sampled_from([0, 5000])))
         assert journal.summarise(bench.folder, 0, 0).rows == 99
 
-        *kept, last = journal.recover(bench.folder, 0).values()
+        *kept, last = journal.recover(bench.folder, 0)[0]
         assert kept == samples[: len(kept)] and len(kept) >= whole[:cut].count(b"\n") - 1
         assert last.text == "after the tear"
-        assert journal.recover(bench.folder, 0, since_epoch=1) == {}
+        assert journal.recover(bench.folder, 0, since_epoch=1) == ([], [])
 
     check()
 

@@ -44,9 +44,11 @@ def test_preemption(project, cluster):
     wait_until(lambda: cluster.jobs()[urgent] == "RUNNING", "the preemption")
     status = project.status()
     assert (status["state"], status["rows_done"]) == ("queued", 399)
+    after = cluster.slurm("sbatch", "--parsable", f"--dependency=afterok:{status['job_id']}", "--wrap=true")
     cluster.slurm("scancel", urgent)
     project.let_finish(cluster, rows)
-    assert project.stops() == ["terminated", "done"]
+    assert project.stops() == ["terminated", "done"], "a finished run takes no more nodes"
+    assert cluster.field(status["job_id"], "State") == cluster.field(after, "State") == "COMPLETED"
     assert not list(project.out.rglob("*.death")), "a preemption makes no suspects"
 
 
@@ -148,6 +150,14 @@ def test_jobs_side_by_side_and_a_range_of_nodes(project, cluster):
     assert project.exported() == unbroken(rows) and len(project.events("answer")) == 4000
     assert {receipt["owner"][0] for receipt in project.receipts().values()} == {1, 2}
     assert project.stops() == ["done", "done"] and len(cluster.jobs()) == 1, "the queued job was cancelled"
+
+
+@slow
+def test_nobody_waits_for_an_engine_that_never_loads(project, cluster):
+    project.env["FAKE_LOAD_node2"] = "36000"
+    rows = project.write(questions(400))
+    project.cli("submit", "--nodes", 2, "--wait")
+    assert project.exported() == unbroken(rows) and project.stops() == ["done"]
 
 
 def test_bad_nodes_are_named_and_left_out(project, cluster):

@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 from hpcbatch.cluster.machine import remove_scratch
+from hpcbatch.store import files
 
 _PR_SET_CHILD_SUBREAPER = 36
 # Slurm may send these to every process of the job. Only the node's task is to act on them.
@@ -29,7 +30,7 @@ class KeptProcess:
     ) -> None:
         """A command with `users_folder` runs the user's code: in that folder, and with signals as usual."""
         self.log = log
-        with log.open("ab") as output:
+        with files.open_log(log) as output:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(scratch), "open" if users_folder else "shielded", *command],
                 stdin=subprocess.PIPE,

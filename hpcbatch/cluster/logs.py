@@ -1,5 +1,6 @@
-"""Finds the real cause of a failure in a process's log."""
+"""Writes to a process's log, and finds the real cause of a failure in it."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -11,6 +12,12 @@ _ECHOES = re.compile(
 _HARMLESS = re.compile(r"\b(DEBUG|INFO|WARNING|\w+Warning)\b")
 _NAME = re.compile(r"(.+)-(task|container|plan|ray|driver|replica-\d+)\.log")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def say(line: str) -> None:
+    """Write to this process's own log, which may lie on a file system that fails."""
+    with contextlib.suppress(OSError):
+        print(line, flush=True)
 
 
 def is_echo(cause: str) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hpcbatch.spec.prompt import Messages, parts_of, with_text_arguments
+from hpcbatch.spec.template_limits import StepBudget
 
 _PROBE = "a probe of the template"
 
@@ -37,6 +38,7 @@ class TemplateRenderer:
         return self._apply(template, shaped, **({"tools": tools} if tools else {}) | options)
 
     def _apply(self, template: str, messages: Messages, **options: Any) -> str:
+        options = {"range": StepBudget().range} | options
         return str(self.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options))
 
     def _probe(self, template: str) -> _Traits:

@@ -47,6 +47,6 @@ def sample_rows(job: Job, plan: Plan, paths: list[Path], spool: Path) -> RowSamp
                 room -= len(prompt.text or str(prompt.messages))
             if prompt is not None:
                 found.prompts.append(prompt.at(place) if isinstance(prompt, Problem) else prompt)
-            if room < 0:
+            if room < 0 or (isinstance(prompt, Problem) and prompt.kind == "too_large"):  # Such a row is slow.
                 break
     return found

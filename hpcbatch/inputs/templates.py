@@ -12,9 +12,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from hpcbatch.errors import JobError, describe
 from hpcbatch.spec.results import ProblemError
+from hpcbatch.spec.template_limits import StepBudget, check_operands
 
 _WHOLE_ROW = "row"
 _printed: contextvars.ContextVar[list[str]] = contextvars.ContextVar("printed")
+_budget: contextvars.ContextVar[StepBudget] = contextvars.ContextVar("budget")
 
 
 class _Absent(jinja2.StrictUndefined):
@@ -25,6 +27,16 @@ class _Absent(jinja2.StrictUndefined):
 
 
 class _Environment(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        check_operands(operator, left, right)
+        return super().call_binop(context, operator, left, right)
+
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _budget.get().spend(1)
+        return super().call(context, function, *args, **kwargs)
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         """`order.items` is the row's value, where Jinja would take the dict's method."""
         return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
@@ -41,6 +53,7 @@ def _note(context: object, value: Any) -> Any:
 _JINJA = _Environment(undefined=_Absent, keep_trailing_newline=True, finalize=_note)
 _HELPERS, _JINJA.globals = _JINJA.globals, {}  # so that a column may be called `range` or `namespace`
 _JINJA.tests["none"] = lambda value: value is None or isinstance(value, jinja2.Undefined)
+_JINJA.filters["_budgeted"] = jinja2.pass_context(lambda context, items: _budget.get().loop_over(items))
 _JINJA.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
 
 
@@ -61,7 +74,9 @@ class Template:
     def __init__(self, key: str, source: str) -> None:
         try:
             self.variables = jinja2.meta.find_undeclared_variables(tree := _JINJA.parse(source))
-            self._compiled = _JINJA.from_string(source)
+            for loop in list(tree.find_all(jinja2.nodes.For)):
+                loop.iter = jinja2.nodes.Filter(loop.iter, "_budgeted", [], [], None, None, lineno=loop.lineno)
+            self._compiled = _JINJA.from_string(tree.set_environment(_JINJA))  # type: ignore[arg-type]
             self._compiled.globals = {}  # It has none, in a chain that is slow to list.
         except jinja2.TemplateSyntaxError as error:
             raise JobError(
@@ -79,6 +94,7 @@ class Template:
         values.setdefault(_WHOLE_ROW, row)
         printed: list[str] = []
         token = _printed.set(printed)
+        _budget.set(StepBudget())
         try:
             # As `render` does, without its copies of the variables.
             context = self._compiled.new_context({**_HELPERS, **values}, shared=True)
@@ -87,6 +103,8 @@ class Template:
             raise ProblemError(
                 "missing_column", f"the template needs a value that is missing or null: {error}"
             ) from None
+        except ProblemError:
+            raise
         except Exception as error:  # A template can raise anything on one row's values.
             raise ProblemError("bad_prompt", f"the template failed: {describe(error)}") from None
         finally:

@@ -1,19 +1,18 @@
 """Keeps a run going from one attempt to the next, and knows when not to."""
 
 import contextlib
-import time
 from collections.abc import Callable
 
 import msgspec
 
-from hpcbatch.launch import executor, liveness, slurm
+from hpcbatch.cluster.logs import say
+from hpcbatch.launch import executor, liveness, requeueing, slurm
 from hpcbatch.pipeline.verdicts import over_budget
-from hpcbatch.store.attempts import TERMINATED, Attempt, Stop
+from hpcbatch.store.attempts import TERMINATED, TIME_LIMIT, Attempt, Stop
 from hpcbatch.store.commit import tidy_finished
 from hpcbatch.store.launches import Launch, SlurmJob, add_launch, all_launches, gpu_hours, timestamp
 
 _MAX_FRUITLESS_ATTEMPTS = 3
-_SECONDS_BETWEEN_TRIES = (1, 2, 4, 8, 15, 30)
 
 
 def open_attempt(launch: Launch, attempt: Attempt) -> None:
@@ -29,7 +28,7 @@ def open_attempt(launch: Launch, attempt: Attempt) -> None:
         try:
             _queue_successor(launch)
         except slurm.SlurmError as error:
-            print(f"No standby job is queued. {error}", flush=True)
+            say(f"No standby job is queued. {error}")
 
 
 def close_attempt(
@@ -43,6 +42,8 @@ def close_attempt(
         tidy_finished(launch.folder)
     job = launch.slurm_job()
     if terminated() and stop.continues:
+        if attempt.has_timed_out():
+            return stop
         attempt.overrule_stop(stop := TERMINATED)
     try:
         if stop.continues:
@@ -62,20 +63,24 @@ def close_attempt(
 
 
 def requeue_or_resubmit(launch: Launch, job: SlurmJob, terminated: Callable[[], bool]) -> bool:
-    """True if it was requeued. A busy controller often fails to answer, so this tries for a minute."""
-    pauses = iter(_SECONDS_BETWEEN_TRIES)
-    while True:
-        # A requeue that worked can kill scontrol itself, with the TERM that it sends.
-        if not launch.job.slurm.standby and (slurm.requeue(job) or terminated()):
-            return True
-        try:
-            _queue_successor(launch)
-        except slurm.SlurmError:
-            if (pause := next(pauses, None)) is None or terminated():
-                raise
-            time.sleep(pause)
-        else:
-            return False
+    """True if no successor was queued."""
+    return requeueing.start_again(job, lambda: _queue_successor(launch), terminated, not launch.job.slurm.standby)
+
+
+def continue_after_preemption(launch: Launch, job: SlurmJob) -> None:
+    requeueing.start_again_after_preemption(job, lambda: _queue_successor(launch), not launch.job.slurm.standby)
+
+
+def continue_after_timeout(launch: Launch, attempt: Attempt, job: SlurmJob) -> None:
+    """For a job that Slurm is ending at its limit: the warning never came, or the controller was down since."""
+    if (stop := attempt.stop()) and not stop.continues and stop.reason != "terminated":
+        return
+    if not attempt.mark_timed_out():
+        return
+    reason = _reason_not_to_go_on(launch, before=None)
+    attempt.overrule_stop(reason or TIME_LIMIT)
+    if reason is None:
+        requeue_or_resubmit(launch, job, terminated=lambda: False)
 
 
 def _reason_not_to_go_on(launch: Launch, before: Attempt | None) -> Stop | None:

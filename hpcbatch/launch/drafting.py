@@ -93,7 +93,7 @@ def _about_the_data(job: Job) -> dict[str, Entry]:
 
 
 def _about_the_cluster(job: Job) -> dict[str, Entry]:
-    settings, everywhere = job.slurm, partitions.node_kinds()
+    settings, everywhere = job.slurm, partitions.node_kinds(job.slurm)
     if not everywhere:
         return {"slurm.nodes": (1, "sinfo did not answer here, so this is all that is known")}
     sizes = Counter[str]()
@@ -130,7 +130,7 @@ def _about_the_cluster(job: Job) -> dict[str, Entry]:
 def _share_of_a_node(settings: SlurmSettings, kind: partitions.NodeKind) -> dict[str, Entry]:
     """Return the CPUs and the memory that go with the job's GPUs."""
     gpus = kind.gpus if settings.gpus_per_node is None else settings.gpus_per_node
-    cpus = partitions.usable_cpus(kind)
+    cpus = partitions.usable_cpus(settings, kind)
     entries: dict[str, Entry] = {}
     if cpus < settings.cpus_per_gpu * max(1, gpus):
         entries["slurm.cpus_per_node"] = cpus, "all that a node has"

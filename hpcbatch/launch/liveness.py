@@ -48,7 +48,7 @@ def is_running(process: Process) -> bool | None:
 
 def slurm_jobs(folder: RunFolder) -> list[SlurmJob]:
     """Those that may hold a launch of the run."""
-    launches = (launch for launch in all_launches(folder) if not launch.has_ended())
+    launches = (launch for launch in all_launches(folder) if not (launch.has_ended() or launch.is_a_copy()))
     return [job for launch in launches if (job := launch.hosting_job())]
 
 
@@ -69,11 +69,13 @@ def mark_ended_launches(own: Launch) -> None:
 
 
 def _survey(folder: RunFolder, ask: Ask | None = None) -> tuple[list[Life], list[Launch]]:
-    jobs = {launch: launch.slurm_job() for launch in all_launches(folder) if not launch.has_ended()}
+    launches = [launch for launch in all_launches(folder) if not launch.has_ended()]
+    gone = [launch for launch in launches if launch.is_a_copy()]
+    jobs = {launch: launch.slurm_job() for launch in launches if launch not in gone}
     hosting = (job or launch.record.launcher.allocation for launch, job in jobs.items())
     queued = [job for job in hosting if job]
     entries = (ask or slurm.queue)(queued) if queued and slurm.is_installed("squeue") else None
-    lives, gone = [], []
+    lives = []
     for launch, job in jobs.items():
         if job is None:  # It runs without Slurm, or is being submitted just now.
             launcher = launch.record.launcher

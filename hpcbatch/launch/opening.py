@@ -87,6 +87,9 @@ class Opening:
         self.folder = output_folder(job, limit)
         self._limit = limit
         self._refuse_strangers()
+        # Chosen now, so that two commands that restart the same run choose the same name, and only one gets it.
+        names = (Path(f"{self.folder.path}.old-{number}") for number in itertools.count(1))
+        self._aside = next(name for name in names if not os.path.lexists(name))
         self._found_a_run = self.folder.holds_a_run()
         self.resumes = self._found_a_run and (continues or (not restart and limit is None))
         changes = {"engine.name": self._engine_name(job, has_gpus), "output": self.folder.path}
@@ -174,7 +177,7 @@ class Opening:
             return
         path = self.folder.path
         # A run that has appeared meanwhile is a rival's, and must stay where it is.
-        aside = self._move_aside() if self._found_a_run and self.folder.holds_a_run() else None
+        aside = self._move_aside() if self._found_a_run else None
         made = [folder for folder in (path, *path.parents) if not folder.exists()]
         name = f"plan-{secrets.token_hex(8)}"
         try:
@@ -254,11 +257,16 @@ class Opening:
 
     def _move_aside(self) -> Path:
         path = self.folder.path
-        if liveness.settled_lives(self.folder):
-            raise HpcbatchError(f"The run at {path} is queued or running. First: hpcbatch cancel {path}")
-        names = (path.with_name(f"{path.name}.old-{number}") for number in itertools.count(1))
-        with self._explaining():
-            return path.rename(next(name for name in names if not name.exists()))
+        rival = RivalError(f"Another command has just restarted the run at {path}. This one changed nothing.")
+        try:
+            if liveness.settled_lives(self.folder):
+                raise HpcbatchError(f"The run at {path} is queued or running. First: hpcbatch cancel {path}")
+            with self._explaining():
+                return path.rename(self._aside)  # It fails if that holds anything.
+        except HpcbatchError:
+            if os.path.lexists(self._aside):
+                raise rival from None
+            raise
 
     def _undo(self, name: str, made: list[Path], aside: Path | None) -> None:
         folder = self.folder

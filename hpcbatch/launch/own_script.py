@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from hpcbatch.launch import slurm
+from hpcbatch.launch import requeueing, slurm
 from hpcbatch.launch.request import inherited_job_variables, seconds_of_warning
 from hpcbatch.spec.resources import seconds_in
 from hpcbatch.store.attempts import Attempt, Stop
@@ -57,7 +57,8 @@ class OwnScript:
     @classmethod
     def find(cls) -> "OwnScript | None":
         with contextlib.suppress(slurm.SlurmError):
-            if (job := slurm.surrounding_job()) and slurm.job_fields(job, ["BatchFlag"])["BatchFlag"] == "1":
+            # BatchFlag goes up each time that Slurm itself requeues the job.
+            if (job := slurm.surrounding_job()) and slurm.job_fields(job, ["BatchFlag"])["BatchFlag"] != "0":
                 return cls(job)
         return None
 
@@ -89,16 +90,25 @@ class OwnScript:
         """True if the launch now stands for a job in the queue, which `status` and `cancel` then find."""
         if launch.is_cancelled() or stop.reason not in ("time_limit", "terminated", "interrupted"):
             return False
+
+        def queue_successor() -> None:
+            launch.set_slurm_job(self._queue_successor())
+
         try:
-            # Slurm takes a job that ends within its grace time for finished, and does not requeue it.
-            if stop.reason != "time_limit" and not slurm.is_being_preempted(self._job):
+            is_preempted = stop.reason != "time_limit" and slurm.is_being_preempted(self._job)
+            if stop.reason != "time_limit" and not is_preempted and not slurm.has_timed_out(self._job):
                 return False
             attempt.mark_over()
             launch.set_slurm_job(self._job)
-            # A requeue that worked sends TERM to this very process.
-            with contextlib.suppress(KeyboardInterrupt):
-                if not slurm.requeue(self._job):
-                    launch.set_slurm_job(self._queue_successor())
+            try:
+                if is_preempted:
+                    requeueing.start_again_after_preemption(self._job, queue_successor)
+                else:
+                    requeueing.start_again(self._job, queue_successor, lambda: False)
+            except KeyboardInterrupt:  # The TERM of our own requeue, or of a controller that is back too late.
+                with contextlib.suppress(KeyboardInterrupt):
+                    if slurm.has_timed_out(self._job):
+                        requeueing.start_again(self._job, queue_successor, lambda: False)
         except slurm.SlurmError as error:
             attempt.overrule_stop(stop.without_sequel(error))
             return False
@@ -117,10 +127,12 @@ class OwnScript:
         env = {name: os.environ[name] for name in os.environ.keys() - inherited_job_variables()}
         env[_FOREBEARS] = ",".join(filter(None, [env.get(_FOREBEARS), self._job.id]))
         try:
-            return slurm.submit([*needed, *repeated, *self._script_command()], env)
+            return slurm.submit([*needed, *repeated, *self._script_command()], env, self._job.name)
+        except slurm.NoAnswerError:
+            raise
         except slurm.SlurmError:  # Some sites choose the partition or the QOS themselves, and refuse to be told.
             plain = [each for each in repeated if not each.startswith(("--partition", "--qos", "--constraint"))]
-            return slurm.submit([*needed, *plain, *self._script_command()], env)
+            return slurm.submit([*needed, *plain, *self._script_command()], env, self._job.name)
 
     def _script_command(self) -> list[str]:
         """Slurm's copy of the script, and its arguments."""

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from hpcbatch.launch import slurm
+from hpcbatch.launch.request import requested_clusters
 from hpcbatch.spec.resources import SlurmSettings, seconds_in
 
 # In GB, as sold. Cards that come in two sizes are left out, unless the name tells.
@@ -35,10 +36,14 @@ class NodeKind:
         return int(self.memory * _USABLE_MEMORY / 1024 * (min(1, gpus / self.gpus) if gpus and self.gpus else 1))
 
 
-def node_kinds() -> list[NodeKind]:
+def _cluster(settings: SlurmSettings) -> str | None:
+    return next(iter(requested_clusters(settings)), None)
+
+
+def node_kinds(settings: SlurmSettings) -> list[NodeKind]:
     """Empty where Slurm does not answer."""
     try:
-        listing = slurm.sinfo("--exact", "--format=%P|%l|%D|%c|%G|%a|%T|%m|%N")
+        listing = slurm.sinfo("--exact", "--format=%P|%l|%D|%c|%G|%a|%T|%m|%N", cluster=_cluster(settings))
     except slurm.SlurmError:
         return []
     kinds = []
@@ -66,7 +71,7 @@ def node_kinds() -> list[NodeKind]:
 def kinds_for(settings: SlurmSettings) -> list[NodeKind]:
     raw = re.findall(r"(?:^| )(?:--partition[= ]|-p ?)([\w,.-]+)", " ".join(settings.sbatch_args))
     named = (raw[-1] if raw else settings.partition or os.environ.get("SBATCH_PARTITION", "")).split(",")
-    return [kind for kind in node_kinds() if (kind.partition in named if any(named) else kind.is_default)]
+    return [kind for kind in node_kinds(settings) if (kind.partition in named if any(named) else kind.is_default)]
 
 
 def fitting_kinds(settings: SlurmSettings, gpus: int) -> list[NodeKind]:
@@ -76,17 +81,18 @@ def fitting_kinds(settings: SlurmSettings, gpus: int) -> list[NodeKind]:
 def default_memory(settings: SlurmSettings) -> tuple[str, int] | None:
     """Return what a job gets that asks for no memory: a key of the job file, and bytes. None if there is no limit."""
     for kind in kinds_for(settings)[:1]:
-        for listing in (slurm.show("partition", kind.partition), slurm.show("config")):
+        for what in (["partition", kind.partition], ["config"]):
+            listing = slurm.show(*what, cluster=_cluster(settings))
             for unit, key in _DEFAULT_MEMORY_KEYS.items():
                 if found := re.search(rf"\bDefMemPer{unit} *= *([1-9]\d*)", listing):
                     return key, int(found[1]) << 20
     return None
 
 
-def usable_cpus(kind: NodeKind) -> int:
+def usable_cpus(settings: SlurmSettings, kind: NodeKind) -> int:
     """Return a node's CPUs, without those that the site keeps for the system."""
     first = re.sub(r"\[(\d+)[^]]*\]", r"\1", kind.nodelist).partition(",")[0]
-    found = first and re.search(r"\bCPUEfctv=(\d+)", slurm.show("node", first))
+    found = first and re.search(r"\bCPUEfctv=(\d+)", slurm.show("node", first, cluster=_cluster(settings)))
     return int(found[1]) if found else kind.cpus
 
 

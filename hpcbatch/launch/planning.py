@@ -76,7 +76,7 @@ def wait_for_plan(
         if (latest := attempt.start() or start) != start:
             start, changed_at = latest, clock()
         timeouts = launch.job.timeouts
-        if clock() - changed_at > (timeouts.silence if start.is_planning else timeouts.join):
+        if clock() - changed_at > (timeouts.silence + files.CACHE_SECONDS if start.is_planning else timeouts.join):
             return Stop("node_lost", "The node that planned the input was lost.")
     return start
 

@@ -28,9 +28,7 @@ from hpcbatch.store.launches import Launch, all_launches
 
 log = logging.getLogger("hpcbatch")
 _PERCENTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
-_NO_ANSWER = re.compile(
-    r"Unable to contact|timed out|Cannot run|Zero Bytes|configuration source|Socket|temporarily", re.I
-)
+_NOT_HERE = re.compile(r"Cannot run|configuration source", re.I)
 _NOT_NOW = re.compile(r"node configuration is not available|Required node not available|not available now", re.I)
 
 
@@ -184,13 +182,14 @@ class Preflight:
             self.notes.append("Slurm was not asked, as there is no sbatch here.")
             return
         try:
-            slurm.test_script(script, self._request().variables_to_unset())
+            slurm.test_script(script, self._request().environment())
         except slurm.SlurmError as error:
             # A test also fails for nodes that are down just now, where a real job would wait.
-            if _NO_ANSWER.search(str(error)) or (_NOT_NOW.search(str(error)) and self._fitting_nodes_are_down()):
+            is_unanswered = isinstance(error, slurm.NoAnswerError) or _NOT_HERE.search(str(error))
+            if is_unanswered or (_NOT_NOW.search(str(error)) and self._fitting_nodes_are_down()):
                 self.notes.append(f"Slurm could not tell whether it will take the job. {error}")
             else:
-                kinds = partitions.node_kinds() if "partition" in str(error) else []
+                kinds = partitions.node_kinds(self._opening.job.slurm) if "partition" in str(error) else []
                 names = ", ".join(dict.fromkeys(kind.partition for kind in kinds))
                 raise JobError(slurm.explain_refusal(str(error)) + f" The partitions: {names}." * bool(names)) from None
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hpcbatch.spec.job import Job, Resources
 from hpcbatch.spec.layout import requested_cpus, requested_gpus
-from hpcbatch.spec.resources import MEMORY_KEYS
+from hpcbatch.spec.resources import MEMORY_KEYS, SlurmSettings
 
 _LONGEST_WARNING = 120
 _PLAIN_KEYS = ("time", "partition", "account", "qos", "constraint", "reservation", "exclude", *MEMORY_KEYS)
@@ -18,6 +18,11 @@ _JOB_VARIABLES = re.compile(
     r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|TMPDIR"
 )
 _SBATCH_VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}  # where the name is not the option's
+# Each of these beats or contradicts the others of its group.
+_GPU_VARIABLES = ("GPUS", "GPUS_PER_NODE", "GPUS_PER_SOCKET", "GPUS_PER_TASK")
+_MEMORY_VARIABLES = ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU")
+_GPU = re.compile(r"(gres[:/])?gpu\b")
+_ALWAYS_OURS = ("OUTPUT", "ERROR", "OPEN_MODE", "SIGNAL", "NO_KILL", "WAIT", "ARRAY_INX", "CPUS_PER_GPU")
 
 
 def seconds_of_warning(minutes: int | None) -> int:
@@ -26,6 +31,13 @@ def seconds_of_warning(minutes: int | None) -> int:
 
 def inherited_job_variables() -> list[str]:
     return [name for name in os.environ if "SLURM_JOB_ID" in os.environ and _JOB_VARIABLES.fullmatch(name)]
+
+
+def requested_clusters(settings: SlurmSettings) -> list[str]:
+    """Return those that sbatch is told to choose from, by the job or else by a variable."""
+    raw = re.findall(r"(?:^| )(?:--clusters?[= ]|-M ?)([\w,.-]+)", " ".join(settings.sbatch_args))
+    named = raw[-1] if raw else os.environ.get("SLURM_CLUSTERS") or os.environ.get("SBATCH_CLUSTERS", "")
+    return [name for name in named.split(",") if name]
 
 
 @dataclass(frozen=True)
@@ -58,11 +70,23 @@ class Request:
             own += ["--whole", "--cpu-bind=none"]  # An exclusive job has more CPUs than it asked for.
         return own + theirs
 
-    def variables_to_unset(self) -> list[str]:
-        """sbatch lets its variables beat a script's directives."""
-        options = [*self.options(), "output", "signal"]
-        rivals = {f"SBATCH_{_SBATCH_VARIABLES.get(key, key.upper().replace('-', '_'))}" for key in options}
-        return inherited_job_variables() + sorted(rivals & os.environ.keys())
+    def environment(self) -> dict[str, str]:
+        """For sbatch, which lets its variables beat a script's directives."""
+        settings, options = self.resources.slurm, self.options()
+        ours = [*_ALWAYS_OURS, *(_SBATCH_VARIABLES.get(key, key.upper().replace("-", "_")) for key in options)]
+        if any(getattr(settings, key) for key in MEMORY_KEYS):
+            ours += _MEMORY_VARIABLES
+        if settings.gpu_request != "none":
+            ours += _GPU_VARIABLES
+        unset = {*inherited_job_variables(), *(f"SBATCH_{name}" for name in ours), "SLURM_CLUSTERS"}
+        env = {name: value for name, value in os.environ.items() if name not in unset}
+        if clusters := requested_clusters(settings):
+            env["SBATCH_CLUSTERS"] = ",".join(clusters)
+        for name in ("SBATCH_GRES", "SBATCH_TRES_PER_TASK") if settings.gpu_request != "none" else ():
+            # They may also ask for something else, such as a local disk.
+            if others := [each for each in env.pop(name, "").split(",") if each and not _GPU.match(each)]:
+                env[name] = ",".join(others)
+        return env
 
     def describe(self) -> str:
         settings = self.resources.slurm

@@ -23,9 +23,11 @@ def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
         raise JobError("Say which rows to redo: --failed, --truncated or both.")
     if retry.max_tokens is not None and (retry.max_tokens < 1 or folder.plan.task == "embed"):
         raise JobError("--max-tokens takes a number of tokens, at least 1, for a run that generates text.")
+    epoch = folder.epoch()
     if liveness.settled_lives(folder):
         raise HpcbatchError(f"A live run cannot be retried. Wait for it, or: hpcbatch cancel {folder.path}")
     if not folder.is_finished() or epochs.outdated_shards(folder):
+        epochs.refuse_if_changed(folder, epoch)
         latest = epochs.history(folder).latest
         if latest and latest.retry == retry:
             log.info("Going on with the retry that was begun before.")
@@ -35,8 +37,24 @@ def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
     with opening.rehearsed():  # A job that cannot start must undo nothing.
         check_software(opening.job, opening.job.engine.name, engine_packages(opening.job))
 
-    shards: dict[int, Redo | None] = {}
-    count = 0
+    try:
+        shards = _rows_to_redo(folder, retry)
+    finally:  # Another retry takes shards away under this one.
+        epochs.refuse_if_changed(folder, epoch)
+    if not shards:
+        log.info("No row is to be redone.")
+        return False
+    epochs.begin(folder, Epoch(timestamp(), dict(shards), retry), after=epoch)
+    count = sum(len(redo.rows) for redo in shards.values())
+    log.info("Redoing %s rows%s.", f"{count:,}", f", with max_tokens {retry.max_tokens}" if retry.max_tokens else "")
+    if retry.truncated and not retry.max_tokens:
+        log.info("Note: without --max-tokens or a larger context, truncated rows will be truncated again.")
+    epochs.set_aside_outdated(folder)
+    return True
+
+
+def _rows_to_redo(folder: RunFolder, retry: Retry) -> dict[int, Redo]:
+    shards = {}
     for shard, receipt in sound_receipts(folder).items():
         if (retry.failed and receipt.errors) or (retry.truncated and receipt.truncated):
             outcomes = output.outcomes(output.read_shard(folder, shard), folder.plan)
@@ -44,13 +62,4 @@ def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
                 each.row for each in outcomes if (retry.failed and each.error) or (retry.truncated and each.truncated)
             ]
             shards[shard] = Redo(rows, receipt.checksum)
-            count += len(rows)
-    if not shards:
-        log.info("No row is to be redone.")
-        return False
-    log.info("Redoing %s rows%s.", f"{count:,}", f", with max_tokens {retry.max_tokens}" if retry.max_tokens else "")
-    if retry.truncated and not retry.max_tokens:
-        log.info("Note: without --max-tokens or a larger context, truncated rows will be truncated again.")
-    epochs.begin(folder, Epoch(timestamp(), shards, retry))
-    epochs.set_aside_outdated(folder)
-    return True
+    return shards

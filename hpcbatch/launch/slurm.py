@@ -1,12 +1,16 @@
 """Slurm's commands. Nothing here needs sacct."""
 
+import functools
 import os
 import re
 import shutil
 import subprocess
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
+from hpcbatch.cluster.logs import say
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.store.launches import SlurmJob
 
@@ -14,6 +18,9 @@ _ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
     *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
 }
+
+_NO_ANSWER = re.compile(r"Unable to contact|timed out|Zero Bytes|Socket|temporarily|in standby mode", re.I)
+_HELD_BY_SLURM = re.compile(r"requeued.held|JobHoldMaxRequeue")
 
 # Sites word their own refusals, so these are only likely fixes.
 _FIXES = {
@@ -36,6 +43,14 @@ class SlurmError(HpcbatchError):
     pass
 
 
+class NoAnswerError(SlurmError):
+    """The controller is down or busy. It may have done what was asked."""
+
+
+class UnreachableError(NoAnswerError):
+    """The request was never sent."""
+
+
 @dataclass(frozen=True)
 class QueueEntry:
     state: str
@@ -46,11 +61,26 @@ def is_installed(command: str = "sbatch") -> bool:
     return shutil.which(command) is not None
 
 
+def is_held(reason: str | None) -> bool:
+    """Whether this reason of a waiting job says that Slurm itself holds it, after a start that failed."""
+    return bool(_HELD_BY_SLURM.search(reason or ""))
+
+
 def queue(jobs: Collection[SlurmJob]) -> dict[SlurmJob, QueueEntry]:
-    """Those of the jobs that have not ended."""
-    ids = ",".join(sorted({job.id for job in jobs}))
+    """Those of the jobs that have not ended. One call of squeue for each cluster."""
+    groups: dict[str | None, list[SlurmJob]] = {}
+    for job in jobs:
+        groups.setdefault(_other_cluster(job), []).append(job)
+    return {job: entry for cluster, own in groups.items() for job, entry in _queue_of(cluster, own).items()}
+
+
+def _queue_of(cluster: str | None, jobs: list[SlurmJob]) -> dict[SlurmJob, QueueEntry]:
+    ids, users = sorted({job.id for job in jobs}), {job.user for job in jobs}
+    options = ["--noheader", "--states=all", f"--jobs={','.join(ids)}", "--format=%A|%T|%r|%j|%o"]
+    if len(ids) > 1 and None not in users:  # Else the controller sends every job of the cluster.
+        options.append(f"--user={','.join(map(str, users))}")
     try:
-        listing = _call("squeue", "--noheader", "--states=all", f"--jobs={ids}", "--format=%A|%T|%r|%j|%o")
+        listing = _call("squeue", *options, cluster=cluster)
     except SlurmError as error:
         if "Invalid job id" in str(error):  # Its answer for a single job that it has forgotten.
             return {}
@@ -64,6 +94,16 @@ def queue(jobs: Collection[SlurmJob]) -> dict[SlurmJob, QueueEntry]:
     }
 
 
+def jobs_with_script_in(folder: Path, clusters: list[str]) -> list[SlurmJob]:
+    """This user's jobs in the queue whose script lies in that folder."""
+    found = []
+    for cluster in clusters or [""]:
+        listing = _call("squeue", "--noheader", f"--user={os.getuid()}", "--format=%A|%j|%o", cluster=cluster)
+        rows = (line.split("|", 2) for line in listing.splitlines() if f"|{folder}/" in line)
+        found += [SlurmJob(id_, name, str(folder), user=os.getuid(), cluster=cluster) for id_, name, _ in rows]
+    return found
+
+
 def _is_same_job(job: SlurmJob, name_and_script: str) -> bool:
     """The id may be another job's by now. Users and sites rename jobs, so either sign will do."""
     return name_and_script.startswith(f"{job.name}|") or (job.folder is not None and job.folder in name_and_script)
@@ -72,14 +112,21 @@ def _is_same_job(job: SlurmJob, name_and_script: str) -> bool:
 def job_fields(job: SlurmJob, names: list[str]) -> dict[str, str]:
     """By squeue's names for --Format. What is unset is empty."""
     columns = ",".join(f"{name}:0\x1f" for name in names)
-    values = _call("squeue", "--noheader", f"--jobs={job.handle}", f"--Format={columns}").split("\x1f")
+    options = ["--noheader", "--states=all", f"--jobs={job.handle}", f"--Format={columns}"]
+    values = _call("squeue", *options, cluster=_other_cluster(job)).split("\x1f")
     if len(values) <= len(names):
         raise SlurmError(f"squeue does not list the job {job.handle}.")
     return {name: "" if value in ("N/A", "(null)") else value for name, value in zip(names, values, strict=False)}
 
 
 def is_being_preempted(job: SlurmJob) -> bool:
-    return _call("squeue", "--noheader", f"--jobs={job.handle}", "--Format=PreemptTime").strip() not in ("", "N/A")
+    return bool(job_fields(job, ["PreemptTime"])["PreemptTime"].strip())
+
+
+def has_timed_out(job: SlurmJob) -> bool:
+    """Whether Slurm is ending it for its time limit, and it has not been requeued since."""
+    state, reason = job_fields(job, ["State", "Reason"]).values()
+    return state == "TIMEOUT" or (state == "COMPLETING" and reason == "TimeLimit")
 
 
 def surrounding_job() -> SlurmJob | None:
@@ -87,7 +134,8 @@ def surrounding_job() -> SlurmJob | None:
     if not (job_id := env.get("SLURM_JOB_ID")):
         return None
     task = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}" if "SLURM_ARRAY_JOB_ID" in env else None
-    return SlurmJob(job_id, env.get("SLURM_JOB_NAME", ""), array_task=task)
+    cluster = env.get("SLURM_CLUSTER_NAME")
+    return SlurmJob(job_id, env.get("SLURM_JOB_NAME", ""), array_task=task, user=os.getuid(), cluster=cluster)
 
 
 def array_part() -> tuple[int, int] | None:
@@ -110,30 +158,34 @@ def gpus_on_a_node() -> int:
 
 
 def cancel(jobs: Collection[SlurmJob]) -> None:
-    if jobs:
-        _call("scancel", "--quiet", *(job.handle for job in jobs))
+    for cluster in set(map(_other_cluster, jobs)):
+        _call("scancel", "--quiet", *(job.handle for job in jobs if _other_cluster(job) == cluster), cluster=cluster)
 
 
-def requeue(job: SlurmJob) -> bool:
+def control(action: Literal["requeue", "release"], job: SlurmJob) -> bool:
     """False where the site does not allow it."""
     try:
-        _call("scontrol", "requeue", job.handle)
+        _call("scontrol", action, job.handle, cluster=_other_cluster(job))
+    except NoAnswerError:
+        raise
     except SlurmError as error:
-        print(error, flush=True)
+        say(str(error))
         return False
     return True
 
 
-def submit(arguments: list[str], env: Mapping[str, str]) -> SlurmJob:
-    """For a script that is not ours."""
-    job_id = _call("sbatch", "--parsable", *arguments, env=env).split()[-1].partition(";")[0]
-    task = next((f"{job_id}_{each[8:]}" for each in arguments if each.startswith("--array=")), None)
-    return SlurmJob(job_id, os.environ.get("SLURM_JOB_NAME", ""), array_task=task)
+def submit(arguments: list[str], env: Mapping[str, str], name: str, folder: Path | None = None) -> SlurmJob:
+    """Call sbatch. A site's wrapper may print more than it does."""
+    said = _call("sbatch", *arguments, env=env)
+    if not (found := re.search(r"job (\d+)(?: on cluster (\S+))?", said) or re.search(r"(?m)^(\d+)(?:;(\S+))?$", said)):
+        raise NoAnswerError(f"sbatch named no job: {said.strip()}")
+    task = next((f"{found[1]}_{each[8:]}" for each in arguments if each.startswith("--array=")), None)
+    return SlurmJob(found[1], name, str(folder) if folder else None, task, os.getuid(), found[2] or "")
 
 
-def test_script(script: str, unset: Collection[str]) -> None:
+def test_script(script: str, env: Mapping[str, str]) -> None:
     """Raises what sbatch would say to it, and queues nothing."""
-    _call("sbatch", "--test-only", env={name: os.environ[name] for name in os.environ.keys() - unset}, script=script)
+    _call("sbatch", "--test-only", env=env, script=script)
 
 
 def explain_refusal(said: str) -> str:
@@ -142,31 +194,59 @@ def explain_refusal(said: str) -> str:
     return f"Slurm refused the job:\n{said}\n{fix}. submit --dry-run shows what the job asks for."
 
 
-def sinfo(*options: str) -> str:
-    return _call("sinfo", "--noheader", *options)
+def sinfo(*options: str, cluster: str | None = None) -> str:
+    return _call("sinfo", "--noheader", *options, cluster=cluster)
 
 
-def show(*what: str) -> str:
+def show(*what: str, cluster: str | None = None) -> str:
     """Return what `scontrol show` prints, or nothing where Slurm does not answer."""
     try:
-        return _call("scontrol", "show", *what)
+        return _call("scontrol", "show", *what, cluster=cluster)
     except SlurmError:
         return ""
 
 
-def configuration() -> dict[str, str]:
-    return dict(re.findall(r"(?m)^(\w+) += (.*)$", _call("scontrol", "show", "config")))
+def configuration(cluster: str | None = None) -> dict[str, str]:
+    return dict(re.findall(r"(?m)^(\w+) += (.*)$", _call("scontrol", "show", "config", cluster=cluster)))
 
 
-def _call(*command: str, env: Mapping[str, str] = os.environ, script: str = "") -> str:
+def preempt_mode_of_qos(name: str) -> str:
+    return _call("sacctmgr", "--noheader", "--parsable2", "show", "qos", name, "format=PreemptMode").strip()
+
+
+def _other_cluster(job: SlurmJob) -> str | None:
+    """Return "" for this host's own, since naming a cluster takes the accounting database."""
+    if not job.cluster:
+        return job.cluster
+    try:
+        return "" if job.cluster == (os.environ.get("SLURM_CLUSTER_NAME") or _own_cluster()) else job.cluster
+    except SlurmError:
+        return job.cluster
+
+
+@functools.cache
+def _own_cluster() -> str | None:
+    return configuration(cluster="").get("ClusterName")
+
+
+def _call(*command: str, env: Mapping[str, str] = os.environ, script: str = "", cluster: str | None = None) -> str:
+    """`cluster` is as in a SlurmJob."""
     # These hold the user's default filters, which would hide our jobs.
     env = {name: value for name, value in env.items() if not name.startswith(("SQUEUE_", "SCANCEL_", "SINFO_"))}
+    if cluster is not None:
+        env.pop("SLURM_CLUSTERS", None)
+        env |= {"SLURM_CLUSTERS": cluster} if cluster else {}
     try:
         result = subprocess.run(
             command, input=script, capture_output=True, text=True, errors="replace", env=env, timeout=120
         )
-    except (OSError, subprocess.TimeoutExpired) as error:
+    except subprocess.TimeoutExpired as error:
+        raise NoAnswerError(f"{command[0]} timed out after {error.timeout:g} s.") from None
+    except OSError as error:
         raise SlurmError(f"Cannot run {command[0]}: {error}. Try again on a login node of the cluster.") from None
     if result.returncode:
-        raise SlurmError(f"{command[0]} failed: {result.stderr.strip()}")
-    return result.stdout
+        message = f"{command[0]} failed: {result.stderr.strip()}"
+        if "connect failure" in message:
+            raise UnreachableError(message)
+        raise NoAnswerError(message) if result.returncode < 0 or _NO_ANSWER.search(message) else SlurmError(message)
+    return re.sub(r"(?m)^CLUSTER: .*\n", "", result.stdout)

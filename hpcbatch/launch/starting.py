@@ -54,9 +54,12 @@ def queue_job(job: Job, *, restart: bool, limit: int | None, alongside: bool, jo
         if _has_nothing_to_do(run):
             return run.folder
         known = len(all_launches(run.folder))
-        if not alongside and (lives := liveness.settled_lives(run.folder)):
-            log.info("%s Nothing was queued. --alongside adds a job to it.", _already_live(lives))
-            return run.folder
+        if not alongside:
+            if lives := _release_held(liveness.settled_lives(run.folder)):
+                if not any(slurm.is_held(life.reason) for life in lives):
+                    log.info("%s Nothing was queued. --alongside adds a job to it.", _already_live(lives))
+                return run.folder
+            executor.cancel_unrecorded_jobs(run.folder)
         _log_plan(run, preflight)
         for _ in range(jobs):
             launch = run.add_launch("slurm", preflight.layout.gpus_per_node, alongside=alongside or jobs > 1)
@@ -138,7 +141,7 @@ def _place_here(job: Job, chosen: Sequence[int | str] | None) -> tuple[steps.Her
 
 def cancel_run(folder: RunFolder) -> bool:
     """Whether anything was live. The markers come first: no job that starts later gets past them."""
-    launches = [launch for launch in all_launches(folder) if not launch.has_ended()]
+    launches = [launch for launch in all_launches(folder) if not (launch.has_ended() or launch.is_a_copy())]
     fresh = {launch.number for launch in launches if not launch.is_cancelled()}
     for launch in launches:
         launch.cancel()
@@ -168,6 +171,21 @@ def _has_nothing_to_do(run: OpenRun) -> bool:
     if stop := over_budget(gpu_hours(run.folder), run.job.max_gpu_hours):
         raise RunStoppedError(stop.message)
     return False
+
+
+def _release_held(lives: list[liveness.Life]) -> list[liveness.Life]:
+    """Release the jobs that Slurm holds after a failed start, and cancel those that a user may not release."""
+    kept = []
+    for life in lives:
+        if life.job and slurm.is_held(life.reason):
+            if not slurm.control("release", life.job):
+                slurm.cancel([life.job])
+                life.launch.mark_ended()
+                log.info("Cancelled Slurm job %s, which only an administrator could release.", life.job.id)
+                continue
+            log.info("Released Slurm job %s, which was held: %s.", life.job.id, life.reason)
+        kept.append(life)
+    return kept
 
 
 def _already_live(lives: list[liveness.Life]) -> str:

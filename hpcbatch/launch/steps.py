@@ -12,8 +12,10 @@ from hpcbatch.launch import slurm
 from hpcbatch.launch.request import setup_lines, split_options
 from hpcbatch.spec.job import Resources, job_variables
 from hpcbatch.spec.site import host_python
+from hpcbatch.store import files
 
 SURVIVAL_OPTIONS = ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]  # A site's defaults may end a step early.
+SURVIVAL_VARIABLES = {"SLURM_OOM_KILL_STEP": "0"}  # Older releases of srun would refuse it as an option.
 # How the surrounding job or step lays out its tasks. srun would take them for its own options.
 _LAYOUT_VARIABLES = re.compile(
     r"SLURM_(NTASKS\w*|NPROCS|NNODES|(CPU|MEM|GPU|TRES)_BIND\w*|DISTRIBUTION|\w+_PER_TASK|CPUS_PER_GPU"
@@ -44,7 +46,7 @@ class Here:
         if lines := setup_lines(resources):
             command = ["bash", "-c", "\n".join(['command=("$@")', *lines, 'exec "${command[@]}"']), "-", *command]
         env = (step_environment() if self.needs_srun else dict(os.environ)) | more_env
-        with log.open("ab") as output:
+        with files.open_log(log) as output:
             # In its own session, so that Ctrl-C reaches only this process, which stops the rest in order.
             return subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env, start_new_session=True
@@ -89,4 +91,5 @@ def srun(resources: Resources, nodes: int, nodelist: str | None, gres: int) -> l
 
 
 def step_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not _LAYOUT_VARIABLES.fullmatch(name)}
+    env = {name: value for name, value in os.environ.items() if not _LAYOUT_VARIABLES.fullmatch(name)}
+    return env | SURVIVAL_VARIABLES

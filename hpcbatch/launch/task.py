@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from hpcbatch.cluster import machine
+from hpcbatch.cluster import logs, machine
 from hpcbatch.cluster.signals import Signals
 from hpcbatch.errors import HpcbatchError, RunStoppedError
 from hpcbatch.launch import continuation, executor, liveness, planning, slurm
@@ -16,15 +16,14 @@ from hpcbatch.launch.contained import work_contained
 from hpcbatch.pipeline.shift import Ending, work_shift
 from hpcbatch.spec.job import job_variables
 from hpcbatch.spec.layout import Layout, fit_layout
+from hpcbatch.store import files
 from hpcbatch.store.attempts import Attempt, Start, Stop
-from hpcbatch.store.files import explain_storage_fault
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, timestamp
 
 T = TypeVar("T")
 
 _GOLDEN_RATIO = 0.618034
-_SECONDS_TO_SEE_THE_RUN = 65  # NFS remembers for up to a minute that a file was absent.
 
 
 def own_place(in_step: bool) -> tuple[list[str], int]:
@@ -37,22 +36,26 @@ def own_place(in_step: bool) -> tuple[list[str], int]:
 def run_task(run: str, launch_number: int, attempt_number: int, in_step: bool) -> int:
     signals = Signals()
     launch = Launch(RunFolder(run), launch_number)
-    if not _once_seen(lambda: launch.path.exists() or signals.stop, _SECONDS_TO_SEE_THE_RUN):
+    if not _once_seen(lambda: files.exists(launch.path) or signals.stop, files.CACHE_SECONDS):
         print(f"{socket.gethostname()} cannot see {run}. Choose an output folder that the nodes share.", flush=True)
         return 1
+    files.set_retry_seconds(launch.job.timeouts.storage)
+    if launch.record.kind == "slurm" and (job := slurm.surrounding_job()) and not launch.adopt(job):
+        logs.say(f"Job {job.id} is not the job of {launch.path}, and leaves.")
+        return RunStoppedError.exit_code
     attempt = launch.attempt(attempt_number)
     os.environ.update(job_variables(launch.job))
     machine.raise_limits()
     try:
         stop = _work(launch, attempt, *own_place(in_step), signals)
     except OSError as error:
-        stop = Stop("storage", explain_storage_fault(error))
-        with contextlib.suppress(OSError):
-            attempt.request_stop(stop)
+        stop = Stop("storage", files.explain_storage_fault(error))
+        if files.is_full(error) or not in_step:  # Else the other nodes go on, or the batch script starts again.
+            with contextlib.suppress(OSError):
+                attempt.request_stop(stop)
     except HpcbatchError as error:
         stop = Stop("failed", str(error))
-    with contextlib.suppress(OSError):
-        print(f"{socket.gethostname()} leaves ({stop.reason}). {stop.message}", flush=True)
+    logs.say(f"{socket.gethostname()} leaves ({stop.reason}). {stop.message}")
     return {"done": 0, "failed": 1}.get(stop.reason, RunStoppedError.exit_code)
 
 
@@ -61,8 +64,6 @@ def _work(launch: Launch, attempt: Attempt, hosts: list[str], node: int, signals
     if node >= layout.ranks * layout.nodes_per_rank:
         return Stop("done", "It is spare: too few nodes are left for another replica.")
     if is_first := attempt.begin(_start(launch, hosts, layout)):
-        if launch.record.kind == "slurm" and launch.slurm_job() is None and (job := slurm.surrounding_job()):
-            launch.set_slurm_job(job)  # The submitting command has not got that far, or was killed.
         continuation.open_attempt(launch, attempt)
     if (start := _once_seen(attempt.start, launch.job.timeouts.join)) is None:
         raise OSError(f"{attempt.path}/start.json cannot be read")
@@ -101,7 +102,7 @@ def _start(launch: Launch, hosts: list[str], layout: Layout) -> Start:
     groups = [hosts[rank * size : (rank + 1) * size] for rank in range(layout.ranks)]
     leaders, followers = [group[0] for group in groups], [group[1:] for group in groups if size > 1]
     gpus, is_draft = layout.nodes * layout.gpus_per_node, launch.folder.plan.is_draft
-    offset = log.stat().st_size if (log := launch.batch_log()) else 0
+    offset = files.retrying(log.stat)().st_size if (log := launch.batch_log()) else 0
     return Start(timestamp(), leaders, gpus, _pending(launch), followers, is_draft, log_offset=offset)
 
 

@@ -17,6 +17,7 @@ from hpcbatch.pipeline import answers
 from hpcbatch.spec.prompt import Image, Messages, Prompt
 from hpcbatch.spec.results import Columns, Problem, ProblemError, Sample, sample_seed
 from hpcbatch.spec.sampling import overridden
+from hpcbatch.store import files
 
 _PIXELS_IN_FLIGHT = 1_000_000_000  # 4 GB, decoded
 _TRIES = 3  # for a request that a healthy engine ends with an error
@@ -141,7 +142,7 @@ class Asker:
 
     @contextlib.asynccontextmanager
     async def _with_images(self, request: Request, images: list[Image]) -> AsyncIterator[Request]:
-        loaded = await asyncio.to_thread(lambda: [self._images.load(image) for image in images])
+        loaded = await asyncio.to_thread(lambda: list(map(files.retrying(self._images.load), images)))
         if not request.token_ids:
             yield replace(request, messages=await asyncio.to_thread(_with_data_uris, request.messages, loaded))
             return

@@ -9,9 +9,9 @@ from hpcbatch.inputs import convert
 from hpcbatch.inputs.edits import Edit, edit_json, edit_table
 from hpcbatch.inputs.rows import take_rows, unpack_table
 from hpcbatch.inputs.schema_finder import SchemaFinder
-from hpcbatch.pipeline.hooks import HookPool
+from hpcbatch.pipeline.hooks import HookResult
 from hpcbatch.pipeline.preparer import Prepared, Row
-from hpcbatch.spec.results import SKIPPED, Outcome, Problem, Sample
+from hpcbatch.spec.results import Outcome, Problem, Sample
 from hpcbatch.store import files, output
 from hpcbatch.store.epochs import Base
 from hpcbatch.store.launches import Launch
@@ -27,10 +27,9 @@ class Assembled(NamedTuple):
 
 
 class Assembler:
-    def __init__(self, launch: Launch, postprocess: HookPool | None = None, dimensions: int | None = None) -> None:
+    def __init__(self, launch: Launch, dimensions: int | None = None) -> None:
         self._folder, self._plan = launch.folder, launch.folder.plan
         self._prefix = self._plan.added.prefix
-        self._postprocess = postprocess
         self._is_parquet = self._plan.output_format == "parquet"
         self._has_hooks = bool(launch.job.preprocess or launch.job.postprocess)
         # The lines of a batch file each choose the size of their embeddings.
@@ -38,12 +37,13 @@ class Assembler:
 
     def knows_its_columns(self) -> bool:
         """In Parquet, the first shard to be assembled settles the hooks' columns for all."""
-        return not (self._is_parquet and self._has_hooks) or self._folder.hook_schema.exists()
+        return not (self._is_parquet and self._has_hooks) or files.is_listed(self._folder.hook_schema)
 
-    def assemble(self, prepared: Prepared, results: list[list[Sample]]) -> Assembled:
+    def assemble(self, prepared: Prepared, results: list[list[Sample]], hooked: dict[int, HookResult]) -> Assembled:
+        """`hooked` has what the postprocess hook returned, by position."""
         added = [output.added_values(samples, self._plan.added) for samples in results]
         edits = {position: Edit(made) for position, made in prepared.made.items() if made}
-        late = self._run_postprocess(self._postprocess, prepared, added, edits) if self._postprocess else {}
+        late = self._apply_postprocess(hooked, prepared, added, edits)
         if self._is_parquet:
             late = self._drop_misfits(added) | late
         for position, problem in late.items():
@@ -62,18 +62,12 @@ class Assembler:
             outcomes = output.outcomes(content, self._plan)
         return Assembled(output.encode(content, self._plan.output_format), outcomes, list(late.values()))
 
-    def _run_postprocess(
-        self, hook: HookPool, prepared: Prepared, added: list[Row], edits: dict[int, Edit]
+    def _apply_postprocess(
+        self, hooked: dict[int, HookResult], prepared: Prepared, added: list[Row], edits: dict[int, Edit]
     ) -> dict[int, Problem]:
         """Puts its changes in `added` and `edits`."""
-        answered = [
-            position
-            for position, values in enumerate(added)
-            if not values[f"{self._prefix}error"] and values[f"{self._prefix}finish_reason"] != SKIPPED
-        ]
-        rows = [prepared.values.get(n, {}) | prepared.made.get(n, {}) | self._plain(added[n]) for n in answered]
         problems = {}
-        for position, edit in zip(answered, hook.map(rows), strict=True):
+        for position, edit in sorted(hooked.items()):
             if not isinstance(edit, Edit):
                 problems[position] = edit or Problem("postprocess_failed", "it returned None, and must return the row")
             elif problem := self._refusal(edit):
@@ -84,9 +78,6 @@ class Assembler:
                 own = {key: value for key, value in edit.changed.items() if key not in added[position]}
                 edits[position] = Edit(made | own, edit.dropped)
         return problems
-
-    def _plain(self, values: Row) -> Row:
-        return convert.parse_json(convert.to_json(values)) if self._plan.task == "embed" else values
 
     def _refusal(self, edit: Edit) -> Problem | None:
         for field in self._added:
@@ -122,7 +113,7 @@ class Assembler:
 
     def _hook_schema(self, rows: list[Row], taken: list[str]) -> pa.Schema:
         path = self._folder.hook_schema
-        if not (packed := files.read(path)):
+        if not (packed := files.is_listed(path) and files.read(path)):
             finder = SchemaFinder()
             for row in rows:
                 finder.add({key: row[key] for key in row if key not in (*taken, self._plan.added.overflow)})

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 from hpcbatch.errors import describe
 from hpcbatch.pipeline.setup import Desk
 from hpcbatch.store.attempts import Stop
-from hpcbatch.store.files import explain_storage_fault
 
 T = TypeVar("T")
 
@@ -66,10 +65,10 @@ class Chores:
             return await asyncio.get_running_loop().run_in_executor(thread, function, *args)
         except Exception as error:
             if isinstance(error, OSError):
-                stop = Stop("storage", explain_storage_fault(error))
+                await self.call(self._desk.fail_storage, error)
             else:
                 stop = Stop("failed", f"Cannot save the results: {describe(error)}. See {self._log}.")
-            await self.call(self._desk.stop_attempt, stop)
+                await self.call(self._desk.stop_attempt, stop)
             with contextlib.suppress(OSError):  # The log lies on the same disk.
                 traceback.print_exc()
             raise StorageFaultError from error

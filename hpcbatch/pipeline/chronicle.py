@@ -59,7 +59,7 @@ class Chronicle:
             self.incidents = [*self.incidents, incident][:_MOST_INCIDENTS]
 
     def note_totals(self, tally: Tally) -> None:
-        """About once a second, from one thread."""
+        """With each heartbeat."""
         point, recent = Point(self.seconds(), tally.finished, tally.tokens), self._recent
         if not (tally.started or tally.finished or tally.busy_seconds):  # Start-up is no part of the pace.
             recent.clear()

@@ -14,7 +14,6 @@ from hpcbatch.pipeline.setup import Claim, Grant, Report
 from hpcbatch.pipeline.warden import Warden
 from hpcbatch.store.attempts import Stop
 from hpcbatch.store.claims import Owner
-from hpcbatch.store.files import explain_storage_fault
 
 
 class NodeDesk:
@@ -27,6 +26,7 @@ class NodeDesk:
         self.is_fed = False  # a replica has asked for a shard
         self.failure: str | None = None
         self.stop: Stop | None = None
+        self.storage_error: OSError | None = None
 
     def enrol(self, pid: int) -> Grant | None:
         with self._watching_storage():
@@ -56,6 +56,9 @@ class NodeDesk:
                 return self._dispatcher.take_over(report.owner, report.held_rows, orphans_only)
         return None
 
+    def is_pending(self, shard: int) -> bool:
+        return shard in self._dispatcher.pending
+
     def preparing(self) -> None:
         self._warden.note_feeding()
 
@@ -64,6 +67,10 @@ class NodeDesk:
 
     def fail_rank(self, cause: str) -> None:
         self.failure = self.failure or cause
+        self._warden.stopping = True
+
+    def fail_storage(self, error: OSError) -> None:
+        self.storage_error = self.storage_error or error
         self._warden.stopping = True
 
     def stop_attempt(self, stop: Stop) -> None:
@@ -75,7 +82,7 @@ class NodeDesk:
         try:
             yield
         except OSError as error:
-            self.stop_attempt(Stop("storage", explain_storage_fault(error)))
+            self.fail_storage(error)
 
 
 def serve(desk: NodeDesk) -> tuple[str, bytes]:

@@ -25,7 +25,9 @@ class Dispatcher:
         peers: Peers,
         is_dead: Callable[[Owner], bool],
         rebalance: bool,
+        section_of: Callable[[int], int],
     ) -> None:
+        self._section_of = section_of
         self._folder = folder
         self._start = start
         self._rank = rank
@@ -83,8 +85,7 @@ class Dispatcher:
             ranks = len(self._start.hosts)
             # Each rank starts at another neighbour, and from the end that its owner reaches last.
             for rank in ((self._rank + step) % ranks for step in range(1, ranks)):
-                if not self._peers.is_getting_ready(rank):
-                    yield from reversed(self._start.share(rank))
+                yield from reversed(self._start.share(rank))
         yield from self.pending.difference(self._start.pending)  # deleted from data/ meanwhile
 
     def _is_free(self, shard: int) -> bool:
@@ -98,4 +99,4 @@ class Dispatcher:
         if holder != owner:
             return None
         self._granted[shard] = owner
-        return Claim(shard, taken_over=shard not in self._own)
+        return Claim(shard, taken_over=shard not in self._own, section=self._section_of(shard))

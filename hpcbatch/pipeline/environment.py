@@ -13,7 +13,7 @@ import msgspec
 from hpcbatch.cluster import gpus, machine, network
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import checksum
-from hpcbatch.store import caches
+from hpcbatch.store import caches, files
 from hpcbatch.store.attempts import Attempt
 from hpcbatch.store.launches import Launch
 
@@ -27,13 +27,14 @@ _CACHE_VARIABLES = (
 def enter_job_environment(launch: Launch) -> None:
     """Call it before the engine or tokenizer is imported: they read these once."""
     job = launch.job
+    files.set_retry_seconds(job.timeouts.storage)
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if launch.record.model.has_files:  # Fetched before queueing. A Hub answers many nodes with 429.
         os.environ["HF_HUB_OFFLINE"] = job.env.get("HF_HUB_OFFLINE", "1")
     if (server := urlsplit(job.engine.url or "").hostname) and network.is_internal(server):
         os.environ.update(network.without_proxy([server], os.environ))
-    if job.workdir.is_dir():
+    if os.path.isdir(job.workdir):
         os.chdir(job.workdir)
 
 

@@ -1,6 +1,7 @@
 """Keeps one engine full. Many shards share one window, so that no shard's end drains it."""
 
 import asyncio
+import contextlib
 import os
 import traceback
 from pathlib import Path
@@ -17,6 +18,7 @@ from hpcbatch.pipeline.assembly import Assembler
 from hpcbatch.pipeline.chores import Chores
 from hpcbatch.pipeline.hooks import HookPool
 from hpcbatch.pipeline.open_shard import OpenShard
+from hpcbatch.pipeline.postprocess import Postprocessor
 from hpcbatch.pipeline.preparer import Prepared, Preparer
 from hpcbatch.pipeline.saver import Saver
 from hpcbatch.pipeline.setup import Claim, Desk, Grant, Report, progress_reporter, report_preparation_fault
@@ -32,7 +34,9 @@ _MAX_IN_FLIGHT_WITH_IMAGES = 256  # Each holds its images in memory.
 
 
 class Feeder:
-    def __init__(self, launch: Launch, desk: Desk, grant: Grant) -> None:
+    def __init__(self, launch: Launch, desk: Desk, grant: Grant, cpus: int) -> None:
+        self._cpus = cpus
+        self._postprocessor: Postprocessor | None = None
         self._launch = launch
         self._desk = desk
         self._grant = grant
@@ -48,10 +52,11 @@ class Feeder:
     async def start(self) -> None:
         job, model, plan = self._launch.job, self._launch.record.model, self._launch.folder.plan
         try:
-            postprocess = None
             if job.postprocess:
-                postprocess = HookPool(self._launch, "postprocess", job.postprocess_cpus or 1, lambda: None)
-                postprocess.check()
+                processes, on_progress = job.postprocess_cpus or self._cpus, progress_reporter(self._desk)
+                hook = HookPool(self._launch, "postprocess", processes, on_progress, grows=not job.postprocess_cpus)
+                hook.check()
+                self._postprocessor = Postprocessor(plan, hook)
             grant = self._grant
             self._engine = make_engine(
                 job, model, plan.task, grant.gpus, grant.args, nodes=grant.nodes, leader=grant.leader
@@ -64,7 +69,7 @@ class Feeder:
                 await self._asker.measure_embeddings(harmless)
         except BaseException as error:  # Engines call sys.exit too.
             self._die(error, final=isinstance(error, HpcbatchError))
-        assembler = Assembler(self._launch, postprocess, self._asker.dimensions)
+        assembler = Assembler(self._launch, self._asker.dimensions)
         self._saver = Saver(self._launch.folder, assembler, self._chores, self._tally)
         for chore in (self._keep_reporting(), self._saver.keep_saving(), self._keep_taking_over()):
             self._chores.feed(chore)
@@ -130,7 +135,9 @@ class Feeder:
         await self._saver.room()
 
     async def _admit(self, claim: Claim, prepared: Prepared) -> None:
-        shard = await self._chores.store(OpenShard, self._launch, self._grant.owner, claim, prepared)
+        shard = await self._chores.store(
+            OpenShard, self._launch, self._grant.owner, claim, prepared, self._postprocessor
+        )
         self._saver.take(shard)
         # The shard keeps `prepared` until its commit, but needs the prompts and their images no more.
         waiting, prepared.prompts = prepared.prompts[::-1], []
@@ -139,7 +146,7 @@ class Feeder:
             blanks = shard.missing_samples(row)
             # Rows that pass through, and those of a retry, say nothing of the job's error rate.
             if blanks and not shard.is_retry and (is_failure(prompts) if isinstance(prompts, Problem) else prompts):
-                self._tally.started += 1
+                self._tally.count_start(shard.section)
             for blank in blanks:
                 if isinstance(prompts, Problem):
                     self._saver.finish(shard, failed(blank, prompts.at(place)))
@@ -204,7 +211,8 @@ class Feeder:
     def _die(self, error: BaseException, final: bool) -> NoReturn:
         """Ray starts another process in this one's place, and the warden decides what that may do."""
         try:
-            traceback.print_exception(error)
+            with contextlib.suppress(OSError):  # The log lies in the run folder.
+                traceback.print_exception(error)
             self._desk.dying(self._grant.owner, describe(error), final)
         finally:
             os._exit(1)
@@ -212,6 +220,7 @@ class Feeder:
     def _report(self, state: Literal["working", "flushed", "closed"] = "working") -> Report:
         activity = self._answers + self._engine.progress()
         seconds = Tally(busy_seconds=self._window.busy_seconds, full_seconds=self._window.full_seconds)
+        seconds.hook_seconds = self._postprocessor.seconds if self._postprocessor else 0
         saver = self._saver
         return Report(
             self._grant.owner, state, activity, saver.held_rows, self._tally + seconds, saver.latest_answers()

@@ -1,10 +1,12 @@
 """Whether this node can do its part, as far as that shows before anything starts."""
 
 import os
+from pathlib import Path
 
 from hpcbatch.cluster import gpus, network
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.spec.layout import Layout
+from hpcbatch.store import files
 from hpcbatch.store.launches import Launch
 
 
@@ -14,7 +16,7 @@ def unfitness(launch: Launch, layout: Layout, rank: int, peers: list[str]) -> st
         return f"the job sees {seen} GPU(s), and needs {needed}."
     record = launch.record
     for what, path in [("input", record.inputs[0]), *[("model", record.model.location)] * record.model.has_files]:
-        if not os.path.exists(path):
+        if not _can_see(Path(path)):
             return (
                 f"it cannot see the {what} at {path}. Put it on a file system that the nodes share"
                 f"{' (for a Hub model, set HF_HOME)' * bool(what == 'model' and record.model.revision)}."
@@ -24,3 +26,10 @@ def unfitness(launch: Launch, layout: Layout, rank: int, peers: list[str]) -> st
     except HpcbatchError as error:
         return str(error)
     return None
+
+
+def _can_see(path: Path) -> bool:
+    try:
+        return files.exists(path)
+    except OSError:
+        return False

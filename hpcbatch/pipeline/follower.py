@@ -1,7 +1,6 @@
 """The task of a node that holds part of another node's replica. It runs no Ray, and touches no rows."""
 
 import contextlib
-import itertools
 import os
 import socket
 import sys
@@ -15,10 +14,11 @@ from hpcbatch.cluster import gpus, logs, network
 from hpcbatch.cluster.keeper import KeptProcess
 from hpcbatch.pipeline import environment
 from hpcbatch.pipeline.clock import AwakeClock
-from hpcbatch.pipeline.peers import ACTIVE, SECONDS_TO_FLUSH, Peers
+from hpcbatch.pipeline.heartbeat import Publisher
+from hpcbatch.pipeline.peers import ACTIVE, SECONDS_TO_FLUSH, Peers, next_survey
 from hpcbatch.spec.layout import Layout
-from hpcbatch.store.attempts import Attempt, Call, Start, Stop
-from hpcbatch.store.beats import FollowerBeat
+from hpcbatch.store.attempts import Attempt, Start, Stop
+from hpcbatch.store.beats import Call, Endpoint, FollowerBeat
 from hpcbatch.store.launches import Launch
 
 _TICK = 0.5
@@ -39,8 +39,11 @@ class Follower:
         self._launch, self._attempt, self._start, self._layout, self._scratch = launch, attempt, start, layout, scratch
         self._rank, self._place = divmod(node, layout.nodes_per_rank)
         self._failure, self._warnings = failure, warnings
-        self._peers = Peers(launch.folder, attempt, launch.job.timeouts, AwakeClock())
-        self._beats = itertools.count()
+        self._clock = clock = AwakeClock()
+        self._peers = Peers(launch.folder, attempt, launch.job.timeouts, clock)
+        self._publisher = Publisher(launch, attempt, start, node, self._heartbeat, self._save_heartbeat, clock)
+        self._next_survey = 0.0
+        self._has_left = False
         self._call: Call | None = None
         self._engine: KeptProcess | None = None
         self._save_cache: Callable[[], None] | None = None
@@ -48,19 +51,23 @@ class Follower:
 
     def work(self, outside_stop: Callable[[], Stop | None]) -> tuple[Stop, bool]:
         """Returns why it left, and whether no rank is there any more to close the attempt."""
+        self._publisher.start()
         try:
-            while not (stop := outside_stop() or self._attempt.stop()) and self._leader_is_active():
+            while not (stop := outside_stop()):
+                if (began := time.monotonic()) >= self._next_survey:
+                    if (stop := self._attempt.stop()) or not self._leader_is_active():
+                        break
+                    self._next_survey = next_survey(self._clock(), began)
                 self._tend_engine()
-                self._beat()
                 time.sleep(_TICK)
             # Were its part to go first, the leader would take that for a crash.
             deadline = time.monotonic() + SECONDS_TO_FLUSH
             while self._leader_is_active() and time.monotonic() < deadline:
-                self._beat()
                 time.sleep(_TICK)
         finally:
+            self._has_left = True
             with contextlib.suppress(OSError):
-                self._beat(leaving=True)
+                self._publisher.finish()
             self._stop_engine()
         is_alone = all(self._peers.standing(rank) in ("silent", "missing") for rank in range(self._layout.ranks))
         lost = Stop("node_lost", f"The replica's first node, {self._start.hosts[self._rank]}, was lost or gave up.")
@@ -71,9 +78,11 @@ class Follower:
         return self._peers.standing(self._rank) in ACTIVE
 
     def _tend_engine(self) -> None:
-        if not self._failure and (call := self._attempt.call(self._rank)) and call != self._call:
+        leader = self._peers.heartbeat(self._rank)
+        if not self._failure and leader and (call := leader.call) and call != self._call:
             self._stop_engine()
-            self._call, self._death = call, None
+            self._death = None  # First, so that no heartbeat gives the new replica the old one's death.
+            self._call = call
             self._start_engine(call)
         elif self._engine and not self._engine.is_running():
             cause = logs.cause_in(self._engine.log) or "its process died without a word"
@@ -107,7 +116,11 @@ class Follower:
             self._engine.stop()
         self._engine = None
 
-    def _beat(self, leaving: bool = False) -> None:
+    def _heartbeat(self, counter: int, endpoint: Endpoint) -> FollowerBeat:
         serial = self._call.serial if self._call else None
-        beat = FollowerBeat(next(self._beats), serial, self._death, self._failure, leaving, self._warnings)
+        return FollowerBeat(counter, serial, self._death, self._failure, self._has_left, self._warnings, endpoint)
+
+    def _save_heartbeat(self, beat: FollowerBeat) -> None:
         self._attempt.beat_as_follower(self._rank, self._place, beat)
+        if beat.has_left:
+            self._attempt.mark_left(self._rank, self._place)

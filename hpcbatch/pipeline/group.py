@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from hpcbatch.cluster import network
+from hpcbatch.pipeline import heartbeat
 from hpcbatch.spec.job import Job
-from hpcbatch.store.attempts import Attempt, Call
-from hpcbatch.store.beats import FollowerBeat
+from hpcbatch.store.attempts import Attempt
+from hpcbatch.store.beats import Call, FollowerBeat
 
 
 class Group:
@@ -15,6 +16,8 @@ class Group:
         self._attempt, self._rank, self._followers, self._job, self._clock = attempt, rank, followers, job, clock
         self._began = self._surveyed = clock()
         self._seen: dict[str, tuple[FollowerBeat, float]] = {}  # with when its counter was first seen at that value
+        self._token: bytes | None = None
+        self.latest_call: Call | None = None  # The followers find it in the rank's heartbeat.
 
     @property
     def size(self) -> int:
@@ -25,15 +28,16 @@ class Group:
         if not self._followers:
             return None
         address = network.own_address(self._followers, self._job.node.interface)
-        call = Call(serial, address, network.free_port_pair(address), args)
-        self._attempt.call_followers(self._rank, call)
-        return call
+        self.latest_call = Call(serial, address, network.free_port_pair(address), args)
+        return self.latest_call
 
     def survey(self) -> None:
         now, seen = self._clock(), dict(self._seen)
         for place, host in enumerate(self._followers, 1):
-            beat = self._attempt.follower_beat(self._rank, place)
-            if beat and (host not in seen or seen[host][0].counter != beat.counter):
+            self._token = self._token or self._attempt.existing_token()
+            beat = heartbeat.ask(seen[host][0], self._token) if host in seen else None
+            beat = beat or self._attempt.follower_beat(self._rank, place)
+            if beat and (host not in seen or beat.counter > seen[host][0].counter):
                 seen[host] = beat, self._clock()
         self._seen, self._surveyed = seen, now
 

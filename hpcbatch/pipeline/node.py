@@ -146,7 +146,7 @@ class Node:
         clear()
         if len(self._losses) > _MAX_RESTARTS:
             raise NodeFailedError(f"{what} kept failing: {cause.rstrip('.')}. Log: {log}")
-        print(f"Restarting {what}, which failed: {cause}", flush=True)
+        logs.say(f"Restarting {what}, which failed: {cause}")
 
     def _log(self, name: str) -> Path:
         return self._launch.log(self._attempt.number, f"{socket.gethostname()}-{name}")

@@ -36,13 +36,13 @@ class PrepareStage:
     """What it sends on is bytes, so that Arrow never guesses at a row's types."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup = setup
         self._launch = setup.open_launch()
         enter_job_environment(self._launch)
         os.environ.update(cache_variables(Path(tempfile.gettempdir(), f"cache-prepare-{os.getpid()}")))
         machine.lower_priority()
         hook_processes = math.ceil((self._launch.job.preprocess_cpus or 1) * setup.replicas / setup.preparers)
-        self._preparer = Preparer(self._launch, hook_processes, progress_reporter(call_desk(setup)))
+        self._desk = call_desk(setup)
+        self._preparer = Preparer(self._launch, hook_processes, progress_reporter(self._desk))
         self._preparer.load_tokenizer()
         calm_the_collector()
 
@@ -50,10 +50,10 @@ class PrepareStage:
         [shards], payloads = batch["shards"].to_pylist(), []
         for shard in shards:
             try:
-                if not self._launch.folder.shard_file(shard).exists():
+                if self._desk.is_pending(shard):
                     payloads.append(pickle.dumps(self._preparer.prepare(shard), pickle.HIGHEST_PROTOCOL))
             except Exception as error:
                 logging.getLogger(__name__).exception("Cannot prepare shard %d", shard)
-                report_preparation_fault(call_desk(self._setup), error)
+                report_preparation_fault(self._desk, error)
                 threading.Event().wait()  # Raising would kill the replicas before they have saved their results.
         return batch.append_column("prepared", pa.array([payloads], pa.list_(pa.large_binary())))

@@ -22,7 +22,7 @@ from hpcbatch.spec.features import optional_columns
 from hpcbatch.spec.job import locate
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, ProblemError
-from hpcbatch.store import epochs
+from hpcbatch.store import epochs, files
 from hpcbatch.store.launches import Launch
 
 # A shard's images past this much are loaded by the replica, as their rows enter its window.
@@ -77,7 +77,8 @@ class Preparer:
     def prepare(self, shard: int) -> Prepared:
         folder = self._launch.folder
         base = epochs.read_base(folder, shard)
-        rows = read_shard(self._plan, shard, self._paths, folder.spool(), base.positions if base else None)
+        positions = base.positions if base else None
+        rows = files.retrying(read_shard)(self._plan, shard, self._paths, folder.spool(), positions)
         given = {position: row for position, row in enumerate(rows.values) if isinstance(row, dict)}
         made = self._preprocess(rows, given)
         prompts = [self._prompts(row) for row in rows.values]
@@ -143,13 +144,13 @@ class Preparer:
             return Problem("refused", f"the row's settings need the column '{column}'; ask for the same in the job")
         return None
 
-    def _load_images(self, prompts: list[Prompts], files: list[int], given: dict[int, Row]) -> None:
+    def _load_images(self, prompts: list[Prompts], sources: list[int], given: dict[int, Row]) -> None:
         waiting = [(n, own[0]) for n, own in enumerate(prompts) if isinstance(own, list) and own and own[0].images]
         room = _IMAGE_BYTES_AHEAD
 
         def load(position: int, prompt: Prompt) -> None:
             nonlocal room
-            file = files[position]
+            file = sources[position]
             # The rows of a folder of images are our own listing, which may follow links to anywhere.
             listed = given[position].get("image") if self._paths[file].is_dir() else None
             base = self._launch.record.media.bases[file]
@@ -157,7 +158,7 @@ class Preparer:
             try:
                 for index, image in enumerate(prompt.images):
                     if room > 0:
-                        prompt.images[index] = loaded = self.images.load(image)
+                        prompt.images[index] = loaded = files.retrying(self.images.load)(image)
                         room -= len(loaded.data)
             except ProblemError as error:
                 prompts[position] = error.problem

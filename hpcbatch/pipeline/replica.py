@@ -15,6 +15,7 @@ from hpcbatch.pipeline.environment import calm_the_collector, enter_job_environm
 from hpcbatch.pipeline.feeder import Feeder
 from hpcbatch.pipeline.prepare import TAKE_OVER
 from hpcbatch.pipeline.setup import Setup, call_desk
+from hpcbatch.store import files
 
 
 class ReplicaStage:
@@ -30,14 +31,14 @@ class ReplicaStage:
         while (grant := desk.enrol(os.getpid())) is None:
             time.sleep(0.2)
         os.environ.update(grant.env)
-        log = os.open(grant.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        for stream in (1, 2):
-            os.dup2(log, stream)
+        with files.open_log(Path(grant.log)) as log:
+            for stream in (1, 2):
+                os.dup2(log.fileno(), stream)
         save_cache = seed_cache(launch, launch.attempt(grant.owner.attempt), Path(grant.cache))
 
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="engine", daemon=True).start()
-        self._feeder = Feeder(launch, desk, grant)
+        self._feeder = Feeder(launch, desk, grant, setup.cpus_per_replica)
         # Ray Data sends nothing here until the constructor returns, so no shard waits on a loading engine.
         asyncio.run_coroutine_threadsafe(self._feeder.start(), self._loop).result()
         save_cache()

@@ -14,6 +14,7 @@ from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.progress import ProgressReader
 
 _SECONDS_BETWEEN_SAVES = 1.5
+_SECONDS_BETWEEN_LOOKS = 0.05
 _MAX_WAITING_COMMITS = 8
 _MAX_PARKED = 64
 _ANSWERS_SHOWN, _CHARACTERS_SHOWN = 3, 200
@@ -56,7 +57,7 @@ class Saver:
         if samples := shard.add(sample):
             self._tally.finished += 1
             if (error := row_error(samples)) and is_failure(error) and not shard.is_retry:
-                self._tally.count(error)
+                self._tally.count_failure(error, shard.section)
             if shard.unfinished_rows == 0:
                 self._chores.start(self._commit(shard), self._commits)
 
@@ -75,13 +76,18 @@ class Saver:
         await self._chores.store(lambda: [shard.save() for shard in shards], thread=self._thread)  # type: ignore[func-returns-value]
 
     async def _commit(self, shard: OpenShard) -> None:
+        for call in shard.hook_calls:
+            while not call.done():
+                if self._chores.ending.is_set():
+                    return  # The next owner sends the remaining rows to the hook.
+                await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
         if not shard.has_an_answer():
             await self._let_another_shard_go_first()
             if self._chores.ending.is_set():
                 return  # Its journal has it all.
         for problem in await self._chores.store(shard.commit, self._assembler):
             if not shard.is_retry:
-                self._tally.count(problem)
+                self._tally.count_failure(problem, shard.section)
         del self._open[shard.number]
 
     async def _let_another_shard_go_first(self) -> None:

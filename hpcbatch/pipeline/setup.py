@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from hpcbatch.errors import describe
 from hpcbatch.inputs.reader import InputChangedError
+from hpcbatch.store import files
 from hpcbatch.store.attempts import Stop
 from hpcbatch.store.beats import Tally
 from hpcbatch.store.claims import Owner
@@ -30,6 +31,10 @@ class Setup(Struct, frozen=True):
     @property
     def preparers(self) -> int:
         return max(1, min(self.replicas, self.cpus // 4))
+
+    @property
+    def cpus_per_replica(self) -> int:
+        return max(1, self.cpus // self.replicas)
 
     def open_launch(self) -> Launch:
         return Launch(RunFolder(self.run), self.launch)
@@ -61,6 +66,7 @@ class Report(Struct, frozen=True):
 class Claim(Struct, frozen=True):
     shard: int
     taken_over: bool
+    section: int = 0  # of the input, as the error rate is judged
 
 
 class Desk(Protocol):
@@ -77,12 +83,17 @@ class Desk(Protocol):
     def take_over(self, report: Report, orphans_only: bool) -> Claim | None:
         """Claims a shard that nobody works on. Orphans are those of this node's dead replicas."""
 
+    def is_pending(self, shard: int) -> bool: ...
+
     def preparing(self) -> None:
         """A slow hook or download is under way, and the pipeline is not stuck."""
 
     def dying(self, owner: Owner, cause: str, final: bool) -> None: ...
 
     def fail_rank(self, cause: str) -> None: ...
+
+    def fail_storage(self, error: OSError) -> None:
+        """An operation has failed after all its tries."""
 
     def stop_attempt(self, stop: Stop) -> None: ...
 
@@ -116,5 +127,7 @@ def report_preparation_fault(desk: Desk, error: Exception) -> None:
     """A changed input is the whole run's fault. Anything else may be this node's alone."""
     if isinstance(error, InputChangedError):
         desk.stop_attempt(Stop("failed", str(error)))
+    elif isinstance(error, OSError) and files.is_passing(error):
+        desk.fail_storage(error)
     else:
         desk.fail_rank(f"cannot prepare the input: {describe(error)}")

@@ -12,6 +12,7 @@ from hpcbatch.pipeline.fitness import unfitness
 from hpcbatch.pipeline.follower import Follower
 from hpcbatch.pipeline.rank import Rank
 from hpcbatch.spec.layout import fit_layout
+from hpcbatch.store import files
 from hpcbatch.store.attempts import Attempt, Start, Stop
 from hpcbatch.store.launches import Launch
 
@@ -35,6 +36,7 @@ def work_shift(
 ) -> Ending:
     """With `failure`, the node only says that it cannot work."""
     gpus.settle_masks(os.environ)
+    files.set_retry_seconds(launch.job.timeouts.storage)
     job, hosts = launch.job, start.all_hosts
     layout = fit_layout(job.engine, len(hosts), launch.record.gpus_per_node)
     rank_number, place = divmod(node, layout.nodes_per_rank)
@@ -66,5 +68,5 @@ def _followers_leave(attempt: Attempt, start: Start) -> bool:
     deadline = time.monotonic() + _SECONDS_FOR_FOLLOWERS_TO_LEAVE
     while staying and time.monotonic() < deadline:
         time.sleep(0.2)
-        staying = [each for each in staying if not ((beat := attempt.follower_beat(*each)) and beat.has_left)]
+        staying = [each for each in staying if not attempt.has_left(*each)]
     return not staying

@@ -4,25 +4,6 @@ from collections import Counter
 
 from hpcbatch.errors import some_of
 from hpcbatch.store.attempts import Stop
-from hpcbatch.store.beats import Tally
-
-_ROWS_BEFORE_JUDGING = 200
-
-
-def too_many_errors(tally: Tally, max_error_rate: float) -> Stop | None:
-    if tally.started < _ROWS_BEFORE_JUDGING or tally.failed <= max_error_rate * tally.started:
-        return None
-    return Stop(
-        "failed",
-        f"{tally.failed} of {tally.started} rows failed, which is more than max_error_rate ({max_error_rate:g}). "
-        f"{commonest_error(tally.errors, tally.examples)}\nFix the job or its input and use --restart, or accept "
-        "such rows and resume with --set max_error_rate=1.",
-    )
-
-
-def commonest_error(errors: dict[str, int], examples: dict[str, str]) -> str:
-    [(kind, count)] = Counter(errors).most_common(1)
-    return f"The commonest error is {kind} ({count} rows), as in: {examples[kind]}"
 
 
 def without_log(cause: str) -> str:

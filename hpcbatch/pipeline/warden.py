@@ -80,7 +80,7 @@ class Warden:
         self._slots = [_Slot(own, RestartBudget(launch.job.engine.max_restarts)) for own in gpus]
         self._tallies: dict[Owner, Tally] = {}
         self._engine_args: dict[str, int] = {}  # learnt from failed starts
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # The heartbeat needs it, so it is never held for a file operation.
         self._oom = OomWatch(clock)
         self.chronicle = Chronicle()
         self.serials_issued = 0
@@ -98,7 +98,7 @@ class Warden:
             )
             processes = len(self._slots) * self._launch.job.engine.size // self._group.size
             env = engine_variables(slot.gpus, cache, call.address if call else network.LOOPBACK, processes)
-            log = self._launch.log(attempt.number, f"{socket.gethostname()}-replica-{serial}")
+            log = self._launch.logs(attempt.number) / f"{socket.gethostname()}-replica-{serial}.log"
             owner = Owner(attempt.launch, attempt.number, self._rank, serial)
             board, leader = self._scratch / f"board-{serial}", (call.address, call.port) if call else None
             grant = Grant(
@@ -205,7 +205,7 @@ class Warden:
             if replica.final or slot.budget.is_spent:
                 slot.retired_for = f"{summary.rstrip('.')}. Log: {replica.grant.log}"
             self._vacate(slot, replica)
-        print(f"Replica {replica.grant.owner} died: {cause}", flush=True)
+        logs.say(f"Replica {replica.grant.owner} died: {cause}")
 
     def _learn_engine_args(self, replica: _Replica, cause: str) -> bool:
         """Return whether the next start will have better arguments than this one had."""
@@ -213,7 +213,7 @@ class Warden:
         if not args or args == replica.grant.args:
             return False
         self._engine_args = args
-        print(f"The next replica starts with {args}. Put that in engine.args to save a load.", flush=True)
+        logs.say(f"The next replica starts with {args}. Put that in engine.args to save a load.")
         return True
 
     def _vacate(self, slot: _Slot, replica: _Replica) -> None:

@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 from hpcbatch.report.status import AttemptStatus, NodeState, NodeStatus
+from hpcbatch.store import files
 from hpcbatch.store.attempts import Attempt, Start, Stop
 from hpcbatch.store.beats import Heartbeat, Pace, Tally
 from hpcbatch.store.launches import Launch
@@ -64,7 +65,7 @@ class Snapshot:
 
     def nodes(self, is_live: bool, progress: Progress) -> list[NodeStatus]:
         unheard, found = {rank for beat in self.beats.values() for rank in beat.unheard}, []
-        if is_live and time.time() - self.attempt.path.stat().st_mtime > _SECONDS_UNTIL_ALL_ARE_DEAD:
+        if is_live and time.time() - files.retrying(self.attempt.path.stat)().st_mtime > _SECONDS_UNTIL_ALL_ARE_DEAD:
             unheard = set(range(len(self.start.hosts)))
         for rank, host in enumerate(self.start.hosts):
             beat, key = self.beats.get(rank), (self.launch.number, self.attempt.number, rank)

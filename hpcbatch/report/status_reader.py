@@ -2,13 +2,15 @@
 
 import contextlib
 import itertools
+import shlex
 import time
 from collections.abc import Collection, Iterator
 
 from hpcbatch.cluster.logs import last_words
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.launch import liveness, slurm
-from hpcbatch.pipeline.verdicts import commonest_error, without_log
+from hpcbatch.pipeline.error_rate import commonest_error
+from hpcbatch.pipeline.verdicts import without_log
 from hpcbatch.report.faults import first_fault, with_a_bearing
 from hpcbatch.report.history import History, Snapshot, latest_of_each_launch
 from hpcbatch.report.status import Answer, Diagnosis, State, Status
@@ -120,9 +122,23 @@ class StatusReader:
             nodes=nodes,
             attempts=attempts,
             latest_answers=[Answer(row_index=row, text=text) for row, text in itertools.islice(answers, _ANSWERS)],
-            diagnoses=_diagnose(Facts(state, progress, last, shown), snapshots, live) if last else [],
-            warnings=self._unreachable + warnings,
+            diagnoses=self._held() + (_diagnose(Facts(state, progress, last, shown), snapshots, live) if last else []),
+            warnings=self._unreachable + list(dict.fromkeys(warnings)),
         )
+
+    def _held(self) -> list[Diagnosis]:
+        return [
+            Diagnosis(
+                kind="held",
+                cause=f"Slurm holds job {life.job.id} since it failed to start, as when a node's prolog fails. "
+                "It will not start by itself.",
+                evidence=life.reason,
+                fix="Resume the run, which releases the job.",
+                command=f"hpcbatch resume {shlex.quote(str(self._folder.path))}",
+            )
+            for life in self._lives
+            if life.job and slurm.is_held(life.reason)
+        ][:1]
 
     def _live_among(self, snapshots: list[Snapshot]) -> list[Snapshot]:
         lives = (life for life in self._lives if life.state != "queued" or life.reason == liveness.SUSPENDED)
@@ -155,6 +171,8 @@ class StatusReader:
             return "failed", stop.message
         if last.is_cancelled():
             return "stopped", "The run was cancelled."
+        if last.is_a_copy() and not stop:
+            return "stopped", f"It was copied or moved from {last.record.job['output']}. Resume it to go on here."
         if attempt is None:
             if log := last.batch_log():
                 return (

@@ -18,6 +18,8 @@ from hpcbatch.store.progress import Progress
 
 _SLOW = 0.5  # of the other nodes' pace
 _SECONDS_TO_JUDGE_A_NODE = 10
+_SECONDS_TO_JUDGE_A_HOOK = 5
+_SLOWER_HOOK = 1.25
 _NOTABLE_TRUNCATION = 0.05
 _ROWS_TO_JUDGE = 20
 _MORE_TOKENS = 4
@@ -70,6 +72,18 @@ def _is_steady(tally: Tally) -> bool:
     return has_answered and tally.full_seconds >= max(_SECONDS_TO_JUDGE_A_NODE, tally.busy_seconds / 2)
 
 
+def slow_postprocess(facts: Facts) -> Diagnosis | None:
+    """The hook needs more time than the engines would with full windows."""
+    tally = sum((each.tally for each in facts.snapshots), Tally())
+    if tally.hook_seconds < max(_SECONDS_TO_JUDGE_A_HOOK, _SLOWER_HOOK * tally.full_seconds):
+        return None
+    return Diagnosis(
+        kind="slow_postprocess",
+        cause="The postprocess hook is slower than the model, so the GPUs wait for it.",
+        fix="Raise postprocess_cpus, its processes for each replica. The job then asks for that many more CPUs.",
+    )
+
+
 def truncation(facts: Facts) -> Diagnosis | None:
     progress, folder = facts.progress, facts.launch.folder
     answered = max(progress.rows_truncated, progress.rows_done - progress.rows_skipped - progress.errors.total())
@@ -106,4 +120,4 @@ def failed_rows(facts: Facts) -> Diagnosis | None:
     )
 
 
-SYMPTOMS: tuple[Callable[[Facts], Diagnosis | None], ...] = (slow_node, truncation, failed_rows)
+SYMPTOMS: tuple[Callable[[Facts], Diagnosis | None], ...] = (slow_node, slow_postprocess, truncation, failed_rows)

@@ -135,7 +135,7 @@ class Job(Resources):
     preprocess_cpus: PositiveInt | None = None
     """The hook's processes for each replica. If set, `submit` asks for that many more CPUs. Default: 1."""
     postprocess_cpus: PositiveInt | None = None
-    """Likewise for `postprocess`. Default: 1."""
+    """Likewise for `postprocess`. Default: more as long as rows wait, up to the replica's share of the node's CPUs."""
     sampling: Sampling = Sampling()
     engine: EngineSettings = EngineSettings()
     read: ReadSettings = ReadSettings()
@@ -156,7 +156,7 @@ class Job(Resources):
     """Whether `submit` leaves [planning](input.md#planning) to the job. Read once. Default: true above 50 GB of
     input."""
     max_error_rate: float = Field(0.1, ge=0, le=1)
-    """The run fails when this share of an attempt's started rows has failed, judged from 200 rows on."""
+    """The run fails when this share of its rows has failed, or [will fail](running.md#too-many-error-rows)."""
     max_gpu_hours: PositiveFloat | None = None
     """The run stops when all its attempts together have held GPUs for this long."""
     rebalance: bool = True

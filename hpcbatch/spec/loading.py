@@ -14,11 +14,27 @@ from hpcbatch.errors import JobError
 from hpcbatch.spec.job import Job, Resources, locate
 from hpcbatch.spec.sampling import as_tool_choice, as_tools, schema_fault
 
+_MAX_VALUES = 100_000
+
 
 class _Loader(yaml.SafeLoader):
     """Without YAML 1.1's surprises: 24:00:00 is not 86400, 0123 is not octal, and `no` is a word."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Nested aliases multiply, and an alias inside its own anchor never ends."""
+        waiting, aliased, seen = [node], 0, set()
+        while waiting:
+            aliased += id(each := waiting.pop()) in seen
+            seen.add(id(each))
+            if aliased > _MAX_VALUES:
+                raise JobError(f"YAML aliases (*name) may stand for {_MAX_VALUES:,} values in all. Use fewer.")
+            if isinstance(each, yaml.MappingNode):
+                waiting += [part for pair in each.value for part in pair]
+            elif isinstance(each, yaml.SequenceNode):
+                waiting += each.value
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()

@@ -306,5 +306,6 @@ class Timeouts(Section):
     hook: PositiveFloat = 600
     """For a hook to return one row."""
     silence: float = Field(30, ge=5)
-    """Until a node whose heartbeat stands still counts as dead. Raise it where the file system shows other nodes'
-    writes later than that."""
+    """Until a node that does not answer, and whose heartbeat stands still, counts as dead."""
+    storage: PositiveFloat = 300
+    """For a file system that fails or stalls to come back, before a node leaves its work to the others."""

@@ -1,5 +1,6 @@
 """An attempt is one start of a launch on its nodes. Its ranks talk through its folder."""
 
+import contextlib
 import secrets
 from collections.abc import Iterable
 from pathlib import Path
@@ -52,15 +53,6 @@ class Start(Struct, frozen=True):
         return [host for rank, leader in enumerate(self.hosts) for host in (leader, *self.followers_of(rank))]
 
 
-class Call(Struct, frozen=True):
-    """A rank's word to its followers: start your part of this replica, and meet me here."""
-
-    serial: int
-    address: str
-    port: int
-    args: dict[str, int] = {}  # for the engine, beside the job's
-
-
 class Head(Struct, frozen=True):
     rank: int
     address: str
@@ -92,7 +84,7 @@ class Attempt:
 
     def begin(self, start: Start) -> bool:
         """Every rank calls this. True for the first, whose record holds for all."""
-        self.path.mkdir(exist_ok=True)
+        files.make_folder(self.path)
         if first := files.create(self.path / "start.json", msgspec.json.encode(start)):
             # Given up when the disk is full, to leave room for saying so.
             files.create(self._reserve, secrets.token_bytes(1 << 16))
@@ -103,19 +95,24 @@ class Attempt:
         files.replace(self.path / "start.json", msgspec.json.encode(start), sync=False)
 
     def start(self) -> Start | None:
-        return files.read_record(self.path / "start.json", Start)
+        return files.read_if_listed(self.path / "start.json", Start)
 
     def token(self) -> bytes | None:
-        """The secret that admits a process to this attempt's Ray cluster."""
-        if not self._token.exists():
+        """The secret that admits a process to this attempt's Ray cluster, and to its nodes' heartbeats."""
+        if not files.is_listed(self._token):
             files.create(self._token, secrets.token_hex(32).encode(), mode=0o600)
-        return files.read(self._token) or None
+        return self.existing_token()
+
+    def existing_token(self) -> bytes | None:
+        with contextlib.suppress(PermissionError):  # It is another user's job.
+            return files.read(self._token) or None
+        return None
 
     def announce_head(self, head: Head) -> bool:
         return files.create(self.path / "head.json", files.encode(head))
 
     def head(self) -> Head | None:
-        return files.read_record(self.path / "head.json", Head)
+        return files.read_if_listed(self.path / "head.json", Head)
 
     def beat(self, rank: int, heartbeat: Heartbeat) -> None:
         files.replace(self.path / f"rank-{rank}.json", msgspec.json.encode(heartbeat), sync=False)
@@ -135,24 +132,25 @@ class Attempt:
     def timeline(self, rank: int) -> Timeline | None:
         return files.read_record(self.path / f"timeline-{rank}.json", Timeline)
 
-    def call_followers(self, rank: int, call: Call) -> None:
-        files.replace(self.path / f"call-{rank}.json", msgspec.json.encode(call), sync=False)
-
-    def call(self, rank: int) -> Call | None:
-        return files.read_record(self.path / f"call-{rank}.json", Call)
-
     def beat_as_follower(self, rank: int, place: int, beat: FollowerBeat) -> None:
         files.replace(self.path / f"follower-{rank}-{place}.json", msgspec.json.encode(beat), sync=False)
 
     def follower_beat(self, rank: int, place: int) -> FollowerBeat | None:
         """`place` counts from 1: the rank's first node is no follower."""
-        return files.read_record(self.path / f"follower-{rank}-{place}.json", FollowerBeat)
+        return files.read_if_listed(self.path / f"follower-{rank}-{place}.json", FollowerBeat)
+
+    def mark_left(self, rank: int, place: int = 0) -> None:
+        """A new name shows on other hosts at once, while a replaced heartbeat may not."""
+        files.create(self.path / f"left-{rank}-{place}", b"\n", sync=False)
+
+    def has_left(self, rank: int, place: int = 0) -> bool:
+        return files.is_listed(self.path / f"left-{rank}-{place}")
 
     def request_stop(self, stop: Stop) -> Stop:
         """The first request holds for all ranks."""
         if stop.reason == "storage":
             files.remove(self._reserve)
-        self.path.mkdir(exist_ok=True)
+        files.make_folder(self.path)
         files.create(self.path / "stop.json", files.encode(stop))
         return self.stop() or stop
 
@@ -161,11 +159,19 @@ class Attempt:
         files.replace(self.path / "stop.json", files.encode(stop))
 
     def stop(self) -> Stop | None:
-        return files.read_record(self.path / "stop.json", Stop)
+        return files.read_if_listed(self.path / "stop.json", Stop)
 
     def take_closing(self) -> bool:
         """True for one rank, which then continues the run or releases the nodes."""
         return files.create(self.path / "closer", b"\n")
+
+    def mark_timed_out(self) -> bool:
+        """True once, for the batch script that continues a job which has passed its time limit."""
+        files.make_folder(self.path)
+        return files.create(self.path / "timed-out", b"\n")
+
+    def has_timed_out(self) -> bool:
+        return files.is_listed(self.path / "timed-out")
 
     def mark_over(self) -> None:
         """No process of this attempt works any more, so its claims are void."""
@@ -175,7 +181,7 @@ class Attempt:
             files.create(self.path / "over", b"\n")
 
     def is_over(self) -> bool:
-        return (self.path / "over").exists()
+        return files.is_listed(self.path / "over")
 
     def tally(self) -> Tally:
         return sum((beat.tally for beat in self.heartbeats().values()), Tally())

@@ -1,6 +1,6 @@
 """What the nodes of an attempt tell of themselves. Seconds count from a rank's start, by its own clock."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -22,22 +22,35 @@ class Tally(Struct):
     prompt_tokens: int = 0  # of the requests for which the engine said how many it had cached
     cached_tokens: int = 0
     tokens: int = 0  # generated, or else embedded
+    started_by_section: dict[int, int] = {}  # of the input, as the error rate is judged
+    failed_by_section: dict[int, int] = {}
+    hook_seconds: float = 0  # that postprocess took, divided by the processes that it may use
 
     @property
     def failed(self) -> int:
         return sum(self.errors.values())
 
-    def count(self, problem: Problem) -> None:
+    def count_start(self, section: int) -> None:
+        self.started += 1
+        self.started_by_section[section] = self.started_by_section.get(section, 0) + 1
+
+    def count_failure(self, problem: Problem, section: int) -> None:
         self.errors[problem.kind] = self.errors.get(problem.kind, 0) + 1
         self.examples.setdefault(problem.kind, problem.message)
+        self.failed_by_section[section] = self.failed_by_section.get(section, 0) + 1
 
     def __add__(self, other: "Tally") -> "Tally":
-        errors = {kind: self.errors.get(kind, 0) + other.errors.get(kind, 0) for kind in self.errors | other.errors}
-        examples = other.examples | self.examples
-        seconds = self.busy_seconds + other.busy_seconds, self.full_seconds + other.full_seconds
-        tokens = self.prompt_tokens + other.prompt_tokens, self.cached_tokens + other.cached_tokens
-        rows = self.started + other.started, self.finished + other.finished
-        return Tally(*rows, errors, examples, *seconds, *tokens, self.tokens + other.tokens)
+        sums = {name: _sum(getattr(self, name), getattr(other, name)) for name in _SUMMED}
+        return Tally(examples=other.examples | self.examples, **sums)
+
+
+_SUMMED = [name for name in Tally.__struct_fields__ if name != "examples"]
+
+
+def _sum(first: Any, second: Any) -> Any:
+    if isinstance(first, dict):
+        return {key: first.get(key, 0) + second.get(key, 0) for key in first | second}
+    return first + second
 
 
 class Pace(Struct, frozen=True):
@@ -53,6 +66,23 @@ class Incident(Struct, frozen=True):
     seconds: float
     cause: str
     log: str  # its name among the attempt's logs
+
+
+class Endpoint(Struct, frozen=True):
+    """Where a node gives its latest heartbeat to holders of the attempt's token."""
+
+    host: str
+    address: str
+    port: int
+
+
+class Call(Struct, frozen=True):
+    """Tells a rank's followers to start their parts of this replica, and where to meet."""
+
+    serial: int
+    address: str
+    port: int
+    args: dict[str, int] = {}  # for the engine, beside the job's
 
 
 class Heartbeat(Struct, frozen=True):
@@ -73,7 +103,10 @@ class Heartbeat(Struct, frozen=True):
     answers: list[tuple[int, str]] = []  # the start of the latest few, with their rows
     incidents: list[Incident] = []  # the first few
     incident_count: int = 0
-    unheard: list[int] = []  # from the head alone: the ranks that are silent, or never joined
+    unheard: list[int] = []  # the ranks that are silent, never joined, or cannot write their heartbeats
+    endpoint: Endpoint | None = None
+    call: Call | None = None
+    has_storage: bool = True
 
 
 class FollowerBeat(Struct, frozen=True):
@@ -83,6 +116,7 @@ class FollowerBeat(Struct, frozen=True):
     failure: str | None  # why this node cannot work at all
     has_left: bool
     warnings: list[str]
+    endpoint: Endpoint | None = None
 
 
 class Point(Struct, frozen=True, array_like=True):

@@ -16,7 +16,7 @@ _INDEXES = (".py", ".json")
 
 def seed(cache: Path, copy: Path) -> None:
     """A cache only saves time, so no fault of it stops anything."""
-    if cache.exists() or not copy.exists():
+    if cache.exists() or not os.path.exists(copy):
         return
     try:
         with zipfile.ZipFile(copy) as archive:

@@ -21,11 +21,9 @@ class Owner(NamedTuple):
 
 def claim(folder: RunFolder, shard: int, owner: Owner, is_dead: Callable[[Owner], bool]) -> Owner | None:
     """Tries to take the shard. Returns who holds it then, or None if it is committed or just changed hands."""
-    if folder.shard_file(shard).exists():
-        return None
     work = folder.shard_work(shard)
     with folder.excusing_overlap(shard):
-        work.mkdir(exist_ok=True)
+        files.make_folder(work)
         names = files.names_in(work)
         last = max((int(name[6:]) for name in names if name.startswith("claim.")), default=-1)
         holder = files.read_record(work / f"claim.{last}", Owner) if last >= 0 else None
@@ -33,7 +31,8 @@ def claim(folder: RunFolder, shard: int, owner: Owner, is_dead: Callable[[Owner]
             return holder
         if not files.create(work / f"claim.{last + 1}", files.encode(owner), sync=False):
             return None
-        if not folder.shard_file(shard).exists():
+        # Asked only now: a host that has asked before may remember that the file was absent.
+        if not files.exists(folder.shard_file(shard)):
             return owner
         folder.discard_work(shard)
     return None

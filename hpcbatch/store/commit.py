@@ -1,6 +1,5 @@
 """Publishes a shard. The existence of its file in data/ is the commit."""
 
-import os
 import shutil
 from collections import Counter, defaultdict
 
@@ -48,7 +47,7 @@ def make_receipt(data: bytes, rows: list[Outcome], owner: Owner, taken_over: boo
 def commit(folder: RunFolder, shard: int, data: bytes, receipt: Receipt) -> None:
     """When owners overlap, one whole result is published, and it has a receipt."""
     target = folder.shard_file(shard)
-    if not target.exists():
+    if not files.exists(target):
         staged = files.temporary_in(folder.work)
         try:
             with folder.excusing_overlap(shard):
@@ -56,8 +55,8 @@ def commit(folder: RunFolder, shard: int, data: bytes, receipt: Receipt) -> None
                 name = f"{folder.shard_name(shard)}.{receipt.checksum}.json"
                 files.replace(folder.receipts / name, files.encode(receipt))
                 files.sync_folder(folder.receipts)
-                if files.link(staged, target) is None and not target.exists():
-                    os.rename(staged, target)
+                if files.link(staged, target) is None and not files.exists(target):
+                    files.rename(staged, target)
         finally:
             files.remove(staged)
     # The journals may go only once the commit would outlast a power cut.
@@ -76,7 +75,7 @@ def receipt_names(folder: RunFolder) -> dict[int, list[str]]:
 def read_receipt(folder: RunFolder, shard: int, names: list[str], *, check: bool = False) -> Receipt | None:
     """The receipt of a committed shard. An owner that lost the race, or died, may have left one too."""
     if check or len(names) > 1:
-        digest = file_checksum(str(folder.shard_file(shard)))
+        digest = files.retrying(file_checksum)(str(folder.shard_file(shard)))
         names = [name for name in names if name.split(".")[1] == digest]
     return files.read_record(folder.receipts / names[0], Receipt) if names else None
 

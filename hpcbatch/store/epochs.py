@@ -1,7 +1,7 @@
 """An epoch begins when committed shards become pending again, for a repair or a retry."""
 
+import contextlib
 import functools
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from hpcbatch.spec.plan import checksum
 from hpcbatch.store import files
 from hpcbatch.store.commit import read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
+
+_RIVAL = "Another command has just begun to redo rows of {}. This one changed nothing. See: hpcbatch status"
 
 
 class Retry(Struct, frozen=True):
@@ -76,10 +78,18 @@ def _read(epochs: Path, plan: str, last: int) -> History:
     return found
 
 
-def begin(folder: RunFolder, epoch: Epoch) -> None:
+def refuse_if_changed(folder: RunFolder, seen: int) -> None:
+    """`seen` is the epoch in which this command began to look at the run."""
+    if folder.epoch() != seen:
+        raise HpcbatchError(_RIVAL.format(folder.path))
+
+
+def begin(folder: RunFolder, epoch: Epoch, after: int) -> None:
+    """Of several commands that began in the epoch `after`, all but one raise."""
     folder.epochs.mkdir(exist_ok=True)
     files.sync_folder(folder.path)
-    files.replace(folder.epochs / f"{folder.epoch() + 1}.json", files.encode(epoch))
+    if not files.create(folder.epochs / f"{after + 1}.json", files.encode(epoch)):
+        raise HpcbatchError(_RIVAL.format(folder.path))
     files.sync_folder(folder.epochs)
 
 
@@ -103,7 +113,7 @@ def drop_base(folder: RunFolder, shard: int, new_checksum: str) -> None:
     """For a shard that is committed again."""
     files.remove(base_file(folder, shard))
     redo = history(folder).redo.get(shard)
-    if redo and redo.base_checksum != new_checksum == checksum(folder.shard_file(shard).read_bytes()):
+    if redo and redo.base_checksum != new_checksum == checksum(files.read(folder.shard_file(shard)) or b""):
         files.remove(folder.receipts / f"{folder.shard_name(shard)}.{redo.base_checksum}.json")
 
 
@@ -113,9 +123,10 @@ def outdated_shards(folder: RunFolder) -> list[int]:
     if not (past.latest and past.latest.retry):
         return []
     names = receipt_names(folder)
-    receipts = {
-        shard: read_receipt(folder, shard, names[shard]) for shard in folder.committed() & past.latest.shards.keys()
-    }
+    receipts = {}
+    for shard in folder.committed() & past.latest.shards.keys():
+        with contextlib.suppress(FileNotFoundError):  # Another command has just set it aside.
+            receipts[shard] = read_receipt(folder, shard, names[shard])
     return sorted(shard for shard, receipt in receipts.items() if receipt and receipt.epoch < past.number)
 
 
@@ -126,6 +137,6 @@ def set_aside_outdated(folder: RunFolder) -> None:
         files.sync_folder(folder.path)
         for shard in shards:
             folder.discard_work(shard)
-            os.rename(folder.shard_file(shard), base_file(folder, shard))
+            files.rename(folder.shard_file(shard), base_file(folder, shard))
         files.sync_folder(folder.retry)
         files.sync_folder(folder.data)

@@ -47,7 +47,7 @@ class Errand:
     def attempt(self, number: int) -> Attempt:
         """Slurm may requeue an errand too."""
         attempt = Attempt(self.path, 0, number)
-        attempt.path.mkdir(exist_ok=True)
+        files.make_folder(attempt.path)
         return attempt
 
     def finish(self, outcome: Outcome) -> None:
@@ -55,4 +55,4 @@ class Errand:
         files.create(self.path / "outcome.json", files.encode(outcome))
 
     def outcome(self) -> Outcome | None:
-        return files.read_record(self.path / "outcome.json", Outcome)
+        return files.read_if_listed(self.path / "outcome.json", Outcome)

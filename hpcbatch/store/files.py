@@ -2,36 +2,108 @@
 
 import contextlib
 import errno
+import functools
 import os
 import secrets
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, ParamSpec, TypeVar
 
 import msgspec
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 TEMPORARY_PREFIX = ".hpcbatch-"
+CACHE_SECONDS = 65  # By default, NFS remembers for a minute that a file was absent, or how long it was.
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 _ABSENT = (errno.ENOENT, errno.ESTALE, errno.ENOTDIR)
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+# What a network file system gives while its server is away, or has evicted this client.
+_PASSING = (
+    *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.ENOTCONN),
+    *(errno.ECONNABORTED, errno.ECONNRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENOLINK),
+)
+_LONGEST_PAUSE = 5
+_retry_seconds = 10.0
+
+
+def set_retry_seconds(seconds: float) -> None:
+    """Set how long this process tries a failing operation again. The default suits a command that a person awaits."""
+    global _retry_seconds
+    _retry_seconds = seconds
+
+
+def retrying(operation: Callable[P, T]) -> Callable[P, T]:
+    """Repeat the operation after a passing fault. It must be safe to repeat when it has half happened."""
+
+    @functools.wraps(operation)
+    def retried(*args: P.args, **kwargs: P.kwargs) -> T:
+        began = time.monotonic()
+        while True:
+            try:
+                return operation(*args, **kwargs)
+            except OSError as error:
+                seconds = time.monotonic() - began
+                if not is_passing(error) or seconds >= _retry_seconds:
+                    raise
+            time.sleep(min(_LONGEST_PAUSE, seconds / 2))
+
+    return retried
+
+
+def is_passing(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _PASSING
+
+
+def is_full(error: OSError) -> bool:
+    """Only a person can mend this, and it holds for every node."""
+    return error.errno in _FULL
 
 
 def temporary_in(folder: Path) -> Path:
     return folder / f"{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
 
 
-def write(path: Path, data: bytes, *, flags: int = os.O_EXCL, sync: bool = True, mode: int = 0o666) -> None:
+def write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
+
+
+@retrying
+def write(path: Path, data: bytes, *, flags: int = os.O_TRUNC, sync: bool = True, mode: int = 0o666) -> None:
+    """For a name that no other process writes to."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | flags, mode)
     try:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[os.write(descriptor, rest) :]
+        write_all(descriptor, data)
         if sync:
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
 
+@retrying
+def open_log(path: Path) -> BinaryIO:
+    return path.open("ab")
+
+
+@retrying
+def make_folder(folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+
+
+@retrying
+def rename(source: Path, target: Path) -> None:
+    try:
+        os.rename(source, target)
+    except FileNotFoundError:
+        if not is_listed(target) or is_listed(source):  # Else it was done, and only the reply was lost.
+            raise
+
+
+@retrying
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -54,7 +126,7 @@ def replace(path: Path, data: bytes, *, sync: bool = True) -> None:
     temporary = temporary_in(path.parent)
     try:
         write(temporary, data, sync=sync)
-        os.rename(temporary, path)
+        rename(temporary, path)
     except OSError:
         remove(temporary)
         raise
@@ -69,22 +141,25 @@ def create(path: Path, data: bytes, *, sync: bool = True, mode: int = 0o666) -> 
             return linked
         # An empty file holds the name until the content arrives. `read_record` takes it for absent.
         try:
-            write(path, b"", sync=False, mode=mode)
+            write(path, b"", flags=os.O_EXCL, sync=False, mode=mode)
         except FileExistsError:
             return False
-        os.rename(temporary, path)
+        rename(temporary, path)
         return True
     finally:
         remove(temporary)
 
 
+@retrying
 def link(source: Path, target: Path) -> bool | None:
     """Whether this call made `target`. None where the file system has no hard links."""
     try:
         os.link(source, target)
     except FileExistsError:
         # NFS repeats a request whose reply was lost, and then reports our own link as an error.
-        return os.path.samefile(source, target)
+        with contextlib.suppress(FileNotFoundError):  # This host remembers that it was absent.
+            return os.path.samefile(source, target)
+        return False
     except OSError as error:
         if error.errno in _NO_HARD_LINKS:
             return None
@@ -92,6 +167,7 @@ def link(source: Path, target: Path) -> bool | None:
     return True
 
 
+@retrying
 def read(path: Path, last_bytes: int | None = None) -> bytes | None:
     """None if it is not there: another process may remove or replace it at any moment."""
     try:
@@ -105,6 +181,7 @@ def read(path: Path, last_bytes: int | None = None) -> bytes | None:
         raise
 
 
+@retrying
 def names_in(folder: Path) -> list[str]:
     try:
         return [name for name in os.listdir(folder) if not name.startswith(".")]
@@ -112,6 +189,19 @@ def names_in(folder: Path) -> list[str]:
         if error.errno in _ABSENT:
             return []
         raise
+
+
+@retrying
+def exists(path: Path) -> bool:
+    return path.exists()
+
+
+def is_listed(path: Path) -> bool:
+    """Like `exists`, for a file that another host may create at any moment.
+
+    A host remembers for up to a minute that a name was absent, but checks a listing afresh.
+    """
+    return path.name in names_in(path.parent)
 
 
 def encode(record: object) -> bytes:
@@ -124,6 +214,11 @@ def read_record(path: Path, kind: type[T]) -> T | None:
         return msgspec.json.decode(read(path) or b"", type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
+
+
+def read_if_listed(path: Path, kind: type[T]) -> T | None:
+    """Like `read_record`, for one that is asked for again until another host has written it."""
+    return read_record(path, kind) if is_listed(path) else None
 
 
 def explain_storage_fault(error: OSError) -> str:

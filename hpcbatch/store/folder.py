@@ -78,7 +78,7 @@ class RunFolder:
     def plan(self) -> Plan:
         if self._plan is None or self._plan.is_draft:
             path, draft = (self.plan_file(self.manifest.plan, is_draft) for is_draft in (False, True))
-            self._plan = files.read_record(path, Plan) or files.read_record(draft, Plan) or self._damaged(path)
+            self._plan = files.read_if_listed(path, Plan) or files.read_record(draft, Plan) or self._damaged(path)
         return self._plan
 
     def _run_nearby(self) -> Path | None:
@@ -120,7 +120,7 @@ class RunFolder:
 
     def make_subfolders(self) -> None:
         for folder in (self.data, self.receipts, self.work, self.launches, self.logs):
-            folder.mkdir(exist_ok=True)
+            files.make_folder(folder)
 
     def shard_name(self, shard: int) -> str:
         """Padded, so that the files sort in input order."""

@@ -1,5 +1,6 @@
 """The finished samples of shards that are not committed yet. Each owner appends to its own file."""
 
+import contextlib
 import os
 import zlib
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ from hpcbatch.store.folder import RunFolder
 
 _TAIL_BYTES = 1 << 12
 _decode = msgspec.json.Decoder(Sample).decode
+_HOOK_MARK = b"h"
 
 
 class Summary(msgspec.Struct):
@@ -35,23 +37,58 @@ class Summary(msgspec.Struct):
             self.skipped += error is not None or samples[0].finish_reason == SKIPPED
 
 
-def append(
-    folder: RunFolder, shard: int, owner: Owner, epoch: int, samples: Iterable[Sample], summary: Summary
-) -> None:
-    records = map(msgspec.json.encode, [*samples, summary])
-    # The newline comes first, so that a torn record cannot take the next one with it.
-    data = b"".join([b"\n%08x %s" % (zlib.crc32(record), record) for record in records])
-    with folder.excusing_overlap(shard):
-        files.write(folder.shard_work(shard) / f"{epoch}.{owner}.journal", data, flags=os.O_APPEND)
+class HookRecord(msgspec.Struct, frozen=True, array_like=True):
+    """What the postprocess hook returned for a row."""
+
+    row: int
+    samples: str  # the checksum of those that it was given
+    pickled: bytes
 
 
-def recover(folder: RunFolder, shard: int, since_epoch: int = 0) -> dict[tuple[int, int], Sample]:
-    """All owners' samples, by row and number."""
+class Journal:
+    """One owner's file. It stays open, since opening a file is work for the metadata server."""
+
+    def __init__(self, folder: RunFolder, shard: int, owner: Owner, epoch: int) -> None:
+        self._folder, self._shard = folder, shard
+        self._path = folder.shard_work(shard) / f"{epoch}.{owner}.journal"
+        self._descriptor: int | None = None
+
+    def append(self, samples: Iterable[Sample], summary: Summary, hooked: Iterable[HookRecord] = ()) -> None:
+        encode = msgspec.json.encode
+        records = [*map(encode, samples), *(_HOOK_MARK + encode(each) for each in hooked), encode(summary)]
+        # The newline comes first, so that a torn record cannot take the next one with it.
+        data = b"".join([b"\n%08x %s" % (zlib.crc32(record), record) for record in records])
+        with self._folder.excusing_overlap(self._shard):
+            self._write(data)
+
+    @files.retrying
+    def _write(self, data: bytes) -> None:
+        try:
+            if self._descriptor is None:
+                self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            files.write_all(self._descriptor, data)
+            os.fsync(self._descriptor)
+        except OSError as error:
+            self.close()
+            error.filename = error.filename or str(self._path)
+            raise
+
+    def close(self) -> None:
+        if (descriptor := self._descriptor) is not None:
+            self._descriptor = None
+            with contextlib.suppress(OSError):  # All that it holds was synced, or is written again.
+                os.close(descriptor)
+
+
+def recover(folder: RunFolder, shard: int, since_epoch: int = 0) -> tuple[list[Sample], list[HookRecord]]:
+    """Return all owners' records, with one sample for each row and number."""
     samples: dict[tuple[int, int], Sample] = {}
-    for path in _journals(folder, shard, since_epoch):
-        for sample in map(_decode, _whole_records(files.read(path), b"[")):
+    hooked: list[HookRecord] = []
+    for data in map(files.read, _journals(folder, shard, since_epoch)):
+        for sample in map(_decode, _whole_records(data, b"[")):
             samples.setdefault((sample.row, sample.number), sample)
-    return samples
+        hooked += [msgspec.json.decode(each[1:], type=HookRecord) for each in _whole_records(data, _HOOK_MARK)]
+    return list(samples.values()), hooked
 
 
 def summarise(folder: RunFolder, shard: int, since_epoch: int) -> Summary:

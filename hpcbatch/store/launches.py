@@ -1,6 +1,7 @@
 """A launch is one Slurm job, or one `hpcbatch run`. A job that is requeued makes several attempts."""
 
 import functools
+import os
 import shutil
 from datetime import UTC, datetime
 from pathlib import Path
@@ -50,6 +51,8 @@ class SlurmJob(Struct, frozen=True):
     name: str
     folder: str | None = None  # where its script lay when it was queued
     array_task: str | None = None  # as in 12_3
+    user: int | None = None
+    cluster: str | None = None  # "": the one that Slurm's commands ask by default. None: not known
 
     @property
     def handle(self) -> str:
@@ -79,7 +82,7 @@ class Launch:
         return self.record.origin or self.number
 
     def slurm_job(self) -> SlurmJob | None:
-        return files.read_record(self.path / "slurm.json", SlurmJob)
+        return files.read_if_listed(self.path / "slurm.json", SlurmJob)
 
     def hosting_job(self) -> SlurmJob | None:
         """Its own, or the allocation that it was run in."""
@@ -87,6 +90,19 @@ class Launch:
 
     def set_slurm_job(self, job: SlurmJob) -> None:
         files.replace(self.path / "slurm.json", files.encode(job))
+
+    def adopt(self, job: SlurmJob) -> bool:
+        """Record the job, unless the launch has another or was given up. Return whether it is this launch's."""
+        if self.slurm_job() is None and not self.has_ended():
+            files.create(self.path / "slurm.json", files.encode(job))
+        return (own := self.slurm_job()) is not None and own.id == job.id
+
+    def is_a_copy(self) -> bool:
+        """Whether it was made in another folder that is still there. Its job and its process are then that one's."""
+        try:  # Two mounts of one file system have the same inode numbers, but not the same device.
+            return os.stat(self.record.job["output"]).st_ino != os.stat(self.folder.path).st_ino
+        except OSError:
+            return False
 
     def attempt(self, number: int) -> Attempt:
         return Attempt(self.path, self.number, number)
@@ -106,7 +122,7 @@ class Launch:
         files.create(self.path / "ended", b"\n")
 
     def has_ended(self) -> bool:
-        return (self.path / "ended").exists()
+        return files.is_listed(self.path / "ended")
 
     def take_succession(self) -> bool:
         """True once, for the caller that is to queue this launch's successor."""
@@ -119,7 +135,7 @@ class Launch:
         files.create(self._cancel_marker, b"\n")
 
     def is_cancelled(self) -> bool:
-        return self._cancel_marker.exists()
+        return files.is_listed(self._cancel_marker)
 
     @property
     def _cancel_marker(self) -> Path:
@@ -128,10 +144,10 @@ class Launch:
 
     def batch_log(self) -> Path | None:
         """What the batch script, srun and the first node's task say."""
-        return next(self.path.glob("*_0_log.out"), None)
+        return next((self.path / name for name in files.names_in(self.path) if name.endswith("_0_log.out")), None)
 
     def log(self, attempt: int, name: str) -> Path:
-        self.logs(attempt).mkdir(parents=True, exist_ok=True)
+        files.retrying(self.logs(attempt).mkdir)(parents=True, exist_ok=True)
         return self.logs(attempt) / f"{name}.log"
 
     def logs(self, attempt: int) -> Path:
@@ -149,13 +165,13 @@ def all_launches(folder: RunFolder) -> list[Launch]:
 def add_launch(folder: RunFolder, record: LaunchRecord) -> Launch:
     """Renames a whole folder into place, which fails if another process took the number."""
     staged = files.temporary_in(folder.launches)
-    staged.mkdir()
+    files.make_folder(staged)
     try:
         files.write(staged / "launch.json", files.encode(record))
         while True:
             launch = Launch(folder, max((other.number for other in all_launches(folder)), default=0) + 1)
             try:
-                staged.rename(launch.path)
+                files.retrying(staged.rename)(launch.path)
             except OSError:
                 if not launch.path.exists():
                     raise

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from hpcbatch.store import epochs, journal
+from hpcbatch.store import epochs, files, journal
 from hpcbatch.store.commit import Receipt, read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
 
@@ -54,7 +54,7 @@ class ProgressReader:
             progress.rows_truncated += receipt.truncated
             progress.commits[*receipt.owner[:3], receipt.taken_over] += 1
         for shard, redo in past.redo.items():
-            if redo and shard not in committed and epochs.base_file(folder, shard).exists():
+            if redo and shard not in committed and files.exists(epochs.base_file(folder, shard)):
                 progress.rows_done += shards[shard].rows - len(redo.rows)
         for summary in (journals[shard] for shard in journals.keys() - committed):
             progress.rows_done += summary.rows

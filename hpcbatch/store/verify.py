@@ -55,10 +55,10 @@ def _fault(folder: RunFolder, shard: int, receipts: list[str]) -> str | None:
     return None if folder.plan.shards[shard].holds(found) else "it holds other rows than planned"
 
 
-def repair(folder: RunFolder, shards: list[int]) -> None:
-    """Only for a run that is not live. Damaged files are kept, in damaged/."""
+def repair(folder: RunFolder, shards: list[int], epoch: int) -> None:
+    """Only for a run that is not live. `epoch` is the one that was verified. Damaged files are kept, in damaged/."""
     epochs.set_aside_outdated(folder)  # Only the latest epoch is looked at for these.
-    epochs.begin(folder, epochs.Epoch(timestamp(), dict.fromkeys(shards)))
+    epochs.begin(folder, epochs.Epoch(timestamp(), dict.fromkeys(shards)), after=epoch)
     names = receipt_names(folder)
     for shard in shards:
         if (path := folder.shard_file(shard)).exists():
