@@ -30,6 +30,10 @@ class Faults:
         methods |= {"controller": self.stop_controller, "node": self.power_off, "preemption": self.preempt}
         return methods[kind](node)
 
+    def nodes_at_work(self):
+        listed = self.cluster.slurm("squeue", "-h", "-t", "running", "-o", "%N")
+        return self.cluster.slurm("scontrol", "show", "hostnames", listed).split() if listed else []
+
     def last(self, mean_seconds):
         time.sleep(self.chance.expovariate(1 / mean_seconds))
 
@@ -69,7 +73,7 @@ class Faults:
 
     def power_off(self, node):
         self.cluster.call("kill-node", node)
-        wait_until(lambda: "down" in self.cluster.slurm("sinfo", "-h", "-n", node, "-o", "%T"), "Slurm to notice")
+        wait_until(lambda: node not in self.nodes_at_work(), "Slurm to notice")
         self.cluster.call("revive-node", node)
         return True
 
@@ -103,7 +107,8 @@ def main():
         while struck.total() < options.faults:
             # Faults come between spells of progress, as on a real cluster. Without any, a run rightly gives up.
             wait_until(lambda done=done: project.rows_done() > done, "progress", 600)
-            [kind], node = chance.choices(list(WEIGHTS), list(WEIGHTS.values())), chance.choice(NODES)
+            [kind] = chance.choices(list(WEIGHTS), list(WEIGHTS.values()))
+            node = chance.choice(wait_until(faults.nodes_at_work, "the job to run"))
             done = project.rows_done()
             if faults.strike(kind, node):
                 struck[kind] += 1

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.cluster
 
 
 def test_four_nodes_do_4000_rows(project, cluster):
+    project.env["FAKE_TOGETHER"] = "4"
     rows = project.write(questions(4000))
     said = project.cli("submit", "--nodes", 4)
     assert "4 node(s), each with 1 GPU(s) and 4 CPU(s)" in said
@@ -143,6 +144,7 @@ def test_cancel_in_the_queue_and_at_work(project, cluster):
 @pytest.mark.slow
 @pytest.mark.parametrize("nodes", [2, 1])
 def test_run_takes_the_nodes_and_gpus_of_its_allocation(project, cluster, nodes):
+    project.env["FAKE_TOGETHER"] = str(nodes)
     rows = project.write(questions(400))
     project.prefix = [*cluster.login, "salloc", f"--nodes={nodes}", "--gpus-per-node=1"]
     project.cli("run")
@@ -159,6 +161,7 @@ def test_real_vllm_on_two_nodes(project, cluster, vllm):
     ]
     project.write(rows)
     settings = {"engine.args": CPU_ARGS, **{key: CPU_VLLM[key] for key in ("env", "sampling", "shard_rows")}}
+    settings["rebalance"] = False  # The engine that loads first would take all of so few rows.
     flags = ["--model", CPU_VLLM["model"], "--engine", "vllm", "--output", "out", "--gpus-per-node", 0]
     project.cli("init", "--force", *flags, *(f"--set={key}={json.dumps(value)}" for key, value in settings.items()))
     assert "so the job asks for slurm.mem 8G" in project.cli("submit", "--nodes", 2, "--wait")

@@ -38,4 +38,4 @@ def test_a_chat_template_has_the_limit_too(project, model):
     template = "{{ messages[0].content }}{% if 'question 1' in messages[0].content | string %}" + LOOPS + "{% endif %}"
     settings = {"model": MODEL, "engine": "fake_engine:TokenEcho", "chat_template": template}
     good, bad = project.results(rows=questions(2), **settings)
-    assert good["generated_text"] == "Q: question 0" and "over 250,000 loop rounds" in bad["error"]["message"]
+    assert good["generated_text"] == "Q: question 0" and "over 2,000,000 loop rounds" in bad["error"]["message"]

@@ -228,7 +228,7 @@ def test_400_rows_use_all_8_replicas(project, cluster):
 @slow
 @pytest.mark.parametrize("rebalance", [True, False])
 def test_a_slow_node_is_relieved_unless_the_split_is_strict(project, cluster, rebalance):
-    project.env |= {"FAKE_DELAY": "0.1", "FAKE_DELAY_node2": "1"}
+    project.env |= {"FAKE_DELAY": "0.1", "FAKE_DELAY_node2": "1", "FAKE_TOGETHER": "2"}
     rows = project.write(questions(1000), rebalance=rebalance)
     project.cli("submit", "--nodes", 2, "--wait")
     assert project.exported() == unbroken(rows)

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import re
+from collections.abc import Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,8 @@ from hpcbatch.spec.prompt import Messages, parts_of, with_text_arguments
 from hpcbatch.spec.template_limits import StepBudget
 
 _PROBE = "a probe of the template"
+_MAX_STEPS = 2_000_000  # Gemma 4's template takes that many for 2,000 messages.
+_budget: ContextVar[StepBudget] = ContextVar("budget")
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,16 @@ class TemplateRenderer:
         return self._apply(template, shaped, **({"tools": tools} if tools else {}) | options)
 
     def _apply(self, template: str, messages: Messages, **options: Any) -> str:
-        options = {"range": StepBudget().range} | options
-        return str(self.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options))
+        from transformers.utils import chat_template_utils
+
+        # transformers caches the compiled template, and passes no function to it as an option.
+        transformers: Any = chat_template_utils
+        transformers._compile_jinja_template(template).globals["range"] = _limited_range
+        previous = _budget.set(StepBudget(_MAX_STEPS))
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options))
+        finally:
+            _budget.reset(previous)
 
     def _probe(self, template: str) -> _Traits:
         def shows(messages: Messages, garbled: str) -> bool:
@@ -71,6 +83,10 @@ class TemplateRenderer:
             takes_parsed_arguments=shows_arguments(arguments) or not shows_arguments(json.dumps(arguments)),
             knows_developer=bool(re.search(r"(['\"])developer\1", template)),
         )
+
+
+def _limited_range(*arguments: int) -> Iterable[int]:
+    return _budget.get(StepBudget(_MAX_STEPS)).range(*arguments)
 
 
 def _developer_as_system(messages: Messages) -> Messages:

@@ -7,19 +7,20 @@ from jinja2.sandbox import safe_range
 
 from hpcbatch.spec.results import ProblemError
 
-MAX_STEPS = 250_000  # rounds of loops, and calls
+_MAX_STEPS = 250_000  # rounds of loops, and calls
 _MAX_ITEMS = 100_000_000  # in a repeated text or list
 _MAX_BITS = 1_000_000  # in a power
 
 
 class StepBudget:
-    def __init__(self) -> None:
-        self._left = MAX_STEPS
+    def __init__(self, steps: int = _MAX_STEPS) -> None:
+        self._steps = self._left = steps
 
     def spend(self, steps: int) -> None:
         self._left -= steps
         if self._left < 0:
-            raise ProblemError("too_large", f"the template takes over {MAX_STEPS:,} loop rounds and calls for one row")
+            message = f"the template takes over {self._steps:,} loop rounds and calls for one row"
+            raise ProblemError("too_large", message)
 
     def loop_over(self, items: Iterable[Any]) -> Iterable[Any]:
         """Pay for a loop before it runs, where its length is known."""
