@@ -108,6 +108,8 @@ def main():
             # Faults come between spells of progress, as on a real cluster. Without any, a run rightly gives up.
             wait_until(lambda done=done: project.rows_done() > done, "progress", 600)
             [kind] = chance.choices(list(WEIGHTS), list(WEIGHTS.values()))
+            # Slurm itself fails a job whose log it cannot open, so no fault comes before the tasks are launched.
+            wait_until(lambda: ".0\n" in cluster.slurm("squeue", "-h", "-s", "-o", "%i") + "\n", "the job's tasks")
             node = chance.choice(wait_until(faults.nodes_at_work, "the job to run"))
             done = project.rows_done()
             if faults.strike(kind, node):

@@ -203,6 +203,31 @@ def test_a_pipeline_that_never_brings_a_replica_is_given_up(project):
     assert not project.processes()
 
 
+SLOW_RAY = """
+import os, subprocess, sys, time
+if sys.orig_argv[2:3] and sys.orig_argv[2].endswith(("dashboard/agent.py", "agent/main.py")):
+    open("slow-agent", "w").close()
+    time.sleep(17)
+if "ray.scripts.scripts" in sys.orig_argv and not os.path.exists("dead-raylet"):
+    open("dead-raylet", "w").close()
+    start = subprocess.Popen.__init__
+    def fail_raylet(self, command, *args, **kwargs):
+        start(self, ["false"] if str(command[0]).endswith("/raylet") else command, *args, **kwargs)
+    subprocess.Popen.__init__ = fail_raylet
+"""
+
+
+@pytest.mark.slow
+def test_ray_starts_after_a_dead_raylet_and_with_slow_agents(project):
+    (site := project.path / "site").mkdir()
+    (site / "sitecustomize.py").write_text(re.sub(r'"(slow-agent|dead-raylet)"', rf'"{site}/\1"', SLOW_RAY))
+    project.env["PYTHONPATH"] = str(site)
+    rows = project.write(questions(10), timeouts={"join": 200})
+    project.cli("run")
+    assert project.exported() == unbroken(rows) and (site / "slow-agent").exists()
+    assert "the raylet died" in next(project.out.glob("logs/*/*-ray.log")).read_text()
+
+
 def test_the_prefix_caches_hit_rate_is_recorded(project):
     project.write(questions(30), engine="fake_engine:Cached")
     project.cli("run")

@@ -1,11 +1,12 @@
 """A run folder that each host sees through its own caching mount, which stalls and fails. Settings are the defaults."""
 
 import json
+import shutil
 import sys
 import time
 
 import pytest
-from support import FAKE, wait_until
+from support import FAKE, questions, unbroken, wait_until
 
 pytestmark = pytest.mark.cluster
 slow = pytest.mark.slow
@@ -129,6 +130,20 @@ def test_a_file_system_that_is_away_for_too_long_restarts_the_job(project, mount
     mounted.call("mend")
     finish(project, mounted, rows, redone=200)
     assert project.stops() == ["node_lost", "done"]
+
+
+@slow
+def test_io_errors_as_the_tasks_start(project, cluster):
+    """The first node's task never begins. The second cannot read the job's pickle at first."""
+    faulty = f"strace -qq -o {project.path}/calls -P {project.out}/launches/0001/job.pkl"
+    faulty += " -e inject=openat:error=EIO:when=1..3"
+    project.program_stub("task", f'[[ $(hostname) != node1 ]] && exec {faulty} "$@"')
+    flags = 'while [[ $1 != */python* ]]; do flags+=("$1"); shift; done\n'
+    project.program_stub("srun", f'{flags}exec {shutil.which("srun")} "${{flags[@]}}" task "$@"')
+    rows = project.write(questions(50), timeouts={"join": 3600, "silence": 5})
+    project.cli("submit", "--nodes", 2, "--wait")
+    assert project.exported() == unbroken(rows) and project.stops() == ["done"]
+    assert (project.path / "calls").read_text().count("INJECTED") == 3
 
 
 @slow

@@ -112,7 +112,7 @@ def test_a_job_whose_only_task_is_killed_starts_again(project, cluster):
     rows = project.write_gated()
     project.cli("submit")
     project.wait_for_rows(399)
-    [task] = [each for each in project.processes("submitit.core._submit") if each.name() != "srun"]
+    [task] = [each for each in project.processes("hpcbatch.launch.entry") if each.name() != "srun"]
     task.kill()
     project.wait_for_attempt(2)
     project.let_finish(cluster, rows)

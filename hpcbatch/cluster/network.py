@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import ipaddress
+import secrets
 import socket
 from collections.abc import Iterable, Mapping
 
@@ -11,6 +12,7 @@ import psutil
 from hpcbatch.errors import HpcbatchError
 
 LOOPBACK = "127.0.0.1"
+_UNASSIGNED_PORTS = range(20_000, 32_768)
 
 
 def interfaces() -> dict[str, str]:
@@ -49,6 +51,15 @@ def free_port_pair(address: str) -> int:
             port = int(server.getsockname()[1])
             with contextlib.suppress(OSError, OverflowError), socket.create_server((address, port + 1)):
                 return port
+
+
+def free_port() -> int:
+    """Return a port that Linux, by default, gives to no socket that lets it choose. So it stays free for a while."""
+    while True:
+        port = secrets.choice(_UNASSIGNED_PORTS)
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port))
+            return port
 
 
 def bound_to(address: str, env: Mapping[str, str]) -> dict[str, str]:

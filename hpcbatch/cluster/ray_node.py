@@ -1,9 +1,13 @@
 """Starts Ray on this node: sized to the job, closed to others, and silent towards the outside."""
 
+import inspect
 import os
 import shutil
 import site
+import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +60,8 @@ _THREAD_POOLS = (
     "RAY_gcs_server_rpc_client_thread_num",
 )
 _MOST_THREADS_A_POOL = 4
+_UNUSED_PORT = -1  # as in an install without the dashboard
+_READY_MARKER = "ray_current_cluster"
 
 
 class RayNode:
@@ -96,6 +102,7 @@ class RayNode:
             "min-worker-port": 0,
             "max-worker-port": 0,
             "dashboard-agent-listen-port": 0,
+            "runtime-env-agent-port": network.free_port(),  # See _guard_raylet_start.
             **self._memory_options(),
         }
         role = ["--head", "--port=0", "--include-dashboard=false", "--no-monitor", "--disable-usage-stats"]
@@ -114,7 +121,7 @@ class RayNode:
 
     def cluster_address(self) -> str | None:
         """None until the node is ready: `ray start` writes this file last."""
-        marker = self._folder / "ray_current_cluster"
+        marker = self._folder / _READY_MARKER
         return (marker.read_text().strip() or None) if marker.exists() else None
 
     def save_logs(self, target: Path) -> None:
@@ -132,8 +139,41 @@ def adjust_ray_start(ray_params: Any, head: bool) -> None:
     # The setting that stops the look-up of a route also forbids joining a cluster.
     ray_constants.ENABLE_RAY_CLUSTER = True
     services.get_node_ip_address = lambda address=None: ray_params.node_ip_address
+    _guard_raylet_start(Path(ray_params.temp_dir), services)
     if head:
         _hide_home(Path(ray_params.temp_dir), services)
+
+
+def _guard_raylet_start(folder: Path, services: Any) -> None:
+    """Keep the raylet from waiting for its agents' ports, and end `ray start` if it dies before the node is ready.
+
+    The raylet dies unless the agents report their ports within 15 s, which no setting changes and a slow file system
+    can miss. `ray start` does not notice that death, and waits for its whole time limit.
+    """
+    from ray import _raylet as core
+
+    start_raylet = services.start_raylet
+
+    def watch(raylet: "subprocess.Popen[bytes]") -> None:
+        while not (folder / _READY_MARKER).exists():
+            if raylet.poll() is not None:
+                print(f"RuntimeError: the raylet died, with status {raylet.returncode}", flush=True)
+                os._exit(1)
+            time.sleep(0.2)
+
+    def start_and_watch(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(start_raylet).bind(*args, **kwargs).arguments
+        for name in (
+            core.METRICS_AGENT_PORT_NAME,
+            core.METRICS_EXPORT_PORT_NAME,
+            core.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+        ):
+            core.persist_port(given["session_dir"], given["node_id"], name, _UNUSED_PORT)
+        started = start_raylet(*args, **kwargs)
+        threading.Thread(target=watch, args=(started.process,), daemon=True).start()
+        return started
+
+    services.start_raylet = start_and_watch
 
 
 def _hide_home(private_home: Path, services: Any) -> None:

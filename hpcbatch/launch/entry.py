@@ -1,11 +1,14 @@
-"""What a node runs. A queued job's pickle names these functions, so they must keep their names and arguments.
+"""What a node runs. A queued job names this module and its functions, so they must keep their names and arguments.
 
-Their modules submit jobs, and so import this one.
+The tasks' modules submit jobs, and so import this one.
 """
 
 import sys
+from pathlib import Path
 
 from hpcbatch.launch import slurm
+from hpcbatch.spec.resources import Timeouts
+from hpcbatch.store import files
 
 
 def run_slurm_task(run: str, launch: int) -> None:
@@ -18,3 +21,15 @@ def run_slurm_errand(folder: str) -> None:
     from hpcbatch.launch.errand_task import run_errand
 
     sys.exit(run_errand(folder, in_step=True))
+
+
+def main(pickled: str) -> None:
+    """Stands in for submitit's runner, which dies at the first I/O error and needs the job's id in the file's name."""
+    from submitit.core.utils import DelayedSubmission
+
+    files.set_retry_seconds(Timeouts().storage)
+    files.retrying(DelayedSubmission.load)(Path(pickled)).result()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

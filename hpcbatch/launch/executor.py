@@ -36,13 +36,11 @@ class Executor(submitit.SlurmExecutor):
         # With -P, a file in the working folder cannot shadow a module.
         super().__init__(request.folder, python=f"{shlex.quote(host_python(resources))} -P")
         self._request, self._wants_warning = request, epilogue is not None
-        self._after = after
+        self._after, self._pickle = after, request.folder / "job.pkl"
         # sbatch reads directives up to the first command, and of two the later wins.
         setup = [f"#SBATCH {option}" for option in resources.slurm.sbatch_args]
         setup += [f"#SBATCH --dependency=afterany:{after.id}"] if after else []  # The user's own has been met.
         setup += ["ulimit -S -u hard  # Python's libraries start threads as they load.", *setup_lines(resources)]
-        # submitit's task looks for its pickle under the job's id, which sbatch may fail to tell us.
-        setup.append(f'ln -sf job.pkl {shlex.quote(str(request.folder))}/"$SLURM_JOB_ID"_submitted.pkl')
         options: dict[str, Any] = dict(request.options())
         parameters: dict[str, Any] = {"time": None, "wckey": None, "srun_args": request.step_options()}
         if epilogue:
@@ -72,12 +70,13 @@ class Executor(submitit.SlurmExecutor):
         return 2  # Writing the script needs no Slurm.
 
     def script(self) -> str:
-        return self._make_submission_file_text(self._submitit_command_str, "")
+        command = f"{self.python} -u -m hpcbatch.launch.entry {shlex.quote(str(self._pickle))}"
+        return self._make_submission_file_text(command, "")
 
     def queue(self, function: Callable[..., None], *arguments: Any) -> SlurmJob:
         """Queue exactly one job. After a NoAnswerError, it is not known whether there is one."""
         request, script = self._request, self._request.folder / "job_submission.sh"
-        files.retrying(DelayedSubmission(function, *arguments).dump)(request.folder / "job.pkl")
+        files.retrying(DelayedSubmission(function, *arguments).dump)(self._pickle)
         files.write(script, self.script().encode(errors="surrogateescape"))
         # A job's id means nothing on another cluster.
         where = [f"--clusters={self._after.cluster}"] if self._after and self._after.cluster and self._clusters else []

@@ -76,8 +76,7 @@ class Node:
     def advance(self) -> None:
         """Takes the next step, if one is due. Never waits."""
         if self._ray is None:
-            # The lowest rank that has not failed founds the cluster.
-            if self.head or all(self._peers.standing(rank) not in ACTIVE for rank in range(self._setup.rank)):
+            if self.head or not any(map(self._may_become_head, range(self._setup.rank))):
                 self._start_ray()
         elif (cluster := self._ray.cluster_address()) is None:
             self._check_ray_start(self._ray)
@@ -98,6 +97,11 @@ class Node:
         elif self._clock() - max(self._driver_started, self._warden.served_at) > self._launch.job.timeouts.join:
             cause = "it brought no replica, or no shard, in time (timeouts.join)"
             self._lost("the Ray Data pipeline", self._driver.log, self._stop_driver, cause)
+
+    def _may_become_head(self, rank: int) -> bool:
+        """The lowest rank that has not failed becomes the head. One that is late joins as a worker."""
+        is_late = self._peers.heartbeat(rank) is None and self._clock() > self._launch.job.timeouts.silence
+        return self._peers.standing(rank) in ACTIVE and not is_late
 
     def _start_ray(self) -> None:
         if (token := self._attempt.token()) is None:
