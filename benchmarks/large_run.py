@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
+import re
 import statistics
 import subprocess
 import sys
-import threading
 import time
+from functools import partial
 
 import local
 import msgspec
@@ -14,6 +15,7 @@ import msgspec
 import hpcbatch
 from hpcbatch.inputs.cutter import shard_sizes
 from hpcbatch.launch.opening import Opening
+from hpcbatch.pipeline.heartbeat import Publisher
 from hpcbatch.spec.plan import Shard
 from hpcbatch.spec.results import Sample
 from hpcbatch.store import claims, files, journal
@@ -23,7 +25,7 @@ from hpcbatch.store.claims import Owner
 from hpcbatch.store.commit import make_receipt, tidy_finished
 
 REPLICAS, REPLICAS_A_NODE = 1024, 8
-SECONDS_TO_COUNT = 20
+SECONDS_TO_SETTLE, SECONDS_TO_COUNT = 120, 60  # A node looks at the run folder more often at first.
 RESUME = """
 import sys, hpcbatch
 from hpcbatch.launch import task
@@ -57,16 +59,16 @@ def repeat_first_shard(run, sizes):
     return type(run.folder)(run.folder.path)
 
 
-def beat_for_all(attempt, nodes, counter):
+def heartbeat(rank, counter, endpoint=None):
     replicas = list(range(REPLICAS_A_NODE))
-    for rank in range(nodes):
-        attempt.beat(rank, Heartbeat(counter, f"n{rank}", "working", counter, 8, 8, replicas, Tally(9, 9), None, []))
+    return Heartbeat(counter, f"n{rank}", "working", counter, 8, 8, replicas, Tally(9, 9), None, [], endpoint=endpoint)
 
 
 def begin_attempt(run, nodes):
     launch = run.add_launch("here", 0, alongside=True)
     (attempt := launch.attempt(0)).begin(Start("", [f"n{rank}" for rank in range(nodes)], 0, []))
-    beat_for_all(attempt, nodes, 0)
+    for rank in range(nodes):
+        attempt.beat(rank, heartbeat(rank, 0))
     return launch, attempt
 
 
@@ -110,28 +112,26 @@ def large_run(place, options):
     commit_empty(folder, range(done, len(sizes)))
     tidy_finished(folder)
     print(f"  finished: {sum(1 for _ in folder.path.rglob('*')):,} files and folders", flush=True)
-    for replicas in (8, 128, REPLICAS, 4 * REPLICAS):
+
+
+def file_operations(place, options):
+    for replicas in (8, REPLICAS):
         rate = operations_a_second(place / str(replicas), replicas // REPLICAS_A_NODE)
-        print(
-            f"  beside {replicas:,} replicas: {rate:.0f} file operations a second, by a node with one replica",
-            flush=True,
-        )
+        print(f"beside {replicas:,} replicas: {rate:.1f} file operations a second, by a node with one", flush=True)
 
 
 def operations_a_second(place, nodes):
     """Counts, with strace, the calls that name the run folder, while one real node works beside made-up ones."""
     run = open_run(place, shard_rows=4000)
     repeat_first_shard(run, [4000] * (2 * nodes * REPLICAS_A_NODE))
-    _, attempt = begin_attempt(run, nodes)
-    is_over = threading.Event()
-
-    def keep_beating():
-        for counter in itertools.count(1):
-            if is_over.wait(5):
-                return
-            beat_for_all(attempt, nodes, counter)
-
-    threading.Thread(target=keep_beating, daemon=True).start()
+    launch, attempt = begin_attempt(run, nodes)
+    here = Start("", ["localhost"], 0, [])
+    publishers = [
+        Publisher(launch, attempt, here, 0, partial(heartbeat, rank), partial(attempt.beat, rank), time.monotonic)
+        for rank in range(nodes)
+    ]
+    for publisher in publishers:
+        publisher.start()
     trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-y", "-ttt", "-e", "trace=%file,fsync", "-o", place / "calls"]
     command = [*trace, *local.HPCBATCH, "run", place / "job.yaml", "--node-rank", "0", "--num-nodes", "2"]
     with subprocess.Popen(
@@ -141,14 +141,17 @@ def operations_a_second(place, nodes):
             if node.poll() is not None:
                 raise RuntimeError(f"The node did not start: {command}")
             time.sleep(0.5)
+        time.sleep(SECONDS_TO_SETTLE)
         began = time.time()
         time.sleep(SECONDS_TO_COUNT)
         hpcbatch.Run(run.folder.path).cancel()
-    is_over.set()
+    for publisher in publishers:
+        publisher.finish()
     calls = [
         line.split(maxsplit=2) for line in (place / "calls").read_text().splitlines() if str(run.folder.path) in line
     ]
-    calls = [call for call in calls if "AT_EMPTY_PATH" not in call[2]]  # fstat, which asks no server
+    # Not the second half of an interrupted line, nor fstat, which asks no server.
+    calls = [call for call in calls if not re.match(r'<\.\.\.|newfstatat\(\d+<[^>]*>, ""', call[2])]
     command_pid = (place / "calls").read_text().split(maxsplit=1)[0]  # It shows the progress, and is no part of a node.
     return (
         sum(pid != command_pid and 0 <= float(at) - began < SECONDS_TO_COUNT for pid, at, _ in calls) / SECONDS_TO_COUNT

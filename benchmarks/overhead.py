@@ -115,7 +115,10 @@ def growth(folder, options):
     print(f"time a row {large_time / small_time:.2f} times; memory: {ratios}")
 
 
-MEASURES = {each.__name__: each for each in (slots, rows, planning, grouping, growth, large_run.large_run)}
+MEASURES = {
+    each.__name__: each
+    for each in (slots, rows, planning, grouping, growth, large_run.large_run, large_run.file_operations)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
