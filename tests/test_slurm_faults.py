@@ -70,7 +70,8 @@ def test_a_job_that_a_failed_prolog_left_held(project, prolog_cluster, public_fo
     if own_script:  # Its BatchFlag is now 2.
         cluster.slurm("scontrol", "release", job)
         project.wait_for_rows(399)
-        cluster.slurm("scancel", "--signal=USR2", job)
+        [command] = project.processes("bin/hpcbatch run")
+        command.send_signal(signal.SIGUSR2)
         project.wait_for_attempt(2)
     else:
         [held] = project.status()["diagnoses"]
@@ -158,9 +159,10 @@ def test_a_job_on_another_cluster(project, cluster, way):
             settings["slurm"] = {"sbatch_args": "--clusters=testbed"}
         project.write_gated(**settings)
         project.cli("submit")
-        project.env.pop("SBATCH_CLUSTERS", None)
         project.wait_for_rows(399)
-        assert project.status()["state"] == "running" and "already running" in project.cli("submit")
+        assert "already running" in project.cli("submit")
+        project.env.pop("SBATCH_CLUSTERS", None)
+        assert project.status()["state"] == "running"
         assert "Cancelled" in project.cli("cancel", "out")
         cluster.wait_until_idle()
     finally:

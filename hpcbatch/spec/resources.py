@@ -38,7 +38,7 @@ _RESERVED_OPTIONS = {
     **dict.fromkeys(("--time", "-t"), "slurm.time"),
     **dict.fromkeys(("--cpus-per-task", "-c"), "slurm.cpus_per_node"),
     **dict.fromkeys(("--ntasks", "-n", "--ntasks-per-node", "--output", "-o", "--array", "-a", "--signal"), None),
-    **dict.fromkeys(("--wrap", "--wait", "-W", "--parsable", "--quiet", "-Q", "--clusters", "-M", "--test-only"), None),
+    **dict.fromkeys(("--wrap", "--wait", "-W", "--parsable", "--quiet", "-Q", "--test-only"), None),
 }
 MEMORY_KEYS = ("mem", "mem_per_gpu", "mem_per_cpu")
 # One line, so that it cannot add directives to the sbatch script. sbatch reads a backslash even within quotes.
