@@ -122,7 +122,7 @@ def test_values_and_paths_are_never_read_by_the_shell(project, cli):
     script = cli("submit", "--dry-run")
     project.program_stub("srun", 'printf "%s\\n" "$@"')
     words = subprocess.run(["/bin/bash", "-c", script], capture_output=True, text=True).stdout.splitlines()
-    assert {f"--comment={odd}", f"/{odd}/python", f"{project.path}/{odd}/launches/0001"} <= set(words)
+    assert {f"--comment={odd}", f"/{odd}/python", f"{project.path}/{odd}/launches/0001/job.pkl"} <= set(words)
     assert "#SBATCH --constraint='a&b|c'" in script and not (project.path / "hit").exists()
 
 

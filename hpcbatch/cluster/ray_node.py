@@ -1,5 +1,6 @@
 """Starts Ray on this node: sized to the job, closed to others, and silent towards the outside."""
 
+import importlib
 import inspect
 import os
 import shutil
@@ -150,8 +151,7 @@ def _guard_raylet_start(folder: Path, services: Any) -> None:
     The raylet dies unless the agents report their ports within 15 s, which no setting changes and a slow file system
     can miss. `ray start` does not notice that death, and waits for its whole time limit.
     """
-    from ray import _raylet as core
-
+    core = importlib.import_module("ray._raylet")  # Its type stubs lack these names.
     start_raylet = services.start_raylet
 
     def watch(raylet: "subprocess.Popen[bytes]") -> None:
