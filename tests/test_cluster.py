@@ -79,9 +79,11 @@ def test_kill_9_then_the_same_command_then_another_node_count(project, cluster):
 
 def test_replicas_get_their_own_gpus_and_nothing_outside_is_contacted(project, cluster):
     addresses = project.trace_connections()
-    rows = project.write(questions(200, WAIT=[0]))
+    slurm, env = {"cpus_per_node": 4, "sbatch_args": ["--exclusive"]}, {"FROM_SITE": "$SLURM_CPUS_PER_TASK"}
+    rows = project.write(questions(200, WAIT=[0]), slurm=slurm, env=env)
     job = project.start("submit", "--nodes", 2, "--gpus-per-node", 2, "--wait")
     wait_until(lambda: len(project.events("loaded")) == 4, "four replicas")
+    assert " CPUs=16 " in cluster.slurm("scontrol", "show", "step", f"{project.status()['job_id']}.0")
     project.open_gate()
     project.finish(job)
 
@@ -91,6 +93,7 @@ def test_replicas_get_their_own_gpus_and_nothing_outside_is_contacted(project, c
         (host, gpu) for host in ("node1", "node2") for gpu in "01"
     ]
     assert {event["env"]["HOME"] for event in starts} == {project.env["HOME"]}
+    assert {event["env"]["FROM_SITE"] for event in starts} == {"4"}
     assert addresses() == {"10.77.0.1", "10.77.0.2"}
 
 
@@ -164,7 +167,7 @@ def test_real_vllm_on_two_nodes(project, cluster, vllm):
     settings["rebalance"] = False  # The engine that loads first would take all of so few rows.
     flags = ["--model", CPU_VLLM["model"], "--engine", "vllm", "--output", "out", "--gpus-per-node", 0]
     project.cli("init", "--force", *flags, *(f"--set={key}={json.dumps(value)}" for key, value in settings.items()))
-    assert "so the job asks for slurm.mem 8G" in project.cli("submit", "--nodes", 2, "--wait")
+    assert "so the job asks for slurm.mem 9G" in project.cli("submit", "--nodes", 2, "--wait")
 
     *answers, refused = project.exported()
     for row in answers:

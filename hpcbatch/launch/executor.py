@@ -14,7 +14,7 @@ from submitit.slurm.slurm import _parse_node_list
 from hpcbatch.errors import JobError
 from hpcbatch.launch import slurm
 from hpcbatch.launch.entry import run_slurm_task
-from hpcbatch.launch.request import Request, requested_clusters, seconds_of_warning, setup_lines
+from hpcbatch.launch.request import FORGET_CPU_COUNT, Request, requested_clusters, seconds_of_warning, setup_lines
 from hpcbatch.launch.steps import SURVIVAL_OPTIONS, SURVIVAL_VARIABLES
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.site import host_python
@@ -41,6 +41,7 @@ class Executor(submitit.SlurmExecutor):
         setup = [f"#SBATCH {option}" for option in resources.slurm.sbatch_args]
         setup += [f"#SBATCH --dependency=afterany:{after.id}"] if after else []  # The user's own has been met.
         setup += ["ulimit -S -u hard  # Python's libraries start threads as they load.", *setup_lines(resources)]
+        setup.append(FORGET_CPU_COUNT)
         options: dict[str, Any] = dict(request.options())
         parameters: dict[str, Any] = {"time": None, "wckey": None, "srun_args": request.step_options()}
         if epilogue:

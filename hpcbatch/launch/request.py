@@ -10,6 +10,7 @@ from hpcbatch.spec.job import Job, Resources
 from hpcbatch.spec.layout import requested_cpus, requested_gpus
 from hpcbatch.spec.resources import MEMORY_KEYS, SlurmSettings
 
+FORGET_CPU_COUNT = "unset {SLURM,SRUN}_CPUS_PER_TASK SLURM_TRES_PER_TASK  # With these, srun ignores --whole."
 _LONGEST_WARNING = 120
 _PLAIN_KEYS = ("time", "partition", "account", "qos", "constraint", "reservation", "exclude", *MEMORY_KEYS)
 # What describes a surrounding job, and would break the new one.
@@ -63,12 +64,13 @@ class Request:
         return options | {key.replace("_", "-"): value for key in _PLAIN_KEYS if (value := getattr(settings, key))}
 
     def step_options(self) -> list[str]:
-        # Some releases of srun do not inherit the CPU count, and SBATCH_EXPORT=NONE would drop what setup did.
-        own = [f"--cpus-per-task={self.cpus}", "--export=ALL"]
+        """For srun, after FORGET_CPU_COUNT."""
         theirs = split_options(self.resources.slurm.srun_args)
-        if not {"--exact", "--exclusive"}.intersection(theirs):
-            own += ["--whole", "--cpu-bind=none"]  # An exclusive job has more CPUs than it asked for.
-        return own + theirs
+        # An exclusive job has more CPUs than it asked for.
+        is_exact = bool({"--exact", "--exclusive"}.intersection(theirs))
+        cpus = [f"--cpus-per-task={self.cpus}"] if is_exact else ["--whole", "--cpu-bind=none"]
+        # SBATCH_EXPORT=NONE would drop what setup did. The job's env may name the CPU count.
+        return [*cpus, f"--export=ALL,SLURM_CPUS_PER_TASK={self.cpus}", *theirs]
 
     def environment(self) -> dict[str, str]:
         """For sbatch, which lets its variables beat a script's directives."""
