@@ -72,7 +72,7 @@ def test_a_run_goes_on_where_preemption_cancels(project, awkward_cluster, settin
 
 
 def test_a_worker_node_dies(project, cluster):
-    project.env["FAKE_DELAY"] = "1"
+    project.env |= {"FAKE_DELAY": "1", "FAKE_TOGETHER": "3"}
     rows = project.write_gated(1200, shard_rows=200, timeouts=QUICK_TO_JUDGE)
     project.cli("submit", "--nodes", 3)
     wait_until(lambda: any(project.out.glob("work/*/*.1-0-2-0.journal")), "a journal of node3's")
@@ -173,7 +173,7 @@ def test_bad_nodes_are_named_and_left_out(project, cluster):
     project.env |= {"PYTHONPATH": str(project.path / "site"), "FAKE_START_ERROR_node2": "a broken GPU"}
     rows = project.write_gated(timeouts={"join": 30})
     project.cli("submit", "--nodes", 4)
-    project.wait_for_rows(399)
+    wait_until(lambda: len(project.status()["warnings"]) == 3, "three nodes to be named")
     project.let_finish(cluster, rows)
     first, second, third = sorted(project.status()["warnings"])
     assert first.startswith("node1 was left out: Ray failed to start: OSError: no route to the fabric")
