@@ -208,7 +208,8 @@ import os, subprocess, sys, time
 if sys.orig_argv[2:3] and sys.orig_argv[2].endswith(("dashboard/agent.py", "agent/main.py")):
     open("slow-agent", "w").close()
     time.sleep(17)
-if "ray.scripts.scripts" in sys.orig_argv and not os.path.exists("dead-raylet"):
+command = " ".join(sys.orig_argv)
+if "ray.scripts" in command and "keeper" not in command and not os.path.exists("dead-raylet"):
     open("dead-raylet", "w").close()
     start = subprocess.Popen.__init__
     def fail_raylet(self, command, *args, **kwargs):

@@ -140,8 +140,8 @@ def test_a_job_on_another_cluster(project, cluster, way):
     """The login node belongs to a cluster that has no working node."""
     state = project.path / "front"
     state.mkdir()
-    # The accounting database refuses a cluster that comes back without its state, so each has a name of its own.
-    changes = f"ClusterName={way}\nSlurmctldPort=6827\nStateSaveLocation={state}\nSlurmctldPidFile={state}/pid\n"
+    port = {"variable": 6827, "option": 6837}[way]  # The other case's controller may still be ending.
+    changes = f"ClusterName={way}\nSlurmctldPort={port}\nStateSaveLocation={state}\nSlurmctldPidFile={state}/pid\n"
     conf = (cluster.folder / "state/etc/slurm.conf").read_text()
     conf = "".join(line for line in conf.splitlines(True) if not line.startswith(("NodeName", "PartitionName")))
     (state / "slurm.conf").write_text(
