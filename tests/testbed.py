@@ -48,6 +48,6 @@ class Testbed:
         self.call("unmount")
         self.call("start-controller")
         self.slurm("scancel", "--user=root")
-        self.slurm("scancel", "--user=nobody")
+        self.call("exec", "scancel", "--user=nobody", check=False)  # Slurm 26.05 refuses this user.
         self.call("up", self.nodes)  # revives any node that a test killed
         self.wait_until_idle()
