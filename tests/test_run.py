@@ -166,6 +166,7 @@ def test_slow_loading_is_no_hang_but_a_frozen_process_is(project):
     assert "ZeroDivisionError: this row" in errors[3]["message"]
 
 
+@pytest.mark.slow
 def test_an_engine_that_dies_on_everything_blames_no_row(project):
     project.env["FAKE_BROKEN"] = "1"
     rows = project.write(questions(3), engine={"name": FAKE, "max_in_flight": 1, "max_restarts": 2})

@@ -10,7 +10,7 @@ slow = pytest.mark.slow
 QUICK_TO_JUDGE = {"silence": 10}
 
 
-@pytest.mark.parametrize("site", ["cluster", "awkward_cluster"])
+@pytest.mark.parametrize("site", ["cluster", pytest.param("awkward_cluster", marks=slow)])
 def test_the_time_limit_warning_saves_everything_and_continues(project, request, site):
     requeues, site = site == "cluster", request.getfixturevalue(site)
     rows = project.write_gated()
@@ -160,6 +160,7 @@ def test_nobody_waits_for_an_engine_that_never_loads(project, cluster):
     assert project.exported() == unbroken(rows) and project.stops() == ["done"]
 
 
+@slow
 def test_bad_nodes_are_named_and_left_out(project, cluster):
     # On node1 Ray cannot start, so another rank has to be the head. On node3 the task itself never comes up.
     (project.path / "site").mkdir()

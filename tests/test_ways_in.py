@@ -89,7 +89,8 @@ def test_a_plain_script_is_preempted(project, cluster):
     project.let_finish(cluster, rows)
 
 
-@pytest.mark.parametrize("warned", [False, pytest.param(True, marks=slow)])
+@slow
+@pytest.mark.parametrize("warned", [False, True])
 def test_a_script_that_calls_run_under_srun(project, cluster, warned):
     rows = project.write_gated(engine={"name": FAKE, "tp": 2})
     job = sbatch(project, "run-srun.sbatch")
@@ -103,10 +104,8 @@ def test_a_script_that_calls_run_under_srun(project, cluster, warned):
     assert cluster.slurm("squeue", "-h", "-t", "all", "-j", job, "-o", "%T") == "COMPLETED"
 
 
-@pytest.mark.parametrize(
-    ("site", "warned"),
-    [("cluster", False), *(pytest.param(site, True, marks=slow) for site in ("cluster", "awkward_cluster"))],
-)
+@slow
+@pytest.mark.parametrize(("site", "warned"), [("cluster", False), ("cluster", True), ("awkward_cluster", True)])
 def test_a_job_array_whose_tasks_share_nodes_and_continue_alone(project, request, site, warned):
     site = request.getfixturevalue(site)
     project.env |= {"FAKE_TOGETHER": "3", "FAKE_DELAY": "0.2"}
