@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 
 from hpcbatch.engines import Request
-from hpcbatch.engines.chat_template import TemplateRenderer
-from hpcbatch.engines.tokenizer import Encoder
-from hpcbatch.engines.tokenizer_files import load_tokenizer
+from hpcbatch.engines.models.chat_template import TemplateRenderer
+from hpcbatch.engines.models.tokenizer import Encoder
+from hpcbatch.engines.models.tokenizer_files import load_tokenizer
 from hpcbatch.engines.vllm import VllmEngine
 from hpcbatch.engines.vllm.toolchain import adapt_to_toolchain
 from hpcbatch.spec.prompt import Prompt

@@ -19,8 +19,8 @@ import throughput
 import workloads
 
 from hpcbatch import Run
-from hpcbatch.cluster import gpus
-from hpcbatch.cluster.packages import versions
+from hpcbatch.host import gpus
+from hpcbatch.host.packages import versions
 
 SECONDS = 520
 GREEDY_ROWS, GREEDY_TOKENS = 40, 48

@@ -13,26 +13,26 @@ import local
 import msgspec
 
 import hpcbatch
-from hpcbatch.inputs.cutter import shard_sizes
-from hpcbatch.launch.opening import Opening
-from hpcbatch.pipeline.heartbeat import Publisher
+from hpcbatch.agent.heartbeat import Publisher
+from hpcbatch.inputs.planning.cutter import shard_sizes
+from hpcbatch.launch.run_builder import Opening
 from hpcbatch.spec.plan import Shard
 from hpcbatch.spec.results import Sample
 from hpcbatch.store import claims, files, journal
 from hpcbatch.store.attempts import Start
-from hpcbatch.store.beats import Heartbeat, Tally, Timeline
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.commit import make_receipt, tidy_finished
+from hpcbatch.store.heartbeats import Heartbeat, Tally, Timeline
 
 REPLICAS, REPLICAS_A_NODE = 1024, 8
 SECONDS_TO_SETTLE, SECONDS_TO_COUNT = 120, 60  # A node looks at the run folder more often at first.
 RESUME = """
 import sys, hpcbatch
-from hpcbatch.launch import task
-from hpcbatch.launch.opening import Opening
+from hpcbatch.agent import main
+from hpcbatch.launch.run_builder import Opening
 with Opening(hpcbatch.Run(sys.argv[1]).job, has_gpus=False, restart=False, limit=None).opened() as run:
     launch = run.add_launch("here", 0)
-task._pending(launch)
+main._pending(launch)
 launch.mark_ended()
 """
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from hpcbatch.cluster import network
-from hpcbatch.cluster.ray_node import RayNode
+from hpcbatch.agent.ray_node import RayNode
+from hpcbatch.host import network
 
 HERE = Path(__file__).resolve().parent
 os.environ["XDG_STATE_HOME"] = os.devnull  # These runs are not to fill the list that `status` shows.

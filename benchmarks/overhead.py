@@ -26,7 +26,7 @@ open(sys.argv[2] + "/seconds", "w").write(str(time.monotonic() - began))
 """
 PLAN = """
 import sys, time, hpcbatch
-from hpcbatch.launch.opening import Opening
+from hpcbatch.launch.run_builder import Opening
 began = time.monotonic()
 with Opening(hpcbatch.load_job(sys.argv[1]), has_gpus=False, restart=False, limit=None).opened():
     open(sys.argv[2], "w").write(str(time.monotonic() - began))

@@ -15,7 +15,7 @@ import workloads
 from contenders import TEMPERATURE
 
 from hpcbatch import Run
-from hpcbatch.cluster import gpus, network
+from hpcbatch.host import gpus, network
 from hpcbatch.store.commit import sound_receipts
 from hpcbatch.store.folder import RunFolder
 

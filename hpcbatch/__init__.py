@@ -10,7 +10,7 @@ from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedE
 
 if TYPE_CHECKING:
     from hpcbatch.api import Run, check, recent_runs, run, sbatch_script, submit
-    from hpcbatch.launch.preflight import Check
+    from hpcbatch.launch.checks.preflight import Check
     from hpcbatch.report.estimate import Estimate
     from hpcbatch.report.status import Status
     from hpcbatch.spec.job import Job
@@ -37,7 +37,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Check": "launch.preflight",
+    "Check": "launch.checks.preflight",
     "Estimate": "report.estimate",
     "Job": "spec.job",
     "load_job": "spec.loading",

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError
-from hpcbatch.launch import liveness, slurm, steps
 from hpcbatch.report.faults import is_known
 from hpcbatch.report.status import Status
 from hpcbatch.report.status_reader import StatusReader, read_several
+from hpcbatch.slurm import commands as slurm
+from hpcbatch.slurm import liveness, steps
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.loading import change_job, load_job
 from hpcbatch.store import epochs, recent
@@ -24,7 +25,7 @@ from hpcbatch.store.launches import all_launches
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from hpcbatch.launch.preflight import Check
+    from hpcbatch.launch.checks.preflight import Check
     from hpcbatch.report.estimate import Estimate
     from hpcbatch.store.verify import Verification
 
@@ -36,24 +37,24 @@ def submit(
     job: JobLike, *, restart: bool = False, limit: int | None = None, alongside: bool = False, jobs: int = 1
 ) -> "Run":
     """Queues the job, or a job file, on Slurm. Repeating the call resumes the run."""
-    from hpcbatch.launch import starting
+    from hpcbatch.launch import start
 
-    folder = starting.queue_job(_as_job(job), restart=restart, limit=limit, alongside=alongside, jobs=jobs)
+    folder = start.queue_job(_as_job(job), restart=restart, limit=limit, alongside=alongside, jobs=jobs)
     return Run(folder.path)
 
 
 def check(job: JobLike, *, restart: bool = False, fetch: bool = False) -> "Check":
     """Raises JobError with what would go wrong. Creates no run, and fetches the weights only with `fetch`."""
-    from hpcbatch.launch import starting
+    from hpcbatch.launch import start
 
-    return starting.check_job(_as_job(job), restart=restart, limit=None, fetch=fetch)[0]
+    return start.check_job(_as_job(job), restart=restart, limit=None, fetch=fetch)[0]
 
 
 def sbatch_script(job: JobLike, *, restart: bool = False, limit: int | None = None) -> str:
     """Checks the job, and returns the script that `submit` would queue."""
-    from hpcbatch.launch import starting
+    from hpcbatch.launch import start
 
-    return starting.check_job(_as_job(job), restart=restart, limit=limit, may_defer=True)[1]
+    return start.check_job(_as_job(job), restart=restart, limit=limit, may_defer=True)[1]
 
 
 def run(
@@ -72,7 +73,7 @@ def run(
     Raises RunFailedError or RunStoppedError if it is not. Repeating the call resumes the run. With `requeue`,
     a surrounding batch job starts again when its time is up. Under srun, every task but the first exits here.
     """
-    from hpcbatch.launch import starting
+    from hpcbatch.launch import start
 
     if steps.is_extra_task():
         sys.exit(0)
@@ -95,7 +96,7 @@ def run(
 
         return show
 
-    folder = starting.run_job(
+    folder = start.run_job(
         _as_job(job), restart=restart, limit=limit, gpus=gpus, part=part, requeue=requeue, watch=watch
     )
     finished = Run(folder.path)
@@ -194,7 +195,7 @@ class Run:
 
         It starts as `resume` does, except that what last ran on this machine, outside Slurm, runs here again.
         """
-        from hpcbatch.launch.retrying import begin_retry
+        from hpcbatch.launch.retry import begin_retry
 
         job = change_job(self.job, overrides or {})
         if not begin_retry(self._folder, job, epochs.Retry(failed, truncated, max_tokens)):
@@ -213,9 +214,9 @@ class Run:
 
     def cancel(self) -> bool:
         """Stops the run, and keeps it from continuing itself. False if nothing was queued or running."""
-        from hpcbatch.launch import starting
+        from hpcbatch.launch import start
 
-        return starting.cancel_run(self._folder)
+        return start.cancel_run(self._folder)
 
     def export(
         self, file: str | os.PathLike[str], *, format: str | None = None, partial: bool = False, raw: bool = False

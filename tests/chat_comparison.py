@@ -17,9 +17,9 @@ from vllm.renderers.registry import renderer_from_config
 from vllm.tokenizers import registry
 
 from hpcbatch import Job
-from hpcbatch.engines.chat_template import TemplateRenderer
-from hpcbatch.engines.tokenizer import Encoder, make_encoder
-from hpcbatch.inputs.messages import read_messages
+from hpcbatch.engines.models.chat_template import TemplateRenderer
+from hpcbatch.engines.models.tokenizer import Encoder, make_encoder
+from hpcbatch.inputs.prompts.messages import read_messages
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem
 

@@ -14,7 +14,7 @@ from testbed import Testbed
 
 from hpcbatch import Job
 from hpcbatch.cli import execute
-from hpcbatch.engines.model import resolve_model
+from hpcbatch.engines.models.resolve import resolve_model
 
 
 def pytest_addoption(parser):

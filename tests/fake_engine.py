@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from hpcbatch.engines import Completion, Embedding, Engine, Logprob, RowError, TokenLogprobs, ToolCall
-from hpcbatch.engines.tokenizer_files import load_tokenizer
+from hpcbatch.engines.models.tokenizer_files import load_tokenizer
 from hpcbatch.spec.features import ALL_FEATURES
 
 # What a full /dev/shm does to a mapped file.

@@ -3,9 +3,9 @@
 import msgspec
 from support import questions
 
-from hpcbatch.launch.opening import Opening
+from hpcbatch.launch.run_builder import Opening
 from hpcbatch.store.attempts import Start, Stop
-from hpcbatch.store.beats import Heartbeat, Incident, Pace, Tally
+from hpcbatch.store.heartbeats import Heartbeat, Incident, Pace, Tally
 from hpcbatch.store.launches import SlurmJob
 
 

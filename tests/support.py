@@ -25,22 +25,22 @@ from fake_engine import Echo, answer_to
 from PIL import Image
 
 import hpcbatch
+from hpcbatch.agent.protocol import Claim
 from hpcbatch.engines.registry import make_engine
-from hpcbatch.launch.opening import Opening
-from hpcbatch.pipeline.answers import failed
-from hpcbatch.pipeline.asker import Asker
-from hpcbatch.pipeline.assembly import Assembler
-from hpcbatch.pipeline.hooks import HookPool
-from hpcbatch.pipeline.open_shard import OpenShard
-from hpcbatch.pipeline.postprocess import Postprocessor
-from hpcbatch.pipeline.preparer import Preparer
-from hpcbatch.pipeline.setup import Claim
+from hpcbatch.launch.run_builder import Opening
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.results import Problem, sample_seed
 from hpcbatch.spec.work import effective_sampling
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.progress import ProgressReader
+from hpcbatch.worker.answers import failed
+from hpcbatch.worker.assembly import Assembler
+from hpcbatch.worker.client import Asker
+from hpcbatch.worker.hooks import HookPool
+from hpcbatch.worker.postprocess import Postprocessor
+from hpcbatch.worker.preparer import Preparer
+from hpcbatch.worker.writer import OpenShard
 
 ROOT = Path(__file__).resolve().parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

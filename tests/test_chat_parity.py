@@ -15,9 +15,9 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
-from hpcbatch.engines.model import RENDERED_IN_PYTHON
-from hpcbatch.engines.tokenizer_files import GENERIC_MODEL_TYPES, corrected_tokenizer, load_tokenizer
-from hpcbatch.engines.truncation import find_token_spans
+from hpcbatch.engines.models.resolve import RENDERED_IN_PYTHON
+from hpcbatch.engines.models.tokenizer_files import GENERIC_MODEL_TYPES, corrected_tokenizer, load_tokenizer
+from hpcbatch.engines.models.truncation import find_token_spans
 
 pytestmark = pytest.mark.model
 

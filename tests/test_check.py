@@ -9,9 +9,9 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 from support import MODEL, questions, serving, snapshot, write_model
 
-from hpcbatch.engines.shape import read_shape
-from hpcbatch.inputs.sample import RowSample
-from hpcbatch.launch.partitions import memory_by_name
+from hpcbatch.engines.models.shape import read_shape
+from hpcbatch.inputs.planning.sample import RowSample
+from hpcbatch.slurm.partitions import memory_by_name
 
 GB = 1 << 30
 # The shape of a 70B Llama.
@@ -23,7 +23,7 @@ TOKENS = "fake_engine:TokenEcho"
 @pytest.fixture
 def large(project, monkeypatch):
     """Its weights are a sparse file, and its tokenizer is not tried."""
-    monkeypatch.setattr("hpcbatch.launch.row_check.sample_rows", lambda *_: RowSample())
+    monkeypatch.setattr("hpcbatch.launch.checks.rows.sample_rows", lambda *_: RowSample())
     folder = write_model(project.path / "model", **{"config.json": json.dumps(LARGE)})
     os.truncate(folder / "model.safetensors", 131 * GB)
     project.write(questions(400), model="model", engine=TOKENS, slurm={"gpu_memory": 80, "gpus_per_node": 8})
@@ -231,7 +231,7 @@ def test_the_output_folder(project, cli, monkeypatch):
     project.write(questions(3))
     assert "You cannot write to" in cli("check", "--output", "rows.jsonl/out", code=2)
     for kind, is_noted in [("ext4", True), ("lustre", False)]:
-        monkeypatch.setattr("hpcbatch.store.disk.file_system", lambda path, kind=kind: kind)
+        monkeypatch.setattr("hpcbatch.host.disk.file_system", lambda path, kind=kind: kind)
         assert ("which is usually one machine's own disk" in cli("check")) == is_noted
 
 

@@ -10,7 +10,7 @@ import pytest
 from support import questions, snapshot, write_model
 
 import hpcbatch
-from hpcbatch.launch.opening import Opening, RivalError
+from hpcbatch.launch.run_builder import Opening, RivalError
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.work import context_shrank
 
@@ -138,7 +138,7 @@ def test_resources_may_change_and_files_may_move(project, cli):
 
 
 def test_the_context_may_shrink_only_until_a_row_is_done(project, cli):
-    from hpcbatch.store.beats import Heartbeat, Tally
+    from hpcbatch.store.heartbeats import Heartbeat, Tally
 
     project.write(questions(8), engine={"name": "fake_engine:FakeEngine", "args": {"max_model_len": 100}})
     attempt = project.create_run().attempt(0)

@@ -8,10 +8,10 @@ from staging import Stage
 from support import ECHO, questions
 
 import hpcbatch
-from hpcbatch.cluster.oom import OomWatch
+from hpcbatch.host.oom import OomWatch
 from hpcbatch.report.rules import RULES
-from hpcbatch.store.beats import Tally
 from hpcbatch.store.files import explain_storage_fault
+from hpcbatch.store.heartbeats import Tally
 from hpcbatch.store.launches import timestamp
 
 PREFIX = "\x1b[0;36m(EngineCore pid=812)\x1b[0m ERROR 01-01 10:00:00 [core.py:1104] "
@@ -136,7 +136,7 @@ def test_a_job_that_failed_beside_a_live_one(project, cli):
 
 
 def test_only_a_recent_kill_for_memory_explains_a_death(tmp_path, monkeypatch):
-    monkeypatch.setattr("hpcbatch.cluster.oom._COUNTERS", counters := tmp_path / "vmstat")
+    monkeypatch.setattr("hpcbatch.host.oom._COUNTERS", counters := tmp_path / "vmstat")
     counters.write_text("pgfault 9\noom_kill 4\n")
     now = 0
     watch = OomWatch(lambda: now)

@@ -5,9 +5,9 @@ import types
 import pytest
 from support import questions
 
-from hpcbatch.pipeline.error_rate import ErrorRate
+from hpcbatch.agent.error_rate import ErrorRate
 from hpcbatch.spec.results import Problem
-from hpcbatch.store.beats import Tally
+from hpcbatch.store.heartbeats import Tally
 
 ROWS, SHARD = 20_000, 50
 

@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 from support import ECHO, ROOT, picture, serving, texts
 
 from hpcbatch import JobError
-from hpcbatch.inputs import json_document
-from hpcbatch.launch.retrying import begin_retry
+from hpcbatch.inputs.formats import json_document
+from hpcbatch.launch.retry import begin_retry
 from hpcbatch.store.epochs import Retry
 
 ROWS = [{"q": 'café "]}\\', "n": 10**30}, {"q": "b", "deep": [{"x": []}]}, {"q": "c"}]

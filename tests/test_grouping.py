@@ -12,8 +12,9 @@ import pytest
 from support import ECHO, data_uri, texts
 
 import hpcbatch
-from hpcbatch.inputs import grouping, sorting
-from hpcbatch.launch.retrying import begin_retry
+from hpcbatch.inputs import sorting
+from hpcbatch.inputs.planning import grouping
+from hpcbatch.launch.retry import begin_retry
 from hpcbatch.store import epochs, output
 
 PROMPT = "{{ text }} {{ q }}"

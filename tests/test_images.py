@@ -13,8 +13,8 @@ from fake_engine import Echo
 from PIL import Image
 from support import ECHO, data_uri, picture, serving, texts
 
-from hpcbatch.inputs.images import decode
-from hpcbatch.pipeline import preparer
+from hpcbatch.inputs.prompts.images import decode
+from hpcbatch.worker import preparer
 
 
 def chat(*parts):
@@ -107,7 +107,7 @@ def test_rows_read_only_under_the_inputs_folder_and_the_media_roots(project):
 
 def test_urls_are_fetched_only_where_the_job_allows_it(project, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("hpcbatch.inputs.images._PAUSES_BETWEEN_FETCHES", (0, 0))
+    monkeypatch.setattr("hpcbatch.inputs.prompts.images._PAUSES_BETWEEN_FETCHES", (0, 0))
     asked = []
 
     class Pictures(BaseHTTPRequestHandler):

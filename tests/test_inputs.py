@@ -11,9 +11,9 @@ import pytest
 from support import questions, texts
 
 import hpcbatch
+from hpcbatch.inputs.formats.text import detect_encoding
 from hpcbatch.inputs.reader import InputChangedError
-from hpcbatch.inputs.text import detect_encoding
-from hpcbatch.pipeline.preparer import Preparer
+from hpcbatch.worker.preparer import Preparer
 
 JSONL = '{"q": "café"}\n{"q": "b"}\n{"q": "c"}\n'
 

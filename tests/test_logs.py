@@ -2,7 +2,7 @@ import re
 
 from staging import Stage
 
-from hpcbatch.store.beats import Incident
+from hpcbatch.store.heartbeats import Incident
 
 
 def names(said):

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 from support import questions
 
-from hpcbatch.cluster import gpus, machine, network
-from hpcbatch.cluster.gpus import CUDA, HIP, ROCR
+from hpcbatch.agent.replicas.environment import cache_variables
 from hpcbatch.errors import HpcbatchError
-from hpcbatch.pipeline.environment import cache_variables
+from hpcbatch.host import gpus, machine, network
+from hpcbatch.host.gpus import CUDA, HIP, ROCR
 from hpcbatch.store import caches
 
 

@@ -12,15 +12,15 @@ from support import MODEL, ROOT, write_model
 
 from hpcbatch import Job, JobError
 from hpcbatch.engines import EngineConfig
-from hpcbatch.engines.chat_template import TemplateRenderer
-from hpcbatch.engines.model import resolve_model
-from hpcbatch.engines.tokenizer import Encoder
-from hpcbatch.engines.tokenizer_files import load_tokenizer
-from hpcbatch.engines.transformers import TransformersEngine
-from hpcbatch.pipeline.asker import Asker
+from hpcbatch.engines.models.chat_template import TemplateRenderer
+from hpcbatch.engines.models.resolve import resolve_model
+from hpcbatch.engines.models.tokenizer import Encoder
+from hpcbatch.engines.models.tokenizer_files import load_tokenizer
+from hpcbatch.engines.transformers.engine import TransformersEngine
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Columns, Sample
 from hpcbatch.spec.work import Model
+from hpcbatch.worker.client import Asker
 
 
 def job_for(folder, **files):

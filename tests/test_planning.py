@@ -11,16 +11,18 @@ from hypothesis import strategies as st
 from support import ECHO, questions, texts, unbroken, wait_until
 
 import hpcbatch
-from hpcbatch.inputs import jsonl_ranges, parts, sources, text
-from hpcbatch.inputs.cutter import shard_sizes
-from hpcbatch.inputs.planner import make_plan
+from hpcbatch.agent import planning
+from hpcbatch.inputs import sources
+from hpcbatch.inputs.formats import jsonl_ranges, text
+from hpcbatch.inputs.planning import parts
+from hpcbatch.inputs.planning.cutter import shard_sizes
+from hpcbatch.inputs.planning.planner import make_plan
+from hpcbatch.inputs.planning.pool import in_order
 from hpcbatch.inputs.reader import read_shard
+from hpcbatch.inputs.scan import Skimmer
 from hpcbatch.inputs.schema_finder import SchemaFinder
-from hpcbatch.inputs.skimmer import Skimmer
 from hpcbatch.inputs.sources import Source
-from hpcbatch.inputs.workers import in_order
-from hpcbatch.launch import planning
-from hpcbatch.launch.opening import Opening
+from hpcbatch.launch.run_builder import Opening
 
 LINES = [b'{"q": "a"}', b'{"q": "b", "late": 1}', b"", b"  ", b"{broken", b'{"q": "c"}\r', b' {"q": "d"}', b"{} {}"]
 LINES += [b'{"q": "%s"}' % (b"long" * 30), b'{"q": "%s"}' % (b"over" * 60)]

@@ -8,8 +8,8 @@ from support import ECHO, questions
 from test_store import before_each_operation
 
 from hpcbatch import HpcbatchError
-from hpcbatch.launch.opening import Opening
-from hpcbatch.launch.retrying import begin_retry
+from hpcbatch.launch.retry import begin_retry
+from hpcbatch.launch.run_builder import Opening
 from hpcbatch.store.epochs import Retry
 
 

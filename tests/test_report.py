@@ -11,7 +11,7 @@ from support import ECHO, questions
 from hpcbatch.report.history import History
 from hpcbatch.report.page.secrets import Scrubber
 from hpcbatch.report.page.timing import lay_out, throughput
-from hpcbatch.store.beats import Point, Span, Timeline
+from hpcbatch.store.heartbeats import Point, Span, Timeline
 from hpcbatch.store.launches import all_launches
 
 MARKUP = (

@@ -10,7 +10,7 @@ from support import ECHO, questions, texts
 from test_store import Fault, Killed, before_each_operation
 
 import hpcbatch
-from hpcbatch.launch.retrying import begin_retry
+from hpcbatch.launch.retry import begin_retry
 from hpcbatch.store.epochs import Retry
 from hpcbatch.store.launches import all_launches
 

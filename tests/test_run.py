@@ -92,7 +92,7 @@ def test_ctrl_c_saves_and_exits_75_and_a_killed_task_leaves_no_process(project):
 
     process = project.start("run")
     wait_until(lambda: len(project.events("loaded")) == 2, "the second start")
-    [task] = project.processes("hpcbatch.launch.task")
+    [task] = project.processes("hpcbatch.agent.main")
     task.kill()
     assert "task died" in project.finish(process, code=1)
     project.assert_nothing_is_left()
@@ -196,7 +196,7 @@ def test_a_full_disk_stops_the_run_resumably(project):
 def test_a_pipeline_that_never_brings_a_replica_is_given_up(project):
     (project.path / "site").mkdir()
     (project.path / "site/sitecustomize.py").write_text(
-        "import sys, time\nif sys.orig_argv[3:4] == ['hpcbatch.pipeline.driver']: time.sleep(3600)\n"
+        "import sys, time\nif sys.orig_argv[3:4] == ['hpcbatch.worker.driver']: time.sleep(3600)\n"
     )
     project.env["PYTHONPATH"] = str(project.path / "site")
     project.write(questions(3), timeouts={"join": 30})

@@ -7,22 +7,22 @@ import pytest
 from support import questions
 
 import hpcbatch
-from hpcbatch.launch import liveness
-from hpcbatch.launch.continuation import close_attempt, open_attempt
-from hpcbatch.pipeline.clock import AwakeClock
-from hpcbatch.pipeline.dispatcher import Dispatcher
-from hpcbatch.pipeline.group import Group
-from hpcbatch.pipeline.peers import Peers
-from hpcbatch.pipeline.prepare import bundles
-from hpcbatch.pipeline.restarts import RestartBudget
-from hpcbatch.pipeline.setup import Claim
-from hpcbatch.pipeline.warden import Warden
+from hpcbatch.agent.clock import AwakeClock
+from hpcbatch.agent.continuation import close_attempt, open_attempt
+from hpcbatch.agent.dispatcher import Dispatcher
+from hpcbatch.agent.peers import Peers
+from hpcbatch.agent.protocol import Claim
+from hpcbatch.agent.replicas.followers import Group
+from hpcbatch.agent.replicas.restarts import RestartBudget
+from hpcbatch.agent.replicas.supervisor import Warden
+from hpcbatch.slurm import liveness
 from hpcbatch.store import claims
 from hpcbatch.store.attempts import Attempt, Start, Stop
-from hpcbatch.store.beats import Heartbeat, Tally
 from hpcbatch.store.claims import Owner
+from hpcbatch.store.heartbeats import Heartbeat, Tally
 from hpcbatch.store.launches import Process, SlurmJob, add_launch
 from hpcbatch.store.suspects import Death, record_death, suspects
+from hpcbatch.worker.prepare_stage import bundles
 
 ME = Owner(1, 0, 0, 0)
 
@@ -142,13 +142,13 @@ def test_three_fruitless_attempts_not_counting_preemptions(project, history, fai
 
 def test_a_suspended_job_finds_nobody_overdue(monkeypatch):
     times = iter([0, 1, 2, 7200, 7201])
-    monkeypatch.setattr("hpcbatch.pipeline.clock.time.monotonic", lambda: next(times, 7201))
+    monkeypatch.setattr("hpcbatch.agent.clock.time.monotonic", lambda: next(times, 7201))
     clock = AwakeClock()
     assert [clock() for _ in range(4)] == [1, 2, 5, 6]
 
 
 def test_an_engine_that_cannot_be_killed_gives_up_its_claims(project, monkeypatch):
-    monkeypatch.setattr("hpcbatch.pipeline.warden._kill_group", lambda group: False)
+    monkeypatch.setattr("hpcbatch.agent.replicas.supervisor._kill_group", lambda group: False)
     project.write(questions(5), timeouts={"load": 10})
     launch, now = project.create_run(), 0
     alone = Group(launch.attempt(0), 0, [], launch.job, lambda: now)

@@ -7,8 +7,8 @@ import pytest
 from support import ROOT, questions
 
 import hpcbatch
-from hpcbatch.launch.executor import Executor
-from hpcbatch.launch.request import Request, setup_lines
+from hpcbatch.slurm.executor import Executor
+from hpcbatch.slurm.request import Request, setup_lines
 from hpcbatch.spec.job import Resources, hub_cache, job_variables
 from hpcbatch.spec.site import with_site
 from hpcbatch.store.launches import SlurmJob

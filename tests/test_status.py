@@ -14,11 +14,11 @@ from staging import Stage
 from support import questions
 
 import hpcbatch
+from hpcbatch.agent.metrics import Chronicle
 from hpcbatch.cli.progress import ProgressBar
-from hpcbatch.pipeline.chronicle import Chronicle
 from hpcbatch.store import recent
-from hpcbatch.store.beats import Pace, Tally
 from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.heartbeats import Pace, Tally
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e[red]one[/red]\r\ntwo " + "東京" * 60
 

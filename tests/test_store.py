@@ -14,14 +14,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import questions
 
-from hpcbatch.pipeline.assembly import Assembler
-from hpcbatch.pipeline.open_shard import OpenShard
-from hpcbatch.pipeline.preparer import Preparer
-from hpcbatch.pipeline.setup import Claim
+from hpcbatch.agent.protocol import Claim
 from hpcbatch.spec.results import Sample
 from hpcbatch.store import claims, files, journal, verify
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.commit import tidy_finished
+from hpcbatch.worker.assembly import Assembler
+from hpcbatch.worker.preparer import Preparer
+from hpcbatch.worker.writer import OpenShard
 
 OPERATIONS = ("open", "write", "fsync", "link", "rename", "unlink", "mkdir", "rmdir", "listdir")
 

@@ -9,7 +9,7 @@ from fake_engine import Echo
 from support import ECHO, MODEL, questions, texts
 
 import hpcbatch
-from hpcbatch.engines import truncation
+from hpcbatch.engines.models import truncation
 
 SCORE = {
     "type": "object",
@@ -155,7 +155,7 @@ def test_a_chat_template_of_ones_own_with_its_arguments_and_tools(project, model
 
 @pytest.mark.model
 def test_truncation_shortens_the_rows_longest_texts_and_keeps_both_templates(project, model, monkeypatch):
-    monkeypatch.setattr("hpcbatch.engines.tokenizer.MAX_PROMPT_CHARACTERS", 5000)
+    monkeypatch.setattr("hpcbatch.engines.models.tokenizer.MAX_PROMPT_CHARACTERS", 5000)
     long, question = " ".join(map(str, range(300))), "Which number comes last in all of this?"
     rows = [{"doc": long, "q": question}, {"doc": "short", "q": question}, {"doc": "é " * 9000, "q": long}]
     job = {"prompt": "Read: {{ doc | upper }}\nNow: {{ q }} Be brief.", "sampling": {"max_tokens": 10}, **TOKENS}

@@ -8,7 +8,7 @@ from rich.filesize import decimal as file_size
 
 if TYPE_CHECKING:
     from hpcbatch import Check
-    from hpcbatch.cluster.examination import FolderReport, NodeReport
+    from hpcbatch.agent.exec_job.node_report import FolderReport, NodeReport
     from hpcbatch.engines.toolchain import Toolchain
     from hpcbatch.launch.doctor import Findings
 

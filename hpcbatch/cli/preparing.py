@@ -28,7 +28,7 @@ def init(job: Path = DEFAULT_JOB_FILE, /, *, force: bool = False, flags: JobFlag
         job: The file to write; by default ./hpcbatch.yaml.
         force: Replace it if it exists.
     """
-    from hpcbatch.launch.drafting import write_job_file
+    from hpcbatch.launch.init import write_job_file
 
     key = write_job_file(job, flags.overrides(), force)
     named = "" if job == DEFAULT_JOB_FILE else f" {shlex.quote(str(job))}"
@@ -89,10 +89,10 @@ def extend_image(job: Path | None = None, /, *, flags: ClusterFlags = _NO_CLUSTE
     Args:
         job: A job file that names the image; by default ./hpcbatch.yaml, if there is one.
     """
-    from hpcbatch.launch import extending
+    from hpcbatch.container import extend
 
     resources, _ = flags.resources(job_file_if_any(job))
-    say(f"Jobs with this image now use {extending.extend_image(with_site(resources))}.")
+    say(f"Jobs with this image now use {extend.extend_image(with_site(resources))}.")
 
 
 def exec_(
@@ -108,13 +108,14 @@ def exec_(
         output: Where each call gets a folder for its logs; by default ./hpcbatch-exec.
         detach: Only queue it.
     """
-    from hpcbatch.launch import errands, steps
+    from hpcbatch.launch import exec_job
+    from hpcbatch.slurm import steps
 
     if steps.is_extra_task():
         return 0
     resources, stream = flags.resources(None)[0], None if detach else sys.stdout.buffer
     with contextlib.redirect_stdout(sys.stderr):  # stdout is the command's.
-        return errands.exec_command(resources, list(command), output.expanduser().absolute(), stream)
+        return exec_job.exec_command(resources, list(command), output.expanduser().absolute(), stream)
 
 
 FIRST_COMMANDS: tuple[Callable[..., None], ...] = (init, check)

@@ -19,7 +19,7 @@ from hpcbatch.spec.work import Model, numeric_args
 _BUILT_IN = {
     "vllm": "hpcbatch.engines.vllm:VllmEngine",
     "sglang": "hpcbatch.engines.sglang:SglangEngine",
-    "transformers": "hpcbatch.engines.transformers:TransformersEngine",
+    "transformers": "hpcbatch.engines.transformers.engine:TransformersEngine",
     "openai": "hpcbatch.engines.openai:OpenAIEngine",
 }
 _PACKAGES = {"vllm": ["vllm"], "sglang": ["sglang"], "transformers": ["torch", "transformers"]}

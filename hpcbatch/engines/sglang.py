@@ -19,7 +19,7 @@ from hpcbatch.engines.base import (
     check_vocabulary,
     refusal,
 )
-from hpcbatch.engines.model import lora_rank
+from hpcbatch.engines.models.resolve import lora_rank
 from hpcbatch.errors import suggest
 from hpcbatch.spec.features import ALL_FEATURES
 from hpcbatch.spec.results import Logprob, TokenLogprobs, ToolCall

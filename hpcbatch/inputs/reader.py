@@ -9,15 +9,15 @@ import pyarrow as pa
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs import convert
-from hpcbatch.inputs.arrow import read_batches
 from hpcbatch.inputs.edits import Edit, edit_json
-from hpcbatch.inputs.jsonl import read_lines
-from hpcbatch.inputs.overrides import PER_RUN_SETTINGS
-from hpcbatch.inputs.parquet import read_row_groups
+from hpcbatch.inputs.formats.arrow import read_batches
+from hpcbatch.inputs.formats.jsonl import read_lines
+from hpcbatch.inputs.formats.parquet import read_row_groups
+from hpcbatch.inputs.formats.webdataset import read_members
+from hpcbatch.inputs.prompts.overrides import PER_RUN_SETTINGS
+from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.spool import unspool
-from hpcbatch.inputs.templates import plain_name
-from hpcbatch.inputs.webdataset import read_members
 from hpcbatch.spec.plan import Piece, Plan, checksum
 from hpcbatch.spec.results import SKIPPED, Problem
 

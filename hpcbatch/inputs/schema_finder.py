@@ -6,7 +6,7 @@ import msgspec
 import pyarrow as pa
 
 from hpcbatch.inputs.convert import JSON_TEXT, is_encodable
-from hpcbatch.inputs.skimmer import struct_of
+from hpcbatch.inputs.scan import struct_of
 
 _MIXED = "mixed"
 _MAX_DEPTH = 30

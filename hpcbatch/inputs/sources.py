@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hpcbatch.inputs.images import SUFFIXES
+from hpcbatch.inputs.prompts.images import SUFFIXES
 from hpcbatch.spec.job import InputFormat
 from hpcbatch.spec.plan import checksum, file_checksum
 

@@ -1,1 +1,1 @@
-"""Getting a job onto nodes, keeping it going, and knowing whether it still is."""
+"""What runs on the login node: submit, run, resume, retry, init, exec and doctor."""

@@ -7,15 +7,18 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from hpcbatch.cluster.examination import FolderReport, NodeReport, examine_folder
-from hpcbatch.cluster.packages import versions
+from hpcbatch.agent.exec_job.node_report import FolderReport, NodeReport, examine_folder
 from hpcbatch.errors import JobError
-from hpcbatch.launch import errands, partitions, slurm
-from hpcbatch.launch.software import check_software
+from hpcbatch.host import disk
+from hpcbatch.host.packages import versions
+from hpcbatch.launch import exec_job
+from hpcbatch.launch.checks.software import check_software
+from hpcbatch.slurm import commands as slurm
+from hpcbatch.slurm import partitions
 from hpcbatch.spec.job import Resources, hub_cache
 from hpcbatch.spec.loading import given_settings, tidy_settings
 from hpcbatch.spec.site import find_site, is_elsewhere, with_site
-from hpcbatch.store import disk, files
+from hpcbatch.store import files
 
 log = logging.getLogger("hpcbatch")
 _COMMANDS = ("sbatch", "srun", "squeue", "scancel", "scontrol", "sinfo")
@@ -100,7 +103,7 @@ def _visit_nodes(found: Findings, given: Resources, folder: Path) -> None:
     short = Resources(**tidy_settings(given_settings(given), {"slurm.time": _SHORT_JOB}))
     has_gpus = any(kind.gpus for kind in partitions.kinds_for(resources.slurm))
     try:
-        errand, waiting = errands.send(
+        errand, waiting = exec_job.send(
             short, None, folder / f"hpcbatch-doctor-{secrets.token_hex(4)}", usual_gpus=has_gpus + 0
         )
     except (slurm.SlurmError, JobError) as error:
@@ -118,7 +121,7 @@ def _visit_nodes(found: Findings, given: Resources, folder: Path) -> None:
                 f"{node.host} has another {differing[0]} than {found.nodes[0].host}: set node.python."
             )
     if not found.nodes or errand.outcome():
-        found.problems.append(errands.explain_failure(errand))
+        found.problems.append(exec_job.explain_failure(errand))
     elif (silent := resources.slurm.node_range[0] - len(found.nodes)) > 0:
         found.problems.append(f"{silent} node(s) did not report, or cannot see {folder}. Logs: {errand.path}")
     else:

@@ -6,19 +6,19 @@ The tasks' modules submit jobs, and so import this one.
 import sys
 from pathlib import Path
 
-from hpcbatch.launch import slurm
+from hpcbatch.slurm import commands as slurm
 from hpcbatch.spec.resources import Timeouts
 from hpcbatch.store import files
 
 
 def run_slurm_task(run: str, launch: int) -> None:
-    from hpcbatch.launch.task import run_task
+    from hpcbatch.agent.main import run_task
 
     sys.exit(run_task(run, launch, slurm.restart_count(), in_step=True))
 
 
 def run_slurm_errand(folder: str) -> None:
-    from hpcbatch.launch.errand_task import run_errand
+    from hpcbatch.agent.exec_job.main import run_errand
 
     sys.exit(run_errand(folder, in_step=True))
 

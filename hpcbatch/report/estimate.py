@@ -6,8 +6,8 @@ import pyarrow as pa
 
 from hpcbatch.errors import JobError
 from hpcbatch.store import output
-from hpcbatch.store.beats import Tally
 from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.heartbeats import Tally
 from hpcbatch.store.launches import all_launches
 from hpcbatch.store.results import Results
 

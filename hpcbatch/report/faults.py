@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from hpcbatch.cluster import logs
+from hpcbatch.host import logs
 from hpcbatch.report.history import Snapshot, latest_of_each_launch
 from hpcbatch.report.rules import RULES, Rule
 from hpcbatch.report.status import Diagnosis

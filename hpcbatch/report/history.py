@@ -9,7 +9,7 @@ from pathlib import Path
 from hpcbatch.report.status import AttemptStatus, NodeState, NodeStatus
 from hpcbatch.store import files
 from hpcbatch.store.attempts import Attempt, Start, Stop
-from hpcbatch.store.beats import Heartbeat, Pace, Tally
+from hpcbatch.store.heartbeats import Heartbeat, Pace, Tally
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import Progress
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from hpcbatch.cluster import logs
 from hpcbatch.errors import JobError, some_of
+from hpcbatch.host import logs
 from hpcbatch.report.history import History, Snapshot, latest_of_each_launch
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, all_launches

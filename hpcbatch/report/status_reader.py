@@ -6,18 +6,19 @@ import shlex
 import time
 from collections.abc import Collection, Iterator
 
-from hpcbatch.cluster.logs import last_words
+from hpcbatch.agent.error_rate import commonest_error
+from hpcbatch.agent.stop_conditions import without_log
 from hpcbatch.errors import HpcbatchError
-from hpcbatch.launch import liveness, slurm
-from hpcbatch.pipeline.error_rate import commonest_error
-from hpcbatch.pipeline.verdicts import without_log
+from hpcbatch.host.logs import last_words
 from hpcbatch.report.faults import first_fault, with_a_bearing
 from hpcbatch.report.history import History, Snapshot, latest_of_each_launch
 from hpcbatch.report.status import Answer, Diagnosis, State, Status
 from hpcbatch.report.symptoms import SYMPTOMS, Facts
+from hpcbatch.slurm import commands as slurm
+from hpcbatch.slurm import liveness
 from hpcbatch.store.attempts import Attempt
-from hpcbatch.store.beats import Pace, Tally
 from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.heartbeats import Pace, Tally
 from hpcbatch.store.launches import Launch, SlurmJob, all_launches
 from hpcbatch.store.progress import Progress, ProgressReader
 

@@ -12,7 +12,7 @@ from hpcbatch.report.status import Diagnosis, State
 from hpcbatch.report.wording import percent
 from hpcbatch.spec.work import context_key, token_count
 from hpcbatch.store import epochs
-from hpcbatch.store.beats import Tally
+from hpcbatch.store.heartbeats import Tally
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import Progress
 

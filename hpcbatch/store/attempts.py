@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from hpcbatch.store import files
-from hpcbatch.store.beats import FollowerBeat, Heartbeat, Tally, Timeline
+from hpcbatch.store.heartbeats import FollowerBeat, Heartbeat, Tally, Timeline
 
 StopReason = Literal[
     "done",

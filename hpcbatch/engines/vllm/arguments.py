@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from hpcbatch.engines.base import EngineConfig, EngineUnavailableError
-from hpcbatch.engines.model import lora_rank
-from hpcbatch.engines.tokenizer_files import corrected_tokenizer
+from hpcbatch.engines.models.resolve import lora_rank
+from hpcbatch.engines.models.tokenizer_files import corrected_tokenizer
 from hpcbatch.errors import suggest
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM takes no others

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hpcbatch.engines.base import EngineConfig
-from hpcbatch.engines.chat_template import with_both_reasoning_keys
+from hpcbatch.engines.models.chat_template import with_both_reasoning_keys
 from hpcbatch.engines.vllm.arguments import engine_args
 from hpcbatch.spec.prompt import Messages, parts_of
 

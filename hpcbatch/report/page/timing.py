@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from hpcbatch.report.history import Snapshot
-from hpcbatch.store.beats import Timeline
+from hpcbatch.store.heartbeats import Timeline
 
 Numbers: TypeAlias = npt.NDArray[np.float64]
 _MOST_STEPS = 150

@@ -1,0 +1,137 @@
+"""Keeps a run going from one attempt to the next, and knows when not to."""
+
+import contextlib
+from collections.abc import Callable
+
+import msgspec
+
+from hpcbatch.agent.stop_conditions import over_budget
+from hpcbatch.host.logs import say
+from hpcbatch.slurm import commands as slurm
+from hpcbatch.slurm import executor, liveness, requeueing
+from hpcbatch.store.attempts import TERMINATED, TIME_LIMIT, Attempt, Stop
+from hpcbatch.store.commit import tidy_finished
+from hpcbatch.store.launches import Launch, SlurmJob, add_launch, all_launches, gpu_hours, timestamp
+
+_MAX_FRUITLESS_ATTEMPTS = 3
+
+
+def open_attempt(launch: Launch, attempt: Attempt) -> None:
+    """For the first rank to start."""
+    earlier = [each for each in launch.attempts() if each.number < attempt.number]
+    for each in earlier:
+        each.mark_over()
+    with contextlib.suppress(slurm.SlurmError):  # Their claims then lapse by silence.
+        liveness.mark_ended_launches(launch)
+    if stop := _reason_not_to_go_on(launch, before=attempt):
+        attempt.request_stop(stop)
+    elif launch.record.kind == "slurm" and launch.job.slurm.standby:
+        try:
+            _queue_successor(launch)
+        except slurm.SlurmError as error:
+            say(f"No standby job is queued. {error}")
+
+
+def close_attempt(
+    launch: Launch, attempt: Attempt, stop: Stop, terminated: Callable[[], bool], all_have_left: bool
+) -> Stop:
+    """For the one rank that closes the attempt, once the others have saved their results."""
+    attempt.mark_over()
+    if stop.continues and (reason := _reason_not_to_go_on(launch, before=None)):
+        attempt.overrule_stop(stop := reason)
+    if stop.reason == "done":
+        tidy_finished(launch.folder)
+    job = launch.slurm_job()
+    if terminated() and stop.continues:
+        if attempt.has_timed_out():
+            return stop
+        attempt.overrule_stop(stop := TERMINATED)
+    try:
+        if stop.continues:
+            if job is None or requeue_or_resubmit(launch, job, terminated):
+                return stop
+        elif stop.reason != "terminated":
+            _cancel_queued(launch, all_launches(launch.folder) if stop.reason == "done" else launch.lineage())
+    except slurm.SlurmError as error:
+        if stop.continues:
+            stop = stop.without_sequel(error)
+            attempt.overrule_stop(stop)
+    if job and not all_have_left and stop.reason != "terminated":
+        # Slurm would wait for the lost nodes, or for ever if one of them ran the batch script.
+        with contextlib.suppress(slurm.SlurmError):
+            slurm.cancel([job])
+    return stop
+
+
+def requeue_or_resubmit(launch: Launch, job: SlurmJob, terminated: Callable[[], bool]) -> bool:
+    """True if no successor was queued."""
+    return requeueing.start_again(job, lambda: _queue_successor(launch), terminated, not launch.job.slurm.standby)
+
+
+def continue_after_preemption(launch: Launch, job: SlurmJob) -> None:
+    requeueing.start_again_after_preemption(job, lambda: _queue_successor(launch), not launch.job.slurm.standby)
+
+
+def continue_after_timeout(launch: Launch, attempt: Attempt, job: SlurmJob) -> None:
+    """For a job that Slurm is ending at its limit: the warning never came, or the controller was down since."""
+    if (stop := attempt.stop()) and not stop.continues and stop.reason != "terminated":
+        return
+    if not attempt.mark_timed_out():
+        return
+    reason = _reason_not_to_go_on(launch, before=None)
+    attempt.overrule_stop(reason or TIME_LIMIT)
+    if reason is None:
+        requeue_or_resubmit(launch, job, terminated=lambda: False)
+
+
+def _reason_not_to_go_on(launch: Launch, before: Attempt | None) -> Stop | None:
+    folder = launch.folder
+    if folder.is_finished():
+        return Stop("done")
+    if launch.is_cancelled():
+        return Stop("cancelled")
+    return over_budget(gpu_hours(folder), launch.job.max_gpu_hours) or _no_progress(launch, before)
+
+
+def _no_progress(launch: Launch, before: Attempt | None) -> Stop | None:
+    attempts = [attempt for each in launch.lineage() for attempt in each.attempts()]
+    fruitless: list[Stop | None] = []
+    for attempt in reversed(attempts):
+        if before and attempt.path == before.path:
+            continue
+        if attempt.tally().finished:
+            break
+        if (stop := attempt.stop()) is None or stop.reason != "terminated":  # A preemption is nobody's fault.
+            fruitless.append(stop)
+    if len(fruitless) < _MAX_FRUITLESS_ATTEMPTS:
+        return None
+    last = fruitless[0]
+    cause = last.message if last else "It was killed without warning."
+    fix = "Give it more time than the model needs to load" if last and last.reason == "time_limit" else "Fix that"
+    return Stop(
+        "failed",
+        f"{len(fruitless)} attempts in a row finished no row. The last: {cause} {fix}, then resume. "
+        f"Logs: {launch.folder.logs}",
+    )
+
+
+def _queue_successor(launch: Launch) -> None:
+    """A new job that starts when this one has ended. A launch has at most one."""
+    if not launch.take_succession():
+        return
+    record = msgspec.structs.replace(
+        launch.record, time=timestamp(), launcher=liveness.this_process(), origin=launch.origin
+    )
+    try:
+        job = executor.queue_launch(add_launch(launch.folder, record), after=launch.slurm_job())
+    except slurm.SlurmError:
+        launch.give_up_succession()
+        raise
+    if launch.is_cancelled():  # `cancel` may have looked for jobs just before this one was there.
+        slurm.cancel([job])
+
+
+def _cancel_queued(own: Launch, launches: list[Launch]) -> None:
+    numbers = {launch.number for launch in launches} - {own.number}
+    lives = [life for life in liveness.live_launches(own.folder) if life.launch.number in numbers]
+    slurm.cancel([life.job for life in lives if life.job and life.state == "queued"])

@@ -1,0 +1,1 @@
+"""What a node runs for `hpcbatch exec` and `hpcbatch doctor --nodes`."""

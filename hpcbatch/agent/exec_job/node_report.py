@@ -1,0 +1,150 @@
+"""What one node finds out about itself, its peers and a shared folder, for `doctor`."""
+
+import contextlib
+import os
+import shutil
+import socket
+import time
+from pathlib import Path
+
+from msgspec import Struct
+
+from hpcbatch.engines.toolchain import Toolchain, find_toolchain
+from hpcbatch.errors import HpcbatchError, describe
+from hpcbatch.host import disk, gpus, machine, network
+from hpcbatch.host.packages import versions
+from hpcbatch.store import files
+from hpcbatch.store.exec_job import Errand
+
+_SECONDS_TO_CONNECT = 5
+_MOST_PEERS = 8
+_FOLDER_TRIES = 20
+
+
+class FolderReport(Struct, frozen=True):
+    file_system: str
+    free_bytes: int
+    hard_links: bool
+    exclusive_create: bool
+    seconds_to_sync: float
+
+
+class NodeReport(Struct, frozen=True):
+    host: str
+    gpus: list[str]  # the ones that the job may use
+    gpu_models: list[str]
+    cpus: int
+    memory_bytes: int
+    versions: dict[str, str]
+    interfaces: dict[str, str]
+    address: str | None
+    reaches: dict[str, bool]
+    scratch: str
+    scratch_free_bytes: int
+    shared_memory_free_bytes: int
+    limits: dict[str, int | None]
+    folder: FolderReport
+    seconds_to_see_peers: float | None  # a file that each wrote in answer to one of this node's
+    problems: list[str]
+    notes: list[str]
+    toolchain: Toolchain | None = None
+
+
+def examine_folder(folder: Path) -> FolderReport:
+    first, second = files.temporary_in(folder), files.temporary_in(folder)
+    try:
+        files.write(first, b"\n")
+        links, is_exclusive = files.link(first, second) is not None, not files.create(first, b"\n")
+        began = time.monotonic()
+        for _ in range(_FOLDER_TRIES):
+            files.replace(first, bytes(4096))
+        seconds = (time.monotonic() - began) / _FOLDER_TRIES
+    finally:
+        files.remove(first)
+        files.remove(second)
+    return FolderReport(
+        disk.file_system(folder), shutil.disk_usage(folder).free, links, is_exclusive, round(seconds, 4)
+    )
+
+
+def examine_node(errand: Errand, meeting: Path, hosts: list[str], node: int, scratch: Path) -> NodeReport:
+    resources, problems = errand.resources, []
+    notes = machine.shortcomings(scratch, resources.node.scratch, splits_a_model=True)
+    address, delay = None, None
+    reaches: dict[str, bool] = {}
+    try:
+        address = network.own_address(hosts[:node] + hosts[node + 1 :], resources.node.interface)
+        reaches, delay = _meet(meeting, hosts, node, address, resources.timeouts.join)
+    except (HpcbatchError, OSError) as error:
+        files.create(meeting / f"address-{node}", b"none")
+        problems.append(describe(error))
+    if unreached := [host for host, reached in reaches.items() if not reached]:
+        problems.append(f"cannot reach {', '.join(unreached)}: set node.interface to one that the nodes share.")
+    if delay is not None and delay > resources.timeouts.silence / 2:
+        problems.append(f"sees other nodes' files only after {delay:.0f} s: set timeouts.silence to {3 * delay:.0f}.")
+    visible = gpus.visible_gpus(os.environ)
+    if len(visible) < errand.record.gpus:
+        problems.append(f"sees {len(visible)} of the {errand.record.gpus} GPU(s) asked for: see slurm.gpu_request.")
+    installed = gpus.installed_gpus()
+    if visible and not installed:
+        notes.append("has no GPU driver that answers, although the job was given GPUs.")
+    toolchain = find_toolchain()
+    if installed and versions().keys() & {"vllm", "sglang"}:
+        problems += toolchain.problems()
+    if not (folder := examine_folder(meeting)).exclusive_create:
+        problems.append("can create a file that exists, so two nodes could claim one shard: choose another output.")
+    return NodeReport(
+        host=hosts[node],
+        gpus=visible,
+        gpu_models=sorted({f"{gpu.name}, {gpu.memory / (1 << 30):.0f} GB" for gpu in installed}),
+        cpus=machine.allocated_cpus(),
+        memory_bytes=machine.allocated_memory(),
+        versions=versions(),
+        interfaces=network.interfaces(),
+        address=address,
+        reaches=reaches,
+        scratch=str(scratch.resolve().parent),
+        scratch_free_bytes=shutil.disk_usage(scratch).free,
+        shared_memory_free_bytes=machine.free_shared_memory(),
+        limits=machine.limits(),
+        folder=folder,
+        seconds_to_see_peers=delay,
+        problems=problems,
+        notes=notes,
+        toolchain=toolchain,
+    )
+
+
+def _meet(
+    meeting: Path, hosts: list[str], node: int, address: str, seconds: float
+) -> tuple[dict[str, bool], float | None]:
+    """Each node listens, tries the ports of the next few, and then waits for those that try its own."""
+    steps = range(1, min(len(hosts), _MOST_PEERS + 1))
+    ahead, behind = ([(node + sign * step) % len(hosts) for step in steps] for sign in (1, -1))
+    with socket.create_server((address, 0), backlog=_MOST_PEERS) as server:
+        files.create(meeting / f"address-{node}", f"{address} {server.getsockname()[1]}".encode())
+        places = _gather(meeting, "address", {*ahead, *behind}, seconds)
+        present = {peer for peer, place in places.items() if place != "none"}
+        reaches = {hosts[peer]: _answers(places[peer]) for peer in ahead if peer in present}
+        files.create(meeting / f"tried-{node}", b"yes")
+        _gather(meeting, "tried", present, seconds)
+    began = time.monotonic()
+    files.create(meeting / f"seen-{node}", b"yes")
+    _gather(meeting, "seen", present, seconds)
+    return reaches, round(time.monotonic() - began, 2) if present else None
+
+
+def _gather(meeting: Path, name: str, peers: set[int], seconds: float) -> dict[int, str]:
+    found: dict[int, str] = {}
+    deadline = time.monotonic() + seconds
+    while (waiting := peers - found.keys()) and time.monotonic() < deadline:
+        found |= {peer: text.decode() for peer in waiting if (text := files.read(meeting / f"{name}-{peer}"))}
+        time.sleep(0.05)
+    return found
+
+
+def _answers(place: str) -> bool:
+    address, port = place.split()
+    with contextlib.suppress(OSError), socket.create_connection((address, int(port)), _SECONDS_TO_CONNECT):
+        return True
+    return False

@@ -1,0 +1,133 @@
+"""Publishes a node's heartbeat twice: in the run folder, and on a socket for the other nodes.
+
+A file system may stall, or show an old file for a minute. The socket then still tells that the node lives.
+"""
+
+import contextlib
+import hashlib
+import hmac
+import itertools
+import socket
+import socketserver
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import msgspec
+
+from hpcbatch.errors import HpcbatchError
+from hpcbatch.host import network
+from hpcbatch.store.attempts import Attempt, Start
+from hpcbatch.store.heartbeats import Endpoint, FollowerBeat, Heartbeat
+from hpcbatch.store.launches import Launch
+
+Beat = TypeVar("Beat", Heartbeat, FollowerBeat)
+
+_SECONDS_BETWEEN_BEATS = 0.5
+_SECONDS_BETWEEN_SAVES = 2
+_SECONDS_TO_ANSWER = 2
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+    request_queue_size = 1024
+
+
+class Publisher(Generic[Beat]):
+    def __init__(
+        self,
+        launch: Launch,
+        attempt: Attempt,
+        start: Start,
+        node: int,
+        make: Callable[[int, Endpoint], Beat],
+        save: Callable[[Beat], None],
+        clock: Callable[[], float],
+    ) -> None:
+        """`make` gets a counter, and must not touch the run folder."""
+        self._make: Callable[[int, Endpoint], Beat] = make
+        self._save: Callable[[Beat], None] = save
+        self._clock, self._saved_at = clock, clock()
+        self._counters = itertools.count()
+        self._making, self._saving = threading.Lock(), threading.Lock()
+        self._is_finished = False
+        self.error: OSError | None = None  # of a save, after all its tries
+        while (token := attempt.token()) is None:
+            time.sleep(0.1)
+        self._key = _key(token)
+        self._server = _Server((_address(launch, start, node), 0), self._answer)  # type: ignore[arg-type]
+        address, port = self._server.socket.getsockname()
+        self._endpoint = Endpoint(socket.gethostname(), address, port)
+
+    def start(self) -> None:
+        self._beat()
+        for target in (self._server.serve_forever, self._keep_beating, self._keep_saving):
+            threading.Thread(target=target, name="heartbeat", daemon=True).start()
+
+    @property
+    def seconds_unsaved(self) -> float:
+        return self._clock() - self._saved_at
+
+    def finish(self) -> None:
+        """Publish the last heartbeat. The socket gives it until this process ends."""
+        self._is_finished = True
+        self._beat()
+        with self._saving:
+            self._save(self._latest)
+
+    def _beat(self) -> None:
+        with self._making:
+            self._clock()
+            self._latest: Beat = self._make(next(self._counters), self._endpoint)
+
+    def _keep_beating(self) -> None:
+        while not self._is_finished:
+            self._beat()
+            time.sleep(_SECONDS_BETWEEN_BEATS)
+
+    def _keep_saving(self) -> None:
+        while not self._is_finished:
+            try:
+                with self._saving:
+                    self._save(self._latest)
+                self._saved_at = self._clock()
+            except OSError as error:
+                self.error = error
+            time.sleep(_SECONDS_BETWEEN_SAVES)
+
+    def _answer(self, connection: socket.socket, *_: object) -> None:
+        with contextlib.suppress(OSError), connection.makefile("rb") as request:
+            connection.settimeout(_SECONDS_TO_ANSWER)
+            if hmac.compare_digest(request.read(len(self._key)), self._key):
+                connection.sendall(msgspec.json.encode(self._latest))
+
+
+def ask(last: Beat, token: bytes | None) -> Beat | None:
+    """Ask the node that sent `last` for its heartbeat. None if it does not answer."""
+    endpoint = last.endpoint
+    if not (token and endpoint) or (endpoint.address == network.LOOPBACK and endpoint.host != socket.gethostname()):
+        return None
+    try:
+        with socket.create_connection((endpoint.address, endpoint.port), _SECONDS_TO_ANSWER) as connection:
+            connection.sendall(_key(token))
+            with connection.makefile("rb") as reply:
+                beat = msgspec.json.decode(reply.read(), type=type(last))
+    except (OSError, msgspec.DecodeError):
+        return None
+    return beat if beat.endpoint == endpoint else None
+
+
+def _key(token: bytes) -> bytes:
+    """Not the token itself, which admits to Ray: the port may be another program's by now."""
+    return hashlib.sha256(b"heartbeat" + token).digest()
+
+
+def _address(launch: Launch, start: Start, node: int) -> str:
+    """In a Slurm job, other jobs on the run may ask too. Machines without Slurm may share nothing but the folder."""
+    hosts = start.all_hosts
+    peers = hosts[:node] + hosts[node + 1 :] or ([socket.gethostname()] if launch.hosting_job() else [])
+    try:
+        return network.own_address(peers, launch.job.node.interface)
+    except HpcbatchError:  # The node lacks that interface, and has to say so.
+        return network.own_address(peers)

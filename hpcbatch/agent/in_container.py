@@ -1,0 +1,67 @@
+"""A node's shift in a container: the task's side, and, when run as a module, the side within."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from hpcbatch.agent.node import Ending, work_shift
+from hpcbatch.agent.signals import Signals
+from hpcbatch.container import runtime as container
+from hpcbatch.errors import HpcbatchError
+from hpcbatch.host import logs
+from hpcbatch.spec.job import locate
+from hpcbatch.store import files
+from hpcbatch.store.attempts import Attempt, Start, Stop
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import Launch
+
+
+def work_contained(
+    launch: Launch, attempt: Attempt, start: Start, node: int, scratch: Path, outside_stop: Callable[[], Stop | None]
+) -> Ending:
+    log = launch.log(attempt.number, f"{socket.gethostname()}-container")
+    arguments = ["-m", __name__, *map(str, (launch.folder.path, launch.number, attempt.number, node, scratch))]
+    container.run_inside(
+        launch.job, arguments, _needed_folders(launch), launch.record.gpus_per_node, scratch, log, outside_stop
+    )
+    if ending := files.read_record(scratch / "ending.json", Ending):
+        return ending
+    cause = logs.last_words(log).rstrip(".")
+    if not (scratch / "entered").exists():
+        fix = " First: hpcbatch extend-image." * ("No module named" in cause)
+        failure = f"the container did not start: {cause}.{fix} Log: {log}"
+        return work_shift(launch, attempt, start, node, scratch, outside_stop, failure)
+    if stop := outside_stop():  # Slurm's signal has ended the runtime too.
+        return Ending(attempt.request_stop(stop), attempt.take_closing(), all_have_left=True)
+    raise HpcbatchError(f"The container died: {cause}. Log: {log}")
+
+
+def _needed_folders(launch: Launch) -> list[Path]:
+    job, record = launch.job, launch.record
+    folders = [launch.folder.path, *map(Path, (*record.media.bases, *record.media.roots))]
+    folders += [Path(os.path.realpath(path)).parent for path in record.inputs]
+    folders += [Path(path).parent for path in (*record.inputs, *launch.folder.manifest.hook_homes.values())]
+    folders += [locate(job, root) for root in job.media_roots]
+    for model in (each for each in (record.model, record.model.lora) if each and each.has_files):
+        # A Hub snapshot is links into its cache, where a draft model or another tokenizer lies too.
+        location = Path(model.location)
+        folders += [location.parents[2] if model.revision else location]
+        folders += [path.resolve().parent for path in location.glob("*") if path.is_symlink()]
+    return folders
+
+
+def _work_inside(run: str, launch_number: int, attempt_number: int, node: int, scratch: Path) -> None:
+    signals = Signals()
+    launch = Launch(RunFolder(run), launch_number)
+    attempt, word = launch.attempt(attempt_number), container.enter(launch.job, scratch)
+    if (start := attempt.start()) is None:
+        raise HpcbatchError(f"{attempt.path} cannot be read in the container.")
+    (scratch / "entered").touch()
+    ending = work_shift(launch, attempt, start, node, scratch, lambda: signals.stop or word())
+    files.replace(scratch / "ending.json", files.encode(ending), sync=False)
+
+
+if __name__ == "__main__":
+    _work_inside(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]), Path(sys.argv[5]))

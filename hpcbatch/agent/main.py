@@ -1,0 +1,127 @@
+"""The one task of each node: from the start of an attempt to its close."""
+
+import contextlib
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from hpcbatch.agent import continuation, planning
+from hpcbatch.agent.in_container import work_contained
+from hpcbatch.agent.node import Ending, work_shift
+from hpcbatch.agent.signals import Signals
+from hpcbatch.errors import HpcbatchError, RunStoppedError
+from hpcbatch.host import logs, machine
+from hpcbatch.slurm import commands as slurm
+from hpcbatch.slurm import executor, liveness
+from hpcbatch.spec.job import job_variables
+from hpcbatch.spec.layout import Layout, fit_layout
+from hpcbatch.store import files
+from hpcbatch.store.attempts import Attempt, Start, Stop
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import Launch, timestamp
+
+T = TypeVar("T")
+
+_GOLDEN_RATIO = 0.618034
+
+
+def own_place(in_step: bool) -> tuple[list[str], int]:
+    """The hosts of this task's step, and which of them this is."""
+    if not in_step:
+        return [socket.gethostname()], 0
+    return executor.expand_hosts(os.environ["SLURM_STEP_NODELIST"]), int(os.environ["SLURM_NODEID"])
+
+
+def run_task(run: str, launch_number: int, attempt_number: int, in_step: bool) -> int:
+    signals = Signals()
+    launch = Launch(RunFolder(run), launch_number)
+    if not _once_seen(lambda: files.exists(launch.path) or signals.stop, files.CACHE_SECONDS):
+        print(f"{socket.gethostname()} cannot see {run}. Choose an output folder that the nodes share.", flush=True)
+        return 1
+    files.set_retry_seconds(launch.job.timeouts.storage)
+    if launch.record.kind == "slurm" and (job := slurm.surrounding_job()) and not launch.adopt(job):
+        logs.say(f"Job {job.id} is not the job of {launch.path}, and leaves.")
+        return RunStoppedError.exit_code
+    attempt = launch.attempt(attempt_number)
+    os.environ.update(job_variables(launch.job))
+    machine.raise_limits()
+    try:
+        stop = _work(launch, attempt, *own_place(in_step), signals)
+    except OSError as error:
+        stop = Stop("storage", files.explain_storage_fault(error))
+        if files.is_full(error) or not in_step:  # Else the other nodes go on, or the batch script starts again.
+            with contextlib.suppress(OSError):
+                attempt.request_stop(stop)
+    except HpcbatchError as error:
+        stop = Stop("failed", str(error))
+    logs.say(f"{socket.gethostname()} leaves ({stop.reason}). {stop.message}")
+    return {"done": 0, "failed": 1}.get(stop.reason, RunStoppedError.exit_code)
+
+
+def _work(launch: Launch, attempt: Attempt, hosts: list[str], node: int, signals: Signals) -> Stop:
+    layout = fit_layout(launch.job.engine, len(hosts), launch.record.gpus_per_node)
+    if node >= layout.ranks * layout.nodes_per_rank:
+        return Stop("done", "It is spare: too few nodes are left for another replica.")
+    if is_first := attempt.begin(_start(launch, hosts, layout)):
+        continuation.open_attempt(launch, attempt)
+    if (start := _once_seen(attempt.start, launch.job.timeouts.join)) is None:
+        raise OSError(f"{attempt.path}/start.json cannot be read")
+
+    def outside_stop() -> Stop | None:
+        if launch.record.kind == "here" and liveness.is_running(launch.record.launcher) is False:
+            return Stop("interrupted", "The command that ran the job was killed.")
+        return signals.stop
+
+    work = work_contained if launch.job.container.image else work_shift
+    with machine.scratch_folder(launch.job.node.scratch) as scratch:
+        ready: Start | Stop = start
+        if start.is_planning and is_first:
+            ready = planning.plan_for_all(launch, attempt, start, scratch, outside_stop)
+        elif start.is_planning or launch.folder.plan.is_draft:
+            ready = planning.wait_for_plan(launch, attempt, start, outside_stop)
+        if isinstance(ready, Stop):
+            ending = Ending(stop := attempt.request_stop(ready), attempt.take_closing(), stop.reason != "node_lost")
+        else:
+            ending = work(launch, attempt, ready, node, scratch, outside_stop)
+    if ending.closes:
+        return continuation.close_attempt(launch, attempt, ending.stop, signals.terminated, ending.all_have_left)
+    return ending.stop
+
+
+def _once_seen(look: Callable[[], T], seconds: float) -> T:
+    """A file server may show another node's file late."""
+    deadline = time.monotonic() + seconds
+    while not (found := look()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return found
+
+
+def _start(launch: Launch, hosts: list[str], layout: Layout) -> Start:
+    size = layout.nodes_per_rank
+    groups = [hosts[rank * size : (rank + 1) * size] for rank in range(layout.ranks)]
+    leaders, followers = [group[0] for group in groups], [group[1:] for group in groups if size > 1]
+    gpus, is_draft = layout.nodes * layout.gpus_per_node, launch.folder.plan.is_draft
+    offset = files.retrying(log.stat)().st_size if (log := launch.batch_log()) else 0
+    return Start(timestamp(), leaders, gpus, _pending(launch), followers, is_draft, log_offset=offset)
+
+
+def _pending(launch: Launch) -> list[int]:
+    """Begun shards come first. Jobs that run side by side each start at another place in the rest."""
+    folder = launch.folder
+    pending = set(range(len(folder.plan.shards))) - folder.committed()
+    if part := launch.record.part:
+        # Its own share, then each neighbour's from the end that its owner reaches last.
+        own, count = part
+        return sorted(pending, key=lambda shard: ((shard - own) % count, shard if shard % count == own else -shard))
+    begun = pending & folder.begun()
+    rest = sorted(pending - begun)
+    turn = int(len(rest) * (launch.origin * _GOLDEN_RATIO % 1)) if launch.record.alongside else 0
+    return sorted(begun) + rest[turn:] + rest[:turn]
+
+
+if __name__ == "__main__":
+    _run, _launch, _attempt, _mode = sys.argv[1:]
+    sys.exit(run_task(_run, int(_launch), int(_attempt), in_step=_mode == "srun"))

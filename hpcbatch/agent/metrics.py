@@ -1,0 +1,89 @@
+"""What one rank remembers for `status` and `report`: its pace, its replicas' lives, and what went wrong."""
+
+import copy
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from hpcbatch.agent.protocol import Report
+from hpcbatch.host.packages import versions
+from hpcbatch.store.heartbeats import Incident, Pace, Point, Span, Tally, Timeline
+
+_SECONDS_FOR_PACE = 120
+_MOST_POINTS = 240
+_MOST_INCIDENTS = 3
+_CAUSE_CHARACTERS = 800
+
+
+class Chronicle:
+    """Its methods may run on any thread."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._began = clock, clock()
+        self._lock = threading.Lock()
+        self._versions = versions()
+        self._spans: dict[int, Span] = {}  # by serial
+        self._points = [Point(0, 0, 0)]
+        self._seconds_between_points = 1.0
+        self._recent = deque(self._points)
+        self._before_work = self._last_progress = self._points[0]
+        self.answers: list[tuple[int, str]] = []
+        self.incidents: list[Incident] = []
+        self.incident_count = 0
+
+    def seconds(self) -> float:
+        return round(self._clock() - self._began, 2)
+
+    def note_start(self, serial: int, place: int) -> None:
+        with self._lock:
+            self._spans[serial] = Span(place, self.seconds())
+
+    def note_report(self, report: Report) -> None:
+        span = self._spans[report.owner.serial]
+        span.loaded, span.rows = span.loaded or self.seconds(), report.tally.finished
+        self.answers = report.answers or self.answers
+
+    def note_end(self, serial: int) -> None:
+        self._spans[serial].ended = self.seconds()
+
+    def note_death(self, serial: int, cause: str, log: Path) -> None:
+        self._spans[serial].death = _recordable(cause)
+        self.note_incident(cause, log)
+
+    def note_incident(self, cause: str, log: Path) -> None:
+        with self._lock:
+            self.incident_count += 1
+            incident = Incident(self.seconds(), _recordable(cause), log.name)
+            self.incidents = [*self.incidents, incident][:_MOST_INCIDENTS]
+
+    def note_totals(self, tally: Tally) -> None:
+        """With each heartbeat."""
+        point, recent = Point(self.seconds(), tally.finished, tally.tokens), self._recent
+        if not (tally.started or tally.finished or tally.busy_seconds):  # Start-up is no part of the pace.
+            recent.clear()
+            self._before_work = self._last_progress = point
+        elif point.rows != recent[-1].rows:
+            self._last_progress = point
+        recent.append(point)
+        while len(recent) > 2 and point.seconds - recent[0].seconds > _SECONDS_FOR_PACE:
+            recent.popleft()
+        if point.seconds - self._points[-1].seconds >= self._seconds_between_points:
+            self._points.append(point)
+        if len(self._points) > _MOST_POINTS:
+            self._points, self._seconds_between_points = self._points[::2], 2 * self._seconds_between_points
+
+    def pace(self, overall: bool) -> Pace:
+        first, last = (self._before_work, self._last_progress) if overall else (self._recent[0], self._recent[-1])
+        if (seconds := last.seconds - first.seconds) <= 0:
+            return Pace()
+        return Pace((last.rows - first.rows) / seconds, (last.tokens - first.tokens) / seconds)
+
+    def timeline(self) -> Timeline:
+        with self._lock:
+            return Timeline([*self._points, self._recent[-1]], [*map(copy.copy, self._spans.values())], self._versions)
+
+
+def _recordable(cause: str) -> str:
+    return cause[:_CAUSE_CHARACTERS].encode(errors="replace").decode()

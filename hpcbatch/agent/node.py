@@ -1,0 +1,72 @@
+"""One node's work in one attempt, as a rank or as a follower. It calls no Slurm command: an image has none."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import Struct
+
+from hpcbatch.agent.fitness import unfitness
+from hpcbatch.agent.node_agent import Rank
+from hpcbatch.agent.replicas.follower import Follower
+from hpcbatch.host import gpus, machine
+from hpcbatch.spec.layout import fit_layout
+from hpcbatch.store import files
+from hpcbatch.store.attempts import Attempt, Start, Stop
+from hpcbatch.store.launches import Launch
+
+_SECONDS_FOR_FOLLOWERS_TO_LEAVE = 5
+
+
+class Ending(Struct, frozen=True):
+    stop: Stop
+    closes: bool = False  # this node is to close the attempt
+    all_have_left: bool = False
+
+
+def work_shift(
+    launch: Launch,
+    attempt: Attempt,
+    start: Start,
+    node: int,
+    scratch: Path,
+    outside_stop: Callable[[], Stop | None],
+    failure: str | None = None,
+) -> Ending:
+    """With `failure`, the node only says that it cannot work."""
+    gpus.settle_masks(os.environ)
+    files.set_retry_seconds(launch.job.timeouts.storage)
+    job, hosts = launch.job, start.all_hosts
+    layout = fit_layout(job.engine, len(hosts), launch.record.gpus_per_node)
+    rank_number, place = divmod(node, layout.nodes_per_rank)
+    failure = failure or unfitness(launch, layout, rank_number, hosts[:node] + hosts[node + 1 :])
+    warnings = [
+        f"{hosts[node]} {each}" for each in machine.shortcomings(scratch, job.node.scratch, job.engine.size > 1)
+    ]
+    if place:
+        stop, is_alone = Follower(launch, attempt, start, layout, node, scratch, failure, warnings).work(outside_stop)
+        return Ending(attempt.request_stop(stop), attempt.take_closing()) if is_alone else Ending(stop)
+
+    rank = Rank(launch, attempt, start, rank_number, layout, scratch, failure, warnings)
+    try:
+        stop = rank.work(outside_stop)
+        # A TERM for one worker node alone is that node's loss, which the others work through.
+        is_shared = stop.reason != "terminated" or rank.speaks_for_all
+        if is_shared:
+            stop = attempt.request_stop(stop)
+    finally:
+        rank.leave()
+    if not (is_shared and attempt.take_closing()):
+        return Ending(stop)
+    rank.wait_for_others()
+    return Ending(stop, True, rank.all_have_left() and _followers_leave(attempt, start))
+
+
+def _followers_leave(attempt: Attempt, start: Start) -> bool:
+    staying = [(rank, place) for rank, hosts in enumerate(start.followers) for place in range(1, len(hosts) + 1)]
+    deadline = time.monotonic() + _SECONDS_FOR_FOLLOWERS_TO_LEAVE
+    while staying and time.monotonic() < deadline:
+        time.sleep(0.2)
+        staying = [each for each in staying if not attempt.has_left(*each)]
+    return not staying

@@ -1,0 +1,182 @@
+"""Brings up Ray and the driver on this node, and brings them back when they die."""
+
+import contextlib
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from hpcbatch.agent.peers import ACTIVE, Peers
+from hpcbatch.agent.protocol import Setup
+from hpcbatch.agent.ray_node import RayNode
+from hpcbatch.agent.replicas.supervisor import Warden
+from hpcbatch.errors import HpcbatchError
+from hpcbatch.host import logs, network
+from hpcbatch.host.process_tree import KeptProcess
+from hpcbatch.store.attempts import Attempt, Head, Start
+from hpcbatch.store.launches import Launch
+
+_START_TRIES = 2
+_MAX_RESTARTS = 3
+_SECONDS_TO_FORGIVE = 1800
+
+
+class NodeFailedError(HpcbatchError):
+    """This node cannot work. The others may."""
+
+
+class HeadLostError(HpcbatchError):
+    """No node can work until the job starts again."""
+
+
+class Node:
+    def __init__(
+        self,
+        launch: Launch,
+        attempt: Attempt,
+        start: Start,
+        setup: Setup,
+        peers: Peers,
+        scratch: Path,
+        warden: Warden,
+        clock: Callable[[], float],
+    ) -> None:
+        self._launch = launch
+        self._attempt = attempt
+        self._hosts = start.hosts
+        self._setup = setup
+        self._peers = peers
+        self._scratch = scratch
+        self._warden = warden
+        self._clock = clock
+        self._ray: RayNode | None = None
+        self._driver: KeptProcess | None = None
+        self._ray_started = self._driver_started = 0.0
+        self._failed_starts = 0
+        self._losses: list[float] = []
+        self.head: Head | None = None
+
+    @property
+    def is_head(self) -> bool:
+        return self.head is not None and self.head.rank == self._setup.rank
+
+    def check_head(self) -> None:
+        self.head = self.head or self._attempt.head()
+        if self.head is None:
+            return
+        host = self._hosts[self.head.rank]
+        if not self.is_head and self._peers.standing(self.head.rank) in ("silent", "left"):
+            raise HeadLostError(f"The head node, {host}, was lost.")
+        if self.is_head and self._ray and not self._ray.process.is_running():
+            self._note_failure("Ray's head died", self._ray.process.log)
+            raise HeadLostError(f"Ray's head on {host} died. Log: {self._ray.process.log}")
+
+    def advance(self) -> None:
+        """Takes the next step, if one is due. Never waits."""
+        if self._ray is None:
+            if self.head or not any(map(self._may_become_head, range(self._setup.rank))):
+                self._start_ray()
+        elif (cluster := self._ray.cluster_address()) is None:
+            self._check_ray_start(self._ray)
+        elif self._ray.is_head and not self.is_head:
+            if self._attempt.announce_head(Head(self._setup.rank, cluster)):
+                self.head = Head(self._setup.rank, cluster)
+            else:
+                self.stop()
+        elif not self._ray.process.is_running():
+            if not self.is_head:
+                self._lost("Ray", self._ray.process.log, self.stop)
+        elif self._driver is None:
+            # Ray Data puts its cluster-wide helpers on the first driver's node, which must be the head.
+            if self.is_head or (self.head and self._peers.standing(self.head.rank) != "starting"):
+                self._start_driver(self._ray, cluster)
+        elif not self._driver.is_running():
+            self._lost("the Ray Data pipeline", self._driver.log, self._stop_driver)
+        elif self._clock() - max(self._driver_started, self._warden.served_at) > self._launch.job.timeouts.join:
+            cause = "it brought no replica, or no shard, in time (timeouts.join)"
+            self._lost("the Ray Data pipeline", self._driver.log, self._stop_driver, cause)
+
+    def _may_become_head(self, rank: int) -> bool:
+        """The lowest rank that has not failed becomes the head. One that is late joins as a worker."""
+        is_late = self._peers.heartbeat(rank) is None and self._clock() > self._launch.job.timeouts.silence
+        return self._peers.standing(rank) in ACTIVE and not is_late
+
+    def _start_ray(self) -> None:
+        if (token := self._attempt.token()) is None:
+            return
+        rank = self._setup.rank
+        peers = [self.head.address.rpartition(":")[0]] if self.head else self._hosts[:rank] + self._hosts[rank + 1 :]
+        self._ray = RayNode(
+            rank=rank,
+            address=network.own_address(peers, self._launch.job.node.interface),
+            head=self.head.address if self.head else None,
+            gpus=self._setup.replicas * self._setup.gpus_per_replica,
+            token=token,
+            scratch=self._scratch,
+            log=self._log("ray"),
+        )
+        self._ray_started = self._clock()
+
+    def _check_ray_start(self, ray: RayNode) -> None:
+        limit = self._launch.job.timeouts.join
+        if is_late := self._clock() - self._ray_started > limit:
+            cause = f"Ray was not ready after {limit:g} s (timeouts.join)"
+        elif not ray.process.is_running():
+            cause = f"Ray failed to start: {logs.last_words(ray.process.log)}"
+        else:
+            return
+        self._note_failure(cause, ray.process.log)
+        self.stop()
+        self._failed_starts += 1
+        if is_late or self._failed_starts >= _START_TRIES:
+            raise NodeFailedError(f"{cause.rstrip('.')}. Log: {ray.process.log}")
+
+    def _start_driver(self, ray: RayNode, cluster: str) -> None:
+        setup_file = self._scratch / "setup.json"
+        setup_file.write_bytes(msgspec.json.encode(self._setup))
+        command = [sys.executable, "-P", "-m", "hpcbatch.worker.driver", str(setup_file), cluster, ray.address]
+        self._driver = KeptProcess(command, ray.env, self._log("driver"), self._scratch)
+        self._driver_started = self._clock()
+
+    def _lost(self, what: str, log: Path, clear: Callable[[], None], cause: str | None = None) -> None:
+        now = self._clock()
+        if self._losses and self._warden.served_at - self._losses[-1] > _SECONDS_TO_FORGIVE:
+            self._losses.clear()
+        self._losses.append(now)
+        cause = cause or logs.last_words(log)
+        self._note_failure(f"{what} failed: {cause}", log)
+        clear()
+        if len(self._losses) > _MAX_RESTARTS:
+            raise NodeFailedError(f"{what} kept failing: {cause.rstrip('.')}. Log: {log}")
+        logs.say(f"Restarting {what}, which failed: {cause}")
+
+    def _log(self, name: str) -> Path:
+        return self._launch.log(self._attempt.number, f"{socket.gethostname()}-{name}")
+
+    def _note_failure(self, cause: str, log: Path) -> None:
+        self._warden.chronicle.note_incident(cause, log)
+        self.save_logs()
+
+    def save_logs(self) -> None:
+        """Ray's own, which would go with the scratch folder."""
+        if self._ray:
+            with contextlib.suppress(OSError):
+                self._ray.save_logs(self._log("ray").with_suffix(""))
+
+    def _stop_driver(self) -> None:
+        self._warden.excuse_all()
+        if self._driver:
+            self._driver.stop()
+        self._driver = None
+
+    def give_up(self) -> None:
+        """The head's Ray stays up for the other nodes."""
+        self._stop_driver() if self.is_head else self.stop()
+
+    def stop(self) -> None:
+        self._stop_driver()
+        if self._ray:
+            self._ray.process.stop()
+        self._ray = None

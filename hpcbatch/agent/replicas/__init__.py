@@ -1,0 +1,1 @@
+"""How the agent starts, watches and restarts the replicas of its node."""

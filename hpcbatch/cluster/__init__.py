@@ -1,1 +1,0 @@
-"""Ray's life on one node, and what the node has to offer."""

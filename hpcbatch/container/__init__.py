@@ -1,0 +1,1 @@
+"""The client of the container runtimes: Apptainer, Singularity and Pyxis."""

@@ -1,0 +1,52 @@
+"""What a model can do, as far as its config files tell."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hpcbatch.engines.models.fetching import embedding_modules, read_json
+from hpcbatch.errors import JobError
+from hpcbatch.spec.job import Job, Task
+from hpcbatch.spec.resources import BUILT_IN_ENGINES
+
+_SCORING_HEAD = re.compile(r"Classification|RewardModel|ForQuestionAnswering|ForMultipleChoice|ForCTC")
+_ENCODER = re.compile(r"ForMaskedLM|(?i:bert\w*|mpnet|clip|siglip2?|electra)Model")
+# With one of these arguments, the user has told the engine to treat the model as another kind.
+_CONVERTING_ARGS = {"runner", "convert", "hf_overrides", "json_model_override_args"}
+
+
+def check_task(job: Job, folder: Path, task: Task) -> None:
+    """Refuse a model that would fail to load for this task, or would load with random weights in its head."""
+    if job.engine.name not in BUILT_IN_ENGINES or job.engine.args.keys() & _CONVERTING_ARGS:
+        return
+    config = read_json(folder / "config.json")
+    name = next(iter(config.get("architectures") or ()), "")
+    is_embedder = bool(embedding_modules(folder, "Pooling"))
+    if _SCORING_HEAD.search(name) and not (task == "embed" and is_embedder):
+        wanted = "an embedding model" if task == "embed" else "a language model that generates text"
+        raise JobError(
+            f"{job.model} is a classifier or scorer ({name}), and cannot do the task {task}. Choose {wanted}."
+        )
+    if task == "embed":
+        return
+    if is_embedder or _ENCODER.search(name):
+        raise JobError(
+            f"{job.model} is an embedding model or encoder, and cannot generate text. Set task: embed, or choose "
+            "another model."
+        )
+    if config.get("is_encoder_decoder"):
+        raise JobError(
+            f"{job.model} is an encoder-decoder model ({name}), which cannot do the task {task} here. Choose a "
+            "decoder-only language model."
+        )
+
+
+def takes_images(folder: Path, args: Mapping[str, Any]) -> bool:
+    limits = args.get("limit_mm_per_prompt")
+    if args.get("language_model_only") or (isinstance(limits, dict) and limits.get("image") == 0):
+        return False
+    # A text model may keep its family's image token ids, and an audio model has a processor too.
+    keys = (key for key in read_json(folder / "config.json") if not re.search(r"_token_(id|index)$", key))
+    processors = (path.read_text(errors="replace").lower() for path in folder.glob("*processor_config.json"))
+    return any(re.search(r"(^|_)(vis|image|img)", key) for key in keys) or any("image" in each for each in processors)

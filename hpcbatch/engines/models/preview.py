@@ -1,0 +1,50 @@
+"""Tokenizes prompts just as the nodes will, on a login node: in a process of its own, if possible without PyTorch."""
+
+import os
+import pickle
+import subprocess
+import sys
+from dataclasses import dataclass
+
+from hpcbatch.engines.models.resolve import is_rendered_by_vllm
+from hpcbatch.engines.models.tokenizer import make_encoder
+from hpcbatch.errors import HpcbatchError
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.prompt import Prompt
+from hpcbatch.spec.results import Problem
+
+
+@dataclass(frozen=True)
+class Preview:
+    first: str | None  # the first prompt that has tokens, spelled out
+    lengths: list[int | Problem | None]  # None: not counted
+    doubled_bos: int = 0  # the prompts that start with two BOS tokens
+
+
+def preview(job: Job, location: str, prompts: list[Prompt]) -> Preview:
+    question = pickle.dumps((job, location, prompts))
+    env = os.environ | {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-P", "-c", f"import {__name__}; {__name__}._answer()"]
+    folder = job.workdir if job.workdir.is_dir() else None
+    result = subprocess.run(command, input=question, capture_output=True, env=env, cwd=folder)
+    if result.returncode:
+        raise HpcbatchError(result.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300])
+    answer: Preview = pickle.loads(result.stdout)
+    return answer
+
+
+def _answer() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # A model's own code may print.
+    job, location, prompts = pickle.load(sys.stdin.buffer)
+    if not is_rendered_by_vllm(job, location):
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    encoder = make_encoder(job, location)
+    tokenizer, encoded = encoder.tokenizer, encoder.encode(prompts)
+    tokens = [each if isinstance(each, Problem) else each.token_ids or () for each in encoded]
+    sound = [list(each) for each in tokens if not isinstance(each, Problem)]
+    first = tokenizer.decode(sound[0], skip_special_tokens=False) if sound else None
+    lengths: list[int | Problem | None] = [each if isinstance(each, Problem) else len(each) for each in tokens]
+    doubled = sum(each[:2] == [tokenizer.bos_token_id] * 2 for each in sound)
+    with answers:
+        pickle.dump(Preview(first, lengths, doubled), answers)

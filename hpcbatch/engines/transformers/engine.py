@@ -1,0 +1,139 @@
+"""Hugging Face transformers, in batches: for a laptop, or a model that vLLM lacks."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hpcbatch.engines.base import Completion, Embedding, Engine, Request, check_vocabulary
+from hpcbatch.engines.models.fetching import read_json
+from hpcbatch.engines.models.tokenizer_files import load_tokenizer
+
+_OWN_ARGS = ("batch_size", "max_model_len", "tokenizer", "download_dir")
+_Batch = list[tuple[Request, Callable[[Any], object]]]  # with the function that takes each one's answer
+
+
+class TransformersEngine(Engine):
+    takes_token_ids = True
+    features = frozenset(
+        {"chat", "complete", "embed", "lora", "return_token_ids", "logprobs", "prompt_logprobs"}
+        | {"logit_bias", "min_tokens", "stop_token_ids", "skip_special_tokens", "include_stop_str_in_output"}
+    )
+
+    async def start(self) -> None:
+        from transformers import AutoModel, AutoModelForCausalLM
+
+        from hpcbatch.engines.transformers.pooling import Pooling
+
+        args, folder = self.config.args, Path(self.config.model)
+        # Half precision is slow on most CPUs.
+        options = {"dtype": "auto" if self.config.gpus else "float32"}
+        options |= {key: value for key, value in args.items() if key not in _OWN_ARGS}
+        self._tokenizer = load_tokenizer(self.config.model, args)
+        self._pooling = Pooling(folder) if self.config.task == "embed" else None
+        self._model = (AutoModel if self._pooling else AutoModelForCausalLM).from_pretrained(folder, **options)
+        if self.config.lora:
+            from peft import PeftModel
+
+            self._model = PeftModel.from_pretrained(self._model, self.config.lora).merge_and_unload()
+        if self.config.gpus and "device_map" not in options:
+            self._model.to("cuda")
+        eos = None if self._pooling else self._model.generation_config.eos_token_id
+        self._eos = {*(eos if isinstance(eos, list) else [eos]), self._tokenizer.eos_token_id} - {None}
+        positions = getattr(self._model.config.get_text_config(), "max_position_embeddings", 2048)
+        trained = read_json(folder / "sentence_bert_config.json").get("max_seq_length")
+        self.context_length = args.get("max_model_len") or trained or positions
+        self._batch_size = args.get("batch_size", 16)
+        self.max_in_flight = 2 * self._batch_size
+        self._steps = 0
+        self._waiting: list[tuple[Request, asyncio.Future[Any]]] = []
+        self._server: asyncio.Task[None] | None = None
+
+    async def generate(self, request: Request) -> Completion:
+        completion: Completion = await self._queue(request)
+        return completion
+
+    async def embed(self, request: Request) -> Embedding:
+        return Embedding(await self._queue(request), len(request.token_ids))
+
+    async def _queue(self, request: Request) -> Any:
+        check_vocabulary(request, self._model.get_input_embeddings().num_embeddings)
+        answer = asyncio.get_running_loop().create_future()
+        self._waiting.append((request, answer))
+        if self._server is None or self._server.done():
+            self._server = asyncio.create_task(self._serve())
+        return await answer
+
+    async def _serve(self) -> None:
+        loop = asyncio.get_running_loop()
+
+        def settle(answer: asyncio.Future[Any], result: Any) -> None:
+            if not answer.done():
+                answer.set_result(result)
+
+        def reporter(answer: asyncio.Future[Any]) -> Callable[[Any], object]:
+            return lambda result: loop.call_soon_threadsafe(settle, answer, result)
+
+        while self._waiting:
+            if len(self._waiting) < self._batch_size:
+                await asyncio.sleep(0.2)  # Lets the requests that are on their way join the batch.
+            batch, self._waiting = self._waiting[: self._batch_size], self._waiting[self._batch_size :]
+            try:
+                await asyncio.to_thread(self._run, [(request, reporter(answer)) for request, answer in batch])
+            except Exception as error:
+                for _, answer in batch:
+                    if not answer.done():
+                        answer.set_exception(error)
+
+    def _run(self, batch: _Batch) -> None:
+        if self._pooling is None:
+            return self._decode(batch)
+        vectors = self._pooling.embed(self._model, [request.token_ids for request, _ in batch])
+        self._steps += 1
+        for (_, report), vector in zip(batch, vectors, strict=True):
+            report(vector)
+        return None
+
+    def _decode(self, batch: _Batch) -> None:
+        """Not `model.generate`, which has one random generator, and one end, for the whole batch."""
+        import torch
+
+        from hpcbatch.engines.transformers.decoding import Decoding
+
+        device = self._model.device
+        rows = [Decoding(request, self._tokenizer, self._eos, device, report) for request, report in batch]
+        width = max(len(row.tokens) for row in rows)
+        tokens = torch.tensor([[0] * (width - len(row.tokens)) + row.tokens for row in rows], device=device)
+        lengths = torch.tensor([len(row.tokens) for row in rows], device=device)
+        mask = (torch.arange(width, device=device) >= width - lengths[:, None]).long()
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        cache = None
+        with torch.inference_mode():
+            for row in rows:
+                if row.wants_prompt_logprobs:
+                    row.score_prompt(self._model(input_ids=torch.tensor([row.tokens], device=device)).logits[0])
+            while True:
+                output = self._model(
+                    input_ids=tokens,
+                    attention_mask=mask,
+                    position_ids=positions,
+                    past_key_values=cache,
+                    use_cache=True,
+                    logits_to_keep=1,
+                )
+                self._steps += 1
+                for row, logits in zip(rows, output.logits[:, -1], strict=True):
+                    row.step(logits)
+                going = [index for index, row in enumerate(rows) if not row.finished]
+                if not going:
+                    return
+                cache, keep = output.past_key_values, torch.tensor(going, device=device)
+                if len(going) < len(rows):
+                    cache.reorder_cache(keep)
+                rows = [rows[index] for index in going]
+                tokens = torch.tensor([row.tokens[-1:] for row in rows], device=device)
+                mask = torch.nn.functional.pad(mask[keep], (0, 1), value=1)
+                positions = positions[keep, -1:] + 1
+
+    def progress(self) -> float:
+        return self._steps

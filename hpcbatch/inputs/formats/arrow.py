@@ -1,0 +1,84 @@
+"""Arrow IPC, as a stream (which `datasets` writes) or as a file (Feather)."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+
+from hpcbatch.inputs.formats import text
+from hpcbatch.inputs.planning.cutter import MAX_SHARD_BYTES, Cutter
+from hpcbatch.inputs.rows import Rows, numbered
+from hpcbatch.spec.plan import Piece, file_checksum
+
+_MOST_READS_OF_A_BATCH = 8
+
+
+def count_rows(path: Path) -> int:
+    return sum(len(batch) for batch, _ in _batches(path))
+
+
+def _batches(path: Path) -> Iterator[tuple[pa.RecordBatch, tuple[int, int] | None]]:
+    """With the bytes that each takes, if it can be read from those alone."""
+    if text.compression(path):
+        with text.open_bytes(path) as stream:
+            yield from ((batch, None) for batch in pa.ipc.open_stream(stream))
+        return
+    with pa.memory_map(str(path)) as file:
+        if file.read_at(6, 0) == b"ARROW1":
+            reader = pa.ipc.open_file(file)
+            yield from ((reader.get_batch(number), None) for number in range(reader.num_record_batches))
+            return
+        file.seek(0)
+        reader = pa.ipc.open_stream(file)
+        start = file.tell()
+        for batch in reader:
+            yield batch, None if reader.stats.num_dictionary_batches else (start, file.tell())
+            start = file.tell()
+
+
+def cut_arrow(path: Path, cutter: Cutter) -> None:
+    first = 1  # the number of the next row
+    start = end = skip = rows = 0  # of the piece that is being gathered
+
+    def add_piece() -> None:
+        nonlocal rows
+        if rows:
+            digest = file_checksum(str(path), start, end - start)
+            cutter.add_in_place(
+                "batches",
+                (start, end),
+                rows=rows,
+                size=end - start,
+                first_line=first - rows,
+                checksum=digest,
+                skip=skip,
+            )
+        rows = 0
+
+    for batch, span in _batches(path):
+        table = pa.Table.from_batches([batch])
+        is_large = len(table) > _MOST_READS_OF_A_BATCH * cutter.shard_rows or table.nbytes > MAX_SHARD_BYTES
+        if span is None or is_large or not cutter.allows_in_place:
+            add_piece()
+            step = max(1, min(cutter.shard_rows, MAX_SHARD_BYTES * len(table) // max(1, table.nbytes)))
+            for offset in range(0, len(table), step):
+                cutter.add_spooled(numbered(table[offset : offset + step], first + offset))
+            first += len(table)
+            continue
+        cutter.survey.see_values(table.select(cutter.survey.see_schema(table.schema)))
+        offset = 0
+        while offset < len(table):
+            if not rows:
+                start, skip = span[0], offset
+            taken = min(len(table) - offset, cutter.room - rows)
+            end, rows, offset, first = span[1], rows + taken, offset + taken, first + taken
+            if cutter.is_full(rows, end - start):
+                add_piece()
+    add_piece()
+
+
+def read_batches(path: Path, piece: Piece, data: bytes) -> Rows:
+    with path.open("rb") as file:
+        schema = pa.ipc.open_stream(file).schema
+    batches = (pa.ipc.read_record_batch(message, schema) for message in pa.ipc.MessageReader.open_stream(data))
+    return numbered(pa.Table.from_batches(batches, schema)[piece.skip : piece.skip + piece.rows], piece.first_line)

@@ -1,0 +1,108 @@
+"""Hands each input file to the reader of its format."""
+
+import contextlib
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+
+from hpcbatch.errors import JobError
+from hpcbatch.inputs.convert import is_encodable
+from hpcbatch.inputs.formats import arrow, json_document, parquet, text, webdataset
+from hpcbatch.inputs.formats.delimited import cut_csv
+from hpcbatch.inputs.formats.jsonl import spool_jsonl
+from hpcbatch.inputs.formats.jsonl_ranges import cut_range
+from hpcbatch.inputs.formats.plain import cut_text
+from hpcbatch.inputs.planning import output_schema
+from hpcbatch.inputs.planning.cutter import Cutter
+from hpcbatch.inputs.rows import numbered
+from hpcbatch.inputs.sources import Source
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.results import Problem
+
+_FILES_TO_ESTIMATE_BY = 32
+
+
+def estimate_rows(sources: list[Source]) -> int:
+    counters = {"parquet": parquet.count_rows, "arrow": arrow.count_rows, "webdataset": webdataset.estimate_rows}
+    sizes = []
+    for source in sources:
+        with reading(source.path):
+            sizes.append(len(source.images) or source.path.stat().st_size)
+    by_size = sorted(range(len(sources)), key=sizes.__getitem__, reverse=True)
+    step = -(-len(sources) // _FILES_TO_ESTIMATE_BY)
+    rows = 0
+    for peers in (by_size[start : start + step] for start in range(0, len(sources), step)):
+        source = sources[peers[0]]
+        with reading(source.path):
+            own = len(source.images) or counters.get(source.format, text.estimate_lines)(source.path)
+        rows += own * sum(sizes[peer] for peer in peers) // max(1, sizes[peers[0]])
+    return rows
+
+
+def cut_source(job: Job, source: Source, cutter: Cutter) -> str:
+    """Returns the file's encoding."""
+    path, kind = source.path, source.format
+    binary = {"parquet": parquet.cut_parquet, "arrow": arrow.cut_arrow, "webdataset": webdataset.cut_tar}
+    if kind in (*binary, "images"):
+        binary[kind](path, cutter) if kind in binary else _cut_images(source.images, cutter)
+        return "utf-8"
+    encoding = _encoding(job, source)
+    if kind == "csv":
+        cut_csv(path, encoding, cutter, job.read, output_schema.wanted_columns(job))
+    elif kind == "text":
+        cut_text(path, encoding, cutter)
+    elif _is_document(job, source, encoding):
+        json_document.cut_document(path, encoding, cutter)
+    elif cutter.allows_in_place and _has_plain_lines(source, encoding):
+        cut_range(path, encoding, cutter, (0, path.stat().st_size))
+    else:
+        spool_jsonl(path, encoding, cutter)
+    return encoding
+
+
+def encoding_if_divisible(job: Job, source: Source) -> str | None:
+    """None unless the file can be cut from any byte on."""
+    if source.format != "jsonl" or job.explode:
+        return None
+    encoding = _encoding(job, source)
+    return encoding if _has_plain_lines(source, encoding) and not _is_document(job, source, encoding) else None
+
+
+def _encoding(job: Job, source: Source) -> str:
+    # JSON is nearly always UTF-8, which is not worth reading a whole file for.
+    return job.read.encoding or text.detect_encoding(source.path, megabytes=64 if source.format == "jsonl" else None)
+
+
+def _is_document(job: Job, source: Source, encoding: str) -> bool:
+    return source.format == "json" or (job.read.format is None and json_document.is_document(source.path, encoding))
+
+
+def _has_plain_lines(source: Source, encoding: str) -> bool:
+    return not text.compression(source.path) and "\n".encode(encoding) == b"\n"
+
+
+def _cut_images(names: list[str], cutter: Cutter) -> None:
+    cutter.survey.image_columns.add("image")
+    step = cutter.shard_rows
+    for start in range(0, len(names), step):
+        some = names[start : start + step]
+        rows = numbered(pa.table({"image": [name.encode(errors="replace").decode() for name in some]}), start + 1)
+        odd = Problem("bad_image", "the file's name is not UTF-8; rename it")
+        rows.problems = {position: odd for position, name in enumerate(some) if not is_encodable(name)}
+        cutter.add_spooled(rows)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (PermissionError, FileNotFoundError) as error:
+        raise JobError(f"Cannot read the input {path}: {error.strerror}.") from None
+    except (OSError, pa.ArrowException, UnicodeError, tarfile.TarError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise  # A fault of the storage, not of the file.
+        raise JobError(
+            f"Cannot read {path}: {error}\nIf the file is whole, set read.format or read.encoding to what it is."
+        ) from None

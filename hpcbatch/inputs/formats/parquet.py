@@ -1,0 +1,81 @@
+"""Parquet. Row groups that fit a shard are read in place; larger ones go through the spool."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hpcbatch.inputs.planning.cutter import MAX_SHARD_BYTES, Cutter
+from hpcbatch.inputs.rows import Rows, numbered
+from hpcbatch.inputs.sources import joined_checksum
+from hpcbatch.spec.plan import Piece, checksum
+
+
+def count_rows(path: Path) -> int:
+    return int(pq.read_metadata(path).num_rows)
+
+
+def column_names(path: Path) -> list[str]:
+    return list(pq.read_schema(path).names)
+
+
+def cut_parquet(path: Path, cutter: Cutter) -> None:
+    # Buffered, so that a huge row group is not loaded whole.
+    with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as parquet:
+        first = 1
+        groups = range(parquet.num_row_groups)
+        run: list[int] = []  # groups of the piece that is being gathered
+        rows = size = 0
+
+        def add_run() -> None:
+            nonlocal run, rows, size
+            if rows:
+                if watched := cutter.survey.see_schema(parquet.schema_arrow):
+                    cutter.survey.see_values(parquet.read_row_groups(run, columns=watched))
+                span = (run[0], run[-1] + 1)
+                digest = _groups_checksum(path, parquet, *span)
+                cutter.add_in_place("row_groups", span, rows=rows, size=size, first_line=first - rows, checksum=digest)
+            run, rows, size = [], 0, 0
+
+        for number in groups:
+            group = parquet.metadata.row_group(number)
+            is_large = group.num_rows > cutter.shard_rows or group.total_byte_size > 4 * MAX_SHARD_BYTES
+            if is_large or not cutter.allows_in_place:
+                add_run()
+                _spool_group(parquet, number, first, cutter)
+            else:
+                if rows + group.num_rows > cutter.room or cutter.is_full(rows, size):
+                    add_run()
+                run.append(number)
+                rows, size = rows + group.num_rows, size + group.total_byte_size
+            first += group.num_rows
+        add_run()
+
+
+def _spool_group(parquet: pq.ParquetFile, number: int, first: int, cutter: Cutter) -> None:
+    group = parquet.metadata.row_group(number)
+    fitting = max(1, MAX_SHARD_BYTES * group.num_rows // max(1, group.total_byte_size))
+    for batch in parquet.iter_batches(min(cutter.shard_rows, fitting), row_groups=[number]):
+        cutter.add_spooled(numbered(pa.Table.from_batches([batch]), first))
+        first += len(batch)
+
+
+def read_row_groups(path: Path, piece: Piece) -> Rows | None:
+    """None if the file no longer holds what the plan recorded."""
+    try:
+        with pq.ParquetFile(path) as parquet:
+            if _groups_checksum(path, parquet, piece.start, piece.end) != piece.checksum:
+                return None
+            return numbered(parquet.read_row_groups(range(piece.start, piece.end)), piece.first_line)
+    except (pa.ArrowInvalid, IndexError):
+        return None
+
+
+def _groups_checksum(path: Path, parquet: pq.ParquetFile, start: int, end: int) -> str:
+    digests = []
+    with path.open("rb") as file:
+        for group in map(parquet.metadata.row_group, range(start, end)):
+            for chunk in map(group.column, range(group.num_columns)):
+                file.seek(chunk.dictionary_page_offset or chunk.data_page_offset)
+                digests.append(checksum(file.read(chunk.total_compressed_size)))
+    return joined_checksum(digests)

@@ -1,0 +1,137 @@
+"""WebDataset tars. Neighbouring files that share a name up to its first dot are one row, with a column for each."""
+
+import io
+import itertools
+import posixpath
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, Self
+
+from hpcbatch.errors import JobError
+from hpcbatch.inputs.convert import to_json
+from hpcbatch.inputs.edits import json_object
+from hpcbatch.inputs.formats import jsonl, text
+from hpcbatch.inputs.planning.cutter import Cutter
+from hpcbatch.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Rows
+from hpcbatch.spec.plan import Piece, file_checksum
+
+_TEXT_MEMBERS = ("txt", "text", "cls", "caption", "md", "html")
+_ROWS_TO_MEASURE = 50
+
+
+class _Sample(NamedTuple):
+    key: str
+    start: int
+    end: int
+    members: dict[str, bytes] | None  # None if it is over the limit
+
+
+class _Header(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, tar: Any) -> Self:
+        try:
+            header = super().fromtarfile(tar)
+        except tarfile.HeaderError as error:
+            if str(error) == "end of file header":
+                tar.is_at_an_end = True
+            elif str(error) != "empty header" or not getattr(tar, "is_at_an_end", False):
+                # tarfile would take this for the end of the archive, and the later rows would be lost.
+                raise tarfile.ReadError(f"it is damaged or cut short at byte {tar.offset}") from None
+            raise
+        tar.is_at_an_end = False
+        return header
+
+
+def _samples(stream: BinaryIO) -> Iterator[_Sample]:
+    with tarfile.open(fileobj=stream, mode="r|", tarinfo=_Header, ignore_zeros=True, bufsize=1 << 16) as tar:
+        for key, group in itertools.groupby(_members(tar), lambda member: member[0]):
+            members, spans, size = {}, [], 0
+            for _, column, info in group:
+                spans.append((info.offset, tar.offset))
+                if (size := size + info.size) <= MAX_ROW_BYTES and (file := tar.extractfile(info)):
+                    members[column] = file.read()
+            yield _Sample(key, spans[0][0], spans[-1][1], members if size <= MAX_ROW_BYTES else None)
+
+
+def _members(tar: Any) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
+    while info := tar.next():
+        tar.members.clear()  # It would remember them all.
+        folder, name = posixpath.split(posixpath.normpath(info.name).encode(errors="replace").decode())
+        stem, _, column = name.partition(".")
+        if stem and column and "__MACOSX" not in folder and not info.isdir():
+            if not info.isreg():
+                raise tarfile.ReadError(
+                    f"{info.name} is a link. Pack it again with: tar --dereference --hard-dereference"
+                )
+            yield posixpath.join(folder, stem), column.lower(), info
+
+
+def estimate_rows(path: Path) -> int:
+    with text.open_bytes(path) as stream:
+        ends = [sample.end for sample in itertools.islice(_samples(stream), _ROWS_TO_MEASURE)]
+    return len(ends) if len(ends) < _ROWS_TO_MEASURE else max(len(ends), path.stat().st_size * len(ends) // ends[-1])
+
+
+def cut_tar(path: Path, cutter: Cutter) -> None:
+    in_place = cutter.allows_in_place and not text.compression(path)
+    batch: list[_Sample] = []
+    keys: set[str] = set()
+
+    def add_piece(first: int) -> None:
+        if batch and in_place and batch[0].members is not None:
+            cutter.survey.see_rows(_to_rows(batch, first))
+            start, end = batch[0].start, batch[-1].end
+            digest = file_checksum(str(path), start, end - start)
+            cutter.add_in_place(
+                "members", (start, end), rows=len(batch), size=end - start, first_line=first, checksum=digest
+            )
+        elif batch:
+            cutter.add_spooled(_to_rows(batch, first))
+        batch.clear()
+
+    with text.open_bytes(path) as stream:
+        for sample in _samples(stream):
+            if sample.key in keys:
+                raise JobError(
+                    f"In {path}, the files of '{sample.key}' do not lie next to each other, as WebDataset needs. "
+                    "Pack it again with: tar --sort=name"
+                )
+            if sample.members is None:
+                add_piece(len(keys) - len(batch) + 1)
+            keys.add(sample.key)
+            batch.append(sample)
+            if sample.members is None or cutter.is_full(len(batch), sample.end - batch[0].start):
+                add_piece(len(keys) - len(batch) + 1)
+    add_piece(len(keys) - len(batch) + 1)
+
+
+def read_members(piece: Piece, data: bytes) -> Rows:
+    return _to_rows(list(_samples(io.BytesIO(data + bytes(tarfile.BLOCKSIZE)))), piece.first_line)
+
+
+def _to_rows(samples: list[_Sample], first: int) -> Rows:
+    rows = Rows([], [], unit="sample")
+    for number, sample in enumerate(samples, first):
+        fields, blobs = {"__key__": to_json(sample.key)}, {}
+        for column, data in (sample.members or {}).items():
+            if (kind := column.rpartition(".")[2]) == "json":
+                fields[column] = jsonl.clean(data)
+            elif kind in _TEXT_MEMBERS:
+                fields[column] = to_json(_decoded(data))
+            else:
+                blobs[column] = data
+        jsonl.append_row(rows, json_object(fields), number, "utf-8")
+        if sample.members is None:
+            rows.problems[len(rows) - 1] = TOO_LARGE
+        if len(rows) - 1 in rows.problems:
+            rows.data[-1] = json_object({"__key__": fields["__key__"]})
+        rows.blobs.append(blobs)
+    return rows
+
+
+def _decoded(data: bytes) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "cp1252", "replace")

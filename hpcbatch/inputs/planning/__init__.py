@@ -1,0 +1,1 @@
+"""Splits the input into shards, and decides which columns the output has."""

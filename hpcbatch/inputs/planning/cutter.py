@@ -1,0 +1,105 @@
+"""Gathers the pieces that the readers cut into shards."""
+
+import math
+from typing import NamedTuple
+
+from hpcbatch.inputs.explode import explode
+from hpcbatch.inputs.planning.survey import Survey
+from hpcbatch.inputs.rows import Rows
+from hpcbatch.inputs.spool import Spool
+from hpcbatch.spec.plan import Piece, PieceKind, Shard
+
+MAX_SHARD_BYTES = 64 << 20
+_SHARE_IN_LARGE_SHARDS = 0.85
+
+
+class ShardSizes(NamedTuple):
+    rows: int
+    last_rows: int
+    last_from: int = 0  # the row from which shards are the smaller ones
+
+    def at(self, row: int) -> int:
+        return self.rows if row < self.last_from else self.last_rows
+
+    def after(self, share: float) -> "ShardSizes":
+        """For counting rows from that share of the input on."""
+        return self._replace(last_from=round(self.last_from * (1 - share / _SHARE_IN_LARGE_SHARDS)))
+
+
+def shard_sizes(chosen: int | None, total_rows: int) -> ShardSizes:
+    """Small enough to spread a small job over many replicas, and at most about 9,000 shards.
+
+    Large shards give way to smaller ones near the end, so that the replicas finish together.
+    """
+    if chosen:
+        return ShardSizes(chosen, chosen)
+    rows = max(4, round(math.sqrt(total_rows) / 2), math.ceil(total_rows / 6000))
+    return ShardSizes(rows, max(rows // 4, min(rows, 1000)), round(total_rows * _SHARE_IN_LARGE_SHARDS))
+
+
+class Cutter:
+    def __init__(self, sizes: ShardSizes, spool: Spool, survey: Survey, exploded: str | None = None) -> None:
+        """Readers show `survey` the rows that they leave in place. It sees the spooled ones here."""
+        self._sizes = sizes
+        self.shard_rows = sizes.at(0)
+        self.survey = survey
+        self.allows_in_place = exploded is None
+        self.file = 0  # the one that is being cut
+        self.upstream_prefix: str | None = None
+        self._exploded = exploded
+        self.rows = 0
+        self._spool = spool
+        self._shards: list[Shard] = []
+        self._open: list[Piece] = []
+        self._open_rows = self._open_bytes = 0
+
+    def is_full(self, rows: int, size: int) -> bool:
+        """Would a piece of this size fill the open shard?"""
+        return self._open_rows + rows >= self.shard_rows or self._open_bytes + size >= MAX_SHARD_BYTES
+
+    @property
+    def room(self) -> int:
+        return self.shard_rows - self._open_rows
+
+    def add_in_place(
+        self,
+        kind: PieceKind,
+        span: tuple[int, int],
+        *,
+        rows: int,
+        size: int,
+        first_line: int,
+        checksum: str,
+        skip: int = 0,
+    ) -> None:
+        self.add(Piece(kind, self.file, *span, self.rows, rows, first_line, checksum, skip), size)
+
+    def add_spooled(self, rows: Rows) -> None:
+        for batch in explode(rows, self._exploded, self.upstream_prefix, MAX_SHARD_BYTES) if self._exploded else [rows]:
+            self.survey.see_rows(batch)
+            start = 0
+            while start < len(batch):
+                part = batch.take(range(start, min(len(batch), start + self.room)))
+                self.add(self._spool.add(part, self.file, self.rows), part.size)
+                start += len(part)
+
+    def add(self, piece: Piece, size: int) -> None:
+        if piece.rows > self.room:
+            self._close()
+        full = self.is_full(piece.rows, size)
+        self._open.append(piece)
+        self._open_rows += piece.rows
+        self._open_bytes += size
+        self.rows += piece.rows
+        if full:
+            self._close()
+
+    def finish(self) -> list[Shard]:
+        self._close()
+        return self._shards
+
+    def _close(self) -> None:
+        if self._open:
+            self._shards.append(Shard(self._open))
+        self._open, self._open_rows, self._open_bytes = [], 0, 0
+        self.shard_rows = self._sizes.at(self.rows)

@@ -1,0 +1,168 @@
+"""Copies the input into shards in which rows with the same prefix lie together, for the engine's cache."""
+
+import functools
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+import xxhash
+
+from hpcbatch.errors import JobError
+from hpcbatch.inputs.convert import to_json
+from hpcbatch.inputs.planning import prefixes
+from hpcbatch.inputs.planning.cutter import MAX_SHARD_BYTES, ShardSizes, shard_sizes
+from hpcbatch.inputs.planning.pool import in_order
+from hpcbatch.inputs.prompts.builder import Prompter
+from hpcbatch.inputs.prompts.templates import look_up
+from hpcbatch.inputs.reader import read_pieces, values_of
+from hpcbatch.inputs.rows import Rows
+from hpcbatch.inputs.sorting import sort_tables
+from hpcbatch.inputs.spool import Spool
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.plan import Grouping, Plan, Shard, indexes_checksum
+from hpcbatch.spec.results import Problem
+
+log = logging.getLogger("hpcbatch")
+
+_INDEX_BYTES = 8  # at the end of each key
+_OWN_COLUMNS = 5
+_MOST_STRETCH = 3  # of a shard, to keep a group whole
+_LEAST_BYTES_FOR_WORKERS = 64 << 20
+_decode_extra = msgspec.msgpack.Decoder(tuple[Problem | None, dict[str, bytes]]).decode
+
+
+class _MixedFilesError(Exception):
+    pass
+
+
+def choose_grouping(job: Job, plan: Plan, paths: list[Path], spool: Path) -> Grouping | None:
+    if job.order == "input" or plan.whole or plan.is_draft:
+        return None
+    if job.group_by:
+        return Grouping(job.group_by)
+    # Embeddings and transformers use no prefix cache, and a hook's prompts cannot be foreseen.
+    if plan.task == "embed" or job.engine.name == "transformers" or job.preprocess:
+        return None
+    return prefixes.find_shared_prefixes(job, plan, paths, spool)
+
+
+def group_rows(job: Job, plan: Plan, paths: list[Path], spool: Path, workers: int) -> Plan:
+    """The plan as it is, where there is nothing to group."""
+    if (grouping := choose_grouping(job, plan, paths, spool)) is None:
+        return plan
+    log.info("%s This copies the input into the run folder; order: input would not.", describe_grouping(grouping))
+    is_large = sum(file.size for file in plan.files) > _LEAST_BYTES_FOR_WORKERS
+    keyed = in_order(_Keyer(job, plan, grouping, paths, spool), range(len(plan.shards)), workers if is_large else 1)
+    spool.mkdir(exist_ok=True)
+    shards, first = [], 0
+    try:
+        with Spool(spool) as writer:
+            ordered = sort_tables(_of_one_schema(table for tables in keyed for table in tables), spool)
+            for table in _cut(ordered, shard_sizes(job.shard_rows, plan.rows), 1 if job.shard_rows else _MOST_STRETCH):
+                rows = _to_rows(table)
+                shards.append(Shard([writer.add(rows, rows.files[0], first)], indexes_checksum(rows.indexes)))
+                first += len(rows)
+    except _MixedFilesError:
+        reason = "Rows cannot be grouped, as the input files differ in their columns, types or formats."
+        if job.group_by:
+            raise JobError(f"{reason} Make them agree, or remove group_by.") from None
+        log.info("Note: %s They stay in input order.", reason)
+        return plan
+    return msgspec.structs.replace(plan, shards=shards, grouping=grouping)
+
+
+def describe_grouping(grouping: Grouping) -> str:
+    if grouping.column:
+        return f"Rows are grouped by '{grouping.column}'."
+    return "Rows are grouped by prefix, as many prompts start alike."
+
+
+class _Keyer:
+    """Reads a shard as tables that sort into groups."""
+
+    def __init__(self, job: Job, plan: Plan, grouping: Grouping, paths: list[Path], spool: Path) -> None:
+        self._job, self._plan, self._grouping, self._paths, self._spool = job, plan, grouping, paths, spool
+
+    @functools.cached_property
+    def _prompter(self) -> Prompter:  # Made late, as it cannot be sent to a worker.
+        return Prompter(self._job, self._plan)
+
+    def __call__(self, shard: int) -> list[pa.Table]:
+        return [_to_table(rows, self._keys(rows)) for rows in read_pieces(self._plan, shard, self._paths, self._spool)]
+
+    def _keys(self, rows: Rows) -> list[bytes]:
+        values, common = values_of(rows), self._grouping.common_bytes
+        if column := self._grouping.column:
+            groups = (xxhash.xxh3_64_digest(to_json(look_up(row, column))) for row in values)
+        else:
+            groups = (b"".join(prefixes.marks(prefixes.prompt_bytes(self._prompter, row), common)) for row in values)
+        return [group + index.to_bytes(_INDEX_BYTES) for group, index in zip(groups, rows.indexes, strict=True)]
+
+
+def _to_table(rows: Rows, keys: list[bytes]) -> pa.Table:
+    extras = [(rows.problems.get(n), rows.blobs[n] if rows.blobs else {}) for n in range(len(rows))]
+    own = {
+        "key": pa.array(keys, pa.large_binary()),
+        "index": rows.indexes,
+        "file": rows.files,
+        "line": rows.lines,
+        "extra": pa.array([msgspec.msgpack.encode(each) if any(each) else None for each in extras], pa.large_binary()),
+    }
+    is_json = isinstance(rows.data, list)
+    data: pa.Table = pa.table({"json": pa.array(rows.data, pa.large_binary())}) if is_json else rows.data
+    tables = pa.table(own), data
+    fields = [field for table in tables for field in table.schema]
+    schema = pa.schema(fields, {"unit": rows.unit, "json": "yes" * is_json})
+    return pa.Table.from_arrays([column for table in tables for column in table.columns], schema=schema)
+
+
+def _to_rows(table: pa.Table) -> Rows:
+    indexes, files, lines, packed = (table[column].to_pylist() for column in range(1, _OWN_COLUMNS))
+    extras = [_decode_extra(each) if each else (None, {}) for each in packed]
+    data = table.select(range(_OWN_COLUMNS, table.num_columns)).replace_schema_metadata()
+    return Rows(
+        data[0].to_pylist() if table.schema.metadata[b"json"] else data.combine_chunks(),
+        lines,
+        table.schema.metadata[b"unit"].decode(),
+        {position: problem for position, (problem, _) in enumerate(extras) if problem},
+        [blobs for _, blobs in extras] if any(blobs for _, blobs in extras) else [],
+        indexes,
+        files,
+    )
+
+
+def _of_one_schema(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    first = None
+    for table in tables:
+        first = first or table.schema
+        if not (table.schema.equals(first) and table.schema.metadata == first.metadata):
+            raise _MixedFilesError
+        yield table
+
+
+def _cut(tables: Iterable[pa.Table], sizes: ShardSizes, stretch: int) -> Iterator[pa.Table]:
+    rest, done = None, 0
+    for table in tables:
+        rest = table if rest is None else pa.concat_tables([rest, table])
+        fitting = max(1, len(rest) * MAX_SHARD_BYTES // rest.nbytes)
+        while len(rest) > (most := min(stretch * sizes.at(done), fitting)):
+            count = _best_cut(rest[0], min(sizes.at(done), most), most)
+            yield rest[:count]
+            rest, done = rest[count:], done + count
+    while rest:
+        count = len(rest) if len(rest) <= sizes.at(done) else _best_cut(rest[0], sizes.at(done), len(rest))
+        yield rest[:count]
+        rest, done = rest[count:], done + count
+
+
+def _best_cut(keys: pa.ChunkedArray, wanted: int, most: int) -> int:
+    """Where neighbours share least, and of those places the nearest to `wanted`."""
+    groups = [key[:-_INDEX_BYTES] for key in keys[: most + 1].to_pylist()] + [b""]
+
+    def shared(count: int) -> int:
+        return prefixes.common_length(groups[count - 1], groups[count]) // prefixes.MARK_BYTES
+
+    places = sorted(range((wanted + 1) // 2, most + 1), key=lambda count: abs(count - wanted))
+    return next((count for count in places if not shared(count)), None) or min(places, key=shared)

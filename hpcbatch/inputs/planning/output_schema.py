@@ -1,0 +1,199 @@
+"""Settles, from the job and the survey of its input, what is read from each row and what is written for it."""
+
+import logging
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hpcbatch.errors import JobError, suggest
+from hpcbatch.inputs.convert import with_json_text
+from hpcbatch.inputs.explode import index_column
+from hpcbatch.inputs.planning.survey import Survey
+from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, is_message
+from hpcbatch.inputs.prompts.templates import Template, plain_name
+from hpcbatch.spec.features import job_features, optional_columns, refuse_unused_keys
+from hpcbatch.spec.job import ENDPOINTS, Job, OutputFormat, Task
+from hpcbatch.spec.plan import InputFile, Plan, Shard
+from hpcbatch.spec.results import Columns
+from hpcbatch.spec.sampling import CONSTRAINTS
+
+log = logging.getLogger("hpcbatch")
+_PROMPT_COLUMNS = {"messages", "prompt", "prompt_token_ids"}
+
+
+def wanted_columns(job: Job) -> set[str]:
+    """The plain names of the columns that the prompt may use."""
+    named = {name for template in _templates(job).values() for name in template.columns} | set(job.image_column or ())
+    return {plain_name(name) for name in named} | (
+        set() if job.prompt else {*_PROMPT_COLUMNS, *CONVERSATION_COLUMNS, "text"}
+    )
+
+
+def _templates(job: Job) -> dict[str, Template]:
+    return {key: Template(key, source) for key in ("prompt", "system") if (source := getattr(job, key)) is not None}
+
+
+def settle(job: Job, survey: Survey, output_format: OutputFormat, files: list[InputFile], shards: list[Shard]) -> Plan:
+    columns = list(survey.columns)
+    is_batch = bool(survey.batch_tasks)
+    task = _batch_task(job, survey) if is_batch else job.task or "chat"
+    refuse_unused_keys(job, task)
+    if job.explode and index_column(job.explode) not in columns:
+        raise JobError(f"explode: no row has a list in '{job.explode}'. {suggest(job.explode, columns)}")
+    if job.group_by and plain_name(job.group_by) not in map(plain_name, columns):
+        raise JobError(f"group_by: no row has the column '{job.group_by}'. {suggest(job.group_by, columns)}")
+    image_columns = _image_columns(job, survey, task)
+    text_is_prompt = task != "chat" or [plain_name(name) for name in columns] == ["text"]
+    if not (job.preprocess or is_batch):  # A hook can make any column.
+        _check_prompt(job, survey, task, text_is_prompt, bool(image_columns))
+
+    asked = survey.features - (set() if task == "chat" else {"images", "tools", "chat_template_kwargs"})
+    features = job_features(job, task) | asked | ({"images"} if image_columns else set())
+    if job.prompt is None and {plain_name(name) for name in columns} & _PROMPT_COLUMNS == {"prompt_token_ids"}:
+        features.add("prompt_token_ids")
+    for key in () if "tools" in features else ("tool_choice", "tool_parser"):
+        if getattr(job, key):
+            raise JobError(f"{key} is set, but neither the job nor any row has 'tools'. Add them, or remove the key.")
+    optional = optional_columns(features, survey.has_samples)
+    added = Columns(job.output_prefix, optional, None if asked.intersection(CONSTRAINTS) else _parsed_schema(job))
+    left_out = _left_out(job, survey, is_batch)
+    reserved = added.names + [added.overflow] * bool((job.preprocess or job.postprocess) and output_format == "parquet")
+    for name in reserved:
+        if name in columns and name not in left_out:
+            raise JobError(
+                f"The input has a column '{name}', which the output would overwrite. Give the added "
+                "columns other names with output_prefix, for example: --set output_prefix=new_"
+            )
+    return Plan(
+        task=task,
+        output_format=output_format,
+        added=added,
+        schema=_carried_schema(survey, left_out) if output_format == "parquet" else None,
+        left_out=left_out,
+        image_columns=image_columns,
+        features=sorted(features),
+        text_is_prompt=text_is_prompt,
+        is_batch=is_batch,
+        files=files,
+        shards=shards,
+    )
+
+
+def _batch_task(job: Job, survey: Survey) -> Task:
+    found = [task for task, _ in survey.batch_tasks.most_common() if task]
+    if not found:
+        urls = ", ".join(f"/v1{path}" for path in (*ENDPOINTS.values(), "/responses"))
+        raise JobError(f"The input is an OpenAI Batch file, but no line's url is one of: {urls}. Convert it to one.")
+    if len(found) > 1 or job.task not in (None, found[0]):
+        tasks = " and ".join(sorted({*found, job.task or found[0]}))
+        raise JobError(
+            f"The batch file and the job ask for the tasks {tasks}. Make a job for each url, without 'task'."
+        )
+    if len(survey.batch_models) > 1:
+        raise JobError(
+            f"The batch file names several models ({', '.join(sorted(survey.batch_models))}), and a job runs one. "
+            "Split the file by model."
+        )
+    for model in survey.batch_models - {job.model}:
+        log.info("Note: the batch file names the model %s. Its lines go to the job's, %s.", model, job.model)
+    return found[0]
+
+
+def _image_columns(job: Job, survey: Survey, task: Task) -> list[str]:
+    if job.image_column is None:
+        found = [name for name in survey.columns if name in survey.image_columns]
+    else:
+        found = [_column(job, survey, "image_column", name) for name in job.image_column or ()]
+    if found and task != "chat":
+        raise JobError(
+            f"The column '{found[0]}' holds images, which only the task chat takes. For the text alone, "
+            "set image_column: false."
+        )
+    return found
+
+
+def _column(job: Job, survey: Survey, key: str, name: str) -> str:
+    """The input's spelling of a column that the job names."""
+    matches = [name] if name in survey.columns else [c for c in survey.columns if plain_name(c) == plain_name(name)]
+    if not (matches or job.preprocess):
+        raise JobError(f"{key}: no row has the column '{name}'. {suggest(name, survey.columns)}")
+    return matches[0] if matches else name
+
+
+def _check_prompt(job: Job, survey: Survey, task: Task, text_is_prompt: bool, has_images: bool) -> None:
+    """Refuses a job that no row could serve."""
+    columns, templates = list(survey.columns), _templates(job)
+    plain = {plain_name(column) for column in columns}
+    lists = [name for name, value in survey.first_row.items() if isinstance(value, list) and _holds_rows(value)]
+    hint = f" If the rows are the items of '{lists[0]}', add: --set explode={lists[0]}" if lists else ""
+    if survey.has_csv:
+        hint = " If the header is further down, set read.header_line."
+    for name in sorted(name for template in templates.values() for name in template.columns):
+        if plain_name(name) not in plain:
+            raise JobError(f"The template uses '{name}', but no row has that column. {suggest(name, columns)}{hint}")
+    example = f"{{{{ {plain_name(next(iter(columns), 'question'))} }}}}"
+    usable = _PROMPT_COLUMNS - ({"messages"} if task != "chat" else set()) | ({"text"} if text_is_prompt else set())
+    if job.prompt is None and not plain & usable and not (task == "chat" and survey.conversation_columns()):
+        raise JobError(
+            f"The job has no 'prompt', and no row has a '{'messages' if task == 'chat' else 'text'}' or 'prompt' "
+            f"column. Add a template, such as --prompt '{'Describe this image.' if has_images else example}'. "
+            f"The columns are: {', '.join(columns[:30]) or 'none'}.{hint}"
+        )
+    if job.prompt is not None and columns and not (has_images or any(each.variables for each in templates.values())):
+        raise JobError(
+            f"The prompt uses no column, so every row would get the same one. Write a column with double "
+            f"braces: {example}."
+        )
+
+
+def _holds_rows(items: list[Any]) -> bool:
+    return bool(items) and isinstance(items[0], dict) and not is_message(items[0])
+
+
+def _parsed_schema(job: Job) -> dict[str, Any] | None:
+    if job.preprocess:  # It may give a row a constraint of its own.
+        return None
+    schema = job.sampling.json_schema
+    return (
+        schema
+        if isinstance(schema, dict)
+        else {"type": "string"}
+        if job.sampling.choice or job.sampling.regex
+        else None
+    )
+
+
+def _left_out(job: Job, survey: Survey, is_batch: bool) -> list[str]:
+    if job.keep_columns is None:
+        return [name for name in survey.columns if name in survey.byte_columns]
+    kept = {_column(job, survey, "keep_columns", name) for name in job.keep_columns}
+    if is_batch:  # The export needs them.
+        kept |= {"custom_id", "url"} if survey.has_responses else {"custom_id"}
+    return [name for name in survey.columns if name not in kept]
+
+
+def _carried_schema(survey: Survey, left_out: list[str]) -> bytes:
+    schemas = [survey.finder.schema()] if survey.finder else survey.schemas
+    schemas = [with_json_text(pa.schema([each for each in schema if each.name not in left_out])) for schema in schemas]
+    try:
+        unified = pa.unify_schemas(schemas, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise JobError(f"The input files have no common columns and types: {error}. Make them agree.") from None
+    for schema in schemas:
+        for field in schema:
+            if pa.types.is_integer(field.type) and pa.types.is_floating(unified.field(field.name).type):
+                raise JobError(
+                    f"The column '{field.name}' holds integers in one input file and floats in another, "
+                    "and one type would round the other. Make them agree."
+                )
+    for field in unified:
+        try:
+            pq.write_table(pa.Table.from_batches([], pa.schema([field])), pa.BufferOutputStream())
+        except pa.ArrowException:
+            raise JobError(
+                f"Parquet cannot hold the column '{field.name}', of the type {field.type}. Leave it out of "
+                "keep_columns, or set format: jsonl."
+            ) from None
+    # The schema's own metadata has gone: pandas' and datasets' would describe other columns than the output has.
+    return bytes(pa.schema([field.with_nullable(True) for field in unified]).serialize())

@@ -1,0 +1,132 @@
+"""Divides the input into parts that can be cut side by side, and joins what they give."""
+
+import copy
+import functools
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pyarrow as pa
+from msgspec.structs import replace
+
+from hpcbatch.inputs.formats import dispatch, parquet
+from hpcbatch.inputs.formats.jsonl_ranges import cut_range
+from hpcbatch.inputs.planning.cutter import Cutter, ShardSizes
+from hpcbatch.inputs.planning.pool import in_order
+from hpcbatch.inputs.planning.survey import Survey
+from hpcbatch.inputs.sources import SEGMENT_BYTES, Source, joined_checksum
+from hpcbatch.inputs.spool import Spool
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.plan import InputFile, Shard
+
+PART_BYTES = 2 * SEGMENT_BYTES
+_MOST_PARTS = 512  # Each ends in a short shard, and may have a file in the spool.
+_BYTES_TO_OPEN_A_FILE = 1 << 16  # what that costs, in reading
+
+
+@dataclass
+class _Stretch:
+    """A whole file, or the lines that start in a range of one."""
+
+    file: int
+    source: Source
+    span: tuple[int, int] | None = None
+    encoding: str = "utf-8"
+    # Cutting fills in the rest.
+    digests: list[str] = field(default_factory=list)
+    partitions: dict[str, str] = field(default_factory=dict)
+    lines: int = 0
+
+
+@dataclass
+class _Part:
+    stretches: list[_Stretch]
+    share_before: float = 0  # of the input
+    shards: list[Shard] = field(default_factory=list)
+    survey: Survey | None = None
+
+
+def cut_input(
+    job: Job, sources: list[Source], survey: Survey, sizes: ShardSizes, spool: Path, workers: int
+) -> tuple[list[InputFile], list[Shard]]:
+    """The result does not depend on the number of workers."""
+    stats = []
+    for source in sources:
+        with dispatch.reading(source.path):
+            stats.append(source.path.stat())
+    parts = list(_divide(job, sources, [stat.st_size for stat in stats]))
+    cut = functools.partial(_cut_part, job, copy.deepcopy(survey), sizes, spool)
+
+    shards: list[Shard] = []
+    by_file: list[list[_Stretch]] = [[] for _ in sources]
+    rows = 0
+    for part in in_order(cut, parts, workers if len(parts) > 2 else 1):
+        lines = sum(earlier.lines for earlier in by_file[part.stretches[0].file])
+        for shard in part.shards:
+            moved = (replace(p, first_row=p.first_row + rows, first_line=p.first_line + lines) for p in shard.pieces)
+            shards.append(Shard(list(moved)))
+        rows += sum(shard.rows for shard in part.shards)
+        survey.absorb(part.survey or survey)
+        for stretch in part.stretches:
+            by_file[stretch.file].append(stretch)
+
+    root = os.path.commonpath([source.path.parent for source in sources])
+    files = []
+    for source, stat, own in zip(sources, stats, by_file, strict=True):
+        name = os.path.relpath(source.path, root).encode(errors="replace").decode()
+        stamp = stat.st_size, stat.st_mtime_ns, joined_checksum(digest for each in own for digest in each.digests)
+        files.append(InputFile(name, *stamp, own[0].encoding, source.upstream_prefix, own[0].partitions))
+    return files, shards
+
+
+def _divide(job: Job, sources: list[Source], sizes: list[int]) -> Iterator[_Part]:
+    """A part is several whole files, or one range."""
+    total = sum(sizes) + _BYTES_TO_OPEN_A_FILE * len(sizes)
+    step = PART_BYTES * math.ceil(total / (PART_BYTES * _MOST_PARTS))
+    gathered: list[_Stretch] = []
+    begun = passed = 0
+    for file, (source, size) in enumerate(zip(sources, sizes, strict=True)):
+        with dispatch.reading(source.path):
+            encoding = dispatch.encoding_if_divisible(job, source) if size > step else None
+        if gathered and (encoding or passed - begun + size > step):
+            yield _Part(gathered, begun / total)
+            gathered = []
+        if encoding:
+            for start in range(0, size, step):
+                yield _Part(
+                    [_Stretch(file, source, (start, min(size, start + step)), encoding)], (passed + start) / total
+                )
+        else:
+            begun = begun if gathered else passed
+            gathered.append(_Stretch(file, source))
+        passed += size + _BYTES_TO_OPEN_A_FILE
+    if gathered:
+        yield _Part(gathered, begun / total)
+
+
+def _cut_part(job: Job, blank: Survey, sizes: ShardSizes, spool_folder: Path, part: _Part) -> _Part:
+    """Rows and lines count from the part's own start."""
+    part.survey = survey = copy.deepcopy(blank)
+    with Spool(spool_folder) as spool:
+        cutter = Cutter(sizes.after(part.share_before), spool, survey, job.explode)
+        for stretch in part.stretches:
+            source = stretch.source
+            cutter.file, cutter.upstream_prefix = stretch.file, source.upstream_prefix
+            with dispatch.reading(source.path):
+                if stretch.span:
+                    stretch.lines = cut_range(source.path, stretch.encoding, cutter, stretch.span)
+                else:
+                    stretch.encoding = dispatch.cut_source(job, source, cutter)
+                stretch.digests, stretch.partitions = source.digests(stretch.span), find_partitions(source, survey)
+        part.shards = cutter.finish()
+    return part
+
+
+def find_partitions(source: Source, survey: Survey) -> dict[str, str]:
+    if partitions := source.partitions():
+        own = parquet.column_names(source.path)
+        partitions = {name: value for name, value in partitions.items() if name not in own}
+        survey.see_schema(pa.schema([(name, pa.string()) for name in partitions]))
+    return partitions

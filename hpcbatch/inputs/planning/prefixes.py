@@ -1,0 +1,100 @@
+"""Finds out from a sample whether rows that lie apart start their prompts alike."""
+
+import itertools
+import math
+import random
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from hpcbatch.inputs.convert import to_json
+from hpcbatch.inputs.prompts.builder import Prompter
+from hpcbatch.inputs.reader import read_pieces, values_of
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.plan import Grouping, Plan
+from hpcbatch.spec.prompt import parts_of
+from hpcbatch.spec.results import ProblemError
+
+# A prompt is known by its checksums up to these lengths, counted from where prompts begin to differ.
+_DEPTHS = [round(400 * 1.4**level) for level in range(20)]
+MARK_BYTES = 4
+_BYTES_FOR_AN_IMAGE = 2000  # about as many tokens as text of this length
+_LEAST_SAVING = 0.1  # of the bytes beyond what all prompts share
+_LEAST_REPEATS = 3
+
+
+def prompt_bytes(prompter: Prompter, row: dict[str, Any]) -> bytes:
+    """In the order that the model sees. The chat template would only put the same text around each part."""
+    try:
+        prompt = prompter.prompts(row)[0]
+    except ProblemError:
+        return b""
+    if prompt.messages is None:
+        return prompt.token_ids.tobytes() if prompt.token_ids else (prompt.text or "").encode()
+    images = (xxhash.xxh3_64_digest(to_json(image.source)).ljust(_BYTES_FOR_AN_IMAGE) for image in prompt.images)
+    parts = (part for message in prompt.messages for part in parts_of(message))
+    return to_json(prompt.tools) + b"\n".join(
+        each["text"].encode() if "text" in each else next(images) for each in parts
+    )
+
+
+def marks(text: bytes, common_bytes: int) -> list[bytes]:
+    """Prompts share their first marks as far as they share their first bytes."""
+    found, view, start, crc = [], memoryview(text), 0, 0
+    for depth in _DEPTHS:
+        if (end := common_bytes + depth) > len(text):
+            break
+        start, crc = end, zlib.crc32(view[start:end], crc)
+        found.append(crc.to_bytes(MARK_BYTES))
+    return found
+
+
+def common_length(first: bytes, second: bytes) -> int:
+    differing = (at for at, (own, other) in enumerate(zip(first, second, strict=False)) if own != other)
+    return next(differing, min(len(first), len(second)))
+
+
+def find_shared_prefixes(job: Job, plan: Plan, paths: list[Path], spool: Path) -> Grouping | None:
+    prompter, chance = Prompter(job, plan), random.Random(0)
+
+    def sample(shards: float, rows: float) -> Iterator[bytes]:
+        """In input order."""
+        chosen = sorted(chance.sample(range(len(plan.shards)), min(len(plan.shards), math.ceil(shards))))
+        share = min(1, rows / sum(plan.shards[shard].rows for shard in chosen))
+        for shard in chosen:
+            size = plan.shards[shard].rows
+            positions = sorted(chance.sample(range(size), math.ceil(size * share)))
+            for piece in read_pieces(plan, shard, paths, spool, positions):
+                yield from (prompt_bytes(prompter, row) for row in values_of(piece))
+
+    # A small look settles it for short prompts.
+    common, lengths = None, []
+    for text in filter(None, sample(shards=8, rows=400)):
+        common = text if common is None else text[: common_length(common, text)]
+        lengths.append(len(text))
+    common_bytes = len(common or b"")
+    own_bytes = [length - common_bytes for length in lengths]
+    if sum(size for size in own_bytes if size >= _DEPTHS[0]) <= _LEAST_SAVING * sum(own_bytes):
+        return None
+
+    # As with birthdays, a sample of the square root holds pairs if most rows have a partner.
+    texts = sample(shards=6 * math.sqrt(len(plan.shards)), rows=max(2000, 8 * math.sqrt(plan.rows)))
+    seen = [(max(0, len(text) - common_bytes), marks(text, common_bytes)) for text in texts]
+    repeats, saved = _savings([own for _, own in seen], len(seen) / plan.rows)
+    is_worth_it = repeats >= _LEAST_REPEATS and saved >= _LEAST_SAVING * sum(size for size, _ in seen)
+    return Grouping(common_bytes=common_bytes) if is_worth_it else None
+
+
+def _savings(sample: list[list[bytes]], share: float) -> tuple[int, float]:
+    """How often a prefix comes back after others, and the bytes of the sample that grouping would save."""
+    repeats, saved = 0, 0.0
+    for level, (shallower, depth) in enumerate(itertools.pairwise([0, *_DEPTHS])):
+        stretches = Counter(mark for mark, _ in itertools.groupby(own[level] for own in sample if level < len(own)))
+        repeats = max(repeats, stretches.total() - len(stretches))
+        # For one pair that the sample holds whole, it holds many by half.
+        saved += (depth - shallower) * sum(1 / share if count == 2 else count - 1 for count in stretches.values())
+    return repeats, saved

@@ -1,0 +1,180 @@
+"""What planning learns of the rows: their columns, their images, and what they ask of the engine."""
+
+import contextlib
+import re
+from collections import Counter
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from hpcbatch.inputs.convert import parse_json, to_records
+from hpcbatch.inputs.prompts import batch, images
+from hpcbatch.inputs.prompts.builder import USUAL_IMAGE_COLUMNS
+from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, has_images, may_have_images
+from hpcbatch.inputs.prompts.overrides import PER_RUN_SETTINGS, row_sampling, structured
+from hpcbatch.inputs.prompts.templates import plain_name
+from hpcbatch.inputs.rows import Rows
+from hpcbatch.inputs.scan import Skimmer
+from hpcbatch.inputs.schema_finder import SchemaFinder
+from hpcbatch.inputs.sources import Source
+from hpcbatch.spec.features import sampling_features
+from hpcbatch.spec.job import Job, Task, is_responses_url
+from hpcbatch.spec.results import ProblemError
+
+
+class Survey:
+    def __init__(self, job: Job, sources: list[Source], finds_schema: bool = False) -> None:
+        self.has_csv = any(source.format == "csv" for source in sources)
+        self.columns: dict[str, None] = {}
+        self.finder = SchemaFinder() if finds_schema else None  # for JSON rows
+        self.schemas: list[pa.Schema] = []  # for tables
+        self.features: set[str] = set()
+        self.has_samples = job.sampling.n > 1
+        self.image_columns: set[str] = set()
+        self.byte_columns: set[str] = set()  # image columns that hold bytes
+        self.batch_tasks: Counter[Task | None] = Counter()
+        self.batch_models: set[str] = set()
+        self.has_responses = False  # Batch lines for the Responses API
+        self.first_row: dict[str, Any] = {}
+        self._job = job
+        self._is_upstream = all(source.upstream_prefix is not None for source in sources)
+        has_file_names = all(source.path.name.startswith("metadata.") for source in sources)  # beside images
+        named = job.image_column or [*USUAL_IMAGE_COLUMNS, *["file_name"] * has_file_names]
+        self._image_names = {plain_name(name) for name in named}
+        self._roles: dict[str, str] = {}  # of the columns whose values matter
+        self._skimmer: Skimmer | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_skimmer": None}
+
+    def absorb(self, later: "Survey") -> None:
+        self._add_columns(list(later.columns))
+        if self.finder and later.finder:
+            self.finder.absorb(later.finder)
+        self.schemas += [new for new in later.schemas if not any(new.equals(known) for known in self.schemas)]
+        self.features |= later.features
+        self.has_samples |= later.has_samples
+        self.image_columns |= later.image_columns
+        self.byte_columns |= later.byte_columns
+        self.batch_tasks += later.batch_tasks
+        self.batch_models |= later.batch_models
+        self.has_responses |= later.has_responses
+        self.first_row = self.first_row or later.first_row
+
+    def conversation_columns(self) -> list[str]:
+        """Return the columns that hold messages, by their names and by what the first row has in them."""
+        names = (name for name in self.columns if plain_name(name) in CONVERSATION_COLUMNS)
+        # Text there is a transcript for a template, unless it is a list that a CSV file spells out.
+        return [name for name in names if not re.match(r"\s*[^\s[{]", self._first_text(name))]
+
+    def _first_text(self, name: str) -> str:
+        return value if isinstance(value := self.first_row.get(name), str) else ""
+
+    def skim(self, block: bytes) -> bool:
+        """Sees JSON Lines at once, if they bring no new column or type. False if they have to be seen one by one."""
+        if self._skimmer is None:
+            self._skimmer = Skimmer(self.finder.types() if self.finder else dict.fromkeys(self.columns, msgspec.Raw))
+        watched = [name for name, role in self._roles.items() if self._could_tell_more(name, role, block)]
+        if (rows := self._skimmer.read(block, [*watched, *["url"] * ("body" in watched)])) is None:
+            return False
+        for row in rows:
+            self._see_values(row)
+        return True
+
+    def _could_tell_more(self, name: str, role: str, block: bytes) -> bool:
+        if role == "messages":
+            return "images" not in self.features and may_have_images(block)
+        return role != "member" and role not in self.features and name not in self.image_columns
+
+    def see(self, row: dict[str, Any]) -> None:
+        self._skimmer = None
+        if not row.keys() <= self.columns.keys():
+            self._add_columns(list(row))
+            self.first_row = self.first_row or row
+        if self.finder:
+            self.finder.add(row)
+        self._see_values(row)
+
+    def see_rows(self, rows: Rows) -> None:
+        if isinstance(rows.data, list):
+            for position, line in enumerate(rows.data):
+                self.see(parse_json(line) | (rows.blobs[position] if rows.blobs else {}))
+        else:
+            self.see_values(rows.data.select(self.see_schema(rows.data.schema)))
+
+    def see_schema(self, schema: pa.Schema) -> list[str]:
+        """Returns the columns whose values it needs to see too."""
+        if not any(schema.equals(known) for known in self.schemas):
+            self.schemas.append(schema)
+            self._add_columns(schema.names)
+        watched = []
+        for field in schema:
+            role, kind = self._roles.get(field.name), str(field.type)
+            if role in ("image", "member") and "binary" in kind:
+                self.image_columns.add(field.name)
+                self.byte_columns.add(field.name)
+            elif role and (role != "messages" or not re.search(r"\b(content|value): (large_)?string", kind)):
+                watched.append(field.name)
+        return watched + ["url"] * ("body" in watched and "url" in schema.names)
+
+    def see_values(self, table: pa.Table) -> None:
+        for row in to_records(table) if table.num_columns else ():
+            self.first_row = self.first_row or row
+            self._see_values(row)
+
+    def _add_columns(self, names: list[str]) -> None:
+        uses_rows = self._job.prompt is None
+        for name in names:
+            self.columns[name] = None
+            if plain_name(name) in self._image_names:
+                self._roles[name] = "image"
+            elif name.rpartition(".")[2] in images.SUFFIXES:
+                self._roles[name] = "member"
+            elif uses_rows and plain_name(name) in (*CONVERSATION_COLUMNS, "prompt"):
+                self._roles[name] = "messages"
+            elif uses_rows and name == "body":
+                self._roles[name] = name
+            elif uses_rows and plain_name(name) == "tools":
+                self._roles[name] = "tools"
+            elif plain_name(name) in PER_RUN_SETTINGS and not self._is_upstream:
+                self._roles[name] = plain_name(name)
+
+    def _see_values(self, row: dict[str, Any]) -> None:
+        for name, role in self._roles.items():
+            if not (value := row.get(name)):
+                continue
+            if role == "messages":
+                if "images" not in self.features and has_images(value):
+                    self.features.add("images")
+            elif role in ("image", "member"):
+                if isinstance(value, bytes):
+                    self.byte_columns.add(name)
+                if isinstance(value, bytes) or (role == "image" and images.looks_like_image(value)):
+                    self.image_columns.add(name)
+            else:
+                with contextlib.suppress(ProblemError):  # An error row, when its shard is read.
+                    self._see_batch_line(row) if role == "body" else self._see_setting(role, value)
+
+    def _see_setting(self, name: str, value: Any) -> None:
+        if name == "sampling_params":
+            sampling = row_sampling(value)
+            self.features |= sampling_features(sampling)
+            self.has_samples |= sampling.get("n", 1) > 1
+        elif structured(value, name):
+            self.features.add(name)
+
+    def _see_batch_line(self, line: dict[str, Any]) -> None:
+        if "custom_id" not in self.columns or not isinstance(line["body"], dict):
+            return
+        self.batch_tasks[task := batch.task_of(line)] += 1
+        self.has_responses |= is_responses_url(line.get("url"))
+        if (model := line["body"].get("model")) and len(self.batch_models) < 10:
+            self.batch_models.add(str(model))
+        if task:
+            rows = batch.unpack(line, task)
+            self.has_samples |= len(rows) > 1
+            self.features |= {"images"} if has_images(rows[0].get("messages")) else set()
+            self.features |= {"prompt_token_ids"} & rows[0].keys()
+            for name in ("sampling_params", "tools", "chat_template_kwargs"):
+                self._see_setting(name, rows[0].get(name))

@@ -1,0 +1,55 @@
+"""Notes on columns that look as if they were meant for the model, and that the job does not use."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hpcbatch.errors import some_of
+from hpcbatch.inputs.planning.output_schema import wanted_columns
+from hpcbatch.inputs.prompts.images import looks_like_image
+from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, as_turns, is_message
+from hpcbatch.inputs.prompts.templates import plain_name
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.plan import Plan
+
+_SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
+_SAMPLING_COLUMNS = (
+    *("max_tokens", "max_new_tokens", "max_completion_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "stop", "json_schema", "response_format"),
+)
+
+
+def unused_column_notes(job: Job, plan: Plan, values: dict[str, Any]) -> Iterator[str]:
+    """`values` holds one value of each column."""
+    if plan.is_batch or plan.task == "embed":
+        return
+    wanted = wanted_columns(job)
+    unused = {name: value for name, value in values.items() if plain_name(name) not in wanted}
+    if settings := [f"'{name}'" for name in unused if plain_name(name) in _SAMPLING_COLUMNS]:
+        yield (
+            f"The column(s) {some_of(settings)} do not change the sampling. To use them, put them in a column "
+            """sampling_params, as in {"max_tokens": 50, "temperature": 0}."""
+        )
+    if plan.task != "chat":
+        return
+    for name in (name for name in unused if plain_name(name) in _SYSTEM_COLUMNS):
+        template = f"{{{{ {plain_name(name)} }}}}"
+        yield f"The column '{name}' is not sent to the model. To send it, pass --system '{template}'."
+    if job.image_column is None and "images" not in plan.features:
+        for name in (name for name, value in unused.items() if _is_image(value)):
+            yield f"The column '{name}' holds images, which are not sent. To send them, set image_column: {name}."
+    has_prompt = any(plain_name(name) == "prompt" for name in values)
+    if job.prompt is None and has_prompt and "messages" not in map(plain_name, values):
+        for name, value in values.items():
+            if plain_name(name) in CONVERSATION_COLUMNS and is_message(as_turns(value)[0]):
+                yield f"The column '{name}' is not sent, as 'prompt' comes first. To send it, rename it to messages."
+
+
+def _is_image(value: Any) -> bool:
+    """Stricter than for a column that is named like an image: any bytes or any URL will not do."""
+    if isinstance(value, list):
+        return any(map(_is_image, value))
+    if isinstance(value, dict):
+        return any(_is_image(value.get(key)) for key in ("bytes", "path", "url"))
+    if isinstance(value, bytes):
+        return value.startswith((b"\x89PNG", b"\xff\xd8\xff", b"GIF8")) or value[8:12] == b"WEBP"
+    return isinstance(value, str) and looks_like_image(value.partition("?")[0].rpartition("://")[2])

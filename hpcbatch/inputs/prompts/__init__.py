@@ -1,0 +1,1 @@
+"""Turns a row into a prompt."""

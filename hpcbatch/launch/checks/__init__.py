@@ -1,0 +1,1 @@
+"""The checks that a job passes before it is queued."""

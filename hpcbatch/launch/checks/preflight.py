@@ -1,0 +1,236 @@
+"""Finds what would go wrong with a job, before it has cost a place in the queue."""
+
+import contextlib
+import logging
+import math
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hpcbatch.engines.models.resolve import model_outline
+from hpcbatch.engines.models.shape import Shape, read_shape
+from hpcbatch.engines.registry import engine_packages
+from hpcbatch.errors import JobError
+from hpcbatch.host import disk
+from hpcbatch.host import gpus as node_gpus
+from hpcbatch.launch.checks import host_memory, sizing
+from hpcbatch.launch.checks.rows import judge_rows, preview_rows
+from hpcbatch.launch.checks.software import check_software
+from hpcbatch.launch.run_builder import Draft, Opening
+from hpcbatch.slurm import commands as slurm
+from hpcbatch.slurm import executor, partitions
+from hpcbatch.slurm.request import Request
+from hpcbatch.slurm.steps import Here
+from hpcbatch.spec.job import job_variables
+from hpcbatch.spec.layout import Layout, fit_layout, requested_gpus
+from hpcbatch.spec.work import effective_sampling
+from hpcbatch.store.launches import Launch, all_launches
+
+log = logging.getLogger("hpcbatch")
+_PERCENTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+_NOT_HERE = re.compile(r"Cannot run|configuration source", re.I)
+_NOT_NOW = re.compile(r"node configuration is not available|Required node not available|not available now", re.I)
+
+
+@dataclass(frozen=True)
+class Check:
+    """The fields of `hpcbatch check --json`."""
+
+    rows: int
+    shards: int
+    model: str
+    revision: str | None
+    engine: str
+    sampling: dict[str, Any]
+    first_prompt: str | None
+    rows_sampled: int
+    prompt_tokens: dict[str, int]  # min, p50, p90, p99 and max; empty without a tokenizer
+    context: int | None
+    overflow_share: float | None
+    nodes: int
+    replicas: int
+    tp: int
+    pp: int
+    nodes_per_replica: int
+    shards_per_rank: int
+    request: str
+    notes: list[str]
+
+
+class Preflight:
+    """`here` is None for a job that is to be queued. Settles `tp: auto` and `slurm.mem` in the opening's job."""
+
+    def __init__(self, opening: Opening, here: Here | None = None, chosen_gpus: list[str] | None = None) -> None:
+        self._opening, self._here, self._chosen_gpus = opening, here, chosen_gpus or []
+        self._problems: list[str] = []
+        self._shape: Shape | None = None
+        self.notes: list[str] = []
+        with self._gathering():
+            self.notes += check_software(opening.job, opening.job.engine.name, engine_packages(opening.job))
+        with self._gathering():
+            self._check_output()
+        with self._gathering():
+            self._check_model()
+        with self._gathering():
+            # Advice on placing a tp that the model cannot take would mislead.
+            if self._shape is None or self._shape.takes(opening.job.engine.tp_count, opening.job.engine.attention_dp):
+                self._check_layout()
+                if here is None:
+                    self._check_host_memory()
+            if here is None:
+                self._ask_slurm()
+        if self._problems:
+            raise JobError("\n\n".join(self._problems))
+
+    @contextlib.contextmanager
+    def _gathering(self) -> Iterator[None]:
+        """So that one look shows them all."""
+        try:
+            yield
+        except JobError as error:
+            self._problems.append(str(error))
+
+    @property
+    def _gpus(self) -> int:
+        return self._here.gpus if self._here else requested_gpus(self._opening.job)
+
+    def _check_output(self) -> None:
+        path = self._opening.folder.path
+        if not disk.is_writable(path):
+            raise JobError(
+                f"You cannot write to {disk.nearest_folder(path)}, so the output cannot go to {path}. Choose another."
+            )
+        if (self._here is None or self._here.needs_srun) and disk.looks_local(path):
+            self.notes.append(
+                f"The output lies on {disk.file_system(path)}, which is usually one machine's own disk. Unless the "
+                "nodes share it, choose another: a node that cannot see the run is left out."
+            )
+
+    def _check_model(self) -> None:
+        opening, job = self._opening, self._opening.job
+        has_gpus = self._gpus > 0 and job.engine.name != "openai"
+        memory = self._gpu_memory() if has_gpus and opening.needs_files else None
+        if opening.needs_files:
+            folder, saved_bytes = model_outline(job, opening.pinned_model())
+            self._shape = read_shape(folder, job.engine.args, saved_bytes)
+        if job.engine.tp == "auto":
+            splits = has_gpus and job.engine.name != "transformers"
+            tp = (
+                sizing.choose_tp(self._shape, job.engine, memory) if self._shape and splits else job.engine.attention_dp
+            )
+            opening.settle("engine.tp", tp)
+            log.info("tp: %s, as chosen for this model and these GPUs.", tp)
+        engine = opening.job.engine
+        if self._shape:
+            sizing.check_split(self._shape, engine)
+            self.notes += sizing.notes_on_split(self._shape, engine)
+            if engine.name == "vllm" and "VLLM_ALLOW_LONG_MAX_MODEL_LEN" not in os.environ | job.env:
+                sizing.check_context(self._shape)
+            if memory and self._shape.weight_bytes:
+                self.notes += sizing.check_memory(self._shape, engine, memory)
+            elif has_gpus:
+                unknown = "its weights' size is" if memory else "slurm.gpu_memory is"
+                self.notes.append(f"Whether the model fits the GPUs was not checked, as {unknown} not known.")
+
+    def _gpu_memory(self) -> float | None:
+        job = self._opening.job
+        if self._here is None or not self._here.is_among_them or job.slurm.gpu_memory:
+            return partitions.gpu_memory(job.slurm)
+        measured = node_gpus.memory_of(self._chosen_gpus, os.environ | job_variables(job))
+        return measured / sizing.GB if measured else None
+
+    def _check_layout(self) -> None:
+        job = self._opening.job
+        least, most = (self._here.nodes,) * 2 if self._here else job.slurm.node_range
+        self.layout: Layout = fit_layout(job.engine, least, self._gpus)
+        fit_layout(job.engine, most, self._gpus)
+        group, spare = self.layout.nodes_per_rank, least % self.layout.nodes_per_rank
+        if group > 1:
+            self._opening.require({"nodes"})
+        if job.engine.attention_dp > 1:
+            self._opening.require({"attention_dp"})
+            sizing.check_attention_groups(job.engine, group)
+        if spare and least == most and self._here is None:
+            raise JobError(
+                f"A replica takes {group} nodes, so {spare} of {least} would be idle. "
+                f"Ask for {least - spare} or {least - spare + group}."
+            )
+        if group > 1 and (spare or least != most):
+            self.notes.append(f"A replica takes {group} nodes. Any that are left over will be idle.")
+        if idle := self._gpus - self.layout.replicas_on(0) * self.layout.gpus_per_replica:
+            self.notes.append(f"{idle} of each node's {self._gpus} GPUs will be idle.")
+
+    def _check_host_memory(self) -> None:
+        weight_bytes = self._shape.weight_bytes if self._shape else None
+        mem, note = host_memory.check_memory(self._opening.job, self.layout, weight_bytes)
+        if mem:
+            self._opening.settle("slurm.mem", mem)
+        if note:
+            self.notes.append(note)
+
+    def script(self) -> str:
+        opening = self._opening
+        earlier = all_launches(opening.folder) if opening.resumes else []
+        return executor.sbatch_script(opening.job, Launch(opening.folder, earlier[-1].number + 1 if earlier else 1))
+
+    def _request(self) -> Request:
+        return Request.for_run(self._opening.job, self._opening.folder.path, self._opening.folder.path)
+
+    def _ask_slurm(self) -> None:
+        script = self.script()
+        if not slurm.is_installed():
+            self.notes.append("Slurm was not asked, as there is no sbatch here.")
+            return
+        try:
+            slurm.test_script(script, self._request().environment())
+        except slurm.SlurmError as error:
+            # A test also fails for nodes that are down just now, where a real job would wait.
+            is_unanswered = isinstance(error, slurm.NoAnswerError) or _NOT_HERE.search(str(error))
+            if is_unanswered or (_NOT_NOW.search(str(error)) and self._fitting_nodes_are_down()):
+                self.notes.append(f"Slurm could not tell whether it will take the job. {error}")
+            else:
+                kinds = partitions.node_kinds(self._opening.job.slurm) if "partition" in str(error) else []
+                names = ", ".join(dict.fromkeys(kind.partition for kind in kinds))
+                raise JobError(slurm.explain_refusal(str(error)) + f" The partitions: {names}." * bool(names)) from None
+
+    def _fitting_nodes_are_down(self) -> bool:
+        request, settings = self._request(), self._opening.job.slurm
+        fitting = [kind for kind in partitions.fitting_kinds(settings, request.gpus) if kind.cpus >= request.cpus]
+        up, known = sum(kind.nodes for kind in fitting if kind.is_up), sum(kind.nodes for kind in fitting)
+        return up < settings.node_range[0] <= known
+
+    def look_at(self, draft: Draft) -> Check:
+        """Completes the check, once the input is planned."""
+        job, plan, layout = self._opening.job, draft.plan, self.layout
+        seen = preview_rows(job, draft, self._opening.needs_files, self.notes)
+        lengths = sorted(each for each in seen.lengths if isinstance(each, int))
+        context = self._shape.context if self._shape else None
+        overflowing = sum(length >= context + (plan.task == "embed") for length in lengths) if context else 0
+        judge_rows(job, seen, overflowing, context, self.notes)
+        if len(plan.shards) < layout.replicas and not plan.is_draft:
+            self.notes.append(f"Only {len(plan.shards)} of the {layout.replicas} replicas will get any rows.")
+        return Check(
+            rows=plan.rows,
+            shards=len(plan.shards),
+            model=job.model,
+            revision=draft.model.revision,
+            engine=job.engine.name,
+            sampling={} if plan.task == "embed" else effective_sampling(job, draft.model),
+            first_prompt=seen.first,
+            rows_sampled=len(seen.lengths),
+            prompt_tokens={
+                name: lengths[round(at * (len(lengths) - 1))] for name, at in _PERCENTILES.items() if lengths
+            },
+            context=context,
+            overflow_share=overflowing / len(seen.lengths) if context and lengths else None,
+            nodes=layout.nodes,
+            replicas=layout.replicas,
+            tp=job.engine.tp_count,
+            pp=job.engine.pp,
+            nodes_per_replica=layout.nodes_per_rank,
+            shards_per_rank=math.ceil(len(plan.shards) / layout.ranks),
+            request=self._request().describe(),
+            notes=self.notes,
+        )

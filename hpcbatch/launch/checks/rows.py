@@ -1,0 +1,74 @@
+"""What a sample of the rows says about a job. What is worth telling is added to `notes`."""
+
+from collections import Counter
+from typing import Any
+
+from hpcbatch.engines.models.preview import Preview, preview
+from hpcbatch.errors import HpcbatchError
+from hpcbatch.inputs.planning.sample import sample_rows
+from hpcbatch.inputs.planning.unused_columns import unused_column_notes
+from hpcbatch.launch.run_builder import Draft
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.prompt import Prompt
+from hpcbatch.spec.results import Problem
+
+
+def preview_rows(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str]) -> Preview:
+    if job.preprocess:
+        notes.append("The prompts were not looked at, as the preprocess hook makes them. Try --limit 10.")
+        return Preview(None, [])
+    sample = sample_rows(job, draft.plan, draft.paths, draft.spool)
+    prompts = [each for each in sample.prompts if isinstance(each, Prompt)]
+    problems = [each for each in sample.prompts if isinstance(each, Problem)]
+    notes += unused_column_notes(job, draft.plan, sample.values)
+    if answered := sum(map(_ends_with_an_answer, prompts)):
+        notes.append(
+            f"{answered} of {len(sample.prompts)} sampled rows end with the assistant's message, so the model will "
+            "write a second one after it. To continue that message, set chat_template_kwargs: "
+            "{continue_final_message: true}. To replace it, drop it in a preprocess hook."
+        )
+    if has_tokenizer and prompts:
+        try:
+            seen = preview(job, draft.model.location, prompts)
+            notes += ["The token counts leave out the images' own."] * any(each.images for each in prompts)
+            if seen.doubled_bos:
+                fix = "Remove it from the text" if draft.plan.task == "chat" else "Set add_special_tokens: false"
+                notes.append(
+                    f"{seen.doubled_bos} of {len(sample.prompts)} sampled prompts start with two BOS tokens, since "
+                    f"the text already has one. {fix}."
+                )
+            return Preview(seen.first, [*seen.lengths, *problems])
+        except HpcbatchError as error:
+            notes.append(f"Tokens were not counted, as the tokenizer does not load here: {error}")
+    return Preview(_spelled_out(prompts[0]) if prompts else None, [*[None] * len(prompts), *problems])
+
+
+def _ends_with_an_answer(prompt: Prompt) -> bool:
+    is_decided = prompt.template_kwargs.keys() & {"continue_final_message", "add_generation_prompt"}
+    return not is_decided and prompt.messages is not None and prompt.messages[-1]["role"] == "assistant"
+
+
+def judge_rows(job: Job, seen: Preview, overflowing: int, context: int | None, notes: list[str]) -> None:
+    total = len(seen.lengths)
+    problems = [each for each in seen.lengths if isinstance(each, Problem)]
+    if problems:
+        [(kind, _)] = Counter(each.kind for each in problems).most_common(1)
+        example = next(each.message for each in problems if each.kind == kind)
+        notes.append(f"{len(problems)} of {total} sampled rows will be error rows, as in: {example}")
+    if overflowing and job.on_overflow == "error":
+        notes.append(
+            f"{overflowing} of {total} sampled prompts are too long for the context of {context:,} tokens, and "
+            "will be error rows. Choose a larger context, or set on_overflow: truncate."
+        )
+    if len(problems) + overflowing * (job.on_overflow == "error") > job.max_error_rate * total:
+        notes.append(f"That is more than max_error_rate ({job.max_error_rate:g}), at which the run stops.")
+
+
+def _spelled_out(prompt: Prompt) -> str:
+    """For an engine that applies its own chat template."""
+
+    def text(content: Any) -> str:
+        return content if isinstance(content, str) else " ".join(part.get("text", "[image]") for part in content or ())
+
+    lines = (f"{message['role']}: {text(message.get('content'))}" for message in prompt.messages or ())
+    return prompt.text or "\n".join(lines)

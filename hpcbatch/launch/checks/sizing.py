@@ -1,0 +1,116 @@
+"""Whether a model fits its GPUs, and the tensor parallelism at which it does."""
+
+from hpcbatch.engines.models.shape import Shape
+from hpcbatch.errors import JobError
+from hpcbatch.spec.resources import EngineSettings
+
+GB = 1 << 30  # as GPU makers count
+_USUAL_SHARE = 0.92  # of a GPU's memory: what the engines take by default, and vLLM 0.35 up to all of it
+_WEIGHTS_SHARE_WITH_MLA = 0.75
+
+
+def choose_tp(shape: Shape, engine: EngineSettings, gpu_memory: float | None) -> int:
+    """The smallest that leaves half of each GPU for the KV cache, or a quarter with MLA. `gpu_memory` is in GB."""
+    if gpu_memory is None:
+        raise JobError("tp: auto needs to know the GPU. Set slurm.gpu_memory, such as 80, or set tp to a number.")
+    if shape.weight_bytes is None:
+        raise JobError("tp: auto needs the size of the model's weights, which cannot be found. Set tp to a number.")
+    if tp := _roomy_tp(shape, engine, gpu_memory):
+        return tp
+    raise JobError(
+        f"No tp leaves half of a {gpu_memory:g} GB GPU for the KV cache beside {shape.weight_bytes / GB:.1f} GB of "
+        "weights, and holds the context. Raise pp, lower the context, or set tp to a number."
+    )
+
+
+def check_split(shape: Shape, engine: EngineSettings) -> None:
+    tp, groups = engine.tp_count, engine.attention_dp
+    if groups > 1 and not shape.experts:
+        raise JobError("engine.attention_dp is for a mixture of experts, and this model is dense. Use engine.dp.")
+    if shape.takes(tp, groups):
+        return
+    split = f"tp {tp}" if groups == 1 else f"tp {tp} with attention_dp {groups}"
+    choices = f"Choose one of: {', '.join(map(str, shape.good_tps(groups)))}. pp can add more GPUs."
+    if not shape.splits_heads(tp // groups):
+        divided = (shape.heads or tp) % (tp // groups) == 0
+        heads = f"{shape.kv_heads} key-value heads" if divided else f"{shape.heads} attention heads"
+        raise JobError(f"{split} does not divide the model's {heads}. {choices}")
+    if shape.experts:
+        choices += f" Or keep the experts whole, with --set engine.attention_dp={tp}."
+    raise JobError(
+        f"{split} does not cut a layer of width {shape.width_off_blocks(tp, groups)} into whole quantization blocks "
+        f"of {shape.block}. {choices}"
+    )
+
+
+def notes_on_split(shape: Shape, engine: EngineSettings) -> list[str]:
+    if shape.splits_cache or not shape.experts or (copies := engine.tp_count // engine.attention_dp) == 1:
+        return []
+    return [
+        f"The model has latent attention (MLA), so {copies} GPUs each hold a copy of one KV cache. With "
+        f"--set engine.attention_dp={engine.tp_count}, each holds its own, and more requests fit."
+    ]
+
+
+def check_attention_groups(engine: EngineSettings, nodes: int) -> None:
+    if engine.attention_dp % nodes and nodes % engine.attention_dp:
+        raise JobError(
+            f"A replica takes {nodes} nodes, over which {engine.attention_dp} attention groups do not spread evenly. "
+            f"Set engine.attention_dp to a multiple of {nodes}."
+        )
+
+
+def check_context(shape: Shape) -> None:
+    if shape.context and shape.longest_context and shape.context > shape.longest_context:
+        raise JobError(
+            f"engine.args.max_model_len is {shape.context:,}, and the model's context only {shape.longest_context:,}. "
+            "Lower it, or extend the context as the model's card says, with engine.args.hf_overrides."
+        )
+
+
+def check_memory(shape: Shape, engine: EngineSettings, gpu_memory: float) -> list[str]:
+    """Refuses only what cannot fit even before the engine's own working memory. Returns notes."""
+    tp = engine.tp_count
+    weights, cache, room = _needs(shape, engine, tp, gpu_memory)
+    if weights + cache <= room:
+        return []
+    if engine.name == "vllm" and "gpu_memory_utilization" not in engine.args and weights + cache <= gpu_memory * GB:
+        return ["The weights and one context's KV cache nearly fill each GPU, so the model may not load. Raise tp."]
+    fitting = (each for each in shape.good_tps(engine.attention_dp) if _fits(shape, engine, each, gpu_memory))
+    better = _roomy_tp(shape, engine, gpu_memory) or next(fitting, None)
+    fixes = [f"Use --tp {better}" if better else "Raise pp, or choose a larger GPU"]
+    if weights < room:
+        shorter = (shape.context or 0) * (room - weights) / cache / 2
+        fixes += [f"--set engine.args.max_model_len={int(shorter) // 1024 * 1024}"] * (shorter >= 1024)
+    for_cache = f", and {cache / GB:.1f} GB of KV cache for one context of {shape.context:,} tokens" if cache else ""
+    raise JobError(
+        f"The model does not fit: at tp {tp} x pp {engine.pp}, each GPU needs {weights / GB:.1f} GB for weights"
+        f"{for_cache}. The engine may use {room / GB:.1f} of its {gpu_memory:g} GB. {', or '.join(fixes)}."
+    )
+
+
+def _needs(shape: Shape, engine: EngineSettings, tp: int, gpu_memory: float) -> tuple[float, float, float]:
+    """Weights, cache and room, on each GPU."""
+
+    def number(name: str) -> float:
+        return value if isinstance(value := engine.args.get(name), int | float) else 0
+
+    weights = max(0, shape.weights_a_gpu(tp, engine.pp) - number("cpu_offload_gb") * GB)
+    # SGLang shortens the context to what fits.
+    cache = (
+        shape.cache_a_gpu(tp // engine.attention_dp, engine.pp) if engine.name not in ("sglang", "transformers") else 0
+    )
+    share = number("gpu_memory_utilization") or number("mem_fraction_static") or _USUAL_SHARE
+    return weights, cache, gpu_memory * GB * share
+
+
+def _fits(shape: Shape, engine: EngineSettings, tp: int, gpu_memory: float) -> bool:
+    weights, cache, room = _needs(shape, engine, tp, gpu_memory)
+    return weights + cache <= room
+
+
+def _roomy_tp(shape: Shape, engine: EngineSettings, gpu_memory: float) -> int | None:
+    fitting = [tp for tp in shape.good_tps(engine.attention_dp) if _fits(shape, engine, tp, gpu_memory)]
+    # With MLA, more GPUs only hold more copies of the cache, so a larger tp gains little once the model fits well.
+    most = gpu_memory * GB * (0.5 if shape.splits_cache or engine.attention_dp > 1 else _WEIGHTS_SHARE_WITH_MLA)
+    return next((tp for tp in fitting if shape.weights_a_gpu(tp, engine.pp) <= most), None)

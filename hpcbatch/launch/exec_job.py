@@ -1,0 +1,134 @@
+"""Sends an errand to its nodes, through the queue unless they are at hand, and waits for it."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.host import logs
+from hpcbatch.launch.checks.software import check_software
+from hpcbatch.launch.entry import run_slurm_errand
+from hpcbatch.slurm import commands as slurm
+from hpcbatch.slurm import executor, steps
+from hpcbatch.slurm.request import Request
+from hpcbatch.spec.job import Resources
+from hpcbatch.spec.layout import cpus_for
+from hpcbatch.spec.loading import given_settings
+from hpcbatch.spec.resources import SlurmSettings
+from hpcbatch.spec.site import with_site
+from hpcbatch.store.exec_job import Errand, ErrandRecord, Outcome
+from hpcbatch.store.launches import SlurmJob
+
+log = logging.getLogger("hpcbatch")
+
+
+def exec_command(resources: Resources, command: list[str], parent: Path, output: BinaryIO | None) -> int:
+    """Returns the command's exit code. Without `output` to copy its output to, it returns once it is queued."""
+    if not command:
+        raise JobError("Name the command after --, as in: hpcbatch exec --nodes 2 -- python script.py")
+    check_software(with_site(resources), "", [])
+    errand, waiting = send(
+        resources, command, parent / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}", output is None
+    )
+    log.info("Its output is kept in %s.", errand.output)
+    if output is None:
+        return 0
+    copied = 0
+
+    def copy() -> None:
+        nonlocal copied
+        with contextlib.suppress(FileNotFoundError), errand.output.open("rb") as file:
+            file.seek(copied)
+            copied += output.write(file.read())
+            output.flush()
+
+    waiting(copy)
+    copy()
+    if (outcome := errand.outcome()) is None or outcome.failure:
+        raise HpcbatchError(explain_failure(errand))
+    return outcome.exit_code
+
+
+def send(
+    given: Resources, command: list[str] | None, folder: Path, must_queue: bool = False, usual_gpus: int = 0
+) -> tuple[Errand, Callable[[Callable[[], None]], None]]:
+    """Also returns the function that waits for its end, and calls its argument meanwhile."""
+    resources = with_site(given)
+    settings, here = resources.slurm, None if must_queue else _nodes_at_hand(resources, given.slurm)
+    asked = usual_gpus if settings.gpus_per_node is None else settings.gpus_per_node
+    record = ErrandRecord(given_settings(resources), here.gpus if here else asked, command)
+    if here:
+        errand = Errand.create(folder, record)
+        return errand, lambda on_tick: _run_here(errand, here, on_tick)
+    executor.check_sbatch()
+    request = Request(
+        resources, asked, cpus_for(resources, asked), f"hpcbatch-{'exec' if command else 'doctor'}", folder
+    )
+    sender = executor.Executor(request)
+    errand = Errand.create(folder, record)
+    try:
+        job = sender.queue(run_slurm_errand, str(folder))
+    except slurm.SlurmError:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    log.info("Queued Slurm job %s: %s.", job.id, request.describe())
+    return errand, lambda on_tick: _follow(errand, job, on_tick)
+
+
+def _nodes_at_hand(resources: Resources, settings: SlurmSettings) -> steps.Here | None:
+    """`settings` are without the site profile's, whose sizes are for jobs that are queued."""
+    if slurm.is_installed() and "SLURM_JOB_ID" not in os.environ:
+        return None
+    here = steps.look_around(resources)
+    least, most = settings.node_range if "nodes" in settings.model_fields_set else (1, here.nodes)
+    gpus = here.gpus if settings.gpus_per_node is None else settings.gpus_per_node
+    if least > here.nodes or gpus > here.gpus:
+        return None
+    nodes = min(most, here.nodes)
+    return dataclasses.replace(here, nodes=nodes, gpus=gpus, nodelist=here.nodelist if nodes == here.nodes else None)
+
+
+def _run_here(errand: Errand, here: steps.Here, on_tick: Callable[[], None]) -> None:
+    arguments = ["-m", "hpcbatch.agent.exec_job.main", str(errand.path)]
+    task = here.start(errand.resources, arguments, errand.path / "here_0_log.out", {})
+    try:
+        while task.poll() is None:
+            on_tick()
+            time.sleep(0.2)
+    finally:
+        if task.poll() is None:
+            errand.finish(Outcome(1, "It was interrupted."))
+            task.wait()
+
+
+def _follow(errand: Errand, job: SlurmJob, on_tick: Callable[[], None]) -> None:
+    began = asked_at = time.monotonic()
+    try:
+        while True:
+            on_tick()
+            time.sleep(0.2)
+            now = time.monotonic()
+            # The controller serves the whole cluster.
+            if now - asked_at > (1 if errand.outcome() else min(30, 1 + (now - began) / 20)):
+                asked_at = now
+                with contextlib.suppress(slurm.SlurmError):
+                    if not slurm.queue([job]):
+                        return
+    except BaseException:
+        slurm.cancel([job])
+        raise
+
+
+def explain_failure(errand: Errand) -> str:
+    if (outcome := errand.outcome()) and outcome.failure:
+        return f"{outcome.failure.rstrip('.')}. Logs: {errand.path}"
+    if first := next(errand.path.glob("*_0_log.out"), None):
+        return f"The job ended early: {logs.last_words(first).rstrip('.')}. Logs: {errand.path}"
+    return f"The job was cancelled, or its nodes cannot see {errand.path}. Choose a shared folder with --output."

@@ -1,0 +1,173 @@
+"""Writes a first job file, from a look at the data and at sinfo."""
+
+import glob
+import json
+import os
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from hpcbatch.errors import JobError
+from hpcbatch.inputs.discover import find_input
+from hpcbatch.inputs.planning.head import Glance
+from hpcbatch.inputs.prompts.templates import plain_name
+from hpcbatch.inputs.sources import data_files, format_by_name
+from hpcbatch.launch.upstream import shards_of_run
+from hpcbatch.slurm import partitions
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.loading import build_job, given_settings
+from hpcbatch.spec.resources import SlurmSettings
+from hpcbatch.spec.results import Columns
+from hpcbatch.spec.site import with_site
+
+_MODELS = {"text": "Qwen/Qwen3-8B", "images": "Qwen/Qwen3-VL-8B-Instruct"}
+_LIKELY_COLUMNS = ("question", "instruction", "problem", "query", "text", "input", "content")
+_USUAL_HOURS = 4
+_SECTIONS = ("sampling", "engine", "slurm")
+
+Entry = tuple[Any, str]  # a value, or None for a line that is commented out, and its comment
+
+
+def write_job_file(file: Path, overrides: dict[str, Any], force: bool) -> str:
+    """Returns what the user should look at."""
+    if file.exists() and not force:
+        raise JobError(f"{file} exists. Edit it, name another file, or pass --force to replace it.")
+    folder = file.absolute().parent
+    guessed = {"input": overrides.get("input") or _find_data(folder), "output": "runs/answers", "model": "-"}
+    job = build_job(guessed | {"workdir": folder}, overrides)
+    entries = _about_the_data(job) | _about_the_cluster(with_site(job))
+    for key, value in _flattened(given_settings(job)).items():
+        if any(f"{key}.".startswith(f"{given}.") or given.startswith(f"{key}.") for given in overrides):
+            is_path = key in ("input", "output", "model", "site")
+            entries[key] = _relative(value, folder) if is_path else value, entries.get(key, (None, ""))[1]
+    folder.mkdir(parents=True, exist_ok=True)
+    file.write_text(_as_yaml(entries), "utf-8")
+    return "model" if entries["prompt"][0] is None else "prompt"
+
+
+def _find_data(folder: Path) -> list[str]:
+    for place in (folder / "data", folder):
+        names = [path.name for path in sorted(place.glob("[!.]*")) if path.is_file()]
+        # Beside code, a lone text file is more likely a list of requirements than data.
+        names = [
+            name for name in data_files(names) if place != folder or format_by_name(name) not in ("text", "images")
+        ]
+        if names:
+            suffix = Counter(name[name.index(".") :] for name in names).most_common(1)[0][0]
+            matching = [name for name in names if name.endswith(suffix)]
+            return [os.path.relpath(place / (glob.escape(matching[0]) if len(matching) == 1 else f"*{suffix}"), folder)]
+    raise JobError(f"There is no data in {folder} or its data/. Name it: hpcbatch init --input FILES")
+
+
+def _about_the_data(job: Job) -> dict[str, Entry]:
+    sources = find_input(job, shards_of_run, {}).sources
+    seen = Glance(job, sources[0])
+    if not seen.columns:
+        raise JobError(f"{sources[0].path} has no rows that can be read. Name other data with --input.")
+    names = {plain_name(name): name for name in seen.columns}
+    has_images = bool(seen.image_columns) or "images" in seen.features
+    prompt: Entry
+    if seen.batch_tasks or names.keys() & {"messages", "prompt"} or seen.conversation_columns():
+        prompt = None, "not needed: the rows have their own"
+    else:
+        texts = {plain_name(name): length for name, length in seen.text_lengths.items()}
+        likely = [name for name in _LIKELY_COLUMNS if name in texts] or sorted(texts, key=lambda name: -texts[name])
+        column = (likely or list(names))[0]
+        template = f"{{{{ {column if column.isidentifier() else f'row[{names[column]!r}]'} }}}}"
+        asks_of_images = seen.image_columns and column not in _LIKELY_COLUMNS[:4]
+        prompt = "Describe this image." if asks_of_images else template, "EDIT: what to ask about each row, in Jinja"
+    clashes = seen.columns.keys() & set(Columns().names)
+    listed = ", ".join(list(names)[:12]) + ", ..." * (len(names) > 12)
+    return {
+        "input": (_relative(job.input, job.workdir), f"{len(sources):,} file(s), with the columns {listed}"),
+        "output": (job.output, "on a file system that the nodes share"),
+        "model": (_MODELS["images" if has_images else "text"], "a Hub name or a folder"),
+        "system": (None, "a system message"),
+        "prompt": prompt,
+        **({"output_prefix": ("new_", f"the input already has {min(clashes)}")} if clashes else {}),
+        "env": (None, "variables for the job, as in {NAME: value}"),
+        "sampling.max_tokens": (None if "embed" in (job.task, *seen.batch_tasks) else 1024, "the longest answer"),
+        "sampling.temperature": (None, "by default the model's own; 0 is greedy"),
+    }
+
+
+def _about_the_cluster(job: Job) -> dict[str, Entry]:
+    settings, everywhere = job.slurm, partitions.node_kinds(job.slurm)
+    if not everywhere:
+        return {"slurm.nodes": (1, "sinfo did not answer here, so this is all that is known")}
+    sizes = Counter[str]()
+    for kind in everywhere:
+        sizes[kind.partition] += kind.nodes * kind.gpus
+    default = next((kind.partition for kind in everywhere if kind.is_default), None)
+    best = default if default and (sizes[default] or not sizes.total()) else sizes.most_common(1)[0][0]
+    named = settings.partition.split(",") if settings.partition else [best]
+    kinds = [kind for kind in everywhere if kind.partition in named and settings.gpu_type in (None, kind.gpu_type)]
+    kind = max(kinds or everywhere, key=lambda kind: (kind.gpus > 0, kind.nodes))
+    seconds = min(kind.seconds or _USUAL_HOURS * 3600, _USUAL_HOURS * 3600)
+    memory = settings.gpu_memory or partitions.memory_by_name(kind.gpu_type or "")
+    types = sorted({each.gpu_type for each in kinds if each.gpu_type})
+    others = ", ".join(name for name, gpus in sizes.most_common(8) if gpus or not sizes.total())
+    entries: dict[str, Entry] = {
+        "engine.tp": ("auto" if memory else 1, "GPUs for each replica; auto fits it to the model and slurm.gpu_memory"),
+        "engine.args": (None, "for the engine itself, as in {max_model_len: 8192}"),
+        "slurm.nodes": (1, "any number; it may change when you resume"),
+        "slurm.partition": (None if best == default else best, f"there are: {others}"),
+        "slurm.gpus_per_node": (kind.gpus, "all that a node has; fewer may start sooner"),
+        "slurm.gpu_type": (
+            kind.gpu_type if len(types) > 1 else None,
+            f"there are: {', '.join(types) or 'no named types'}",
+        ),
+        "slurm.gpu_memory": (None, "in GB; with it, `check` knows whether the model fits"),
+        "slurm.time": (f"{seconds // 3600:02}:{seconds // 60 % 60:02}:00", "of each job; the run continues past it"),
+        "slurm.account": (None, "if your site needs one"),
+    }
+    entries |= _share_of_a_node(settings, kind)
+    # What the site profile says stays there.
+    return {key: entry for key, entry in entries.items() if key.removeprefix("slurm.") not in settings.model_fields_set}
+
+
+def _share_of_a_node(settings: SlurmSettings, kind: partitions.NodeKind) -> dict[str, Entry]:
+    """Return the CPUs and the memory that go with the job's GPUs."""
+    gpus = kind.gpus if settings.gpus_per_node is None else settings.gpus_per_node
+    cpus = partitions.usable_cpus(settings, kind)
+    entries: dict[str, Entry] = {}
+    if cpus < settings.cpus_per_gpu * max(1, gpus):
+        entries["slurm.cpus_per_node"] = cpus, "all that a node has"
+    elif gpus and kind.gpus and not settings.cpus_per_node:
+        entries["slurm.cpus_per_gpu"] = max(1, cpus // kind.gpus), "a GPU's share of a node's CPUs"
+    asks_for_memory = settings.mem_per_gpu or settings.mem_per_cpu or "--mem" in " ".join(settings.sbatch_args)
+    if gpus and (share := kind.memory_share(gpus)) and not asks_for_memory:
+        entries["slurm.mem"] = f"{share}G", "these GPUs' share of a node's memory"
+    return entries
+
+
+def _flattened(settings: dict[str, Any]) -> dict[str, Any]:
+    plain = {key: value for key, value in settings.items() if key not in _SECTIONS}
+    return plain | {f"{name}.{key}": value for name in _SECTIONS for key, value in settings.get(name, {}).items()}
+
+
+def _relative(paths: str | list[str], folder: Path) -> str | list[str]:
+    if isinstance(paths, list):
+        return _relative(paths[0], folder) if len(paths) == 1 else [str(_relative(each, folder)) for each in paths]
+    return paths.removeprefix(f"{glob.escape(str(folder))}/").removeprefix(f"{folder}/")
+
+
+def _as_yaml(entries: dict[str, Entry]) -> str:
+    def line(key: str, value: Any, comment: str) -> str:
+        is_plain = isinstance(value, str) and re.fullmatch(r"(?i)(?!(true|false|null)$)[a-z/][\w./*-]*", value)
+        text = (
+            f"# {key}:" if value is None else f"{key}: {value if is_plain else json.dumps(value, ensure_ascii=False)}"
+        )
+        return f"{text:<30}  # {' '.join(comment.split())}" if comment else text
+
+    lines = ["# To try it: hpcbatch check. To run it: hpcbatch submit."]
+    lines += [line(key, *entry) for key, entry in entries.items() if "." not in key]
+    for section in _SECTIONS:
+        own = [
+            f"  {line(key.partition('.')[2], *entry)}"
+            for key, entry in entries.items()
+            if key.startswith(f"{section}.")
+        ]
+        lines += [f"{section}:", *own] * bool(own)
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,65 @@
+"""Makes some rows of a finished run pending again."""
+
+import logging
+
+from hpcbatch.engines.registry import engine_packages
+from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.launch.checks.software import check_software
+from hpcbatch.launch.run_builder import Opening
+from hpcbatch.slurm import liveness
+from hpcbatch.spec.job import Job
+from hpcbatch.store import epochs, output
+from hpcbatch.store.commit import sound_receipts
+from hpcbatch.store.epochs import Epoch, Redo, Retry
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import timestamp
+
+log = logging.getLogger("hpcbatch")
+
+
+def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
+    """Whether there is anything to do."""
+    if not (retry.failed or retry.truncated):
+        raise JobError("Say which rows to redo: --failed, --truncated or both.")
+    if retry.max_tokens is not None and (retry.max_tokens < 1 or folder.plan.task == "embed"):
+        raise JobError("--max-tokens takes a number of tokens, at least 1, for a run that generates text.")
+    epoch = folder.epoch()
+    if liveness.settled_lives(folder):
+        raise HpcbatchError(f"A live run cannot be retried. Wait for it, or: hpcbatch cancel {folder.path}")
+    if not folder.is_finished() or epochs.outdated_shards(folder):
+        epochs.refuse_if_changed(folder, epoch)
+        latest = epochs.history(folder).latest
+        if latest and latest.retry == retry:
+            log.info("Going on with the retry that was begun before.")
+            return True
+        raise HpcbatchError(f"The run is not finished. First: hpcbatch resume {folder.path}")
+    opening = Opening(job, has_gpus=False, restart=False, limit=None)
+    with opening.rehearsed():  # A job that cannot start must undo nothing.
+        check_software(opening.job, opening.job.engine.name, engine_packages(opening.job))
+
+    try:
+        shards = _rows_to_redo(folder, retry)
+    finally:  # Another retry takes shards away under this one.
+        epochs.refuse_if_changed(folder, epoch)
+    if not shards:
+        log.info("No row is to be redone.")
+        return False
+    epochs.begin(folder, Epoch(timestamp(), dict(shards), retry), after=epoch)
+    count = sum(len(redo.rows) for redo in shards.values())
+    log.info("Redoing %s rows%s.", f"{count:,}", f", with max_tokens {retry.max_tokens}" if retry.max_tokens else "")
+    if retry.truncated and not retry.max_tokens:
+        log.info("Note: without --max-tokens or a larger context, truncated rows will be truncated again.")
+    epochs.set_aside_outdated(folder)
+    return True
+
+
+def _rows_to_redo(folder: RunFolder, retry: Retry) -> dict[int, Redo]:
+    shards = {}
+    for shard, receipt in sound_receipts(folder).items():
+        if (retry.failed and receipt.errors) or (retry.truncated and receipt.truncated):
+            outcomes = output.outcomes(output.read_shard(folder, shard), folder.plan)
+            rows = [
+                each.row for each in outcomes if (retry.failed and each.error) or (retry.truncated and each.truncated)
+            ]
+            shards[shard] = Redo(rows, receipt.checksum)
+    return shards

@@ -1,0 +1,166 @@
+"""Queues a request through submitit: N nodes, one task each."""
+
+import contextlib
+import re
+import shlex
+import time
+from collections.abc import Callable
+from typing import Any
+
+import submitit
+from submitit.core.utils import DelayedSubmission
+from submitit.slurm.slurm import _parse_node_list
+
+from hpcbatch.errors import JobError
+from hpcbatch.launch.entry import run_slurm_task
+from hpcbatch.slurm import commands as slurm
+from hpcbatch.slurm.request import FORGET_CPU_COUNT, Request, requested_clusters, seconds_of_warning, setup_lines
+from hpcbatch.slurm.steps import SURVIVAL_OPTIONS, SURVIVAL_VARIABLES
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.site import host_python
+from hpcbatch.store import files
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import Launch, SlurmJob, all_launches
+
+_TRIES = 3
+_SECONDS_TO_FIND_A_JOB = 120
+_SECONDS_BETWEEN_LOOKS = 3
+
+
+class Executor(submitit.SlurmExecutor):
+    def __init__(self, request: Request, epilogue: list[str] | None = None, after: SlurmJob | None = None) -> None:
+        """A job with an `epilogue`, the arguments for a Python on the batch node, looks after its own ending."""
+        if odd := re.search(r"[%\\\n]", str(request.folder)):
+            raise JobError(f"Slurm cannot write its logs under a path with {odd[0]!r} in it. Choose another output.")
+        resources = request.resources
+        # With -P, a file in the working folder cannot shadow a module.
+        super().__init__(request.folder, python=f"{shlex.quote(host_python(resources))} -P")
+        self._request, self._wants_warning = request, epilogue is not None
+        self._after, self._pickle = after, request.folder / "job.pkl"
+        # sbatch reads directives up to the first command, and of two the later wins.
+        setup = [f"#SBATCH {option}" for option in resources.slurm.sbatch_args]
+        setup += [f"#SBATCH --dependency=afterany:{after.id}"] if after else []  # The user's own has been met.
+        setup += ["ulimit -S -u hard  # Python's libraries start threads as they load.", *setup_lines(resources)]
+        setup.append(FORGET_CPU_COUNT)
+        options: dict[str, Any] = dict(request.options())
+        parameters: dict[str, Any] = {"time": None, "wckey": None, "srun_args": request.step_options()}
+        if epilogue:
+            options["no-kill"] = True  # Without it on both sbatch and srun, one dead node ends the whole job.
+            setup.append("trap : TERM  # The shell waits for the tasks to save their rows.")
+            setup += [f"export {name}={value}" for name, value in SURVIVAL_VARIABLES.items()]
+            parameters["srun_args"] += SURVIVAL_OPTIONS
+            command = f"{self.python} {shlex.join(epilogue)}"
+            parameters["teardown"] = [
+                "step=$!",
+                "wait $step; status=$?  # A signal ends the wait early.",
+                f"kill -0 $step 2>/dev/null && {command} signalled",
+                "while kill -0 $step 2>/dev/null; do wait $step; status=$?; done",
+                f"{command} $status",
+            ]
+        self.update_parameters(
+            job_name=request.name,
+            signal_delay_s=seconds_of_warning(resources.slurm.minutes),
+            stderr_to_stdout=True,
+            setup=setup,
+            additional_parameters=options,
+            **parameters,
+        )
+
+    @classmethod
+    def affinity(cls) -> int:
+        return 2  # Writing the script needs no Slurm.
+
+    def script(self) -> str:
+        command = f"{self.python} -u -m hpcbatch.launch.entry {shlex.quote(str(self._pickle))}"
+        return self._make_submission_file_text(command, "")
+
+    def queue(self, function: Callable[..., None], *arguments: Any) -> SlurmJob:
+        """Queue exactly one job. After a NoAnswerError, it is not known whether there is one."""
+        request, script = self._request, self._request.folder / "job_submission.sh"
+        files.retrying(DelayedSubmission(function, *arguments).dump)(self._pickle)
+        files.write(script, self.script().encode(errors="surrogateescape"))
+        # A job's id means nothing on another cluster.
+        where = [f"--clusters={self._after.cluster}"] if self._after and self._after.cluster and self._clusters else []
+        for tries in range(1, _TRIES + 1):
+            try:
+                job = slurm.submit([*where, str(script)], request.environment(), request.name, request.folder)
+            except slurm.NoAnswerError as error:
+                if isinstance(error, slurm.UnreachableError) and tries == 1:
+                    raise
+                if not (found := self._find_jobs()) and tries == _TRIES:
+                    raise slurm.NoAnswerError(str(error)) from None
+                if not found:
+                    continue
+                job = found[0]
+            except slurm.SlurmError as error:
+                raise slurm.SlurmError(slurm.explain_refusal(str(error))) from None
+            break
+        if tries > 1:  # A busy controller may have taken an earlier try after we had looked.
+            with contextlib.suppress(slurm.SlurmError):
+                slurm.cancel([each for each in self._find_jobs() if each.id != job.id])
+        return job
+
+    @property
+    def _clusters(self) -> list[str]:
+        return requested_clusters(self._request.resources.slurm)
+
+    def _find_jobs(self) -> list[SlurmJob]:
+        deadline = time.monotonic() + _SECONDS_TO_FIND_A_JOB
+        while True:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            try:
+                return slurm.jobs_with_script_in(self._request.folder, self._clusters)
+            except slurm.SlurmError as error:
+                if not isinstance(error, slurm.NoAnswerError) or time.monotonic() > deadline:
+                    raise slurm.NoAnswerError(f"sbatch gave no answer, and then {error}") from None
+
+    def _make_submission_file_text(self, command: str, uid: str) -> str:
+        if self._wants_warning:  # In the background, so that the shell can act on a signal.
+            return super()._make_submission_file_text(f"{command} &", uid)
+        return re.sub(r"(?m)^#SBATCH --signal=.*\n", "", super()._make_submission_file_text(command, uid))
+
+
+def check_sbatch() -> None:
+    if not slurm.is_installed():
+        raise JobError(
+            "sbatch was not found. Submit from a login node of the cluster, or use `hpcbatch run` "
+            "to run the job on this machine."
+        )
+
+
+def sbatch_script(job: Job, launch: Launch) -> str:
+    return _for_launch(job, launch, after=None).script()
+
+
+def queue_launch(launch: Launch, after: SlurmJob | None = None) -> SlurmJob:
+    """If Slurm refuses it, the launch is removed."""
+    try:
+        job = _for_launch(launch.job, launch, after).queue(run_slurm_task, str(launch.folder.path), launch.number)
+    except slurm.NoAnswerError as error:
+        if isinstance(error, slurm.UnreachableError):
+            launch.remove()
+        else:
+            launch.mark_ended()  # If it has a job after all, that leaves as soon as it starts.
+        raise slurm.NoAnswerError(f"Slurm does not answer: {error}\nRepeat the command later.") from None
+    except slurm.SlurmError:
+        launch.remove()
+        raise
+    launch.adopt(job)
+    return job
+
+
+def cancel_unrecorded_jobs(folder: RunFolder) -> None:
+    """For a run that is not live. A command that was killed, or got no answer, may have queued a job all the same."""
+    for launch in all_launches(folder)[-1:]:
+        if launch.record.kind == "slurm" and launch.slurm_job() is None and not launch.is_a_copy():
+            launch.mark_ended()
+            slurm.cancel(slurm.jobs_with_script_in(launch.path, requested_clusters(launch.job.slurm)))
+
+
+def _for_launch(job: Job, launch: Launch, after: SlurmJob | None) -> Executor:
+    epilogue = ["-m", "hpcbatch.agent.epilogue", str(launch.folder.path), str(launch.number)]
+    return Executor(Request.for_run(job, launch.folder.path, launch.path), epilogue, after)
+
+
+def expand_hosts(nodelist: str) -> list[str]:
+    return list(_parse_node_list(nodelist))

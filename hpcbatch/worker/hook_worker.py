@@ -1,0 +1,133 @@
+"""The process that runs a user's hook, so that a hook which crashes, hangs or leaks costs only its row."""
+
+import contextlib
+import datetime
+import decimal
+import io
+import os
+import pickle
+import signal
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hpcbatch.errors import describe
+from hpcbatch.host import machine
+from hpcbatch.host.process_tree import SHIELDED_SIGNALS
+from hpcbatch.store import files
+
+_KEPT_TYPES = (bytes, datetime.datetime, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
+_MAX_DEPTH = 50  # Arrow reads no schema that is nested much deeper.
+_MAX_BITS = 14_000
+_signalled: list[int] = []
+
+
+def _load(copy: Path, home: Path, name: str) -> Callable[[Any], Any]:
+    """Runs the copy as if it lay at home."""
+    module = sys.modules["hpcbatch_hook"] = types.ModuleType("hpcbatch_hook")
+    module.__file__ = str(home)
+    sys.path[:0] = [str(home.parent), str(Path.cwd())]
+    exec(compile(files.retrying(copy.read_bytes)(), copy, "exec"), module.__dict__)
+    function: Callable[[Any], Any] = getattr(module, name)
+    return function
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy and PyTorch
+        return value.tolist()
+    if isinstance(value, Path):
+        return str(value)
+    if type(value).__module__.startswith("PIL."):
+        value.save(file := io.BytesIO(), "PNG", compress_level=1)
+        return file.getvalue()
+    raise TypeError(f"a row cannot hold a {type(value).__name__}")
+
+
+def _call(function: Callable[[Any], Any], packed: bytes) -> Any:
+    """What the hook changed and dropped. None if it returned that, and text if it failed."""
+    try:
+        if (result := function(pickle.loads(packed))) is None:
+            return None
+        if not isinstance(result, dict) or not all(isinstance(key, str) for key in result):
+            return f"it must return the row, as a dict with text for keys, not {result!r:.80}"
+        "".join(result).encode()  # A key with half of a surrogate pair cannot name a column.
+        before = pickle.loads(packed)
+        changed = {key: value for key, value in result.items() if key not in before or not _is_same(before[key], value)}
+        plain = msgspec.to_builtins(changed, builtin_types=_KEPT_TYPES, enc_hook=_plain, str_keys=True)
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == sys.argv[2]]
+        return describe(error) + (f" (line {frames[-1].lineno} of the hook's file)" if frames else "")
+    for key, value in plain.items():
+        try:
+            _check_storable(value)
+        except (ValueError, TypeError, OverflowError) as error:
+            return f"the value of '{key}' cannot be stored: {str(error).partition(';')[0]}. Return it as text"
+    return plain, [key for key in before if key not in result]
+
+
+def _check_storable(value: Any, depth: int = 0) -> None:
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
+    if isinstance(value, dict):
+        "".join(value).encode()
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_storable(item, depth + 1)
+    elif isinstance(value, int):
+        if value.bit_length() > _MAX_BITS:  # The hook may have lifted Python's own limit, which readers have.
+            raise ValueError("it is an integer of more than 4,200 digits")
+    elif not isinstance(value, str):
+        msgspec.json.encode(value)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    """By their spelling, since 1 equals True, and NaN does not equal itself."""
+    with contextlib.suppress(ValueError, RecursionError):  # It is too large to be spelled.
+        return type(old) is type(new) and bool(old == new if isinstance(old, str | bytes) else repr(old) == repr(new))
+    return False
+
+
+def _serve(connection: Connection, copy: str, home: str, name: str) -> None:
+    try:
+        function = _load(Path(copy), Path(home), name)
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        return connection.send(describe(error))
+    connection.send(None)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            packed = connection.recv_bytes()
+            _signalled.clear()
+            reply = _call(function, packed)
+            # Slurm's signal may have ended the hook's children too, and a grader would take that for a wrong answer.
+            connection.send(_call(function, packed) if _signalled else reply)
+    return None
+
+
+def _outlive_signals() -> None:
+    """Keep working through Slurm's signals. The hook's children get them as usual."""
+
+    def set_handlers(handler: Any) -> None:
+        for number in SHIELDED_SIGNALS:
+            signal.signal(number, handler)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SHIELDED_SIGNALS)
+
+    set_handlers(lambda number, _: _signalled.append(number))
+    # Blocked during a fork, so that a signal which comes at once finds the default handler.
+    os.register_at_fork(
+        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED_SIGNALS),
+        after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, SHIELDED_SIGNALS),
+        after_in_child=lambda: set_handlers(signal.SIG_DFL),
+    )
+
+
+if __name__ == "__main__":
+    _outlive_signals()
+    machine.lower_priority()
+    _serve(Connection(int(sys.argv[1])), *sys.argv[2:])

@@ -1,0 +1,141 @@
+"""Runs a hook over rows, in a pool of processes."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Literal
+
+import psutil
+
+from hpcbatch.errors import JobError
+from hpcbatch.host.gpus import mask_for
+from hpcbatch.inputs.edits import Edit
+from hpcbatch.spec.results import Problem
+from hpcbatch.store.launches import Launch
+
+HookResult = Edit | Problem | None  # None: the hook returned that
+_TRIES = 2  # One death of a process may not be the row's doing.
+_SECONDS_BEFORE_GROWING = 2
+
+
+class _Worker:
+    def __init__(self, arguments: list[str], on_progress: Callable[[], None]) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        self._on_progress = on_progress
+        command = [sys.executable, "-P", "-m", "hpcbatch.worker.hook_worker", str(theirs.fileno()), *arguments]
+        # The GPUs are the engine's, and each process counts as one CPU.
+        env = os.environ | mask_for([], os.environ) | {"OMP_NUM_THREADS": "1"}
+        with theirs:
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=env)
+
+    def exchange(self, packed: bytes | None, seconds: float) -> Any:
+        """Raises TimeoutError or ChildProcessError, and the worker is then gone."""
+        deadline = time.monotonic() + seconds
+        try:
+            if packed is not None:
+                self._connection.send_bytes(packed)
+            while time.monotonic() < deadline:
+                self._on_progress()
+                if self._connection.poll(1):
+                    return self._connection.recv()
+        except (EOFError, ConnectionError):
+            raise ChildProcessError(f"its process died, with status {self.end()}") from None
+        self.end()
+        raise TimeoutError(f"it took more than {seconds:g} s")
+
+    def end(self) -> int:
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(self._process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
+        self._process.kill()
+        self._connection.close()
+        return self._process.wait()
+
+
+class HookPool:
+    def __init__(
+        self,
+        launch: Launch,
+        key: Literal["preprocess", "postprocess"],
+        processes: int,
+        on_progress: Callable[[], None],
+        grows: bool = False,
+    ) -> None:
+        """With `grows`, it starts with one process, and adds more when rows pile up."""
+        manifest, self._key, self._timeouts = launch.folder.manifest, key, launch.job.timeouts
+        self._copy = launch.folder.hook_file(manifest.plan, key)
+        self._arguments = [str(self._copy), manifest.hook_homes[key], getattr(launch.job, key).rpartition(":")[2]]
+        self._on_progress = on_progress
+        self._processes = processes
+        self._threads = ThreadPoolExecutor(processes, key)
+        self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()  # None: a process that is yet to be started
+        for _ in range(1 if grows else processes):
+            self._idle.put(None)
+        self._spare = threading.Semaphore(processes - self._idle.qsize())
+        self._mean_seconds = 0.0
+        self._waiting: set[Future[HookResult]] = set()
+        self.seconds = 0.0  # that the calls took, divided by the most processes
+
+    def check(self) -> None:
+        """Raises JobError if the hook cannot be loaded."""
+        self._idle.put(self._idle.get() or self._start_worker())
+
+    def submit(self, row: dict[str, Any]) -> "Future[HookResult]":
+        self._waiting.add(future := self._threads.submit(self._call, row))
+        future.add_done_callback(self._waiting.discard)
+        return future
+
+    def map(self, rows: list[dict[str, Any]]) -> list[HookResult]:
+        return [future.result() for future in list(map(self.submit, rows))]
+
+    def _start_worker(self) -> _Worker:
+        worker = _Worker(self._arguments, self._on_progress)
+        try:
+            failure = worker.exchange(None, self._timeouts.load)
+        except (TimeoutError, ChildProcessError) as error:
+            failure = str(error)
+        if failure:
+            raise JobError(f"the {self._key} hook cannot be loaded: {failure}. Fix it, and use --restart")
+        return worker
+
+    def _take_worker(self) -> _Worker | None:
+        while True:
+            has_a_backlog = len(self._waiting) * self._mean_seconds > _SECONDS_BEFORE_GROWING
+            if has_a_backlog and self._idle.empty() and self._spare.acquire(blocking=False):
+                return None
+            try:
+                return self._idle.get(timeout=_SECONDS_BEFORE_GROWING)
+            except queue.Empty:
+                if self._spare.acquire(blocking=False):
+                    return None
+
+    def _call(self, row: dict[str, Any]) -> HookResult:
+        worker, packed = self._take_worker(), pickle.dumps(row, pickle.HIGHEST_PROTOCOL)
+        try:
+            for _ in range(_TRIES):
+                worker, began = worker or self._start_worker(), time.monotonic()
+                try:
+                    reply = worker.exchange(packed, self._timeouts.hook)
+                except TimeoutError as error:
+                    worker, reply = None, f"{error} (timeouts.hook)"
+                except ChildProcessError as error:
+                    worker, reply = None, str(error)
+                    continue
+                break
+        finally:
+            self._idle.put(worker)
+        seconds = time.monotonic() - began
+        self.seconds += seconds / self._processes
+        self._mean_seconds += (seconds - self._mean_seconds) / 10
+        if isinstance(reply, str):
+            return Problem("preprocess_failed" if self._key == "preprocess" else "postprocess_failed", reply)
+        return None if reply is None else Edit(*reply)
