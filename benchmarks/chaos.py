@@ -11,7 +11,7 @@ import psutil
 from harness import FAKE, project_on_cluster, questions, unbroken, wait_until
 
 NODES = ["node1", "node2", "node3"]
-PROCESSES = {"replica": "ReplicaStage", "driver": "-m hpcbatch.worker.driver", "raylet": "raylet/raylet"}
+PROCESSES = {"replica": "ReplicaActor", "driver": "-m hpcbatch.worker.driver", "raylet": "raylet/raylet"}
 OPERATIONS = ["open", "write", "sync", "rename", "link", "stat", "list", "mkdir"]
 WEIGHTS = {"one I/O error": 120, "I/O errors": 30, "stall": 30, "replica": 12, "controller": 3}
 WEIGHTS |= {"driver": 2, "raylet": 1, "node": 1, "preemption": 1}
@@ -82,7 +82,7 @@ class Faults:
         for process in self.project.processes(word):
             with contextlib.suppress(psutil.Error, OSError):
                 is_there = os.path.samefile(f"/proc/{process.pid}/ns/uts", f"/proc/{init}/ns/uts")
-                if is_there and "keeper" not in " ".join(process.cmdline()):
+                if is_there and "process_tree" not in " ".join(process.cmdline()):
                     process.kill()
                     return True
         return False

@@ -14,23 +14,23 @@ import msgspec
 
 import hpcbatch
 from hpcbatch.agent.heartbeat import Publisher
-from hpcbatch.inputs.planning.cutter import shard_sizes
-from hpcbatch.launch.run_builder import Opening
+from hpcbatch.inputs.planning.sharder import shard_sizes
+from hpcbatch.launch.run_builder import RunBuilder
 from hpcbatch.spec.plan import Shard
 from hpcbatch.spec.results import Sample
 from hpcbatch.store import claims, files, journal
 from hpcbatch.store.attempts import Start
 from hpcbatch.store.claims import Owner
-from hpcbatch.store.commit import make_receipt, tidy_finished
-from hpcbatch.store.heartbeats import Heartbeat, Tally, Timeline
+from hpcbatch.store.commit import clean_up_finished, make_receipt
+from hpcbatch.store.heartbeats import Counters, Heartbeat, Timeline
 
 REPLICAS, REPLICAS_A_NODE = 1024, 8
 SECONDS_TO_SETTLE, SECONDS_TO_COUNT = 120, 60  # A node looks at the run folder more often at first.
 RESUME = """
 import sys, hpcbatch
 from hpcbatch.agent import main
-from hpcbatch.launch.run_builder import Opening
-with Opening(hpcbatch.Run(sys.argv[1]).job, has_gpus=False, restart=False, limit=None).opened() as run:
+from hpcbatch.launch.run_builder import RunBuilder
+with RunBuilder(hpcbatch.Run(sys.argv[1]).job, has_gpus=False, restart=False, limit=None).opened() as run:
     launch = run.add_launch("here", 0)
 main._pending(launch)
 launch.mark_ended()
@@ -43,7 +43,7 @@ def open_run(folder, **settings):
     local.write_rows(folder / "rows.jsonl", [{"prompt": "3"}] * 20_000)
     engine = {"name": "simulated_engines:Slots", "args": {"slots": 256, "report": str(folder / "report.json")}}
     job = hpcbatch.load_job(local.write_job(folder, engine=engine, **settings))
-    with Opening(job, has_gpus=False, restart=False, limit=None).opened() as run:
+    with RunBuilder(job, has_gpus=False, restart=False, limit=None).opened() as run:
         return run
 
 
@@ -61,7 +61,9 @@ def repeat_first_shard(run, sizes):
 
 def heartbeat(rank, counter, endpoint=None):
     replicas = list(range(REPLICAS_A_NODE))
-    return Heartbeat(counter, f"n{rank}", "working", counter, 8, 8, replicas, Tally(9, 9), None, [], endpoint=endpoint)
+    return Heartbeat(
+        counter, f"n{rank}", "working", counter, 8, 8, replicas, Counters(9, 9), None, [], endpoint=endpoint
+    )
 
 
 def begin_attempt(run, nodes):
@@ -110,7 +112,7 @@ def large_run(place, options):
     seconds, _ = local.watch([sys.executable, "-c", RESUME, folder.path])
     print(f"  resume, up to the list of pending shards: {seconds:.1f} s")
     commit_empty(folder, range(done, len(sizes)))
-    tidy_finished(folder)
+    clean_up_finished(folder)
     print(f"  finished: {sum(1 for _ in folder.path.rglob('*')):,} files and folders", flush=True)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from hpcbatch.agent.ray_node import RayNode
-from hpcbatch.host import network
+from hpcbatch.spec.job import Resources
 
 HERE = Path(__file__).resolve().parent
 os.environ["XDG_STATE_HOME"] = os.devnull  # These runs are not to fill the list that `status` shows.
@@ -82,7 +82,7 @@ def _kind(process):
         title = " ".join(process.cmdline())
     except psutil.Error:
         return "other"
-    found = re.search(r"PrepareStage|ReplicaStage|gcs_server|raylet/raylet|pipeline\.driver|launch\.task|loky", title)
+    found = re.search(r"PrepareStage|ReplicaActor|gcs_server|raylet/raylet|worker\.driver|agent\.main|loky", title)
     return found[0] if found else "other"
 
 
@@ -104,8 +104,17 @@ def ray_environment(gpus=0, cpus=None):
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as name:
         scratch = Path(name)
         os.environ.update(environment() | ({"SLURM_CPUS_PER_TASK": str(cpus)} if cpus else {}))
-        place = {"rank": 0, "address": network.LOOPBACK, "head": None, "scratch": scratch, "users_folder": scratch}
-        node = RayNode(**place, gpus=gpus, token=secrets.token_hex(32).encode(), log=scratch / "ray.log")
+        node = RayNode(
+            Resources(workdir=scratch),
+            hosts=["localhost"],
+            rank=0,
+            head=None,
+            gpus=gpus,
+            token=secrets.token_hex(32).encode(),
+            scratch=scratch,
+            log=scratch / "ray.log",
+            runs_user_script=True,
+        )
         os.environ.clear()
         os.environ.update(before)
         try:

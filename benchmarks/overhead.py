@@ -26,9 +26,9 @@ open(sys.argv[2] + "/seconds", "w").write(str(time.monotonic() - began))
 """
 PLAN = """
 import sys, time, hpcbatch
-from hpcbatch.launch.run_builder import Opening
+from hpcbatch.launch.run_builder import RunBuilder
 began = time.monotonic()
-with Opening(hpcbatch.load_job(sys.argv[1]), has_gpus=False, restart=False, limit=None).opened():
+with RunBuilder(hpcbatch.load_job(sys.argv[1]), has_gpus=False, restart=False, limit=None).opened():
     open(sys.argv[2], "w").write(str(time.monotonic() - began))
 """
 

@@ -16,7 +16,7 @@ from contenders import TEMPERATURE
 
 from hpcbatch import Run
 from hpcbatch.host import gpus, network
-from hpcbatch.store.commit import sound_receipts
+from hpcbatch.store.commit import verified_receipts
 from hpcbatch.store.folder import RunFolder
 
 # The model's shape, what makes the rows, their number, and their typical length.
@@ -61,7 +61,7 @@ def measure(name, folder, settings):
         local.watch([*local.HPCBATCH, "run", write_job(folder, settings)])
     found = json.loads((folder / f"{name}.json").read_text())
     if name == "hpcbatch":
-        status, receipts = Run(folder / "out").status(), sound_receipts(RunFolder(folder / "out")).values()
+        status, receipts = Run(folder / "out").status(), verified_receipts(RunFolder(folder / "out")).values()
         work = sum(each.generated_tokens for each in receipts) or status.rows_done - status.rows_failed
         found |= {"done": local.last_commit(folder / "out"), "work": work, "hit_rate": status.cache_hit_rate}
     if (log := Path(os.environ["SIMGPU_LOG"])).exists():

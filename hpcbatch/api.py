@@ -249,7 +249,7 @@ class Run:
         from hpcbatch.store import verify
 
         epoch = self._folder.epoch()
-        if repair and liveness.settled_lives(self._folder):
+        if repair and liveness.confirmed_live_launches(self._folder):
             raise HpcbatchError(f"A live run cannot be repaired. Wait for it, or: hpcbatch cancel {self.path}")
         found = verify.verify(self._folder)
         if repair and found.damaged:

@@ -3,9 +3,9 @@
 import msgspec
 from support import questions
 
-from hpcbatch.launch.run_builder import Opening
+from hpcbatch.launch.run_builder import RunBuilder
 from hpcbatch.store.attempts import Start, Stop
-from hpcbatch.store.heartbeats import Heartbeat, Incident, Pace, Tally
+from hpcbatch.store.heartbeats import Counters, Heartbeat, Incident, Throughput
 from hpcbatch.store.launches import SlurmJob
 
 
@@ -16,7 +16,7 @@ class Stage:
         self.project = project
         project.write(rows or questions(40), **{"shard_rows": 10} | settings)
         project.run_without_ray(shards=shards)
-        with Opening(project.job, has_gpus=False, restart=False, limit=None).opened() as run:
+        with RunBuilder(project.job, has_gpus=False, restart=False, limit=None).opened() as run:
             self.launch = run.add_launch("slurm", 2, alongside=alongside)
         self.launch.set_slurm_job(SlurmJob("7", "hpcbatch"))
         project.program_stub("squeue", f'echo "$@" >> {project.path}/calls; echo "$(< {project.path}/queue)"')
@@ -40,7 +40,17 @@ class Stage:
 
     def beat(self, rank, **changes):
         usual = Heartbeat(
-            0, f"node{rank + 1}", "working", 900, 2, 2, [0, 1], Tally(5, 5), None, [], pace=Pace(0.25, 100)
+            0,
+            f"node{rank + 1}",
+            "working",
+            900,
+            2,
+            2,
+            [0, 1],
+            Counters(5, 5),
+            None,
+            [],
+            throughput=Throughput(0.25, 100),
         )
         self.attempt.beat(rank, msgspec.structs.replace(self.attempt.heartbeat(rank) or usual, **changes))
 

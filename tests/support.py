@@ -7,17 +7,19 @@ import functools
 import io
 import json
 import os
+import pickle
 import re
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from http.server import ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
-import msgspec
 import psutil
 import pytest
 import yaml
@@ -25,22 +27,19 @@ from fake_engine import Echo, answer_to
 from PIL import Image
 
 import hpcbatch
-from hpcbatch.agent.protocol import Claim
-from hpcbatch.engines.registry import make_engine
-from hpcbatch.launch.run_builder import Opening
+from hpcbatch.agent.dispatcher import Dispatcher
+from hpcbatch.agent.replicas.followers import Followers
+from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
+from hpcbatch.agent.server import AgentServer
+from hpcbatch.launch.run_builder import RunBuilder
 from hpcbatch.spec.loading import change_job
-from hpcbatch.spec.results import Problem, sample_seed
-from hpcbatch.spec.work import effective_sampling
-from hpcbatch.store.claims import Owner
+from hpcbatch.spec.results import sample_seed
+from hpcbatch.store.attempts import Start
 from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import ProgressReader
-from hpcbatch.worker.answers import failed
-from hpcbatch.worker.assembly import Assembler
-from hpcbatch.worker.client import Asker
-from hpcbatch.worker.hooks import HookPool
-from hpcbatch.worker.postprocess import Postprocessor
 from hpcbatch.worker.preparer import Preparer
-from hpcbatch.worker.writer import OpenShard
+from hpcbatch.worker.replica import Replica
 
 ROOT = Path(__file__).resolve().parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -246,7 +245,7 @@ class Project:
 
     def create_run(self, limit=None, restart=False):
         """Plans the run, and records a launch that is over."""
-        with Opening(self.job, has_gpus=False, restart=restart, limit=limit).opened() as run:
+        with RunBuilder(self.job, has_gpus=False, restart=restart, limit=limit).opened() as run:
             launch = run.add_launch("here", 0)
         launch.mark_ended()
         return launch
@@ -254,10 +253,8 @@ class Project:
     def run_without_ray(self, shards=None, **options):
         """Takes the real path from the input to the commit, in this process. An echo stands in for FakeEngine."""
         launch = self.create_run(**options)
-        job = launch.job if launch.job.engine.name != FAKE else change_job(launch.job, {"engine.name": ECHO})
         Echo.requests.clear()
-        engine = make_engine(job, launch.record.model, launch.folder.plan.task, 0)
-        asyncio.run(work_through(launch, engine, shards))
+        asyncio.run(work_through(launch, shards))
         return hpcbatch.Run(launch.folder.path)
 
     def results(self, name=None, content=None, **settings):
@@ -275,32 +272,52 @@ class Project:
         return str(caught.value)
 
 
-async def work_through(launch, engine, shards=None):
-    job, folder, preparer = launch.job, launch.folder, Preparer(launch)
-    await engine.start()
-    asker = Asker(
-        engine, effective_sampling(job, launch.record.model), folder.plan.added, preparer.images, job.dimensions
-    )
-    if folder.plan.task == "embed":
-        await asker.measure_embeddings(preparer.harmless_prompt())
-    hook = Postprocessor(folder.plan, HookPool(launch, "postprocess", 1, lambda: None)) if job.postprocess else None
-    assembler = Assembler(launch, asker.dimensions)
+@contextlib.asynccontextmanager
+async def running_replica(launch, shards):
+    """Yield a Replica that works with the agent's own classes, and a function that hands it a shard as Ray would."""
+    attempt, own = launch.attempt(0), Launch(launch.folder, launch.number)
+    if launch.job.engine.name == FAKE:
+        own.job = change_job(launch.job, {"engine.name": ECHO})
+    no_followers, preparer = Followers(attempt, 0, [], launch.job, time.monotonic), Preparer(launch)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.multiple("hpcbatch.worker.replica", SECONDS_BETWEEN_POLLS=0.005, _SECONDS_BETWEEN_SAVES=0.05),
+    ):
+        supervisor = ReplicaSupervisor(launch, attempt, 0, 1, no_followers, Path(scratch), time.monotonic)
+        dispatcher = Dispatcher(launch, Start("", ["here"], 0, shards), 0, lambda owner: owner.launch != launch.number)
+        agent = AgentServer(supervisor, dispatcher, lambda: None)
+        replica = await Replica.start(own, agent, agent.register(os.getpid(), 0, []), 1)
 
-    async def answer(prompts, blank, place):
-        if not prompts:
-            return msgspec.structs.replace(blank, finish_reason="skipped")
-        prompt = prompts if isinstance(prompts, Problem) else asker.fit(prompts[blank.number])
-        return failed(blank, prompt.at(place)) if isinstance(prompt, Problem) else await asker.ask(prompt, blank, place)
+        async def run():
+            await replica.run()
+            assert agent.failure is None
 
-    for number in sorted(set(range(len(folder.plan.shards))) - folder.committed()) if shards is None else shards:
-        prepared = preparer.prepare(number)
-        shard = OpenShard(launch, Owner(launch.number, 0, 0, 0), Claim(number, False), prepared, hook)
-        asked = zip(shard.rows, prepared.prompts, prepared.places, strict=True)
-        work = [answer(prompts, blank, place) for row, prompts, place in asked for blank in shard.missing_samples(row)]
-        for sample in await asyncio.gather(*work):
-            shard.add(sample)
-        shard.commit(assembler)
-    await engine.close()
+        async def hand_over(shard):
+            payload = pickle.dumps(preparer.prepare(shard))
+            while dispatcher.is_free(shard):
+                if await replica.request_shard(1):
+                    await replica.submit(shard, payload)
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(run())
+                yield replica, hand_over
+                supervisor.stopping = True
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+
+async def work_through(launch, shards=None):
+    """One shard after another, so that the first always settles the hooks' columns."""
+    folder = launch.folder
+    shards = sorted(set(range(len(folder.plan.shards))) - folder.committed()) if shards is None else list(shards)
+    async with running_replica(launch, shards) as (replica, hand_over):
+        for count, shard in enumerate(shards, 1):
+            await hand_over(shard)
+            while len(folder.committed().intersection(shards)) + replica._deferred < count:
+                await asyncio.sleep(0.001)
+        while not folder.committed().issuperset(shards):
+            await asyncio.sleep(0.01)
 
 
 def texts(rows, prefix=""):

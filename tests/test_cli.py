@@ -10,7 +10,7 @@ import pytest
 from support import questions, snapshot, write_model
 
 import hpcbatch
-from hpcbatch.launch.run_builder import Opening, RivalError
+from hpcbatch.launch.run_builder import ConcurrentCommandError, RunBuilder
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.work import context_shrank
 
@@ -69,10 +69,10 @@ def test_a_folder_that_is_no_run(project, cli, command):
 
 def test_a_run_that_a_rival_has_just_created_is_left_in_place(project):
     project.write(questions(3))
-    late = Opening(project.job, has_gpus=False, restart=False, limit=None)
+    late = RunBuilder(project.job, has_gpus=False, restart=False, limit=None)
     project.run_without_ray()
     before = snapshot(project.out)
-    with pytest.raises(RivalError), late.opened():
+    with pytest.raises(ConcurrentCommandError), late.opened():
         pass
     assert snapshot(project.out) == before and not list(project.path.glob("out.old*"))
 
@@ -138,13 +138,13 @@ def test_resources_may_change_and_files_may_move(project, cli):
 
 
 def test_the_context_may_shrink_only_until_a_row_is_done(project, cli):
-    from hpcbatch.store.heartbeats import Heartbeat, Tally
+    from hpcbatch.store.heartbeats import Counters, Heartbeat
 
     project.write(questions(8), engine={"name": "fake_engine:FakeEngine", "args": {"max_model_len": 100}})
     attempt = project.create_run().attempt(0)
     cli("submit", "--dry-run", "--set", "engine.args.max_model_len=50")
     attempt.path.mkdir()
-    attempt.beat(0, Heartbeat(0, "host", "left", 1, 1, 1, [], Tally(1, 1), None, []))
+    attempt.beat(0, Heartbeat(0, "host", "left", 1, 1, 1, [], Counters(1, 1), None, []))
     assert "may only grow" in cli("submit", "--dry-run", "--set", "engine.args.max_model_len=50", code=2)
     cli("submit", "--dry-run", "--set", "engine.args.max_model_len=200")
     assert context_shrank(*(change_job(project.job, {"engine.args.max_model_len": n}) for n in ("8K", "8k")))

@@ -11,7 +11,7 @@ import hpcbatch
 from hpcbatch.host.oom import OomWatch
 from hpcbatch.report.rules import RULES
 from hpcbatch.store.files import explain_storage_fault
-from hpcbatch.store.heartbeats import Tally
+from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import timestamp
 
 PREFIX = "\x1b[0;36m(EngineCore pid=812)\x1b[0m ERROR 01-01 10:00:00 [core.py:1104] "
@@ -165,11 +165,11 @@ def test_a_death_that_no_rule_knows_is_still_told(project, cli):
 
 def test_a_slow_node_is_named_and_an_idle_one_is_not(project, cli):
     stage = Stage(project).begin(5)
-    stage.beat(4, tally=Tally(999, 30, tokens=50, busy_seconds=15, full_seconds=15))  # It has only just loaded.
+    stage.beat(4, counters=Counters(999, 30, tokens=50, busy_seconds=15, full_seconds=15))  # It has only just loaded.
     for rank, (tokens, seconds) in enumerate([(9000, 90), (10_000, 100), (2500, 100), (1200, 12)]):
-        stage.beat(rank, tally=Tally(99, 99, tokens=tokens, busy_seconds=100, full_seconds=seconds))
+        stage.beat(rank, counters=Counters(99, 99, tokens=tokens, busy_seconds=100, full_seconds=seconds))
     [found] = diagnoses()
-    assert (found.node, found.cause) == ("node3", "node3 is slow, down to 25% of the others' pace.")
+    assert (found.node, found.cause) == ("node3", "node3 is slow, down to 25% of the others' throughput.")
 
 
 def test_truncation_comes_with_the_command_that_cures_it(project, cli, monkeypatch):

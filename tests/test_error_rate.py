@@ -7,23 +7,23 @@ from support import questions
 
 from hpcbatch.agent.error_rate import ErrorRate
 from hpcbatch.spec.results import Problem
-from hpcbatch.store.heartbeats import Tally
+from hpcbatch.store.heartbeats import Counters
 
 ROWS, SHARD = 20_000, 50
 
 
 def rows_until_it_fails(is_bad, ranks=1, pending=range(ROWS // SHARD), failed_before=0):
     plan = types.SimpleNamespace(rows=ROWS, shards=[types.SimpleNamespace(rows=SHARD)] * (ROWS // SHARD))
-    judge, tally = ErrorRate(plan, list(pending), 0.1), Tally()
-    shares = [judge.samples_first(list(pending[rank::ranks]), rank) for rank in range(ranks)]
+    check, counters = ErrorRate(plan, list(pending), 0.1), Counters()
+    shares = [check.samples_first(list(pending[rank::ranks]), rank) for rank in range(ranks)]
     assert sorted(shard for share in shares for shard in share) == list(pending)
     for shard in (shard for turn in zip(*shares, strict=True) for shard in turn):
         for row in range(shard * SHARD, (shard + 1) * SHARD):
-            tally.count_start(judge.section_of(shard))
+            counters.count_start(check.section_of(shard))
             if is_bad(row):
-                tally.count_failure(Problem("refused", "why"), judge.section_of(shard))
-        if judge.judge(Tally() + tally, failed_before + tally.failed):
-            return tally.started
+                counters.count_failure(Problem("refused", "why"), check.section_of(shard))
+        if check.check(Counters() + counters, failed_before + counters.failed):
+            return counters.started
     return None
 
 

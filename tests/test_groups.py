@@ -10,7 +10,7 @@ TWO_NODES = {"engine": {"name": FAKE, "tp": 2, "pp": 2}, "slurm": {"gpus_per_nod
 
 def on(project, host, word):
     found = (each for each in project.processes(word) if each.environ()["SLURMD_NODENAME"] == host)
-    return [each for each in found if "keeper" not in " ".join(each.cmdline())]
+    return [each for each in found if "process_tree" not in " ".join(each.cmdline())]
 
 
 def test_two_groups_work_and_one_restarts_as_one(project, cluster):
@@ -23,7 +23,7 @@ def test_two_groups_work_and_one_restarts_as_one(project, cluster):
             used = [event["env"][name] for name in ("VLLM_HOST_IP", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")]
             assert (used, event["gpus"]) == ([f"10.77.0.{event['host'][-1]}", "eth0", "=eth0"], "0,1")
 
-    [follower] = on(project, "node4", "pipeline.following")
+    [follower] = on(project, "node4", "worker.follower")
     follower.kill()
     wait_until(lambda: len(project.events("loaded")) == 3, "the group's second start")
     assert [project.events(kind)[-1]["host"] for kind in ("start", "follow")] == ["node3", "node4"]

@@ -72,7 +72,7 @@ def test_a_prepared_shard_holds_a_bounded_amount_of_images(project, monkeypatch)
     monkeypatch.setattr(preparer, "_IMAGE_BYTES_AHEAD", 10 * len(picture("red")))
     results(project, [showing("red.png")] * 100, shard_rows=100)
     prepared = preparer.Preparer(project.create_run()).prepare(0)
-    assert 10 <= sum(bool(prompt.images[0].data) for [prompt] in prepared.prompts) < 20
+    assert 10 <= sum(bool(row.prompts[0].images[0].data) for row in prepared.rows) < 20
 
 
 @pytest.mark.parametrize("kind", ["bytes", "struct", "uri"])

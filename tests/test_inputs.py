@@ -228,7 +228,7 @@ def test_every_shard_is_checked_as_it_is_read(project, name):
     project.write(input=name, shard_rows=4)
     preparer = Preparer(project.create_run())
     write("new")
-    assert len(preparer.prepare(0).prompts) == 4
+    assert len(preparer.prepare(0).rows) == 4
     with pytest.raises(InputChangedError, match=f"{name} has changed"):
         preparer.prepare(1)
 

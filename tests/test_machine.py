@@ -59,7 +59,7 @@ def test_scratch_is_short_wherever_it_lies(tmp_path, monkeypatch):
         with machine.scratch_folder(wanted) as scratch:
             real = scratch.resolve()
             assert len(str(scratch)) < 34 and real.is_relative_to(long) == lies_there
-            complaints = [each for each in machine.shortcomings(scratch, wanted, False) if "node.scratch" in each]
+            complaints = [each for each in machine.find_warnings(scratch, wanted, False) if "node.scratch" in each]
             assert len(complaints) == (wanted is not None and not lies_there)
         assert not real.exists() and not scratch.is_symlink()
 
@@ -67,9 +67,9 @@ def test_scratch_is_short_wherever_it_lies(tmp_path, monkeypatch):
 def test_low_limits_and_little_shared_memory_are_explained(monkeypatch):
     monkeypatch.setattr("resource.getrlimit", lambda kind: (512, 512))
     monkeypatch.setattr(machine, "free_shared_memory", lambda: 64 << 20)
-    said = " ".join(machine.shortcomings(Path(), None, splits_a_model=True))
+    said = " ".join(machine.find_warnings(Path(), None, splits_a_model=True))
     assert "only 512 open files: ask the site to raise ulimit -n" in said and "64 MB free in /dev/shm" in said
-    assert "/dev/shm" not in " ".join(machine.shortcomings(Path(), None, splits_a_model=False))
+    assert "/dev/shm" not in " ".join(machine.find_warnings(Path(), None, splits_a_model=False))
 
 
 def test_one_interface_for_every_library(monkeypatch):

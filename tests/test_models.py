@@ -5,22 +5,19 @@ import json
 import shutil
 import subprocess
 import sys
-from array import array
 
 import pytest
 from support import MODEL, ROOT, write_model
 
 from hpcbatch import Job, JobError
-from hpcbatch.engines import EngineConfig
+from hpcbatch.engines import EngineConfig, Request
 from hpcbatch.engines.models.chat_template import TemplateRenderer
 from hpcbatch.engines.models.resolve import resolve_model
 from hpcbatch.engines.models.tokenizer import Encoder
 from hpcbatch.engines.models.tokenizer_files import load_tokenizer
 from hpcbatch.engines.transformers.engine import TransformersEngine
 from hpcbatch.spec.prompt import Prompt
-from hpcbatch.spec.results import Columns, Sample
 from hpcbatch.spec.work import Model
-from hpcbatch.worker.client import Asker
 
 
 def job_for(folder, **files):
@@ -70,8 +67,9 @@ def test_the_transformers_engine_against_plain_generate(model):
     engine = TransformersEngine(EngineConfig(model=str(model)))
 
     async def answers(asked, **sampling):
-        asker = Asker(engine, {"seed": 0, "max_tokens": 12} | sampling, Columns(), None)
-        return await asyncio.gather(*(asker.ask(prompt, Sample(row, 0), "") for row, prompt in asked))
+        values = {"max_tokens": 12} | sampling
+        requests = (Request(sampling=values, seed=seed, token_ids=prompt.token_ids) for seed, prompt in asked)
+        return await asyncio.gather(*map(engine.generate, requests))
 
     async def session():
         await engine.start()
@@ -93,7 +91,7 @@ def test_the_transformers_engine_against_plain_generate(model):
             torch.tensor([list(prompt)]), do_sample=False, max_new_tokens=12, repetition_penalty=1.1
         )
         tokens = output[0, len(prompt) :]
-        assert (sample.text, sample.generated_tokens) == (
+        assert (sample.text, sample.num_generated_tokens) == (
             tokenizer.decode(tokens, skip_special_tokens=True),
             len(tokens),
         )
@@ -101,7 +99,7 @@ def test_the_transformers_engine_against_plain_generate(model):
     assert (stopped.text, stopped.finish_reason) == ("The capital of France", "stop")
     assert len({sample.text for sample in sampled}) == 3, "equal prompts get different samples"
     assert alone.text == sampled[2].text, "a row's sample does not depend on its batch"
-    assert Asker(engine, {"seed": 0}, Columns(), None).fit(Prompt(token_ids=array("i", [1] * 8192))).kind == "too_long"
+    assert engine.context_length == 8192
 
 
 @pytest.mark.model

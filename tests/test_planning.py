@@ -15,14 +15,14 @@ from hpcbatch.agent import planning
 from hpcbatch.inputs import sources
 from hpcbatch.inputs.formats import jsonl_ranges, text
 from hpcbatch.inputs.planning import parts
-from hpcbatch.inputs.planning.cutter import shard_sizes
 from hpcbatch.inputs.planning.planner import make_plan
 from hpcbatch.inputs.planning.pool import in_order
+from hpcbatch.inputs.planning.sharder import shard_sizes
 from hpcbatch.inputs.reader import read_shard
-from hpcbatch.inputs.scan import Skimmer
+from hpcbatch.inputs.scan import BlockScanner
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sources import Source
-from hpcbatch.launch.run_builder import Opening
+from hpcbatch.launch.run_builder import RunBuilder
 
 LINES = [b'{"q": "a"}', b'{"q": "b", "late": 1}', b"", b"  ", b"{broken", b'{"q": "c"}\r', b' {"q": "d"}', b"{} {}"]
 LINES += [b'{"q": "%s"}' % (b"long" * 30), b'{"q": "%s"}' % (b"over" * 60)]
@@ -50,12 +50,12 @@ def test_parts_and_blocks_of_any_size_give_each_line_once(tmp_path_factory, line
         plan = make_plan(job, [source], folder / "spool", 1)
         assert plan.files[0].checksum == source.checksum()
 
-    shards = [read_shard(plan, shard, [path], folder / "spool") for shard in range(len(plan.shards))]
+    rows = [row for shard in range(len(plan.shards)) for row in read_shard(plan, shard, [path], folder / "spool")[0]]
     kept = {number: line for number, line in enumerate(lines, 1) if line.strip()}
-    assert [index for shard in shards for index in shard.indexes] == list(range(len(kept)))
-    assert [place for shard in shards for place in shard.places] == [f"rows.jsonl, line {number}" for number in kept]
+    assert [row.index for row in rows] == list(range(len(kept)))
+    assert [row.location for row in rows] == [f"rows.jsonl, line {number}" for number in kept]
     odd = {LINES[4]: "malformed_row", LINES[7]: "malformed_row", LINES[9]: "too_large"}
-    found = [getattr(value, "kind", value) for shard in shards for value in shard.values]
+    found = [row.problem.kind if row.problem else row.values for row in rows]
     assert found == [odd.get(line) or json.loads(line) for line in kept.values()]
     assert max(shard.rows for shard in plan.shards) <= 3
     assert plan.left_out == ["q", "late"][: 1 + (LINES[1] in lines)]
@@ -72,7 +72,7 @@ def finder_of(rows):
 @given(ROWS, ROWS)
 def test_types_are_the_same_whether_rows_are_skimmed_or_seen_apart(first, later):
     whole, joined = finder_of(first + later).schema(), finder_of(first)
-    if Skimmer(joined.types()).read(b"\n".join(json.dumps(row).encode() for row in later), []) is not None:
+    if BlockScanner(joined.types()).read(b"\n".join(json.dumps(row).encode() for row in later), []) is not None:
         assert joined.schema().equals(whole, check_metadata=True)
     joined.absorb(finder_of(later))
     assert joined.schema().equals(whole, check_metadata=True)
@@ -120,7 +120,7 @@ def test_a_huge_input_has_few_shards_and_ends_in_small_ones(rows):
 
 
 def defer(project):
-    with Opening(project.job, has_gpus=False, restart=False, limit=None).opened(may_defer=True) as run:
+    with RunBuilder(project.job, has_gpus=False, restart=False, limit=None).opened(may_defer=True) as run:
         launch = run.add_launch("here", 0)
     launch.mark_ended()
     return launch

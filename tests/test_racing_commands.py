@@ -9,7 +9,7 @@ from test_store import before_each_operation
 
 from hpcbatch import HpcbatchError
 from hpcbatch.launch.retry import begin_retry
-from hpcbatch.launch.run_builder import Opening
+from hpcbatch.launch.run_builder import RunBuilder
 from hpcbatch.store.epochs import Retry
 
 
@@ -58,7 +58,7 @@ def test_of_two_restarts_one_makes_the_new_run_and_the_other_says_so(project):
     old = project.results(rows=questions(3))
 
     def prepare():
-        opening = Opening(project.job, has_gpus=False, restart=True, limit=None)
+        opening = RunBuilder(project.job, has_gpus=False, restart=True, limit=None)
 
         def restart():
             with opening.opened() as run:

@@ -131,7 +131,7 @@ def test_a_dead_replica_and_a_dead_driver_come_back(project):
     assert not psutil.pid_exists(victim["child"]), "its whole tree went before the next engine came"
     assert psutil.pid_exists(sibling["pid"]) and psutil.pid_exists(sibling["child"])
 
-    [driver] = [each for each in project.processes("pipeline.driver") if "keeper" not in " ".join(each.cmdline())]
+    [driver] = [each for each in project.processes("worker.driver") if "process_tree" not in " ".join(each.cmdline())]
     driver.kill()
     wait_until(lambda: len(project.events("start")) >= 4, "the next pipeline")
     project.open_gate()
@@ -210,7 +210,7 @@ if sys.orig_argv[2:3] and sys.orig_argv[2].endswith(("dashboard/agent.py", "agen
     open("slow-agent", "w").close()
     time.sleep(17)
 command = " ".join(sys.orig_argv)
-if "ray.scripts" in command and "keeper" not in command and not os.path.exists("dead-raylet"):
+if "ray.scripts" in command and "process_tree" not in command and not os.path.exists("dead-raylet"):
     open("dead-raylet", "w").close()
     start = subprocess.Popen.__init__
     def fail_raylet(self, command, *args, **kwargs):

@@ -1,5 +1,6 @@
 """The decisions of a rank, one at a time, with a clock that the test winds."""
 
+import itertools
 import os
 
 import msgspec
@@ -11,15 +12,15 @@ from hpcbatch.agent.clock import AwakeClock
 from hpcbatch.agent.continuation import close_attempt, open_attempt
 from hpcbatch.agent.dispatcher import Dispatcher
 from hpcbatch.agent.peers import Peers
-from hpcbatch.agent.protocol import Claim
-from hpcbatch.agent.replicas.followers import Group
+from hpcbatch.agent.protocol import Claim, ShardRequest
+from hpcbatch.agent.replicas.followers import Followers
 from hpcbatch.agent.replicas.restarts import RestartBudget
-from hpcbatch.agent.replicas.supervisor import Warden
+from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
 from hpcbatch.slurm import liveness
 from hpcbatch.store import claims
 from hpcbatch.store.attempts import Attempt, Start, Stop
 from hpcbatch.store.claims import Owner
-from hpcbatch.store.heartbeats import Heartbeat, Tally
+from hpcbatch.store.heartbeats import Counters, Heartbeat
 from hpcbatch.store.launches import Process, SlurmJob, add_launch
 from hpcbatch.store.suspects import Death, record_death, suspects
 from hpcbatch.worker.prepare_stage import bundles
@@ -31,24 +32,25 @@ class ThreeRanks:
     """Nine shards of ten rows, as rank 0 sees them."""
 
     def __init__(self, project, rebalance=True):
-        project.write(questions(90), shard_rows=10)
+        project.write(questions(90), shard_rows=10, rebalance=rebalance)
         launch = project.create_run()
         self.folder, self.attempt, self.now = launch.folder, launch.attempt(0), 0
         start = Start("", ["a", "b", "c"], 0, list(range(9)))
         self.attempt.begin(start)
         self.peers = Peers(self.folder, self.attempt, launch.job.timeouts, lambda: self.now)
-        self.dispatcher = Dispatcher(self.folder, start, 0, self.peers, self.peers.is_dead, rebalance, lambda shard: 0)
+        self.dispatcher = Dispatcher(launch, start, 0, self.peers.is_dead)
 
     def later(self, seconds, *states, alive=(0,)):
         self.now += seconds
         for rank, state in enumerate(states):
             if state:
-                self.attempt.beat(rank, Heartbeat(self.now, "", state, 0, 1, 1, list(alive), Tally(), None, []))
-        self.peers.survey()
-        self.dispatcher.refresh(1)
+                self.attempt.beat(rank, Heartbeat(self.now, "", state, 0, 1, 1, list(alive), Counters(), None, []))
+        self.peers.poll()
+        self.dispatcher.refresh(self.peers.active_replicas(), self.peers.held_by_others(0))
 
     def take_all(self):
-        return [claim.shard for claim in iter(lambda: self.dispatcher.take_over(ME, 0, False), None)]
+        own, others = self.dispatcher.free_shards()
+        return [shard for shard in own + others if self.dispatcher.claim(ME, shard)]
 
 
 def test_take_over_starts_at_the_next_rank_from_the_back_even_if_it_still_loads(project):
@@ -73,7 +75,7 @@ def test_a_claim_lapses_after_30_s_of_silence_on_the_readers_clock(project):
     ranks.now += 1000  # This process was paused, and has not looked since.
     assert ranks.take_all() == []
     ranks.later(0, "working", None, "working")
-    assert ranks.dispatcher.take_over(ME, 0, False) == Claim(1, taken_over=True)
+    assert ranks.dispatcher.claim(ME, 1) == Claim(1, taken_over=True)
 
 
 def test_a_replica_is_dead_as_soon_as_its_rank_says_so(project):
@@ -86,11 +88,29 @@ def test_a_replica_is_dead_as_soon_as_its_rank_says_so(project):
 def test_a_replica_holds_no_more_than_its_share_of_what_remains(project):
     ranks = ThreeRanks(project)
     ranks.later(1, "working", "loading", "working")
-    assert ranks.dispatcher.claim(ME, 29, 0) == Claim(0, taken_over=False)
-    assert ranks.dispatcher.claim(ME, 30, 3) == "wait" and ranks.dispatcher.take_over(ME, 30, False) is None
+    assert ranks.dispatcher.request(ME, 29) == ShardRequest() and ranks.dispatcher.request(ME, 30) is None
     ranks.later(1, "working", "failed", "working")
-    assert ranks.dispatcher.claim(ME, 30, 3) == Claim(3, taken_over=False)
-    assert ranks.dispatcher.claim(ME, 0, 3) == "skip", "Ray may deliver a shard twice"
+    assert ranks.dispatcher.request(ME, 30) == ShardRequest()
+    assert ranks.dispatcher.claim(ME, 3) == Claim(3, taken_over=False, section=2)
+    assert ranks.dispatcher.claim(ME, 3) is None, "Ray may deliver a shard twice"
+
+
+def test_a_new_replica_takes_its_predecessors_shards_first_and_its_siblings_do_not(project):
+    ranks, sibling, successor = ThreeRanks(project), ME._replace(serial=1), ME._replace(serial=2)
+    assert ranks.dispatcher.request(sibling, 0) == ShardRequest()
+    assert ranks.dispatcher.claim(ME, 3) and ranks.dispatcher.claim(ME, 6)
+    ranks.later(1, "working", "working", "working", alive=(1,))
+    assert ranks.dispatcher.request(sibling, 0) == ShardRequest()
+    for shard in (3, 6):
+        assert ranks.dispatcher.request(successor, 1000) == ShardRequest(orphan=shard)
+        assert ranks.dispatcher.claim(successor, shard)
+    assert ranks.dispatcher.request(successor, 0) == ShardRequest()
+
+
+def test_a_shard_that_was_committed_since_the_last_listing_is_offered_once(project):
+    ranks = ThreeRanks(project)
+    ranks.folder.shard_file(4).touch()
+    assert ranks.dispatcher.is_free(4) and ranks.dispatcher.claim(ME, 4) is None and not ranks.dispatcher.is_free(4)
 
 
 def test_a_row_is_convicted_only_after_failing_alone_twice_in_a_healthy_engine(project):
@@ -99,9 +119,9 @@ def test_a_row_is_convicted_only_after_failing_alone_twice_in_a_healthy_engine(p
     steps = [([1, 2], 1536, False, 192), ([1], 190, True, 23), ([1], 1, False, 1), ([1], 1, True, 1)]
     for serial, (rows, company, probing, allowed) in enumerate(steps):
         record_death(ranks.folder, 0, ME._replace(serial=serial), Death(rows, company, probing, "engine_crash", "x"))
-        assert (suspects(ranks.folder, 0)[1].max_company, suspects(ranks.folder, 0)[1].verdict) == (allowed, None)
+        assert (suspects(ranks.folder, 0)[1].max_concurrency, suspects(ranks.folder, 0)[1].problem) == (allowed, None)
     record_death(ranks.folder, 0, ME._replace(serial=9), Death([1], 1, True, "engine_hang", "x"))
-    assert suspects(ranks.folder, 0)[1].verdict.kind == "engine_hang" and not suspects(ranks.folder, 0)[2].verdict
+    assert suspects(ranks.folder, 0)[1].problem.kind == "engine_hang" and not suspects(ranks.folder, 0)[2].problem
 
 
 def test_poison_rows_cost_no_restarts_but_other_deaths_do():
@@ -133,7 +153,7 @@ def test_three_fruitless_attempts_not_counting_preemptions(project, history, fai
     for number, ending in enumerate([*history, None]):
         attempt = launch.attempt(number)
         attempt.begin(Start("", ["a"], 0, [0, 1]))
-        attempt.beat(0, Heartbeat(0, "a", "left", 1, 1, 1, [], Tally(1, int(ending == "progress")), None, []))
+        attempt.beat(0, Heartbeat(0, "a", "left", 1, 1, 1, [], Counters(1, int(ending == "progress")), None, []))
         if ending:
             attempt.request_stop(Stop(ending.replace("progress", "time_limit")))
     open_attempt(launch, attempt)
@@ -147,17 +167,21 @@ def test_a_suspended_job_finds_nobody_overdue(monkeypatch):
     assert [clock() for _ in range(4)] == [1, 2, 5, 6]
 
 
-def test_an_engine_that_cannot_be_killed_gives_up_its_claims(project, monkeypatch):
+def test_an_engine_that_cannot_be_killed_gives_up_its_claims_and_its_gpus(project, monkeypatch):
     monkeypatch.setattr("hpcbatch.agent.replicas.supervisor._kill_group", lambda group: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,GPU-b,2,3")
     project.write(questions(5), timeouts={"load": 10})
     launch, now = project.create_run(), 0
-    alone = Group(launch.attempt(0), 0, [], launch.job, lambda: now)
-    warden = Warden(launch, launch.attempt(0), 0, [["0"]], alone, project.path, lambda: now)
-    warden.enrol(os.getpid())
+    alone = Followers(launch.attempt(0), 0, [], launch.job, lambda: now)
+    supervisor = ReplicaSupervisor(launch, launch.attempt(0), 0, 2, alone, project.path, lambda: now)
+    assert supervisor.register(os.getpid(), 0, ["3", "2"]).env["CUDA_VISIBLE_DEVICES"] == "2,3"
     for now, alive in [(11, [0]), (60, [0]), (72, [])]:  # noqa: B007
-        warden.patrol()
-        assert warden.serials() == (1, alive)
-    assert "cannot be killed" in warden.retirements[0] and warden.enrol(os.getpid()) is None
+        assert supervisor.register(os.getpid(), 1, ["2", "3"]) == "wait"
+        supervisor.poll()
+        assert supervisor.serials() == (1, alive)
+    assert "cannot be killed" in supervisor.retirements[0]
+    assert supervisor.register(os.getpid(), 1, ["2", "3"]) == "retired"
+    assert supervisor.register(os.getpid(), 0, ["7", "GPU-b"]).owner.serial == 1
 
 
 def stand_in(project, monkeypatch, **commands):
@@ -211,14 +235,14 @@ def test_a_survey_costs_the_same_among_many_ranks_and_still_finds_the_silent(pro
     assert len(looks) == 16
     for _ in range(40):
         ranks.later(10, *["working"] * 150, None, *["working"] * 49)
-        assert all(ranks.peers.standing(rank) in ("starting", "working") for rank in range(200) if rank != 150)
+        assert all(ranks.peers.status(rank) in ("starting", "working") for rank in range(200) if rank != 150)
         assert not ranks.peers.is_dead(Owner(1, 0, 199, 0))
     assert len(looks) <= 41 * 16 and ranks.peers.is_dead(Owner(1, 0, 150, 0))
 
 
 def test_shards_that_a_heartbeat_lists_are_passed_over_until_it_falls_silent(project):
     ranks = ThreeRanks(project)
-    ranks.attempt.beat(1, Heartbeat(0, "", "working", 0, 1, 1, [0], Tally(), None, [], held=[1, 7]))
+    ranks.attempt.beat(1, Heartbeat(0, "", "working", 0, 1, 1, [0], Counters(), None, [], held=[1, 7]))
     ranks.later(1, "working", None, "working")
     assert sorted(ranks.take_all()) == sorted(ranks.dispatcher.held()) == [0, 2, 3, 4, 5, 6, 8]
     assert ranks.folder.begun().isdisjoint({1, 7})
@@ -226,9 +250,9 @@ def test_shards_that_a_heartbeat_lists_are_passed_over_until_it_falls_silent(pro
     assert ranks.take_all() == [7, 1]
 
 
-def test_small_shards_cross_ray_in_bundles_that_leave_some_for_every_replica(project):
-    project.write(questions(5000), shard_rows=5)
-    launch, share = project.create_run(), list(range(1000))
-    assert {len(each) for each in bundles(share, 1, launch)[:-1]} == {62}
-    assert [shard for each in bundles(share, 8, launch) for shard in each] == share
-    assert len(bundles(share, 8, launch)) >= 128 and bundles(share[:9], 8, launch) == [[n] for n in range(9)]
+@pytest.mark.parametrize("count", [0, 2, 100, 9000])
+def test_bundles_are_few_and_keep_the_shards_order(count):
+    own, others = list(range(count)), list(range(-1, -5000, -1))
+    rows = bundles(own, others, calls=3)
+    assert len(rows) <= 17 * 3 and sorted(itertools.chain(*rows)) == sorted(own + others)
+    assert [row[0] for row in rows[:3]] == [*own, *others][:3] and [row[0] for row in rows[-3:]] == others[:3]

@@ -122,7 +122,7 @@ def test_values_and_paths_are_never_read_by_the_shell(project, cli):
     script = cli("submit", "--dry-run")
     project.program_stub("srun", 'printf "%s\\n" "$@"')
     words = subprocess.run(["/bin/bash", "-c", script], capture_output=True, text=True).stdout.splitlines()
-    assert {f"--comment={odd}", f"/{odd}/python", f"{project.path}/{odd}/launches/0001/job.pkl"} <= set(words)
+    assert {f"--comment={odd}", f"/{odd}/python", f"{project.path}/{odd}"} <= set(words)
     assert "#SBATCH --constraint='a&b|c'" in script and not (project.path / "hit").exists()
 
 
@@ -134,10 +134,10 @@ def test_env_may_name_variables(monkeypatch):
         hub_cache(Resources(env={"HF_HOME": "$UNSET/hf"}))
 
 
-def test_a_successor_waits_for_its_forebear_and_not_for_the_users_dependency(tmp_path):
+def test_a_successor_waits_for_its_predecessor_and_not_for_the_users_dependency(tmp_path):
     request = Request(Resources(slurm={"sbatch_args": "--dependency=afterok:1"}), 0, 1, "name", tmp_path)
     assert (
-        Executor(request, [], SlurmJob("2", "name"))
+        Executor(request, [], [], SlurmJob("2", "name"))
         .script()
         .rpartition("#SBATCH ")[2]
         .startswith("--dependency=afterany:2")

@@ -31,7 +31,7 @@ def test_the_controller_is_down_while_the_time_limit_passes(project, cluster, wa
     end = cluster.slurm("date", "+%s", "-d", cluster.field(job, "EndTime"))
     cluster.call("stop-controller")
     if way == "warned":
-        [task] = [each for each in project.processes("hpcbatch.launch.entry") if each.name() != "srun"]
+        [task] = [each for each in project.processes("hpcbatch.agent.main") if each.name() != "srun"]
         task.send_signal(signal.SIGUSR2)
     wait_until(lambda: int(cluster.slurm("date", "+%s")) > int(end) + 5, "the time limit")
     cluster.call("start-controller")

@@ -14,11 +14,11 @@ from staging import Stage
 from support import questions
 
 import hpcbatch
-from hpcbatch.agent.metrics import Chronicle
+from hpcbatch.agent.metrics import Metrics
 from hpcbatch.cli.progress import ProgressBar
 from hpcbatch.store import recent
 from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.heartbeats import Pace, Tally
+from hpcbatch.store.heartbeats import Counters, Throughput
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e[red]one[/red]\r\ntwo " + "東京" * 60
 
@@ -35,7 +35,7 @@ def test_a_running_job_at_a_glance(project, cli):
     stage = Stage(project, questions(40, REFUSE=[3])).begin().end("time_limit", then="RUNNING").begin(5)
     stage.beat(0, unheard=[3], warnings=["node4 stopped responding."], answers=[(12, "It is\n four."), (11, "Two.")])
     stage.beat(1, answers=[(25, "Six.")])
-    stage.beat(2, state="loading", pace=Pace(), seconds=75)
+    stage.beat(2, state="loading", throughput=Throughput(), seconds=75)
     stage.beat(4, state="failed", failure="no GPU")
     assert cli("status", "out") == (
         """\
@@ -99,7 +99,7 @@ def test_states_that_only_look_like_others(project, cli):
 def test_a_node_that_died_early_adds_little_to_the_final_speed(project, cli):
     stage = Stage(project).begin()
     for rank, rows in enumerate([800, 8]):
-        stage.beat(rank, tally=Tally(rows, rows, tokens=10 * rows), pace=Pace(1, 10))
+        stage.beat(rank, counters=Counters(rows, rows, tokens=10 * rows), throughput=Throughput(1, 10))
     stage.end("budget")
     status = hpcbatch.Run("out").status()
     assert (status.rows_per_second, status.tokens_per_second, status.tokens_per_second_per_gpu) == (1.01, 10.1, 2.525)
@@ -113,7 +113,7 @@ def test_256_nodes_fit_one_screen_with_the_troubled_first(project, cli):
     stage.beat(
         0, unheard=[200], warnings=[f"node{n} has a long story. " * 5 for n in range(99)], answers=[(1, HOSTILE)]
     )
-    stage.beat(77, pace=Pace(0.01, 4))
+    stage.beat(77, throughput=Throughput(0.01, 4))
     lines = cli("status", "out").splitlines()
     assert len(lines) < 50 and max(map(cell_len, lines)) <= 80
     at = lines.index("256 nodes: 255 working, 1 dead")
@@ -187,7 +187,10 @@ def test_waiting_can_time_out(project, cli):
 
 def test_the_progress_line(project, cli, capsys):
     stage, bar = Stage(project).begin(1), ProgressBar()
-    for changes in ({"state": "loading", "pace": Pace(), "seconds": 61}, {"state": "working", "pace": Pace(2, 9)}):
+    for changes in (
+        {"state": "loading", "throughput": Throughput(), "seconds": 61},
+        {"state": "working", "throughput": Throughput(2, 9)},
+    ):
         stage.beat(0, **changes)
         bar.update(hpcbatch.Run("out").status())
     lines = ["loading: 10/40 rows, for 1m 01s", "running: 10/40 rows, 2.0 rows/s, ETA 15s"]
@@ -231,13 +234,13 @@ def test_status_imports_nothing_heavy(project):
 
 def test_the_pace_leaves_out_start_up_and_the_timeline_stays_small():
     now = 0
-    chronicle = Chronicle(lambda: now)
+    metrics = Metrics(lambda: now)
     for now in range(86_400):
         rows = 10 * min(max(0, now - 600), 80_000) + 2 * max(0, now - 80_600)
-        chronicle.note_totals(Tally(rows, rows, tokens=100 * rows))
+        metrics.note_totals(Counters(rows, rows, tokens=100 * rows))
         if now == 610:
-            assert chronicle.pace(overall=False) == Pace(10, 1000)
-    assert chronicle.pace(overall=False) == Pace(2, 200)
-    assert chronicle.pace(overall=True).rows == pytest.approx(rows / (now - 600))
-    points = chronicle.timeline().points
+            assert metrics.throughput(overall=False) == Throughput(10, 1000)
+    assert metrics.throughput(overall=False) == Throughput(2, 200)
+    assert metrics.throughput(overall=True).rows == pytest.approx(rows / (now - 600))
+    points = metrics.timeline().points
     assert 120 <= len(points) <= 241 and (points[0].rows, points[-1].rows) == (0, rows)

@@ -134,8 +134,8 @@ def test_a_file_system_that_is_away_for_too_long_restarts_the_job(project, mount
 
 @slow
 def test_io_errors_as_the_tasks_start(project, cluster):
-    """The first node's task never begins. The second cannot read the job's pickle at first."""
-    faulty = f"strace -qq -o {project.path}/calls -P {project.out}/launches/0001/job.pkl"
+    """The first node's task never begins. The second cannot read the launch's record at first."""
+    faulty = f"strace -qq -o {project.path}/calls -P {project.out}/launches/0001/launch.json"
     faulty += " -e inject=openat:error=EIO:when=1..3"
     project.program_stub("task", f'[[ $(hostname) != node1 ]] && exec {faulty} "$@"')
     flags = 'while [[ $1 != */python* ]]; do flags+=("$1"); shift; done\n'

@@ -5,6 +5,7 @@ import errno
 import itertools
 import json
 import os
+import pickle
 import random
 import shutil
 import threading
@@ -18,10 +19,11 @@ from hpcbatch.agent.protocol import Claim
 from hpcbatch.spec.results import Sample
 from hpcbatch.store import claims, files, journal, verify
 from hpcbatch.store.claims import Owner
-from hpcbatch.store.commit import tidy_finished
+from hpcbatch.store.commit import clean_up_finished
 from hpcbatch.worker.assembly import Assembler
+from hpcbatch.worker.client import replay
 from hpcbatch.worker.preparer import Preparer
-from hpcbatch.worker.writer import OpenShard
+from hpcbatch.worker.writer import ShardWriter
 
 OPERATIONS = ("open", "write", "fsync", "link", "rename", "unlink", "mkdir", "rmdir", "listdir")
 
@@ -76,7 +78,7 @@ class Bench:
         project.write(questions(4), shard_rows=4)
         self.launch = project.create_run()
         self.folder = self.launch.folder
-        self.prepared = Preparer(self.launch).prepare(0)
+        self.prepared = pickle.dumps(Preparer(self.launch).prepare(0))
         self.reset()
 
     def reset(self):
@@ -89,15 +91,16 @@ class Bench:
         owner = Owner(1, 0, 0, serial)
         if claims.claim(self.folder, 0, owner, lambda other: True) != owner:
             return
-        shard = OpenShard(self.launch, owner, Claim(0, False), self.prepared)
+        shard = pickle.loads(self.prepared)
+        writer = ShardWriter(self.launch, owner, Claim(0, False), shard, replay(self.launch, shard))
         for row in shard.rows:
-            if shard.missing_samples(row):
-                self.redone |= self.saved & {row}
-                shard.add(Sample(row, 0, f"row {row} by {serial}", "stop", 1, 1))
-                if row == 1:
-                    shard.save()
+            if row.missing_samples():
+                self.redone |= self.saved & {row.index}
+                writer.add(row, Sample(row.index, 0, f"row {row.index} by {serial}", "stop", 1, 1))
+                if row.index == 1:
+                    writer.save()
                     self.saved |= {0, 1}
-        shard.commit(Assembler(self.launch))
+        writer.commit(Assembler(self.launch))
 
     def assert_absent_or_whole(self):
         assert os.listdir(self.folder.data) in ([], ["00000.jsonl"])
@@ -125,7 +128,7 @@ def test_a_fault_at_every_operation_and_again_during_recovery(project, monkeypat
             bench.work_with(recovery_fault := Fault(second, kill), 1, hard_links)
             bench.work_with(Fault(10**6, kill), 2, hard_links)
             assert bench.folder.committed() == {0} and not bench.redone, (first, second)
-            tidy_finished(bench.folder)
+            clean_up_finished(bench.folder)
             assert not os.listdir(bench.folder.work)
             if not recovery_fault.struck:
                 break

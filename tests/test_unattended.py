@@ -112,7 +112,7 @@ def test_a_job_whose_only_task_is_killed_starts_again(project, cluster):
     rows = project.write_gated()
     project.cli("submit")
     project.wait_for_rows(399)
-    [task] = [each for each in project.processes("hpcbatch.launch.entry") if each.name() != "srun"]
+    [task] = [each for each in project.processes("hpcbatch.agent.main") if each.name() != "srun"]
     task.kill()
     project.wait_for_attempt(2)
     project.let_finish(cluster, rows)
@@ -137,7 +137,7 @@ def test_scancel_is_final_and_the_run_resumes_on_fewer_nodes(project, awkward_cl
 @slow
 def test_jobs_side_by_side_and_a_range_of_nodes(project, cluster):
     project.env["FAKE_DELAY"] = "1"
-    rows = project.write_gated(4000, slurm={"cpus_per_node": 8})  # Whole nodes, so that one job has to wait.
+    rows = project.write_gated(4000, slurm={"cpus_per_node": 8})  # FullJob nodes, so that one job has to wait.
     cluster.occupy(1)
     project.cli("submit", "--nodes", 1)
     project.wait_for_rows(1)
@@ -167,7 +167,7 @@ def test_bad_nodes_are_named_and_left_out(project, cluster):
     (project.path / "site/sitecustomize.py").write_text(
         "import os, socket, sys\n"
         "host, command = socket.gethostname(), ' '.join(sys.orig_argv)\n"
-        "if host == 'node1' and 'ray.scripts' in command and 'keeper' not in command:\n"
+        "if host == 'node1' and 'ray.scripts' in command and 'process_tree' not in command:\n"
         "    print('OSError: no route to the fabric', flush=True); os._exit(1)\n"
         "if host == 'node3': os._exit(1)\n"
     )

@@ -10,7 +10,7 @@ from hpcbatch.host.logs import say
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import executor, liveness, requeueing
 from hpcbatch.store.attempts import TERMINATED, TIME_LIMIT, Attempt, Stop
-from hpcbatch.store.commit import tidy_finished
+from hpcbatch.store.commit import clean_up_finished
 from hpcbatch.store.launches import Launch, SlurmJob, add_launch, all_launches, gpu_hours, timestamp
 
 _MAX_FRUITLESS_ATTEMPTS = 3
@@ -40,7 +40,7 @@ def close_attempt(
     if stop.continues and (reason := _reason_not_to_go_on(launch, before=None)):
         attempt.overrule_stop(stop := reason)
     if stop.reason == "done":
-        tidy_finished(launch.folder)
+        clean_up_finished(launch.folder)
     job = launch.slurm_job()
     if terminated() and stop.continues:
         if attempt.has_timed_out():
@@ -54,7 +54,7 @@ def close_attempt(
             _cancel_queued(launch, all_launches(launch.folder) if stop.reason == "done" else launch.lineage())
     except slurm.SlurmError as error:
         if stop.continues:
-            stop = stop.without_sequel(error)
+            stop = stop.not_continued(error)
             attempt.overrule_stop(stop)
     if job and not all_have_left and stop.reason != "terminated":
         # Slurm would wait for the lost nodes, or for ever if one of them ran the batch script.
@@ -99,7 +99,7 @@ def _no_progress(launch: Launch, before: Attempt | None) -> Stop | None:
     for attempt in reversed(attempts):
         if before and attempt.path == before.path:
             continue
-        if attempt.tally().finished:
+        if attempt.counters().finished:
             break
         if (stop := attempt.stop()) is None or stop.reason != "terminated":  # A preemption is nobody's fault.
             fruitless.append(stop)
@@ -117,7 +117,7 @@ def _no_progress(launch: Launch, before: Attempt | None) -> Stop | None:
 
 def _queue_successor(launch: Launch) -> None:
     """A new job that starts when this one has ended. A launch has at most one."""
-    if not launch.take_succession():
+    if not launch.claim_successor():
         return
     record = msgspec.structs.replace(
         launch.record, time=timestamp(), launcher=liveness.this_process(), origin=launch.origin
@@ -125,7 +125,7 @@ def _queue_successor(launch: Launch) -> None:
     try:
         job = executor.queue_launch(add_launch(launch.folder, record), after=launch.slurm_job())
     except slurm.SlurmError:
-        launch.give_up_succession()
+        launch.release_successor()
         raise
     if launch.is_cancelled():  # `cancel` may have looked for jobs just before this one was there.
         slurm.cancel([job])
@@ -133,5 +133,5 @@ def _queue_successor(launch: Launch) -> None:
 
 def _cancel_queued(own: Launch, launches: list[Launch]) -> None:
     numbers = {launch.number for launch in launches} - {own.number}
-    lives = [life for life in liveness.live_launches(own.folder) if life.launch.number in numbers]
-    slurm.cancel([life.job for life in lives if life.job and life.state == "queued"])
+    live = [each for each in liveness.live_launches(own.folder) if each.launch.number in numbers]
+    slurm.cancel([each.job for each in live if each.job and each.state == "queued"])

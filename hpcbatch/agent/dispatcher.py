@@ -1,102 +1,86 @@
-"""Decides which shards this node's replicas may claim."""
+"""Decides which shards this node's replicas may claim, and in which order."""
 
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Literal
+from collections.abc import Callable
 
-from hpcbatch.agent.peers import Peers
-from hpcbatch.agent.protocol import Claim
+from hpcbatch.agent.error_rate import ErrorRate
+from hpcbatch.agent.protocol import Claim, ShardRequest
 from hpcbatch.store import claims
 from hpcbatch.store.attempts import Start
 from hpcbatch.store.claims import Owner
-from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import Launch
 
 _NAMES_LISTED_A_SECOND = 2000
 
 
 class Dispatcher:
-    def __init__(
-        self,
-        folder: RunFolder,
-        start: Start,
-        rank: int,
-        peers: Peers,
-        is_dead: Callable[[Owner], bool],
-        rebalance: bool,
-        section_of: Callable[[int], int],
-    ) -> None:
-        self._section_of = section_of
-        self._folder = folder
-        self._start = start
-        self._rank = rank
-        self._peers = peers
+    def __init__(self, launch: Launch, start: Start, rank: int, is_dead: Callable[[Owner], bool]) -> None:
+        self._folder, self._rebalance = launch.folder, launch.job.rebalance
         self._is_dead = is_dead
-        self._rebalance = rebalance
-        self._own = set(start.share(rank))
-        self._rows = [shard.rows for shard in folder.plan.shards]
+        self.error_rate = ErrorRate(launch.folder.plan, start.pending, launch.job.max_error_rate)
+        self._own = dict.fromkeys(self.error_rate.samples_first(start.share(rank), rank))
+        # Each rank starts with the next rank's share, and from the back, which its owner reaches last.
+        ranks = len(start.hosts) if self._rebalance else 1
+        self._others = [shard for step in range(1, ranks) for shard in reversed(start.share((rank + step) % ranks))]
+        self._pending_at_start = set(start.pending)
+        self._rows = [shard.rows for shard in launch.folder.plan.shards]
         self._lock = threading.Lock()
         self._holders: dict[int, Owner] = {}  # as last seen, so that a living owner's claim is read once
-        self._granted: dict[int, Owner] = {}
-        self._held_elsewhere: set[int] = set()
+        self._granted: dict[int, Owner] = {}  # the claims of this node's replicas
+        self._past_orphans: set[Owner] = set()  # replicas that have found no orphan left
+        self._taken: set[int] = set()  # by other ranks, as far as is known since the last refresh
         self._next_listing = 0.0
         self.pending = set(start.pending)
         self._fair_share = sum(self._rows)
 
-    def refresh(self, own_replicas: int) -> None:
+    def refresh(self, replicas: int, held_elsewhere: set[int]) -> None:
+        """`replicas` counts all that may work on this rank's shards."""
         pending = self.pending
         if time.monotonic() >= self._next_listing:
             pending = set(range(len(self._rows))) - (committed := self._folder.committed())
             self._next_listing = time.monotonic() + len(committed) / _NAMES_LISTED_A_SECOND
-        mine = pending if self._rebalance else pending & self._own
-        replicas = self._peers.active_replicas() if self._rebalance else own_replicas
+        shared = pending if self._rebalance else pending.intersection(self._own)
         with self._lock:
-            self.pending, self._held_elsewhere = pending, self._peers.held_by_others(self._rank)
+            self.pending, self._taken = pending, held_elsewhere
             self._holders = {shard: owner for shard, owner in self._holders.items() if shard in pending}
             self._granted = {shard: owner for shard, owner in self._granted.items() if shard in pending}
-            self._fair_share = math.ceil(sum(self._rows[shard] for shard in mine) / max(1, replicas))
+            self._fair_share = math.ceil(sum(self._rows[shard] for shard in shared) / max(1, replicas))
 
-    def claim(self, owner: Owner, held_rows: int, shard: int) -> Claim | Literal["skip", "wait"]:
-        with self._lock:
-            if not self._is_free(shard):
-                return "skip"
-            return "wait" if self._has_its_share(held_rows) else self._try(owner, shard) or "skip"
+    def free_shards(self) -> tuple[list[int], list[int]]:
+        """Return this rank's own free shards and the others', each in the order in which to take them."""
+        deleted = self.pending - self._pending_at_start  # from data/, during this attempt
+        return list(filter(self.is_free, self._own)), list(filter(self.is_free, [*self._others, *deleted]))
 
-    def take_over(self, owner: Owner, held_rows: int, orphans_only: bool) -> Claim | None:
+    def is_free(self, shard: int) -> bool:
+        holder = self._holders.get(shard)
+        return shard in self.pending and shard not in self._taken and (holder is None or self._is_dead(holder))
+
+    def request(self, owner: Owner, held_rows: int) -> ShardRequest | None:
+        """Return None while the replica holds its share of the remaining rows.
+
+        A new replica first takes the shards of this node's dead replicas, which may hold the row that killed them.
+        """
+        if owner not in self._past_orphans:
+            for shard in filter(self.is_free, list(self._granted)):
+                return ShardRequest(orphan=shard)
+            self._past_orphans.add(owner)
+        return ShardRequest() if held_rows < max(1, self._fair_share) else None
+
+    def claim(self, owner: Owner, shard: int) -> Claim | None:
         with self._lock:
-            if not orphans_only and self._has_its_share(held_rows):
+            if not self.is_free(shard):
                 return None
-            for shard in list(self._granted) if orphans_only else self._walk():
-                if self._is_free(shard) and (claim := self._try(owner, shard)):
-                    return claim
-            return None
+            if holder := claims.claim(self._folder, shard, owner, self._is_dead):
+                self._holders[shard] = holder
+            else:
+                self._taken.add(shard)
+            if holder != owner:
+                return None
+            self._granted[shard] = owner
+            return Claim(shard, taken_over=shard not in self._own, section=self.error_rate.section_of(shard))
 
     def held(self) -> list[int]:
         # Without the lock, which a slow claim may hold for longer than the heartbeat can wait.
         return [shard for shard, owner in self._granted.copy().items() if not self._is_dead(owner)]
-
-    def _has_its_share(self, held_rows: int) -> bool:
-        return held_rows >= max(1, self._fair_share)
-
-    def _walk(self) -> Iterator[int]:
-        yield from self._start.share(self._rank)
-        if self._rebalance:
-            ranks = len(self._start.hosts)
-            # Each rank starts at another neighbour, and from the end that its owner reaches last.
-            for rank in ((self._rank + step) % ranks for step in range(1, ranks)):
-                yield from reversed(self._start.share(rank))
-        yield from self.pending.difference(self._start.pending)  # deleted from data/ meanwhile
-
-    def _is_free(self, shard: int) -> bool:
-        holder = self._holders.get(shard)
-        is_open = shard in self.pending and shard not in self._held_elsewhere
-        return is_open and (holder is None or self._is_dead(holder))
-
-    def _try(self, owner: Owner, shard: int) -> Claim | None:
-        if holder := claims.claim(self._folder, shard, owner, self._is_dead):
-            self._holders[shard] = holder
-        if holder != owner:
-            return None
-        self._granted[shard] = owner
-        return Claim(shard, taken_over=shard not in self._own, section=self._section_of(shard))

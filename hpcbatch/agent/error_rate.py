@@ -5,7 +5,7 @@ from collections import Counter
 
 from hpcbatch.spec.plan import Plan
 from hpcbatch.store.attempts import Stop
-from hpcbatch.store.heartbeats import Tally
+from hpcbatch.store.heartbeats import Counters
 
 SECTIONS = 8
 _ROWS_BEFORE_JUDGING = 200
@@ -33,27 +33,27 @@ class ErrorRate:
         samples = [chosen[section] for section in sorted(chosen, key=lambda section: (section - rank) % SECTIONS)]
         return samples + [shard for shard in share if shard not in samples]
 
-    def is_high(self, tally: Tally) -> bool:
-        return tally.started >= _ROWS_BEFORE_JUDGING and tally.failed > self._limit * tally.started
+    def is_high(self, counters: Counters) -> bool:
+        return counters.started >= _ROWS_BEFORE_JUDGING and counters.failed > self._limit * counters.started
 
-    def judge(self, tally: Tally, failed_in_run: int = 0) -> Stop | None:
+    def check(self, counters: Counters, failed_in_run: int = 0) -> Stop | None:
         """Stop a run that has passed the limit, or is bound to: most sections are over it, and so is their sum."""
-        if not self.is_high(tally):
+        if not self.is_high(counters):
             return None
         rates = {
-            section: tally.failed_by_section.get(section, 0) / started
-            for section, started in tally.started_by_section.items()
+            section: counters.failed_by_section.get(section, 0) / started
+            for section, started in counters.started_by_section.items()
             if started >= min(_ROWS_TO_JUDGE_A_SECTION, max(1, self._rows[section]))
         }
         is_widespread = sum(rate > self._limit for rate in rates.values()) > SECTIONS / 2
         expected = sum(rate * self._rows[section] for section, rate in rates.items()) if is_widespread else 0
-        if max(tally.failed, failed_in_run, expected) <= self._limit * self._total:
+        if max(counters.failed, failed_in_run, expected) <= self._limit * self._total:
             return None
         return Stop(
             "failed",
-            f"{tally.failed} of {tally.started} rows failed, which is more than max_error_rate ({self._limit:g}). "
-            f"{commonest_error(tally.errors, tally.examples)}\nFix the job or its input and use --restart, or accept "
-            "such rows and resume with --set max_error_rate=1.",
+            f"{counters.failed} of {counters.started} rows failed, which is more than max_error_rate "
+            f"({self._limit:g}). {commonest_error(counters.errors, counters.examples)}\nFix the job or its input and "
+            "use --restart, or accept such rows and resume with --set max_error_rate=1.",
         )
 
 

@@ -19,10 +19,10 @@ import msgspec
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.host import network
 from hpcbatch.store.attempts import Attempt, Start
-from hpcbatch.store.heartbeats import Endpoint, FollowerBeat, Heartbeat
+from hpcbatch.store.heartbeats import Endpoint, FollowerHeartbeat, Heartbeat
 from hpcbatch.store.launches import Launch
 
-Beat = TypeVar("Beat", Heartbeat, FollowerBeat)
+Beat = TypeVar("Beat", Heartbeat, FollowerHeartbeat)
 
 _SECONDS_BETWEEN_BEATS = 0.5
 _SECONDS_BETWEEN_SAVES = 2

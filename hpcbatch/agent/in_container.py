@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from hpcbatch.agent.node import Ending, work_shift
+from hpcbatch.agent.node import NodeExit, run_node
 from hpcbatch.agent.signals import Signals
 from hpcbatch.container import runtime as container
 from hpcbatch.errors import HpcbatchError
@@ -18,23 +18,23 @@ from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
 
 
-def work_contained(
+def run_node_in_container(
     launch: Launch, attempt: Attempt, start: Start, node: int, scratch: Path, outside_stop: Callable[[], Stop | None]
-) -> Ending:
+) -> NodeExit:
     log = launch.log(attempt.number, f"{socket.gethostname()}-container")
     arguments = ["-m", __name__, *map(str, (launch.folder.path, launch.number, attempt.number, node, scratch))]
     container.run_inside(
         launch.job, arguments, _needed_folders(launch), launch.record.gpus_per_node, scratch, log, outside_stop
     )
-    if ending := files.read_record(scratch / "ending.json", Ending):
+    if ending := files.read_record(scratch / "ending.json", NodeExit):
         return ending
-    cause = logs.last_words(log).rstrip(".")
+    cause = logs.last_error(log).rstrip(".")
     if not (scratch / "entered").exists():
         fix = " First: hpcbatch extend-image." * ("No module named" in cause)
         failure = f"the container did not start: {cause}.{fix} Log: {log}"
-        return work_shift(launch, attempt, start, node, scratch, outside_stop, failure)
+        return run_node(launch, attempt, start, node, scratch, outside_stop, failure)
     if stop := outside_stop():  # Slurm's signal has ended the runtime too.
-        return Ending(attempt.request_stop(stop), attempt.take_closing(), all_have_left=True)
+        return NodeExit(attempt.request_stop(stop), attempt.claim_closing(), all_have_left=True)
     raise HpcbatchError(f"The container died: {cause}. Log: {log}")
 
 
@@ -59,7 +59,7 @@ def _work_inside(run: str, launch_number: int, attempt_number: int, node: int, s
     if (start := attempt.start()) is None:
         raise HpcbatchError(f"{attempt.path} cannot be read in the container.")
     (scratch / "entered").touch()
-    ending = work_shift(launch, attempt, start, node, scratch, lambda: signals.stop or word())
+    ending = run_node(launch, attempt, start, node, scratch, lambda: signals.stop or word())
     files.replace(scratch / "ending.json", files.encode(ending), sync=False)
 
 

@@ -1,4 +1,7 @@
-"""The one task of each node: from the start of an attempt to its close."""
+"""The agent's entry point: a node's one task, from the start of an attempt to its close.
+
+Queued jobs name this module, so it must keep its name and arguments.
+"""
 
 import contextlib
 import os
@@ -9,8 +12,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from hpcbatch.agent import continuation, planning
-from hpcbatch.agent.in_container import work_contained
-from hpcbatch.agent.node import Ending, work_shift
+from hpcbatch.agent.in_container import run_node_in_container
+from hpcbatch.agent.node import NodeExit, run_node
 from hpcbatch.agent.signals import Signals
 from hpcbatch.errors import HpcbatchError, RunStoppedError
 from hpcbatch.host import logs, machine
@@ -18,6 +21,7 @@ from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import executor, liveness
 from hpcbatch.spec.job import job_variables
 from hpcbatch.spec.layout import Layout, fit_layout
+from hpcbatch.spec.resources import Timeouts
 from hpcbatch.store import files
 from hpcbatch.store.attempts import Attempt, Start, Stop
 from hpcbatch.store.folder import RunFolder
@@ -28,16 +32,11 @@ T = TypeVar("T")
 _GOLDEN_RATIO = 0.618034
 
 
-def own_place(in_step: bool) -> tuple[list[str], int]:
-    """The hosts of this task's step, and which of them this is."""
-    if not in_step:
-        return [socket.gethostname()], 0
-    return executor.expand_hosts(os.environ["SLURM_STEP_NODELIST"]), int(os.environ["SLURM_NODEID"])
-
-
-def run_task(run: str, launch_number: int, attempt_number: int, in_step: bool) -> int:
-    signals = Signals()
-    launch = Launch(RunFolder(run), launch_number)
+def main(run: str, launch_number: str, attempt_number: str | None = None, mode: str = "srun") -> int:
+    """Return the exit code. In a queued job, Slurm's count of restarts numbers the attempt."""
+    signals, in_step = Signals(), mode == "srun"
+    launch = Launch(RunFolder(run), int(launch_number))
+    files.set_retry_seconds(Timeouts().storage)  # until the job's own value can be read
     if not _once_seen(lambda: files.exists(launch.path) or signals.stop, files.CACHE_SECONDS):
         print(f"{socket.gethostname()} cannot see {run}. Choose an output folder that the nodes share.", flush=True)
         return 1
@@ -45,11 +44,11 @@ def run_task(run: str, launch_number: int, attempt_number: int, in_step: bool) -
     if launch.record.kind == "slurm" and (job := slurm.surrounding_job()) and not launch.adopt(job):
         logs.say(f"Job {job.id} is not the job of {launch.path}, and leaves.")
         return RunStoppedError.exit_code
-    attempt = launch.attempt(attempt_number)
+    attempt = launch.attempt(int(attempt_number or slurm.restart_count()))
     os.environ.update(job_variables(launch.job))
     machine.raise_limits()
     try:
-        stop = _work(launch, attempt, *own_place(in_step), signals)
+        stop = _work(launch, attempt, *executor.hosts_and_index(in_step), signals)
     except OSError as error:
         stop = Stop("storage", files.explain_storage_fault(error))
         if files.is_full(error) or not in_step:  # Else the other nodes go on, or the batch script starts again.
@@ -75,7 +74,7 @@ def _work(launch: Launch, attempt: Attempt, hosts: list[str], node: int, signals
             return Stop("interrupted", "The command that ran the job was killed.")
         return signals.stop
 
-    work = work_contained if launch.job.container.image else work_shift
+    work = run_node_in_container if launch.job.container.image else run_node
     with machine.scratch_folder(launch.job.node.scratch) as scratch:
         ready: Start | Stop = start
         if start.is_planning and is_first:
@@ -83,7 +82,7 @@ def _work(launch: Launch, attempt: Attempt, hosts: list[str], node: int, signals
         elif start.is_planning or launch.folder.plan.is_draft:
             ready = planning.wait_for_plan(launch, attempt, start, outside_stop)
         if isinstance(ready, Stop):
-            ending = Ending(stop := attempt.request_stop(ready), attempt.take_closing(), stop.reason != "node_lost")
+            ending = NodeExit(stop := attempt.request_stop(ready), attempt.claim_closing(), stop.reason != "node_lost")
         else:
             ending = work(launch, attempt, ready, node, scratch, outside_stop)
     if ending.closes:
@@ -123,5 +122,4 @@ def _pending(launch: Launch) -> list[int]:
 
 
 if __name__ == "__main__":
-    _run, _launch, _attempt, _mode = sys.argv[1:]
-    sys.exit(run_task(_run, int(_launch), int(_attempt), in_step=_mode == "srun"))
+    sys.exit(main(*sys.argv[1:]))

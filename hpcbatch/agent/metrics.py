@@ -1,4 +1,4 @@
-"""What one rank remembers for `status` and `report`: its pace, its replicas' lives, and what went wrong."""
+"""What one rank remembers for `status` and `report`: its throughput, its replicas' lives, and what went wrong."""
 
 import copy
 import threading
@@ -9,15 +9,15 @@ from pathlib import Path
 
 from hpcbatch.agent.protocol import Report
 from hpcbatch.host.packages import versions
-from hpcbatch.store.heartbeats import Incident, Pace, Point, Span, Tally, Timeline
+from hpcbatch.store.heartbeats import Counters, Incident, Point, Span, Throughput, Timeline
 
-_SECONDS_FOR_PACE = 120
+_THROUGHPUT_WINDOW_SECONDS = 120
 _MOST_POINTS = 240
 _MOST_INCIDENTS = 3
 _CAUSE_CHARACTERS = 800
 
 
-class Chronicle:
+class Metrics:
     """Its methods may run on any thread."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
@@ -42,7 +42,7 @@ class Chronicle:
 
     def note_report(self, report: Report) -> None:
         span = self._spans[report.owner.serial]
-        span.loaded, span.rows = span.loaded or self.seconds(), report.tally.finished
+        span.loaded, span.rows = span.loaded or self.seconds(), report.counters.finished
         self.answers = report.answers or self.answers
 
     def note_end(self, serial: int) -> None:
@@ -58,27 +58,29 @@ class Chronicle:
             incident = Incident(self.seconds(), _recordable(cause), log.name)
             self.incidents = [*self.incidents, incident][:_MOST_INCIDENTS]
 
-    def note_totals(self, tally: Tally) -> None:
+    def note_totals(self, counters: Counters) -> None:
         """With each heartbeat."""
-        point, recent = Point(self.seconds(), tally.finished, tally.tokens), self._recent
-        if not (tally.started or tally.finished or tally.busy_seconds):  # Start-up is no part of the pace.
+        point, recent = Point(self.seconds(), counters.finished, counters.tokens), self._recent
+        if not (
+            counters.started or counters.finished or counters.busy_seconds
+        ):  # Start-up is no part of the throughput.
             recent.clear()
             self._before_work = self._last_progress = point
         elif point.rows != recent[-1].rows:
             self._last_progress = point
         recent.append(point)
-        while len(recent) > 2 and point.seconds - recent[0].seconds > _SECONDS_FOR_PACE:
+        while len(recent) > 2 and point.seconds - recent[0].seconds > _THROUGHPUT_WINDOW_SECONDS:
             recent.popleft()
         if point.seconds - self._points[-1].seconds >= self._seconds_between_points:
             self._points.append(point)
         if len(self._points) > _MOST_POINTS:
             self._points, self._seconds_between_points = self._points[::2], 2 * self._seconds_between_points
 
-    def pace(self, overall: bool) -> Pace:
+    def throughput(self, overall: bool) -> Throughput:
         first, last = (self._before_work, self._last_progress) if overall else (self._recent[0], self._recent[-1])
         if (seconds := last.seconds - first.seconds) <= 0:
-            return Pace()
-        return Pace((last.rows - first.rows) / seconds, (last.tokens - first.tokens) / seconds)
+            return Throughput()
+        return Throughput((last.rows - first.rows) / seconds, (last.tokens - first.tokens) / seconds)
 
     def timeline(self) -> Timeline:
         with self._lock:

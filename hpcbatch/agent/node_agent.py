@@ -1,7 +1,6 @@
 """One node's part in one attempt: the loop that watches everything, and the orderly way out."""
 
 import contextlib
-import os
 import socket
 import time
 from collections.abc import Callable
@@ -10,32 +9,31 @@ from pathlib import Path
 from hpcbatch.agent import stop_conditions
 from hpcbatch.agent.clock import AwakeClock
 from hpcbatch.agent.dispatcher import Dispatcher
-from hpcbatch.agent.error_rate import ErrorRate
 from hpcbatch.agent.heartbeat import Publisher
-from hpcbatch.agent.peers import ACTIVE, SECONDS_TO_FLUSH, Peers, next_survey
+from hpcbatch.agent.peers import ACTIVE, SECONDS_TO_FLUSH, Peers, next_poll
 from hpcbatch.agent.protocol import Setup
-from hpcbatch.agent.ray_runtime import HeadLostError, Node, NodeFailedError
-from hpcbatch.agent.replicas.followers import Group
-from hpcbatch.agent.replicas.supervisor import Warden
-from hpcbatch.agent.server import NodeDesk, serve
+from hpcbatch.agent.ray_runtime import HeadLostError, NodeFailedError, RayRuntime
+from hpcbatch.agent.replicas.followers import Followers
+from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
+from hpcbatch.agent.server import AgentServer, serve
 from hpcbatch.errors import describe
-from hpcbatch.host import gpus, machine
+from hpcbatch.host import machine
 from hpcbatch.spec.layout import Layout
 from hpcbatch.store import files
 from hpcbatch.store.attempts import Attempt, Start, Stop
 from hpcbatch.store.claims import Owner
-from hpcbatch.store.heartbeats import Endpoint, Heartbeat, RankState, Tally
+from hpcbatch.store.heartbeats import Counters, Endpoint, Heartbeat, RankState
 from hpcbatch.store.launches import Launch, gpu_hours
 from hpcbatch.store.progress import ProgressReader
 
 _TICK = 0.1
 _SECONDS_BETWEEN_TIMELINES = 10
 _SECONDS_BETWEEN_SAVED_LOGS = 60
-_SECONDS_BETWEEN_AUDITS = 5
+_SECONDS_BETWEEN_LIMITS_CHECKS = 5
 _SECONDS_TO_CLOSE = 5
 
 
-class Rank:
+class NodeAgent:
     def __init__(
         self,
         launch: Launch,
@@ -51,37 +49,34 @@ class Rank:
         self._job = job = launch.job
         self._others = [other for other in range(len(start.hosts)) if other != rank]
         self._clock = clock = AwakeClock()
-        self._next_survey = self._next_audit = self._next_timeline = 0.0
+        self._next_poll = self._next_limits_check = self._next_timeline = 0.0
         self._failure, self._own_warnings = failure, warnings
-        self._others_tally = Tally()
+        self._peer_counters = Counters()
         self._has_left = self._is_lost = False
         self._has_storage = True
 
-        replicas, size = layout.replicas_on(rank), layout.gpus_per_replica
-        visible = gpus.visible_gpus(os.environ)
-        each = [visible[index * size : (index + 1) * size] for index in range(replicas)]
-        self._group = Group(attempt, rank, start.followers_of(rank), job, clock)
-        self._warden = Warden(launch, attempt, rank, each, self._group, scratch, clock)
-        self._chronicle = self._warden.chronicle
+        replicas = layout.replicas_on(rank)
+        self._followers = Followers(attempt, rank, start.followers_of(rank), job, clock)
+        self._supervisor = ReplicaSupervisor(launch, attempt, rank, replicas, self._followers, scratch, clock)
+        self._metrics = self._supervisor.metrics
         self._incidents_logged, self._next_saving = 0, 0.0
         self._peers = Peers(launch.folder, attempt, job.timeouts, clock)
-        self._error_rate = ErrorRate(launch.folder.plan, start.pending, job.max_error_rate)
         self._progress = ProgressReader(launch.folder)
-        self._dispatcher = Dispatcher(
-            launch.folder, start, rank, self._peers, self._is_dead, job.rebalance, self._error_rate.section_of
-        )
-        self._desk = NodeDesk(self._warden, self._dispatcher, self._judge_errors)
+        self._dispatcher = Dispatcher(launch, start, rank, self._is_dead)
+        self._error_rate = self._dispatcher.error_rate
+        self._server = AgentServer(self._supervisor, self._dispatcher, self._check_errors)
+        address, key = serve(self._server)
         setup = Setup(
-            str(launch.folder.path),
-            launch.number,
-            rank,
-            self._error_rate.samples_first(start.share(rank), rank),
-            replicas,
-            size,
-            machine.usable_cpus(),
-            *serve(self._desk),
+            run=str(launch.folder.path),
+            launch=launch.number,
+            rank=rank,
+            replicas=replicas,
+            gpus_per_replica=layout.gpus_per_replica,
+            cpus=machine.usable_cpus(),
+            agent_address=address,
+            agent_key=key,
         )
-        self._node = Node(launch, attempt, start, setup, self._peers, scratch, self._warden, clock)
+        self._ray = RayRuntime(launch, attempt, start, setup, self._peers, scratch, self._supervisor, clock)
         node = rank * layout.nodes_per_rank
         self._publisher = Publisher(launch, attempt, start, node, self._heartbeat, self._save_heartbeat, clock)
 
@@ -89,11 +84,9 @@ class Rank:
         """Works until there is a reason to stop, and returns it."""
         self._publisher.start()
         try:
-            while not (stop := outside_stop() or self._desk.stop or self._survey()):
-                if error := self._desk.storage_error or self._publisher.error:
-                    raise error
-                self._tend_node()
-                self._warden.patrol()
+            while not (stop := outside_stop() or self._reported_stop() or self._poll()):
+                self._supervise_ray()
+                self._supervisor.poll()
                 self._save_logs_of_deaths()
                 time.sleep(_TICK)
         except HeadLostError as error:
@@ -104,15 +97,22 @@ class Rank:
             return self._leave_the_work_to_others(error, outside_stop)
         return stop
 
+    def _reported_stop(self) -> Stop | None:
+        """Return the stop that a worker has asked for. Raise the error with which the run folder was lost."""
+        failure = self._server.failure or self._publisher.error
+        if isinstance(failure, OSError):
+            raise failure
+        return failure if isinstance(failure, Stop) else None
+
     def _leave_the_work_to_others(self, error: OSError, outside_stop: Callable[[], Stop | None]) -> Stop:
         """For a node that has lost the run folder. It stays while others work, since they may need its Ray."""
         files.set_retry_seconds(0)
         self._flush()
-        self._node.give_up()
+        self._ray.give_up()
         self._has_storage, self._is_lost = False, True
         self._failure = f"it cannot use the output folder: {describe(error)}"
         while not (stop := outside_stop()) and self._peers.any_works_on(self._rank):
-            self._warden.patrol()
+            self._supervisor.poll()
             time.sleep(1)
         return stop or Stop("node_lost", f"On {self._start.hosts[self._rank]}, {self._failure}.")
 
@@ -123,81 +123,82 @@ class Rank:
             self._has_left = True
             with contextlib.suppress(OSError):
                 self._publisher.finish()
-            self._wait(lambda: not self._warden.any_in("flushed"), _SECONDS_TO_CLOSE)
-            if self._node.is_head:  # The others' replicas need it until they have flushed.
+            self._wait(lambda: not self._supervisor.any_in("flushed"), _SECONDS_TO_CLOSE)
+            if self._ray.is_head:  # The others' replicas need it until they have flushed.
                 self.wait_for_others()
         finally:
-            self._node.stop()
+            self._ray.stop()
 
     def wait_for_others(self) -> None:
         def have_left() -> bool:
-            self._peers.survey(whole=True)
-            return all(self._peers.standing(rank) in ("left", "silent", "missing") for rank in self._others)
+            self._peers.poll(whole=True)
+            return all(self._peers.status(rank) in ("left", "silent", "missing") for rank in self._others)
 
         with contextlib.suppress(OSError):
             self._wait(have_left, SECONDS_TO_FLUSH)
 
     @property
-    def speaks_for_all(self) -> bool:
-        return self._node.is_head or self._node.head is None
+    def may_stop_all(self) -> bool:
+        return self._ray.is_head or self._ray.head is None
 
     def all_have_left(self) -> bool:
-        return all(self._peers.standing(rank) == "left" for rank in self._others)
+        return all(self._peers.status(rank) == "left" for rank in self._others)
 
     def _save_logs_of_deaths(self) -> None:
-        if self._chronicle.incident_count > self._incidents_logged and time.monotonic() >= self._next_saving:
-            self._incidents_logged = self._chronicle.incident_count
+        if self._metrics.incident_count > self._incidents_logged and time.monotonic() >= self._next_saving:
+            self._incidents_logged = self._metrics.incident_count
             self._next_saving = time.monotonic() + _SECONDS_BETWEEN_SAVED_LOGS
-            self._node.save_logs()
+            self._ray.save_logs()
 
-    def _tend_node(self) -> None:
+    def _supervise_ray(self) -> None:
         if self._failure:
             return
         try:
-            if not self._warden.places:
-                raise NodeFailedError(self._warden.retirements[0])
-            if failure := self._desk.failure or self._group.failure():
+            if not self._supervisor.usable_slots:
+                raise NodeFailedError(self._supervisor.retirements[0])
+            if isinstance(failure := self._server.failure or self._followers.failure(), str):
                 raise NodeFailedError(failure)
-            if loss := self._group.loss():
+            if loss := self._followers.loss():
                 self._is_lost = True
                 raise NodeFailedError(loss)
-            self._node.advance()
+            self._ray.advance()
         except (NodeFailedError, OSError) as error:
             # A full scratch disk is this node's fault alone.
             if isinstance(error, OSError) and str(error.filename).startswith(str(self._launch.folder.path)):
                 raise
             self._flush()
-            self._node.save_logs()
-            self._node.give_up()
+            self._ray.save_logs()
+            self._ray.give_up()
             self._failure = describe(error)
 
-    def _survey(self) -> Stop | None:
+    def _poll(self) -> Stop | None:
         began = time.monotonic()
-        if began < self._next_survey:
+        if began < self._next_poll:
             return None
         if stop := self._attempt.stop():
             return stop
         if self._launch.is_cancelled():
             return Stop("cancelled")
-        self._peers.survey(always=self._node.head.rank if self._node.head else None)
+        self._peers.poll(always=self._ray.head.rank if self._ray.head else None)
         beats = filter(None, map(self._peers.heartbeat, self._others))
-        self._others_tally = sum((beat.tally for beat in beats), Tally())
-        self._group.survey()
-        self._dispatcher.refresh(self._warden.places)
-        self._next_survey = next_survey(self._clock(), began)
+        self._peer_counters = sum((beat.counters for beat in beats), Counters())
+        self._followers.poll()
+        replicas = self._peers.active_replicas() if self._job.rebalance else self._supervisor.usable_slots
+        self._dispatcher.refresh(replicas, self._peers.held_by_others(self._rank))
+        self._next_poll = next_poll(self._clock(), began)
         if not self._dispatcher.pending:
             return Stop("done")
-        self._node.check_head()
-        return self._judge_errors() or self._judge_nodes() or self._audit()
+        self._ray.check_head()
+        return self._check_errors() or self._check_nodes() or self._check_run_limits()
 
-    def _judge_errors(self) -> Stop | None:
-        return self._error_rate.judge(self._others_tally + self._warden.tally())
+    def _check_errors(self) -> Stop | None:
+        return self._error_rate.check(self._peer_counters + self._supervisor.counters())
 
-    def _judge_nodes(self) -> Stop | None:
+    def _check_nodes(self) -> Stop | None:
         start, pending = self._start, self._dispatcher.pending
         ranks = [r for r in range(len(start.hosts)) if self._job.rebalance or pending.intersection(start.share(r))]
-        standings = {r: self._state() if r == self._rank else self._peers.standing(r) for r in ranks}
-        if not ranks or any(standing in ACTIVE for standing in standings.values()):
+        statuses = {r: self._state() if r == self._rank else self._peers.status(r) for r in ranks}
+        if not ranks or any(status in ACTIVE for status in statuses.values()):
             return None
         causes = {r: self._failure_of(r) for r in ranks}
         failures = {start.hosts[rank]: cause for rank, cause in causes.items() if cause}
@@ -210,89 +211,91 @@ class Rank:
         beat = self._peers.heartbeat(rank)
         return beat.failure if beat and not beat.is_lost else None
 
-    def _audit(self) -> Stop | None:
+    def _check_run_limits(self) -> Stop | None:
         """Check the limits that span all attempts. One node does it, since it reads much of the run folder."""
-        if not self.speaks_for_all or (began := time.monotonic()) < self._next_audit:
+        if not self.may_stop_all or (began := time.monotonic()) < self._next_limits_check:
             return None
-        stop, tally = None, self._others_tally + self._warden.tally()
+        stop, counters = None, self._peer_counters + self._supervisor.counters()
         if self._job.max_gpu_hours is not None:
             stop = stop_conditions.over_budget(gpu_hours(self._launch.folder), self._job.max_gpu_hours)
-        if not stop and self._error_rate.is_high(tally):
-            stop = self._error_rate.judge(tally, self._progress.read().errors.total())
-        self._next_audit = began + max(_SECONDS_BETWEEN_AUDITS, 20 * (time.monotonic() - began))
+        if not stop and self._error_rate.is_high(counters):
+            stop = self._error_rate.check(counters, self._progress.read().errors.total())
+        self._next_limits_check = began + max(_SECONDS_BETWEEN_LIMITS_CHECKS, 20 * (time.monotonic() - began))
         return stop
 
     def _is_dead(self, owner: Owner) -> bool:
         if owner[:3] == (self._attempt.launch, self._attempt.number, self._rank):
-            return owner.serial not in self._warden.serials()[1]
+            return owner.serial not in self._supervisor.serials()[1]
         return self._peers.is_dead(owner)
 
     def _flush(self) -> None:
-        self._warden.stopping = True
-        self._wait(lambda: not self._warden.any_in("working"), SECONDS_TO_FLUSH)
+        self._supervisor.stopping = True
+        self._wait(lambda: not self._supervisor.any_in("working"), SECONDS_TO_FLUSH)
 
     def _wait(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not condition() and time.monotonic() < deadline:
             time.sleep(_TICK)
-            self._warden.patrol()
+            self._supervisor.poll()
 
     def _state(self) -> RankState:
         if self._has_left:
             return "left"
         if self._failure:
             return "failed"
-        return "working" if self._desk.is_fed else "loading" if self._warden.serials_issued else "starting"
+        if not self._server.has_pipeline:
+            return "starting"
+        return "working" if self._supervisor.has_loaded else "loading"
 
     def _warnings(self) -> list[str]:
         host = self._start.hosts[self._rank]
         if self._failure:
             warnings = [f"{host} was left out: {self._failure}"]
         else:
-            warnings = [f"{host} lost a replica: {cause}" for cause in self._warden.retirements]
+            warnings = [f"{host} lost a replica: {cause}" for cause in self._supervisor.retirements]
         warnings += [f"{self._start.hosts[rank]} {why}." for rank, why in self._unheard().items()]
-        return warnings + self._own_warnings + self._group.warnings()
+        return warnings + self._own_warnings + self._followers.warnings()
 
     def _unheard(self) -> dict[int, str]:
         """The ranks that cannot speak for themselves. The head names them, and any rank names the head."""
         found = {}
-        for rank in self._others if self._node.is_head else [self._node.head.rank] if self._node.head else []:
-            standing, beat = self._peers.standing(rank), self._peers.heartbeat(rank)
+        for rank in self._others if self._ray.is_head else [self._ray.head.rank] if self._ray.head else []:
+            status, beat = self._peers.status(rank), self._peers.heartbeat(rank)
             if beat and not beat.has_storage:
                 found[rank] = "cannot use the output folder, so the other nodes do its work"
-            elif standing == "missing" and self._node.is_head:
+            elif status == "missing" and self._ray.is_head:
                 found[rank] = "did not join in time (timeouts.join): it is stuck, or cannot see the output folder"
-            elif standing == "silent" and self._node.is_head:
+            elif status == "silent" and self._ray.is_head:
                 found[rank] = "stopped responding"
         return found
 
     def _heartbeat(self, counter: int, endpoint: Endpoint) -> Heartbeat:
-        issued, alive = self._warden.serials()
-        chronicle, tally = self._chronicle, self._warden.tally()
-        chronicle.note_totals(tally)
+        issued, alive = self._supervisor.serials()
+        metrics, counters = self._metrics, self._supervisor.counters()
+        metrics.note_totals(counters)
         # While its file system stalls for too long, it gives its claims up. It goes on if that comes back.
         is_stalled = self._publisher.seconds_unsaved > self._job.timeouts.storage and not self._has_left
         return Heartbeat(
             counter=counter,
             host=socket.gethostname(),
             state="failed" if is_stalled else self._state(),
-            seconds=chronicle.seconds(),
-            replicas=self._warden.places,
+            seconds=metrics.seconds(),
+            replicas=self._supervisor.usable_slots,
             serials_issued=issued,
             serials_alive=[] if is_stalled else alive,
-            tally=tally,
+            counters=counters,
             failure=self._failure,
             warnings=self._warnings(),
             is_lost=self._is_lost,
             held=self._dispatcher.held(),
-            is_reloading=self._desk.is_fed and not self._warden.any_in("working", "flushed", "closed"),
-            pace=chronicle.pace(overall=self._has_left),
-            answers=chronicle.answers,
-            incidents=chronicle.incidents,
-            incident_count=chronicle.incident_count,
+            is_reloading=self._supervisor.has_loaded and not self._supervisor.any_in("working", "flushed", "closed"),
+            throughput=metrics.throughput(overall=self._has_left),
+            answers=metrics.answers,
+            incidents=metrics.incidents,
+            incident_count=metrics.incident_count,
             unheard=list(self._unheard()),
             endpoint=endpoint,
-            call=self._group.latest_call,
+            follower_start=self._followers.latest_start,
             has_storage=self._has_storage and not is_stalled,
         )
 
@@ -300,6 +303,6 @@ class Rank:
         self._attempt.beat(self._rank, beat)
         if beat.state == "left" or beat.seconds >= self._next_timeline:
             self._next_timeline = beat.seconds + _SECONDS_BETWEEN_TIMELINES
-            self._attempt.save_timeline(self._rank, self._chronicle.timeline())
+            self._attempt.save_timeline(self._rank, self._metrics.timeline())
         if beat.state == "left":
             self._attempt.mark_left(self._rank)

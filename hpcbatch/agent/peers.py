@@ -17,23 +17,23 @@ from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.heartbeats import Heartbeat, RankState
 from hpcbatch.store.launches import all_launches
 
-Standing = RankState | Literal["silent", "missing"]
+RankStatus = RankState | Literal["silent", "missing"]
 ACTIVE = ("starting", "loading", "working")
 SECONDS_TO_FLUSH = 12  # that a rank has for saving its rows at a stop
-_LOOKS_A_SURVEY = 16
+_RANKS_PER_POLL = 16
 _SECONDS_TO_LIST_A_LAUNCH = 2
 
 Key = tuple[int, int, int]  # launch, attempt, rank
 
 
 @dataclass(frozen=True)
-class _Sighting:
+class _Observation:
     beat: Heartbeat
     since: float  # when its counter was first seen at this value
     looked_at: float  # Silence is measured up to here, so that a pause of our own is not taken for theirs.
 
 
-def next_survey(age: float, began: float) -> float:
+def next_poll(age: float, began: float) -> float:
     """Return when to look at the run folder again, after a look that `began` when the attempt was `age` seconds old.
 
     The looks are frequent at first, and take at most a twentieth of the time however slow the file system is.
@@ -42,7 +42,7 @@ def next_survey(age: float, began: float) -> float:
 
 
 class Peers:
-    """`survey` runs on one thread. The other methods may run on any: they read whole snapshots."""
+    """`poll` runs on one thread. The other methods may run on any: they read whole snapshots."""
 
     def __init__(self, folder: RunFolder, attempt: Attempt, timeouts: Timeouts, clock: Callable[[], float]) -> None:
         self._folder = folder
@@ -50,19 +50,19 @@ class Peers:
         self._own = (attempt.launch, attempt.number)
         self._timeouts = timeouts
         self._clock = clock
-        self._began = self._surveyed = clock()  # when the last whole round began
+        self._began = self._polled = clock()  # when the last whole round began
         self._round: tuple[Iterator[tuple[Attempt, int]], float] | None = None
         self._ended: set[int] = set()
-        self._sightings: dict[Key, _Sighting] = {}
+        self._observations: dict[Key, _Observation] = {}
         self._over: set[tuple[int, int]] = set()
         self._unheard_since: dict[Owner, float] = {}
         self._elsewhere: list[tuple[Attempt, int]] = []  # the ranks of other attempts
         self._next_listing = 0.0
         self._tokens: dict[tuple[int, int], bytes | None] = {}
-        self._threads = ThreadPoolExecutor(_LOOKS_A_SURVEY + 1, "peers")  # A dead node takes seconds not to answer.
+        self._threads = ThreadPoolExecutor(_RANKS_PER_POLL + 1, "peers")  # A dead node takes seconds not to answer.
 
-    def survey(self, *, whole: bool = False, always: int | None = None) -> None:
-        """Goes on round the ranks where the last survey stopped, so that its cost does not grow with their number.
+    def poll(self, *, whole: bool = False, always: int | None = None) -> None:
+        """Goes on round the ranks where the last poll stopped, so that its cost does not grow with their number.
 
         The rank `always` is looked at each time.
         """
@@ -70,19 +70,19 @@ class Peers:
             self._round = self._go_round(), self._clock()
         places, began = self._round
         self._round = None  # A fault of the file system ends it.
-        due = list(itertools.islice(places, None if whole else _LOOKS_A_SURVEY))
-        is_complete = whole or len(due) < _LOOKS_A_SURVEY
+        due = list(itertools.islice(places, None if whole else _RANKS_PER_POLL))
+        is_complete = whole or len(due) < _RANKS_PER_POLL
         self._look_at([*due, (self._attempt, always)] if always is not None else due, self._read)
         if is_complete:
-            self._surveyed = began
+            self._polled = began
         else:
             self._round = places, began
 
     def any_works_on(self, own_rank: int) -> bool:
         """Ask the ranks of our own attempt that were heard of, without the run folder."""
-        ranks = [key[2] for key in self._sightings if key[:2] == self._own and key[2] != own_rank]
+        ranks = [key[2] for key in self._observations if key[:2] == self._own and key[2] != own_rank]
         self._look_at([(self._attempt, rank) for rank in ranks], lambda attempt, rank, last: None)
-        return any(self.standing(rank) in ACTIVE for rank in ranks)
+        return any(self.status(rank) in ACTIVE for rank in ranks)
 
     def _look_at(
         self, ranks: list[tuple[Attempt, int]], read: Callable[[Attempt, int, Heartbeat | None], Heartbeat | None]
@@ -90,19 +90,19 @@ class Peers:
         """Ask each rank, and `read` the heartbeat of one that does not answer."""
         attempts = {(attempt.launch, attempt.number, rank): attempt for attempt, rank in ranks}
 
-        def look(key: Key) -> _Sighting | None:
-            last, now, beat = self._sightings.get(key), self._clock(), None
+        def look(key: Key) -> _Observation | None:
+            last, now, beat = self._observations.get(key), self._clock(), None
             if last and last.beat.state == "left":
                 return last
-            if last and self._standing(last) != "silent":
+            if last and self._status(last) != "silent":
                 beat = heartbeat.ask(last.beat, self._tokens.get(key[:2]))
             beat = beat or read(attempts[key], key[2], last.beat if last else None)
             if beat and (last is None or beat.counter > last.beat.counter):
-                return _Sighting(beat, self._clock(), now)
-            return last and _Sighting(last.beat, last.since, now)
+                return _Observation(beat, self._clock(), now)
+            return last and _Observation(last.beat, last.since, now)
 
-        found = self._sightings | dict(zip(attempts, self._threads.map(look, attempts), strict=True))
-        self._sightings = {key: seen for key, seen in found.items() if seen and key[:2] not in self._over}
+        found = self._observations | dict(zip(attempts, self._threads.map(look, attempts), strict=True))
+        self._observations = {key: seen for key, seen in found.items() if seen and key[:2] not in self._over}
 
     def _read(self, attempt: Attempt, rank: int, last: Heartbeat | None) -> Heartbeat | None:
         beat = attempt.heartbeat(rank)
@@ -137,35 +137,35 @@ class Peers:
         self._elsewhere, self._next_listing = ranks, self._clock() + _SECONDS_TO_LIST_A_LAUNCH * waiting
 
     def heartbeat(self, rank: int) -> Heartbeat | None:
-        seen = self._sightings.get((*self._own, rank))
+        seen = self._observations.get((*self._own, rank))
         return seen.beat if seen else None
 
-    def standing(self, rank: int) -> Standing:
+    def status(self, rank: int) -> RankStatus:
         """Of a rank of our own attempt."""
-        if seen := self._sightings.get((*self._own, rank)):
-            return self._standing(seen)
-        return "missing" if self._surveyed - self._began > self._timeouts.join else "starting"
+        if seen := self._observations.get((*self._own, rank)):
+            return self._status(seen)
+        return "missing" if self._polled - self._began > self._timeouts.join else "starting"
 
-    def _standing(self, seen: _Sighting) -> Standing:
+    def _status(self, seen: _Observation) -> RankStatus:
         is_still = seen.looked_at - seen.since > self._timeouts.silence
         return "silent" if is_still and seen.beat.state != "left" else seen.beat.state
 
     def is_dead(self, owner: Owner) -> bool:
         if owner[:2] in self._over:
             return True
-        seen = self._sightings.get(owner[:3])
+        seen = self._observations.get(owner[:3])
         if seen is None:
             if owner not in self._unheard_since:
                 self._unheard_since[owner], self._next_listing = self._clock(), 0
-            return self._surveyed - self._unheard_since[owner] > self._timeouts.silence
+            return self._polled - self._unheard_since[owner] > self._timeouts.silence
         has_ended = owner.serial < seen.beat.serials_issued and owner.serial not in seen.beat.serials_alive
-        return has_ended or self._standing(seen) in ("silent", "left")
+        return has_ended or self._status(seen) in ("silent", "left")
 
     def held_by_others(self, own_rank: int) -> set[int]:
         """As their heartbeats say, which spares a look at each claim."""
-        others = (seen for key, seen in self._sightings.items() if key != (*self._own, own_rank))
-        return {shard for seen in others if self._standing(seen) in ACTIVE for shard in seen.beat.held}
+        others = (seen for key, seen in self._observations.items() if key != (*self._own, own_rank))
+        return {shard for seen in others if self._status(seen) in ACTIVE for shard in seen.beat.held}
 
     def active_replicas(self) -> int:
         """In all jobs on the run."""
-        return sum(seen.beat.replicas for seen in self._sightings.values() if self._standing(seen) in ACTIVE)
+        return sum(seen.beat.replicas for seen in self._observations.values() if self._status(seen) in ACTIVE)

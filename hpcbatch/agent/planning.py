@@ -10,10 +10,10 @@ from pathlib import Path
 import msgspec
 
 from hpcbatch.agent.clock import AwakeClock
-from hpcbatch.engines.registry import unserved
+from hpcbatch.engines.registry import unsupported
 from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.host import logs, machine
-from hpcbatch.host.process_tree import KeptProcess
+from hpcbatch.host.process_tree import ProcessTree
 from hpcbatch.inputs.planning.grouping import group_rows
 from hpcbatch.inputs.planning.planner import make_plan
 from hpcbatch.inputs.sources import Source
@@ -33,7 +33,7 @@ def workers() -> int:
     return min(machine.usable_cpus(), 32 if "SLURM_JOB_ID" in os.environ else 4)
 
 
-def belongs_in_the_job(job: Job, sources: list[Source]) -> bool:
+def should_plan_in_job(job: Job, sources: list[Source]) -> bool:
     if any(source.images for source in sources):  # Listing them was the work, and is done.
         return False
     if job.plan_in_job is not None:
@@ -47,7 +47,7 @@ def plan_for_all(
     """For one node. The attempt's start record shows the others that it lives, and then what is pending."""
     log, began = launch.log(attempt.number, f"{socket.gethostname()}-plan"), time.monotonic()
     arguments = [str(launch.folder.path), str(launch.number), str(scratch / "failure")]
-    planner = KeptProcess([sys.executable, "-P", "-m", __name__, *arguments], dict(os.environ), log, scratch)
+    planner = ProcessTree([sys.executable, "-P", "-m", __name__, *arguments], dict(os.environ), log, scratch)
     try:
         while planner.is_running() and launch.folder.plan.is_draft:
             if stop := outside_stop() or _asked_to_stop(launch, attempt):
@@ -57,7 +57,7 @@ def plan_for_all(
     finally:
         planner.stop()
     if (plan := launch.folder.plan).is_draft:
-        cause = (files.read(scratch / "failure") or b"").decode() or f"{logs.last_words(log).rstrip('.')}. Log: {log}"
+        cause = (files.read(scratch / "failure") or b"").decode() or f"{logs.last_error(log).rstrip('.')}. Log: {log}"
         return Stop("failed", f"The input cannot be planned: {cause}")
     sweep(launch.folder.spool(), plan)
     attempt.amend(start := msgspec.structs.replace(start, pending=list(range(len(plan.shards))), is_planning=False))
@@ -93,7 +93,7 @@ def _complete_draft(launch: Launch) -> None:
     plan = make_plan(job, sources, folder.spool(), workers())
     if plan.task != draft.task:
         raise JobError(f"its first rows ask for the task {draft.task}, and later ones for {plan.task}. Split it.")
-    if reason := unserved(job, plan.features, record.model):
+    if reason := unsupported(job, plan.features, record.model):
         raise JobError(reason)
     plan = group_rows(job, plan, paths, folder.spool(), workers())
     folder.save_plan(folder.manifest.plan, msgspec.structs.replace(plan, hub_revisions=draft.hub_revisions))

@@ -1,19 +1,14 @@
 """Starts Ray on this node: sized to the job, closed to others, and silent towards the outside."""
 
-import importlib
-import inspect
 import os
 import shutil
-import site
-import subprocess
 import sys
-import threading
-import time
 from pathlib import Path
-from typing import Any
 
 from hpcbatch.host import machine, network
-from hpcbatch.host.process_tree import KeptProcess
+from hpcbatch.host.gpus import CUDA, HIP
+from hpcbatch.host.process_tree import ProcessTree
+from hpcbatch.spec.job import Resources
 
 RANK_LABEL = "ray-subcluster"
 _SMALLEST_STORE = 80 << 20  # Ray refuses less than 75 MiB.
@@ -35,7 +30,7 @@ _SETTINGS = {
     "RAY_USAGE_STATS_REPORT_URL": "off",
     # Else, even when told its address, Ray asks for a route to a public DNS server to find it.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_START_HOOK": f"{__name__}.adjust_ray_start",
+    "RAY_START_HOOK": "hpcbatch.worker.ray_start_hook.adjust_ray_start",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # It judges by the whole host, and would kill our replicas for another job's memory.
     "RAY_memory_monitor_refresh_ms": "0",
@@ -45,7 +40,7 @@ _SETTINGS = {
     "RAY_agent_register_timeout_ms": "300000",
 }
 _PIPELINE_SETTINGS = {
-    # Each replica is given its GPUs by the node's warden, which keeps neighbours together.
+    # Ray chooses each replica's GPUs. We write the masks, since vLLM on AMD needs two that agree.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
     "RAY_worker_niceness": "0",  # The engines would inherit Ray's 15. Helper processes lower their own priority.
@@ -61,34 +56,40 @@ _THREAD_POOLS = (
     "RAY_gcs_server_rpc_client_thread_num",
 )
 _MOST_THREADS_A_POOL = 4
-_UNUSED_PORT = -1  # as in an install without the dashboard
-_READY_MARKER = "ray_current_cluster"
+READY_MARKER = "ray_current_cluster"
 
 
 class RayNode:
     def __init__(
         self,
+        resources: Resources,
         *,
+        hosts: list[str],
         rank: int,
-        address: str,
         head: str | None,
         gpus: int,
         token: bytes,
         scratch: Path,
         log: Path,
-        users_folder: Path | None = None,
+        runs_user_script: bool = False,
     ) -> None:
-        """`head` is the cluster to join, or None to found one. `users_folder` is for a Ray that runs their script."""
-        for_pipeline = users_folder is None
-        self.address = address
+        """`head` is the address of the cluster to join, or None to start a new one."""
+        for_pipeline = not runs_user_script
+        peers = [head.rpartition(":")[0]] if head else hosts[:rank] + hosts[rank + 1 :]
+        self.address = address = network.own_address(peers, resources.node.interface)
         self.is_head = head is None
-        self._folder = _new_folder(scratch)
+        self._folder = scratch / f"r{len(list(scratch.glob('r[0-9]*')))}"
+        self._folder.mkdir()
         (self._folder / "token").touch(mode=0o600)
         (self._folder / "token").write_bytes(token)
         inherited = {name: value for name, value in os.environ.items() if name not in _FOREIGN}
         pools = dict.fromkeys(_THREAD_POOLS, str(min(_MOST_THREADS_A_POOL, machine.usable_cpus())))
         self.env = pools | inherited | _SETTINGS | (_PIPELINE_SETTINGS if for_pipeline else {})
         self.env |= {"RAY_AUTH_TOKEN_PATH": str(self._folder / "token"), "TMPDIR": str(scratch)}
+        if runs_user_script:
+            self.env |= network.bound_to(address, inherited) | {"VLLM_NO_USAGE_STATS": "1"}
+            if HIP in self.env:  # Ray narrows this mask for each actor, and vLLM refuses two that differ.
+                self.env.pop(CUDA, None)
         self.env |= network.without_proxy([address, (head or address).partition(":")[0]], inherited)
 
         options: dict[str, object] = {
@@ -103,14 +104,14 @@ class RayNode:
             "min-worker-port": 0,
             "max-worker-port": 0,
             "dashboard-agent-listen-port": 0,
-            "runtime-env-agent-port": network.free_port(),  # See _guard_raylet_start.
+            "runtime-env-agent-port": network.free_port(),  # See worker/ray_start_hook.py.
             **self._memory_options(),
         }
         role = ["--head", "--port=0", "--include-dashboard=false", "--no-monitor", "--disable-usage-stats"]
         command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block"]
         command += role if self.is_head else [f"--address={head}"]
         command += [f"--{name}={value}" for name, value in options.items()]
-        self.process = KeptProcess(command, self.env, log, scratch, users_folder)
+        self.process = ProcessTree(command, self.env, log, scratch, resources.workdir if runs_user_script else None)
 
     def _memory_options(self) -> dict[str, object]:
         memory = machine.allocated_memory()
@@ -122,7 +123,7 @@ class RayNode:
 
     def cluster_address(self) -> str | None:
         """None until the node is ready: `ray start` writes this file last."""
-        marker = self._folder / _READY_MARKER
+        marker = self._folder / READY_MARKER
         return (marker.read_text().strip() or None) if marker.exists() else None
 
     def save_logs(self, target: Path) -> None:
@@ -130,72 +131,3 @@ class RayNode:
             if log.is_file() and 0 < log.stat().st_size < 20 << 20:
                 target.mkdir(exist_ok=True)
                 shutil.copyfile(log, target / log.name)
-
-
-def adjust_ray_start(ray_params: Any, head: bool) -> None:
-    """Runs inside `ray start`, for what it has no flags."""
-    from ray._private import ray_constants, services
-
-    ray_params.ray_client_server_port = None  # It would listen on a fixed port.
-    # The setting that stops the look-up of a route also forbids joining a cluster.
-    ray_constants.ENABLE_RAY_CLUSTER = True
-    services.get_node_ip_address = lambda address=None: ray_params.node_ip_address
-    _guard_raylet_start(Path(ray_params.temp_dir), services)
-    if head:
-        _hide_home(Path(ray_params.temp_dir), services)
-
-
-def _guard_raylet_start(folder: Path, services: Any) -> None:
-    """Keep the raylet from waiting for its agents' ports, and end `ray start` if it dies before the node is ready.
-
-    The raylet dies unless the agents report their ports within 15 s, which no setting changes and a slow file system
-    can miss. `ray start` does not notice that death, and waits for its whole time limit.
-    """
-    core = importlib.import_module("ray._raylet")  # Its type stubs lack these names.
-    start_raylet = services.start_raylet
-
-    def watch(raylet: "subprocess.Popen[bytes]") -> None:
-        while not (folder / _READY_MARKER).exists():
-            if raylet.poll() is not None:
-                print(f"RuntimeError: the raylet died, with status {raylet.returncode}", flush=True)
-                os._exit(1)
-            time.sleep(0.2)
-
-    def start_and_watch(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(start_raylet).bind(*args, **kwargs).arguments
-        for name in (
-            core.METRICS_AGENT_PORT_NAME,
-            core.METRICS_EXPORT_PORT_NAME,
-            core.DASHBOARD_AGENT_LISTEN_PORT_NAME,
-        ):
-            core.persist_port(given["session_dir"], given["node_id"], name, _UNUSED_PORT)
-        started = start_raylet(*args, **kwargs)
-        threading.Thread(target=watch, args=(started.process,), daemon=True).start()
-        return started
-
-    services.start_raylet = start_and_watch
-
-
-def _hide_home(private_home: Path, services: Any) -> None:
-    """Without this file in its home, the head asks the cloud metadata addresses where it runs."""
-    (private_home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    real = {"HOME": os.path.expanduser("~")}
-    hidden = {"HOME": str(private_home), "PYTHONUSERBASE": site.getuserbase()}
-    start_raylet = services.start_raylet
-
-    def start_raylet_at_home(*args: Any, **kwargs: Any) -> Any:
-        """The workers are its children, and need the user's caches and settings."""
-        os.environ.update(real)
-        try:
-            return start_raylet(*args, **kwargs)
-        finally:
-            os.environ.update(hidden)
-
-    services.start_raylet = start_raylet_at_home
-    os.environ.update(hidden)
-
-
-def _new_folder(scratch: Path) -> Path:
-    folder = scratch / f"r{len(list(scratch.glob('r[0-9]*')))}"
-    folder.mkdir()
-    return folder

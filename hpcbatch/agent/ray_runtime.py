@@ -11,16 +11,16 @@ import msgspec
 from hpcbatch.agent.peers import ACTIVE, Peers
 from hpcbatch.agent.protocol import Setup
 from hpcbatch.agent.ray_node import RayNode
-from hpcbatch.agent.replicas.supervisor import Warden
+from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
 from hpcbatch.errors import HpcbatchError
-from hpcbatch.host import logs, network
-from hpcbatch.host.process_tree import KeptProcess
+from hpcbatch.host import logs
+from hpcbatch.host.process_tree import ProcessTree
 from hpcbatch.store.attempts import Attempt, Head, Start
 from hpcbatch.store.launches import Launch
 
 _START_TRIES = 2
 _MAX_RESTARTS = 3
-_SECONDS_TO_FORGIVE = 1800
+_SECONDS_TO_RESET_RESTARTS = 1800
 
 
 class NodeFailedError(HpcbatchError):
@@ -31,7 +31,7 @@ class HeadLostError(HpcbatchError):
     """No node can work until the job starts again."""
 
 
-class Node:
+class RayRuntime:
     def __init__(
         self,
         launch: Launch,
@@ -40,7 +40,7 @@ class Node:
         setup: Setup,
         peers: Peers,
         scratch: Path,
-        warden: Warden,
+        supervisor: ReplicaSupervisor,
         clock: Callable[[], float],
     ) -> None:
         self._launch = launch
@@ -49,13 +49,13 @@ class Node:
         self._setup = setup
         self._peers = peers
         self._scratch = scratch
-        self._warden = warden
+        self._supervisor = supervisor
         self._clock = clock
         self._ray: RayNode | None = None
-        self._driver: KeptProcess | None = None
+        self._driver: ProcessTree | None = None
         self._ray_started = self._driver_started = 0.0
         self._failed_starts = 0
-        self._losses: list[float] = []
+        self._restarts: list[float] = []
         self.head: Head | None = None
 
     @property
@@ -67,7 +67,7 @@ class Node:
         if self.head is None:
             return
         host = self._hosts[self.head.rank]
-        if not self.is_head and self._peers.standing(self.head.rank) in ("silent", "left"):
+        if not self.is_head and self._peers.status(self.head.rank) in ("silent", "left"):
             raise HeadLostError(f"The head node, {host}, was lost.")
         if self.is_head and self._ray and not self._ray.process.is_running():
             self._note_failure("Ray's head died", self._ray.process.log)
@@ -75,6 +75,8 @@ class Node:
 
     def advance(self) -> None:
         """Takes the next step, if one is due. Never waits."""
+        if self._supervisor.stopping:  # The driver then ends by itself.
+            return
         if self._ray is None:
             if self.head or not any(map(self._may_become_head, range(self._setup.rank))):
                 self._start_ray()
@@ -87,32 +89,32 @@ class Node:
                 self.stop()
         elif not self._ray.process.is_running():
             if not self.is_head:
-                self._lost("Ray", self._ray.process.log, self.stop)
+                self._restart("Ray", self._ray.process.log, self.stop)
         elif self._driver is None:
             # Ray Data puts its cluster-wide helpers on the first driver's node, which must be the head.
-            if self.is_head or (self.head and self._peers.standing(self.head.rank) != "starting"):
+            if self.is_head or (self.head and self._peers.status(self.head.rank) != "starting"):
                 self._start_driver(self._ray, cluster)
         elif not self._driver.is_running():
-            self._lost("the Ray Data pipeline", self._driver.log, self._stop_driver)
-        elif self._clock() - max(self._driver_started, self._warden.served_at) > self._launch.job.timeouts.join:
+            self._restart("the Ray Data pipeline", self._driver.log, self._stop_driver)
+        elif self._clock() - max(self._driver_started, self._supervisor.ray_worked_at) > self._launch.job.timeouts.join:
             cause = "it brought no replica, or no shard, in time (timeouts.join)"
-            self._lost("the Ray Data pipeline", self._driver.log, self._stop_driver, cause)
+            self._restart("the Ray Data pipeline", self._driver.log, self._stop_driver, cause)
 
     def _may_become_head(self, rank: int) -> bool:
         """The lowest rank that has not failed becomes the head. One that is late joins as a worker."""
         is_late = self._peers.heartbeat(rank) is None and self._clock() > self._launch.job.timeouts.silence
-        return self._peers.standing(rank) in ACTIVE and not is_late
+        return self._peers.status(rank) in ACTIVE and not is_late
 
     def _start_ray(self) -> None:
         if (token := self._attempt.token()) is None:
             return
-        rank = self._setup.rank
-        peers = [self.head.address.rpartition(":")[0]] if self.head else self._hosts[:rank] + self._hosts[rank + 1 :]
+        setup, head = self._setup, self.head
         self._ray = RayNode(
-            rank=rank,
-            address=network.own_address(peers, self._launch.job.node.interface),
-            head=self.head.address if self.head else None,
-            gpus=self._setup.replicas * self._setup.gpus_per_replica,
+            self._launch.job,
+            hosts=self._hosts,
+            rank=setup.rank,
+            head=head.address if head else None,
+            gpus=setup.replicas * setup.gpus_per_replica,
             token=token,
             scratch=self._scratch,
             log=self._log("ray"),
@@ -124,7 +126,7 @@ class Node:
         if is_late := self._clock() - self._ray_started > limit:
             cause = f"Ray was not ready after {limit:g} s (timeouts.join)"
         elif not ray.process.is_running():
-            cause = f"Ray failed to start: {logs.last_words(ray.process.log)}"
+            cause = f"Ray failed to start: {logs.last_error(ray.process.log)}"
         else:
             return
         self._note_failure(cause, ray.process.log)
@@ -137,18 +139,18 @@ class Node:
         setup_file = self._scratch / "setup.json"
         setup_file.write_bytes(msgspec.json.encode(self._setup))
         command = [sys.executable, "-P", "-m", "hpcbatch.worker.driver", str(setup_file), cluster, ray.address]
-        self._driver = KeptProcess(command, ray.env, self._log("driver"), self._scratch)
+        self._driver = ProcessTree(command, ray.env, self._log("driver"), self._scratch)
         self._driver_started = self._clock()
 
-    def _lost(self, what: str, log: Path, clear: Callable[[], None], cause: str | None = None) -> None:
+    def _restart(self, what: str, log: Path, clear: Callable[[], None], cause: str | None = None) -> None:
         now = self._clock()
-        if self._losses and self._warden.served_at - self._losses[-1] > _SECONDS_TO_FORGIVE:
-            self._losses.clear()
-        self._losses.append(now)
-        cause = cause or logs.last_words(log)
+        if self._restarts and self._supervisor.ray_worked_at - self._restarts[-1] > _SECONDS_TO_RESET_RESTARTS:
+            self._restarts.clear()
+        self._restarts.append(now)
+        cause = cause or logs.last_error(log)
         self._note_failure(f"{what} failed: {cause}", log)
         clear()
-        if len(self._losses) > _MAX_RESTARTS:
+        if len(self._restarts) > _MAX_RESTARTS:
             raise NodeFailedError(f"{what} kept failing: {cause.rstrip('.')}. Log: {log}")
         logs.say(f"Restarting {what}, which failed: {cause}")
 
@@ -156,7 +158,7 @@ class Node:
         return self._launch.log(self._attempt.number, f"{socket.gethostname()}-{name}")
 
     def _note_failure(self, cause: str, log: Path) -> None:
-        self._warden.chronicle.note_incident(cause, log)
+        self._supervisor.metrics.note_incident(cause, log)
         self.save_logs()
 
     def save_logs(self) -> None:
@@ -166,7 +168,7 @@ class Node:
                 self._ray.save_logs(self._log("ray").with_suffix(""))
 
     def _stop_driver(self) -> None:
-        self._warden.excuse_all()
+        self._supervisor.excuse_all()
         if self._driver:
             self._driver.stop()
         self._driver = None

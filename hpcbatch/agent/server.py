@@ -1,100 +1,95 @@
-"""Answers the calls of the processes under Ray, on a local socket that takes a key."""
+"""Answers the calls of the processes under Ray, on a local socket that requires a key.
 
-import contextlib
+They are not Ray calls, because the agent has to keep working when Ray is dead or frozen.
+"""
+
 import os
 import secrets
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.managers import BaseManager
-from typing import Literal
+from typing import Literal, cast
 
 from hpcbatch.agent.dispatcher import Dispatcher
-from hpcbatch.agent.protocol import Claim, Grant, Report
-from hpcbatch.agent.replicas.supervisor import Warden
+from hpcbatch.agent.protocol import Claim, Grant, Report, Setup, ShardRequest
+from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
 from hpcbatch.store.attempts import Stop
 from hpcbatch.store.claims import Owner
 
 
-class NodeDesk:
-    """Implements `setup.Desk`. Each caller has a thread of its own."""
+class AgentServer:
+    """Each caller has a thread of its own."""
 
-    def __init__(self, warden: Warden, dispatcher: Dispatcher, judge_errors: Callable[[], Stop | None]) -> None:
-        self._warden = warden
+    def __init__(
+        self, supervisor: ReplicaSupervisor, dispatcher: Dispatcher, check_errors: Callable[[], Stop | None]
+    ) -> None:
+        self._supervisor = supervisor
         self._dispatcher = dispatcher
-        self._judge_errors = judge_errors
-        self.is_fed = False  # a replica has asked for a shard
-        self.failure: str | None = None
-        self.stop: Stop | None = None
-        self.storage_error: OSError | None = None
+        self._check_errors = check_errors
+        self.has_pipeline = False
+        self.failure: str | Stop | OSError | None = None
 
-    def enrol(self, pid: int) -> Grant | None:
-        with self._watching_storage():
-            return self._warden.enrol(pid)
-        return None
+    def register(self, pid: int, index: int, gpus: list[str]) -> Grant | Literal["wait", "retired"]:
+        return self._supervisor.register(pid, index, gpus)
 
     def report(self, report: Report) -> bool:
-        self._warden.note(report)
-        # Judged at every claim, since error rows cost no time and a bad input would be through at once.
-        if stop := self._judge_errors():
-            self.stop_attempt(stop)
-        return not self._warden.stopping
+        """Return False if the replica is to save its results and stop."""
+        self._supervisor.note_report(report)
+        if stop := self._check_errors():
+            self.fail(stop)
+        return not self._supervisor.stopping
 
-    def claim(self, report: Report, shard: int) -> Claim | Literal["skip", "wait"]:
-        self.is_fed = True
-        self._warden.note_feeding()
-        if self.report(report):
-            with self._watching_storage():
-                return self._dispatcher.claim(report.owner, report.held_rows, shard)
-        return "wait"
+    def report_death(self, owner: Owner, cause: str, is_final: bool) -> None:
+        self._supervisor.note_death(owner, cause, is_final)
 
-    def take_over(self, report: Report, orphans_only: bool) -> Claim | None:
-        self.is_fed |= not orphans_only
-        self._warden.note_feeding()
-        if self.report(report):
-            with self._watching_storage():
-                return self._dispatcher.take_over(report.owner, report.held_rows, orphans_only)
-        return None
+    def free_shards(self) -> tuple[list[int], list[int]] | None:
+        """Return this rank's own free shards and the other ranks'. None if the node is stopping."""
+        self.note_progress()
+        return None if self._supervisor.stopping else self._dispatcher.free_shards()
 
-    def is_pending(self, shard: int) -> bool:
-        return shard in self._dispatcher.pending
+    def is_free(self, shard: int) -> bool:
+        return not self._supervisor.stopping and self._dispatcher.is_free(shard)
 
-    def preparing(self) -> None:
-        self._warden.note_feeding()
+    def request_shard(self, owner: Owner, held_rows: int) -> ShardRequest | None:
+        self.note_progress()
+        return None if self._supervisor.stopping else self._dispatcher.request(owner, held_rows)
 
-    def dying(self, owner: Owner, cause: str, final: bool) -> None:
-        self._warden.note_dying(owner, cause, final)
-
-    def fail_rank(self, cause: str) -> None:
-        self.failure = self.failure or cause
-        self._warden.stopping = True
-
-    def fail_storage(self, error: OSError) -> None:
-        self.storage_error = self.storage_error or error
-        self._warden.stopping = True
-
-    def stop_attempt(self, stop: Stop) -> None:
-        self.stop = self.stop or stop
-        self._warden.stopping = True
-
-    @contextlib.contextmanager
-    def _watching_storage(self) -> Iterator[None]:
+    def claim(self, report: Report, shard: int) -> Claim | None:
+        # Each claim carries a report: error rows take no time, so a bad input could be through between two reports.
         try:
-            yield
+            return self._dispatcher.claim(report.owner, shard) if self.report(report) else None
         except OSError as error:
-            self.fail_storage(error)
+            self.fail(error)
+            return None
+
+    def note_pipeline(self) -> None:
+        self.has_pipeline = True
+
+    def note_progress(self) -> None:
+        """Tell the supervisor that the pipeline is not stuck, as during a slow hook or download."""
+        self._supervisor.note_pipeline_progress()
+
+    def fail(self, failure: str | Stop | OSError) -> None:
+        """Text fails this node, a Stop ends the attempt, and an OSError means that the run folder is lost."""
+        self.failure = self.failure or failure
+        self._supervisor.stopping = True
 
 
-def serve(desk: NodeDesk) -> tuple[str, bytes]:
-    """Returns the address and the key."""
-
-    class Server(BaseManager):
-        pass
-
-    Server.register("desk", lambda: desk)
+def serve(server: AgentServer) -> tuple[str, bytes]:
+    """Start serving on a thread. Return the address and the key."""
     # An abstract socket has no path, so TMPDIR cannot make it too long.
     address = f"\0hpcbatch-{secrets.token_hex(8)}" if sys.platform == "linux" else None
     key = secrets.token_bytes(32)
-    server = Server(address, key).get_server()
-    threading.Thread(target=server.serve_forever, name="desk", daemon=True).start()
-    return os.fsdecode(server.address), key  # type: ignore[arg-type]
+    BaseManager.register("agent", lambda: server)
+    listener = BaseManager(address, key).get_server()
+    threading.Thread(target=listener.serve_forever, name="server", daemon=True).start()
+    return os.fsdecode(listener.address), key  # type: ignore[arg-type]
+
+
+def connect(setup: Setup) -> AgentServer:
+    """Return a proxy for the methods of this node's server."""
+    BaseManager.register("agent")
+    client = BaseManager(setup.agent_address, setup.agent_key)
+    client.connect()
+    return cast(AgentServer, client.agent())  # type: ignore[attr-defined]

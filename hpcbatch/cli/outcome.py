@@ -43,7 +43,7 @@ def describe_estimate(estimate: "Estimate") -> str:
             f"All {estimate.rows_total:,} rows would take {least} to {most} "
             f"{'GPU-hours' if has_gpus else 'hours of one replica (0 GPU-hours)'}, "
             f"and about {file_size(estimate.disk_bytes)} of disk.",
-            "The high end is this trial's pace, and the low end a full engine's best. A larger --limit narrows it.",
+            "The high end is this trial's speed, and the low end a full engine's best. A larger --limit narrows it.",
         ]
     )
 

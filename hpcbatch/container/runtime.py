@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from hpcbatch.host import gpus
-from hpcbatch.host.process_tree import KeptProcess
+from hpcbatch.host.process_tree import ProcessTree
 from hpcbatch.slurm import steps
 from hpcbatch.slurm.request import split_options
 from hpcbatch.spec.job import Resources, job_variables
@@ -91,7 +91,7 @@ def run_inside(
     (scratch / "code/hpcbatch").symlink_to(_PACKAGE)
     inside = ["/bin/sh", "-c", _WITH_OUR_CODE, str(scratch / "code"), python_inside(resources), "-P", *arguments]
     whole = command(resources, inside, [*folders, resources.workdir, scratch, _PACKAGE], gpu_count)
-    process, passed_on = KeptProcess(whole, dict(os.environ), log, scratch), None
+    process, passed_on = ProcessTree(whole, dict(os.environ), log, scratch), None
     try:
         while process.is_running():
             if (stop := outside_stop()) != passed_on:

@@ -12,7 +12,7 @@ from hpcbatch.engines.base import Engine, EngineConfig
 from hpcbatch.errors import JobError, describe, suggest
 from hpcbatch.spec.features import TOKENIZER_FEATURES
 from hpcbatch.spec.job import Job, Task
-from hpcbatch.spec.site import is_elsewhere
+from hpcbatch.spec.site import uses_other_python
 from hpcbatch.spec.work import Model, numeric_args
 
 # These modules import their engine only when it starts, so a login node can load them.
@@ -118,12 +118,12 @@ def _vllm_arguments(job: Job) -> list[str]:
 
 def _source(job: Job, file: str) -> ast.Module:
     """Importing an engine takes a GPU node's libraries and half a minute. Empty if the nodes may have another."""
-    spec = None if is_elsewhere(job) else importlib.util.find_spec(job.engine.name)
+    spec = None if uses_other_python(job) else importlib.util.find_spec(job.engine.name)
     path = Path(spec.origin).parent / file if spec and spec.origin else None
     return ast.parse(path.read_bytes() if path and path.exists() else "")
 
 
-def unserved(job: Job, features: Iterable[str], model: Model | None = None) -> str | None:
+def unsupported(job: Job, features: Iterable[str], model: Model | None = None) -> str | None:
     """Why the job's engine or model cannot do all of these, if it cannot."""
     for feature in sorted(features):
         if feature not in _features_of(job.engine.name, job.workdir):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 _ERROR = re.compile(r"\b(?:\w+\.)*(\w*(?:Error|Exception)\b: .+)")
 # What a parent says when its child has died of something else.
-_ECHOES = re.compile(
+_SECONDARY_ERRORS = re.compile(
     r"See root cause|initialization failed|EngineDeadError|see logs above|gloo.*Connection (closed|reset) by peer", re.I
 )
 _HARMLESS = re.compile(r"\b(DEBUG|INFO|WARNING|\w+Warning)\b")
@@ -20,8 +20,8 @@ def say(line: str) -> None:
         print(line, flush=True)
 
 
-def is_echo(cause: str) -> bool:
-    return bool(_ECHOES.search(cause))
+def is_secondary(cause: str) -> bool:
+    return bool(_SECONDARY_ERRORS.search(cause))
 
 
 def is_harmless(found: re.Match[str]) -> bool:
@@ -46,13 +46,13 @@ def cause_in(log: Path) -> str | None:
     """The last error that is no echo, with the line after it if its text starts there."""
     lines = tail(log).splitlines()
     for number in reversed(range(len(lines))):
-        if (match := _ERROR.search(lines[number])) and not is_echo(lines[number]) and not is_harmless(match):
+        if (match := _ERROR.search(lines[number])) and not is_secondary(lines[number]) and not is_harmless(match):
             more = lines[number + 1 : number + 2] if "validation error" in match[1] else []
             return " ".join([match[1], *map(str.strip, more)])[:600]
     return None
 
 
-def last_words(log: Path) -> str:
+def last_error(log: Path) -> str:
     return cause_in(log) or next(reversed(tail(log).strip().splitlines()), "its log is empty")[:600]
 
 

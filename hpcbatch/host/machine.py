@@ -75,7 +75,7 @@ def limits() -> dict[str, int | None]:
     return {name: None if value == resource.RLIM_INFINITY else value for name, value in values.items()}
 
 
-def shortcomings(scratch: Path, wanted_scratch: str | None, splits_a_model: bool) -> list[str]:
+def find_warnings(scratch: Path, wanted_scratch: str | None, splits_a_model: bool) -> list[str]:
     """What may make a job fail on this node, each with its fix."""
     found = [
         f"allows only {value:,} {name}: ask the site to raise ulimit {flag}, or for PropagateResourceLimits=NONE."

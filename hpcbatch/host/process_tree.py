@@ -21,10 +21,10 @@ from hpcbatch.store import files
 
 _PR_SET_CHILD_SUBREAPER = 36
 # Slurm may send these to every process of the job. Only the node's task is to act on them.
-SHIELDED_SIGNALS = (signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
+SLURM_SIGNALS = (signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 
 
-class KeptProcess:
+class ProcessTree:
     def __init__(
         self, command: list[str], env: dict[str, str], log: Path, scratch: Path, users_folder: Path | None = None
     ) -> None:
@@ -55,19 +55,19 @@ class KeptProcess:
             self._keeper.communicate(b"stop" if self.is_running() else None, timeout=15)
 
 
-def take_over_shielding() -> None:
+def ignore_slurm_signals() -> None:
     """For an engine's process: still deaf to Slurm's signals, it can now end its own children with them."""
-    for shielded in SHIELDED_SIGNALS:
+    for shielded in SLURM_SIGNALS:
         signal.signal(shielded, lambda *_: None)
     _unshield()
 
 
 def _unshield() -> None:
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, SHIELDED_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SLURM_SIGNALS)
 
 
 def _keep(scratch: str, shielded: bool, command: list[str]) -> int:
-    signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, SLURM_SIGNALS)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=None if shielded else _unshield)

@@ -1,7 +1,6 @@
 """Reads a shard, checking it against the plan."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +19,11 @@ from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.spool import unspool
 from hpcbatch.spec.plan import Piece, Plan, checksum
 from hpcbatch.spec.results import SKIPPED, Problem
+from hpcbatch.spec.row import Row
 
 
 class InputChangedError(JobError):
     pass
-
-
-@dataclass
-class ShardRows:
-    indexes: list[int]
-    files: list[int]
-    values: list[dict[str, Any] | Problem | None]  # None: an earlier run skipped it
-    places: list[str]  # "rows.jsonl, line 7"
-    carried: list[bytes] | pa.Table  # the input columns, ready for the output's format
 
 
 def read_piece(
@@ -94,26 +85,25 @@ def values_of(rows: Rows) -> list[dict[str, Any]]:
 
 def read_shard(
     plan: Plan, shard: int, paths: Sequence[Path], spool: Path, positions: Sequence[int] | None = None
-) -> ShardRows:
+) -> tuple[list[Row], list[bytes] | pa.Table]:
+    """Return the rows, and the input columns that the output carries, ready for its format."""
     schema = pa.ipc.read_schema(pa.py_buffer(plan.schema)) if plan.schema else None
-    result = ShardRows([], [], [], [], [])
-    tables = []
-    for rows in read_pieces(plan, shard, paths, spool, positions):
-        values, files = values_of(rows), [plan.files[file] for file in rows.files]
-        is_json = isinstance(rows.data, list)
+    rows, lines, tables = [], [], []
+    for raw in read_pieces(plan, shard, paths, spool, positions):
+        values, is_json = values_of(raw), isinstance(raw.data, list)
         if schema is not None:
-            tables.append(convert.to_table(values, schema) if is_json else convert.conform(rows.data, schema))
+            tables.append(convert.to_table(values, schema) if is_json else convert.conform(raw.data, schema))
         else:
-            result.carried += _as_json(rows, values, set(plan.left_out))
-        for position, (value, file) in enumerate(zip(values, files, strict=True)):
-            own = value if file.upstream_prefix is None else _from_upstream(value, file.upstream_prefix)
-            result.values.append(rows.problems.get(position, own))
-        result.indexes += rows.indexes
-        result.files += rows.files
-        result.places += [f"{file.name}, {rows.unit} {line}" for file, line in zip(files, rows.lines, strict=True)]
-    if schema is not None:
-        result.carried = pa.concat_tables(tables)
-    return result
+            lines += _as_json(raw, values, set(plan.left_out))
+        for position, number in enumerate(raw.files):
+            file = plan.files[number]
+            row = Row(raw.indexes[position], number, f"{file.name}, {raw.unit} {raw.lines[position]}", values[position])
+            if position in raw.problems:
+                row.values, row.problem = None, raw.problems[position]
+            elif file.upstream_prefix is not None:
+                _apply_upstream(row, values[position], file.upstream_prefix)
+            rows.append(row)
+    return rows, lines if schema is None else pa.concat_tables(tables)
 
 
 def _as_json(rows: Rows, values: list[dict[str, Any]], left_out: set[str]) -> list[bytes]:
@@ -125,9 +115,11 @@ def _as_json(rows: Rows, values: list[dict[str, Any]], left_out: set[str]) -> li
     return [edit_json(row, Edit(kept, left_out)) for row, kept in zip(rows.data, blobs, strict=True)]
 
 
-def _from_upstream(row: dict[str, Any], prefix: str) -> dict[str, Any] | Problem | None:
-    if error := row.get(f"{prefix}error"):
-        return Problem("upstream", f"the earlier run has no answer for this row ({error['kind']}): {error['message']}")
-    if row.get(f"{prefix}finish_reason") == SKIPPED:
-        return None
-    return {key: row[key] for key in row if plain_name(key) not in PER_RUN_SETTINGS}
+def _apply_upstream(row: Row, values: dict[str, Any], prefix: str) -> None:
+    """For another run's output: its failed and skipped rows stay so, and its settings do not apply again."""
+    row.values = None
+    if error := values.get(f"{prefix}error"):
+        message = f"the earlier run has no answer for this row ({error['kind']}): {error['message']}"
+        row.problem = Problem("upstream", message)
+    elif values.get(f"{prefix}finish_reason") != SKIPPED:
+        row.values = {key: values[key] for key in values if plain_name(key) not in PER_RUN_SETTINGS}

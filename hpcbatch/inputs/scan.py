@@ -11,7 +11,7 @@ def struct_of(types: dict[str, Any], *, closed: bool) -> Any:
     return msgspec.defstruct("Row", fields, forbid_unknown_fields=closed, gc=False)
 
 
-class Skimmer:
+class BlockScanner:
     def __init__(self, types: dict[str, Any] | None) -> None:
         """Without types, no block passes."""
         self._types = types

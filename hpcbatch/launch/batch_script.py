@@ -21,7 +21,7 @@ from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, SlurmJob, all_launches
 
 log = logging.getLogger("hpcbatch")
-_FOREBEARS = "HPCBATCH_CONTINUES"  # the ids of the jobs whose successor this one is
+_PREDECESSORS = "HPCBATCH_CONTINUES"  # the ids of the jobs whose successor this one is
 _SECONDS_BETWEEN_QUESTIONS = 300  # An administrator may change the limit.
 _ASKED_FOR = {"nodes": "NumNodes", "time": "TimeLimit", "partition": "Partition", "account": "Account", "qos": "QOS"}
 _ASKED_FOR |= {"constraint": "Feature", "reservation": "Reservation", "job-name": "Name", "chdir": "WorkDir"}
@@ -33,12 +33,12 @@ def earlier_launches(folder: RunFolder) -> list[Launch]:
     """Those that this script made before Slurm started it again. Its --restart and --limit have had their effect."""
     if (job := slurm.surrounding_job()) is None:
         return []
-    forebears = os.environ.get(_FOREBEARS, "").split(",")
+    predecessors = os.environ.get(_PREDECESSORS, "").split(",")
     return [
         launch
         for launch in all_launches(folder)
         if launch.record.kind == "here" and (own := launch.record.launcher.allocation)
-        if own.id in forebears or (own.id == job.id and launch.record.launcher.restarts < slurm.restart_count())
+        if own.id in predecessors or (own.id == job.id and launch.record.launcher.restarts < slurm.restart_count())
     ]
 
 
@@ -49,14 +49,14 @@ def is_begun_by_own_array(folder: RunFolder) -> bool:
     return any(job and (job.array_task or "").startswith(f"{array}_") for job in jobs)
 
 
-class OwnScript:
+class BatchScript:
     def __init__(self, job: SlurmJob) -> None:
         self._job = job
         self._warned = False
         self._deadline = self._ask_at = 0.0
 
     @classmethod
-    def find(cls) -> "OwnScript | None":
+    def find(cls) -> "BatchScript | None":
         with contextlib.suppress(slurm.SlurmError):
             # BatchFlag goes up each time that Slurm itself requeues the job.
             if (job := slurm.surrounding_job()) and slurm.job_fields(job, ["BatchFlag"])["BatchFlag"] != "0":
@@ -111,7 +111,7 @@ class OwnScript:
                     if slurm.has_timed_out(self._job):
                         requeueing.start_again(self._job, queue_successor, lambda: False)
         except slurm.SlurmError as error:
-            attempt.overrule_stop(stop.without_sequel(error))
+            attempt.overrule_stop(stop.not_continued(error))
             return False
         return True
 
@@ -126,7 +126,7 @@ class OwnScript:
         needed += [f"--array={index}" for index in [os.environ.get("SLURM_ARRAY_TASK_ID")] if index]
         repeated = [f"--{option}={value}" for option, value in asked.items() if value]
         env = {name: os.environ[name] for name in os.environ.keys() - inherited_job_variables()}
-        env[_FOREBEARS] = ",".join(filter(None, [env.get(_FOREBEARS), self._job.id]))
+        env[_PREDECESSORS] = ",".join(filter(None, [env.get(_PREDECESSORS), self._job.id]))
         try:
             return slurm.submit([*needed, *repeated, *self._script_command()], env, self._job.name)
         except slurm.NoAnswerError:

@@ -17,7 +17,7 @@ from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import partitions
 from hpcbatch.spec.job import Resources, hub_cache
 from hpcbatch.spec.loading import given_settings, tidy_settings
-from hpcbatch.spec.site import find_site, is_elsewhere, with_site
+from hpcbatch.spec.site import find_site, uses_other_python, with_site
 from hpcbatch.store import files
 
 log = logging.getLogger("hpcbatch")
@@ -59,7 +59,7 @@ def examine(given: Resources, folder: Path, visits_nodes: bool) -> Findings:
         found.notes += check_software(resources, "", []) * (not visits_nodes)
     except JobError as error:
         found.problems.append(str(error))
-    if not (found.versions.keys() & {"vllm", "sglang", "torch"} or is_elsewhere(resources)):
+    if not (found.versions.keys() & {"vllm", "sglang", "torch"} or uses_other_python(resources)):
         found.notes.append("No engine is installed, so only `--engine openai` will work: pip install '.[vllm]'")
     if found.model_cache_free_bytes < _LEAST_MODEL_SPACE or not disk.is_writable(cache):
         found.notes.append(
@@ -103,7 +103,7 @@ def _visit_nodes(found: Findings, given: Resources, folder: Path) -> None:
     short = Resources(**tidy_settings(given_settings(given), {"slurm.time": _SHORT_JOB}))
     has_gpus = any(kind.gpus for kind in partitions.kinds_for(resources.slurm))
     try:
-        errand, waiting = exec_job.send(
+        sent, waiting = exec_job.send(
             short, None, folder / f"hpcbatch-doctor-{secrets.token_hex(4)}", usual_gpus=has_gpus + 0
         )
     except (slurm.SlurmError, JobError) as error:
@@ -111,7 +111,7 @@ def _visit_nodes(found: Findings, given: Resources, folder: Path) -> None:
         return
     waiting(lambda: None)
     found.nodes = [
-        each for path in sorted(errand.path.glob("node-*.json")) if (each := files.read_record(path, NodeReport))
+        each for path in sorted(sent.path.glob("node-*.json")) if (each := files.read_record(path, NodeReport))
     ]
     for node in found.nodes:
         found.problems += [f"{node.host}: {problem}" for problem in node.problems]
@@ -120,9 +120,9 @@ def _visit_nodes(found: Findings, given: Resources, folder: Path) -> None:
             found.problems.append(
                 f"{node.host} has another {differing[0]} than {found.nodes[0].host}: set node.python."
             )
-    if not found.nodes or errand.outcome():
-        found.problems.append(exec_job.explain_failure(errand))
+    if not found.nodes or sent.outcome():
+        found.problems.append(exec_job.explain_failure(sent))
     elif (silent := resources.slurm.node_range[0] - len(found.nodes)) > 0:
-        found.problems.append(f"{silent} node(s) did not report, or cannot see {folder}. Logs: {errand.path}")
+        found.problems.append(f"{silent} node(s) did not report, or cannot see {folder}. Logs: {sent.path}")
     else:
-        shutil.rmtree(errand.path, ignore_errors=True)
+        shutil.rmtree(sent.path, ignore_errors=True)

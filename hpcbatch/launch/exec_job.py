@@ -1,4 +1,4 @@
-"""Sends an errand to its nodes, through the queue unless they are at hand, and waits for it."""
+"""Sends an exec_job to its nodes, through the queue unless they are at hand, and waits for it."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,6 @@ from typing import BinaryIO
 from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.host import logs
 from hpcbatch.launch.checks.software import check_software
-from hpcbatch.launch.entry import run_slurm_errand
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import executor, steps
 from hpcbatch.slurm.request import Request
@@ -23,10 +22,11 @@ from hpcbatch.spec.layout import cpus_for
 from hpcbatch.spec.loading import given_settings
 from hpcbatch.spec.resources import SlurmSettings
 from hpcbatch.spec.site import with_site
-from hpcbatch.store.exec_job import Errand, ErrandRecord, Outcome
+from hpcbatch.store.exec_job import ExecJob, ExecRecord, Outcome
 from hpcbatch.store.launches import SlurmJob
 
 log = logging.getLogger("hpcbatch")
+_TASK = "hpcbatch.agent.exec_job.main"
 
 
 def exec_command(resources: Resources, command: list[str], parent: Path, output: BinaryIO | None) -> int:
@@ -34,81 +34,83 @@ def exec_command(resources: Resources, command: list[str], parent: Path, output:
     if not command:
         raise JobError("Name the command after --, as in: hpcbatch exec --nodes 2 -- python script.py")
     check_software(with_site(resources), "", [])
-    errand, waiting = send(
+    exec_job, waiting = send(
         resources, command, parent / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}", output is None
     )
-    log.info("Its output is kept in %s.", errand.output)
+    log.info("Its output is kept in %s.", exec_job.output)
     if output is None:
         return 0
     copied = 0
 
     def copy() -> None:
         nonlocal copied
-        with contextlib.suppress(FileNotFoundError), errand.output.open("rb") as file:
+        with contextlib.suppress(FileNotFoundError), exec_job.output.open("rb") as file:
             file.seek(copied)
             copied += output.write(file.read())
             output.flush()
 
     waiting(copy)
     copy()
-    if (outcome := errand.outcome()) is None or outcome.failure:
-        raise HpcbatchError(explain_failure(errand))
+    if (outcome := exec_job.outcome()) is None or outcome.failure:
+        raise HpcbatchError(explain_failure(exec_job))
     return outcome.exit_code
 
 
 def send(
     given: Resources, command: list[str] | None, folder: Path, must_queue: bool = False, usual_gpus: int = 0
-) -> tuple[Errand, Callable[[Callable[[], None]], None]]:
+) -> tuple[ExecJob, Callable[[Callable[[], None]], None]]:
     """Also returns the function that waits for its end, and calls its argument meanwhile."""
     resources = with_site(given)
-    settings, here = resources.slurm, None if must_queue else _nodes_at_hand(resources, given.slurm)
+    settings, allocation = resources.slurm, None if must_queue else _current_allocation(resources, given.slurm)
     asked = usual_gpus if settings.gpus_per_node is None else settings.gpus_per_node
-    record = ErrandRecord(given_settings(resources), here.gpus if here else asked, command)
-    if here:
-        errand = Errand.create(folder, record)
-        return errand, lambda on_tick: _run_here(errand, here, on_tick)
+    record = ExecRecord(given_settings(resources), allocation.gpus if allocation else asked, command)
+    if allocation:
+        exec_job = ExecJob.create(folder, record)
+        return exec_job, lambda on_tick: _run_here(exec_job, allocation, on_tick)
     executor.check_sbatch()
     request = Request(
         resources, asked, cpus_for(resources, asked), f"hpcbatch-{'exec' if command else 'doctor'}", folder
     )
-    sender = executor.Executor(request)
-    errand = Errand.create(folder, record)
+    sender = executor.Executor(request, ["-m", _TASK, str(folder), "srun"])
+    exec_job = ExecJob.create(folder, record)
     try:
-        job = sender.queue(run_slurm_errand, str(folder))
+        job = sender.queue()
     except slurm.SlurmError:
         shutil.rmtree(folder, ignore_errors=True)
         raise
     log.info("Queued Slurm job %s: %s.", job.id, request.describe())
-    return errand, lambda on_tick: _follow(errand, job, on_tick)
+    return exec_job, lambda on_tick: _follow(exec_job, job, on_tick)
 
 
-def _nodes_at_hand(resources: Resources, settings: SlurmSettings) -> steps.Here | None:
+def _current_allocation(resources: Resources, settings: SlurmSettings) -> steps.Allocation | None:
     """`settings` are without the site profile's, whose sizes are for jobs that are queued."""
     if slurm.is_installed() and "SLURM_JOB_ID" not in os.environ:
         return None
-    here = steps.look_around(resources)
-    least, most = settings.node_range if "nodes" in settings.model_fields_set else (1, here.nodes)
-    gpus = here.gpus if settings.gpus_per_node is None else settings.gpus_per_node
-    if least > here.nodes or gpus > here.gpus:
+    allocation = steps.find_allocation(resources)
+    least, most = settings.node_range if "nodes" in settings.model_fields_set else (1, allocation.nodes)
+    gpus = allocation.gpus if settings.gpus_per_node is None else settings.gpus_per_node
+    if least > allocation.nodes or gpus > allocation.gpus:
         return None
-    nodes = min(most, here.nodes)
-    return dataclasses.replace(here, nodes=nodes, gpus=gpus, nodelist=here.nodelist if nodes == here.nodes else None)
+    nodes = min(most, allocation.nodes)
+    return dataclasses.replace(
+        allocation, nodes=nodes, gpus=gpus, nodelist=allocation.nodelist if nodes == allocation.nodes else None
+    )
 
 
-def _run_here(errand: Errand, here: steps.Here, on_tick: Callable[[], None]) -> None:
-    arguments = ["-m", "hpcbatch.agent.exec_job.main", str(errand.path)]
-    task = here.start(errand.resources, arguments, errand.path / "here_0_log.out", {})
+def _run_here(exec_job: ExecJob, allocation: steps.Allocation, on_tick: Callable[[], None]) -> None:
+    arguments = ["-m", _TASK, str(exec_job.path)]
+    task = allocation.start(exec_job.resources, arguments, exec_job.path / "here_0_log.out", {})
     try:
         while task.poll() is None:
             on_tick()
             time.sleep(0.2)
     finally:
         if task.poll() is None:
-            errand.finish(Outcome(1, "It was interrupted."))
+            exec_job.finish(Outcome(1, "It was interrupted."))
             task.wait()
 
 
-def _follow(errand: Errand, job: SlurmJob, on_tick: Callable[[], None]) -> None:
+def _follow(exec_job: ExecJob, job: SlurmJob, on_tick: Callable[[], None]) -> None:
     began = asked_at = time.monotonic()
     try:
         while True:
@@ -116,7 +118,7 @@ def _follow(errand: Errand, job: SlurmJob, on_tick: Callable[[], None]) -> None:
             time.sleep(0.2)
             now = time.monotonic()
             # The controller serves the whole cluster.
-            if now - asked_at > (1 if errand.outcome() else min(30, 1 + (now - began) / 20)):
+            if now - asked_at > (1 if exec_job.outcome() else min(30, 1 + (now - began) / 20)):
                 asked_at = now
                 with contextlib.suppress(slurm.SlurmError):
                     if not slurm.queue([job]):
@@ -126,9 +128,9 @@ def _follow(errand: Errand, job: SlurmJob, on_tick: Callable[[], None]) -> None:
         raise
 
 
-def explain_failure(errand: Errand) -> str:
-    if (outcome := errand.outcome()) and outcome.failure:
-        return f"{outcome.failure.rstrip('.')}. Logs: {errand.path}"
-    if first := next(errand.path.glob("*_0_log.out"), None):
-        return f"The job ended early: {logs.last_words(first).rstrip('.')}. Logs: {errand.path}"
-    return f"The job was cancelled, or its nodes cannot see {errand.path}. Choose a shared folder with --output."
+def explain_failure(exec_job: ExecJob) -> str:
+    if (outcome := exec_job.outcome()) and outcome.failure:
+        return f"{outcome.failure.rstrip('.')}. Logs: {exec_job.path}"
+    if first := next(exec_job.path.glob("*_0_log.out"), None):
+        return f"The job ended early: {logs.last_error(first).rstrip('.')}. Logs: {exec_job.path}"
+    return f"The job was cancelled, or its nodes cannot see {exec_job.path}. Choose a shared folder with --output."

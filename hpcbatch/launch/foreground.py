@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from hpcbatch.errors import RunFailedError, RunStoppedError
 from hpcbatch.host import logs
-from hpcbatch.launch.batch_script import OwnScript
-from hpcbatch.slurm.steps import Here
+from hpcbatch.launch.batch_script import BatchScript
+from hpcbatch.slurm.steps import Allocation
 from hpcbatch.store.attempts import TIME_LIMIT, Attempt, Stop
 from hpcbatch.store.launches import Launch
 
@@ -19,7 +19,7 @@ _INTERRUPTED = Stop("interrupted", "The run was interrupted.")
 
 
 def run_launch(
-    launch: Launch, here: Here, env: dict[str, str], script: OwnScript | None, on_tick: Callable[[], None]
+    launch: Launch, here: Allocation, env: dict[str, str], script: BatchScript | None, on_tick: Callable[[], None]
 ) -> None:
     """Returns when the launch is over. A KeyboardInterrupt saves the results first."""
     goes_on = False
@@ -37,9 +37,9 @@ def run_launch(
 def _run_attempt(
     launch: Launch,
     attempt: Attempt,
-    here: Here,
+    here: Allocation,
     env: dict[str, str],
-    script: OwnScript | None,
+    script: BatchScript | None,
     on_tick: Callable[[], None],
 ) -> Stop:
     arguments = ["-m", "hpcbatch.agent.main", str(launch.folder.path), str(launch.number), str(attempt.number)]
@@ -65,7 +65,7 @@ def _run_attempt(
         return stop
     if task.returncode == RunStoppedError.exit_code:
         raise RunStoppedError(f"The run stopped, and could not write why: check for a full disk at {launch.path}.")
-    raise RunFailedError(f"The run's task died: {logs.last_words(task_log).rstrip('.')}. Log: {task_log}")
+    raise RunFailedError(f"The run's task died: {logs.last_error(task_log).rstrip('.')}. Log: {task_log}")
 
 
 def _has_ended(task: "subprocess.Popen[bytes]") -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.discover import find_input
-from hpcbatch.inputs.planning.head import Glance
+from hpcbatch.inputs.planning.head import InputHead
 from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.sources import data_files, format_by_name
 from hpcbatch.launch.upstream import shards_of_run
@@ -62,7 +62,7 @@ def _find_data(folder: Path) -> list[str]:
 
 def _about_the_data(job: Job) -> dict[str, Entry]:
     sources = find_input(job, shards_of_run, {}).sources
-    seen = Glance(job, sources[0])
+    seen = InputHead(job, sources[0])
     if not seen.columns:
         raise JobError(f"{sources[0].path} has no rows that can be read. Name other data with --input.")
     names = {plain_name(name): name for name in seen.columns}

@@ -5,11 +5,11 @@ import logging
 from hpcbatch.engines.registry import engine_packages
 from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.launch.checks.software import check_software
-from hpcbatch.launch.run_builder import Opening
+from hpcbatch.launch.run_builder import RunBuilder
 from hpcbatch.slurm import liveness
 from hpcbatch.spec.job import Job
 from hpcbatch.store import epochs, output
-from hpcbatch.store.commit import sound_receipts
+from hpcbatch.store.commit import verified_receipts
 from hpcbatch.store.epochs import Epoch, Redo, Retry
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import timestamp
@@ -24,7 +24,7 @@ def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
     if retry.max_tokens is not None and (retry.max_tokens < 1 or folder.plan.task == "embed"):
         raise JobError("--max-tokens takes a number of tokens, at least 1, for a run that generates text.")
     epoch = folder.epoch()
-    if liveness.settled_lives(folder):
+    if liveness.confirmed_live_launches(folder):
         raise HpcbatchError(f"A live run cannot be retried. Wait for it, or: hpcbatch cancel {folder.path}")
     if not folder.is_finished() or epochs.outdated_shards(folder):
         epochs.refuse_if_changed(folder, epoch)
@@ -33,9 +33,9 @@ def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
             log.info("Going on with the retry that was begun before.")
             return True
         raise HpcbatchError(f"The run is not finished. First: hpcbatch resume {folder.path}")
-    opening = Opening(job, has_gpus=False, restart=False, limit=None)
-    with opening.rehearsed():  # A job that cannot start must undo nothing.
-        check_software(opening.job, opening.job.engine.name, engine_packages(opening.job))
+    builder = RunBuilder(job, has_gpus=False, restart=False, limit=None)
+    with builder.dry_run():  # A job that cannot start must undo nothing.
+        check_software(builder.job, builder.job.engine.name, engine_packages(builder.job))
 
     try:
         shards = _rows_to_redo(folder, retry)
@@ -55,7 +55,7 @@ def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
 
 def _rows_to_redo(folder: RunFolder, retry: Retry) -> dict[int, Redo]:
     shards = {}
-    for shard, receipt in sound_receipts(folder).items():
+    for shard, receipt in verified_receipts(folder).items():
         if (retry.failed and receipt.errors) or (retry.truncated and receipt.truncated):
             outcomes = output.outcomes(output.read_shard(folder, shard), folder.plan)
             rows = [

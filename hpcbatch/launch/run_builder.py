@@ -16,7 +16,7 @@ import msgspec
 
 from hpcbatch.agent import planning
 from hpcbatch.engines.models.resolve import resolve_model
-from hpcbatch.engines.registry import check_engine, engine_class, unserved
+from hpcbatch.engines.registry import check_engine, engine_class, unsupported
 from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.inputs.discover import find_input
 from hpcbatch.inputs.planning.grouping import group_rows
@@ -30,7 +30,7 @@ from hpcbatch.spec.features import job_features
 from hpcbatch.spec.job import HOOKS, Job, locate
 from hpcbatch.spec.loading import change_job, given_settings, inline_files
 from hpcbatch.spec.plan import Plan
-from hpcbatch.spec.site import is_elsewhere, with_site
+from hpcbatch.spec.site import uses_other_python, with_site
 from hpcbatch.spec.work import Model, context_shrank, describe_work, work_differences
 from hpcbatch.store import epochs, files, recent
 from hpcbatch.store.folder import FORMAT_VERSION, Manifest, RunFolder
@@ -39,7 +39,7 @@ from hpcbatch.store.launches import Launch, LaunchRecord, Media, add_launch, all
 log = logging.getLogger("hpcbatch")
 
 
-class RivalError(HpcbatchError):
+class ConcurrentCommandError(HpcbatchError):
     """Another command created the run first."""
 
 
@@ -80,14 +80,14 @@ def output_folder(job: Job, limit: int | None) -> RunFolder:
     return RunFolder(output if limit is None else f"{output}.trial")
 
 
-class Opening:
+class RunBuilder:
     def __init__(self, job: Job, *, has_gpus: bool, restart: bool, limit: int | None, continues: bool = False) -> None:
         """Only reads. With `continues`, the command has run before, and its restart or trial is under way."""
         if limit is not None and limit < 1:
             raise JobError(f"--limit takes a number of rows, at least 1, not {limit}.")
         self.folder = output_folder(job, limit)
         self._limit = limit
-        self._refuse_strangers()
+        self._refuse_foreign_files()
         # Chosen now, so that two commands that restart the same run choose the same name, and only one gets it.
         names = (Path(f"{self.folder.path}.old-{number}") for number in itertools.count(1))
         self._aside = next(name for name in names if not os.path.lexists(name))
@@ -98,7 +98,7 @@ class Opening:
         self.job = job = with_site(self._given)
         self._hooks = read_hooks(job)
         for key, hook in {} if self.resumes else self._hooks.items():
-            check_hook(job, key, hook, sees_packages=not is_elsewhere(job))
+            check_hook(job, key, hook, sees_packages=not uses_other_python(job))
         for root in job.media_roots:
             if not locate(job, root).is_dir():
                 raise JobError(f"media_roots: there is no folder at {locate(job, root)}.")
@@ -121,16 +121,16 @@ class Opening:
         return manifest.model
 
     def require(self, features: Iterable[str], model: Model | None = None) -> None:
-        if reason := unserved(self.job, features, model):
+        if reason := unsupported(self.job, features, model):
             raise JobError(reason)
 
-    def _refuse_strangers(self) -> None:
+    def _refuse_foreign_files(self) -> None:
         path = self.folder.path
         with self._explaining():
             if path.exists() and not path.is_dir():
                 raise JobError(f"The output {path} is a file. 'output' names a folder, which hpcbatch creates.")
-            # In this order, since a rival may make it a run at any moment.
-            if path.is_dir() and (names := self.folder.strangers()) and not self.folder.holds_a_run():
+            # In this order, since a conflict may make it a run at any moment.
+            if path.is_dir() and (names := self.folder.foreign_files()) and not self.folder.holds_a_run():
                 raise JobError(
                     f"The output folder {path} holds other files ({', '.join(names[:3])}"
                     f"{', ...' * (len(names) > 3)}), and no run. Choose a new or empty folder."
@@ -146,7 +146,7 @@ class Opening:
         return name
 
     @contextlib.contextmanager
-    def rehearsed(self, may_defer: bool = False) -> Iterator[Draft]:
+    def dry_run(self, may_defer: bool = False) -> Iterator[Draft]:
         """Creates no run, and fetches no weights."""
         if self.resumes:
             folder, run = self.folder, self._reopen(with_weights=False)
@@ -177,7 +177,7 @@ class Opening:
                 yield run
             return
         path = self.folder.path
-        # A run that has appeared meanwhile is a rival's, and must stay where it is.
+        # A run that has appeared meanwhile is a conflict's, and must stay where it is.
         aside = self._move_aside() if self._found_a_run else None
         made = [folder for folder in (path, *path.parents) if not folder.exists()]
         name = f"plan-{secrets.token_hex(8)}"
@@ -210,14 +210,14 @@ class Opening:
         homes = {key: str(hook.path) for key, hook in self._hooks.items()}
         if not folder.create(Manifest(FORMAT_VERSION, timestamp(), name, self._work(model, plan), model, homes), plan):
             self._remove_plan(name)
-            raise RivalError(f"Another command has just created a run at {folder.path}. Repeat this one.")
+            raise ConcurrentCommandError(f"Another command has just created a run at {folder.path}. Repeat this one.")
         return OpenRun(folder, self.job, self._given, self._input.sources, self._input.roots, model)
 
     def _plan(self, spool: Path, may_defer: bool) -> Plan:
         job, sources = self.job, self._input.sources
         if self._limit is not None:
             plan = make_trial_plan(job, sources, spool, planning.workers(), self._limit)
-        elif may_defer and planning.belongs_in_the_job(job, sources):
+        elif may_defer and planning.should_plan_in_job(job, sources):
             plan = draft_plan(job, sources, spool)
         else:
             plan = make_plan(job, sources, spool, planning.workers())
@@ -242,7 +242,7 @@ class Opening:
         if not folder.plan.is_draft:
             sources, differences = match_files(folder.plan.files, sources)
         differences += work_differences(manifest.work, self._work(model, folder.plan))
-        worked = [each for each in all_launches(folder) if any(a.tally().finished for a in each.attempts())]
+        worked = [each for each in all_launches(folder) if any(a.counters().finished for a in each.attempts())]
         if worked and (shrank := context_shrank(worked[-1].job, job)):
             differences.append(shrank)
         self._refuse_changes(differences)
@@ -258,15 +258,17 @@ class Opening:
 
     def _move_aside(self) -> Path:
         path = self.folder.path
-        rival = RivalError(f"Another command has just restarted the run at {path}. This one changed nothing.")
+        conflict = ConcurrentCommandError(
+            f"Another command has just restarted the run at {path}. This one changed nothing."
+        )
         try:
-            if liveness.settled_lives(self.folder):
+            if liveness.confirmed_live_launches(self.folder):
                 raise HpcbatchError(f"The run at {path} is queued or running. First: hpcbatch cancel {path}")
             with self._explaining():
                 return path.rename(self._aside)  # It fails if that holds anything.
         except HpcbatchError:
             if os.path.lexists(self._aside):
-                raise rival from None
+                raise conflict from None
             raise
 
     def _undo(self, name: str, made: list[Path], aside: Path | None) -> None:

@@ -11,16 +11,16 @@ from hpcbatch.errors import HpcbatchError, JobError, RunStoppedError
 from hpcbatch.host import gpus as node_gpus
 from hpcbatch.inputs.planning.grouping import choose_grouping, describe_grouping
 from hpcbatch.launch import foreground
-from hpcbatch.launch.batch_script import OwnScript, earlier_launches, is_begun_by_own_array
+from hpcbatch.launch.batch_script import BatchScript, earlier_launches, is_begun_by_own_array
 from hpcbatch.launch.checks.preflight import Check, Preflight
-from hpcbatch.launch.run_builder import Draft, Opening, OpenRun, RivalError, output_folder
+from hpcbatch.launch.run_builder import ConcurrentCommandError, Draft, OpenRun, RunBuilder, output_folder
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import executor, liveness, steps
 from hpcbatch.slurm.request import Request
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.layout import requested_gpus
 from hpcbatch.spec.site import with_site
-from hpcbatch.store.commit import tidy_finished
+from hpcbatch.store.commit import clean_up_finished
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, all_launches, gpu_hours
 
@@ -31,35 +31,35 @@ def check_job(
     job: Job, *, restart: bool, limit: int | None, fetch: bool = False, may_defer: bool = False
 ) -> tuple[Check, str]:
     """Also returns the sbatch script."""
-    opening = _open_for_slurm(job, restart, limit)
-    preflight = Preflight(opening)
-    with opening.rehearsed(may_defer) as draft:
+    builder = _open_for_slurm(job, restart, limit)
+    preflight = Preflight(builder)
+    with builder.dry_run(may_defer) as draft:
         found = preflight.look_at(draft)
         if grouping := draft.plan.grouping or (
-            not opening.resumes and choose_grouping(opening.job, draft.plan, draft.paths, draft.spool)
+            not builder.resumes and choose_grouping(builder.job, draft.plan, draft.paths, draft.spool)
         ):
             found.notes.append(f"{describe_grouping(grouping)} The run folder holds a copy of the input for that.")
     if fetch:
-        opening.fetch_model(draft.plan)
+        builder.fetch_model(draft.plan)
     return found, preflight.script()
 
 
 def queue_job(job: Job, *, restart: bool, limit: int | None, alongside: bool, jobs: int) -> RunFolder:
     if jobs < 1:
         raise JobError(f"--jobs takes a number of jobs, at least 1, not {jobs}.")
-    opening = _open_for_slurm(job, restart, limit)
-    if _is_finished(opening):
-        return opening.folder
-    preflight = Preflight(opening)
+    builder = _open_for_slurm(job, restart, limit)
+    if _is_finished(builder):
+        return builder.folder
+    preflight = Preflight(builder)
     executor.check_sbatch()
-    with opening.opened(lambda draft: _log_prompts(preflight, draft), may_defer=True) as run:
+    with builder.opened(lambda draft: _log_prompts(preflight, draft), may_defer=True) as run:
         if _has_nothing_to_do(run):
             return run.folder
         known = len(all_launches(run.folder))
         if not alongside:
-            if lives := _release_held(liveness.settled_lives(run.folder)):
-                if not any(slurm.is_held(life.reason) for life in lives):
-                    log.info("%s Nothing was queued. --alongside adds a job to it.", _already_live(lives))
+            if live := _release_held(liveness.confirmed_live_launches(run.folder)):
+                if not any(slurm.is_held(each.reason) for each in live):
+                    log.info("%s Nothing was queued. --alongside adds a job to it.", _already_live(live))
                 return run.folder
             executor.cancel_unrecorded_jobs(run.folder)
         _log_plan(run, preflight)
@@ -67,7 +67,7 @@ def queue_job(job: Job, *, restart: bool, limit: int | None, alongside: bool, jo
             launch = run.add_launch("slurm", preflight.layout.gpus_per_node, alongside=alongside or jobs > 1)
             known += 1
             if not alongside and jobs == 1:
-                _yield_to_rival(launch, known)
+                _refuse_concurrent_launch(launch, known)
             request = Request.for_run(run.job, run.folder.path, launch.path)
             log.info("Queued Slurm job %s: %s.", executor.queue_launch(launch).id, request.describe())
     return run.folder
@@ -97,38 +97,38 @@ def run_job(
     for launch in earlier:
         launch.mark_ended()
     continues = lost_a_race or bool(earlier) or is_begun_by_own_array(folder)
-    opening = Opening(job, has_gpus=place.gpus > 0, restart=restart, limit=limit, continues=continues)
-    if _is_finished(opening):
-        return opening.folder
-    preflight = Preflight(opening, place, [str(gpu) for gpu in gpus or ()])
+    builder = RunBuilder(job, has_gpus=place.gpus > 0, restart=restart, limit=limit, continues=continues)
+    if _is_finished(builder):
+        return builder.folder
+    preflight = Preflight(builder, place, [str(gpu) for gpu in gpus or ()])
     try:
         # A hook's prompts cannot be looked at, and here there is no wait in a queue to warn of that.
-        with opening.opened(None if job.preprocess else lambda draft: _log_prompts(preflight, draft)) as run:
+        with builder.opened(None if job.preprocess else lambda draft: _log_prompts(preflight, draft)) as run:
             if _has_nothing_to_do(run):
                 return run.folder
             known = len(all_launches(run.folder))
-            if not part and (lives := liveness.settled_lives(run.folder)):
-                raise HpcbatchError(f"{_already_live(lives)} Wait for it, or: hpcbatch cancel {run.folder.path}")
+            if not part and (live := liveness.confirmed_live_launches(run.folder)):
+                raise HpcbatchError(f"{_already_live(live)} Wait for it, or: hpcbatch cancel {run.folder.path}")
             _log_plan(run, preflight)
             origin = earlier[-1].origin if earlier else None
             launch = run.add_launch("here", place.gpus, alongside=bool(part), origin=origin, part=part)
             if not part:
-                _yield_to_rival(launch, known + 1)
-    except RivalError:
+                _refuse_concurrent_launch(launch, known + 1)
+    except ConcurrentCommandError:
         if not part:
             raise
         return run_job(
             job, restart=False, limit=limit, gpus=gpus, part=part, requeue=requeue, watch=watch, lost_a_race=True
         )
-    script = OwnScript.find() if requeue else None
+    script = BatchScript.find() if requeue else None
     with script.hearing_warnings() if script else contextlib.nullcontext():
         foreground.run_launch(launch, place, mask, script, watch(run.folder))
     return run.folder
 
 
-def _place_here(job: Job, chosen: Sequence[int | str] | None) -> tuple[steps.Here, dict[str, str]]:
+def _place_here(job: Job, chosen: Sequence[int | str] | None) -> tuple[steps.Allocation, dict[str, str]]:
     """Also returns the GPU mask for the tasks. slurm.gpus_per_node is a ceiling, so 0 keeps a job off the GPUs."""
-    place, mask = steps.look_around(job), {}
+    place, mask = steps.find_allocation(job), {}
     count = place.gpus
     if chosen is not None:
         if place.needs_srun:
@@ -147,27 +147,27 @@ def cancel_run(folder: RunFolder) -> bool:
     fresh = {launch.number for launch in launches if not launch.is_cancelled()}
     for launch in launches:
         launch.cancel()
-    lives = liveness.live_launches(folder, just_cancelled=fresh)
+    live = liveness.live_launches(folder, just_cancelled=fresh)
     if slurm.is_installed("scancel"):
-        slurm.cancel([life.job for life in lives if life.job])
-    return bool(lives)
+        slurm.cancel([each.job for each in live if each.job])
+    return bool(live)
 
 
-def _open_for_slurm(job: Job, restart: bool, limit: int | None) -> Opening:
-    return Opening(job, has_gpus=requested_gpus(with_site(job)) > 0, restart=restart, limit=limit)
+def _open_for_slurm(job: Job, restart: bool, limit: int | None) -> RunBuilder:
+    return RunBuilder(job, has_gpus=requested_gpus(with_site(job)) > 0, restart=restart, limit=limit)
 
 
-def _is_finished(opening: Opening) -> bool:
+def _is_finished(builder: RunBuilder) -> bool:
     """Such a run needs neither Slurm nor an engine, but a change to its work is still refused."""
-    if not (opening.resumes and opening.folder.is_finished()):
+    if not (builder.resumes and builder.folder.is_finished()):
         return False
-    with opening.opened() as run:
+    with builder.opened() as run:
         return _has_nothing_to_do(run)
 
 
 def _has_nothing_to_do(run: OpenRun) -> bool:
     if run.folder.is_finished():
-        tidy_finished(run.folder)
+        clean_up_finished(run.folder)
         log.info("The run at %s is already finished.", run.folder.path)
         return True
     if stop := over_budget(gpu_hours(run.folder), run.job.max_gpu_hours):
@@ -175,29 +175,29 @@ def _has_nothing_to_do(run: OpenRun) -> bool:
     return False
 
 
-def _release_held(lives: list[liveness.Life]) -> list[liveness.Life]:
+def _release_held(live: list[liveness.LiveLaunch]) -> list[liveness.LiveLaunch]:
     """Release the jobs that Slurm holds after a failed start, and cancel those that a user may not release."""
     kept = []
-    for life in lives:
-        if life.job and slurm.is_held(life.reason):
-            if not slurm.control("release", life.job):
-                slurm.cancel([life.job])
-                life.launch.mark_ended()
-                log.info("Cancelled Slurm job %s, which only an administrator could release.", life.job.id)
+    for each in live:
+        if each.job and slurm.is_held(each.reason):
+            if not slurm.control("release", each.job):
+                slurm.cancel([each.job])
+                each.launch.mark_ended()
+                log.info("Cancelled Slurm job %s, which only an administrator could release.", each.job.id)
                 continue
-            log.info("Released Slurm job %s, which was held: %s.", life.job.id, life.reason)
-        kept.append(life)
+            log.info("Released Slurm job %s, which was held: %s.", each.job.id, each.reason)
+        kept.append(each)
     return kept
 
 
-def _already_live(lives: list[liveness.Life]) -> str:
-    life = lives[-1]
-    process = life.launch.record.launcher
-    where = f"as Slurm job {life.job.id}" if life.job else f"in process {process.pid} on {process.host}"
-    return f"The run is already {'queued' if life.state == 'queued' else 'running'}, {where}."
+def _already_live(live: list[liveness.LiveLaunch]) -> str:
+    each = live[-1]
+    process = each.launch.record.launcher
+    where = f"as Slurm job {each.job.id}" if each.job else f"in process {process.pid} on {process.host}"
+    return f"The run is already {'queued' if each.state == 'queued' else 'running'}, {where}."
 
 
-def _yield_to_rival(launch: Launch, expected_count: int) -> None:
+def _refuse_concurrent_launch(launch: Launch, expected_count: int) -> None:
     """Two commands can find the run idle at the same moment. The first to record its launch goes on."""
     if sum(other.number <= launch.number for other in all_launches(launch.folder)) > expected_count:
         launch.remove()

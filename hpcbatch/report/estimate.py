@@ -7,7 +7,7 @@ import pyarrow as pa
 from hpcbatch.errors import JobError
 from hpcbatch.store import output
 from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.heartbeats import Tally
+from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import all_launches
 from hpcbatch.store.results import Results
 
@@ -43,8 +43,10 @@ def estimate(folder: RunFolder) -> Estimate:
     frame, whole = (len(output.encode(content, plan.output_format)) for content in (rows[:0], rows))
 
     launches = all_launches(folder)
-    tally = sum((attempt.tally() for launch in launches for attempt in launch.attempts()), Tally())
-    least, most = (seconds / 3600 * plan.whole.rows / plan.rows for seconds in (tally.full_seconds, tally.busy_seconds))
+    counters = sum((attempt.counters() for launch in launches for attempt in launch.attempts()), Counters())
+    least, most = (
+        seconds / 3600 * plan.whole.rows / plan.rows for seconds in (counters.full_seconds, counters.busy_seconds)
+    )
     gpus = launches[-1].job.engine.size if launches[-1].record.gpus_per_node else 0
     return Estimate(
         rows_tried=plan.rows,

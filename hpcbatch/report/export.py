@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.convert import parse_json, to_json
 from hpcbatch.report.batch_output import batch_lines
-from hpcbatch.report.target import refuse_precious, replacing
+from hpcbatch.report.target import refuse_protected_path, replacing
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.results import Results, checked_shards
 
@@ -31,7 +31,7 @@ def export(folder: RunFolder, target: Path, file_format: str | None, partial: bo
             f"Cannot export to {target}: end its name in jsonl, jsonl.zst, parquet or csv, or give one of those or "
             "openai as --format."
         )
-    refuse_precious(folder, target)
+    refuse_protected_path(folder, target)
     shards = checked_shards(folder, partial)
     source = Results(folder, shards, sort_in=target.parent)
     writers: dict[str, Callable[[BinaryIO], None]] = {

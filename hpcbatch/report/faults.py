@@ -22,7 +22,7 @@ _OTHER_LOG = re.compile(r"\(see (/.+\.log)\)|Log: (/.+)")
 
 
 @dataclass(frozen=True)
-class _Clue:
+class _Evidence:
     said: str
     node: str | None
     log: Path | None
@@ -31,7 +31,7 @@ class _Clue:
     offset: int = 0  # where the attempt's part of the log begins
 
 
-def with_a_bearing(shown: list[Snapshot], snapshots: list[Snapshot]) -> list[Snapshot]:
+def relevant_attempts(shown: list[Snapshot], snapshots: list[Snapshot]) -> list[Snapshot]:
     """Adds to the live or last attempts those that were lost just before them, and jobs that failed beside them."""
     found = list(shown)
     for each in shown:
@@ -73,7 +73,7 @@ def is_known(diagnosis: Diagnosis) -> bool:
     return any(rule.kind == diagnosis.kind for rule in RULES)
 
 
-def _incidents(snapshot: Snapshot) -> list[_Clue]:
+def _incidents(snapshot: Snapshot) -> list[_Evidence]:
     """The ranks started together, so their own seconds tell which came first."""
     found = [(each.seconds, rank, each) for rank, beat in snapshot.beats.items() for each in beat.incidents]
     clues = []
@@ -81,24 +81,24 @@ def _incidents(snapshot: Snapshot) -> list[_Clue]:
     is_fatal |= any(beat.failure for beat in snapshot.beats.values())
     for _, rank, each in sorted(found, key=lambda entry: entry[:2])[:_MOST_DEATHS]:
         log = snapshot.logs / each.log
-        clues.append(_Clue(each.cause, snapshot.start.hosts[rank], log, is_a_death=True, was_survived=not is_fatal))
+        clues.append(_Evidence(each.cause, snapshot.start.hosts[rank], log, is_a_death=True, was_survived=not is_fatal))
     return clues
 
 
-def _endings(snapshot: Snapshot, is_live: bool) -> Iterator[_Clue]:
+def _endings(snapshot: Snapshot, is_live: bool) -> Iterator[_Evidence]:
     stop = snapshot.stop
     if stop and stop.reason == "storage":
-        yield _Clue(stop.message, None, None)
+        yield _Evidence(stop.message, None, None)
     failures = [(rank, beat.failure) for rank, beat in snapshot.beats.items() if beat.failure]
-    yield from (_Clue(failure, snapshot.start.hosts[rank], None) for rank, failure in failures[:1])
+    yield from (_Evidence(failure, snapshot.start.hosts[rank], None) for rank, failure in failures[:1])
     # Only Slurm can tell of what killed a node's task itself.
     has_lost_a_task = stop.reason in ("node_lost", "failed") if stop else not is_live
     if has_lost_a_task or any(beat.unheard for beat in snapshot.beats.values()):
-        yield _Clue("", None, snapshot.launch.batch_log(), offset=snapshot.start.log_offset)
-        yield from (_Clue("", None, log) for log in snapshot.logs.glob("*-task.log"))
+        yield _Evidence("", None, snapshot.launch.batch_log(), offset=snapshot.start.log_offset)
+        yield from (_Evidence("", None, log) for log in snapshot.logs.glob("*-task.log"))
 
 
-def _matches(clue: _Clue, engine: str) -> Iterator[tuple[Rule, re.Match[str], Path | None]]:
+def _matches(clue: _Evidence, engine: str) -> Iterator[tuple[Rule, re.Match[str], Path | None]]:
     """In the order in which they were written. A replica across nodes may name another node's log."""
     named = [Path(found[1] or found[2]) for found in _OTHER_LOG.finditer(clue.said)]
     for log in (*named, *filter(None, [clue.log])):
@@ -130,7 +130,7 @@ def _matches_in(text: str, engine: str) -> list[tuple[Rule, re.Match[str]]]:
 
 
 def _diagnose(
-    snapshot: Snapshot, clue: _Clue, rule: Rule, match: re.Match[str], log: Path | None, has_rows: bool
+    snapshot: Snapshot, clue: _Evidence, rule: Rule, match: re.Match[str], log: Path | None, has_rows: bool
 ) -> Diagnosis:
     line = logs.error_in(match.string) or match.string
     if match[0] not in line[:_EVIDENCE_CHARACTERS]:

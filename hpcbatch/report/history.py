@@ -9,7 +9,7 @@ from pathlib import Path
 from hpcbatch.report.status import AttemptStatus, NodeState, NodeStatus
 from hpcbatch.store import files
 from hpcbatch.store.attempts import Attempt, Start, Stop
-from hpcbatch.store.heartbeats import Heartbeat, Pace, Tally
+from hpcbatch.store.heartbeats import Counters, Heartbeat, Throughput
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import Progress
 
@@ -27,7 +27,7 @@ class Snapshot:
     start: Start
     stop: Stop | None
     beats: dict[int, Heartbeat]
-    tally: Tally
+    counters: Counters
     job_id: str | None
     is_over: bool
 
@@ -43,11 +43,11 @@ class Snapshot:
     def seconds(self) -> float:
         return self.start.duration(self.beats.values())
 
-    def overall_pace(self) -> Pace:
+    def overall_throughput(self) -> Throughput:
         """Over the time of the node that worked longest."""
-        beats = (beat for beat in self.beats.values() if beat.pace.rows)
-        seconds = max((min(beat.seconds, beat.tally.finished / beat.pace.rows) for beat in beats), default=0)
-        return Pace(self.tally.finished / seconds, self.tally.tokens / seconds) if seconds else Pace()
+        beats = (beat for beat in self.beats.values() if beat.throughput.rows)
+        seconds = max((min(beat.seconds, beat.counters.finished / beat.throughput.rows) for beat in beats), default=0)
+        return Throughput(self.counters.finished / seconds, self.counters.tokens / seconds) if seconds else Throughput()
 
     def summary(self, is_live: bool) -> AttemptStatus:
         return AttemptStatus(
@@ -57,7 +57,7 @@ class Snapshot:
             seconds=self.seconds,
             nodes=len(self.start.all_hosts),
             gpu_hours=self.start.gpu_hours(self.beats.values()),
-            rows=self.tally.finished,
+            rows=self.counters.finished,
             ended=self.stop.reason if self.stop else None if is_live else "killed",
             message=(self.stop and self.stop.message) or None,
             logs=str(self.logs),
@@ -70,8 +70,8 @@ class Snapshot:
         for rank, host in enumerate(self.start.hosts):
             beat, key = self.beats.get(rank), (self.launch.number, self.attempt.number, rank)
             state = _node_state(beat, is_live and rank not in unheard, self.stop is not None and not self.beats)
-            # What a lost node once did is no part of the pace now.
-            pace = beat.pace if beat and (state in ("loading", "working") or not is_live) else Pace()
+            # What a lost node once did is no part of the throughput now.
+            throughput = beat.throughput if beat and (state in ("loading", "working") or not is_live) else Throughput()
             node = NodeStatus(
                 name=host,
                 rank=rank,
@@ -80,8 +80,8 @@ class Snapshot:
                 state=state,
                 seconds=beat.seconds if beat else self.start.planning_seconds,
                 replicas=beat.replicas if beat else 0,
-                rows_per_second=pace.rows,
-                tokens_per_second=pace.tokens,
+                rows_per_second=throughput.rows,
+                tokens_per_second=throughput.tokens,
                 shards_own=progress.commits[*key, False],
                 shards_taken_over=progress.commits[*key, True],
             )
@@ -125,5 +125,5 @@ def _read(launch: Launch, attempt: Attempt) -> Snapshot | None:
     if (start := attempt.start()) is None:
         return None
     beats, job = attempt.heartbeats(), launch.hosting_job()
-    tally = sum((beat.tally for beat in beats.values()), Tally())
-    return Snapshot(0, launch, attempt, start, stop, beats, tally, job.id if job else None, is_over)
+    counters = sum((beat.counters for beat in beats.values()), Counters())
+    return Snapshot(0, launch, attempt, start, stop, beats, counters, job.id if job else None, is_over)

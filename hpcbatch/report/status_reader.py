@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from hpcbatch.agent.error_rate import commonest_error
 from hpcbatch.agent.stop_conditions import without_log
 from hpcbatch.errors import HpcbatchError
-from hpcbatch.host.logs import last_words
-from hpcbatch.report.faults import first_fault, with_a_bearing
+from hpcbatch.host.logs import last_error
+from hpcbatch.report.faults import first_fault, relevant_attempts
 from hpcbatch.report.history import History, Snapshot, latest_of_each_launch
 from hpcbatch.report.status import Answer, Diagnosis, State, Status
 from hpcbatch.report.symptoms import SYMPTOMS, Facts
@@ -18,7 +18,7 @@ from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import liveness
 from hpcbatch.store.attempts import Attempt
 from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.heartbeats import Pace, Tally
+from hpcbatch.store.heartbeats import Counters, Throughput
 from hpcbatch.store.launches import Launch, SlurmJob, all_launches
 from hpcbatch.store.progress import Progress, ProgressReader
 
@@ -31,7 +31,7 @@ class StatusReader:
         self._folder = folder
         self._progress = ProgressReader(folder)
         self._history = History()
-        self._lives: list[liveness.Life] = []
+        self._lives: list[liveness.LiveLaunch] = []
         self._unreachable: list[str] = []
 
     @property
@@ -80,7 +80,7 @@ class StatusReader:
         """With what Slurm said last."""
         plan, progress, launches = self._folder.plan, self._progress.read(), all_launches(self._folder)
         # A job that was cancelled in the queue, such as a standby, says nothing about the run.
-        last = next((launch for launch in reversed(launches) if _has_a_story(launch)), None)
+        last = next((launch for launch in reversed(launches) if _affects_status(launch)), None)
         state, message = self._state(progress, last)
         snapshots = self._history.read(launches)
         live = self._live_among(snapshots)
@@ -93,12 +93,15 @@ class StatusReader:
         # The cause that ended the run is told once, and not again for every node.
         warnings = [each for beat in beats for each in beat.warnings if not (message and _cause_in(each) in message)]
         answers = filter(None, itertools.chain(*itertools.zip_longest(*(beat.answers for beat in beats))))
-        paces = [Pace(node.rows_per_second, node.tokens_per_second) for node in nodes]
-        paces = paces if live else [each.overall_pace() for each in shown if has_nodes]
-        row_rate, token_rate = sum(pace.rows for pace in paces), sum(pace.tokens for pace in paces)
-        gpus, tally = sum(each.start.gpus for each in shown), sum((each.tally for each in snapshots), Tally())
+        rates = [Throughput(node.rows_per_second, node.tokens_per_second) for node in nodes]
+        rates = rates if live else [each.overall_throughput() for each in shown if has_nodes]
+        row_rate, token_rate = (
+            sum(throughput.rows for throughput in rates),
+            sum(throughput.tokens for throughput in rates),
+        )
+        gpus, counters = sum(each.start.gpus for each in shown), sum((each.counters for each in snapshots), Counters())
         # Error rows take no time, and say nothing of the rest.
-        has_answers = state == "running" and any(each.tally.finished > each.tally.failed for each in live)
+        has_answers = state == "running" and any(each.counters.finished > each.counters.failed for each in live)
         rows_total = plan.rows
         return Status(
             path=str(self._folder.path),
@@ -119,7 +122,7 @@ class StatusReader:
             tokens_per_second_per_gpu=token_rate / gpus if token_rate and gpus else None,
             eta_seconds=(rows_total - progress.rows_done) / row_rate if row_rate and has_answers else None,
             gpu_hours=sum(each.gpu_hours for each in attempts),
-            cache_hit_rate=tally.cached_tokens / tally.prompt_tokens if tally.prompt_tokens else None,
+            cache_hit_rate=counters.cached_tokens / counters.prompt_tokens if counters.prompt_tokens else None,
             nodes=nodes,
             attempts=attempts,
             latest_answers=[Answer(row_index=row, text=text) for row, text in itertools.islice(answers, _ANSWERS)],
@@ -178,7 +181,7 @@ class StatusReader:
             if log := last.batch_log():
                 return (
                     "failed",
-                    f"The job ended before hpcbatch could start on its nodes: {last_words(log)}. Log: {log}",
+                    f"The job ended before hpcbatch could start on its nodes: {last_error(log)}. Log: {log}",
                 )
             return ("stopped", "The job left the queue without starting, or its nodes cannot see the output folder.")
         if stop and stop.reason == "done":
@@ -211,7 +214,7 @@ def read_several(folders: list[RunFolder]) -> list[Status]:
 
 
 def _diagnose(facts: Facts, snapshots: list[Snapshot], live: list[Snapshot]) -> list[Diagnosis]:
-    fault = first_fault(with_a_bearing(facts.snapshots, snapshots), live, has_rows=facts.progress.rows_done > 0)
+    fault = first_fault(relevant_attempts(facts.snapshots, snapshots), live, has_rows=facts.progress.rows_done > 0)
     return [*filter(None, [fault, *(symptom(facts) for symptom in SYMPTOMS)])]
 
 
@@ -223,6 +226,6 @@ def _cause_in(warning: str) -> str:
     return without_log(warning.split(": ", 1)[-1])
 
 
-def _has_a_story(launch: Launch) -> bool:
+def _affects_status(launch: Launch) -> bool:
     is_extra = launch.record.origin is not None or (launch.record.alongside and launch.number > 1)
     return not is_extra or bool(launch.attempts())

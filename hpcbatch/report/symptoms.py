@@ -12,11 +12,11 @@ from hpcbatch.report.status import Diagnosis, State
 from hpcbatch.report.wording import percent
 from hpcbatch.spec.work import context_key, token_count
 from hpcbatch.store import epochs
-from hpcbatch.store.heartbeats import Tally
+from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import Progress
 
-_SLOW = 0.5  # of the other nodes' pace
+_SLOW = 0.5  # of the other nodes' throughput
 _SECONDS_TO_JUDGE_A_NODE = 10
 _SECONDS_TO_JUDGE_A_HOOK = 5
 _SLOWER_HOOK = 1.25
@@ -47,35 +47,35 @@ class Facts:
 
 def slow_node(facts: Facts) -> Diagnosis | None:
     """By the tokens for each second of a full window, so that a node that ran out of rows is not slow."""
-    beats = [(each, rank, beat.tally) for each in facts.snapshots for rank, beat in each.beats.items()]
-    paces = sorted(
-        (tally.tokens / tally.full_seconds, each.start.hosts[rank])
-        for each, rank, tally in beats
-        if _is_steady(tally) and each.launch.job.engine.size == facts.launch.job.engine.size
+    beats = [(each, rank, beat.counters) for each in facts.snapshots for rank, beat in each.beats.items()]
+    rates = sorted(
+        (counters.tokens / counters.full_seconds, each.start.hosts[rank])
+        for each, rank, counters in beats
+        if _is_steady(counters) and each.launch.job.engine.size == facts.launch.job.engine.size
     )
-    usual = statistics.median_high(pace for pace, _ in paces) if paces else 0
-    if not (slow := [host for pace, host in paces if pace < _SLOW * usual]):
+    usual = statistics.median_high(throughput for throughput, _ in rates) if rates else 0
+    if not (slow := [host for throughput, host in rates if throughput < _SLOW * usual]):
         return None
     is_helped = facts.state == "running" and facts.launch.job.rebalance
     return Diagnosis(
         kind="slow_node",
-        cause=f"{some_of(slow)} {'is' if len(slow) == 1 else 'are'} slow, down to {percent(paces[0][0] / usual)} of "
-        "the others' pace.",
+        cause=f"{some_of(slow)} {'is' if len(slow) == 1 else 'are'} slow, down to {percent(rates[0][0] / usual)} of "
+        "the others' throughput.",
         node=slow[0],
         fix="The others will take over its shards. " * is_helped + "To leave it out of later jobs, set slurm.exclude.",
     )
 
 
-def _is_steady(tally: Tally) -> bool:
+def _is_steady(counters: Counters) -> bool:
     """Tokens count when their answer ends, so most rows must have. And a half-empty engine is faster for each."""
-    has_answered = tally.finished >= max(_ROWS_TO_JUDGE, 3 * (tally.started - tally.finished))
-    return has_answered and tally.full_seconds >= max(_SECONDS_TO_JUDGE_A_NODE, tally.busy_seconds / 2)
+    has_answered = counters.finished >= max(_ROWS_TO_JUDGE, 3 * (counters.started - counters.finished))
+    return has_answered and counters.full_seconds >= max(_SECONDS_TO_JUDGE_A_NODE, counters.busy_seconds / 2)
 
 
 def slow_postprocess(facts: Facts) -> Diagnosis | None:
     """The hook needs more time than the engines would with full windows."""
-    tally = sum((each.tally for each in facts.snapshots), Tally())
-    if tally.hook_seconds < max(_SECONDS_TO_JUDGE_A_HOOK, _SLOWER_HOOK * tally.full_seconds):
+    counters = sum((each.counters for each in facts.snapshots), Counters())
+    if counters.hook_seconds < max(_SECONDS_TO_JUDGE_A_HOOK, _SLOWER_HOOK * counters.full_seconds):
         return None
     return Diagnosis(
         kind="slow_postprocess",

@@ -12,7 +12,7 @@ from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import all_launches
 
 
-def refuse_precious(folder: RunFolder, target: Path) -> None:
+def refuse_protected_path(folder: RunFolder, target: Path) -> None:
     real = target.resolve()
     if real.is_relative_to(folder.data.resolve()):
         raise JobError(f"{target} would lie among the run's shards, and double its rows. Export elsewhere.")

@@ -1,18 +1,17 @@
 """Queues a request through submitit: N nodes, one task each."""
 
 import contextlib
+import os
 import re
 import shlex
+import socket
 import time
-from collections.abc import Callable
 from typing import Any
 
 import submitit
-from submitit.core.utils import DelayedSubmission
 from submitit.slurm.slurm import _parse_node_list
 
 from hpcbatch.errors import JobError
-from hpcbatch.launch.entry import run_slurm_task
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm.request import FORGET_CPU_COUNT, Request, requested_clusters, seconds_of_warning, setup_lines
 from hpcbatch.slurm.steps import SURVIVAL_OPTIONS, SURVIVAL_VARIABLES
@@ -28,15 +27,20 @@ _SECONDS_BETWEEN_LOOKS = 3
 
 
 class Executor(submitit.SlurmExecutor):
-    def __init__(self, request: Request, epilogue: list[str] | None = None, after: SlurmJob | None = None) -> None:
-        """A job with an `epilogue`, the arguments for a Python on the batch node, looks after its own ending."""
+    def __init__(
+        self, request: Request, task: list[str], epilogue: list[str] | None = None, after: SlurmJob | None = None
+    ) -> None:
+        """`task` and `epilogue` are Python's arguments: for each node, and for the batch script after the tasks.
+
+        submitit writes the script. Its runner is not used, because that dies at the first I/O error.
+        """
         if odd := re.search(r"[%\\\n]", str(request.folder)):
             raise JobError(f"Slurm cannot write its logs under a path with {odd[0]!r} in it. Choose another output.")
         resources = request.resources
         # With -P, a file in the working folder cannot shadow a module.
         super().__init__(request.folder, python=f"{shlex.quote(host_python(resources))} -P")
-        self._request, self._wants_warning = request, epilogue is not None
-        self._after, self._pickle = after, request.folder / "job.pkl"
+        self._request, self._has_epilogue = request, epilogue is not None
+        self._task, self._after = task, after
         # sbatch reads directives up to the first command, and of two the later wins.
         setup = [f"#SBATCH {option}" for option in resources.slurm.sbatch_args]
         setup += [f"#SBATCH --dependency=afterany:{after.id}"] if after else []  # The user's own has been met.
@@ -71,13 +75,14 @@ class Executor(submitit.SlurmExecutor):
         return 2  # Writing the script needs no Slurm.
 
     def script(self) -> str:
-        command = f"{self.python} -u -m hpcbatch.launch.entry {shlex.quote(str(self._pickle))}"
-        return self._make_submission_file_text(command, "")
+        command = f"{self.python} -u {shlex.join(self._task)}"
+        if self._has_epilogue:  # In the background, so that the shell can act on a signal.
+            return self._make_submission_file_text(f"{command} &", "")
+        return re.sub(r"(?m)^#SBATCH --signal=.*\n", "", self._make_submission_file_text(command, ""))
 
-    def queue(self, function: Callable[..., None], *arguments: Any) -> SlurmJob:
+    def queue(self) -> SlurmJob:
         """Queue exactly one job. After a NoAnswerError, it is not known whether there is one."""
         request, script = self._request, self._request.folder / "job_submission.sh"
-        files.retrying(DelayedSubmission(function, *arguments).dump)(self._pickle)
         files.write(script, self.script().encode(errors="surrogateescape"))
         # A job's id means nothing on another cluster.
         where = [f"--clusters={self._after.cluster}"] if self._after and self._after.cluster and self._clusters else []
@@ -114,11 +119,6 @@ class Executor(submitit.SlurmExecutor):
                 if not isinstance(error, slurm.NoAnswerError) or time.monotonic() > deadline:
                     raise slurm.NoAnswerError(f"sbatch gave no answer, and then {error}") from None
 
-    def _make_submission_file_text(self, command: str, uid: str) -> str:
-        if self._wants_warning:  # In the background, so that the shell can act on a signal.
-            return super()._make_submission_file_text(f"{command} &", uid)
-        return re.sub(r"(?m)^#SBATCH --signal=.*\n", "", super()._make_submission_file_text(command, uid))
-
 
 def check_sbatch() -> None:
     if not slurm.is_installed():
@@ -135,7 +135,7 @@ def sbatch_script(job: Job, launch: Launch) -> str:
 def queue_launch(launch: Launch, after: SlurmJob | None = None) -> SlurmJob:
     """If Slurm refuses it, the launch is removed."""
     try:
-        job = _for_launch(launch.job, launch, after).queue(run_slurm_task, str(launch.folder.path), launch.number)
+        job = _for_launch(launch.job, launch, after).queue()
     except slurm.NoAnswerError as error:
         if isinstance(error, slurm.UnreachableError):
             launch.remove()
@@ -158,9 +158,13 @@ def cancel_unrecorded_jobs(folder: RunFolder) -> None:
 
 
 def _for_launch(job: Job, launch: Launch, after: SlurmJob | None) -> Executor:
-    epilogue = ["-m", "hpcbatch.agent.epilogue", str(launch.folder.path), str(launch.number)]
-    return Executor(Request.for_run(job, launch.folder.path, launch.path), epilogue, after)
+    arguments = [str(launch.folder.path), str(launch.number)]
+    task, epilogue = (["-m", f"hpcbatch.agent.{module}", *arguments] for module in ("main", "epilogue"))
+    return Executor(Request.for_run(job, launch.folder.path, launch.path), task, epilogue, after)
 
 
-def expand_hosts(nodelist: str) -> list[str]:
-    return list(_parse_node_list(nodelist))
+def hosts_and_index(in_step: bool) -> tuple[list[str], int]:
+    """Return the hosts of this task's step, and this host's position among them."""
+    if not in_step:
+        return [socket.gethostname()], 0
+    return list(_parse_node_list(os.environ["SLURM_STEP_NODELIST"])), int(os.environ["SLURM_NODEID"])

@@ -21,7 +21,7 @@ _SECONDS_FOR_SLURM_TO_CLEAN_UP = 60
 
 
 @dataclass(frozen=True)
-class Life:
+class LiveLaunch:
     launch: Launch
     # "ending": Slurm is cleaning up, and may requeue it. "unsure": only its heartbeats could tell.
     state: Literal["queued", "running", "ending", "unsure"]
@@ -52,7 +52,7 @@ def slurm_jobs(folder: RunFolder) -> list[SlurmJob]:
     return [job for launch in launches if (job := launch.hosting_job())]
 
 
-def live_launches(folder: RunFolder, just_cancelled: Collection[int] = (), ask: Ask | None = None) -> list[Life]:
+def live_launches(folder: RunFolder, just_cancelled: Collection[int] = (), ask: Ask | None = None) -> list[LiveLaunch]:
     """Calls squeue at most once. A cancelled launch that nobody can vouch for counts as over, from the next look."""
     return [
         life
@@ -68,7 +68,7 @@ def mark_ended_launches(own: Launch) -> None:
             launch.mark_ended()
 
 
-def _survey(folder: RunFolder, ask: Ask | None = None) -> tuple[list[Life], list[Launch]]:
+def _survey(folder: RunFolder, ask: Ask | None = None) -> tuple[list[LiveLaunch], list[Launch]]:
     launches = [launch for launch in all_launches(folder) if not launch.has_ended()]
     gone = [launch for launch in launches if launch.is_a_copy()]
     jobs = {launch: launch.slurm_job() for launch in launches if launch not in gone}
@@ -80,17 +80,17 @@ def _survey(folder: RunFolder, ask: Ask | None = None) -> tuple[list[Life], list
         if job is None:  # It runs without Slurm, or is being submitted just now.
             launcher = launch.record.launcher
             if running := is_running(launcher):
-                lives.append(Life(launch, _state_before_slurm(launch)))
+                lives.append(LiveLaunch(launch, _state_before_slurm(launch)))
             elif running is False or (entries is not None and launcher.allocation not in (None, *entries)):
                 gone.append(launch)
             elif not _has_finished(launch):
-                lives.append(Life(launch, "unsure"))
+                lives.append(LiveLaunch(launch, "unsure"))
         elif entries is None:
             if not _has_finished(launch):
-                lives.append(Life(launch, "unsure", job))
+                lives.append(LiveLaunch(launch, "unsure", job))
         elif entry := entries.get(job):
             reason = SUSPENDED if entry.state == SUSPENDED else entry.reason
-            lives.append(Life(launch, _STATES.get(entry.state, "queued"), job, reason))
+            lives.append(LiveLaunch(launch, _STATES.get(entry.state, "queued"), job, reason))
         else:
             gone.append(launch)
     return lives, gone
@@ -108,7 +108,7 @@ def _has_finished(launch: Launch) -> bool:
     return bool(attempts and attempts[-1].is_over())
 
 
-def settled_lives(folder: RunFolder) -> list[Life]:
+def confirmed_live_launches(folder: RunFolder) -> list[LiveLaunch]:
     """Like `live_launches`, but waits until it can be sure. For those about to start a launch."""
     lives = live_launches(folder)
     # Slurm takes a moment to notice that a job's processes were killed.
@@ -129,8 +129,8 @@ def settled_lives(folder: RunFolder) -> list[Life]:
     return []
 
 
-def _beating(lives: list[Life], seconds: float) -> list[Life]:
-    def counters(life: Life) -> list[int]:
+def _beating(lives: list[LiveLaunch], seconds: float) -> list[LiveLaunch]:
+    def counters(life: LiveLaunch) -> list[int]:
         return [beat.counter for attempt in life.launch.attempts() for beat in attempt.heartbeats().values()]
 
     first = [counters(life) for life in lives]

@@ -26,7 +26,7 @@ _FIRST_SPECIAL_STEP = 1 << 31  # From here on: the batch script, or the shell th
 
 
 @dataclass(frozen=True)
-class Here:
+class Allocation:
     """This machine, the surrounding allocation, or the surrounding step of it."""
 
     nodes: int
@@ -53,23 +53,25 @@ class Here:
             )
 
 
-def look_around(resources: Resources) -> Here:
+def find_allocation(resources: Resources) -> Allocation:
     env = os.environ
     visible = len(gpus.visible_gpus(env | job_variables(resources)))
     is_pyxis = resources.container.image is not None and resources.container.runtime == "pyxis"
     if "SLURM_JOB_ID" not in env or not slurm.is_installed("srun"):
         if is_pyxis:
             raise JobError("Pyxis starts containers only inside an allocation. Use `submit`, or pass --site none.")
-        return Here(1, visible, needs_srun=False)
+        return Allocation(1, visible, needs_srun=False)
     if "SLURMD_NODENAME" not in env:  # The shell that salloc opens is on the login node, at many sites.
         granted = slurm.gpus_on_a_node()
-        return Here(int(env.get("SLURM_JOB_NUM_NODES", 1)), granted, True, has_gres=granted > 0, is_among_them=False)
+        return Allocation(
+            int(env.get("SLURM_JOB_NUM_NODES", 1)), granted, True, has_gres=granted > 0, is_among_them=False
+        )
     in_step = _is_in_step()
     nodes = int(env.get("SLURM_STEP_NUM_NODES" if in_step else "SLURM_JOB_NUM_NODES", 1))
     if nodes == 1 and not (in_step and int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1):
-        return Here(1, visible, needs_srun=False)
+        return Allocation(1, visible, needs_srun=False)
     granted = int(env.get("SLURM_GPUS_ON_NODE", 0))
-    return Here(nodes, granted or visible, True, env.get("SLURM_STEP_NODELIST") if in_step else None, granted > 0)
+    return Allocation(nodes, granted or visible, True, env.get("SLURM_STEP_NODELIST") if in_step else None, granted > 0)
 
 
 def is_extra_task() -> bool:

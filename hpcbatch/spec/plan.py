@@ -62,7 +62,7 @@ class Grouping(Struct, frozen=True):
     common_bytes: int = 0  # that all sampled prompts start with
 
 
-class Whole(Struct, frozen=True):
+class FullJob(Struct, frozen=True):
     """The job that a trial is a sample of."""
 
     rows: int
@@ -80,7 +80,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     text_is_prompt: bool
     is_batch: bool  # the input is in OpenAI's Batch format
     hub_revisions: dict[str, str] = {}  # the commit of each hf:// input
-    whole: Whole | None = None
+    whole: FullJob | None = None
     grouping: Grouping | None = None  # if set, the shards are not in input order
     is_draft: bool = False  # from the first rows, and saved without files and shards: the job is to plan the input
     files: list[InputFile]

@@ -72,7 +72,7 @@ def host_python(resources: Resources) -> str:
     return resources.node.python or sys.executable
 
 
-def is_elsewhere(resources: Resources) -> bool:
+def uses_other_python(resources: Resources) -> bool:
     """The nodes may have other packages than this Python."""
     return bool(resources.container.image or resources.node.python or resources.node.setup)
 

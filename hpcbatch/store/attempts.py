@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from hpcbatch.store import files
-from hpcbatch.store.heartbeats import FollowerBeat, Heartbeat, Tally, Timeline
+from hpcbatch.store.heartbeats import Counters, FollowerHeartbeat, Heartbeat, Timeline
 
 StopReason = Literal[
     "done",
@@ -66,7 +66,7 @@ class Stop(Struct, frozen=True):
     def continues(self) -> bool:
         return self.reason in ("time_limit", "node_lost")
 
-    def without_sequel(self, error: Exception) -> "Stop":
+    def not_continued(self, error: Exception) -> "Stop":
         return Stop("interrupted", f"{self.message} It could not continue itself. {error}")
 
 
@@ -132,12 +132,12 @@ class Attempt:
     def timeline(self, rank: int) -> Timeline | None:
         return files.read_record(self.path / f"timeline-{rank}.json", Timeline)
 
-    def beat_as_follower(self, rank: int, place: int, beat: FollowerBeat) -> None:
+    def beat_as_follower(self, rank: int, place: int, beat: FollowerHeartbeat) -> None:
         files.replace(self.path / f"follower-{rank}-{place}.json", msgspec.json.encode(beat), sync=False)
 
-    def follower_beat(self, rank: int, place: int) -> FollowerBeat | None:
+    def follower_beat(self, rank: int, place: int) -> FollowerHeartbeat | None:
         """`place` counts from 1: the rank's first node is no follower."""
-        return files.read_if_listed(self.path / f"follower-{rank}-{place}.json", FollowerBeat)
+        return files.read_if_listed(self.path / f"follower-{rank}-{place}.json", FollowerHeartbeat)
 
     def mark_left(self, rank: int, place: int = 0) -> None:
         """A new name shows on other hosts at once, while a replaced heartbeat may not."""
@@ -161,7 +161,7 @@ class Attempt:
     def stop(self) -> Stop | None:
         return files.read_if_listed(self.path / "stop.json", Stop)
 
-    def take_closing(self) -> bool:
+    def claim_closing(self) -> bool:
         """True for one rank, which then continues the run or releases the nodes."""
         return files.create(self.path / "closer", b"\n")
 
@@ -183,8 +183,8 @@ class Attempt:
     def is_over(self) -> bool:
         return files.is_listed(self.path / "over")
 
-    def tally(self) -> Tally:
-        return sum((beat.tally for beat in self.heartbeats().values()), Tally())
+    def counters(self) -> Counters:
+        return sum((beat.counters for beat in self.heartbeats().values()), Counters())
 
     def gpu_hours(self) -> float:
         start = self.start()

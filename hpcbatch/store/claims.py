@@ -22,7 +22,7 @@ class Owner(NamedTuple):
 def claim(folder: RunFolder, shard: int, owner: Owner, is_dead: Callable[[Owner], bool]) -> Owner | None:
     """Tries to take the shard. Returns who holds it then, or None if it is committed or just changed hands."""
     work = folder.shard_work(shard)
-    with folder.excusing_overlap(shard):
+    with folder.ignoring_errors_if_committed(shard):
         files.make_folder(work)
         names = files.names_in(work)
         last = max((int(name[6:]) for name in names if name.startswith("claim.")), default=-1)

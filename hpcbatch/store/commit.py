@@ -50,7 +50,7 @@ def commit(folder: RunFolder, shard: int, data: bytes, receipt: Receipt) -> None
     if not files.exists(target):
         staged = files.temporary_in(folder.work)
         try:
-            with folder.excusing_overlap(shard):
+            with folder.ignoring_errors_if_committed(shard):
                 files.write(staged, data)
                 name = f"{folder.shard_name(shard)}.{receipt.checksum}.json"
                 files.replace(folder.receipts / name, files.encode(receipt))
@@ -80,7 +80,7 @@ def read_receipt(folder: RunFolder, shard: int, names: list[str], *, check: bool
     return files.read_record(folder.receipts / names[0], Receipt) if names else None
 
 
-def sound_receipts(folder: RunFolder) -> dict[int, Receipt]:
+def verified_receipts(folder: RunFolder) -> dict[int, Receipt]:
     """Of the committed shards, in order. Raises unless each file is as it was written."""
     shards, names, receipts = sorted(folder.committed()), receipt_names(folder), {}
     for shard in shards:
@@ -93,7 +93,7 @@ def sound_receipts(folder: RunFolder) -> dict[int, Receipt]:
     return receipts
 
 
-def tidy_finished(folder: RunFolder) -> None:
+def clean_up_finished(folder: RunFolder) -> None:
     """Removes what killed processes left behind. Only for a run whose shards are all committed."""
     for shard in folder.begun():
         folder.discard_work(shard)

@@ -13,7 +13,9 @@ from hpcbatch.store import files
 from hpcbatch.store.commit import read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
 
-_RIVAL = "Another command has just begun to redo rows of {}. This one changed nothing. See: hpcbatch status"
+_CONCURRENT_COMMAND = (
+    "Another command has just begun to redo rows of {}. This one changed nothing. See: hpcbatch status"
+)
 
 
 class Retry(Struct, frozen=True):
@@ -81,7 +83,7 @@ def _read(epochs: Path, plan: str, last: int) -> History:
 def refuse_if_changed(folder: RunFolder, seen: int) -> None:
     """`seen` is the epoch in which this command began to look at the run."""
     if folder.epoch() != seen:
-        raise HpcbatchError(_RIVAL.format(folder.path))
+        raise HpcbatchError(_CONCURRENT_COMMAND.format(folder.path))
 
 
 def begin(folder: RunFolder, epoch: Epoch, after: int) -> None:
@@ -89,7 +91,7 @@ def begin(folder: RunFolder, epoch: Epoch, after: int) -> None:
     folder.epochs.mkdir(exist_ok=True)
     files.sync_folder(folder.path)
     if not files.create(folder.epochs / f"{after + 1}.json", files.encode(epoch)):
-        raise HpcbatchError(_RIVAL.format(folder.path))
+        raise HpcbatchError(_CONCURRENT_COMMAND.format(folder.path))
     files.sync_folder(folder.epochs)
 
 

@@ -1,4 +1,4 @@
-"""An errand is a job that is no run: `exec`, or `doctor` on the nodes. Its nodes talk through its folder."""
+"""An exec_job is a job that is no run: `exec`, or `doctor` on the nodes. Its nodes talk through its folder."""
 
 import functools
 from pathlib import Path
@@ -12,7 +12,7 @@ from hpcbatch.store import files
 from hpcbatch.store.attempts import Attempt
 
 
-class ErrandRecord(Struct, frozen=True):
+class ExecRecord(Struct, frozen=True):
     resources: dict[str, Any]
     gpus: int  # a node
     command: list[str] | None  # None: the nodes report on themselves
@@ -23,20 +23,20 @@ class Outcome(Struct, frozen=True):
     failure: str | None = None  # ours, and not the command's
 
 
-class Errand:
+class ExecJob:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.output = path / "output.log"
 
     @classmethod
-    def create(cls, path: Path, record: ErrandRecord) -> "Errand":
+    def create(cls, path: Path, record: ExecRecord) -> "ExecJob":
         path.mkdir(parents=True)
         files.write(path / "errand.json", files.encode(record))
         return cls(path)
 
     @functools.cached_property
-    def record(self) -> ErrandRecord:
-        if (record := files.read_record(self.path / "errand.json", ErrandRecord)) is None:
+    def record(self) -> ExecRecord:
+        if (record := files.read_record(self.path / "errand.json", ExecRecord)) is None:
             raise HpcbatchError(f"Cannot see {self.path}. Choose a folder that the nodes share, with --output.")
         return record
 
@@ -45,7 +45,7 @@ class Errand:
         return Resources(**self.record.resources)
 
     def attempt(self, number: int) -> Attempt:
-        """Slurm may requeue an errand too."""
+        """Slurm may requeue an exec_job too."""
         attempt = Attempt(self.path, 0, number)
         files.make_folder(attempt.path)
         return attempt

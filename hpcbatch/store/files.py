@@ -21,7 +21,7 @@ _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 _ABSENT = (errno.ENOENT, errno.ESTALE, errno.ENOTDIR)
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 # What a network file system gives while its server is away, or has evicted this client.
-_PASSING = (
+_TRANSIENT = (
     *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.ENOTCONN),
     *(errno.ECONNABORTED, errno.ECONNRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENOLINK),
 )
@@ -46,15 +46,15 @@ def retrying(operation: Callable[P, T]) -> Callable[P, T]:
                 return operation(*args, **kwargs)
             except OSError as error:
                 seconds = time.monotonic() - began
-                if not is_passing(error) or seconds >= _retry_seconds:
+                if not is_transient(error) or seconds >= _retry_seconds:
                     raise
             time.sleep(min(_LONGEST_PAUSE, seconds / 2))
 
     return retried
 
 
-def is_passing(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in _PASSING
+def is_transient(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _TRANSIENT
 
 
 def is_full(error: OSError) -> bool:

@@ -56,7 +56,7 @@ class RunFolder:
     def holds_a_run(self) -> bool:
         return files.read_record(self.manifest_file, _Version) is not None
 
-    def strangers(self) -> list[str]:
+    def foreign_files(self) -> list[str]:
         """What lies in a folder that holds no run."""
         names = [name for name in os.listdir(self.path) if not _HARMLESS.fullmatch(name)]
         return sorted(name for name in names if name != "manifest.json" or self.manifest_file.stat().st_size)
@@ -142,7 +142,7 @@ class RunFolder:
         return not self.plan.is_draft and len(self.committed()) == len(self.plan.shards)
 
     @contextlib.contextmanager
-    def excusing_overlap(self, shard: int) -> Iterator[None]:
+    def ignoring_errors_if_committed(self, shard: int) -> Iterator[None]:
         """Drops a file error if the shard is committed: another owner has then tidied up under us."""
         try:
             yield

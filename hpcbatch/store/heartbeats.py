@@ -10,7 +10,7 @@ from hpcbatch.spec.results import Problem
 RankState = Literal["starting", "loading", "working", "failed", "left"]
 
 
-class Tally(Struct):
+class Counters(Struct):
     """Rows in this attempt. Those recovered from journals do not count."""
 
     started: int = 0
@@ -39,12 +39,12 @@ class Tally(Struct):
         self.examples.setdefault(problem.kind, problem.message)
         self.failed_by_section[section] = self.failed_by_section.get(section, 0) + 1
 
-    def __add__(self, other: "Tally") -> "Tally":
+    def __add__(self, other: "Counters") -> "Counters":
         sums = {name: _sum(getattr(self, name), getattr(other, name)) for name in _SUMMED}
-        return Tally(examples=other.examples | self.examples, **sums)
+        return Counters(examples=other.examples | self.examples, **sums)
 
 
-_SUMMED = [name for name in Tally.__struct_fields__ if name != "examples"]
+_SUMMED = [name for name in Counters.__struct_fields__ if name != "examples"]
 
 
 def _sum(first: Any, second: Any) -> Any:
@@ -53,7 +53,7 @@ def _sum(first: Any, second: Any) -> Any:
     return first + second
 
 
-class Pace(Struct, frozen=True):
+class Throughput(Struct, frozen=True):
     """A second."""
 
     rows: float = 0
@@ -76,7 +76,7 @@ class Endpoint(Struct, frozen=True):
     port: int
 
 
-class Call(Struct, frozen=True):
+class FollowerStart(Struct, frozen=True):
     """Tells a rank's followers to start their parts of this replica, and where to meet."""
 
     serial: int
@@ -85,7 +85,7 @@ class Call(Struct, frozen=True):
     args: dict[str, int] = {}  # for the engine, beside the job's
 
 
-class Heartbeat(Struct, frozen=True):
+class Heartbeat(Struct, frozen=True, rename={"counters": "tally", "throughput": "pace", "follower_start": "call"}):
     counter: int
     host: str
     state: RankState
@@ -93,23 +93,23 @@ class Heartbeat(Struct, frozen=True):
     replicas: int  # that work, load or will restart
     serials_issued: int
     serials_alive: list[int]
-    tally: Tally
+    counters: Counters
     failure: str | None  # why this rank gave up
     warnings: list[str]
     is_lost: bool = False  # it gave up because a node of its group was lost, so a new start may cure it
     held: list[int] = []  # the shards that its replicas work on
     is_reloading: bool = False  # it has worked, and now has no engine that is loaded
-    pace: Pace = Pace()  # of late; in its last beat, over all its work
+    throughput: Throughput = Throughput()  # of late; in its last beat, over all its work
     answers: list[tuple[int, str]] = []  # the start of the latest few, with their rows
     incidents: list[Incident] = []  # the first few
     incident_count: int = 0
     unheard: list[int] = []  # the ranks that are silent, never joined, or cannot write their heartbeats
     endpoint: Endpoint | None = None
-    call: Call | None = None
+    follower_start: FollowerStart | None = None
     has_storage: bool = True
 
 
-class FollowerBeat(Struct, frozen=True):
+class FollowerHeartbeat(Struct, frozen=True):
     counter: int
     serial: int | None  # of the call that it last answered
     death: str | None  # why its part of that replica ended
@@ -125,10 +125,10 @@ class Point(Struct, frozen=True, array_like=True):
     tokens: int
 
 
-class Span(Struct):
+class Span(Struct, rename={"slot": "place"}):
     """One start of a replica."""
 
-    place: int  # which of the node's replicas it is
+    slot: int  # which of the node's replicas it is
     began: float
     loaded: float | None = None
     ended: float | None = None

@@ -58,7 +58,7 @@ class Journal:
         records = [*map(encode, samples), *(_HOOK_MARK + encode(each) for each in hooked), encode(summary)]
         # The newline comes first, so that a torn record cannot take the next one with it.
         data = b"".join([b"\n%08x %s" % (zlib.crc32(record), record) for record in records])
-        with self._folder.excusing_overlap(self._shard):
+        with self._folder.ignoring_errors_if_committed(self._shard):
             self._write(data)
 
     @files.retrying

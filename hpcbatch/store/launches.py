@@ -124,11 +124,11 @@ class Launch:
     def has_ended(self) -> bool:
         return files.is_listed(self.path / "ended")
 
-    def take_succession(self) -> bool:
+    def claim_successor(self) -> bool:
         """True once, for the caller that is to queue this launch's successor."""
         return files.create(self.path / "succeeded", b"\n")
 
-    def give_up_succession(self) -> None:
+    def release_successor(self) -> None:
         files.remove(self.path / "succeeded")
 
     def cancel(self) -> None:

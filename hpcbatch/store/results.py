@@ -15,7 +15,7 @@ from hpcbatch.inputs.rows import take_rows
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sorting import sort_tables
 from hpcbatch.store import output
-from hpcbatch.store.commit import sound_receipts
+from hpcbatch.store.commit import verified_receipts
 from hpcbatch.store.folder import RunFolder
 
 
@@ -29,7 +29,7 @@ def checked_shards(folder: RunFolder, partial: bool, option: str = "--partial") 
         raise HpcbatchError(
             f"Only {done} of {total} shards are finished. Wait for the run, resume it, or pass {option}."
         )
-    return list(sound_receipts(folder))
+    return list(verified_receipts(folder))
 
 
 def read_table(folder: RunFolder, columns: Sequence[str] | None, partial: bool) -> pa.Table:

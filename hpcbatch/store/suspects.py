@@ -1,4 +1,4 @@
-"""Finds the row that kills an engine, by running the rows of each death in ever smaller company.
+"""Finds the row that kills an engine, by running the rows of each death in ever smaller concurrency.
 
 The evidence lies beside a shard's journals, so that any later replica or attempt carries the search on.
 """
@@ -19,26 +19,26 @@ _SPLIT = 8
 _STRIKES = 2
 
 
-class Death(Struct, frozen=True):
+class Death(Struct, frozen=True, rename={"concurrency": "company"}):
     rows: list[int]  # this shard's rows that were in the engine
-    company: int  # the requests that were in the engine, of any shard
+    concurrency: int  # the requests that were in the engine, of any shard
     probing: bool  # it held known suspects, and had first answered a harmless request
     kind: Literal["engine_crash", "engine_hang"]
     cause: str
 
 
 @dataclass(frozen=True)
-class Suspicion:
-    max_company: int
-    verdict: Problem | None
+class Suspect:
+    max_concurrency: int
+    problem: Problem | None
 
 
 def record_death(folder: RunFolder, shard: int, owner: Owner, death: Death) -> None:
-    with folder.excusing_overlap(shard):
+    with folder.ignoring_errors_if_committed(shard):
         files.replace(folder.shard_work(shard) / f"{owner}.death", files.encode(death))
 
 
-def suspects(folder: RunFolder, shard: int) -> dict[int, Suspicion]:
+def suspects(folder: RunFolder, shard: int) -> dict[int, Suspect]:
     work = folder.shard_work(shard)
     deaths: defaultdict[int, list[Death]] = defaultdict(list)
     for name in sorted(files.names_in(work)):
@@ -48,9 +48,9 @@ def suspects(folder: RunFolder, shard: int) -> dict[int, Suspicion]:
     return {row: _judge(history) for row, history in deaths.items()}
 
 
-def _judge(history: list[Death]) -> Suspicion:
-    alone = [death for death in history if death.company == 1 and death.probing]
-    verdict = None
+def _judge(history: list[Death]) -> Suspect:
+    alone = [death for death in history if death.concurrency == 1 and death.probing]
+    problem = None
     if len(alone) >= _STRIKES:
-        verdict = Problem(alone[-1].kind, f"the engine failed twice on this row alone: {alone[-1].cause}")
-    return Suspicion(max(1, min(death.company for death in history) // _SPLIT), verdict)
+        problem = Problem(alone[-1].kind, f"the engine failed twice on this row alone: {alone[-1].cause}")
+    return Suspect(max(1, min(death.concurrency for death in history) // _SPLIT), problem)

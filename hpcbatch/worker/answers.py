@@ -8,19 +8,14 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec.structs import replace
 
 from hpcbatch.engines import Completion, Embedding, EngineUnavailableError, Request
 from hpcbatch.spec.prompt import Prompt
-from hpcbatch.spec.results import Logprob, Problem, ProblemError, Sample, TokenLogprobs, ToolCall
+from hpcbatch.spec.results import Logprob, ProblemError, Sample, TokenLogprobs, ToolCall
 from hpcbatch.spec.sampling import CONSTRAINTS
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity. OpenAI's API uses this too.
 _COSTLY = frozenset({"json_schema", "logprobs", "prompt_logprobs"})
-
-
-def failed(sample: Sample, problem: Problem) -> Sample:
-    return replace(sample, error=problem)
 
 
 def takes_long(request: Request) -> bool:
@@ -28,10 +23,10 @@ def takes_long(request: Request) -> bool:
     return not _COSTLY.isdisjoint(request.sampling)
 
 
-def generated(answer: Completion, prompt: Prompt, request: Request, blank: Sample, columns: Collection[str]) -> Sample:
+def generated(answer: Completion, prompt: Prompt, request: Request, empty: Sample, columns: Collection[str]) -> Sample:
     try:
         text, reason = _clean(answer.text), answer.finish_reason
-        details = _details(answer, prompt, blank, columns) if columns else {}
+        details = _details(answer, prompt, empty, columns) if columns else {}
         problem = None
         if request.sampling.keys() & CONSTRAINTS and not answer.tool_calls:
             try:
@@ -45,7 +40,7 @@ def generated(answer: Completion, prompt: Prompt, request: Request, blank: Sampl
                     details["parsed"] = json.dumps(value)
         reason = "tool_calls" if details.get("tool_calls") and reason == "stop" else reason
         counts = answer.num_input_tokens, answer.num_generated_tokens
-        return _checked([blank.row, blank.number, text, reason, *counts, problem, blank.of, details or None])
+        return _checked([empty.row, empty.number, text, reason, *counts, problem, empty.of, details or None])
     except (AttributeError, TypeError, msgspec.ValidationError) as error:
         raise EngineUnavailableError(
             f"generate() must return a Completion of text and integers, not {answer!r:.200} ({error})"
@@ -62,8 +57,8 @@ def _clean(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def _details(answer: Completion, prompt: Prompt, blank: Sample, columns: Collection[str]) -> dict[str, Any]:
-    details = _prompt_details(prompt, blank, columns)
+def _details(answer: Completion, prompt: Prompt, empty: Sample, columns: Collection[str]) -> dict[str, Any]:
+    details = _prompt_details(prompt, empty, columns)
     if "reasoning" in columns and answer.reasoning:
         details["reasoning"] = _clean(answer.reasoning)
     if "tool_calls" in columns and answer.tool_calls:
@@ -71,7 +66,7 @@ def _details(answer: Completion, prompt: Prompt, blank: Sample, columns: Collect
         details["tool_calls"] = [ToolCall(_clean(call.name), _clean(call.arguments)) for call in calls]
     if "generated_token_ids" in columns and answer.token_ids is not None:
         details["generated_token_ids"] = list(answer.token_ids)
-    for name in ("logprobs", "prompt_logprobs")[: 1 if blank.number else 2]:
+    for name in ("logprobs", "prompt_logprobs")[: 1 if empty.number else 2]:
         if name in columns and (entries := getattr(answer, name)) is not None:
             details[name] = [
                 TokenLogprobs(*_storable(entry), [Logprob(*_storable(other)) for other in entry.top_logprobs])
@@ -80,9 +75,9 @@ def _details(answer: Completion, prompt: Prompt, blank: Sample, columns: Collect
     return details
 
 
-def _prompt_details(prompt: Prompt, blank: Sample, columns: Collection[str]) -> dict[str, Any]:
+def _prompt_details(prompt: Prompt, empty: Sample, columns: Collection[str]) -> dict[str, Any]:
     details: dict[str, Any] = {"prompt_truncated": True} if prompt.truncated else {}
-    if "input_token_ids" in columns and blank.number == 0:
+    if "input_token_ids" in columns and empty.number == 0:
         details["input_token_ids"] = list(prompt.token_ids or ())
     return details
 
@@ -150,7 +145,7 @@ def _forced_calls(value: Any, tool_choice: str) -> list[ToolCall]:
 
 
 def embedded(
-    answer: Embedding, prompt: Prompt, blank: Sample, columns: Collection[str], dimensions: int | None
+    answer: Embedding, prompt: Prompt, empty: Sample, columns: Collection[str], dimensions: int | None
 ) -> Sample:
     try:
         vector = np.asarray(answer.vector, "<f4").reshape(len(answer.vector))
@@ -159,8 +154,8 @@ def embedded(
             raise ProblemError("bad_output", f"the embedding is not {size} finite numbers")
         if len(vector) > size:
             vector = vector[:size] / (np.linalg.norm(vector[:size]) or 1)
-        details = _prompt_details(prompt, blank, columns) | {"embedding": vector.astype("<f4").tobytes()}
-        return _checked([blank.row, blank.number, None, "stop", answer.num_input_tokens, 0, None, blank.of, details])
+        details = _prompt_details(prompt, empty, columns) | {"embedding": vector.astype("<f4").tobytes()}
+        return _checked([empty.row, empty.number, None, "stop", answer.num_input_tokens, 0, None, empty.of, details])
     except (AttributeError, TypeError, ValueError) as error:
         raise EngineUnavailableError(
             f"embed() must return an Embedding of numbers, not {answer!r:.200} ({error})"

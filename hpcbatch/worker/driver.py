@@ -1,67 +1,79 @@
-"""One rank's Ray Data pipeline, pinned to its node. Run as a module, with a Setup file and two addresses."""
+"""A rank's Ray driver: it starts the replicas, and runs the Ray Data pipeline that feeds them.
 
+The agent runs this module with a Setup file, the cluster's address and this node's address.
+"""
+
+import math
 import sys
+import time
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import pyarrow as pa
 import ray
 import ray.data
 
-from hpcbatch.agent.protocol import Setup
+from hpcbatch.agent.protocol import SECONDS_BETWEEN_POLLS, Setup
 from hpcbatch.agent.ray_node import RANK_LABEL
-from hpcbatch.worker.prepare_stage import TAKE_OVER, PrepareStage, bundles
-from hpcbatch.worker.replica_actor import ReplicaStage
+from hpcbatch.agent.server import connect
+from hpcbatch.worker.prepare_stage import PrepareStage, bundles
+from hpcbatch.worker.replica_actor import ReplicaActor
 
-# Prepared bundles that wait at each replica. A call returns once its rows are in the window.
-_BUNDLES_AHEAD = 3
-# Ray's CPUs are only bookkeeping, and a job with one CPU must still place every actor.
-_TOKEN_CPU = 0.01
+_SHARDS_AHEAD = 3  # prepared shards that wait for each replica
+_PREPARER_CPUS = 0.02  # Ray only counts CPUs, and a job with one CPU must still place every actor.
+_SECONDS_TO_CLOSE = 60
 
 
 def drive(setup: Setup) -> None:
+    this_node = {RANK_LABEL: f"r{setup.rank}"}
     context = ray.data.DataContext.get_current()
-    context.execution_options.label_selector = {RANK_LABEL: f"r{setup.rank}"}
+    context.execution_options.label_selector = this_node
     context.enable_progress_bars = False
     context.issue_detectors_config.detectors = []  # They would log warnings about a healthy run.
-    context.execution_no_progress_timeout_s = -1  # It counts model loading. The warden has its own limits.
+    context.execution_no_progress_timeout_s = -1  # It counts model loading. The agent has its own time-outs.
 
-    # A take-over item stays with its replica to the end, which also keeps Ray from retiring that replica.
-    # With this many, each replica gets one.
-    items = bundles(setup.share, setup.replicas, setup.open_launch()) + [TAKE_OVER] * (
-        (setup.replicas - 1) * _BUNDLES_AHEAD + 1
+    actor = ray.remote(ReplicaActor).options(
+        num_cpus=0,
+        num_gpus=setup.gpus_per_replica,
+        label_selector=this_node,
+        max_concurrency=2 * setup.preparers + 1,
+        max_restarts=-1,  # The agent decides whether a restarted actor may load its engine.
+        max_task_retries=-1,
     )
-    common = {
-        "fn_constructor_args": (setup,),
-        "batch_size": 1,
-        "batch_format": "pyarrow",
-        # The warden decides whether a restarted replica may load its engine.
-        "max_restarts": -1,
-        "max_task_retries": -1,
-    }
-    dataset = (
-        ray.data.from_blocks([pa.table({"shards": pa.array([item], pa.list_(pa.int64()))}) for item in items])
-        .map_batches(
-            PrepareStage,
-            compute=ray.data.ActorPoolStrategy(size=setup.preparers, max_tasks_in_flight_per_actor=4),
-            num_cpus=2 * _TOKEN_CPU,
-            **common,
-        )
-        .map_batches(
-            ReplicaStage,
-            compute=ray.data.ActorPoolStrategy(
-                size=setup.replicas,
-                max_tasks_in_flight_per_actor=_BUNDLES_AHEAD,
-                max_concurrent_calls_per_actor=_BUNDLES_AHEAD,
-                enable_true_multi_threading=True,
-            ),
-            num_cpus=_TOKEN_CPU,
-            num_gpus=setup.gpus_per_replica,
-            **common,
-        )
+    replicas = [actor.remote(setup, index) for index in range(setup.replicas)]
+
+    agent, is_first = connect(setup), True
+    while free := agent.free_shards():
+        # The first pipeline runs even without shards. The other ranks wait for the head's, see RayRuntime.
+        if any(free) or is_first:
+            _run_pipeline(setup, replicas, *free)
+        is_first = False
+        time.sleep(SECONDS_BETWEEN_POLLS)
+    # Ray kills the replicas when this process ends.
+    closing = [replica.wait_until_closed.remote(_SECONDS_TO_CLOSE) for replica in replicas]
+    ray.wait(closing, num_returns=len(closing), timeout=_SECONDS_TO_CLOSE)
+
+
+def _run_pipeline(setup: Setup, replicas: list[Any], own: list[int], others: list[int]) -> None:
+    """Return once every one of these shards is done or held, here or on another node."""
+    calls = math.ceil(_SHARDS_AHEAD * setup.replicas / setup.preparers)
+    pool = ray.data.ActorPoolStrategy(
+        size=setup.preparers,
+        max_tasks_in_flight_per_actor=calls,
+        max_concurrent_calls_per_actor=calls,
+        enable_true_multi_threading=True,
     )
-    for _ in dataset.iter_internal_ref_bundles():
-        pass
+    items = bundles(own, others, calls * setup.preparers) or [[]]
+    dataset = ray.data.from_blocks([pa.table({"shards": pa.array([item], pa.list_(pa.int64()))}) for item in items])
+    dataset.map_batches(
+        PrepareStage,
+        fn_constructor_args=(setup, replicas),
+        batch_size=1,
+        batch_format="pyarrow",
+        compute=pool,
+        num_cpus=_PREPARER_CPUS,
+    ).materialize()
 
 
 if __name__ == "__main__":

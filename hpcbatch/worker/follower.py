@@ -6,7 +6,7 @@ import sys
 
 from hpcbatch.agent.replicas.environment import enter_job_environment
 from hpcbatch.engines.registry import make_engine
-from hpcbatch.host.process_tree import take_over_shielding
+from hpcbatch.host.process_tree import ignore_slurm_signals
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
 
@@ -14,6 +14,6 @@ if __name__ == "__main__":
     run, number, address, port, place = sys.argv[1:]
     launch = Launch(RunFolder(run), int(number))
     enter_job_environment(launch)
-    take_over_shielding()
+    ignore_slurm_signals()
     model, task = launch.record.model, launch.folder.plan.task
     asyncio.run(make_engine(launch.job, model, task, leader=(address, int(port)), **json.loads(place)).follow())

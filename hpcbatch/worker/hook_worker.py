@@ -19,7 +19,7 @@ import msgspec
 
 from hpcbatch.errors import describe
 from hpcbatch.host import machine
-from hpcbatch.host.process_tree import SHIELDED_SIGNALS
+from hpcbatch.host.process_tree import SLURM_SIGNALS
 from hpcbatch.store import files
 
 _KEPT_TYPES = (bytes, datetime.datetime, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
@@ -114,15 +114,15 @@ def _outlive_signals() -> None:
     """Keep working through Slurm's signals. The hook's children get them as usual."""
 
     def set_handlers(handler: Any) -> None:
-        for number in SHIELDED_SIGNALS:
+        for number in SLURM_SIGNALS:
             signal.signal(number, handler)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, SHIELDED_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SLURM_SIGNALS)
 
     set_handlers(lambda number, _: _signalled.append(number))
     # Blocked during a fork, so that a signal which comes at once finds the default handler.
     os.register_at_fork(
-        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED_SIGNALS),
-        after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, SHIELDED_SIGNALS),
+        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, SLURM_SIGNALS),
+        after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, SLURM_SIGNALS),
         after_in_child=lambda: set_handlers(signal.SIG_DFL),
     )
 

@@ -43,9 +43,9 @@ class _Worker:
             if packed is not None:
                 self._connection.send_bytes(packed)
             while time.monotonic() < deadline:
-                self._on_progress()
                 if self._connection.poll(1):
                     return self._connection.recv()
+                self._on_progress()
         except (EOFError, ConnectionError):
             raise ChildProcessError(f"its process died, with status {self.end()}") from None
         self.end()
@@ -81,7 +81,7 @@ class HookPool:
         for _ in range(1 if grows else processes):
             self._idle.put(None)
         self._spare = threading.Semaphore(processes - self._idle.qsize())
-        self._mean_seconds = 0.0
+        self._mean_seconds = self._reported_at = 0.0
         self._waiting: set[Future[HookResult]] = set()
         self.seconds = 0.0  # that the calls took, divided by the most processes
 
@@ -133,7 +133,11 @@ class HookPool:
                 break
         finally:
             self._idle.put(worker)
-        seconds = time.monotonic() - began
+        now = time.monotonic()
+        if now - self._reported_at > 1:
+            self._reported_at = now
+            self._on_progress()
+        seconds = now - began
         self.seconds += seconds / self._processes
         self._mean_seconds += (seconds - self._mean_seconds) / 10
         if isinstance(reply, str):

@@ -1,59 +1,89 @@
-"""The Ray Data actor of the CPU stage."""
+"""The Ray Data stage: it prepares each shard that is still free, and hands it to the first replica with room."""
 
 import logging
 import math
 import os
 import pickle
+import sys
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
+import ray
 
-from hpcbatch.agent.protocol import Setup, call_desk, progress_reporter, report_preparation_fault
-from hpcbatch.agent.replicas.environment import cache_variables, calm_the_collector, enter_job_environment
+from hpcbatch.agent.protocol import Setup
+from hpcbatch.agent.replicas.environment import cache_variables, enter_job_environment, tune_gc
+from hpcbatch.agent.server import connect
+from hpcbatch.errors import describe
 from hpcbatch.host import machine
-from hpcbatch.store.launches import Launch
+from hpcbatch.inputs.reader import InputChangedError
+from hpcbatch.store import files
+from hpcbatch.store.attempts import Stop
 from hpcbatch.worker.preparer import Preparer
 
-TAKE_OVER: list[int] = []  # in place of a bundle: the rank's own shards are used up
-_ROWS_A_BUNDLE = 4096
-_INPUT_BYTES_A_BUNDLE = 2 << 20
-_LEAST_BUNDLES_A_REPLICA = 16
+_MOST_ROUNDS = 16
+_LEAST_SHARDS_A_BUNDLE = 8
+_SECONDS_TO_SUBMIT = 5  # After that, the replica may be frozen, and must not hold up the others.
 
 
-def bundles(share: list[int], replicas: int, launch: Launch) -> list[list[int]]:
-    """Ray Data hands a replica about 15 items a second, which for quick rows is fewer shards than it can do."""
-    plan = launch.folder.plan
-    rows = min(_ROWS_A_BUNDLE, _INPUT_BYTES_A_BUNDLE * plan.rows // max(1, sum(file.size for file in plan.files)))
-    count = min(rows // max(shard.rows for shard in plan.shards), len(share) // (replicas * _LEAST_BUNDLES_A_REPLICA))
-    if count < 1 or "images" in plan.features or launch.job.preprocess:
-        count = 1
-    return [share[start : start + count] for start in range(0, len(share), count)]
+def bundles(own: list[int], others: list[int], calls: int) -> list[list[int]]:
+    """Split the shards into the dataset's rows, of which Ray Data moves only about 15 a second.
+
+    `calls` rows are worked on at once, so they take turns through the shards, which keeps their order. Most of the
+    other ranks' shards will only be skipped, so one round holds them all.
+    """
+    size = max(calls * _LEAST_SHARDS_A_BUNDLE, math.ceil(len(own) / _MOST_ROUNDS))
+    rounds = [*(own[start : start + size] for start in range(0, len(own), size)), others]
+    return [shards[call::calls] for shards in rounds for call in range(min(calls, len(shards)))]
 
 
 class PrepareStage:
-    """What it sends on is bytes, so that Arrow never guesses at a row's types."""
+    """Several calls run at once, and each holds at most one prepared shard. Ray may repeat a call."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._launch = setup.open_launch()
-        enter_job_environment(self._launch)
+    def __init__(self, setup: Setup, replicas: list[Any]) -> None:
+        launch, self._agent = setup.open_launch(), connect(setup)
+        self._agent.note_pipeline()
+        enter_job_environment(launch)
         os.environ.update(cache_variables(Path(tempfile.gettempdir(), f"cache-prepare-{os.getpid()}")))
         machine.lower_priority()
-        hook_processes = math.ceil((self._launch.job.preprocess_cpus or 1) * setup.replicas / setup.preparers)
-        self._desk = call_desk(setup)
-        self._preparer = Preparer(self._launch, hook_processes, progress_reporter(self._desk))
-        self._preparer.load_tokenizer()
-        calm_the_collector()
+        sys.setswitchinterval(0.001)  # Else each step of a hand-over waits 5 ms for the thread that prepares.
+        hook_processes = math.ceil((launch.job.preprocess_cpus or 1) * setup.replicas / setup.preparers)
+        self._preparer = Preparer(launch, hook_processes, self._agent.note_progress)
+        self._preparing = threading.Lock()
+        self._hand_overs = ThreadPoolExecutor(1, "hand-over")  # first in, first out
+        self._requests = {replica.request_shard.remote(): replica for replica in replicas}
+        tune_gc()
 
     def __call__(self, batch: pa.Table) -> pa.Table:
-        [shards], payloads = batch["shards"].to_pylist(), []
-        for shard in shards:
-            try:
-                if self._desk.is_pending(shard):
-                    payloads.append(pickle.dumps(self._preparer.prepare(shard), pickle.HIGHEST_PROTOCOL))
-            except Exception as error:
-                logging.getLogger(__name__).exception("Cannot prepare shard %d", shard)
-                report_preparation_fault(self._desk, error)
-                threading.Event().wait()  # Raising would kill the replicas before they have saved their results.
-        return batch.append_column("prepared", pa.array([payloads], pa.list_(pa.large_binary())))
+        for shard in batch["shards"][0].as_py():
+            if payload := self._prepare(shard):
+                self._hand_overs.submit(self._hand_over, shard, payload).result()
+        return batch
+
+    def _prepare(self, shard: int) -> bytes | None:
+        """Return None if the shard is not free, or cannot be prepared. The agent then stops the node."""
+        try:
+            with self._preparing:
+                if self._agent.is_free(shard):
+                    return pickle.dumps(self._preparer.prepare(shard), pickle.HIGHEST_PROTOCOL)
+        except InputChangedError as error:
+            self._agent.fail(Stop("failed", str(error)))
+        except Exception as error:  # Raising would end the driver, and the replicas before they have saved.
+            logging.getLogger(__name__).exception("Cannot prepare shard %d", shard)
+            is_storage = isinstance(error, OSError) and files.is_transient(error)
+            self._agent.fail(error if is_storage else f"cannot prepare the input: {describe(error)}")  # type: ignore[arg-type]
+        return None
+
+    def _hand_over(self, shard: int, payload: bytes) -> None:
+        """Offer the shard until somebody holds it, or the node stops."""
+        while self._agent.is_free(shard):
+            for done in ray.wait(list(self._requests), timeout=1)[0]:
+                replica, request = self._requests.pop(done), ray.get(done)
+                if request and request.orphan in (None, shard):
+                    ray.wait([replica.submit.remote(shard, payload)], timeout=_SECONDS_TO_SUBMIT)
+                elif request and (orphan := self._prepare(request.orphan)):
+                    ray.wait([replica.submit.remote(request.orphan, orphan)], timeout=_SECONDS_TO_SUBMIT)
+                self._requests[replica.request_shard.remote()] = replica

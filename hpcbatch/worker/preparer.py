@@ -1,55 +1,38 @@
-"""From a shard's number to its prompts. It has no side effects, so Ray may replay it."""
+"""Reads a shard, and gives each row its prompts. It has no side effects, so Ray may repeat it."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from hpcbatch.engines.models.tokenizer import Encoder, make_encoder
-from hpcbatch.engines.registry import engine_class, unserved
+from hpcbatch.engines.registry import unsupported
 from hpcbatch.inputs.edits import Edit, edit_json, edit_table
-from hpcbatch.inputs.prompts.builder import Prompter
-from hpcbatch.inputs.prompts.images import ImageLoader, without_image_bytes
+from hpcbatch.inputs.prompts.builder import PromptBuilder
+from hpcbatch.inputs.prompts.images import without_image_bytes
 from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS
 from hpcbatch.inputs.prompts.templates import plain_name
-from hpcbatch.inputs.reader import ShardRows, read_shard
+from hpcbatch.inputs.reader import read_shard
 from hpcbatch.inputs.rows import pack_table
 from hpcbatch.spec.features import optional_columns
-from hpcbatch.spec.job import locate
-from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, ProblemError
+from hpcbatch.spec.row import Row
 from hpcbatch.store import epochs, files
 from hpcbatch.store.launches import Launch
+from hpcbatch.worker.client import PreparedShard, Tokenizer
 from hpcbatch.worker.hooks import HookPool
+from hpcbatch.worker.images import image_loader
 
-# A shard's images past this much are loaded by the replica, as their rows enter its window.
+# Past this much, a shard's images are loaded by the replica, as their rows enter its window.
 _IMAGE_BYTES_AHEAD = 128 << 20
 _IMAGE_THREADS = 4
-
-Row = dict[str, Any]
-Prompts = list[Prompt] | Problem  # one for each sample, and none for a row that is skipped
-
-
-@dataclass
-class Prepared:
-    shard: int
-    rows: list[int]
-    prompts: list[Prompts]
-    places: list[str]
-    carried: list[bytes] | bytes  # JSON rows, or a packed table
-    made: dict[int, Row]  # by position: the columns that the preprocess hook added
-    values: dict[int, Row]  # by position: what the postprocess hook is to see of the input
-    base: epochs.Base | None  # in a retry
 
 
 class Preparer:
     def __init__(self, launch: Launch, hook_processes: int = 1, on_progress: Callable[[], None] = lambda: None) -> None:
         self._launch, self._job, self._plan = launch, launch.job, launch.folder.plan
-        job, media = self._job, launch.record.media
-        self._prompter = Prompter(job, self._plan)
+        job = self._job
+        self._builder = PromptBuilder(job, self._plan)
         self._paths = [Path(path) for path in launch.record.inputs]
         self._hook = HookPool(launch, "preprocess", hook_processes, on_progress) if job.preprocess else None
         self._on_progress = on_progress
@@ -58,146 +41,116 @@ class Preparer:
             plain_name(name) for name in (*self._plan.image_columns, *CONVERSATION_COLUMNS, "prompt", "body")
         }
         self._refusals: dict[tuple[frozenset[str], bool], Problem | None] = {}
-        self.images = ImageLoader(
-            [*media.roots, *(locate(job, root) for root in job.media_roots)], job.allow_media_urls
-        )
-
-    def load_tokenizer(self) -> None:
-        """Load it now, and not with the first shard. A failure is reported when a shard needs it."""
-        with contextlib.suppress(Exception):
-            _ = self._encoder
+        self._load_image = files.retrying(image_loader(launch).load)
 
     @functools.cached_property
-    def _encoder(self) -> Encoder | None:
-        job = self._job
-        if not engine_class(job.engine.name, job.workdir).takes_token_ids:
-            return None
-        return make_encoder(job, self._launch.record.model.location)
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._launch)
 
-    def prepare(self, shard: int) -> Prepared:
+    def prepare(self, shard: int) -> PreparedShard:
         folder = self._launch.folder
         base = epochs.read_base(folder, shard)
         positions = base.positions if base else None
-        rows = files.retrying(read_shard)(self._plan, shard, self._paths, folder.spool(), positions)
-        given = {position: row for position, row in enumerate(rows.values) if isinstance(row, dict)}
-        made = self._preprocess(rows, given)
-        prompts = [self._prompts(row) for row in rows.values]
-        if raised := epochs.history(folder).max_tokens:
-            for row, own in zip(rows.indexes, prompts, strict=True):
-                for prompt in own if row in raised and isinstance(own, list) else ():
-                    prompt.sampling = prompt.sampling | {"max_tokens": raised[row]}
-        self._load_images(prompts, rows.files, given)
-        lighter = self._without_images(given)
-        values = (
-            {n: self._for_postprocess(row, lighter.get(n)) for n, row in given.items()} if self._job.postprocess else {}
-        )
-        return Prepared(
-            shard, rows.indexes, self._encode(prompts), rows.places, _carry(rows, lighter), made, values, base
-        )
+        rows, carried = files.retrying(read_shard)(self._plan, shard, self._paths, folder.spool(), positions)
+        inputs = [row.values for row in rows]  # as they were before the hook
+        if self._hook:
+            self._preprocess(self._hook, [row for row in rows if row.values is not None])
+        raised_max_tokens = epochs.history(folder).max_tokens
+        for row in rows:
+            self._add_prompts(row, raised_max_tokens.get(row.index))
+        for row, values in zip(rows, inputs, strict=True):
+            row.values = values
+        self._load_images([row for row in rows if row.prompts and row.prompts[0].images])
+        self._tokenizer.tokenize(rows)
 
-    def harmless_prompt(self) -> Prompt | None:
-        text = "Count from one to twenty, in words."
-        prompt = (
-            Prompt(messages=[{"role": "user", "content": text}]) if self._plan.task == "chat" else Prompt(text=text)
-        )
-        [encoded] = self._encode([[prompt]])
-        return None if isinstance(encoded, Problem) else encoded[0]
+        edits = self._drop_image_bytes(rows)
+        for row in rows:
+            row.num_samples = self._job.sampling.n if row.problem else len(row.prompts) or 1
+            if not self._job.postprocess:
+                row.values = None
+        if isinstance(carried, list):
+            carried = [edit_json(line, edits[n]) if n in edits else line for n, line in enumerate(carried)]
+        else:
+            carried = pack_table(edit_table(carried, edits)[0])
+        return PreparedShard(shard, rows, carried, base, self._tokenizer.probe)
 
-    def _preprocess(self, rows: ShardRows, given: dict[int, Row]) -> dict[int, Row]:
-        """Puts the hook's rows in place of the input's, and returns the columns that it added."""
-        made = {}
-        edits = self._hook.map(list(given.values())) if self._hook else []
-        for (position, row), edit in zip(given.items(), edits, strict=False):
+    def _preprocess(self, hook: HookPool, rows: list[Row]) -> None:
+        for row, edit in zip(rows, hook.map([row.values or {} for row in rows]), strict=True):
+            values, row.values = row.values or {}, None
             if not isinstance(edit, Edit):
-                rows.values[position] = edit
+                row.problem = edit
                 continue
-            new = {key: value for key, value in edit.changed.items() if key not in row}
+            new = {key: value for key, value in edit.changed.items() if key not in values}
             if clashes := sorted(new.keys() & set(self._plan.added.names)):
-                rows.values[position] = Problem("preprocess_failed", f"'{clashes[0]}' is an output column; rename it")
+                row.problem = Problem("preprocess_failed", f"'{clashes[0]}' is an output column; rename it")
                 continue
-            # The row's messages would win over the prompt that the hook made of them.
-            dropped = [*edit.dropped, *["messages"] * ("prompt" in edit.changed and not self._job.prompt)]
-            rows.values[position] = {key: row[key] for key in row if key not in dropped} | edit.changed
+            row.values = {key: values[key] for key in values if key not in edit.dropped}
+            if "prompt" in edit.changed and not self._job.prompt:
+                row.values.pop("messages", None)  # They would win over the prompt that the hook made of them.
+            row.values |= edit.changed
             if self._kept is None:
-                made[position] = without_image_bytes({k: v for k, v in new.items() if not isinstance(v, bytes)})
+                row.hook_columns = without_image_bytes({k: v for k, v in new.items() if not isinstance(v, bytes)})
             else:
-                made[position] = {key: value for key, value in new.items() if plain_name(key) in self._kept}
-        return made
+                row.hook_columns = {key: value for key, value in new.items() if plain_name(key) in self._kept}
 
-    def _prompts(self, row: Row | Problem | None) -> Prompts:
-        if not isinstance(row, dict):
-            return row or []
+    def _add_prompts(self, row: Row, max_tokens: int | None) -> None:
+        """`max_tokens` is what a retry has set for this row."""
+        if row.values is None:
+            return
         try:
-            prompts = self._prompter.prompts(row)
+            prompts = self._builder.prompts(row.values)
         except ProblemError as error:
-            return error.problem
-        asked = frozenset(prompts[0].features()), len(prompts) > 1
-        if asked not in self._refusals:
-            self._refusals[asked] = self._refusal(*asked)
-        return self._refusals[asked] or prompts
+            row.problem = error.problem
+            return
+        needs = frozenset(prompts[0].features()), len(prompts) > 1
+        if needs not in self._refusals:
+            self._refusals[needs] = self._refusal(*needs)
+        row.problem = self._refusals[needs]
+        if not row.problem:
+            row.prompts = prompts
+        for prompt in prompts if max_tokens else ():
+            prompt.sampling = prompt.sampling | {"max_tokens": max_tokens}
 
     def _refusal(self, features: frozenset[str], has_samples: bool) -> Problem | None:
-        """For what planning could not see, such as a hook's doing."""
-        if reason := unserved(self._job, features, self._launch.record.model):
+        """Check what planning could not see, such as the settings that a hook gives a row."""
+        if reason := unsupported(self._job, features, self._launch.record.model):
             return Problem("refused", reason)
         for column in set(optional_columns(features, has_samples)).difference(self._plan.added.optional):
             return Problem("refused", f"the row's settings need the column '{column}'; ask for the same in the job")
         return None
 
-    def _load_images(self, prompts: list[Prompts], sources: list[int], given: dict[int, Row]) -> None:
-        waiting = [(n, own[0]) for n, own in enumerate(prompts) if isinstance(own, list) and own and own[0].images]
+    def _load_images(self, rows: list[Row]) -> None:
         room = _IMAGE_BYTES_AHEAD
 
-        def load(position: int, prompt: Prompt) -> None:
+        def load(row: Row) -> None:
             nonlocal room
-            file = sources[position]
             # The rows of a folder of images are our own listing, which may follow links to anywhere.
-            listed = given[position].get("image") if self._paths[file].is_dir() else None
-            base = self._launch.record.media.bases[file]
+            listed = (row.values or {}).get("image") if self._paths[row.file].is_dir() else None
+            prompt, base = row.prompts[0], self._launch.record.media.bases[row.file]
             prompt.images = [replace(each, base=base, trusted=each.source == listed) for each in prompt.images]
             try:
                 for index, image in enumerate(prompt.images):
                     if room > 0:
-                        prompt.images[index] = loaded = files.retrying(self.images.load)(image)
+                        prompt.images[index] = loaded = self._load_image(image)
                         room -= len(loaded.data)
             except ProblemError as error:
-                prompts[position] = error.problem
+                row.problem, row.prompts = error.problem, []
             self._on_progress()
 
-        if waiting:
-            with ThreadPoolExecutor(_IMAGE_THREADS, "images") as threads:
-                list(threads.map(load, *zip(*waiting, strict=True)))
+        with ThreadPoolExecutor(_IMAGE_THREADS, "images") as threads:
+            list(threads.map(load, rows))
 
-    def _without_images(self, given: dict[int, Row]) -> dict[int, Edit]:
-        if "images" not in self._plan.features or self._kept is not None:
-            return {}
-        edits = {}
-        for position, row in given.items():
-            holders = (key for key in row if plain_name(key) in self._image_holders and key not in self._plan.left_out)
-            if changed := {key: light for key in holders if (light := without_image_bytes(row[key])) != row[key]}:
+    def _drop_image_bytes(self, rows: list[Row]) -> dict[int, Edit]:
+        """Take them out of the rows' values. Return the same change for the carried columns, by position."""
+        edits, left_out = {}, self._plan.left_out
+        for position, row in enumerate(rows if "images" in self._plan.features else ()):
+            if (values := row.values) is None:
+                continue
+            holders = (key for key in values if plain_name(key) in self._image_holders and key not in left_out)
+            changed = {key: light for key in holders if (light := without_image_bytes(values[key])) != values[key]}
+            if changed and self._kept is None:
                 edits[position] = Edit(changed)
+                values |= changed
+            for key in values.keys() & self._plan.image_columns & set(left_out):
+                values[key] = without_image_bytes(values[key])
         return edits
-
-    def _for_postprocess(self, row: Row, lighter: Edit | None) -> Row:
-        heavy = set(self._plan.image_columns).intersection(self._plan.left_out)
-        row = {key: without_image_bytes(value) if key in heavy else value for key, value in row.items()}
-        return row | lighter.changed if lighter else row
-
-    def _encode(self, prompts: list[Prompts]) -> list[Prompts]:
-        if self._encoder is None:
-            return prompts
-        distinct = {id(prompt): prompt for own in prompts if isinstance(own, list) for prompt in own}
-        encoded = dict(zip(distinct, self._encoder.encode(list(distinct.values())), strict=True))
-
-        def of_row(own: list[Prompt]) -> Prompts:
-            results = [encoded[id(prompt)] for prompt in own]
-            problem = next((each for each in results if isinstance(each, Problem)), None)
-            return problem or [each for each in results if isinstance(each, Prompt)]
-
-        return [own if isinstance(own, Problem) else of_row(own) for own in prompts]
-
-
-def _carry(rows: ShardRows, edits: dict[int, Edit]) -> list[bytes] | bytes:
-    if isinstance(rows.carried, list):
-        return [edit_json(row, edits[n]) if n in edits else row for n, row in enumerate(rows.carried)]
-    return pack_table(edit_table(rows.carried, edits)[0])

@@ -1,227 +1,231 @@
-"""Keeps one engine full. Many shards share one window, so that no shard's end drains it."""
+"""Keeps one engine full. The rows of many shards share one window, so the end of a shard does not drain it."""
 
 import asyncio
 import contextlib
-import os
+import functools
+import pickle
 import traceback
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal, NoReturn
+from typing import Any, Self, TypeVar
 
-import msgspec
-
-from hpcbatch.agent.protocol import Claim, Desk, Grant, Report, progress_reporter, report_preparation_fault
-from hpcbatch.engines import Completion, EngineUnavailableError
+from hpcbatch.agent.protocol import SECONDS_BETWEEN_POLLS, Claim, Grant, ReplicaState, Report, ShardRequest
+from hpcbatch.agent.server import AgentServer
+from hpcbatch.engines import Engine
 from hpcbatch.engines.registry import make_engine
-from hpcbatch.errors import HpcbatchError, describe
-from hpcbatch.spec.prompt import Prompt
-from hpcbatch.spec.results import SKIPPED, Problem, Sample, is_failure
-from hpcbatch.spec.work import effective_sampling
-from hpcbatch.store.heartbeats import Tally
+from hpcbatch.errors import describe
+from hpcbatch.spec.results import Sample, is_failure, row_error
+from hpcbatch.spec.row import Row
+from hpcbatch.store.attempts import Stop
+from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.answers import failed
+from hpcbatch.store.progress import ProgressReader
 from hpcbatch.worker.assembly import Assembler
-from hpcbatch.worker.chores import Chores
-from hpcbatch.worker.client import Asker
+from hpcbatch.worker.client import ModelClient, replay
 from hpcbatch.worker.hooks import HookPool
-from hpcbatch.worker.postprocess import Postprocessor
-from hpcbatch.worker.preparer import Prepared, Preparer
-from hpcbatch.worker.saver import Saver
-from hpcbatch.worker.window import Window
-from hpcbatch.worker.writer import OpenShard
+from hpcbatch.worker.writer import ShardWriter
 
-_SECONDS_BETWEEN_CALLS = 0.3
-_MAX_IN_FLIGHT_WITH_IMAGES = 256  # Each holds its images in memory.
+T = TypeVar("T")
+
+_SECONDS_BETWEEN_SAVES = 1.5
+_MAX_WAITING_COMMITS = 8
+_MAX_DEFERRED_COMMITS = 64
+_ANSWERS_SHOWN, _CHARACTERS_SHOWN = 3, 200
 
 
-class Feeder:
-    def __init__(self, launch: Launch, desk: Desk, grant: Grant, cpus: int) -> None:
-        self._cpus = cpus
-        self._postprocessor: Postprocessor | None = None
-        self._launch = launch
-        self._desk = desk
-        self._grant = grant
-        self._preparer = Preparer(launch, launch.job.preprocess_cpus or 1, progress_reporter(desk))
-        self._chores = Chores(desk, grant.log)
-        self._tally = Tally()
-        self._answers = 0
-        self._requests: dict[int, asyncio.Task[None]] = {}  # the latest in each seat of the window
-        self._admission = asyncio.Lock()  # one shard at a time enters the window, in order of arrival
-        self._own_shards_used_up = asyncio.Event()
-        self._proven = False
+class _StopError(Exception):
+    """Ends the replica's tasks. The agent knows the reason."""
 
-    async def start(self) -> None:
-        job, model, plan = self._launch.job, self._launch.record.model, self._launch.folder.plan
+
+class Replica:
+    def __init__(self, launch: Launch, agent: AgentServer, grant: Grant, engine: Engine, hook: HookPool | None) -> None:
+        self._launch, self._agent, self._grant, self._engine, self._hook = launch, agent, grant, engine, hook
+        self._counters = Counters()
+        self._client = ModelClient(launch, engine, Path(grant.in_flight_table), self._counters)
+        self._tasks = asyncio.TaskGroup()
+        self._wants_a_shard = asyncio.Event()
+        self._claimed: asyncio.Queue[tuple[Claim, bytes]] = asyncio.Queue()
+        self._writers: dict[int, ShardWriter] = {}
+        self._latest: deque[Sample] = deque(maxlen=_ANSWERS_SHOWN)
+        self._deferred = 0  # commits that wait for another shard to settle the hooks' columns
+        self._deferring = asyncio.Lock()
+        # Separate threads, so that slow commits delay neither the reports nor the journals.
+        self._agent_thread, self._journal_thread = ThreadPoolExecutor(1, "agent"), ThreadPoolExecutor(1, "journal")
+        self._shard_threads = ThreadPoolExecutor(_MAX_WAITING_COMMITS, "shard")
+
+    @classmethod
+    async def start(cls, launch: Launch, agent: AgentServer, grant: Grant, cpus: int) -> Self:
+        """Load the postprocess hook, which fails sooner, and then the engine."""
+        job, hook = launch.job, None
+        if job.postprocess:
+            processes = job.postprocess_cpus or cpus
+            hook = HookPool(launch, "postprocess", processes, agent.note_progress, grows=not job.postprocess_cpus)
+            hook.check()
+        model, task = launch.record.model, launch.folder.plan.task
+        engine = make_engine(job, model, task, grant.gpus, grant.args, nodes=grant.nodes, leader=grant.leader)
+        await engine.start()
+        return cls(launch, agent, grant, engine, hook)
+
+    async def run(self) -> None:
+        """Work until the agent says stop, and save the results. If the engine crashed, raise its error after that."""
+        crash = None
         try:
-            if job.postprocess:
-                processes, on_progress = job.postprocess_cpus or self._cpus, progress_reporter(self._desk)
-                hook = HookPool(self._launch, "postprocess", processes, on_progress, grows=not job.postprocess_cpus)
-                hook.check()
-                self._postprocessor = Postprocessor(plan, hook)
-            grant = self._grant
-            self._engine = make_engine(
-                job, model, plan.task, grant.gpus, grant.args, nodes=grant.nodes, leader=grant.leader
-            )
-            await self._engine.start()
-            self._window = self._make_window()
-            sampling, images = effective_sampling(job, model), self._preparer.images
-            self._asker = Asker(self._engine, sampling, plan.added, images, job.dimensions, self._note_completion)
-            if plan.task == "embed" and (harmless := self._preparer.harmless_prompt()):
-                await self._asker.measure_embeddings(harmless)
-        except BaseException as error:  # Engines call sys.exit too.
-            self._die(error, final=isinstance(error, HpcbatchError))
-        assembler = Assembler(self._launch, self._asker.dimensions)
-        self._saver = Saver(self._launch.folder, assembler, self._chores, self._tally)
-        for chore in (self._keep_reporting(), self._saver.keep_saving(), self._keep_taking_over()):
-            self._chores.feed(chore)
-        self._end = asyncio.create_task(self._wind_down())
-
-    def _make_window(self) -> Window:
-        engine, plan, board = self._engine, self._launch.folder.plan, Path(self._grant.board)
-        if chosen := self._launch.job.engine.max_in_flight:
-            return Window(chosen, board)
-        size = min(engine.max_in_flight, _MAX_IN_FLIGHT_WITH_IMAGES if "images" in plan.features else 1 << 30)
-        return Window(size, board)
-
-    def _note_completion(self, answer: Completion) -> None:
-        prompt, cached = answer.num_input_tokens or 0, answer.num_cached_tokens
-        if isinstance(cached, int):
-            self._tally.cached_tokens += cached
-            self._tally.prompt_tokens += prompt
-
-    async def offer(self, prepared: Prepared) -> None:
-        """Returns when the shard's rows are all in the window, or it is somebody else's."""
-        await asyncio.wait([self._chores.feed(self._claim_and_admit(prepared))])
-        if self._chores.ending.is_set():
-            await asyncio.Event().wait()  # Returning would draw every remaining shard here.
-
-    def begin_taking_over(self) -> None:
-        self._own_shards_used_up.set()
-
-    async def _claim_and_admit(self, prepared: Prepared) -> None:
-        async with self._admission:
-            await self._room_for_a_shard()
-            while (claim := await self._chores.call(self._desk.claim, self._report(), prepared.shard)) == "wait":
-                await asyncio.sleep(_SECONDS_BETWEEN_CALLS)
-            if isinstance(claim, Claim):
-                await self._admit(claim, prepared)
-
-    async def _keep_taking_over(self) -> None:
-        # A predecessor's shards come first: they may hold the row that killed it.
-        async with self._admission:
-            while await self._take_over_one(orphans_only=True):
-                pass
-        await self._own_shards_used_up.wait()
-        while True:
-            async with self._admission:
-                found = await self._take_over_one(orphans_only=False)
-            if not found:
-                await asyncio.sleep(_SECONDS_BETWEEN_CALLS)
-
-    async def _take_over_one(self, orphans_only: bool) -> bool:
-        await self._room_for_a_shard()
-        if (claim := await self._chores.call(self._desk.take_over, self._report(), orphans_only)) is None:
-            return False
-        try:
-            prepared = await asyncio.to_thread(self._preparer.prepare, claim.shard)
-        except Exception as error:
-            traceback.print_exc()
-            await self._chores.call(report_preparation_fault, self._desk, error)
-            return False
-        await self._admit(claim, prepared)
-        return True
-
-    async def _room_for_a_shard(self) -> None:
-        await self._window.room()
-        await self._saver.room()
-
-    async def _admit(self, claim: Claim, prepared: Prepared) -> None:
-        shard = await self._chores.store(
-            OpenShard, self._launch, self._grant.owner, claim, prepared, self._postprocessor
-        )
-        self._saver.take(shard)
-        # The shard keeps `prepared` until its commit, but needs the prompts and their images no more.
-        waiting, prepared.prompts = prepared.prompts[::-1], []
-        for row, place in zip(shard.rows, prepared.places, strict=True):
-            prompts = waiting.pop()
-            blanks = shard.missing_samples(row)
-            # Rows that pass through, and those of a retry, say nothing of the job's error rate.
-            if blanks and not shard.is_retry and (is_failure(prompts) if isinstance(prompts, Problem) else prompts):
-                self._tally.count_start(shard.section)
-            for blank in blanks:
-                if isinstance(prompts, Problem):
-                    self._saver.finish(shard, failed(blank, prompts.at(place)))
-                elif prompts:
-                    await self._admit_sample(shard, prompts[blank.number], blank, place)
-                else:
-                    self._saver.finish(shard, msgspec.structs.replace(blank, finish_reason=SKIPPED))
-
-    async def _admit_sample(self, shard: OpenShard, given: Prompt, blank: Sample, place: str) -> None:
-        suspicion = shard.suspects.get(blank.row)
-        prompt = (suspicion and suspicion.verdict) or self._asker.fit(given)
-        if isinstance(prompt, Problem):
-            return self._saver.finish(shard, failed(blank, prompt.at(place)))
-        if suspicion and not self._proven:
-            await self._prove_health(shard)
-        max_company = suspicion.max_company if suspicion else None
-        if not self._window.has_room(max_company):
-            await self._window.room(max_company)
-        seat = self._window.enter(shard.number, blank.row, max_company)
-        # Not a chore, whose callback would cost a second turn of the event loop for every request.
-        self._requests[seat] = asyncio.create_task(self._answer(shard, prompt, blank, place, seat))
-        return None
-
-    async def _answer(self, shard: OpenShard, prompt: Prompt, blank: Sample, place: str, seat: int) -> None:
-        try:
-            sample = await self._asker.ask(prompt, blank, place)
-            self._window.leave(seat)  # Not after a crash: the warden reads who was in the engine.
-            self._answers += 1
-            self._saver.finish(shard, sample)
-        except Exception as error:
-            self._chores.fail(error)
-
-    async def _prove_health(self, shard: OpenShard) -> None:
-        harmless = await asyncio.to_thread(self._preparer.harmless_prompt)
-        await self._window.room()
-        seat = self._window.enter(shard.number, -1, None)  # On the board, so that a hang here is noticed.
-        if harmless:
-            await self._asker.prove_health(harmless)
-        self._window.leave(seat)
-        self._proven = True
-
-    async def _keep_reporting(self) -> None:
-        while await self._chores.call(self._desk.report, self._report()):
-            await asyncio.sleep(_SECONDS_BETWEEN_CALLS)
-        self._chores.ending.set()
-
-    async def _wind_down(self) -> None:
-        await self._chores.ending.wait()
-        self._chores.stop_feeding()
-        for request in self._requests.values():
-            request.cancel()
-        await self._saver.flush()
-        await self._chores.call(self._desk.report, self._report("flushed"))
-        if crash := self._chores.crash:
-            self._die(crash, final=isinstance(crash, EngineUnavailableError))
+            async with self._tasks:
+                for work in (self._keep_reporting(), self._keep_saving(), self._client.raise_on_crash()):
+                    self._tasks.create_task(work)
+                while True:
+                    await self._step()
+        except ExceptionGroup as errors:
+            crash = next((error for error in errors.exceptions if not isinstance(error, _StopError)), None)
+        await self._flush()
+        if crash:
+            raise crash
         try:
             await self._engine.close()
         except Exception:
             traceback.print_exc()
-        await self._chores.call(self._desk.report, self._report("closed"))
+        await self._call(self._agent.report, self._report("closed"))
 
-    def _die(self, error: BaseException, final: bool) -> NoReturn:
-        """Ray starts another process in this one's place, and the warden decides what that may do."""
+    async def _step(self) -> None:
+        """Take one shard, and return when all of its rows are in the window."""
+        await self._wait_for_room()
+        self._wants_a_shard.set()
+        claim, payload = await self._claimed.get()
+        writer = self._writers[claim.shard] = await self._store(self._shard_threads, self._open, claim, payload)
+        await self._client.check_engine(writer.shard)
+        self._commit_if_finished(writer)
+        on_sample = functools.partial(self._finish, writer)
+        for row in writer.shard.rows:
+            if missing := row.missing_samples():
+                self._count_start(writer, row)
+            for number in missing:
+                await self._client.submit(writer.shard, row, number, on_sample)
+            row.prompts = []  # They may hold images, and the row stays in memory until the commit.
+
+    async def request_shard(self, seconds: float) -> ShardRequest | None:
+        """Wait until this replica has room for another shard, and the agent allows it one."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while await self._wants_a_shard.wait():
+                    if request := await self._call(self._agent.request_shard, self._grant.owner, self._held_rows()):
+                        return request
+                    await asyncio.sleep(SECONDS_BETWEEN_POLLS)
+        return None
+
+    async def submit(self, shard: int, payload: bytes) -> None:
+        """Claim a pickled PreparedShard, unless another shard or another replica was quicker."""
+        if self._wants_a_shard.is_set():
+            self._wants_a_shard.clear()
+            if claim := await self._call(self._agent.claim, self._report(), shard):
+                self._claimed.put_nowait((claim, payload))
+            else:
+                self._wants_a_shard.set()
+
+    async def _wait_for_room(self) -> None:
+        await self._client.window.wait_for_room()
+        while sum(not each.unfinished_rows for each in self._writers.values()) - self._deferred >= _MAX_WAITING_COMMITS:
+            await asyncio.sleep(0.01)
+
+    def _open(self, claim: Claim, payload: bytes) -> ShardWriter:
+        shard = pickle.loads(payload)
+        return ShardWriter(self._launch, self._grant.owner, claim, shard, replay(self._launch, shard), self._hook)
+
+    def _count_start(self, writer: ShardWriter, row: Row) -> None:
+        """Skipped rows, and the rows of a retry, say nothing about the job's error rate."""
+        if not writer.is_retry and (is_failure(row.problem) if row.problem else row.prompts):
+            self._counters.count_start(writer.claim.section)
+
+    def _finish(self, writer: ShardWriter, row: Row, sample: Sample) -> None:
+        if sample.text:
+            self._latest.append(sample)
+        if samples := writer.add(row, sample):
+            self._counters.finished += 1
+            if (error := row_error(samples)) and is_failure(error) and not writer.is_retry:
+                self._counters.count_failure(error, writer.claim.section)
+            self._commit_if_finished(writer)
+
+    def _commit_if_finished(self, writer: ShardWriter) -> None:
+        if writer.unfinished_rows == 0:
+            commit = self._commit(writer)
+            try:
+                self._tasks.create_task(commit)
+            except RuntimeError:  # The replica is stopping. The journal keeps the shard's rows.
+                commit.close()
+
+    async def _commit(self, writer: ShardWriter) -> None:
+        for call in writer.hook_calls.values():
+            if not call.done():
+                await asyncio.wait([asyncio.wrap_future(call)])
+        assembler = Assembler(self._launch, self._client.dimensions)
+        if not writer.has_an_answer() and self._deferred < _MAX_DEFERRED_COMMITS:
+            await self._wait_for_hook_columns(assembler)
+        for problem in await self._store(self._shard_threads, writer.commit, assembler):
+            if not writer.is_retry:
+                self._counters.count_failure(problem, writer.claim.section)
+        del self._writers[writer.claim.shard]
+
+    async def _wait_for_hook_columns(self, assembler: Assembler) -> None:
+        """In Parquet, the first commit settles the hooks' columns. A shard without an answer has none of them."""
+        self._deferred += 1
+        is_last_round, folder = False, self._launch.folder
+        async with self._deferring:  # One commit reads the run's journals for all.
+            while not (is_last_round or await self._store(self._shard_threads, assembler.knows_its_columns)):
+                progress = await self._store(self._shard_threads, ProgressReader(folder).read)
+                is_last_round = progress.rows_done == folder.plan.rows
+                await asyncio.sleep(_SECONDS_BETWEEN_SAVES)
+        self._deferred -= 1
+
+    async def _keep_reporting(self) -> None:
+        while await self._call(self._agent.report, self._report()):
+            await asyncio.sleep(SECONDS_BETWEEN_POLLS)
+        raise _StopError
+
+    async def _keep_saving(self) -> None:
+        while True:
+            await asyncio.sleep(_SECONDS_BETWEEN_SAVES)
+            await self._save()
+
+    async def _save(self) -> None:
+        writers = list(self._writers.values())
+        await self._store(self._journal_thread, lambda: [each.save() for each in writers])  # type: ignore[func-returns-value]
+
+    async def _flush(self) -> None:
+        self._wants_a_shard.clear()
+        self._client.cancel()
+        with contextlib.suppress(_StopError):
+            await self._save()
+        await asyncio.to_thread(self._shard_threads.shutdown)  # Commits that have begun go to their end.
+        await self._call(self._agent.report, self._report("flushed"))
+
+    async def _call(self, method: Callable[..., T], *args: Any) -> T:
+        """Call the agent, off the event loop."""
+        return await asyncio.get_running_loop().run_in_executor(self._agent_thread, method, *args)
+
+    async def _store(self, threads: ThreadPoolExecutor, function: Callable[..., T], *args: Any) -> T:
+        """Use the run folder, off the event loop. A failure here is never the engine's or a row's."""
         try:
-            with contextlib.suppress(OSError):  # The log lies in the run folder.
-                traceback.print_exception(error)
-            self._desk.dying(self._grant.owner, describe(error), final)
-        finally:
-            os._exit(1)
+            return await asyncio.get_running_loop().run_in_executor(threads, function, *args)
+        except Exception as error:
+            stop = Stop("failed", f"Cannot save the results: {describe(error)}. See {self._grant.log}.")
+            await self._call(self._agent.fail, error if isinstance(error, OSError) else stop)
+            with contextlib.suppress(OSError):  # The log is on the same disk.
+                traceback.print_exc()
+            raise _StopError from error
 
-    def _report(self, state: Literal["working", "flushed", "closed"] = "working") -> Report:
-        activity = self._answers + self._engine.progress()
-        seconds = Tally(busy_seconds=self._window.busy_seconds, full_seconds=self._window.full_seconds)
-        seconds.hook_seconds = self._postprocessor.seconds if self._postprocessor else 0
-        saver = self._saver
+    def _held_rows(self) -> int:
+        return sum(writer.unfinished_rows for writer in self._writers.values())
+
+    def _report(self, state: ReplicaState = "working") -> Report:
+        window = self._client.window
+        seconds = Counters(busy_seconds=window.busy_seconds, full_seconds=window.full_seconds)
+        seconds.hook_seconds = self._hook.seconds if self._hook else 0
         return Report(
-            self._grant.owner, state, activity, saver.held_rows, self._tally + seconds, saver.latest_answers()
+            owner=self._grant.owner,
+            state=state,
+            activity=self._client.answers + self._engine.progress(),
+            held_rows=self._held_rows(),
+            counters=self._counters + seconds,
+            answers=[(each.row, (each.text or "")[:_CHARACTERS_SHOWN]) for each in reversed(self._latest)],
         )

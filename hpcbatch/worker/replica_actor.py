@@ -1,53 +1,94 @@
-"""The Ray Data actor around one engine. It gives the feeder a process, a log and an event loop."""
+"""The Ray actor around a Replica. It gives the replica its GPUs, a process group, a log and an event loop."""
 
 import asyncio
 import contextlib
 import os
-import pickle
 import threading
 import time
+import traceback
 from pathlib import Path
+from typing import NoReturn
 
-import pyarrow as pa
+import ray
 
-from hpcbatch.agent.protocol import Setup, call_desk
-from hpcbatch.agent.replicas.environment import calm_the_collector, enter_job_environment, seed_cache
-from hpcbatch.host.process_tree import take_over_shielding
+from hpcbatch.agent.protocol import SECONDS_BETWEEN_POLLS, Grant, Setup, ShardRequest
+from hpcbatch.agent.replicas.environment import enter_job_environment, seed_cache, tune_gc
+from hpcbatch.agent.server import connect
+from hpcbatch.engines import EngineUnavailableError
+from hpcbatch.errors import HpcbatchError, describe
+from hpcbatch.host.process_tree import ignore_slurm_signals
 from hpcbatch.store import files
-from hpcbatch.worker.prepare_stage import TAKE_OVER
-from hpcbatch.worker.replica import Feeder
+from hpcbatch.worker.replica import Replica
+
+_SECONDS_A_REQUEST = 5
 
 
-class ReplicaStage:
-    def __init__(self, setup: Setup) -> None:
-        launch = setup.open_launch()
-        enter_job_environment(launch)
-        # The engine's children join this group, so the warden finds them even after their parent died.
+class ReplicaActor:
+    """Ray sends no call until the constructor has returned, so no shard waits for an engine that is loading.
+
+    An actor that may not load stays alive and idle. Else Ray would give its GPUs, which may be faulty, to another.
+    """
+
+    def __init__(self, setup: Setup, index: int) -> None:
+        self._launch, self._agent = setup.open_launch(), connect(setup)
+        enter_job_environment(self._launch)
+        # The engine's children join this group, so the supervisor finds them even after their parent has died.
         with contextlib.suppress(PermissionError):  # It leads a session, and so a group, already.
             os.setpgid(0, 0)
-        take_over_shielding()
-
-        desk = call_desk(setup)
-        while (grant := desk.enrol(os.getpid())) is None:
-            time.sleep(0.2)
+        ignore_slurm_signals()
+        self._replica: Replica | None = None
+        self._loaded, self._closed = threading.Event(), threading.Event()
+        gpus = [str(gpu).strip() for gpu in ray.get_gpu_ids()]
+        while (grant := self._agent.register(os.getpid(), index, gpus)) == "wait":
+            time.sleep(SECONDS_BETWEEN_POLLS)
+        if grant == "retired":
+            return
         os.environ.update(grant.env)
         with files.open_log(Path(grant.log)) as log:
             for stream in (1, 2):
                 os.dup2(log.fileno(), stream)
-        save_cache = seed_cache(launch, launch.attempt(grant.owner.attempt), Path(grant.cache))
-
         self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="engine", daemon=True).start()
-        self._feeder = Feeder(launch, desk, grant, setup.cpus_per_replica)
-        # Ray Data sends nothing here until the constructor returns, so no shard waits on a loading engine.
-        asyncio.run_coroutine_threadsafe(self._feeder.start(), self._loop).result()
-        save_cache()
-        calm_the_collector()
+        cpus = max(1, setup.cpus // setup.replicas)
+        threading.Thread(target=self._run, args=(grant, cpus), name="engine", daemon=True).start()
+        self._loaded.wait()  # The supervisor kills this process after timeouts.load.
 
-    def __call__(self, batch: pa.Table) -> pa.Table:
-        if batch["shards"][0].as_py() == TAKE_OVER:
-            self._loop.call_soon_threadsafe(self._feeder.begin_taking_over)
-            threading.Event().wait()  # The node's task ends the pipeline, when the run folder says so.
-        for payload in batch["prepared"][0].as_py():
-            asyncio.run_coroutine_threadsafe(self._feeder.offer(pickle.loads(payload)), self._loop).result()
-        return batch.select(["shards"])
+    def request_shard(self) -> ShardRequest | None:
+        """Wait a few seconds for the replica to want a shard."""
+        if self._replica is None:
+            time.sleep(_SECONDS_A_REQUEST)
+            return None
+        return asyncio.run_coroutine_threadsafe(self._replica.request_shard(_SECONDS_A_REQUEST), self._loop).result()
+
+    def submit(self, shard: int, payload: bytes) -> None:
+        if self._replica:
+            asyncio.run_coroutine_threadsafe(self._replica.submit(shard, payload), self._loop).result()
+
+    def wait_until_closed(self, seconds: float) -> None:
+        if self._replica:
+            self._closed.wait(seconds)
+
+    def _run(self, grant: Grant, cpus: int) -> None:
+        save_cache = seed_cache(self._launch, self._launch.attempt(grant.owner.attempt), Path(grant.cache))
+        try:
+            replica = self._loop.run_until_complete(Replica.start(self._launch, self._agent, grant, cpus))
+        except BaseException as error:  # Engines call sys.exit too.
+            self._die(grant, error, is_final=isinstance(error, HpcbatchError))
+        save_cache()
+        tune_gc()
+        self._replica = replica
+        self._loaded.set()
+        try:
+            self._loop.run_until_complete(replica.run())
+        except BaseException as error:
+            self._die(grant, error, is_final=isinstance(error, EngineUnavailableError))
+        self._closed.set()
+        self._loop.run_forever()  # The prepare stage may still be waiting for an answer.
+
+    def _die(self, grant: Grant, error: BaseException, is_final: bool) -> NoReturn:
+        """Tell the agent why, and exit. Ray then restarts the actor."""
+        try:
+            with contextlib.suppress(OSError):  # The log is in the run folder, which may be failing.
+                traceback.print_exception(error)
+            self._agent.report_death(grant.owner, describe(error), is_final)
+        finally:
+            os._exit(1)

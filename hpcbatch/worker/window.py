@@ -1,68 +1,51 @@
-"""The requests that are in the engine, kept where the warden can read them after a crash."""
+"""Limits the number of requests in an engine, and keeps their rows in the in-flight table."""
 
 import asyncio
-import mmap
-import struct
 import time
 from pathlib import Path
-from typing import NamedTuple
 
-_ENTRY = struct.Struct("??qq")  # in use, suspect, shard, row
-
-
-class InFlight(NamedTuple):
-    suspect: bool
-    shard: int
-    row: int
+from hpcbatch.agent.replicas.in_flight import InFlightTable
 
 
 class Window:
-    def __init__(self, size: int, board: Path) -> None:
-        board.write_bytes(bytes(size * _ENTRY.size))
-        with board.open("r+b") as file:
-            self._board = mmap.mmap(file.fileno(), 0)
+    def __init__(self, size: int, table: Path) -> None:
+        self._table = InFlightTable(table, size)
         self._size = size
         self._free = list(range(size))
-        self._limits: dict[int, int] = {}  # by place: the most company that the suspect there may have
+        self._limits: dict[int, int] = {}  # by slot: the highest concurrency that the suspect row there allows
         self._freed = asyncio.Event()
         self._changed_at = time.monotonic()
         self.busy_seconds = self.full_seconds = 0.0
 
-    def _account(self) -> None:
+    def has_room(self, max_concurrency: int | None = None) -> bool:
+        held = self._size - len(self._free)
+        if max_concurrency or self._limits:
+            return held < min([self._size, max_concurrency or self._size, *self._limits.values()])
+        return held < self._size
+
+    async def wait_for_room(self, max_concurrency: int | None = None) -> None:
+        while not self.has_room(max_concurrency):
+            self._freed.clear()
+            await self._freed.wait()
+
+    def enter(self, shard: int, row: int, max_concurrency: int | None = None) -> int:
+        self._count_seconds()
+        slot = self._free.pop()
+        self._table.fill(slot, max_concurrency is not None, shard, row)
+        if max_concurrency is not None:
+            self._limits[slot] = max_concurrency
+        return slot
+
+    def leave(self, slot: int) -> None:
+        self._count_seconds()
+        self._table.clear(slot)
+        self._limits.pop(slot, None)
+        self._free.append(slot)
+        self._freed.set()
+
+    def _count_seconds(self) -> None:
         now = time.monotonic()
         seconds, self._changed_at = now - self._changed_at, now
         if held := self._size - len(self._free):
             self.busy_seconds += seconds
             self.full_seconds += seconds * held / self._size
-
-    async def room(self, max_company: int | None = None) -> None:
-        """One caller at a time."""
-        while not self.has_room(max_company):
-            self._freed.clear()
-            await self._freed.wait()
-
-    def has_room(self, max_company: int | None) -> bool:
-        held = self._size - len(self._free)
-        if (max_company or self._limits) and held >= min([max_company or self._size, *self._limits.values()]):
-            return False
-        return held < self._size
-
-    def enter(self, shard: int, row: int, max_company: int | None) -> int:
-        self._account()
-        place = self._free.pop()
-        _ENTRY.pack_into(self._board, place * _ENTRY.size, True, max_company is not None, shard, row)
-        if max_company is not None:
-            self._limits[place] = max_company
-        return place
-
-    def leave(self, place: int) -> None:
-        self._account()
-        self._board[place * _ENTRY.size] = 0
-        self._limits.pop(place, None)
-        self._free.append(place)
-        self._freed.set()
-
-
-def read_board(board: Path) -> list[InFlight]:
-    data = board.read_bytes() if board.exists() else b""
-    return [InFlight(*entry) for in_use, *entry in _ENTRY.iter_unpack(data) if in_use]

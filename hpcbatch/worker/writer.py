@@ -1,4 +1,4 @@
-"""A claimed shard, from its recovered journals to its commit."""
+"""Takes a claimed shard's samples to the postprocess hook, to the journal, and at last to the commit."""
 
 import copy
 import pickle
@@ -8,120 +8,94 @@ from concurrent.futures import Future
 import msgspec
 
 from hpcbatch.agent.protocol import Claim
+from hpcbatch.inputs import convert
 from hpcbatch.inputs.edits import Edit
 from hpcbatch.spec.plan import checksum
-from hpcbatch.spec.results import Problem, Sample
-from hpcbatch.store import epochs, journal
+from hpcbatch.spec.results import SKIPPED, Problem, Sample, row_error
+from hpcbatch.spec.row import Row
+from hpcbatch.store import epochs, journal, output
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.commit import commit, make_receipt
 from hpcbatch.store.launches import Launch
-from hpcbatch.store.suspects import suspects
 from hpcbatch.worker.assembly import Assembler
-from hpcbatch.worker.hooks import HookResult
-from hpcbatch.worker.postprocess import Postprocessor, is_answered
-from hpcbatch.worker.preparer import Prepared
+from hpcbatch.worker.client import PreparedShard
+from hpcbatch.worker.hooks import HookPool, HookResult
 
 
-class OpenShard:
+class ShardWriter:
     """The constructor, `save` and `commit` use the disk, and belong off the event loop."""
 
     def __init__(
-        self, launch: Launch, owner: Owner, claim: Claim, prepared: Prepared, postprocessor: Postprocessor | None = None
+        self,
+        launch: Launch,
+        owner: Owner,
+        claim: Claim,
+        shard: PreparedShard,
+        hook_records: list[journal.HookRecord],
+        hook: HookPool | None = None,
     ) -> None:
-        self._folder = folder = launch.folder
-        self._owner = owner
-        self._claim = claim
-        self._prepared = prepared
+        self._folder, self._owner, self.claim, self.shard = launch.folder, owner, claim, shard
+        self.is_retry = shard.base is not None
+        self._epoch = epochs.history(self._folder).number
+        self._journal = journal.Journal(self._folder, shard.number, owner, self._epoch)
         self._unsaved: list[tuple[Sample, list[Sample] | None]] = []  # with its row's samples, if it was the last
-        self.number = claim.shard
-        self.section = claim.section
-        self.rows = prepared.rows
-        self.is_retry = prepared.base is not None
-        self.suspects = suspects(folder, self.number)
-        past = epochs.history(folder)
-        self._epoch = past.number
-        self._counts = {
-            row: launch.job.sampling.n if isinstance(prompts, Problem) else len(prompts) or 1
-            for row, prompts in zip(self.rows, prepared.prompts, strict=True)
-        }
-        self._samples: dict[int, dict[int, Sample]] = {row: {} for row in self.rows}
-        recovered, hooked = journal.recover(folder, self.number, past.since.get(self.number, 0))
-        for sample in recovered:
-            if sample.of == self._counts.get(sample.row):  # A hook may have given the row another n then.
-                self._samples[sample.row][sample.number] = sample
-        self._journal = journal.Journal(folder, self.number, owner, self._epoch)
         self._writing = threading.Lock()
         self._is_committed = False
 
-        self._postprocessor = postprocessor
-        self._positions = {row: position for position, row in enumerate(self.rows)} if postprocessor else {}
-        self._saved_results = {(each.row, each.samples): each.pickled for each in hooked}
-        self._hooked: dict[int, HookResult] = {}  # by position
+        self._hook = hook
+        self._saved_results = {(each.row, each.samples): each.pickled for each in hook_records}
         self._unsaved_results: list[journal.HookRecord] = []
-        self.hook_calls: list[Future[HookResult]] = []
+        self.hook_calls: dict[int, Future[HookResult]] = {}  # by row index
         self._summary = journal.Summary()
-        for row, samples in self._samples.items():
-            if len(samples) == self._counts[row]:
-                self._summary.count(list(samples.values()))
-                self._postprocess(row)
+        for row in (row for row in shard.rows if row.samples and not row.missing_samples()):
+            self._summary.count(row.all_samples())
+            self._postprocess(row, row.all_samples())
         self._owes_a_summary = self._summary.rows > 0  # The last owner's may be torn.
-        self.unfinished_rows = len(self.rows) - self._summary.rows
+        self.unfinished_rows = len(shard.rows) - self._summary.rows
 
-    def missing_samples(self, row: int) -> list[Sample]:
-        """Blank ones."""
-        count = self._counts[row]
-        return [Sample(row, number, of=count) for number in range(count) if number not in self._samples[row]]
-
-    def add(self, sample: Sample) -> list[Sample] | None:
-        """Returns the row's samples, if this was its last."""
-        samples = self._samples[sample.row]
-        samples[sample.number] = sample
-        whole = list(samples.values()) if len(samples) == sample.of else None
-        self._unsaved.append((sample, whole))
-        if whole:
+    def add(self, row: Row, sample: Sample) -> list[Sample] | None:
+        """Return all of the row's samples, if this was its last."""
+        samples = row.add(sample)
+        self._unsaved.append((sample, samples))
+        if samples:
             self.unfinished_rows -= 1
-            self._postprocess(sample.row)
-        return whole
+            self._postprocess(row, samples)
+        return samples
 
-    def _in_order(self, row: int) -> list[Sample]:
-        samples = self._samples[row]
-        return [samples[number] for number in range(len(samples))]
-
-    def _postprocess(self, row: int) -> None:
+    def _postprocess(self, row: Row, samples: list[Sample]) -> None:
         """Send a finished row to the hook, unless the journal has its result for these very samples."""
-        if self._postprocessor is None or not is_answered(samples := self._in_order(row)):
+        if self._hook is None or not _is_answered(samples):
             return
-        position, key = self._positions[row], checksum(msgspec.json.encode(samples))
-        if saved := self._saved_results.get((row, key)):
-            self._hooked[position] = _unpickle(saved)
+        key, plan = checksum(msgspec.json.encode(samples)), self._folder.plan
+        if saved := self._saved_results.get((row.index, key)):
+            call = self.hook_calls[row.index] = Future()
+            call.set_result(_unpickle(saved))
             return
-        noted: Future[HookResult] = Future()  # done once the result is noted here
-        noted.set_running_or_notify_cancel()
 
         def note(call: Future[HookResult]) -> None:
-            if error := call.exception():
-                return noted.set_exception(error)
-            self._hooked[position] = call.result()
-            self._unsaved_results.append(journal.HookRecord(row, key, _pickle(call.result())))
-            return noted.set_result(None)
+            if not call.exception():  # `commit` raises it.
+                self._unsaved_results.append(journal.HookRecord(row.index, key, _pickle(call.result())))
 
-        self.hook_calls.append(noted)
-        self._postprocessor.submit(self._prepared, position, samples).add_done_callback(note)
+        added = output.added_values(samples, plan.added)
+        if plan.task == "embed":
+            added = convert.parse_json(convert.to_json(added))
+        call = self.hook_calls[row.index] = self._hook.submit((row.values or {}) | (row.hook_columns or {}) | added)
+        call.add_done_callback(note)
 
     def has_an_answer(self) -> bool:
-        return any(is_answered(list(samples.values())) for samples in self._samples.values())
+        return any(_is_answered(row.all_samples()) for row in self.shard.rows)
 
     def save(self) -> None:
         if not self._writing.acquire(blocking=False):  # It is being committed, and other shards' journals are due.
             return
         try:
-            # Other threads append meanwhile, so only the part that was written is taken off.
+            # Other threads append meanwhile, so only the part that was written is removed.
             results, unsaved = self._unsaved_results[:], self._unsaved[:]
             if self._is_committed or not (unsaved or results or self._owes_a_summary):
                 return
             summary = copy.deepcopy(self._summary)
-            for whole in filter(None, (whole for _, whole in unsaved)):
-                summary.count(whole)
+            for samples in filter(None, (samples for _, samples in unsaved)):
+                summary.count(samples)
             self._journal.append((each for each, _ in unsaved), summary, results)
             self._summary, self._owes_a_summary = summary, False
             del self._unsaved[: len(unsaved)], self._unsaved_results[: len(results)]
@@ -129,23 +103,25 @@ class OpenShard:
             self._writing.release()
 
     def commit(self, assembler: Assembler) -> list[Problem]:
-        """Wait for the hook, and publish the shard. Return the problems that rows got only now."""
-        for call in self.hook_calls:
-            call.result()
-        results = [self._in_order(row) for row in self.rows]
-        data, outcomes, late_problems = assembler.assemble(self._prepared, results, self._hooked)
-        receipt = make_receipt(data, outcomes, self._owner, self._claim.taken_over, self._epoch)
+        """Publish the shard. Return the problems that its rows got after their samples were finished."""
+        hook_results = {index: call.result() for index, call in self.hook_calls.items()}
+        data, outcomes, late_problems = assembler.assemble(self.shard, hook_results)
+        receipt = make_receipt(data, outcomes, self._owner, self.claim.taken_over, self._epoch)
         with self._writing:
             self._journal.close()  # NFS cannot delete a folder with an open file.
-            commit(self._folder, self.number, data, receipt)
+            commit(self._folder, self.shard.number, data, receipt)
             self._is_committed = True
         if self.is_retry:
-            epochs.drop_base(self._folder, self.number, receipt.checksum)
+            epochs.drop_base(self._folder, self.shard.number, receipt.checksum)
         return late_problems
 
 
+def _is_answered(samples: list[Sample]) -> bool:
+    return not row_error(samples) and samples[0].finish_reason != SKIPPED
+
+
 def _pickle(result: HookResult) -> bytes:
-    """Only the standard library's types, so that a later release can read it."""
+    """Use only the standard library's types, so that a later release can read it."""
     plain = result.message if isinstance(result, Problem) else result and tuple(result)
     return pickle.dumps(plain, 5)
 

@@ -10,11 +10,11 @@ from typing import TypeVar
 
 from hpcbatch.agent.ray_node import RayNode
 from hpcbatch.errors import HpcbatchError
-from hpcbatch.host import gpus, logs, network
-from hpcbatch.host.process_tree import KeptProcess
+from hpcbatch.host import logs
+from hpcbatch.host.process_tree import ProcessTree
 from hpcbatch.store import files
 from hpcbatch.store.attempts import Attempt, Head
-from hpcbatch.store.exec_job import Errand, Outcome
+from hpcbatch.store.exec_job import ExecJob, Outcome
 
 T = TypeVar("T")
 
@@ -23,14 +23,20 @@ class _OverError(Exception):
     pass
 
 
-class ScriptNode:
+class ExecNode:
     def __init__(
-        self, errand: Errand, attempt: Attempt, hosts: list[str], node: int, scratch: Path, stopped: Callable[[], bool]
+        self,
+        exec_job: ExecJob,
+        attempt: Attempt,
+        hosts: list[str],
+        node: int,
+        scratch: Path,
+        stopped: Callable[[], bool],
     ) -> None:
-        self._errand, self._attempt, self._hosts, self._node, self._scratch = errand, attempt, hosts, node, scratch
+        self._exec_job, self._attempt, self._hosts, self._node, self._scratch = exec_job, attempt, hosts, node, scratch
         self._stopped = stopped
         self._ray: RayNode | None = None
-        self._script: KeptProcess | None = None
+        self._script: ProcessTree | None = None
 
     def serve(self) -> None:
         try:
@@ -51,20 +57,16 @@ class ScriptNode:
 
     def _join(self) -> tuple[RayNode, str]:
         head = self._wait(self._attempt.head, lambda: f"{self._hosts[0]} started no head") if self._node else None
-        peers = [head.address.rpartition(":")[0]] if head else self._hosts[1:]
-        address = network.own_address(peers, self._errand.resources.node.interface)
-        os.environ.update(network.bound_to(address, os.environ) | {"VLLM_NO_USAGE_STATS": "1"})
-        if gpus.HIP in os.environ:  # Ray narrows this one for each actor, and vLLM refuses two that differ.
-            os.environ.pop(gpus.CUDA, None)
         self._ray = ray = RayNode(
+            self._exec_job.resources,
+            hosts=self._hosts,
             rank=self._node,
-            address=address,
             head=head.address if head else None,
-            gpus=self._errand.record.gpus,
+            gpus=self._exec_job.record.gpus,
             token=self._wait(self._attempt.token, lambda: "Ray's token could not be read"),
             scratch=self._scratch,
-            log=self._errand.path / f"{socket.gethostname()}-ray.log",
-            users_folder=self._errand.resources.workdir,
+            log=self._exec_job.path / f"{socket.gethostname()}-ray.log",
+            runs_user_script=True,
         )
         cluster = self._wait(ray.cluster_address, lambda: "Ray did not start")
         files.create(self._attempt.path / f"ready-{self._node}", b"\n", sync=False)
@@ -79,25 +81,25 @@ class ScriptNode:
         env = ray.env | {"RAY_ADDRESS": cluster, "PATH": f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}"}
         env.setdefault("PYTHONUNBUFFERED", "1")
         # The shell says it plainly, and with 127, if there is no such program.
-        command = ["/bin/sh", "-c", 'exec "$@"', "hpcbatch exec", *(self._errand.record.command or ())]
-        self._script = script = KeptProcess(
-            command, env, self._errand.output, self._scratch, self._errand.resources.workdir
+        command = ["/bin/sh", "-c", 'exec "$@"', "hpcbatch exec", *(self._exec_job.record.command or ())]
+        self._script = script = ProcessTree(
+            command, env, self._exec_job.output, self._scratch, self._exec_job.resources.workdir
         )
         self._wait(lambda: not script.is_running())
-        self._errand.finish(Outcome(script.exit_code or 0))
+        self._exec_job.finish(Outcome(script.exit_code or 0))
 
     def _wait(self, look: Callable[[], T | None], lateness: Callable[[], str] | None = None) -> T:
         """Without `lateness`, for as long as it takes."""
-        deadline = time.monotonic() + self._errand.resources.timeouts.join
+        deadline = time.monotonic() + self._exec_job.resources.timeouts.join
         while not (found := look()):
-            if self._stopped() or self._errand.outcome():
+            if self._stopped() or self._exec_job.outcome():
                 raise _OverError
             if self._ray and not self._ray.process.is_running():
                 time.sleep(1)  # A signal that ended Ray reaches this process too.
-                if self._stopped() or self._errand.outcome():
+                if self._stopped() or self._exec_job.outcome():
                     raise _OverError
                 self._ray.save_logs(self._ray.process.log.with_suffix(""))
-                raise HpcbatchError(f"Ray died: {logs.last_words(self._ray.process.log)}")
+                raise HpcbatchError(f"Ray died: {logs.last_error(self._ray.process.log)}")
             if lateness and time.monotonic() > deadline:
                 raise HpcbatchError(f"{lateness()} in time (timeouts.join)")
             time.sleep(0.2)

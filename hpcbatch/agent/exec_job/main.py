@@ -1,4 +1,4 @@
-"""The one task of each node of an errand. Run as a module, it is also the side within a container."""
+"""The one task of each node of an exec_job. Run as a module, it is also the side within a container."""
 
 import os
 import socket
@@ -6,58 +6,58 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from hpcbatch.agent.exec_job.cluster import ScriptNode
+from hpcbatch.agent.exec_job.cluster import ExecNode
 from hpcbatch.agent.exec_job.node_report import examine_node
-from hpcbatch.agent.main import own_place
 from hpcbatch.agent.signals import Signals
 from hpcbatch.container import runtime as container
 from hpcbatch.errors import HpcbatchError, describe
 from hpcbatch.host import gpus, logs, machine
 from hpcbatch.slurm import commands as slurm
+from hpcbatch.slurm.executor import hosts_and_index
 from hpcbatch.spec.job import job_variables
 from hpcbatch.store import files
 from hpcbatch.store.attempts import TERMINATED
-from hpcbatch.store.exec_job import Errand, Outcome
+from hpcbatch.store.exec_job import ExecJob, Outcome
 
 _INSIDE = "inside"
 
 
-def run_errand(folder: str, in_step: bool) -> int:
-    signals, errand = Signals(), Errand(Path(folder))
-    resources, (hosts, node) = errand.resources, own_place(in_step)
+def run_exec_task(folder: str, in_step: bool) -> int:
+    signals, exec_job = Signals(), ExecJob(Path(folder))
+    resources, (hosts, node) = exec_job.resources, hosts_and_index(in_step)
     os.environ.update(job_variables(resources))
     machine.raise_limits()
     with machine.scratch_folder(resources.node.scratch) as scratch:
         if not resources.container.image:
-            _serve(errand, hosts, node, scratch, signals.terminated)
+            _serve(exec_job, hosts, node, scratch, signals.terminated)
         else:
-            log = errand.path / f"{socket.gethostname()}-container.log"
+            log = exec_job.path / f"{socket.gethostname()}-container.log"
             arguments = ["-m", "hpcbatch.agent.exec_job.main", folder, str(scratch), str(node), *hosts, _INSIDE]
             container.run_inside(
-                resources, arguments, [errand.path], errand.record.gpus, scratch, log, lambda: signals.stop
+                resources, arguments, [exec_job.path], exec_job.record.gpus, scratch, log, lambda: signals.stop
             )
             if not (scratch / "served").exists() and not signals.terminated():
-                errand.finish(Outcome(1, f"On {hosts[node]}, the container failed: {logs.last_words(log)}"))
-    return outcome.exit_code if (outcome := errand.outcome()) else 0
+                exec_job.finish(Outcome(1, f"On {hosts[node]}, the container failed: {logs.last_error(log)}"))
+    return outcome.exit_code if (outcome := exec_job.outcome()) else 0
 
 
-def _serve(errand: Errand, hosts: list[str], node: int, scratch: Path, stopped: Callable[[], bool]) -> None:
+def _serve(exec_job: ExecJob, hosts: list[str], node: int, scratch: Path, stopped: Callable[[], bool]) -> None:
     gpus.settle_masks(os.environ)
-    attempt = errand.attempt(slurm.restart_count())
+    attempt = exec_job.attempt(slurm.restart_count())
     try:
-        if errand.record.command is None:
-            report = examine_node(errand, attempt.path, hosts, node, scratch)
-            files.replace(errand.path / f"node-{node:05}.json", files.encode(report))
+        if exec_job.record.command is None:
+            report = examine_node(exec_job, attempt.path, hosts, node, scratch)
+            files.replace(exec_job.path / f"node-{node:05}.json", files.encode(report))
         else:
-            ScriptNode(errand, attempt, hosts, node, scratch, stopped).serve()
+            ExecNode(exec_job, attempt, hosts, node, scratch, stopped).serve()
     except (HpcbatchError, OSError) as error:
-        errand.finish(Outcome(1, f"On {hosts[node]}, {describe(error)}"))
+        exec_job.finish(Outcome(1, f"On {hosts[node]}, {describe(error)}"))
 
 
 def _serve_inside(folder: str, scratch: Path, node: int, hosts: list[str]) -> None:
-    signals, errand = Signals(), Errand(Path(folder))
-    word = container.enter(errand.resources, scratch)
-    _serve(errand, hosts, node, scratch, lambda: signals.terminated() or word() == TERMINATED)
+    signals, exec_job = Signals(), ExecJob(Path(folder))
+    word = container.enter(exec_job.resources, scratch)
+    _serve(exec_job, hosts, node, scratch, lambda: signals.terminated() or word() == TERMINATED)
     (scratch / "served").touch()
 
 
@@ -66,4 +66,4 @@ if __name__ == "__main__":
     if _mode == _INSIDE:
         _serve_inside(_folder, Path(_more[0]), int(_more[1]), _more[2:])
     else:
-        sys.exit(run_errand(_folder, in_step=_mode == "srun"))
+        sys.exit(run_exec_task(_folder, in_step=_mode == "srun"))

@@ -14,7 +14,7 @@ from hpcbatch.errors import HpcbatchError, describe
 from hpcbatch.host import disk, gpus, machine, network
 from hpcbatch.host.packages import versions
 from hpcbatch.store import files
-from hpcbatch.store.exec_job import Errand
+from hpcbatch.store.exec_job import ExecJob
 
 _SECONDS_TO_CONNECT = 5
 _MOST_PEERS = 8
@@ -67,9 +67,9 @@ def examine_folder(folder: Path) -> FolderReport:
     )
 
 
-def examine_node(errand: Errand, meeting: Path, hosts: list[str], node: int, scratch: Path) -> NodeReport:
-    resources, problems = errand.resources, []
-    notes = machine.shortcomings(scratch, resources.node.scratch, splits_a_model=True)
+def examine_node(exec_job: ExecJob, meeting: Path, hosts: list[str], node: int, scratch: Path) -> NodeReport:
+    resources, problems = exec_job.resources, []
+    notes = machine.find_warnings(scratch, resources.node.scratch, splits_a_model=True)
     address, delay = None, None
     reaches: dict[str, bool] = {}
     try:
@@ -83,8 +83,8 @@ def examine_node(errand: Errand, meeting: Path, hosts: list[str], node: int, scr
     if delay is not None and delay > resources.timeouts.silence / 2:
         problems.append(f"sees other nodes' files only after {delay:.0f} s: set timeouts.silence to {3 * delay:.0f}.")
     visible = gpus.visible_gpus(os.environ)
-    if len(visible) < errand.record.gpus:
-        problems.append(f"sees {len(visible)} of the {errand.record.gpus} GPU(s) asked for: see slurm.gpu_request.")
+    if len(visible) < exec_job.record.gpus:
+        problems.append(f"sees {len(visible)} of the {exec_job.record.gpus} GPU(s) asked for: see slurm.gpu_request.")
     installed = gpus.installed_gpus()
     if visible and not installed:
         notes.append("has no GPU driver that answers, although the job was given GPUs.")

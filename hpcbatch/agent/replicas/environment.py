@@ -38,7 +38,7 @@ def enter_job_environment(launch: Launch) -> None:
         os.chdir(job.workdir)
 
 
-def calm_the_collector() -> None:
+def tune_gc() -> None:
     """Call it once the libraries are loaded. Else their objects are searched for cycles again and again."""
     gc.freeze()
     gc.set_threshold(10_000)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from hpcbatch.inputs.formats import text
-from hpcbatch.inputs.planning.cutter import MAX_SHARD_BYTES, Cutter
+from hpcbatch.inputs.planning.sharder import MAX_SHARD_BYTES, Sharder
 from hpcbatch.inputs.rows import Rows, numbered
 from hpcbatch.spec.plan import Piece, file_checksum
 
@@ -36,7 +36,7 @@ def _batches(path: Path) -> Iterator[tuple[pa.RecordBatch, tuple[int, int] | Non
             start = file.tell()
 
 
-def cut_arrow(path: Path, cutter: Cutter) -> None:
+def cut_arrow(path: Path, sharder: Sharder) -> None:
     first = 1  # the number of the next row
     start = end = skip = rows = 0  # of the piece that is being gathered
 
@@ -44,7 +44,7 @@ def cut_arrow(path: Path, cutter: Cutter) -> None:
         nonlocal rows
         if rows:
             digest = file_checksum(str(path), start, end - start)
-            cutter.add_in_place(
+            sharder.add_in_place(
                 "batches",
                 (start, end),
                 rows=rows,
@@ -57,22 +57,22 @@ def cut_arrow(path: Path, cutter: Cutter) -> None:
 
     for batch, span in _batches(path):
         table = pa.Table.from_batches([batch])
-        is_large = len(table) > _MOST_READS_OF_A_BATCH * cutter.shard_rows or table.nbytes > MAX_SHARD_BYTES
-        if span is None or is_large or not cutter.allows_in_place:
+        is_large = len(table) > _MOST_READS_OF_A_BATCH * sharder.shard_rows or table.nbytes > MAX_SHARD_BYTES
+        if span is None or is_large or not sharder.allows_in_place:
             add_piece()
-            step = max(1, min(cutter.shard_rows, MAX_SHARD_BYTES * len(table) // max(1, table.nbytes)))
+            step = max(1, min(sharder.shard_rows, MAX_SHARD_BYTES * len(table) // max(1, table.nbytes)))
             for offset in range(0, len(table), step):
-                cutter.add_spooled(numbered(table[offset : offset + step], first + offset))
+                sharder.add_spooled(numbered(table[offset : offset + step], first + offset))
             first += len(table)
             continue
-        cutter.survey.see_values(table.select(cutter.survey.see_schema(table.schema)))
+        sharder.stats.see_values(table.select(sharder.stats.see_schema(table.schema)))
         offset = 0
         while offset < len(table):
             if not rows:
                 start, skip = span[0], offset
-            taken = min(len(table) - offset, cutter.room - rows)
+            taken = min(len(table) - offset, sharder.room - rows)
             end, rows, offset, first = span[1], rows + taken, offset + taken, first + taken
-            if cutter.is_full(rows, end - start):
+            if sharder.is_full(rows, end - start):
                 add_piece()
     add_piece()
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.formats import text
-from hpcbatch.inputs.planning.cutter import Cutter
+from hpcbatch.inputs.planning.sharder import Sharder
 from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Rows
 from hpcbatch.spec.job import ReadSettings
@@ -31,7 +31,7 @@ class _Record:
     problem: Problem | None = None
 
 
-def cut_csv(path: Path, encoding: str, cutter: Cutter, settings: ReadSettings, wanted: set[str]) -> None:
+def cut_csv(path: Path, encoding: str, sharder: Sharder, settings: ReadSettings, wanted: set[str]) -> None:
     """`wanted` holds the plain names of the columns that the prompt uses: they mark the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     with text.open_text(path, encoding, newline="") as stream:
@@ -54,10 +54,10 @@ def cut_csv(path: Path, encoding: str, cutter: Cutter, settings: ReadSettings, w
         for record in records:
             batch.append(record)
             size += sum(map(len, record.cells))
-            if cutter.is_full(len(batch), size):
-                cutter.add_spooled(_to_rows(batch, schema, encoding))
+            if sharder.is_full(len(batch), size):
+                sharder.add_spooled(_to_rows(batch, schema, encoding))
                 batch, size = [], 0
-        cutter.add_spooled(_to_rows(batch, schema, encoding))
+        sharder.add_spooled(_to_rows(batch, schema, encoding))
 
 
 def _records(

@@ -15,7 +15,7 @@ from hpcbatch.inputs.formats.jsonl import spool_jsonl
 from hpcbatch.inputs.formats.jsonl_ranges import cut_range
 from hpcbatch.inputs.formats.plain import cut_text
 from hpcbatch.inputs.planning import output_schema
-from hpcbatch.inputs.planning.cutter import Cutter
+from hpcbatch.inputs.planning.sharder import Sharder
 from hpcbatch.inputs.rows import numbered
 from hpcbatch.inputs.sources import Source
 from hpcbatch.spec.job import Job
@@ -41,24 +41,24 @@ def estimate_rows(sources: list[Source]) -> int:
     return rows
 
 
-def cut_source(job: Job, source: Source, cutter: Cutter) -> str:
+def cut_source(job: Job, source: Source, sharder: Sharder) -> str:
     """Returns the file's encoding."""
     path, kind = source.path, source.format
     binary = {"parquet": parquet.cut_parquet, "arrow": arrow.cut_arrow, "webdataset": webdataset.cut_tar}
     if kind in (*binary, "images"):
-        binary[kind](path, cutter) if kind in binary else _cut_images(source.images, cutter)
+        binary[kind](path, sharder) if kind in binary else _cut_images(source.images, sharder)
         return "utf-8"
     encoding = _encoding(job, source)
     if kind == "csv":
-        cut_csv(path, encoding, cutter, job.read, output_schema.wanted_columns(job))
+        cut_csv(path, encoding, sharder, job.read, output_schema.wanted_columns(job))
     elif kind == "text":
-        cut_text(path, encoding, cutter)
+        cut_text(path, encoding, sharder)
     elif _is_document(job, source, encoding):
-        json_document.cut_document(path, encoding, cutter)
-    elif cutter.allows_in_place and _has_plain_lines(source, encoding):
-        cut_range(path, encoding, cutter, (0, path.stat().st_size))
+        json_document.cut_document(path, encoding, sharder)
+    elif sharder.allows_in_place and _has_plain_lines(source, encoding):
+        cut_range(path, encoding, sharder, (0, path.stat().st_size))
     else:
-        spool_jsonl(path, encoding, cutter)
+        spool_jsonl(path, encoding, sharder)
     return encoding
 
 
@@ -83,15 +83,15 @@ def _has_plain_lines(source: Source, encoding: str) -> bool:
     return not text.compression(source.path) and "\n".encode(encoding) == b"\n"
 
 
-def _cut_images(names: list[str], cutter: Cutter) -> None:
-    cutter.survey.image_columns.add("image")
-    step = cutter.shard_rows
+def _cut_images(names: list[str], sharder: Sharder) -> None:
+    sharder.stats.image_columns.add("image")
+    step = sharder.shard_rows
     for start in range(0, len(names), step):
         some = names[start : start + step]
         rows = numbered(pa.table({"image": [name.encode(errors="replace").decode() for name in some]}), start + 1)
         odd = Problem("bad_image", "the file's name is not UTF-8; rename it")
         rows.problems = {position: odd for position, name in enumerate(some) if not is_encodable(name)}
-        cutter.add_spooled(rows)
+        sharder.add_spooled(rows)
 
 
 @contextlib.contextmanager

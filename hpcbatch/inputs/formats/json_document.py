@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.formats import jsonl, text
-from hpcbatch.inputs.planning.cutter import Cutter
+from hpcbatch.inputs.planning.sharder import Sharder
 from hpcbatch.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Rows
 from hpcbatch.spec.results import ProblemError
 
@@ -45,17 +45,17 @@ def _is_row(line: bytes | int) -> bool:
         return False
 
 
-def cut_document(path: Path, encoding: str, cutter: Cutter) -> None:
+def cut_document(path: Path, encoding: str, sharder: Sharder) -> None:
     rows, size = Rows([], []), 0
     for line, value in _Scanner(path, encoding).values():
         if value is None:
             rows.problems[len(rows)] = TOO_LARGE
         data = (value or "{}").encode(errors="surrogateescape")
         jsonl.append_row(rows, b'{"text":%s}' % data if data.startswith(b'"') else data, line, "utf-8")
-        if cutter.is_full(len(rows), size := size + len(data)):
-            cutter.add_spooled(rows)
+        if sharder.is_full(len(rows), size := size + len(data)):
+            sharder.add_spooled(rows)
             rows, size = Rows([], []), 0
-    cutter.add_spooled(rows)
+    sharder.add_spooled(rows)
 
 
 class _Value(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 from hpcbatch.inputs.convert import is_encodable, parse_json
 from hpcbatch.inputs.formats import text
-from hpcbatch.inputs.planning.cutter import Cutter
+from hpcbatch.inputs.planning.sharder import Sharder
 from hpcbatch.inputs.rows import TOO_LARGE, Rows
 from hpcbatch.spec.results import Problem, ProblemError
 
@@ -16,7 +16,7 @@ MAX_NESTING = 200
 _BLANK = b" \t\r\n\x0b\x0c\x1a"  # 1a ends a file on DOS
 
 
-def spool_jsonl(path: Path, encoding: str, cutter: Cutter) -> None:
+def spool_jsonl(path: Path, encoding: str, sharder: Sharder) -> None:
     """For a file whose rows cannot be read in place."""
     rows, size = Rows([], []), 0
     for number, raw in enumerate(lines_of(path, encoding), 1):
@@ -27,10 +27,10 @@ def spool_jsonl(path: Path, encoding: str, cutter: Cutter) -> None:
         elif line := clean(raw):
             append_row(rows, line, number, "utf-8")
             size += len(line)
-        if cutter.is_full(len(rows), size):
-            cutter.add_spooled(rows)
+        if sharder.is_full(len(rows), size):
+            sharder.add_spooled(rows)
             rows, size = Rows([], []), 0
-    cutter.add_spooled(rows)
+    sharder.add_spooled(rows)
 
 
 def read_lines(data: bytes, first_line: int, encoding: str, positions: Sequence[int] | None) -> Rows:

@@ -10,15 +10,15 @@ import xxhash
 
 from hpcbatch.inputs.formats import text
 from hpcbatch.inputs.formats.jsonl import clean, read_row
-from hpcbatch.inputs.planning.cutter import Cutter
-from hpcbatch.inputs.planning.survey import Survey
+from hpcbatch.inputs.planning.sharder import Sharder
+from hpcbatch.inputs.planning.stats import InputStats
 from hpcbatch.inputs.rows import TOO_LARGE, Rows
 from hpcbatch.spec.results import ProblemError
 
 _BLOCK_BYTES = 1 << 18  # It stays in the CPU's cache for its several passes.
 
 
-def cut_range(path: Path, encoding: str, cutter: Cutter, span: tuple[int, int]) -> int:
+def cut_range(path: Path, encoding: str, sharder: Sharder, span: tuple[int, int]) -> int:
     """Takes the lines that start within `span`, numbered from 1, and returns how many they are."""
     with path.open("rb") as file:
         start, end = (_next_line_start(file, offset) for offset in span)
@@ -29,23 +29,23 @@ def cut_range(path: Path, encoding: str, cutter: Cutter, span: tuple[int, int]) 
             nonlocal start, first_line, rows, size
             if rows:
                 place, whole = (start, start + size), digest.hexdigest()
-                cutter.add_in_place("lines", place, rows=rows, size=size, first_line=first_line, checksum=whole)
+                sharder.add_in_place("lines", place, rows=rows, size=size, first_line=first_line, checksum=whole)
             start, first_line, rows, size = start + size + gap, next_line, 0, 0
             digest.reset()
 
         for block in _blocks(file, start, end):
             if isinstance(block, int):
                 add_piece((lines := lines + 1) + 1, gap=block)
-                cutter.add_spooled(Rows([b"{}"], [lines], problems={0: TOO_LARGE}))
+                sharder.add_spooled(Rows([b"{}"], [lines], problems={0: TOO_LARGE}))
                 continue
-            ends, filled = _survey_block(block, encoding, cutter.survey)
+            ends, filled = _survey_block(block, encoding, sharder.stats)
             view, at, taken = memoryview(block), 0, 0
             while taken < len(filled):
-                count = min(cutter.room - rows, len(filled) - taken)
+                count = min(sharder.room - rows, len(filled) - taken)
                 line = int(filled[(taken := taken + count) - 1])
                 digest.update(view[at : ends[line]])
                 rows, size, at = rows + count, size + int(ends[line]) - at, int(ends[line])
-                if cutter.is_full(rows, size):
+                if sharder.is_full(rows, size):
                     add_piece(lines + line + 2)
             digest.update(view[at:])
             size, lines = size + len(block) - at, lines + len(ends)
@@ -61,7 +61,7 @@ def _next_line_start(file: BinaryIO, offset: int) -> int:
 
 
 def _blocks(file: BinaryIO, start: int, end: int) -> Iterator[bytes | int]:
-    """Whole lines. A number stands for one that is over the limit."""
+    """FullJob lines. A number stands for one that is over the limit."""
     while start < end:
         data = os.pread(file.fileno(), min(_BLOCK_BYTES, end - start), start)
         block: bytes | int = data[: data.rfind(b"\n") + 1]
@@ -74,18 +74,18 @@ def _blocks(file: BinaryIO, start: int, end: int) -> Iterator[bytes | int]:
         start += block if isinstance(block, int) else len(block)
 
 
-def _survey_block(block: bytes, encoding: str, survey: Survey) -> tuple[np.ndarray, np.ndarray]:
+def _survey_block(block: bytes, encoding: str, stats: InputStats) -> tuple[np.ndarray, np.ndarray]:
     """Returns where each line ends, and which lines are not blank."""
     array = np.frombuffer(block, np.uint8)
     starts = _newlines(array[:-1]) + 1
     ends = np.append(starts, len(block))
-    if not survey.columns:  # The first row usually shows all that the others could.
-        _see(clean(block[: ends[0]]), encoding, survey)
-    if encoding == "utf-8" and block[0] == ord("{") and (array[starts] == ord("{")).all() and survey.skim(block):
+    if not stats.columns:  # The first row usually shows all that the others could.
+        _see(clean(block[: ends[0]]), encoding, stats)
+    if encoding == "utf-8" and block[0] == ord("{") and (array[starts] == ord("{")).all() and stats.scan(block):
         return ends, np.arange(len(ends))
     lines = [clean(raw) for raw in block.split(b"\n")[: len(ends)]]
     for line in lines:
-        _see(line, encoding, survey)
+        _see(line, encoding, stats)
     return ends, np.flatnonzero([bool(line) for line in lines])
 
 
@@ -98,8 +98,8 @@ def _newlines(array: np.ndarray) -> np.ndarray:
     return np.asarray(words[within // 8] * 8 + within % 8)
 
 
-def _see(line: bytes, encoding: str, survey: Survey) -> None:
+def _see(line: bytes, encoding: str, stats: InputStats) -> None:
     try:
-        survey.see(read_row(line, encoding)[1])
+        stats.see(read_row(line, encoding)[1])
     except ProblemError:
         return  # An error row, when its shard is read.

@@ -5,7 +5,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hpcbatch.inputs.planning.cutter import MAX_SHARD_BYTES, Cutter
+from hpcbatch.inputs.planning.sharder import MAX_SHARD_BYTES, Sharder
 from hpcbatch.inputs.rows import Rows, numbered
 from hpcbatch.inputs.sources import joined_checksum
 from hpcbatch.spec.plan import Piece, checksum
@@ -19,7 +19,7 @@ def column_names(path: Path) -> list[str]:
     return list(pq.read_schema(path).names)
 
 
-def cut_parquet(path: Path, cutter: Cutter) -> None:
+def cut_parquet(path: Path, sharder: Sharder) -> None:
     # Buffered, so that a huge row group is not loaded whole.
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as parquet:
         first = 1
@@ -30,21 +30,21 @@ def cut_parquet(path: Path, cutter: Cutter) -> None:
         def add_run() -> None:
             nonlocal run, rows, size
             if rows:
-                if watched := cutter.survey.see_schema(parquet.schema_arrow):
-                    cutter.survey.see_values(parquet.read_row_groups(run, columns=watched))
+                if watched := sharder.stats.see_schema(parquet.schema_arrow):
+                    sharder.stats.see_values(parquet.read_row_groups(run, columns=watched))
                 span = (run[0], run[-1] + 1)
                 digest = _groups_checksum(path, parquet, *span)
-                cutter.add_in_place("row_groups", span, rows=rows, size=size, first_line=first - rows, checksum=digest)
+                sharder.add_in_place("row_groups", span, rows=rows, size=size, first_line=first - rows, checksum=digest)
             run, rows, size = [], 0, 0
 
         for number in groups:
             group = parquet.metadata.row_group(number)
-            is_large = group.num_rows > cutter.shard_rows or group.total_byte_size > 4 * MAX_SHARD_BYTES
-            if is_large or not cutter.allows_in_place:
+            is_large = group.num_rows > sharder.shard_rows or group.total_byte_size > 4 * MAX_SHARD_BYTES
+            if is_large or not sharder.allows_in_place:
                 add_run()
-                _spool_group(parquet, number, first, cutter)
+                _spool_group(parquet, number, first, sharder)
             else:
-                if rows + group.num_rows > cutter.room or cutter.is_full(rows, size):
+                if rows + group.num_rows > sharder.room or sharder.is_full(rows, size):
                     add_run()
                 run.append(number)
                 rows, size = rows + group.num_rows, size + group.total_byte_size
@@ -52,11 +52,11 @@ def cut_parquet(path: Path, cutter: Cutter) -> None:
         add_run()
 
 
-def _spool_group(parquet: pq.ParquetFile, number: int, first: int, cutter: Cutter) -> None:
+def _spool_group(parquet: pq.ParquetFile, number: int, first: int, sharder: Sharder) -> None:
     group = parquet.metadata.row_group(number)
     fitting = max(1, MAX_SHARD_BYTES * group.num_rows // max(1, group.total_byte_size))
-    for batch in parquet.iter_batches(min(cutter.shard_rows, fitting), row_groups=[number]):
-        cutter.add_spooled(numbered(pa.Table.from_batches([batch]), first))
+    for batch in parquet.iter_batches(min(sharder.shard_rows, fitting), row_groups=[number]):
+        sharder.add_spooled(numbered(pa.Table.from_batches([batch]), first))
         first += len(batch)
 
 

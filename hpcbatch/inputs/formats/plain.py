@@ -5,12 +5,12 @@ from pathlib import Path
 import pyarrow as pa
 
 from hpcbatch.inputs.formats import text
-from hpcbatch.inputs.planning.cutter import Cutter
+from hpcbatch.inputs.planning.sharder import Sharder
 from hpcbatch.inputs.rows import TOO_LARGE, Rows
 from hpcbatch.spec.results import Problem
 
 
-def cut_text(path: Path, encoding: str, cutter: Cutter) -> None:
+def cut_text(path: Path, encoding: str, sharder: Sharder) -> None:
     batch: dict[int, str | Problem] = {}
     size = 0
     with text.open_text(path, encoding, newline=None) as stream:
@@ -20,10 +20,10 @@ def cut_text(path: Path, encoding: str, cutter: Cutter) -> None:
             elif (line := raw.removeprefix("\ufeff").rstrip("\n\x1a")).strip():
                 batch[number] = text.undecodable(encoding) if text.is_undecodable(line) else line
                 size += len(line)
-            if cutter.is_full(len(batch), size):
-                cutter.add_spooled(_to_rows(batch))
+            if sharder.is_full(len(batch), size):
+                sharder.add_spooled(_to_rows(batch))
                 batch, size = {}, 0
-    cutter.add_spooled(_to_rows(batch))
+    sharder.add_spooled(_to_rows(batch))
 
 
 def _to_rows(batch: dict[int, str | Problem]) -> Rows:

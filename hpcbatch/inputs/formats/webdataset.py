@@ -12,7 +12,7 @@ from hpcbatch.errors import JobError
 from hpcbatch.inputs.convert import to_json
 from hpcbatch.inputs.edits import json_object
 from hpcbatch.inputs.formats import jsonl, text
-from hpcbatch.inputs.planning.cutter import Cutter
+from hpcbatch.inputs.planning.sharder import Sharder
 from hpcbatch.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Rows
 from hpcbatch.spec.plan import Piece, file_checksum
 
@@ -73,21 +73,21 @@ def estimate_rows(path: Path) -> int:
     return len(ends) if len(ends) < _ROWS_TO_MEASURE else max(len(ends), path.stat().st_size * len(ends) // ends[-1])
 
 
-def cut_tar(path: Path, cutter: Cutter) -> None:
-    in_place = cutter.allows_in_place and not text.compression(path)
+def cut_tar(path: Path, sharder: Sharder) -> None:
+    in_place = sharder.allows_in_place and not text.compression(path)
     batch: list[_Sample] = []
     keys: set[str] = set()
 
     def add_piece(first: int) -> None:
         if batch and in_place and batch[0].members is not None:
-            cutter.survey.see_rows(_to_rows(batch, first))
+            sharder.stats.see_rows(_to_rows(batch, first))
             start, end = batch[0].start, batch[-1].end
             digest = file_checksum(str(path), start, end - start)
-            cutter.add_in_place(
+            sharder.add_in_place(
                 "members", (start, end), rows=len(batch), size=end - start, first_line=first, checksum=digest
             )
         elif batch:
-            cutter.add_spooled(_to_rows(batch, first))
+            sharder.add_spooled(_to_rows(batch, first))
         batch.clear()
 
     with text.open_bytes(path) as stream:
@@ -101,7 +101,7 @@ def cut_tar(path: Path, cutter: Cutter) -> None:
                 add_piece(len(keys) - len(batch) + 1)
             keys.add(sample.key)
             batch.append(sample)
-            if sample.members is None or cutter.is_full(len(batch), sample.end - batch[0].start):
+            if sample.members is None or sharder.is_full(len(batch), sample.end - batch[0].start):
                 add_piece(len(keys) - len(batch) + 1)
     add_piece(len(keys) - len(batch) + 1)
 

@@ -12,9 +12,9 @@ import xxhash
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.convert import to_json
 from hpcbatch.inputs.planning import prefixes
-from hpcbatch.inputs.planning.cutter import MAX_SHARD_BYTES, ShardSizes, shard_sizes
 from hpcbatch.inputs.planning.pool import in_order
-from hpcbatch.inputs.prompts.builder import Prompter
+from hpcbatch.inputs.planning.sharder import MAX_SHARD_BYTES, ShardSizes, shard_sizes
+from hpcbatch.inputs.prompts.builder import PromptBuilder
 from hpcbatch.inputs.prompts.templates import look_up
 from hpcbatch.inputs.reader import read_pieces, values_of
 from hpcbatch.inputs.rows import Rows
@@ -86,8 +86,8 @@ class _Keyer:
         self._job, self._plan, self._grouping, self._paths, self._spool = job, plan, grouping, paths, spool
 
     @functools.cached_property
-    def _prompter(self) -> Prompter:  # Made late, as it cannot be sent to a worker.
-        return Prompter(self._job, self._plan)
+    def _builder(self) -> PromptBuilder:  # Made late, as it cannot be sent to a worker.
+        return PromptBuilder(self._job, self._plan)
 
     def __call__(self, shard: int) -> list[pa.Table]:
         return [_to_table(rows, self._keys(rows)) for rows in read_pieces(self._plan, shard, self._paths, self._spool)]
@@ -97,7 +97,7 @@ class _Keyer:
         if column := self._grouping.column:
             groups = (xxhash.xxh3_64_digest(to_json(look_up(row, column))) for row in values)
         else:
-            groups = (b"".join(prefixes.marks(prefixes.prompt_bytes(self._prompter, row), common)) for row in values)
+            groups = (b"".join(prefixes.marks(prefixes.prompt_bytes(self._builder, row), common)) for row in values)
         return [group + index.to_bytes(_INDEX_BYTES) for group, index in zip(groups, rows.indexes, strict=True)]
 
 

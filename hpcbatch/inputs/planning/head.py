@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from hpcbatch.inputs.convert import to_records
 from hpcbatch.inputs.formats.dispatch import cut_source, reading
-from hpcbatch.inputs.planning.cutter import Cutter, ShardSizes
-from hpcbatch.inputs.planning.survey import Survey
+from hpcbatch.inputs.planning.sharder import Sharder, ShardSizes
+from hpcbatch.inputs.planning.stats import InputStats
 from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.spool import Spool
 from hpcbatch.spec.job import Job
@@ -23,26 +23,26 @@ class _EnoughError(Exception):
     pass
 
 
-class _FirstRows(Cutter):
+class _FirstRows(Sharder):
     def add(self, piece: Piece, size: int) -> None:
         super().add(piece, size)
         if self._shards:
             raise _EnoughError
 
 
-def cut_first_rows(job: Job, sources: list[Source], survey: Survey, count: int, spool: Path) -> list[Shard]:
+def cut_first_rows(job: Job, sources: list[Source], stats: InputStats, count: int, spool: Path) -> list[Shard]:
     """Copies about `count` of them to the spool."""
     with Spool(spool) as writer, contextlib.suppress(_EnoughError):
-        cutter = _FirstRows(ShardSizes(count, count), writer, survey, job.explode)
-        cutter.allows_in_place = False
-        for cutter.file, source in enumerate(sources):
-            cutter.upstream_prefix = source.upstream_prefix
+        sharder = _FirstRows(ShardSizes(count, count), writer, stats, job.explode)
+        sharder.allows_in_place = False
+        for sharder.file, source in enumerate(sources):
+            sharder.upstream_prefix = source.upstream_prefix
             with reading(source.path):
-                cut_source(job, source, cutter)
-    return cutter.finish()
+                cut_source(job, source, sharder)
+    return sharder.finish()
 
 
-class Glance(Survey):
+class InputHead(InputStats):
     """Also knows which columns hold text, and how much of it where it saw their values."""
 
     def __init__(self, job: Job, source: Source) -> None:

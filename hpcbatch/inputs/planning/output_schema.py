@@ -1,4 +1,4 @@
-"""Settles, from the job and the survey of its input, what is read from each row and what is written for it."""
+"""Settles, from the job and the stats of its input, what is read from each row and what is written for it."""
 
 import logging
 from typing import Any
@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from hpcbatch.errors import JobError, suggest
 from hpcbatch.inputs.convert import with_json_text
 from hpcbatch.inputs.explode import index_column
-from hpcbatch.inputs.planning.survey import Survey
+from hpcbatch.inputs.planning.stats import InputStats
 from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, is_message
 from hpcbatch.inputs.prompts.templates import Template, plain_name
 from hpcbatch.spec.features import job_features, optional_columns, refuse_unused_keys
@@ -34,30 +34,32 @@ def _templates(job: Job) -> dict[str, Template]:
     return {key: Template(key, source) for key in ("prompt", "system") if (source := getattr(job, key)) is not None}
 
 
-def settle(job: Job, survey: Survey, output_format: OutputFormat, files: list[InputFile], shards: list[Shard]) -> Plan:
-    columns = list(survey.columns)
-    is_batch = bool(survey.batch_tasks)
-    task = _batch_task(job, survey) if is_batch else job.task or "chat"
+def settle(
+    job: Job, stats: InputStats, output_format: OutputFormat, files: list[InputFile], shards: list[Shard]
+) -> Plan:
+    columns = list(stats.columns)
+    is_batch = bool(stats.batch_tasks)
+    task = _batch_task(job, stats) if is_batch else job.task or "chat"
     refuse_unused_keys(job, task)
     if job.explode and index_column(job.explode) not in columns:
         raise JobError(f"explode: no row has a list in '{job.explode}'. {suggest(job.explode, columns)}")
     if job.group_by and plain_name(job.group_by) not in map(plain_name, columns):
         raise JobError(f"group_by: no row has the column '{job.group_by}'. {suggest(job.group_by, columns)}")
-    image_columns = _image_columns(job, survey, task)
+    image_columns = _image_columns(job, stats, task)
     text_is_prompt = task != "chat" or [plain_name(name) for name in columns] == ["text"]
     if not (job.preprocess or is_batch):  # A hook can make any column.
-        _check_prompt(job, survey, task, text_is_prompt, bool(image_columns))
+        _check_prompt(job, stats, task, text_is_prompt, bool(image_columns))
 
-    asked = survey.features - (set() if task == "chat" else {"images", "tools", "chat_template_kwargs"})
+    asked = stats.features - (set() if task == "chat" else {"images", "tools", "chat_template_kwargs"})
     features = job_features(job, task) | asked | ({"images"} if image_columns else set())
     if job.prompt is None and {plain_name(name) for name in columns} & _PROMPT_COLUMNS == {"prompt_token_ids"}:
         features.add("prompt_token_ids")
     for key in () if "tools" in features else ("tool_choice", "tool_parser"):
         if getattr(job, key):
             raise JobError(f"{key} is set, but neither the job nor any row has 'tools'. Add them, or remove the key.")
-    optional = optional_columns(features, survey.has_samples)
+    optional = optional_columns(features, stats.has_samples)
     added = Columns(job.output_prefix, optional, None if asked.intersection(CONSTRAINTS) else _parsed_schema(job))
-    left_out = _left_out(job, survey, is_batch)
+    left_out = _left_out(job, stats, is_batch)
     reserved = added.names + [added.overflow] * bool((job.preprocess or job.postprocess) and output_format == "parquet")
     for name in reserved:
         if name in columns and name not in left_out:
@@ -69,7 +71,7 @@ def settle(job: Job, survey: Survey, output_format: OutputFormat, files: list[In
         task=task,
         output_format=output_format,
         added=added,
-        schema=_carried_schema(survey, left_out) if output_format == "parquet" else None,
+        schema=_carried_schema(stats, left_out) if output_format == "parquet" else None,
         left_out=left_out,
         image_columns=image_columns,
         features=sorted(features),
@@ -80,8 +82,8 @@ def settle(job: Job, survey: Survey, output_format: OutputFormat, files: list[In
     )
 
 
-def _batch_task(job: Job, survey: Survey) -> Task:
-    found = [task for task, _ in survey.batch_tasks.most_common() if task]
+def _batch_task(job: Job, stats: InputStats) -> Task:
+    found = [task for task, _ in stats.batch_tasks.most_common() if task]
     if not found:
         urls = ", ".join(f"/v1{path}" for path in (*ENDPOINTS.values(), "/responses"))
         raise JobError(f"The input is an OpenAI Batch file, but no line's url is one of: {urls}. Convert it to one.")
@@ -90,21 +92,21 @@ def _batch_task(job: Job, survey: Survey) -> Task:
         raise JobError(
             f"The batch file and the job ask for the tasks {tasks}. Make a job for each url, without 'task'."
         )
-    if len(survey.batch_models) > 1:
+    if len(stats.batch_models) > 1:
         raise JobError(
-            f"The batch file names several models ({', '.join(sorted(survey.batch_models))}), and a job runs one. "
+            f"The batch file names several models ({', '.join(sorted(stats.batch_models))}), and a job runs one. "
             "Split the file by model."
         )
-    for model in survey.batch_models - {job.model}:
+    for model in stats.batch_models - {job.model}:
         log.info("Note: the batch file names the model %s. Its lines go to the job's, %s.", model, job.model)
     return found[0]
 
 
-def _image_columns(job: Job, survey: Survey, task: Task) -> list[str]:
+def _image_columns(job: Job, stats: InputStats, task: Task) -> list[str]:
     if job.image_column is None:
-        found = [name for name in survey.columns if name in survey.image_columns]
+        found = [name for name in stats.columns if name in stats.image_columns]
     else:
-        found = [_column(job, survey, "image_column", name) for name in job.image_column or ()]
+        found = [_column(job, stats, "image_column", name) for name in job.image_column or ()]
     if found and task != "chat":
         raise JobError(
             f"The column '{found[0]}' holds images, which only the task chat takes. For the text alone, "
@@ -113,28 +115,28 @@ def _image_columns(job: Job, survey: Survey, task: Task) -> list[str]:
     return found
 
 
-def _column(job: Job, survey: Survey, key: str, name: str) -> str:
+def _column(job: Job, stats: InputStats, key: str, name: str) -> str:
     """The input's spelling of a column that the job names."""
-    matches = [name] if name in survey.columns else [c for c in survey.columns if plain_name(c) == plain_name(name)]
+    matches = [name] if name in stats.columns else [c for c in stats.columns if plain_name(c) == plain_name(name)]
     if not (matches or job.preprocess):
-        raise JobError(f"{key}: no row has the column '{name}'. {suggest(name, survey.columns)}")
+        raise JobError(f"{key}: no row has the column '{name}'. {suggest(name, stats.columns)}")
     return matches[0] if matches else name
 
 
-def _check_prompt(job: Job, survey: Survey, task: Task, text_is_prompt: bool, has_images: bool) -> None:
+def _check_prompt(job: Job, stats: InputStats, task: Task, text_is_prompt: bool, has_images: bool) -> None:
     """Refuses a job that no row could serve."""
-    columns, templates = list(survey.columns), _templates(job)
+    columns, templates = list(stats.columns), _templates(job)
     plain = {plain_name(column) for column in columns}
-    lists = [name for name, value in survey.first_row.items() if isinstance(value, list) and _holds_rows(value)]
+    lists = [name for name, value in stats.first_row.items() if isinstance(value, list) and _holds_rows(value)]
     hint = f" If the rows are the items of '{lists[0]}', add: --set explode={lists[0]}" if lists else ""
-    if survey.has_csv:
+    if stats.has_csv:
         hint = " If the header is further down, set read.header_line."
     for name in sorted(name for template in templates.values() for name in template.columns):
         if plain_name(name) not in plain:
             raise JobError(f"The template uses '{name}', but no row has that column. {suggest(name, columns)}{hint}")
     example = f"{{{{ {plain_name(next(iter(columns), 'question'))} }}}}"
     usable = _PROMPT_COLUMNS - ({"messages"} if task != "chat" else set()) | ({"text"} if text_is_prompt else set())
-    if job.prompt is None and not plain & usable and not (task == "chat" and survey.conversation_columns()):
+    if job.prompt is None and not plain & usable and not (task == "chat" and stats.conversation_columns()):
         raise JobError(
             f"The job has no 'prompt', and no row has a '{'messages' if task == 'chat' else 'text'}' or 'prompt' "
             f"column. Add a template, such as --prompt '{'Describe this image.' if has_images else example}'. "
@@ -164,17 +166,17 @@ def _parsed_schema(job: Job) -> dict[str, Any] | None:
     )
 
 
-def _left_out(job: Job, survey: Survey, is_batch: bool) -> list[str]:
+def _left_out(job: Job, stats: InputStats, is_batch: bool) -> list[str]:
     if job.keep_columns is None:
-        return [name for name in survey.columns if name in survey.byte_columns]
-    kept = {_column(job, survey, "keep_columns", name) for name in job.keep_columns}
+        return [name for name in stats.columns if name in stats.byte_columns]
+    kept = {_column(job, stats, "keep_columns", name) for name in job.keep_columns}
     if is_batch:  # The export needs them.
-        kept |= {"custom_id", "url"} if survey.has_responses else {"custom_id"}
-    return [name for name in survey.columns if name not in kept]
+        kept |= {"custom_id", "url"} if stats.has_responses else {"custom_id"}
+    return [name for name in stats.columns if name not in kept]
 
 
-def _carried_schema(survey: Survey, left_out: list[str]) -> bytes:
-    schemas = [survey.finder.schema()] if survey.finder else survey.schemas
+def _carried_schema(stats: InputStats, left_out: list[str]) -> bytes:
+    schemas = [stats.finder.schema()] if stats.finder else stats.schemas
     schemas = [with_json_text(pa.schema([each for each in schema if each.name not in left_out])) for schema in schemas]
     try:
         unified = pa.unify_schemas(schemas, promote_options="permissive")

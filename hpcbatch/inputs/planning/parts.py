@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from hpcbatch.inputs.formats import dispatch, parquet
 from hpcbatch.inputs.formats.jsonl_ranges import cut_range
-from hpcbatch.inputs.planning.cutter import Cutter, ShardSizes
 from hpcbatch.inputs.planning.pool import in_order
-from hpcbatch.inputs.planning.survey import Survey
+from hpcbatch.inputs.planning.sharder import Sharder, ShardSizes
+from hpcbatch.inputs.planning.stats import InputStats
 from hpcbatch.inputs.sources import SEGMENT_BYTES, Source, joined_checksum
 from hpcbatch.inputs.spool import Spool
 from hpcbatch.spec.job import Job
@@ -45,19 +45,19 @@ class _Part:
     stretches: list[_Stretch]
     share_before: float = 0  # of the input
     shards: list[Shard] = field(default_factory=list)
-    survey: Survey | None = None
+    stats: InputStats | None = None
 
 
 def cut_input(
-    job: Job, sources: list[Source], survey: Survey, sizes: ShardSizes, spool: Path, workers: int
+    job: Job, sources: list[Source], stats: InputStats, sizes: ShardSizes, spool: Path, workers: int
 ) -> tuple[list[InputFile], list[Shard]]:
     """The result does not depend on the number of workers."""
-    stats = []
+    file_stats = []
     for source in sources:
         with dispatch.reading(source.path):
-            stats.append(source.path.stat())
-    parts = list(_divide(job, sources, [stat.st_size for stat in stats]))
-    cut = functools.partial(_cut_part, job, copy.deepcopy(survey), sizes, spool)
+            file_stats.append(source.path.stat())
+    parts = list(_divide(job, sources, [stat.st_size for stat in file_stats]))
+    cut = functools.partial(_cut_part, job, copy.deepcopy(stats), sizes, spool)
 
     shards: list[Shard] = []
     by_file: list[list[_Stretch]] = [[] for _ in sources]
@@ -68,13 +68,13 @@ def cut_input(
             moved = (replace(p, first_row=p.first_row + rows, first_line=p.first_line + lines) for p in shard.pieces)
             shards.append(Shard(list(moved)))
         rows += sum(shard.rows for shard in part.shards)
-        survey.absorb(part.survey or survey)
+        stats.absorb(part.stats or stats)
         for stretch in part.stretches:
             by_file[stretch.file].append(stretch)
 
     root = os.path.commonpath([source.path.parent for source in sources])
     files = []
-    for source, stat, own in zip(sources, stats, by_file, strict=True):
+    for source, stat, own in zip(sources, file_stats, by_file, strict=True):
         name = os.path.relpath(source.path, root).encode(errors="replace").decode()
         stamp = stat.st_size, stat.st_mtime_ns, joined_checksum(digest for each in own for digest in each.digests)
         files.append(InputFile(name, *stamp, own[0].encoding, source.upstream_prefix, own[0].partitions))
@@ -106,27 +106,27 @@ def _divide(job: Job, sources: list[Source], sizes: list[int]) -> Iterator[_Part
         yield _Part(gathered, begun / total)
 
 
-def _cut_part(job: Job, blank: Survey, sizes: ShardSizes, spool_folder: Path, part: _Part) -> _Part:
+def _cut_part(job: Job, blank: InputStats, sizes: ShardSizes, spool_folder: Path, part: _Part) -> _Part:
     """Rows and lines count from the part's own start."""
-    part.survey = survey = copy.deepcopy(blank)
+    part.stats = stats = copy.deepcopy(blank)
     with Spool(spool_folder) as spool:
-        cutter = Cutter(sizes.after(part.share_before), spool, survey, job.explode)
+        sharder = Sharder(sizes.after(part.share_before), spool, stats, job.explode)
         for stretch in part.stretches:
             source = stretch.source
-            cutter.file, cutter.upstream_prefix = stretch.file, source.upstream_prefix
+            sharder.file, sharder.upstream_prefix = stretch.file, source.upstream_prefix
             with dispatch.reading(source.path):
                 if stretch.span:
-                    stretch.lines = cut_range(source.path, stretch.encoding, cutter, stretch.span)
+                    stretch.lines = cut_range(source.path, stretch.encoding, sharder, stretch.span)
                 else:
-                    stretch.encoding = dispatch.cut_source(job, source, cutter)
-                stretch.digests, stretch.partitions = source.digests(stretch.span), find_partitions(source, survey)
-        part.shards = cutter.finish()
+                    stretch.encoding = dispatch.cut_source(job, source, sharder)
+                stretch.digests, stretch.partitions = source.digests(stretch.span), find_partitions(source, stats)
+        part.shards = sharder.finish()
     return part
 
 
-def find_partitions(source: Source, survey: Survey) -> dict[str, str]:
+def find_partitions(source: Source, stats: InputStats) -> dict[str, str]:
     if partitions := source.partitions():
         own = parquet.column_names(source.path)
         partitions = {name: value for name, value in partitions.items() if name not in own}
-        survey.see_schema(pa.schema([(name, pa.string()) for name in partitions]))
+        stats.see_schema(pa.schema([(name, pa.string()) for name in partitions]))
     return partitions

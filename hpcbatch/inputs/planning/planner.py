@@ -15,15 +15,15 @@ from hpcbatch.inputs.convert import conform
 from hpcbatch.inputs.formats import text
 from hpcbatch.inputs.formats.dispatch import estimate_rows, reading
 from hpcbatch.inputs.planning import output_schema
-from hpcbatch.inputs.planning.cutter import Cutter, shard_sizes
 from hpcbatch.inputs.planning.head import cut_first_rows
 from hpcbatch.inputs.planning.parts import cut_input, find_partitions
-from hpcbatch.inputs.planning.survey import Survey
+from hpcbatch.inputs.planning.sharder import Sharder, shard_sizes
+from hpcbatch.inputs.planning.stats import InputStats
 from hpcbatch.inputs.reader import read_piece, read_pieces
 from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.spool import Spool, spooled_bytes
 from hpcbatch.spec.job import Job, OutputFormat
-from hpcbatch.spec.plan import InputFile, Plan, Whole
+from hpcbatch.spec.plan import FullJob, InputFile, Plan
 
 # One job's input must be of one family, since their rows are typed in different ways.
 _FAMILIES = {"jsonl": "JSON", "json": "JSON", "webdataset": "WebDataset", "images": "images", "text": "text"}
@@ -31,60 +31,64 @@ _TABLES = "Parquet, Arrow or CSV"
 _ROWS_FOR_A_DRAFT = 10_000
 
 
-def _begin(job: Job, sources: list[Source]) -> tuple[str, OutputFormat, Survey]:
+def _begin(job: Job, sources: list[Source]) -> tuple[str, OutputFormat, InputStats]:
     family, *others = dict.fromkeys(_FAMILIES.get(source.format, _TABLES) for source in sources)
     if others:
         raise JobError(f"The input mixes {family} with {others[0]}. Narrow 'input' to one kind, as in data/*.jsonl.")
     output_format = job.format or ("jsonl" if family == "JSON" and job.task != "embed" else "parquet")
-    return family, output_format, Survey(job, sources, output_format == "parquet" and family in ("JSON", "WebDataset"))
+    return (
+        family,
+        output_format,
+        InputStats(job, sources, output_format == "parquet" and family in ("JSON", "WebDataset")),
+    )
 
 
 def draft_plan(job: Job, sources: list[Source], spool: Path) -> Plan:
     """Of the first rows alone, which show most mistakes."""
-    _, output_format, survey = _begin(job, sources)
-    shards = cut_first_rows(job, sources, survey, _ROWS_FOR_A_DRAFT, spool)
+    _, output_format, stats = _begin(job, sources)
+    shards = cut_first_rows(job, sources, stats, _ROWS_FOR_A_DRAFT, spool)
     if not shards:
         raise JobError(f"The input has no rows: {sources[0].path}. Check that 'input' names the right files.")
     files = [
-        InputFile(source.path.name, 0, 0, "", "utf-8", source.upstream_prefix, find_partitions(source, survey))
+        InputFile(source.path.name, 0, 0, "", "utf-8", source.upstream_prefix, find_partitions(source, stats))
         for source in sources[: shards[-1].pieces[-1].file + 1]
     ]
     try:
-        return msgspec.structs.replace(output_schema.settle(job, survey, output_format, files, shards), is_draft=True)
+        return msgspec.structs.replace(output_schema.settle(job, stats, output_format, files, shards), is_draft=True)
     except JobError as error:
         raise JobError(f"{error}\nOnly the first rows were read. To read all, set plan_in_job: false.") from None
 
 
 def make_plan(job: Job, sources: list[Source], spool: Path, workers: int) -> Plan:
     """In input order."""
-    family, output_format, survey = _begin(job, sources)
-    files, shards = cut_input(job, sources, survey, shard_sizes(job.shard_rows, estimate_rows(sources)), spool, workers)
+    family, output_format, stats = _begin(job, sources)
+    files, shards = cut_input(job, sources, stats, shard_sizes(job.shard_rows, estimate_rows(sources)), spool, workers)
 
     root = os.path.commonpath([source.path.parent for source in sources])
     where = sources[0].path if len(sources) == 1 else f"{len(sources)} files under {root}"
     if (rows := sum(shard.rows for shard in shards)) == 0:
         raise JobError(f"The input has no rows: {where}. Check that 'input' names the right files.")
-    if family == "JSON" and not survey.columns:
+    if family == "JSON" and not stats.columns:
         with text.open_text(sources[0].path, files[0].encoding, newline=None) as file:
             start = file.read(60).strip().partition("\n")[0]
         raise JobError(
             f"No row of {where} is a JSON object with a value, of at most 64 MB. It starts with {start!r}. "
             "Remove anything around the JSON. If it is CSV or text, set read.format."
         )
-    if rows == 1 and ".json" in sources[0].path.suffixes and not job.explode and _is_by_column(survey.first_row):
+    if rows == 1 and ".json" in sources[0].path.suffixes and not job.explode and _is_by_column(stats.first_row):
         raise JobError(
             f"{where} holds a table column by column, which would be read as one row. Save it row by row, "
             "as pandas does with to_json(orient='records')."
         )
-    plan = output_schema.settle(job, survey, output_format, files, shards)
-    _prove_types(plan, survey, sources, spool)
+    plan = output_schema.settle(job, stats, output_format, files, shards)
+    _prove_types(plan, stats, sources, spool)
     return plan
 
 
-def _prove_types(plan: Plan, survey: Survey, sources: list[Source], spool: Path) -> None:
+def _prove_types(plan: Plan, stats: InputStats, sources: list[Source], spool: Path) -> None:
     """Where files differ in a column's type, only their values show whether the common type holds them."""
     schema = pa.ipc.read_schema(pa.py_buffer(plan.schema)) if plan.schema else pa.schema([])
-    fields = (field for own in survey.schemas for field in own if field.name in schema.names)
+    fields = (field for own in stats.schemas for field in own if field.name in schema.names)
     if not (differing := {field.name for field in fields if field.type != schema.field(field.name).type}):
         return
     paths, common = [source.path for source in sources], pa.schema([schema.field(name) for name in differing])
@@ -114,15 +118,15 @@ def make_trial_plan(job: Job, sources: list[Source], spool: Path, workers: int, 
     with tempfile.TemporaryDirectory() as whole_spool, Spool(spool) as own_spool:
         whole = make_plan(job, sources, Path(whole_spool), workers)
         chosen = sorted(random.Random(0).sample(range(whole.rows), min(limit, whole.rows)), reverse=True)
-        cutter = Cutter(shard_sizes(job.shard_rows, len(chosen)), own_spool, Survey(job, sources))
+        sharder = Sharder(shard_sizes(job.shard_rows, len(chosen)), own_spool, InputStats(job, sources))
         for number, shard in enumerate(whole.shards):
             first, positions = shard.pieces[0].first_row, []
             while chosen and chosen[-1] < first + shard.rows:
                 positions.append(chosen.pop() - first)
             for rows in read_pieces(whole, number, paths, Path(whole_spool), positions):
                 for position, (file, index) in enumerate(zip(rows.files, rows.indexes, strict=True)):
-                    cutter.add(own_spool.add(rows.take([position]), file, index), 0)
-        return msgspec.structs.replace(whole, shards=cutter.finish(), whole=Whole(whole.rows, spooled_bytes(whole)))
+                    sharder.add(own_spool.add(rows.take([position]), file, index), 0)
+        return msgspec.structs.replace(whole, shards=sharder.finish(), whole=FullJob(whole.rows, spooled_bytes(whole)))
 
 
 def match_files(planned: list[InputFile], sources: list[Source]) -> tuple[list[Source], list[str]]:

@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 
 from hpcbatch.inputs.convert import to_json
-from hpcbatch.inputs.prompts.builder import Prompter
+from hpcbatch.inputs.prompts.builder import PromptBuilder
 from hpcbatch.inputs.reader import read_pieces, values_of
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Grouping, Plan
@@ -27,10 +27,10 @@ _LEAST_SAVING = 0.1  # of the bytes beyond what all prompts share
 _LEAST_REPEATS = 3
 
 
-def prompt_bytes(prompter: Prompter, row: dict[str, Any]) -> bytes:
+def prompt_bytes(builder: PromptBuilder, row: dict[str, Any]) -> bytes:
     """In the order that the model sees. The chat template would only put the same text around each part."""
     try:
-        prompt = prompter.prompts(row)[0]
+        prompt = builder.prompts(row)[0]
     except ProblemError:
         return b""
     if prompt.messages is None:
@@ -59,7 +59,7 @@ def common_length(first: bytes, second: bytes) -> int:
 
 
 def find_shared_prefixes(job: Job, plan: Plan, paths: list[Path], spool: Path) -> Grouping | None:
-    prompter, chance = Prompter(job, plan), random.Random(0)
+    builder, chance = PromptBuilder(job, plan), random.Random(0)
 
     def sample(shards: float, rows: float) -> Iterator[bytes]:
         """In input order."""
@@ -69,7 +69,7 @@ def find_shared_prefixes(job: Job, plan: Plan, paths: list[Path], spool: Path) -
             size = plan.shards[shard].rows
             positions = sorted(chance.sample(range(size), math.ceil(size * share)))
             for piece in read_pieces(plan, shard, paths, spool, positions):
-                yield from (prompt_bytes(prompter, row) for row in values_of(piece))
+                yield from (prompt_bytes(builder, row) for row in values_of(piece))
 
     # A small look settles it for short prompts.
     common, lengths = None, []

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hpcbatch.inputs.prompts.builder import Prompter
+from hpcbatch.inputs.prompts.builder import PromptBuilder
 from hpcbatch.inputs.reader import read_shard
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Plan
@@ -27,26 +27,24 @@ def sample_rows(job: Job, plan: Plan, paths: list[Path], spool: Path) -> RowSamp
     """Always the same ones, and the input's first row first. An input of up to 1,000 rows is taken whole."""
     count = len(plan.shards) if plan.rows <= _ROWS else min(_SHARDS, len(plan.shards))
     shards = [round(step * (len(plan.shards) - 1) / max(1, count - 1)) for step in range(count)]
-    prompter, chance = Prompter(job, plan), random.Random(0)
+    builder, chance = PromptBuilder(job, plan), random.Random(0)
     found = RowSample()
     for shard in shards:
         rest = range(1, plan.shards[shard].rows)
         wanted = [0, *sorted(rest if plan.rows <= _ROWS else chance.sample(rest, min(len(rest), _ROWS // count - 1)))]
-        rows, room = read_shard(plan, shard, paths, spool, wanted), _CHARACTERS // count
-        for row, place in zip(rows.values, rows.places, strict=True):
-            if isinstance(row, dict):
-                found.values = {
-                    name: value for name, value in row.items() if value not in (None, "", [])
-                } | found.values
+        room = _CHARACTERS // count
+        for row in read_shard(plan, shard, paths, spool, wanted)[0]:
+            filled = {name: value for name, value in (row.values or {}).items() if value not in (None, "", [])}
+            found.values = filled | found.values
             try:
-                prompt = prompter.prompts(row)[0] if isinstance(row, dict) else row
+                prompt = row.problem if row.values is None else builder.prompts(row.values)[0]
             except ProblemError as error:
                 prompt = error.problem
             if isinstance(prompt, Prompt):
                 prompt.images = [Image("")] * len(prompt.images)  # Only their number matters here.
                 room -= len(prompt.text or str(prompt.messages))
             if prompt is not None:
-                found.prompts.append(prompt.at(place) if isinstance(prompt, Problem) else prompt)
+                found.prompts.append(prompt.at(row.location) if isinstance(prompt, Problem) else prompt)
             if room < 0 or (isinstance(prompt, Problem) and prompt.kind == "too_large"):  # Such a row is slow.
                 break
     return found

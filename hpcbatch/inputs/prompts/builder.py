@@ -19,7 +19,7 @@ USUAL_IMAGE_COLUMNS = ("image", "images")
 _SETTINGS = (*PER_RUN_SETTINGS, "tools", "tool_choice")
 
 
-class Prompter:
+class PromptBuilder:
     def __init__(self, job: Job, plan: Plan) -> None:
         self._job = job
         self._plan = plan

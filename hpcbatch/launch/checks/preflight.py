@@ -18,11 +18,11 @@ from hpcbatch.host import gpus as node_gpus
 from hpcbatch.launch.checks import host_memory, sizing
 from hpcbatch.launch.checks.rows import judge_rows, preview_rows
 from hpcbatch.launch.checks.software import check_software
-from hpcbatch.launch.run_builder import Draft, Opening
+from hpcbatch.launch.run_builder import Draft, RunBuilder
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import executor, partitions
 from hpcbatch.slurm.request import Request
-from hpcbatch.slurm.steps import Here
+from hpcbatch.slurm.steps import Allocation
 from hpcbatch.spec.job import job_variables
 from hpcbatch.spec.layout import Layout, fit_layout, requested_gpus
 from hpcbatch.spec.work import effective_sampling
@@ -60,22 +60,24 @@ class Check:
 
 
 class Preflight:
-    """`here` is None for a job that is to be queued. Settles `tp: auto` and `slurm.mem` in the opening's job."""
+    """`here` is None for a job that is to be queued. Settles `tp: auto` and `slurm.mem` in the builder's job."""
 
-    def __init__(self, opening: Opening, here: Here | None = None, chosen_gpus: list[str] | None = None) -> None:
-        self._opening, self._here, self._chosen_gpus = opening, here, chosen_gpus or []
+    def __init__(
+        self, builder: RunBuilder, here: Allocation | None = None, chosen_gpus: list[str] | None = None
+    ) -> None:
+        self._builder, self._allocation, self._chosen_gpus = builder, here, chosen_gpus or []
         self._problems: list[str] = []
         self._shape: Shape | None = None
         self.notes: list[str] = []
         with self._gathering():
-            self.notes += check_software(opening.job, opening.job.engine.name, engine_packages(opening.job))
+            self.notes += check_software(builder.job, builder.job.engine.name, engine_packages(builder.job))
         with self._gathering():
             self._check_output()
         with self._gathering():
             self._check_model()
         with self._gathering():
             # Advice on placing a tp that the model cannot take would mislead.
-            if self._shape is None or self._shape.takes(opening.job.engine.tp_count, opening.job.engine.attention_dp):
+            if self._shape is None or self._shape.takes(builder.job.engine.tp_count, builder.job.engine.attention_dp):
                 self._check_layout()
                 if here is None:
                     self._check_host_memory()
@@ -94,35 +96,35 @@ class Preflight:
 
     @property
     def _gpus(self) -> int:
-        return self._here.gpus if self._here else requested_gpus(self._opening.job)
+        return self._allocation.gpus if self._allocation else requested_gpus(self._builder.job)
 
     def _check_output(self) -> None:
-        path = self._opening.folder.path
+        path = self._builder.folder.path
         if not disk.is_writable(path):
             raise JobError(
                 f"You cannot write to {disk.nearest_folder(path)}, so the output cannot go to {path}. Choose another."
             )
-        if (self._here is None or self._here.needs_srun) and disk.looks_local(path):
+        if (self._allocation is None or self._allocation.needs_srun) and disk.looks_local(path):
             self.notes.append(
                 f"The output lies on {disk.file_system(path)}, which is usually one machine's own disk. Unless the "
                 "nodes share it, choose another: a node that cannot see the run is left out."
             )
 
     def _check_model(self) -> None:
-        opening, job = self._opening, self._opening.job
+        builder, job = self._builder, self._builder.job
         has_gpus = self._gpus > 0 and job.engine.name != "openai"
-        memory = self._gpu_memory() if has_gpus and opening.needs_files else None
-        if opening.needs_files:
-            folder, saved_bytes = model_outline(job, opening.pinned_model())
+        memory = self._gpu_memory() if has_gpus and builder.needs_files else None
+        if builder.needs_files:
+            folder, saved_bytes = model_outline(job, builder.pinned_model())
             self._shape = read_shape(folder, job.engine.args, saved_bytes)
         if job.engine.tp == "auto":
             splits = has_gpus and job.engine.name != "transformers"
             tp = (
                 sizing.choose_tp(self._shape, job.engine, memory) if self._shape and splits else job.engine.attention_dp
             )
-            opening.settle("engine.tp", tp)
+            builder.settle("engine.tp", tp)
             log.info("tp: %s, as chosen for this model and these GPUs.", tp)
-        engine = opening.job.engine
+        engine = builder.job.engine
         if self._shape:
             sizing.check_split(self._shape, engine)
             self.notes += sizing.notes_on_split(self._shape, engine)
@@ -135,24 +137,24 @@ class Preflight:
                 self.notes.append(f"Whether the model fits the GPUs was not checked, as {unknown} not known.")
 
     def _gpu_memory(self) -> float | None:
-        job = self._opening.job
-        if self._here is None or not self._here.is_among_them or job.slurm.gpu_memory:
+        job = self._builder.job
+        if self._allocation is None or not self._allocation.is_among_them or job.slurm.gpu_memory:
             return partitions.gpu_memory(job.slurm)
         measured = node_gpus.memory_of(self._chosen_gpus, os.environ | job_variables(job))
         return measured / sizing.GB if measured else None
 
     def _check_layout(self) -> None:
-        job = self._opening.job
-        least, most = (self._here.nodes,) * 2 if self._here else job.slurm.node_range
+        job = self._builder.job
+        least, most = (self._allocation.nodes,) * 2 if self._allocation else job.slurm.node_range
         self.layout: Layout = fit_layout(job.engine, least, self._gpus)
         fit_layout(job.engine, most, self._gpus)
         group, spare = self.layout.nodes_per_rank, least % self.layout.nodes_per_rank
         if group > 1:
-            self._opening.require({"nodes"})
+            self._builder.require({"nodes"})
         if job.engine.attention_dp > 1:
-            self._opening.require({"attention_dp"})
+            self._builder.require({"attention_dp"})
             sizing.check_attention_groups(job.engine, group)
-        if spare and least == most and self._here is None:
+        if spare and least == most and self._allocation is None:
             raise JobError(
                 f"A replica takes {group} nodes, so {spare} of {least} would be idle. "
                 f"Ask for {least - spare} or {least - spare + group}."
@@ -164,19 +166,19 @@ class Preflight:
 
     def _check_host_memory(self) -> None:
         weight_bytes = self._shape.weight_bytes if self._shape else None
-        mem, note = host_memory.check_memory(self._opening.job, self.layout, weight_bytes)
+        mem, note = host_memory.check_memory(self._builder.job, self.layout, weight_bytes)
         if mem:
-            self._opening.settle("slurm.mem", mem)
+            self._builder.settle("slurm.mem", mem)
         if note:
             self.notes.append(note)
 
     def script(self) -> str:
-        opening = self._opening
-        earlier = all_launches(opening.folder) if opening.resumes else []
-        return executor.sbatch_script(opening.job, Launch(opening.folder, earlier[-1].number + 1 if earlier else 1))
+        builder = self._builder
+        earlier = all_launches(builder.folder) if builder.resumes else []
+        return executor.sbatch_script(builder.job, Launch(builder.folder, earlier[-1].number + 1 if earlier else 1))
 
     def _request(self) -> Request:
-        return Request.for_run(self._opening.job, self._opening.folder.path, self._opening.folder.path)
+        return Request.for_run(self._builder.job, self._builder.folder.path, self._builder.folder.path)
 
     def _ask_slurm(self) -> None:
         script = self.script()
@@ -191,20 +193,20 @@ class Preflight:
             if is_unanswered or (_NOT_NOW.search(str(error)) and self._fitting_nodes_are_down()):
                 self.notes.append(f"Slurm could not tell whether it will take the job. {error}")
             else:
-                kinds = partitions.node_kinds(self._opening.job.slurm) if "partition" in str(error) else []
+                kinds = partitions.node_kinds(self._builder.job.slurm) if "partition" in str(error) else []
                 names = ", ".join(dict.fromkeys(kind.partition for kind in kinds))
                 raise JobError(slurm.explain_refusal(str(error)) + f" The partitions: {names}." * bool(names)) from None
 
     def _fitting_nodes_are_down(self) -> bool:
-        request, settings = self._request(), self._opening.job.slurm
+        request, settings = self._request(), self._builder.job.slurm
         fitting = [kind for kind in partitions.fitting_kinds(settings, request.gpus) if kind.cpus >= request.cpus]
         up, known = sum(kind.nodes for kind in fitting if kind.is_up), sum(kind.nodes for kind in fitting)
         return up < settings.node_range[0] <= known
 
     def look_at(self, draft: Draft) -> Check:
         """Completes the check, once the input is planned."""
-        job, plan, layout = self._opening.job, draft.plan, self.layout
-        seen = preview_rows(job, draft, self._opening.needs_files, self.notes)
+        job, plan, layout = self._builder.job, draft.plan, self.layout
+        seen = preview_rows(job, draft, self._builder.needs_files, self.notes)
         lengths = sorted(each for each in seen.lengths if isinstance(each, int))
         context = self._shape.context if self._shape else None
         overflowing = sum(length >= context + (plan.task == "embed") for length in lengths) if context else 0

@@ -17,7 +17,7 @@ from hpcbatch.report.page.sampling import sample_results
 from hpcbatch.report.page.secrets import Scrubber
 from hpcbatch.report.page.timing import lay_out, throughput
 from hpcbatch.report.status import Status
-from hpcbatch.report.target import refuse_precious, replacing
+from hpcbatch.report.target import refuse_protected_path, replacing
 from hpcbatch.spec.job import Resources
 from hpcbatch.spec.loading import tidy_settings
 from hpcbatch.store import epochs
@@ -32,7 +32,7 @@ _MOST_CHARACTERS = 3000
 def write_report(folder: RunFolder, status: Status, target: Path) -> None:
     if target.suffix.lower() not in (".html", ".htm"):
         raise JobError(f"A report is an HTML file: end the name {target.name} in .html. For the rows, use export.")
-    refuse_precious(folder, target)
+    refuse_protected_path(folder, target)
     launches = all_launches(folder)
     scrubber = Scrubber([launch.record.job for launch in launches])
 

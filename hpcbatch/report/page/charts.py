@@ -49,7 +49,7 @@ def curve(edges: Numbers, rates: Numbers, attempts: list[PlacedAttempt]) -> Char
 def lanes(attempts: list[PlacedAttempt]) -> Chart | None:
     """One for each replica's place on a node."""
     spans = [
-        ((each.snapshot.start.hosts[rank], span.place, _job_beside_others(each)), each, span, timeline.points[-1])
+        ((each.snapshot.start.hosts[rank], span.slot, _job_beside_others(each)), each, span, timeline.points[-1])
         for each in attempts
         for rank, timeline in each.timelines.items()
         for span in timeline.spans

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from hpcbatch.inputs.explode import explode
-from hpcbatch.inputs.planning.survey import Survey
+from hpcbatch.inputs.planning.stats import InputStats
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.spool import Spool
 from hpcbatch.spec.plan import Piece, PieceKind, Shard
@@ -37,12 +37,12 @@ def shard_sizes(chosen: int | None, total_rows: int) -> ShardSizes:
     return ShardSizes(rows, max(rows // 4, min(rows, 1000)), round(total_rows * _SHARE_IN_LARGE_SHARDS))
 
 
-class Cutter:
-    def __init__(self, sizes: ShardSizes, spool: Spool, survey: Survey, exploded: str | None = None) -> None:
-        """Readers show `survey` the rows that they leave in place. It sees the spooled ones here."""
+class Sharder:
+    def __init__(self, sizes: ShardSizes, spool: Spool, stats: InputStats, exploded: str | None = None) -> None:
+        """Readers show `stats` the rows that they leave in place. It sees the spooled ones here."""
         self._sizes = sizes
         self.shard_rows = sizes.at(0)
-        self.survey = survey
+        self.stats = stats
         self.allows_in_place = exploded is None
         self.file = 0  # the one that is being cut
         self.upstream_prefix: str | None = None
@@ -76,7 +76,7 @@ class Cutter:
 
     def add_spooled(self, rows: Rows) -> None:
         for batch in explode(rows, self._exploded, self.upstream_prefix, MAX_SHARD_BYTES) if self._exploded else [rows]:
-            self.survey.see_rows(batch)
+            self.stats.see_rows(batch)
             start = 0
             while start < len(batch):
                 part = batch.take(range(start, min(len(batch), start + self.room)))

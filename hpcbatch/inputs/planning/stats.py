@@ -15,7 +15,7 @@ from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, has_images, m
 from hpcbatch.inputs.prompts.overrides import PER_RUN_SETTINGS, row_sampling, structured
 from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.rows import Rows
-from hpcbatch.inputs.scan import Skimmer
+from hpcbatch.inputs.scan import BlockScanner
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sources import Source
 from hpcbatch.spec.features import sampling_features
@@ -23,7 +23,7 @@ from hpcbatch.spec.job import Job, Task, is_responses_url
 from hpcbatch.spec.results import ProblemError
 
 
-class Survey:
+class InputStats:
     def __init__(self, job: Job, sources: list[Source], finds_schema: bool = False) -> None:
         self.has_csv = any(source.format == "csv" for source in sources)
         self.columns: dict[str, None] = {}
@@ -43,12 +43,12 @@ class Survey:
         named = job.image_column or [*USUAL_IMAGE_COLUMNS, *["file_name"] * has_file_names]
         self._image_names = {plain_name(name) for name in named}
         self._roles: dict[str, str] = {}  # of the columns whose values matter
-        self._skimmer: Skimmer | None = None
+        self._scanner: BlockScanner | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_skimmer": None}
+        return self.__dict__ | {"_scanner": None}
 
-    def absorb(self, later: "Survey") -> None:
+    def absorb(self, later: "InputStats") -> None:
         self._add_columns(list(later.columns))
         if self.finder and later.finder:
             self.finder.absorb(later.finder)
@@ -71,12 +71,14 @@ class Survey:
     def _first_text(self, name: str) -> str:
         return value if isinstance(value := self.first_row.get(name), str) else ""
 
-    def skim(self, block: bytes) -> bool:
+    def scan(self, block: bytes) -> bool:
         """Sees JSON Lines at once, if they bring no new column or type. False if they have to be seen one by one."""
-        if self._skimmer is None:
-            self._skimmer = Skimmer(self.finder.types() if self.finder else dict.fromkeys(self.columns, msgspec.Raw))
+        if self._scanner is None:
+            self._scanner = BlockScanner(
+                self.finder.types() if self.finder else dict.fromkeys(self.columns, msgspec.Raw)
+            )
         watched = [name for name, role in self._roles.items() if self._could_tell_more(name, role, block)]
-        if (rows := self._skimmer.read(block, [*watched, *["url"] * ("body" in watched)])) is None:
+        if (rows := self._scanner.read(block, [*watched, *["url"] * ("body" in watched)])) is None:
             return False
         for row in rows:
             self._see_values(row)
@@ -88,7 +90,7 @@ class Survey:
         return role != "member" and role not in self.features and name not in self.image_columns
 
     def see(self, row: dict[str, Any]) -> None:
-        self._skimmer = None
+        self._scanner = None
         if not row.keys() <= self.columns.keys():
             self._add_columns(list(row))
             self.first_row = self.first_row or row

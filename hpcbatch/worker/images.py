@@ -1,0 +1,62 @@
+"""Attaches images to a request just before it enters the engine, within a limit on their memory."""
+
+import asyncio
+import base64
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hpcbatch.engines import Request
+from hpcbatch.inputs.prompts.images import ImageLoader, decode
+from hpcbatch.spec.job import locate
+from hpcbatch.spec.prompt import Image, Messages
+from hpcbatch.spec.results import ProblemError
+from hpcbatch.store import files
+from hpcbatch.store.launches import Launch
+
+_PIXELS_IN_FLIGHT = 1_000_000_000  # 4 GB, decoded
+
+
+def image_loader(launch: Launch) -> ImageLoader:
+    job = launch.job
+    roots: list[str | Path] = [*launch.record.media.roots, *(locate(job, root) for root in job.media_roots)]
+    return ImageLoader(roots, job.allow_media_urls)
+
+
+class ImageFeed:
+    def __init__(self, launch: Launch) -> None:
+        self._load = files.retrying(image_loader(launch).load)
+        self._pixels = 0
+        self._freed = asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def attached(self, request: Request, images: list[Image]) -> AsyncIterator[Request]:
+        loaded = await asyncio.to_thread(lambda: list(map(self._load, images)))
+        if not request.token_ids:
+            yield replace(request, messages=await asyncio.to_thread(_with_data_uris, request.messages, loaded))
+            return
+        pixels = sum(image.pixels for image in loaded)
+        if pixels > _PIXELS_IN_FLIGHT:
+            raise ProblemError("too_large", f"the row's images have more than {_PIXELS_IN_FLIGHT:,} pixels together")
+        while self._pixels + pixels > _PIXELS_IN_FLIGHT:
+            self._freed.clear()
+            await self._freed.wait()
+        self._pixels += pixels
+        try:
+            yield replace(request, images=await asyncio.to_thread(lambda: [decode(each.data) for each in loaded]))
+        finally:
+            self._pixels -= pixels
+            self._freed.set()
+
+
+def _with_data_uris(messages: Any, images: list[Image]) -> Messages:
+    uris = (f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}" for image in images)
+
+    def fill(part: dict[str, Any]) -> dict[str, Any]:
+        if part["type"] != "image":
+            return part
+        return {"type": "image_url", "image_url": {"url": next(uris)} | {k: part[k] for k in part.keys() - {"type"}}}
+
+    return [m | {"content": [*map(fill, m["content"])]} if isinstance(m.get("content"), list) else m for m in messages]
