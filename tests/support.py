@@ -295,15 +295,15 @@ async def running_replica(launch, shards):
         async def hand_over(shard):
             payload = pickle.dumps(preparer.prepare(shard))
             while dispatcher.is_free(shard):
-                if await replica.request_shard(1):
-                    await replica.submit(shard, payload)
+                if await replica.submit(None, 1):
+                    await replica.submit((shard, payload), 0)
 
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(run())
                 yield replica, hand_over
                 supervisor.stopping = True
-        except ExceptionGroup as errors:
+        except BaseExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
 
@@ -312,11 +312,11 @@ async def work_through(launch, shards=None):
     folder = launch.folder
     shards = sorted(set(range(len(folder.plan.shards))) - folder.committed()) if shards is None else list(shards)
     async with running_replica(launch, shards) as (replica, hand_over):
-        for count, shard in enumerate(shards, 1):
+        for shard in shards:
             await hand_over(shard)
-            while len(folder.committed().intersection(shards)) + replica._deferred < count:
+            while replica._queued or len(replica._writers) > replica._deferred:
                 await asyncio.sleep(0.001)
-        while not folder.committed().issuperset(shards):
+        while replica._writers:
             await asyncio.sleep(0.01)
 
 

@@ -47,6 +47,7 @@ _PIPELINE_SETTINGS = {
     # Only actors run here, so an idle worker for every CPU would be waste.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_max_direct_call_object_size": str(2 << 20),  # A shard of text then goes straight to its replica.
     "RAY_task_events_report_interval_ms": "0",  # Else the head keeps a record of every task, which nobody reads.
 }
 # By default these pools grow with the host's cores in every process, and together they pass `ulimit -u`.

@@ -1,11 +1,15 @@
 """The one object that stands for a row, from the input file to its commit."""
 
+from collections.abc import Collection
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
 
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, Sample
+
+_NUMBER = attrgetter("number")
 
 
 class Row(Struct, gc=False):
@@ -23,17 +27,16 @@ class Row(Struct, gc=False):
     num_samples: int = 1
 
     # Set in the replica.
-    samples: dict[int, Sample] | None = None  # the finished ones, by number
+    samples: list[Sample] = []  # the finished ones
     max_concurrency: int | None = None  # if it was in flight at a crash
 
-    def missing_samples(self) -> list[int]:
-        return [number for number in range(self.num_samples) if number not in (self.samples or ())]
+    def missing_samples(self) -> Collection[int]:
+        numbers = range(self.num_samples)
+        return sorted(set(numbers) - {sample.number for sample in self.samples}) if self.samples else numbers
 
-    def add(self, sample: Sample) -> list[Sample] | None:
-        """Record a finished sample. If it was the last, return all of them in order."""
-        self.samples = samples = self.samples or {}
-        samples[sample.number] = sample
-        return self.all_samples() if len(samples) == self.num_samples else None
-
-    def all_samples(self) -> list[Sample]:
-        return [self.samples[number] for number in range(self.num_samples)] if self.samples else []
+    def add(self, sample: Sample) -> bool:
+        """Record a finished sample. Return whether it was the last, and the samples are now in order."""
+        self.samples.append(sample)
+        if is_last := len(self.samples) == self.num_samples:
+            self.samples.sort(key=_NUMBER)
+        return is_last

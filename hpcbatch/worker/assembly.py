@@ -44,7 +44,7 @@ class Assembler:
 
     def assemble(self, shard: PreparedShard, hook_results: dict[int, HookResult]) -> Assembled:
         """`hook_results` has what the postprocess hook returned, by row index."""
-        added = [output.added_values(row.all_samples(), self._plan.added) for row in shard.rows]
+        added = [output.added_values(row.samples, self._plan.added) for row in shard.rows]
         edits = {position: Edit(row.hook_columns) for position, row in enumerate(shard.rows) if row.hook_columns}
         late = self._apply_postprocess(hook_results, shard.rows, added, edits) if hook_results else {}
         if self._is_parquet:

@@ -5,10 +5,12 @@
 
 import asyncio
 import contextlib
+import itertools
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from msgspec import structs
 
@@ -45,6 +47,12 @@ class PreparedShard:
     carried: list[bytes] | bytes  # the input columns for the output: JSON rows, or a packed table
     base: epochs.Base | None  # in a retry: the shard's earlier output
     probe: Prompt | None  # a harmless request, to check the engine with
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"rows": list(map(structs.astuple, self.rows))}  # Tuples pickle twice as fast.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, rows=list(itertools.starmap(Row, state["rows"])))
 
 
 class Tokenizer:

@@ -1,20 +1,20 @@
 """The Ray Data stage: it prepares each shard that is still free, and hands it to the first replica with room."""
 
+import contextlib
 import logging
 import math
 import os
 import pickle
-import sys
+import queue
 import tempfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import ray
 
-from hpcbatch.agent.protocol import Setup
+from hpcbatch.agent.protocol import Setup, ShardRequest
 from hpcbatch.agent.replicas.environment import cache_variables, enter_job_environment, tune_gc
 from hpcbatch.agent.server import connect
 from hpcbatch.errors import describe
@@ -49,18 +49,18 @@ class PrepareStage:
         enter_job_environment(launch)
         os.environ.update(cache_variables(Path(tempfile.gettempdir(), f"cache-prepare-{os.getpid()}")))
         machine.lower_priority()
-        sys.setswitchinterval(0.001)  # Else each step of a hand-over waits 5 ms for the thread that prepares.
         hook_processes = math.ceil((launch.job.preprocess_cpus or 1) * setup.replicas / setup.preparers)
         self._preparer = Preparer(launch, hook_processes, self._agent.note_progress)
-        self._preparing = threading.Lock()
-        self._hand_overs = ThreadPoolExecutor(1, "hand-over")  # first in, first out
-        self._requests = {replica.request_shard.remote(): replica for replica in replicas}
+        self._preparing, self._next_in_line = threading.Lock(), threading.Lock()
+        self._replies: queue.SimpleQueue[tuple[Any, Future[ShardRequest | None]]] = queue.SimpleQueue()
+        for replica in replicas:
+            self._call(replica)
         tune_gc()
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         for shard in batch["shards"][0].as_py():
             if payload := self._prepare(shard):
-                self._hand_overs.submit(self._hand_over, shard, payload).result()
+                self._hand_over(shard, payload)
         return batch
 
     def _prepare(self, shard: int) -> bytes | None:
@@ -80,10 +80,30 @@ class PrepareStage:
     def _hand_over(self, shard: int, payload: bytes) -> None:
         """Offer the shard until somebody holds it, or the node stops."""
         while self._agent.is_free(shard):
-            for done in ray.wait(list(self._requests), timeout=1)[0]:
-                replica, request = self._requests.pop(done), ray.get(done)
-                if request and request.orphan in (None, shard):
-                    ray.wait([replica.submit.remote(shard, payload)], timeout=_SECONDS_TO_SUBMIT)
-                elif request and (orphan := self._prepare(request.orphan)):
-                    ray.wait([replica.submit.remote(request.orphan, orphan)], timeout=_SECONDS_TO_SUBMIT)
-                self._requests[replica.request_shard.remote()] = replica
+            with self._next_in_line:
+                if (found := self._replica_with_room(shard)) is None:
+                    return
+            replica, request = found
+            if request.orphan is None or request.orphan == shard:
+                wait([self._call(replica, shard, payload)], _SECONDS_TO_SUBMIT)
+            elif orphan := self._prepare(request.orphan):
+                self._call(replica, request.orphan, orphan)
+            else:
+                self._call(replica)
+
+    def _replica_with_room(self, shard: int) -> tuple[Any, ShardRequest] | None:
+        """Wait for a replica's request, for as long as the shard is free."""
+        while True:
+            with contextlib.suppress(queue.Empty):
+                replica, reply = self._replies.get(timeout=1)
+                if request := reply.result():
+                    return replica, request
+                self._call(replica)
+            if not self._agent.is_free(shard):
+                return None
+
+    def _call(self, replica: Any, *offer: int | bytes) -> Future[ShardRequest | None]:
+        """Each replica has one call under way, or its reply in the queue. Ray repeats the call after a restart."""
+        reply: Future[ShardRequest | None] = replica.submit.remote(*offer).future()
+        reply.add_done_callback(lambda reply: self._replies.put((replica, reply)))
+        return reply

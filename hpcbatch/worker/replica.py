@@ -30,6 +30,7 @@ from hpcbatch.worker.writer import ShardWriter
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_SAVES = 1.5
+_SECONDS_BETWEEN_LOOKS = 0.01
 _MAX_WAITING_COMMITS = 8
 _MAX_DEFERRED_COMMITS = 64
 _ANSWERS_SHOWN, _CHARACTERS_SHOWN = 3, 200
@@ -45,8 +46,9 @@ class Replica:
         self._counters = Counters()
         self._client = ModelClient(launch, engine, Path(grant.in_flight_table), self._counters)
         self._tasks = asyncio.TaskGroup()
-        self._wants_a_shard = asyncio.Event()
+        self._claiming = asyncio.Lock()
         self._claimed: asyncio.Queue[tuple[Claim, bytes]] = asyncio.Queue()
+        self._queued: dict[int, int] = {}  # the rows of each claimed shard that is not yet wholly in the window
         self._writers: dict[int, ShardWriter] = {}
         self._latest: deque[Sample] = deque(maxlen=_ANSWERS_SHOWN)
         self._deferred = 0  # commits that wait for another shard to settle the hooks' columns
@@ -77,7 +79,7 @@ class Replica:
                     self._tasks.create_task(work)
                 while True:
                     await self._step()
-        except ExceptionGroup as errors:
+        except BaseExceptionGroup as errors:
             crash = next((error for error in errors.exceptions if not isinstance(error, _StopError)), None)
         await self._flush()
         if crash:
@@ -89,9 +91,7 @@ class Replica:
         await self._call(self._agent.report, self._report("closed"))
 
     async def _step(self) -> None:
-        """Take one shard, and return when all of its rows are in the window."""
-        await self._wait_for_room()
-        self._wants_a_shard.set()
+        """Take one claimed shard, and return when all of its rows are in the window."""
         claim, payload = await self._claimed.get()
         writer = self._writers[claim.shard] = await self._store(self._shard_threads, self._open, claim, payload)
         await self._client.check_engine(writer.shard)
@@ -103,30 +103,32 @@ class Replica:
             for number in missing:
                 await self._client.submit(writer.shard, row, number, on_sample)
             row.prompts = []  # They may hold images, and the row stays in memory until the commit.
+        del self._queued[claim.shard]
 
-    async def request_shard(self, seconds: float) -> ShardRequest | None:
-        """Wait until this replica has room for another shard, and the agent allows it one."""
+    async def submit(self, offer: tuple[int, bytes] | None, seconds: float) -> ShardRequest | None:
+        """Claim the offered shard, if there is room. Then wait up to `seconds` for room, and ask for the next.
+
+        An offer is a shard's number and its pickled PreparedShard.
+        """
+        async with self._claiming:
+            if offer and self._has_room() and (claim := await self._call(self._agent.claim, self._report(), offer[0])):
+                self._queued[claim.shard] = self._launch.folder.plan.shards[claim.shard].rows
+                self._claimed.put_nowait((claim, offer[1]))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while await self._wants_a_shard.wait():
-                    if request := await self._call(self._agent.request_shard, self._grant.owner, self._held_rows()):
+                while True:
+                    if not self._has_room():
+                        await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+                    elif request := await self._call(self._agent.request_shard, self._grant.owner, self._held_rows()):
                         return request
-                    await asyncio.sleep(SECONDS_BETWEEN_POLLS)
+                    else:
+                        await asyncio.sleep(SECONDS_BETWEEN_POLLS)
         return None
 
-    async def submit(self, shard: int, payload: bytes) -> None:
-        """Claim a pickled PreparedShard, unless another shard or another replica was quicker."""
-        if self._wants_a_shard.is_set():
-            self._wants_a_shard.clear()
-            if claim := await self._call(self._agent.claim, self._report(), shard):
-                self._claimed.put_nowait((claim, payload))
-            else:
-                self._wants_a_shard.set()
-
-    async def _wait_for_room(self) -> None:
-        await self._client.window.wait_for_room()
-        while sum(not each.unfinished_rows for each in self._writers.values()) - self._deferred >= _MAX_WAITING_COMMITS:
-            await asyncio.sleep(0.01)
+    def _has_room(self) -> bool:
+        if self._client.window.free_slots <= sum(self._queued.values()) * self._launch.job.sampling.n:
+            return False
+        return sum(not each.unfinished_rows for each in self._writers.values()) - self._deferred < _MAX_WAITING_COMMITS
 
     def _open(self, claim: Claim, payload: bytes) -> ShardWriter:
         shard = pickle.loads(payload)
@@ -140,9 +142,9 @@ class Replica:
     def _finish(self, writer: ShardWriter, row: Row, sample: Sample) -> None:
         if sample.text:
             self._latest.append(sample)
-        if samples := writer.add(row, sample):
+        if writer.add(row, sample):
             self._counters.finished += 1
-            if (error := row_error(samples)) and is_failure(error) and not writer.is_retry:
+            if (error := row_error(row.samples)) and is_failure(error) and not writer.is_retry:
                 self._counters.count_failure(error, writer.claim.section)
             self._commit_if_finished(writer)
 
@@ -192,7 +194,6 @@ class Replica:
         await self._store(self._journal_thread, lambda: [each.save() for each in writers])  # type: ignore[func-returns-value]
 
     async def _flush(self) -> None:
-        self._wants_a_shard.clear()
         self._client.cancel()
         with contextlib.suppress(_StopError):
             await self._save()
@@ -215,7 +216,8 @@ class Replica:
             raise _StopError from error
 
     def _held_rows(self) -> int:
-        return sum(writer.unfinished_rows for writer in self._writers.values())
+        unfinished = {shard: writer.unfinished_rows for shard, writer in self._writers.items()}
+        return sum((self._queued | unfinished).values())
 
     def _report(self, state: ReplicaState = "working") -> Report:
         window = self._client.window

@@ -20,7 +20,7 @@ from hpcbatch.host.process_tree import ignore_slurm_signals
 from hpcbatch.store import files
 from hpcbatch.worker.replica import Replica
 
-_SECONDS_A_REQUEST = 5
+_SECONDS_A_REQUEST = 1
 
 
 class ReplicaActor:
@@ -52,16 +52,13 @@ class ReplicaActor:
         threading.Thread(target=self._run, args=(grant, cpus), name="engine", daemon=True).start()
         self._loaded.wait()  # The supervisor kills this process after timeouts.load.
 
-    def request_shard(self) -> ShardRequest | None:
-        """Wait a few seconds for the replica to want a shard."""
+    def submit(self, shard: int | None = None, payload: bytes = b"") -> ShardRequest | None:
+        """Offer a prepared shard, or none. Return within a few seconds, with a request if the replica has room."""
         if self._replica is None:
             time.sleep(_SECONDS_A_REQUEST)
             return None
-        return asyncio.run_coroutine_threadsafe(self._replica.request_shard(_SECONDS_A_REQUEST), self._loop).result()
-
-    def submit(self, shard: int, payload: bytes) -> None:
-        if self._replica:
-            asyncio.run_coroutine_threadsafe(self._replica.submit(shard, payload), self._loop).result()
+        call = self._replica.submit(None if shard is None else (shard, payload), _SECONDS_A_REQUEST)
+        return asyncio.run_coroutine_threadsafe(call, self._loop).result()
 
     def wait_until_closed(self, seconds: float) -> None:
         if self._replica:

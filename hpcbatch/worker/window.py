@@ -23,6 +23,10 @@ class Window:
             return held < min([self._size, max_concurrency or self._size, *self._limits.values()])
         return held < self._size
 
+    @property
+    def free_slots(self) -> int:
+        return len(self._free) if self.has_room() else 0
+
     async def wait_for_room(self, max_concurrency: int | None = None) -> None:
         while not self.has_room(max_concurrency):
             self._freed.clear()

@@ -47,26 +47,26 @@ class ShardWriter:
         self._unsaved_results: list[journal.HookRecord] = []
         self.hook_calls: dict[int, Future[HookResult]] = {}  # by row index
         self._summary = journal.Summary()
-        for row in (row for row in shard.rows if row.samples and not row.missing_samples()):
-            self._summary.count(row.all_samples())
-            self._postprocess(row, row.all_samples())
+        for row in (row for row in shard.rows if len(row.samples) == row.num_samples):
+            self._summary.count(row.samples)
+            self._postprocess(row)
         self._owes_a_summary = self._summary.rows > 0  # The last owner's may be torn.
         self.unfinished_rows = len(shard.rows) - self._summary.rows
 
-    def add(self, row: Row, sample: Sample) -> list[Sample] | None:
-        """Return all of the row's samples, if this was its last."""
-        samples = row.add(sample)
-        self._unsaved.append((sample, samples))
-        if samples:
+    def add(self, row: Row, sample: Sample) -> bool:
+        """Return whether this was the row's last sample."""
+        is_last = row.add(sample)
+        self._unsaved.append((sample, row.samples if is_last else None))
+        if is_last:
             self.unfinished_rows -= 1
-            self._postprocess(row, samples)
-        return samples
+            self._postprocess(row)
+        return is_last
 
-    def _postprocess(self, row: Row, samples: list[Sample]) -> None:
+    def _postprocess(self, row: Row) -> None:
         """Send a finished row to the hook, unless the journal has its result for these very samples."""
-        if self._hook is None or not _is_answered(samples):
+        if self._hook is None or not _is_answered(row):
             return
-        key, plan = checksum(msgspec.json.encode(samples)), self._folder.plan
+        key, plan = checksum(msgspec.json.encode(row.samples)), self._folder.plan
         if saved := self._saved_results.get((row.index, key)):
             call = self.hook_calls[row.index] = Future()
             call.set_result(_unpickle(saved))
@@ -76,14 +76,14 @@ class ShardWriter:
             if not call.exception():  # `commit` raises it.
                 self._unsaved_results.append(journal.HookRecord(row.index, key, _pickle(call.result())))
 
-        added = output.added_values(samples, plan.added)
+        added = output.added_values(row.samples, plan.added)
         if plan.task == "embed":
             added = convert.parse_json(convert.to_json(added))
         call = self.hook_calls[row.index] = self._hook.submit((row.values or {}) | (row.hook_columns or {}) | added)
         call.add_done_callback(note)
 
     def has_an_answer(self) -> bool:
-        return any(_is_answered(row.all_samples()) for row in self.shard.rows)
+        return any(map(_is_answered, self.shard.rows))
 
     def save(self) -> None:
         if not self._writing.acquire(blocking=False):  # It is being committed, and other shards' journals are due.
@@ -116,8 +116,8 @@ class ShardWriter:
         return late_problems
 
 
-def _is_answered(samples: list[Sample]) -> bool:
-    return not row_error(samples) and samples[0].finish_reason != SKIPPED
+def _is_answered(row: Row) -> bool:
+    return not row_error(row.samples) and row.samples[0].finish_reason != SKIPPED
 
 
 def _pickle(result: HookResult) -> bytes:
