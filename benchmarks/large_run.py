@@ -13,6 +13,7 @@ import local
 import msgspec
 
 import hpcbatch
+from hpcbatch.agent.context import Node
 from hpcbatch.agent.heartbeat import Publisher
 from hpcbatch.inputs.planning.sharder import shard_sizes
 from hpcbatch.launch.run_builder import RunBuilder
@@ -127,11 +128,8 @@ def operations_a_second(place, nodes):
     run = open_run(place, shard_rows=4000)
     repeat_first_shard(run, [4000] * (2 * nodes * REPLICAS_A_NODE))
     launch, attempt = begin_attempt(run, nodes)
-    here = Start("", ["localhost"], 0, [])
-    publishers = [
-        Publisher(launch, attempt, here, 0, partial(heartbeat, rank), partial(attempt.beat, rank), time.monotonic)
-        for rank in range(nodes)
-    ]
+    here = Node(launch, attempt, Start("", ["localhost"], 0, []), 0, place)
+    publishers = [Publisher(here, partial(heartbeat, rank), partial(attempt.beat, rank)) for rank in range(nodes)]
     for publisher in publishers:
         publisher.start()
     trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-y", "-ttt", "-e", "trace=%file,fsync", "-o", place / "calls"]

@@ -1,7 +1,10 @@
-"""The errors that reach users. Each message names the cause and the fix."""
+"""The errors and notes that reach users. Each error names the cause and the fix."""
 
 import difflib
+import logging
 from collections.abc import Iterable
+
+log = logging.getLogger("hpcbatch")
 
 
 class HpcbatchError(Exception):

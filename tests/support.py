@@ -27,6 +27,7 @@ from fake_engine import Echo, answer_to
 from PIL import Image
 
 import hpcbatch
+from hpcbatch.agent.context import Node
 from hpcbatch.agent.dispatcher import Dispatcher
 from hpcbatch.agent.replicas.followers import Followers
 from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
@@ -278,13 +279,14 @@ async def running_replica(launch, shards):
     attempt, own = launch.attempt(0), Launch(launch.folder, launch.number)
     if launch.job.engine.name == FAKE:
         own.job = change_job(launch.job, {"engine.name": ECHO})
-    no_followers, preparer = Followers(attempt, 0, [], launch.job, time.monotonic), Preparer(launch)
+    preparer = Preparer(launch)
     with (
         tempfile.TemporaryDirectory() as scratch,
         mock.patch.multiple("hpcbatch.worker.replica", SECONDS_BETWEEN_POLLS=0.005, _SECONDS_BETWEEN_SAVES=0.05),
     ):
-        supervisor = ReplicaSupervisor(launch, attempt, 0, 1, no_followers, Path(scratch), time.monotonic)
-        dispatcher = Dispatcher(launch, Start("", ["here"], 0, shards), 0, lambda owner: owner.launch != launch.number)
+        node = Node(launch, attempt, Start("", ["here"], 0, shards), 0, Path(scratch))
+        supervisor = ReplicaSupervisor(node, Followers(node))
+        dispatcher = Dispatcher(node, lambda owner: owner.launch != launch.number)
         agent = AgentServer(supervisor, dispatcher, lambda: None)
         replica = await Replica.start(own, agent, agent.register(os.getpid(), 0, []), 1)
 

@@ -60,8 +60,10 @@ VALUES = st.recursive(
 def test_the_scanner_finds_each_item_wherever_its_chunks_end(tmp_path, monkeypatch, values, chunk, indent):
     monkeypatch.setattr(json_document, "_CHUNK", chunk)
     (tmp_path / "a.json").write_text(json.dumps(values, indent=indent))
-    found = json_document._Scanner(tmp_path / "a.json", "utf-8").values()
-    assert [json.loads(value.text) for value in found] == values
+    found = json_document._Scanner(tmp_path / "a.json", "utf-8").rows()
+    assert [json.loads(row) for _, row in found] == [
+        {"text": each} if isinstance(each, str) else each for each in values
+    ]
 
 
 def test_a_broken_item_of_an_array_spoils_only_itself(project):

@@ -107,7 +107,7 @@ def test_rows_read_only_under_the_inputs_folder_and_the_media_roots(project):
 
 def test_urls_are_fetched_only_where_the_job_allows_it(project, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("hpcbatch.inputs.prompts.images._PAUSES_BETWEEN_FETCHES", (0, 0))
+    monkeypatch.setattr("hpcbatch.inputs.prompts.images._fetch.retry.sleep", lambda seconds: None)
     asked = []
 
     class Pictures(BaseHTTPRequestHandler):

@@ -1,37 +1,69 @@
-"""Imports point one way, and each heavy dependency stays in its own layer."""
+"""Imports point one way, and each heavy dependency stays in its own package."""
 
 import ast
 import graphlib
+from collections import Counter
 
 import pytest
 from support import ROOT
 
-LEVELS = {"errors": 0, "spec": 1, "engines": 2, "inputs": 2, "store": 2, "cluster": 3, "pipeline": 3}
-LEVELS |= {"launch": 4, "report": 4, "api": 5, "cli": 6}
-HOMES = {"ray": {"cluster", "pipeline"}, "submitit": {"launch"}}
-HOMES |= {name: {"engines"} for name in ("vllm", "sglang", "peft", "torch", "transformers")}
+# A package may import only the packages of the levels above its own.
+LEVELS = [
+    {"errors", "polling"},
+    {"spec"},
+    {"engines", "inputs", "host"},
+    {"store"},
+    {"slurm"},
+    {"container"},
+    {"agent"},
+    {"worker", "report"},
+    {"launch"},
+    {"api"},
+    {"cli"},
+]
+LEVEL_OF = {package: level for level, packages in enumerate(LEVELS) for package in packages}
+HOMES = {"ray": "worker", "submitit": "slurm"}
+HOMES |= dict.fromkeys(("vllm", "sglang", "peft", "torch", "transformers"), "engines")
+PATHS = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.glob("hpcbatch/**/*.py")
+}
+TREES = {module: ast.parse(path.read_text()) for module, path in PATHS.items()}
 
 
-def imports_of(layer):
-    """Each file with a package that it imports, or for our own package with the layer."""
-    for path in [*ROOT.glob(f"hpcbatch/{layer}.py"), *ROOT.glob(f"hpcbatch/{layer}/**/*.py")]:
-        for node in ast.walk(ast.parse(path.read_text())):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            for name in [node.module] if isinstance(node, ast.ImportFrom) else names:
-                package, inner, *_ = [*name.split("."), "api"]
-                yield path, inner if package == "hpcbatch" else package
+def imports_of(module):
+    """Yield every module that it imports, also inside a function."""
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            for alias in node.names:
+                yield name if (name := f"{node.module}.{alias.name}") in PATHS else node.module
 
 
-def test_every_module_is_in_a_layer():
-    assert {path.stem for path in ROOT.glob("hpcbatch/[a-z]*")} == {*LEVELS, "py"}
+def package_of(module):
+    return [*module.split("."), "api"][1]
 
 
-@pytest.mark.parametrize("layer", LEVELS)
-def test_a_layer_imports_only_what_it_may(layer):
-    for path, name in imports_of(layer):
-        assert layer in HOMES.get(name, {layer}) and LEVELS.get(name, 0) <= LEVELS[layer], f"{path} imports {name}"
+def test_every_package_has_a_level():
+    assert {path.stem for path in ROOT.glob("hpcbatch/[a-z]*")} == {*LEVEL_OF, "py"}
 
 
-def test_no_two_layers_import_each_other():
-    uses = {layer: {name for _, name in imports_of(layer) if name in LEVELS} - {layer} for layer in LEVELS}
-    assert len(list(graphlib.TopologicalSorter(uses).static_order())) == len(LEVELS)
+@pytest.mark.parametrize("package", sorted(LEVEL_OF))
+def test_a_package_imports_only_what_it_may(package):
+    for module in (module for module in PATHS if package_of(module) == package):
+        for name in imports_of(module):
+            assert HOMES.get(name.partition(".")[0], package) == package, f"{module} imports {name}"
+            if name in PATHS and package_of(name) != package:
+                assert LEVEL_OF[package_of(name)] < LEVEL_OF[package], f"{module} imports {name}"
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    uses = {module: set(imports_of(module)) & PATHS.keys() for module in PATHS}
+    assert set(graphlib.TopologicalSorter(uses).static_order()) == set(PATHS)
+
+
+def test_no_folder_has_more_than_20_modules():
+    sizes = Counter(path.parent for path in PATHS.values() if path.name != "__init__.py")
+    assert [folder for folder, size in sizes.items() if size > 20] == []

@@ -18,7 +18,7 @@ from hpcbatch.inputs.planning import parts
 from hpcbatch.inputs.planning.planner import make_plan
 from hpcbatch.inputs.planning.pool import in_order
 from hpcbatch.inputs.planning.sharder import shard_sizes
-from hpcbatch.inputs.reader import read_shard
+from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.scan import BlockScanner
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sources import Source
@@ -50,7 +50,9 @@ def test_parts_and_blocks_of_any_size_give_each_line_once(tmp_path_factory, line
         plan = make_plan(job, [source], folder / "spool", 1)
         assert plan.files[0].checksum == source.checksum()
 
-    rows = [row for shard in range(len(plan.shards)) for row in read_shard(plan, shard, [path], folder / "spool")[0]]
+    rows = [
+        row for shard in range(len(plan.shards)) for row in Reader(plan, [path], folder / "spool").read_shard(shard)[0]
+    ]
     kept = {number: line for number, line in enumerate(lines, 1) if line.strip()}
     assert [row.index for row in rows] == list(range(len(kept)))
     assert [row.location for row in rows] == [f"rows.jsonl, line {number}" for number in kept]

@@ -5,10 +5,11 @@ import os
 
 import msgspec
 import pytest
-from support import questions
+from support import FAKE, questions
 
 import hpcbatch
 from hpcbatch.agent.clock import AwakeClock
+from hpcbatch.agent.context import Node
 from hpcbatch.agent.continuation import close_attempt, open_attempt
 from hpcbatch.agent.dispatcher import Dispatcher
 from hpcbatch.agent.peers import Peers
@@ -37,8 +38,10 @@ class ThreeRanks:
         self.folder, self.attempt, self.now = launch.folder, launch.attempt(0), 0
         start = Start("", ["a", "b", "c"], 0, list(range(9)))
         self.attempt.begin(start)
-        self.peers = Peers(self.folder, self.attempt, launch.job.timeouts, lambda: self.now)
-        self.dispatcher = Dispatcher(launch, start, 0, self.peers.is_dead)
+        node = Node(launch, self.attempt, start, 0, project.path)
+        node.clock = lambda: self.now
+        self.peers = Peers(node)
+        self.dispatcher = Dispatcher(node, self.peers.is_dead)
 
     def later(self, seconds, *states, alive=(0,)):
         self.now += seconds
@@ -170,10 +173,11 @@ def test_a_suspended_job_finds_nobody_overdue(monkeypatch):
 def test_an_engine_that_cannot_be_killed_gives_up_its_claims_and_its_gpus(project, monkeypatch):
     monkeypatch.setattr("hpcbatch.agent.replicas.supervisor._kill_group", lambda group: False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,GPU-b,2,3")
-    project.write(questions(5), timeouts={"load": 10})
+    project.write(questions(5), timeouts={"load": 10}, engine={"name": FAKE, "tp": 2, "dp": 2})
     launch, now = project.create_run(), 0
-    alone = Followers(launch.attempt(0), 0, [], launch.job, lambda: now)
-    supervisor = ReplicaSupervisor(launch, launch.attempt(0), 0, 2, alone, project.path, lambda: now)
+    node = Node(launch, launch.attempt(0), Start("", ["a"], 4, []), 0, project.path)
+    node.clock = lambda: now
+    supervisor = ReplicaSupervisor(node, Followers(node))
     assert supervisor.register(os.getpid(), 0, ["3", "2"]).env["CUDA_VISIBLE_DEVICES"] == "2,3"
     for now, alive in [(11, [0]), (60, [0]), (72, [])]:  # noqa: B007
         assert supervisor.register(os.getpid(), 1, ["2", "3"]) == "wait"

@@ -5,18 +5,18 @@ import threading
 import time
 from collections.abc import Callable
 
+from hpcbatch.agent.context import Node
 from hpcbatch.agent.error_rate import ErrorRate
 from hpcbatch.agent.protocol import Claim, ShardRequest
 from hpcbatch.store import claims
-from hpcbatch.store.attempts import Start
 from hpcbatch.store.claims import Owner
-from hpcbatch.store.launches import Launch
 
 _NAMES_LISTED_A_SECOND = 2000
 
 
 class Dispatcher:
-    def __init__(self, launch: Launch, start: Start, rank: int, is_dead: Callable[[Owner], bool]) -> None:
+    def __init__(self, node: Node, is_dead: Callable[[Owner], bool]) -> None:
+        launch, start, rank = node.launch, node.start, node.rank
         self._folder, self._rebalance = launch.folder, launch.job.rebalance
         self._is_dead = is_dead
         self.error_rate = ErrorRate(launch.folder.plan, start.pending, launch.job.max_error_rate)

@@ -16,11 +16,10 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from hpcbatch.agent.context import Node
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.host import network
-from hpcbatch.store.attempts import Attempt, Start
 from hpcbatch.store.heartbeats import Endpoint, FollowerHeartbeat, Heartbeat
-from hpcbatch.store.launches import Launch
 
 Beat = TypeVar("Beat", Heartbeat, FollowerHeartbeat)
 
@@ -35,28 +34,19 @@ class _Server(socketserver.ThreadingTCPServer):
 
 
 class Publisher(Generic[Beat]):
-    def __init__(
-        self,
-        launch: Launch,
-        attempt: Attempt,
-        start: Start,
-        node: int,
-        make: Callable[[int, Endpoint], Beat],
-        save: Callable[[Beat], None],
-        clock: Callable[[], float],
-    ) -> None:
+    def __init__(self, node: Node, make: Callable[[int, Endpoint], Beat], save: Callable[[Beat], None]) -> None:
         """`make` gets a counter, and must not touch the run folder."""
         self._make: Callable[[int, Endpoint], Beat] = make
         self._save: Callable[[Beat], None] = save
-        self._clock, self._saved_at = clock, clock()
+        self._clock, self._saved_at = node.clock, node.clock()
         self._counters = itertools.count()
         self._making, self._saving = threading.Lock(), threading.Lock()
         self._is_finished = False
         self.error: OSError | None = None  # of a save, after all its tries
-        while (token := attempt.token()) is None:
+        while (token := node.attempt.token()) is None:
             time.sleep(0.1)
         self._key = _key(token)
-        self._server = _Server((_address(launch, start, node), 0), self._answer)  # type: ignore[arg-type]
+        self._server = _Server((_address(node), 0), self._answer)  # type: ignore[arg-type]
         address, port = self._server.socket.getsockname()
         self._endpoint = Endpoint(socket.gethostname(), address, port)
 
@@ -123,11 +113,10 @@ def _key(token: bytes) -> bytes:
     return hashlib.sha256(b"heartbeat" + token).digest()
 
 
-def _address(launch: Launch, start: Start, node: int) -> str:
+def _address(node: Node) -> str:
     """In a Slurm job, other jobs on the run may ask too. Machines without Slurm may share nothing but the folder."""
-    hosts = start.all_hosts
-    peers = hosts[:node] + hosts[node + 1 :] or ([socket.gethostname()] if launch.hosting_job() else [])
+    peers = node.other_hosts or ([socket.gethostname()] if node.launch.hosting_job() else [])
     try:
-        return network.own_address(peers, launch.job.node.interface)
+        return network.own_address(peers, node.job.node.interface)
     except HpcbatchError:  # The node lacks that interface, and has to say so.
         return network.own_address(peers)

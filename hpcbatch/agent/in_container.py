@@ -1,40 +1,35 @@
 """A node's shift in a container: the task's side, and, when run as a module, the side within."""
 
 import os
-import socket
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
-from hpcbatch.agent.node import NodeExit, run_node
+from hpcbatch.agent.context import Node, NodeExit
+from hpcbatch.agent.node import run_node
 from hpcbatch.agent.signals import Signals
 from hpcbatch.container import runtime as container
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.host import logs
 from hpcbatch.spec.job import locate
 from hpcbatch.store import files
-from hpcbatch.store.attempts import Attempt, Start, Stop
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
 
 
-def run_node_in_container(
-    launch: Launch, attempt: Attempt, start: Start, node: int, scratch: Path, outside_stop: Callable[[], Stop | None]
-) -> NodeExit:
-    log = launch.log(attempt.number, f"{socket.gethostname()}-container")
-    arguments = ["-m", __name__, *map(str, (launch.folder.path, launch.number, attempt.number, node, scratch))]
+def run_node_in_container(node: Node) -> NodeExit:
+    launch, attempt, scratch, log = node.launch, node.attempt, node.scratch, node.log("container")
+    arguments = ["-m", __name__, *map(str, (launch.folder.path, launch.number, attempt.number, node.index, scratch))]
     container.run_inside(
-        launch.job, arguments, _needed_folders(launch), launch.record.gpus_per_node, scratch, log, outside_stop
+        node.job, arguments, _needed_folders(launch), launch.record.gpus_per_node, scratch, log, node.outside_stop
     )
     if ending := files.read_record(scratch / "ending.json", NodeExit):
         return ending
     cause = logs.last_error(log).rstrip(".")
     if not (scratch / "entered").exists():
-        fix = " First: hpcbatch extend-image." * ("No module named" in cause)
-        failure = f"the container did not start: {cause}.{fix} Log: {log}"
-        return run_node(launch, attempt, start, node, scratch, outside_stop, failure)
-    if stop := outside_stop():  # Slurm's signal has ended the runtime too.
-        return NodeExit(attempt.request_stop(stop), attempt.claim_closing(), all_have_left=True)
+        fix = " First: hpcbatch extend-image." if "No module named" in cause else ""
+        return run_node(node, failure=f"the container did not start: {cause}.{fix} Log: {log}")
+    if stop := node.outside_stop():  # Slurm's signal has ended the runtime too.
+        return NodeExit(attempt.request_stop(stop), closes=attempt.claim_closing(), all_have_left=True)
     raise HpcbatchError(f"The container died: {cause}. Log: {log}")
 
 
@@ -52,14 +47,14 @@ def _needed_folders(launch: Launch) -> list[Path]:
     return folders
 
 
-def _work_inside(run: str, launch_number: int, attempt_number: int, node: int, scratch: Path) -> None:
+def _work_inside(run: str, launch_number: int, attempt_number: int, index: int, scratch: Path) -> None:
     signals = Signals()
     launch = Launch(RunFolder(run), launch_number)
-    attempt, word = launch.attempt(attempt_number), container.enter(launch.job, scratch)
+    attempt, host_stop = launch.attempt(attempt_number), container.enter(launch.job, scratch)
     if (start := attempt.start()) is None:
         raise HpcbatchError(f"{attempt.path} cannot be read in the container.")
     (scratch / "entered").touch()
-    ending = run_node(launch, attempt, start, node, scratch, lambda: signals.stop or word())
+    ending = run_node(Node(launch, attempt, start, index, scratch, lambda: signals.stop or host_stop()))
     files.replace(scratch / "ending.json", files.encode(ending), sync=False)
 
 

@@ -4,19 +4,19 @@ Queued jobs name this module, so it must keep its name and arguments.
 """
 
 import contextlib
+import dataclasses
 import os
 import socket
 import sys
-import time
-from collections.abc import Callable
-from typing import TypeVar
 
 from hpcbatch.agent import continuation, planning
+from hpcbatch.agent.context import Node, NodeExit
 from hpcbatch.agent.in_container import run_node_in_container
-from hpcbatch.agent.node import NodeExit, run_node
+from hpcbatch.agent.node import run_node
 from hpcbatch.agent.signals import Signals
 from hpcbatch.errors import HpcbatchError, RunStoppedError
 from hpcbatch.host import logs, machine
+from hpcbatch.polling import wait_for
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import executor, liveness
 from hpcbatch.spec.job import job_variables
@@ -27,8 +27,6 @@ from hpcbatch.store.attempts import Attempt, Start, Stop
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, timestamp
 
-T = TypeVar("T")
-
 _GOLDEN_RATIO = 0.618034
 
 
@@ -37,7 +35,7 @@ def main(run: str, launch_number: str, attempt_number: str | None = None, mode: 
     signals, in_step = Signals(), mode == "srun"
     launch = Launch(RunFolder(run), int(launch_number))
     files.set_retry_seconds(Timeouts().storage)  # until the job's own value can be read
-    if not _once_seen(lambda: files.exists(launch.path) or signals.stop, files.CACHE_SECONDS):
+    if not wait_for(lambda: files.exists(launch.path) or signals.stop, files.CACHE_SECONDS):
         print(f"{socket.gethostname()} cannot see {run}. Choose an output folder that the nodes share.", flush=True)
         return 1
     files.set_retry_seconds(launch.job.timeouts.storage)
@@ -60,13 +58,13 @@ def main(run: str, launch_number: str, attempt_number: str | None = None, mode: 
     return {"done": 0, "failed": 1}.get(stop.reason, RunStoppedError.exit_code)
 
 
-def _work(launch: Launch, attempt: Attempt, hosts: list[str], node: int, signals: Signals) -> Stop:
+def _work(launch: Launch, attempt: Attempt, hosts: list[str], index: int, signals: Signals) -> Stop:
     layout = fit_layout(launch.job.engine, len(hosts), launch.record.gpus_per_node)
-    if node >= layout.ranks * layout.nodes_per_rank:
+    if index >= layout.ranks * layout.nodes_per_rank:
         return Stop("done", "It is spare: too few nodes are left for another replica.")
     if is_first := attempt.begin(_start(launch, hosts, layout)):
         continuation.open_attempt(launch, attempt)
-    if (start := _once_seen(attempt.start, launch.job.timeouts.join)) is None:
+    if (start := wait_for(attempt.start, launch.job.timeouts.join)) is None:
         raise OSError(f"{attempt.path}/start.json cannot be read")
 
     def outside_stop() -> Stop | None:
@@ -76,35 +74,31 @@ def _work(launch: Launch, attempt: Attempt, hosts: list[str], node: int, signals
 
     work = run_node_in_container if launch.job.container.image else run_node
     with machine.scratch_folder(launch.job.node.scratch) as scratch:
-        ready: Start | Stop = start
-        if start.is_planning and is_first:
-            ready = planning.plan_for_all(launch, attempt, start, scratch, outside_stop)
-        elif start.is_planning or launch.folder.plan.is_draft:
-            ready = planning.wait_for_plan(launch, attempt, start, outside_stop)
+        node = Node(launch, attempt, start, index, scratch, outside_stop)
+        ready = planning.plan_for_all(node) if start.is_planning and is_first else planning.wait_for_plan(node)
         if isinstance(ready, Stop):
-            ending = NodeExit(stop := attempt.request_stop(ready), attempt.claim_closing(), stop.reason != "node_lost")
+            stop = attempt.request_stop(ready)
+            ending = NodeExit(stop, closes=attempt.claim_closing(), all_have_left=stop.reason != "node_lost")
         else:
-            ending = work(launch, attempt, ready, node, scratch, outside_stop)
+            ending = work(dataclasses.replace(node, start=ready))
     if ending.closes:
         return continuation.close_attempt(launch, attempt, ending.stop, signals.terminated, ending.all_have_left)
     return ending.stop
 
 
-def _once_seen(look: Callable[[], T], seconds: float) -> T:
-    """A file server may show another node's file late."""
-    deadline = time.monotonic() + seconds
-    while not (found := look()) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return found
-
-
 def _start(launch: Launch, hosts: list[str], layout: Layout) -> Start:
     size = layout.nodes_per_rank
     groups = [hosts[rank * size : (rank + 1) * size] for rank in range(layout.ranks)]
-    leaders, followers = [group[0] for group in groups], [group[1:] for group in groups if size > 1]
-    gpus, is_draft = layout.nodes * layout.gpus_per_node, launch.folder.plan.is_draft
-    offset = files.retrying(log.stat)().st_size if (log := launch.batch_log()) else 0
-    return Start(timestamp(), leaders, gpus, _pending(launch), followers, is_draft, log_offset=offset)
+    log = launch.batch_log()
+    return Start(
+        time=timestamp(),
+        hosts=[group[0] for group in groups],
+        gpus=layout.nodes * layout.gpus_per_node,
+        pending=_pending(launch),
+        followers=[group[1:] for group in groups if size > 1],
+        is_planning=launch.folder.plan.is_draft,
+        log_offset=files.retrying(log.stat)().st_size if log else 0,
+    )
 
 
 def _pending(launch: Launch) -> list[int]:

@@ -4,26 +4,23 @@ import contextlib
 import socket
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from hpcbatch.agent import stop_conditions
-from hpcbatch.agent.clock import AwakeClock
+from hpcbatch.agent.context import Node
 from hpcbatch.agent.dispatcher import Dispatcher
 from hpcbatch.agent.heartbeat import Publisher
 from hpcbatch.agent.peers import ACTIVE, SECONDS_TO_FLUSH, Peers, next_poll
-from hpcbatch.agent.protocol import Setup
 from hpcbatch.agent.ray_runtime import HeadLostError, NodeFailedError, RayRuntime
 from hpcbatch.agent.replicas.followers import Followers
 from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
 from hpcbatch.agent.server import AgentServer, serve
 from hpcbatch.errors import describe
-from hpcbatch.host import machine
-from hpcbatch.spec.layout import Layout
+from hpcbatch.polling import wait_for
 from hpcbatch.store import files
-from hpcbatch.store.attempts import Attempt, Start, Stop
+from hpcbatch.store.attempts import Stop
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.heartbeats import Counters, Endpoint, Heartbeat, RankState
-from hpcbatch.store.launches import Launch, gpu_hours
+from hpcbatch.store.launches import gpu_hours
 from hpcbatch.store.progress import ProgressReader
 
 _TICK = 0.1
@@ -34,57 +31,32 @@ _SECONDS_TO_CLOSE = 5
 
 
 class NodeAgent:
-    def __init__(
-        self,
-        launch: Launch,
-        attempt: Attempt,
-        start: Start,
-        rank: int,
-        layout: Layout,
-        scratch: Path,
-        failure: str | None,
-        warnings: list[str],
-    ) -> None:
-        self._launch, self._attempt, self._start, self._rank = launch, attempt, start, rank
-        self._job = job = launch.job
-        self._others = [other for other in range(len(start.hosts)) if other != rank]
-        self._clock = clock = AwakeClock()
+    def __init__(self, node: Node, failure: str | None, warnings: list[str]) -> None:
+        self._node, self._job, self._rank, self._hosts = node, node.job, node.rank, node.start.hosts
+        self._others = [other for other in range(len(self._hosts)) if other != node.rank]
         self._next_poll = self._next_limits_check = self._next_timeline = 0.0
         self._failure, self._own_warnings = failure, warnings
         self._peer_counters = Counters()
         self._has_left = self._is_lost = False
         self._has_storage = True
 
-        replicas = layout.replicas_on(rank)
-        self._followers = Followers(attempt, rank, start.followers_of(rank), job, clock)
-        self._supervisor = ReplicaSupervisor(launch, attempt, rank, replicas, self._followers, scratch, clock)
+        self._followers = Followers(node)
+        self._supervisor = ReplicaSupervisor(node, self._followers)
         self._metrics = self._supervisor.metrics
         self._incidents_logged, self._next_saving = 0, 0.0
-        self._peers = Peers(launch.folder, attempt, job.timeouts, clock)
-        self._progress = ProgressReader(launch.folder)
-        self._dispatcher = Dispatcher(launch, start, rank, self._is_dead)
+        self._peers = Peers(node)
+        self._progress = ProgressReader(node.launch.folder)
+        self._dispatcher = Dispatcher(node, self._is_dead)
         self._error_rate = self._dispatcher.error_rate
         self._server = AgentServer(self._supervisor, self._dispatcher, self._check_errors)
-        address, key = serve(self._server)
-        setup = Setup(
-            run=str(launch.folder.path),
-            launch=launch.number,
-            rank=rank,
-            replicas=replicas,
-            gpus_per_replica=layout.gpus_per_replica,
-            cpus=machine.usable_cpus(),
-            agent_address=address,
-            agent_key=key,
-        )
-        self._ray = RayRuntime(launch, attempt, start, setup, self._peers, scratch, self._supervisor, clock)
-        node = rank * layout.nodes_per_rank
-        self._publisher = Publisher(launch, attempt, start, node, self._heartbeat, self._save_heartbeat, clock)
+        self._ray = RayRuntime(node, serve(self._server), self._peers, self._supervisor)
+        self._publisher = Publisher(node, self._heartbeat, self._save_heartbeat)
 
-    def work(self, outside_stop: Callable[[], Stop | None]) -> Stop:
+    def work(self) -> Stop:
         """Works until there is a reason to stop, and returns it."""
         self._publisher.start()
         try:
-            while not (stop := outside_stop() or self._reported_stop() or self._poll()):
+            while not (stop := self._node.outside_stop() or self._reported_stop() or self._poll()):
                 self._supervise_ray()
                 self._supervisor.poll()
                 self._save_logs_of_deaths()
@@ -94,7 +66,7 @@ class NodeAgent:
         except OSError as error:
             if files.is_full(error):
                 return Stop("storage", files.explain_storage_fault(error))
-            return self._leave_the_work_to_others(error, outside_stop)
+            return self._leave_the_work_to_others(error)
         return stop
 
     def _reported_stop(self) -> Stop | None:
@@ -104,17 +76,17 @@ class NodeAgent:
             raise failure
         return failure if isinstance(failure, Stop) else None
 
-    def _leave_the_work_to_others(self, error: OSError, outside_stop: Callable[[], Stop | None]) -> Stop:
+    def _leave_the_work_to_others(self, error: OSError) -> Stop:
         """For a node that has lost the run folder. It stays while others work, since they may need its Ray."""
         files.set_retry_seconds(0)
         self._flush()
         self._ray.give_up()
         self._has_storage, self._is_lost = False, True
         self._failure = f"it cannot use the output folder: {describe(error)}"
-        while not (stop := outside_stop()) and self._peers.any_works_on(self._rank):
+        while not (stop := self._node.outside_stop()) and self._peers.any_works_on(self._rank):
             self._supervisor.poll()
             time.sleep(1)
-        return stop or Stop("node_lost", f"On {self._start.hosts[self._rank]}, {self._failure}.")
+        return stop or Stop("node_lost", f"On {self._node.host}, {self._failure}.")
 
     def leave(self) -> None:
         """Saves what is finished, and ends every process of this rank."""
@@ -164,7 +136,7 @@ class NodeAgent:
             self._ray.advance()
         except (NodeFailedError, OSError) as error:
             # A full scratch disk is this node's fault alone.
-            if isinstance(error, OSError) and str(error.filename).startswith(str(self._launch.folder.path)):
+            if isinstance(error, OSError) and str(error.filename).startswith(str(self._node.launch.folder.path)):
                 raise
             self._flush()
             self._ray.save_logs()
@@ -175,17 +147,15 @@ class NodeAgent:
         began = time.monotonic()
         if began < self._next_poll:
             return None
-        if stop := self._attempt.stop():
+        if stop := self._node.requested_stop():
             return stop
-        if self._launch.is_cancelled():
-            return Stop("cancelled")
         self._peers.poll(always=self._ray.head.rank if self._ray.head else None)
         beats = filter(None, map(self._peers.heartbeat, self._others))
         self._peer_counters = sum((beat.counters for beat in beats), Counters())
         self._followers.poll()
         replicas = self._peers.active_replicas() if self._job.rebalance else self._supervisor.usable_slots
         self._dispatcher.refresh(replicas, self._peers.held_by_others(self._rank))
-        self._next_poll = next_poll(self._clock(), began)
+        self._next_poll = next_poll(self._node.clock(), began)
         if not self._dispatcher.pending:
             return Stop("done")
         self._ray.check_head()
@@ -195,7 +165,7 @@ class NodeAgent:
         return self._error_rate.check(self._peer_counters + self._supervisor.counters())
 
     def _check_nodes(self) -> Stop | None:
-        start, pending = self._start, self._dispatcher.pending
+        start, pending = self._node.start, self._dispatcher.pending
         ranks = [r for r in range(len(start.hosts)) if self._job.rebalance or pending.intersection(start.share(r))]
         statuses = {r: self._state() if r == self._rank else self._peers.status(r) for r in ranks}
         if not ranks or any(status in ACTIVE for status in statuses.values()):
@@ -217,14 +187,14 @@ class NodeAgent:
             return None
         stop, counters = None, self._peer_counters + self._supervisor.counters()
         if self._job.max_gpu_hours is not None:
-            stop = stop_conditions.over_budget(gpu_hours(self._launch.folder), self._job.max_gpu_hours)
+            stop = stop_conditions.over_budget(gpu_hours(self._node.launch.folder), self._job.max_gpu_hours)
         if not stop and self._error_rate.is_high(counters):
             stop = self._error_rate.check(counters, self._progress.read().errors.total())
         self._next_limits_check = began + max(_SECONDS_BETWEEN_LIMITS_CHECKS, 20 * (time.monotonic() - began))
         return stop
 
     def _is_dead(self, owner: Owner) -> bool:
-        if owner[:3] == (self._attempt.launch, self._attempt.number, self._rank):
+        if owner[:3] == (self._node.attempt.launch, self._node.attempt.number, self._rank):
             return owner.serial not in self._supervisor.serials()[1]
         return self._peers.is_dead(owner)
 
@@ -233,10 +203,11 @@ class NodeAgent:
         self._wait(lambda: not self._supervisor.any_in("working"), SECONDS_TO_FLUSH)
 
     def _wait(self, condition: Callable[[], bool], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not condition() and time.monotonic() < deadline:
-            time.sleep(_TICK)
+        def check() -> bool:
             self._supervisor.poll()
+            return condition()
+
+        wait_for(check, seconds, _TICK)
 
     def _state(self) -> RankState:
         if self._has_left:
@@ -248,12 +219,12 @@ class NodeAgent:
         return "working" if self._supervisor.has_loaded else "loading"
 
     def _warnings(self) -> list[str]:
-        host = self._start.hosts[self._rank]
+        host = self._node.host
         if self._failure:
             warnings = [f"{host} was left out: {self._failure}"]
         else:
             warnings = [f"{host} lost a replica: {cause}" for cause in self._supervisor.retirements]
-        warnings += [f"{self._start.hosts[rank]} {why}." for rank, why in self._unheard().items()]
+        warnings += [f"{self._hosts[rank]} {why}." for rank, why in self._unheard().items()]
         return warnings + self._own_warnings + self._followers.warnings()
 
     def _unheard(self) -> dict[int, str]:
@@ -300,9 +271,9 @@ class NodeAgent:
         )
 
     def _save_heartbeat(self, beat: Heartbeat) -> None:
-        self._attempt.beat(self._rank, beat)
+        self._node.attempt.beat(self._rank, beat)
         if beat.state == "left" or beat.seconds >= self._next_timeline:
             self._next_timeline = beat.seconds + _SECONDS_BETWEEN_TIMELINES
-            self._attempt.save_timeline(self._rank, self._metrics.timeline())
+            self._node.attempt.save_timeline(self._rank, self._metrics.timeline())
         if beat.state == "left":
-            self._attempt.mark_left(self._rank)
+            self._node.attempt.mark_left(self._rank)

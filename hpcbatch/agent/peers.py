@@ -10,10 +10,9 @@ from typing import Literal
 from msgspec import structs
 
 from hpcbatch.agent import heartbeat
-from hpcbatch.spec.resources import Timeouts
+from hpcbatch.agent.context import Node
 from hpcbatch.store.attempts import Attempt
 from hpcbatch.store.claims import Owner
-from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.heartbeats import Heartbeat, RankState
 from hpcbatch.store.launches import all_launches
 
@@ -30,7 +29,7 @@ Key = tuple[int, int, int]  # launch, attempt, rank
 class _Observation:
     beat: Heartbeat
     since: float  # when its counter was first seen at this value
-    looked_at: float  # Silence is measured up to here, so that a pause of our own is not taken for theirs.
+    checked_at: float  # Silence is measured up to here, so that a pause of our own is not taken for theirs.
 
 
 def next_poll(age: float, began: float) -> float:
@@ -44,13 +43,11 @@ def next_poll(age: float, began: float) -> float:
 class Peers:
     """`poll` runs on one thread. The other methods may run on any: they read whole snapshots."""
 
-    def __init__(self, folder: RunFolder, attempt: Attempt, timeouts: Timeouts, clock: Callable[[], float]) -> None:
-        self._folder = folder
-        self._attempt = attempt
-        self._own = (attempt.launch, attempt.number)
-        self._timeouts = timeouts
-        self._clock = clock
-        self._began = self._polled = clock()  # when the last whole round began
+    def __init__(self, node: Node) -> None:
+        self._folder, self._attempt, self._clock = node.launch.folder, node.attempt, node.clock
+        self._own = (node.attempt.launch, node.attempt.number)
+        self._timeouts = node.job.timeouts
+        self._began = self._polled = node.clock()  # when the last whole round began
         self._round: tuple[Iterator[tuple[Attempt, int]], float] | None = None
         self._ended: set[int] = set()
         self._observations: dict[Key, _Observation] = {}
@@ -67,30 +64,30 @@ class Peers:
         The rank `always` is looked at each time.
         """
         if whole or self._round is None:
-            self._round = self._go_round(), self._clock()
-        places, began = self._round
+            self._round = self._all_ranks(), self._clock()
+        ranks, began = self._round
         self._round = None  # A fault of the file system ends it.
-        due = list(itertools.islice(places, None if whole else _RANKS_PER_POLL))
+        due = list(itertools.islice(ranks, None if whole else _RANKS_PER_POLL))
         is_complete = whole or len(due) < _RANKS_PER_POLL
-        self._look_at([*due, (self._attempt, always)] if always is not None else due, self._read)
+        self._observe([*due, (self._attempt, always)] if always is not None else due, self._read)
         if is_complete:
             self._polled = began
         else:
-            self._round = places, began
+            self._round = ranks, began
 
     def any_works_on(self, own_rank: int) -> bool:
         """Ask the ranks of our own attempt that were heard of, without the run folder."""
         ranks = [key[2] for key in self._observations if key[:2] == self._own and key[2] != own_rank]
-        self._look_at([(self._attempt, rank) for rank in ranks], lambda attempt, rank, last: None)
+        self._observe([(self._attempt, rank) for rank in ranks], lambda attempt, rank, last: None)
         return any(self.status(rank) in ACTIVE for rank in ranks)
 
-    def _look_at(
+    def _observe(
         self, ranks: list[tuple[Attempt, int]], read: Callable[[Attempt, int, Heartbeat | None], Heartbeat | None]
     ) -> None:
         """Ask each rank, and `read` the heartbeat of one that does not answer."""
         attempts = {(attempt.launch, attempt.number, rank): attempt for attempt, rank in ranks}
 
-        def look(key: Key) -> _Observation | None:
+        def observe(key: Key) -> _Observation | None:
             last, now, beat = self._observations.get(key), self._clock(), None
             if last and last.beat.state == "left":
                 return last
@@ -101,7 +98,7 @@ class Peers:
                 return _Observation(beat, self._clock(), now)
             return last and _Observation(last.beat, last.since, now)
 
-        found = self._observations | dict(zip(attempts, self._threads.map(look, attempts), strict=True))
+        found = self._observations | dict(zip(attempts, self._threads.map(observe, attempts), strict=True))
         self._observations = {key: seen for key, seen in found.items() if seen and key[:2] not in self._over}
 
     def _read(self, attempt: Attempt, rank: int, last: Heartbeat | None) -> Heartbeat | None:
@@ -112,7 +109,7 @@ class Peers:
             return structs.replace(last, counter=last.counter + 1, state="left")
         return beat
 
-    def _go_round(self) -> Iterator[tuple[Attempt, int]]:
+    def _all_ranks(self) -> Iterator[tuple[Attempt, int]]:
         """Each rank that may be at work."""
         yield from ((self._attempt, rank) for rank in self._attempt.beating_ranks())
         if self._clock() >= self._next_listing:
@@ -147,7 +144,7 @@ class Peers:
         return "missing" if self._polled - self._began > self._timeouts.join else "starting"
 
     def _status(self, seen: _Observation) -> RankStatus:
-        is_still = seen.looked_at - seen.since > self._timeouts.silence
+        is_still = seen.checked_at - seen.since > self._timeouts.silence
         return "silent" if is_still and seen.beat.state != "left" else seen.beat.state
 
     def is_dead(self, owner: Owner) -> bool:

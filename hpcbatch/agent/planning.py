@@ -1,26 +1,25 @@
 """Where an input is planned: by the command, or, if it is very large, by the job's first node."""
 
 import os
-import socket
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
-from hpcbatch.agent.clock import AwakeClock
+from hpcbatch.agent.context import Node
 from hpcbatch.engines.registry import unsupported
 from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.host import logs, machine
 from hpcbatch.host.process_tree import ProcessTree
 from hpcbatch.inputs.planning.grouping import group_rows
 from hpcbatch.inputs.planning.planner import make_plan
+from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.spool import sweep
 from hpcbatch.spec.job import Job
 from hpcbatch.store import files
-from hpcbatch.store.attempts import Attempt, Start, Stop
+from hpcbatch.store.attempts import Start, Stop
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
 
@@ -41,16 +40,15 @@ def should_plan_in_job(job: Job, sources: list[Source]) -> bool:
     return sum(source.path.stat().st_size for source in sources) > _MOST_BYTES_ON_A_LOGIN_NODE
 
 
-def plan_for_all(
-    launch: Launch, attempt: Attempt, start: Start, scratch: Path, outside_stop: Callable[[], Stop | None]
-) -> Start | Stop:
+def plan_for_all(node: Node) -> Start | Stop:
     """For one node. The attempt's start record shows the others that it lives, and then what is pending."""
-    log, began = launch.log(attempt.number, f"{socket.gethostname()}-plan"), time.monotonic()
+    launch, attempt, start, scratch = node.launch, node.attempt, node.start, node.scratch
+    log, began = node.log("plan"), time.monotonic()
     arguments = [str(launch.folder.path), str(launch.number), str(scratch / "failure")]
     planner = ProcessTree([sys.executable, "-P", "-m", __name__, *arguments], dict(os.environ), log, scratch)
     try:
         while planner.is_running() and launch.folder.plan.is_draft:
-            if stop := outside_stop() or _asked_to_stop(launch, attempt):
+            if stop := node.outside_stop() or node.requested_stop():
                 return stop
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             attempt.amend(start := msgspec.structs.replace(start, planning_seconds=time.monotonic() - began))
@@ -64,38 +62,30 @@ def plan_for_all(
     return start
 
 
-def wait_for_plan(
-    launch: Launch, attempt: Attempt, start: Start, outside_stop: Callable[[], Stop | None]
-) -> Start | Stop:
-    clock = AwakeClock()
-    changed_at = clock()
-    while start.is_planning or launch.folder.plan.is_draft:
-        if stop := outside_stop() or _asked_to_stop(launch, attempt):
+def wait_for_plan(node: Node) -> Start | Stop:
+    start, changed_at, timeouts = node.start, node.clock(), node.job.timeouts
+    while start.is_planning or node.launch.folder.plan.is_draft:
+        if stop := node.outside_stop() or node.requested_stop():
             return stop
         time.sleep(_SECONDS_BETWEEN_LOOKS)
-        if (latest := attempt.start() or start) != start:
-            start, changed_at = latest, clock()
-        timeouts = launch.job.timeouts
-        if clock() - changed_at > (timeouts.silence + files.CACHE_SECONDS if start.is_planning else timeouts.join):
+        if (latest := node.attempt.start() or start) != start:
+            start, changed_at = latest, node.clock()
+        if node.clock() - changed_at > (timeouts.silence + files.CACHE_SECONDS if start.is_planning else timeouts.join):
             return Stop("node_lost", "The node that planned the input was lost.")
     return start
-
-
-def _asked_to_stop(launch: Launch, attempt: Attempt) -> Stop | None:
-    return attempt.stop() or (Stop("cancelled") if launch.is_cancelled() else None)
 
 
 def _complete_draft(launch: Launch) -> None:
     folder, job, record = launch.folder, launch.job, launch.record
     draft, paths = folder.plan, [Path(path) for path in record.inputs]
-    places = zip(paths, record.media.bases, record.unplanned, strict=True)
-    sources = [Source(path, kind, Path(base), [], prefix) for path, base, (kind, prefix) in places]
+    inputs = zip(paths, record.media.bases, record.unplanned, strict=True)
+    sources = [Source(path, kind, Path(base), upstream_prefix=prefix) for path, base, (kind, prefix) in inputs]
     plan = make_plan(job, sources, folder.spool(), workers())
     if plan.task != draft.task:
         raise JobError(f"its first rows ask for the task {draft.task}, and later ones for {plan.task}. Split it.")
     if reason := unsupported(job, plan.features, record.model):
         raise JobError(reason)
-    plan = group_rows(job, plan, paths, folder.spool(), workers())
+    plan = group_rows(job, Reader(plan, paths, folder.spool()), workers())
     folder.save_plan(folder.manifest.plan, msgspec.structs.replace(plan, hub_revisions=draft.hub_revisions))
 
 

@@ -13,6 +13,11 @@ SECONDS_BETWEEN_POLLS = 0.3
 ReplicaState = Literal["loading", "working", "flushed", "closed"]
 
 
+class AgentAddress(Struct, frozen=True):
+    socket: str
+    key: bytes
+
+
 class Setup(Struct, frozen=True, kw_only=True):
     """What the agent tells its driver."""
 
@@ -22,8 +27,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     replicas: int
     gpus_per_replica: int
     cpus: int
-    agent_address: str
-    agent_key: bytes
+    agent: AgentAddress
 
     @property
     def preparers(self) -> int:

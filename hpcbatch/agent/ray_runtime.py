@@ -1,22 +1,21 @@
 """Brings up Ray and the driver on this node, and brings them back when they die."""
 
 import contextlib
-import socket
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
+from hpcbatch.agent.context import Node
 from hpcbatch.agent.peers import ACTIVE, Peers
-from hpcbatch.agent.protocol import Setup
+from hpcbatch.agent.protocol import AgentAddress, Setup
 from hpcbatch.agent.ray_node import RayNode
 from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
 from hpcbatch.errors import HpcbatchError
-from hpcbatch.host import logs
+from hpcbatch.host import logs, machine
 from hpcbatch.host.process_tree import ProcessTree
-from hpcbatch.store.attempts import Attempt, Head, Start
-from hpcbatch.store.launches import Launch
+from hpcbatch.store.attempts import Head
 
 _START_TRIES = 2
 _MAX_RESTARTS = 3
@@ -32,25 +31,17 @@ class HeadLostError(HpcbatchError):
 
 
 class RayRuntime:
-    def __init__(
-        self,
-        launch: Launch,
-        attempt: Attempt,
-        start: Start,
-        setup: Setup,
-        peers: Peers,
-        scratch: Path,
-        supervisor: ReplicaSupervisor,
-        clock: Callable[[], float],
-    ) -> None:
-        self._launch = launch
-        self._attempt = attempt
-        self._hosts = start.hosts
-        self._setup = setup
-        self._peers = peers
-        self._scratch = scratch
-        self._supervisor = supervisor
-        self._clock = clock
+    def __init__(self, node: Node, agent: AgentAddress, peers: Peers, supervisor: ReplicaSupervisor) -> None:
+        self._node, self._peers, self._supervisor, self._clock = node, peers, supervisor, node.clock
+        self._setup = Setup(
+            run=str(node.launch.folder.path),
+            launch=node.launch.number,
+            rank=node.rank,
+            replicas=node.layout.replicas_on(node.rank),
+            gpus_per_replica=node.layout.gpus_per_replica,
+            cpus=machine.usable_cpus(),
+            agent=agent,
+        )
         self._ray: RayNode | None = None
         self._driver: ProcessTree | None = None
         self._ray_started = self._driver_started = 0.0
@@ -60,13 +51,13 @@ class RayRuntime:
 
     @property
     def is_head(self) -> bool:
-        return self.head is not None and self.head.rank == self._setup.rank
+        return self.head is not None and self.head.rank == self._node.rank
 
     def check_head(self) -> None:
-        self.head = self.head or self._attempt.head()
+        self.head = self.head or self._node.attempt.head()
         if self.head is None:
             return
-        host = self._hosts[self.head.rank]
+        host = self._node.start.hosts[self.head.rank]
         if not self.is_head and self._peers.status(self.head.rank) in ("silent", "left"):
             raise HeadLostError(f"The head node, {host}, was lost.")
         if self.is_head and self._ray and not self._ray.process.is_running():
@@ -78,13 +69,13 @@ class RayRuntime:
         if self._supervisor.stopping:  # The driver then ends by itself.
             return
         if self._ray is None:
-            if self.head or not any(map(self._may_become_head, range(self._setup.rank))):
+            if self.head or not any(map(self._may_become_head, range(self._node.rank))):
                 self._start_ray()
         elif (cluster := self._ray.cluster_address()) is None:
             self._check_ray_start(self._ray)
         elif self._ray.is_head and not self.is_head:
-            if self._attempt.announce_head(Head(self._setup.rank, cluster)):
-                self.head = Head(self._setup.rank, cluster)
+            if self._node.attempt.announce_head(Head(self._node.rank, cluster)):
+                self.head = Head(self._node.rank, cluster)
             else:
                 self.stop()
         elif not self._ray.process.is_running():
@@ -96,33 +87,33 @@ class RayRuntime:
                 self._start_driver(self._ray, cluster)
         elif not self._driver.is_running():
             self._restart("the Ray Data pipeline", self._driver.log, self._stop_driver)
-        elif self._clock() - max(self._driver_started, self._supervisor.ray_worked_at) > self._launch.job.timeouts.join:
+        elif self._clock() - max(self._driver_started, self._supervisor.ray_worked_at) > self._node.job.timeouts.join:
             cause = "it brought no replica, or no shard, in time (timeouts.join)"
             self._restart("the Ray Data pipeline", self._driver.log, self._stop_driver, cause)
 
     def _may_become_head(self, rank: int) -> bool:
         """The lowest rank that has not failed becomes the head. One that is late joins as a worker."""
-        is_late = self._peers.heartbeat(rank) is None and self._clock() > self._launch.job.timeouts.silence
+        is_late = self._peers.heartbeat(rank) is None and self._clock() > self._node.job.timeouts.silence
         return self._peers.status(rank) in ACTIVE and not is_late
 
     def _start_ray(self) -> None:
-        if (token := self._attempt.token()) is None:
+        if (token := self._node.attempt.token()) is None:
             return
         setup, head = self._setup, self.head
         self._ray = RayNode(
-            self._launch.job,
-            hosts=self._hosts,
+            self._node.job,
+            hosts=self._node.start.hosts,
             rank=setup.rank,
             head=head.address if head else None,
             gpus=setup.replicas * setup.gpus_per_replica,
             token=token,
-            scratch=self._scratch,
-            log=self._log("ray"),
+            scratch=self._node.scratch,
+            log=self._node.log("ray"),
         )
         self._ray_started = self._clock()
 
     def _check_ray_start(self, ray: RayNode) -> None:
-        limit = self._launch.job.timeouts.join
+        limit = self._node.job.timeouts.join
         if is_late := self._clock() - self._ray_started > limit:
             cause = f"Ray was not ready after {limit:g} s (timeouts.join)"
         elif not ray.process.is_running():
@@ -136,10 +127,10 @@ class RayRuntime:
             raise NodeFailedError(f"{cause.rstrip('.')}. Log: {ray.process.log}")
 
     def _start_driver(self, ray: RayNode, cluster: str) -> None:
-        setup_file = self._scratch / "setup.json"
+        setup_file = self._node.scratch / "setup.json"
         setup_file.write_bytes(msgspec.json.encode(self._setup))
         command = [sys.executable, "-P", "-m", "hpcbatch.worker.driver", str(setup_file), cluster, ray.address]
-        self._driver = ProcessTree(command, ray.env, self._log("driver"), self._scratch)
+        self._driver = ProcessTree(command, ray.env, self._node.log("driver"), self._node.scratch)
         self._driver_started = self._clock()
 
     def _restart(self, what: str, log: Path, clear: Callable[[], None], cause: str | None = None) -> None:
@@ -154,9 +145,6 @@ class RayRuntime:
             raise NodeFailedError(f"{what} kept failing: {cause.rstrip('.')}. Log: {log}")
         logs.say(f"Restarting {what}, which failed: {cause}")
 
-    def _log(self, name: str) -> Path:
-        return self._launch.log(self._attempt.number, f"{socket.gethostname()}-{name}")
-
     def _note_failure(self, cause: str, log: Path) -> None:
         self._supervisor.metrics.note_incident(cause, log)
         self.save_logs()
@@ -165,7 +153,7 @@ class RayRuntime:
         """Ray's own, which would go with the scratch folder."""
         if self._ray:
             with contextlib.suppress(OSError):
-                self._ray.save_logs(self._log("ray").with_suffix(""))
+                self._ray.save_logs(self._node.log("ray").with_suffix(""))
 
     def _stop_driver(self) -> None:
         self._supervisor.excuse_all()

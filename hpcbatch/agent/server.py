@@ -12,7 +12,7 @@ from multiprocessing.managers import BaseManager
 from typing import Literal, cast
 
 from hpcbatch.agent.dispatcher import Dispatcher
-from hpcbatch.agent.protocol import Claim, Grant, Report, Setup, ShardRequest
+from hpcbatch.agent.protocol import AgentAddress, Claim, Grant, Report, Setup, ShardRequest
 from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
 from hpcbatch.store.attempts import Stop
 from hpcbatch.store.claims import Owner
@@ -76,20 +76,20 @@ class AgentServer:
         self._supervisor.stopping = True
 
 
-def serve(server: AgentServer) -> tuple[str, bytes]:
-    """Start serving on a thread. Return the address and the key."""
+def serve(server: AgentServer) -> AgentAddress:
+    """Start serving on a thread."""
     # An abstract socket has no path, so TMPDIR cannot make it too long.
     address = f"\0hpcbatch-{secrets.token_hex(8)}" if sys.platform == "linux" else None
     key = secrets.token_bytes(32)
     BaseManager.register("agent", lambda: server)
     listener = BaseManager(address, key).get_server()
     threading.Thread(target=listener.serve_forever, name="server", daemon=True).start()
-    return os.fsdecode(listener.address), key  # type: ignore[arg-type]
+    return AgentAddress(os.fsdecode(listener.address), key)  # type: ignore[arg-type]
 
 
 def connect(setup: Setup) -> AgentServer:
     """Return a proxy for the methods of this node's server."""
     BaseManager.register("agent")
-    client = BaseManager(setup.agent_address, setup.agent_key)
+    client = BaseManager(setup.agent.socket, setup.agent.key)
     client.connect()
     return cast(AgentServer, client.agent())  # type: ignore[attr-defined]

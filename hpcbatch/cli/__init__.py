@@ -5,14 +5,15 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from hpcbatch.cli import editors, inspecting, preparing, starting
-from hpcbatch.cli.display import LogLines, complain
-from hpcbatch.errors import HpcbatchError, JobError, RunStoppedError
+from hpcbatch.cli import inspecting, preparing, starting
+from hpcbatch.cli.display import LogLines, complain, say
+from hpcbatch.errors import HpcbatchError, JobError, RunStoppedError, log
 
 app = App(
     name="hpcbatch",
@@ -22,18 +23,34 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-_COMMANDS = [*preparing.FIRST_COMMANDS, *starting.COMMANDS, *inspecting.COMMANDS, *preparing.LAST_COMMANDS]
-for _order, _command in enumerate([*_COMMANDS, *editors.COMMANDS]):
+
+
+def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
+    """Print the script that completes hpcbatch's commands and flags in your shell.
+
+    In bash: source <(hpcbatch completion bash)
+
+    Args:
+        shell: Your shell.
+    """
+    say(app.generate_completion(shell=shell))
+
+
+_COMMANDS: list[Callable[..., int | None]] = [
+    *(preparing.init, preparing.check, starting.submit, starting.run, starting.resume, starting.retry, starting.cancel),
+    *(inspecting.status, inspecting.logs, inspecting.report, inspecting.export, inspecting.verify),
+    *(preparing.doctor, preparing.extend_image, preparing.exec_, completion, preparing.schema),
+]
+for _order, _command in enumerate(_COMMANDS):
     app.command(_command, sort_key=_order)
 
 
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Messages quote rows, which the locale may not cover.
-    logger = logging.getLogger("hpcbatch")
-    logger.addHandler(LogLines())
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    log.addHandler(LogLines())
+    log.setLevel(logging.INFO)
+    log.propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     _load_numpy_without_threads()
     sys.exit(execute(sys.argv[1:]))

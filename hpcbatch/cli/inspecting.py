@@ -5,7 +5,6 @@ import dataclasses
 import json as json_module
 import shlex
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -146,6 +145,3 @@ def verify(run: Path, /, *, repair: bool = False) -> None:
         raise RunStoppedError(
             f"The run is not finished. Its {found.rows_verified:,} committed rows, of {found.rows_total:,}, are sound."
         )
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (status, logs, report, export, verify)

@@ -5,7 +5,6 @@ import dataclasses
 import json as json_module
 import shlex
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -118,5 +117,8 @@ def exec_(
         return exec_job.exec_command(resources, list(command), output.expanduser().absolute(), stream)
 
 
-FIRST_COMMANDS: tuple[Callable[..., None], ...] = (init, check)
-LAST_COMMANDS: tuple[Callable[..., int | None], ...] = (doctor, extend_image, exec_)
+def schema() -> None:
+    """Print the JSON Schema of the job file, for editors."""
+    from hpcbatch.spec.reference import json_schema
+
+    say(json_module.dumps(json_schema(), indent=2))

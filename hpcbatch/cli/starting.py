@@ -4,7 +4,6 @@ import contextlib
 import os
 import shlex
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -153,6 +152,3 @@ def _follow(queued: "hpcbatch.Run", wait: bool) -> None:
     except KeyboardInterrupt:
         raise RunStoppedError(f"No longer waiting. The job goes on: {status_command}") from None
     show_outcome(queued)
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (submit, run, resume, retry, cancel)

@@ -1,17 +1,15 @@
 """Adds what hpcbatch needs beside a read-only image, in a virtual environment that also sees the image's packages."""
 
 import importlib.metadata
-import logging
 import os
 import subprocess
 from pathlib import Path
 
 from hpcbatch.container import runtime as container
-from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.errors import HpcbatchError, JobError, log
 from hpcbatch.spec.job import Resources, job_variables
 
-log = logging.getLogger("hpcbatch")
-_SCRIPT = Path(__file__).with_name("beside_image.py")
+_SCRIPT = Path(__file__).with_name("install.py")
 
 
 def extend_image(resources: Resources) -> Path:

@@ -1,6 +1,9 @@
 """Reads a shard, checking it against the plan."""
 
+import math
+import random
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,22 +29,68 @@ class InputChangedError(JobError):
     pass
 
 
-def read_piece(
-    plan: Plan, piece: Piece, paths: Sequence[Path], spool: Path, positions: Sequence[int] | None = None
-) -> Rows:
-    """With each row's index and file."""
-    path = spool / piece.spool if piece.spool else paths[piece.file]
-    if (rows := _read(plan, piece, path, positions)) is None:
-        raise InputChangedError(
-            f"{path} has changed since the run was planned. Put the old content back and resume, "
-            "or start again with --restart."
-        )
-    if not rows.indexes:
-        rows.indexes = [piece.first_row + at for at in (range(piece.rows) if positions is None else positions)]
-        rows.files = [piece.file] * len(rows)
-        for name, text in plan.files[piece.file].partitions.items():
-            rows.data = rows.data.append_column(name, pa.array([text] * len(rows), pa.string()))  # type: ignore[union-attr]
-    return rows
+@dataclass(frozen=True)
+class Reader:
+    plan: Plan
+    paths: Sequence[Path]  # where the plan's files lie now
+    spool: Path
+
+    def read_shard(
+        self, shard: int, positions: Sequence[int] | None = None
+    ) -> tuple[list[Row], list[bytes] | pa.Table]:
+        """Return the rows, and the input columns that the output carries, ready for its format."""
+        schema = pa.ipc.read_schema(pa.py_buffer(self.plan.schema)) if self.plan.schema else None
+        rows, lines, tables = [], [], []
+        for raw in self.read_pieces(shard, positions):
+            values, is_json = values_of(raw), isinstance(raw.data, list)
+            if schema is not None:
+                tables.append(convert.to_table(values, schema) if is_json else convert.conform(raw.data, schema))
+            else:
+                lines += _as_json(raw, values, set(self.plan.left_out))
+            for position, number in enumerate(raw.files):
+                file = self.plan.files[number]
+                row = Row(
+                    raw.indexes[position], number, f"{file.name}, {raw.unit} {raw.lines[position]}", values[position]
+                )
+                if position in raw.problems:
+                    row.values, row.problem = None, raw.problems[position]
+                elif file.upstream_prefix is not None:
+                    _apply_upstream(row, values[position], file.upstream_prefix)
+                rows.append(row)
+        return rows, lines if schema is None else pa.concat_tables(tables)
+
+    def read_pieces(self, shard: int, positions: Sequence[int] | None = None) -> Iterator[Rows]:
+        """`positions` are those of the wanted rows in the shard, rising."""
+        start = 0
+        for piece in self.plan.shards[shard].pieces:
+            own = positions and [at - start for at in positions if start <= at < start + piece.rows]
+            if own is None or own:
+                yield self.read_piece(piece, own)
+            start += piece.rows
+
+    def read_piece(self, piece: Piece, positions: Sequence[int] | None = None) -> Rows:
+        """With each row's index and file."""
+        path = self.spool / piece.spool if piece.spool else self.paths[piece.file]
+        if (rows := _read(self.plan, piece, path, positions)) is None:
+            raise InputChangedError(
+                f"{path} has changed since the run was planned. Put the old content back and resume, "
+                "or start again with --restart."
+            )
+        if not rows.indexes:
+            rows.indexes = [piece.first_row + at for at in (range(piece.rows) if positions is None else positions)]
+            rows.files = [piece.file] * len(rows)
+            for name, text in self.plan.files[piece.file].partitions.items():
+                rows.data = rows.data.append_column(name, pa.array([text] * len(rows), pa.string()))  # type: ignore[union-attr]
+        return rows
+
+    def sample(self, shards: float, rows: float, chance: random.Random) -> Iterator[tuple[int, list[int]]]:
+        """Choose about this many random rows, from this many shards all over the input. Yield shards and positions."""
+        total, count = len(self.plan.shards), min(len(self.plan.shards), math.ceil(shards))
+        chosen = [chance.randrange(step * total // count, (step + 1) * total // count) for step in range(count)]
+        share = min(1, rows / sum(self.plan.shards[shard].rows for shard in chosen))
+        for shard in chosen:
+            size = self.plan.shards[shard].rows
+            yield shard, sorted(chance.sample(range(size), math.ceil(size * share)))
 
 
 def _read(plan: Plan, piece: Piece, path: Path, positions: Sequence[int] | None) -> Rows | None:
@@ -62,18 +111,6 @@ def _read(plan: Plan, piece: Piece, path: Path, positions: Sequence[int] | None)
     return rows if rows is None or positions is None else rows.take(positions)
 
 
-def read_pieces(
-    plan: Plan, shard: int, paths: Sequence[Path], spool: Path, positions: Sequence[int] | None = None
-) -> Iterator[Rows]:
-    """`positions` are those of the wanted rows in the shard, rising."""
-    start = 0
-    for piece in plan.shards[shard].pieces:
-        own = positions and [at - start for at in positions if start <= at < start + piece.rows]
-        if own is None or own:
-            yield read_piece(plan, piece, paths, spool, own)
-        start += piece.rows
-
-
 def values_of(rows: Rows) -> list[dict[str, Any]]:
     if not isinstance(rows.data, list):
         return convert.to_records(rows.data)
@@ -81,29 +118,6 @@ def values_of(rows: Rows) -> list[dict[str, Any]]:
     for value, blobs in zip(values, rows.blobs, strict=False):
         value |= blobs
     return values
-
-
-def read_shard(
-    plan: Plan, shard: int, paths: Sequence[Path], spool: Path, positions: Sequence[int] | None = None
-) -> tuple[list[Row], list[bytes] | pa.Table]:
-    """Return the rows, and the input columns that the output carries, ready for its format."""
-    schema = pa.ipc.read_schema(pa.py_buffer(plan.schema)) if plan.schema else None
-    rows, lines, tables = [], [], []
-    for raw in read_pieces(plan, shard, paths, spool, positions):
-        values, is_json = values_of(raw), isinstance(raw.data, list)
-        if schema is not None:
-            tables.append(convert.to_table(values, schema) if is_json else convert.conform(raw.data, schema))
-        else:
-            lines += _as_json(raw, values, set(plan.left_out))
-        for position, number in enumerate(raw.files):
-            file = plan.files[number]
-            row = Row(raw.indexes[position], number, f"{file.name}, {raw.unit} {raw.lines[position]}", values[position])
-            if position in raw.problems:
-                row.values, row.problem = None, raw.problems[position]
-            elif file.upstream_prefix is not None:
-                _apply_upstream(row, values[position], file.upstream_prefix)
-            rows.append(row)
-    return rows, lines if schema is None else pa.concat_tables(tables)
 
 
 def _as_json(rows: Rows, values: list[dict[str, Any]], left_out: set[str]) -> list[bytes]:

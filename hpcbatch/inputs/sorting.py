@@ -19,7 +19,7 @@ _Run = list[tuple[int, int]]  # where its chunks lie, and their sizes
 
 def sort_tables(tables: Iterable[pa.Table], scratch: Path) -> Iterator[pa.Table]:
     """By the first column, whose values must all differ."""
-    batches = map(_sorted, _gathered(tables, RUN_BYTES))
+    batches = map(_sorted, rebatch(tables, RUN_BYTES))
     return _merge_all(([batch] for batch in batches), scratch)
 
 
@@ -33,7 +33,7 @@ def _merge_all(streams: Iterable[Iterable[pa.Table]], scratch: Path) -> Iterator
 
 def _write(file: IO[bytes], tables: Iterable[pa.Table]) -> _Run:
     run, chunk_bytes = [], RUN_BYTES // RUNS_AT_ONCE
-    for table in _gathered(tables, chunk_bytes):
+    for table in rebatch(tables, chunk_bytes):
         step = max(1, len(table) * chunk_bytes // table.nbytes)
         for start in range(0, len(table), step):
             packed = pack_table(table[start : start + step], "lz4")
@@ -57,7 +57,8 @@ def _merge(file: IO[bytes], runs: list[_Run]) -> Iterator[pa.Table]:
         yield _sorted(pa.concat_tables(ready))
 
 
-def _gathered(tables: Iterable[pa.Table], least_bytes: int) -> Iterator[pa.Table]:
+def rebatch(tables: Iterable[pa.Table], least_bytes: int) -> Iterator[pa.Table]:
+    """Join tables until each has this size."""
     waiting, size = [], 0
     for table in filter(len, tables):
         waiting.append(table)

@@ -1,7 +1,6 @@
 """Continuation for `run` in a batch script of the user's: Slurm starts that whole script again."""
 
 import contextlib
-import logging
 import math
 import os
 import re
@@ -20,7 +19,6 @@ from hpcbatch.store.attempts import Attempt, Stop
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, SlurmJob, all_launches
 
-log = logging.getLogger("hpcbatch")
 _PREDECESSORS = "HPCBATCH_CONTINUES"  # the ids of the jobs whose successor this one is
 _SECONDS_BETWEEN_QUESTIONS = 300  # An administrator may change the limit.
 _ASKED_FOR = {"nodes": "NumNodes", "time": "TimeLimit", "partition": "Partition", "account": "Account", "qos": "QOS"}

@@ -1,6 +1,5 @@
 """Looks at the login node, the site and, with a short job, the compute nodes."""
 
-import logging
 import secrets
 import shutil
 from pathlib import Path
@@ -20,7 +19,6 @@ from hpcbatch.spec.loading import given_settings, tidy_settings
 from hpcbatch.spec.site import find_site, uses_other_python, with_site
 from hpcbatch.store import files
 
-log = logging.getLogger("hpcbatch")
 _COMMANDS = ("sbatch", "srun", "squeue", "scancel", "scontrol", "sinfo")
 _SITE_FACTS = ("SLURM_VERSION", "ClusterName", "JobRequeue", "PreemptMode", "KillWait", "WaitTime", "ProctrackType")
 _SHORT_JOB = "00:10:00"

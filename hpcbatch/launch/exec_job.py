@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import os
 import secrets
 import shutil
@@ -11,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.errors import HpcbatchError, JobError, log
 from hpcbatch.host import logs
 from hpcbatch.launch.checks.software import check_software
 from hpcbatch.slurm import commands as slurm
@@ -25,7 +24,6 @@ from hpcbatch.spec.site import with_site
 from hpcbatch.store.exec_job import ExecJob, ExecRecord, Outcome
 from hpcbatch.store.launches import SlurmJob
 
-log = logging.getLogger("hpcbatch")
 _TASK = "hpcbatch.agent.exec_job.main"
 
 

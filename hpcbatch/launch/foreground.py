@@ -2,19 +2,17 @@
 
 import contextlib
 import itertools
-import logging
 import socket
 import subprocess
 from collections.abc import Callable
 
-from hpcbatch.errors import RunFailedError, RunStoppedError
+from hpcbatch.errors import RunFailedError, RunStoppedError, log
 from hpcbatch.host import logs
 from hpcbatch.launch.batch_script import BatchScript
 from hpcbatch.slurm.steps import Allocation
 from hpcbatch.store.attempts import TIME_LIMIT, Attempt, Stop
 from hpcbatch.store.launches import Launch
 
-log = logging.getLogger("hpcbatch")
 _INTERRUPTED = Stop("interrupted", "The run was interrupted.")
 
 

@@ -1,9 +1,7 @@
 """Makes some rows of a finished run pending again."""
 
-import logging
-
 from hpcbatch.engines.registry import engine_packages
-from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.errors import HpcbatchError, JobError, log
 from hpcbatch.launch.checks.software import check_software
 from hpcbatch.launch.run_builder import RunBuilder
 from hpcbatch.slurm import liveness
@@ -13,8 +11,6 @@ from hpcbatch.store.commit import verified_receipts
 from hpcbatch.store.epochs import Epoch, Redo, Retry
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import timestamp
-
-log = logging.getLogger("hpcbatch")
 
 
 def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:

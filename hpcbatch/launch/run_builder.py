@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 import os
 import secrets
 import shutil
@@ -17,10 +16,11 @@ import msgspec
 from hpcbatch.agent import planning
 from hpcbatch.engines.models.resolve import resolve_model
 from hpcbatch.engines.registry import check_engine, engine_class, unsupported
-from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.errors import HpcbatchError, JobError, log, some_of
 from hpcbatch.inputs.discover import find_input
 from hpcbatch.inputs.planning.grouping import group_rows
 from hpcbatch.inputs.planning.planner import draft_plan, make_plan, make_trial_plan, match_files
+from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.spool import sweep
 from hpcbatch.launch.hook_files import check_hook, read_hooks
@@ -36,8 +36,6 @@ from hpcbatch.store import epochs, files, recent
 from hpcbatch.store.folder import FORMAT_VERSION, Manifest, RunFolder
 from hpcbatch.store.launches import Launch, LaunchRecord, Media, add_launch, all_launches, timestamp
 
-log = logging.getLogger("hpcbatch")
-
 
 class ConcurrentCommandError(HpcbatchError):
     """Another command created the run first."""
@@ -47,9 +45,7 @@ class ConcurrentCommandError(HpcbatchError):
 class Draft:
     """A planned input, and a model whose weights may not be here yet."""
 
-    plan: Plan
-    paths: list[Path]
-    spool: Path
+    reader: Reader
     model: Model
 
 
@@ -65,12 +61,20 @@ class OpenRun:
     def add_launch(self, kind: Literal["slurm", "here"], gpus_per_node: int, **more: Any) -> Launch:
         """`more` holds further fields of the record."""
         self.folder.make_subfolders()
-        job, inputs = self.job.model_dump(mode="json"), [str(source.path) for source in self.sources]
-        media = Media([str(source.base) for source in self.sources], sorted(map(str, self.roots)))
-        given, launcher = given_settings(self.given), liveness.this_process()
         if self.folder.plan.is_draft:
             more["unplanned"] = [(source.format, source.upstream_prefix) for source in self.sources]
-        record = LaunchRecord(kind, timestamp(), job, given, inputs, media, self.model, gpus_per_node, launcher, **more)
+        record = LaunchRecord(
+            kind=kind,
+            time=timestamp(),
+            job=self.job.model_dump(mode="json"),
+            given=given_settings(self.given),
+            inputs=[str(source.path) for source in self.sources],
+            media=Media(bases=[str(source.base) for source in self.sources], roots=sorted(map(str, self.roots))),
+            model=self.model,
+            gpus_per_node=gpus_per_node,
+            launcher=liveness.this_process(),
+            **more,
+        )
         recent.remember(self.folder)
         return add_launch(self.folder, record)
 
@@ -129,11 +133,11 @@ class RunBuilder:
         with self._explaining():
             if path.exists() and not path.is_dir():
                 raise JobError(f"The output {path} is a file. 'output' names a folder, which hpcbatch creates.")
-            # In this order, since a conflict may make it a run at any moment.
+            # In this order, since another command may make it a run at any moment.
             if path.is_dir() and (names := self.folder.foreign_files()) and not self.folder.holds_a_run():
                 raise JobError(
-                    f"The output folder {path} holds other files ({', '.join(names[:3])}"
-                    f"{', ...' * (len(names) > 3)}), and no run. Choose a new or empty folder."
+                    f"The output folder {path} holds other files ({some_of(names, 3)}), and no run. "
+                    "Choose a new or empty folder."
                 )
 
     def _engine_name(self, job: Job, has_gpus: bool) -> str:
@@ -151,7 +155,7 @@ class RunBuilder:
         if self.resumes:
             folder, run = self.folder, self._reopen(with_weights=False)
             if not folder.plan.is_draft:
-                yield Draft(folder.plan, [each.path for each in run.sources], folder.spool(), run.model)
+                yield Draft(Reader(folder.plan, [each.path for each in run.sources], folder.spool()), run.model)
                 return
         with tempfile.TemporaryDirectory() as spool:
             yield self._draft(self._plan(Path(spool), may_defer), Path(spool))
@@ -160,9 +164,10 @@ class RunBuilder:
         self._model(plan, self.pinned_model())
 
     def _draft(self, plan: Plan, spool: Path) -> Draft:
-        return Draft(
-            plan, [each.path for each in self._input.sources], spool, self._model(plan, None, with_weights=False)
-        )
+        return Draft(self._reader(plan, spool), self._model(plan, None, with_weights=False))
+
+    def _reader(self, plan: Plan, spool: Path) -> Reader:
+        return Reader(plan, [each.path for each in self._input.sources], spool)
 
     @contextlib.contextmanager
     def opened(self, on_draft: Callable[[Draft], None] | None = None, may_defer: bool = False) -> Iterator[OpenRun]:
@@ -177,7 +182,7 @@ class RunBuilder:
                 yield run
             return
         path = self.folder.path
-        # A run that has appeared meanwhile is a conflict's, and must stay where it is.
+        # A run that has appeared meanwhile is another command's, and must stay where it is.
         aside = self._move_aside() if self._found_a_run else None
         made = [folder for folder in (path, *path.parents) if not folder.exists()]
         name = f"plan-{secrets.token_hex(8)}"
@@ -203,12 +208,15 @@ class RunBuilder:
         if plan.is_draft:
             plan = msgspec.structs.replace(plan, files=[], shards=[])
         else:
-            plan = group_rows(self.job, plan, [each.path for each in self._input.sources], spool, planning.workers())
+            plan = group_rows(self.job, self._reader(plan, spool), planning.workers())
         sweep(spool, plan)
         for key, hook in self._hooks.items():
             files.write(folder.hook_file(name, key), hook.source)
         homes = {key: str(hook.path) for key, hook in self._hooks.items()}
-        if not folder.create(Manifest(FORMAT_VERSION, timestamp(), name, self._work(model, plan), model, homes), plan):
+        manifest = Manifest(
+            FORMAT_VERSION, timestamp(), plan=name, work=self._work(model, plan), model=model, hook_homes=homes
+        )
+        if not folder.create(manifest, plan):
             self._remove_plan(name)
             raise ConcurrentCommandError(f"Another command has just created a run at {folder.path}. Repeat this one.")
         return OpenRun(folder, self.job, self._given, self._input.sources, self._input.roots, model)

@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
-import logging
 import os
 from collections.abc import Callable, Sequence
 
 from hpcbatch.agent.stop_conditions import over_budget
-from hpcbatch.errors import HpcbatchError, JobError, RunStoppedError
+from hpcbatch.errors import HpcbatchError, JobError, RunStoppedError, log
 from hpcbatch.host import gpus as node_gpus
 from hpcbatch.inputs.planning.grouping import choose_grouping, describe_grouping
 from hpcbatch.launch import foreground
@@ -24,8 +23,6 @@ from hpcbatch.store.commit import clean_up_finished
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, all_launches, gpu_hours
 
-log = logging.getLogger("hpcbatch")
-
 
 def check_job(
     job: Job, *, restart: bool, limit: int | None, fetch: bool = False, may_defer: bool = False
@@ -35,12 +32,12 @@ def check_job(
     preflight = Preflight(builder)
     with builder.dry_run(may_defer) as draft:
         found = preflight.look_at(draft)
-        if grouping := draft.plan.grouping or (
-            not builder.resumes and choose_grouping(builder.job, draft.plan, draft.paths, draft.spool)
+        if grouping := draft.reader.plan.grouping or (
+            not builder.resumes and choose_grouping(builder.job, draft.reader)
         ):
             found.notes.append(f"{describe_grouping(grouping)} The run folder holds a copy of the input for that.")
     if fetch:
-        builder.fetch_model(draft.plan)
+        builder.fetch_model(draft.reader.plan)
     return found, preflight.script()
 
 
@@ -91,16 +88,16 @@ def run_job(
             "different times. Move the old run aside, or make the trial, with a command of its own."
         )
     part = part or (slurm.array_part() if job.rebalance else None)
-    place, mask = _place_here(with_site(job), gpus)
+    allocation, mask = _allocation_here(with_site(job), gpus)
     folder = output_folder(job, limit)
     earlier = earlier_launches(folder)
     for launch in earlier:
         launch.mark_ended()
     continues = lost_a_race or bool(earlier) or is_begun_by_own_array(folder)
-    builder = RunBuilder(job, has_gpus=place.gpus > 0, restart=restart, limit=limit, continues=continues)
+    builder = RunBuilder(job, has_gpus=allocation.gpus > 0, restart=restart, limit=limit, continues=continues)
     if _is_finished(builder):
         return builder.folder
-    preflight = Preflight(builder, place, [str(gpu) for gpu in gpus or ()])
+    preflight = Preflight(builder, allocation, [str(gpu) for gpu in gpus or ()])
     try:
         # A hook's prompts cannot be looked at, and here there is no wait in a queue to warn of that.
         with builder.opened(None if job.preprocess else lambda draft: _log_prompts(preflight, draft)) as run:
@@ -111,7 +108,7 @@ def run_job(
                 raise HpcbatchError(f"{_already_live(live)} Wait for it, or: hpcbatch cancel {run.folder.path}")
             _log_plan(run, preflight)
             origin = earlier[-1].origin if earlier else None
-            launch = run.add_launch("here", place.gpus, alongside=bool(part), origin=origin, part=part)
+            launch = run.add_launch("here", allocation.gpus, alongside=bool(part), origin=origin, part=part)
             if not part:
                 _refuse_concurrent_launch(launch, known + 1)
     except ConcurrentCommandError:
@@ -122,23 +119,23 @@ def run_job(
         )
     script = BatchScript.find() if requeue else None
     with script.hearing_warnings() if script else contextlib.nullcontext():
-        foreground.run_launch(launch, place, mask, script, watch(run.folder))
+        foreground.run_launch(launch, allocation, mask, script, watch(run.folder))
     return run.folder
 
 
-def _place_here(job: Job, chosen: Sequence[int | str] | None) -> tuple[steps.Allocation, dict[str, str]]:
+def _allocation_here(job: Job, chosen: Sequence[int | str] | None) -> tuple[steps.Allocation, dict[str, str]]:
     """Also returns the GPU mask for the tasks. slurm.gpus_per_node is a ceiling, so 0 keeps a job off the GPUs."""
-    place, mask = steps.find_allocation(job), {}
-    count = place.gpus
+    allocation, mask = steps.find_allocation(job), {}
+    count = allocation.gpus
     if chosen is not None:
-        if place.needs_srun:
+        if allocation.needs_srun:
             raise JobError("--gpus chooses among one machine's GPUs. In an allocation, use --gpus-per-node.")
         if masked := sorted(job.env.keys() & node_gpus.MASKS):
             raise JobError(f"--gpus and env.{masked[0]} both choose the GPUs. Remove one.")
         mask, count = node_gpus.chosen_mask(chosen, os.environ), len(chosen)
     elif job.slurm.gpus_per_node is not None:
         count = min(count, job.slurm.gpus_per_node)
-    return dataclasses.replace(place, gpus=0 if job.engine.name == "openai" else count), mask
+    return dataclasses.replace(allocation, gpus=0 if job.engine.name == "openai" else count), mask
 
 
 def cancel_run(folder: RunFolder) -> bool:

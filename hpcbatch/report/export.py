@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.convert import parse_json, to_json
+from hpcbatch.inputs.sorting import rebatch
 from hpcbatch.report.batch_output import batch_lines
 from hpcbatch.report.target import refuse_protected_path, replacing
 from hpcbatch.store.folder import RunFolder
@@ -55,14 +56,8 @@ def _write_zstd(source: Results, file: BinaryIO) -> None:
 def _write_parquet(source: Results, file: BinaryIO) -> None:
     schema = source.schema()
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
-        gathered, size = [], 0
-        for table in source.tables(schema):
-            gathered.append(table)
-            if (size := size + table.nbytes) >= _ROW_GROUP_BYTES:
-                writer.write_table(pa.concat_tables(gathered))
-                gathered, size = [], 0
-        if gathered:
-            writer.write_table(pa.concat_tables(gathered))
+        for table in rebatch(source.tables(schema), _ROW_GROUP_BYTES):
+            writer.write_table(table)
 
 
 def _write_csv(source: Results, file: BinaryIO, raw: bool) -> None:

@@ -31,12 +31,12 @@ class StatusReader:
         self._folder = folder
         self._progress = ProgressReader(folder)
         self._history = History()
-        self._lives: list[liveness.LiveLaunch] = []
+        self._live: list[liveness.LiveLaunch] = []
         self._unreachable: list[str] = []
 
     @property
     def has_live_launch(self) -> bool:
-        return bool(self._lives or self._unreachable)
+        return bool(self._live or self._unreachable)
 
     def read(self, ask: liveness.Ask | None = None) -> Status:
         # Slurm first: what a job wrote before it ended is then sure to be seen.
@@ -72,7 +72,7 @@ class StatusReader:
 
     def _ask_slurm(self, ask: liveness.Ask | None = None) -> None:
         try:
-            self._lives, self._unreachable = liveness.live_launches(self._folder, ask=ask), []
+            self._live, self._unreachable = liveness.live_launches(self._folder, ask=ask), []
         except slurm.SlurmError as error:
             self._unreachable = [f"Slurm does not answer, so the state may be out of date. {error}"]
 
@@ -134,24 +134,24 @@ class StatusReader:
         return [
             Diagnosis(
                 kind="held",
-                cause=f"Slurm holds job {life.job.id} since it failed to start, as when a node's prolog fails. "
+                cause=f"Slurm holds job {each.job.id} since it failed to start, as when a node's prolog fails. "
                 "It will not start by itself.",
-                evidence=life.reason,
+                evidence=each.reason,
                 fix="Resume the run, which releases the job.",
                 command=f"hpcbatch resume {shlex.quote(str(self._folder.path))}",
             )
-            for life in self._lives
-            if life.job and slurm.is_held(life.reason)
+            for each in self._live
+            if each.job and slurm.is_held(each.reason)
         ][:1]
 
     def _live_among(self, snapshots: list[Snapshot]) -> list[Snapshot]:
-        lives = (life for life in self._lives if life.state != "queued" or life.reason == liveness.SUSPENDED)
-        running, latest = {life.launch.number for life in lives}, latest_of_each_launch(snapshots)
+        active = (each for each in self._live if each.state != "queued" or each.reason == liveness.SUSPENDED)
+        running, latest = {each.launch.number for each in active}, latest_of_each_launch(snapshots)
         return [each for each in latest if not each.is_over and (self._unreachable or each.launch.number in running)]
 
     def _job_id(self, last: Launch | None) -> str | None:
-        lives = [life for life in self._lives if life.state == "running"] or self._lives
-        launch = lives[0].launch if lives else last
+        active = [each for each in self._live if each.state == "running"] or self._live
+        launch = active[0].launch if active else last
         return job.id if launch and (job := launch.slurm_job()) else None
 
     def _state(self, progress: Progress, last: Launch | None) -> tuple[State, str | None]:
@@ -161,11 +161,11 @@ class StatusReader:
                 return "done", None
             cause = commonest_error(progress.errors, progress.examples)
             return "failed", f"Every row failed. {cause}\nFix the job or its input, and use --restart."
-        lives = [life for life in self._lives if not (life.state == "ending" and life.launch.is_cancelled())]
-        if any(life.state != "queued" for life in lives) or (self._unreachable and not lives):
+        active = [each for each in self._live if not (each.state == "ending" and each.launch.is_cancelled())]
+        if any(each.state != "queued" for each in active) or (self._unreachable and not active):
             return "running", "The job is planning the input." if plan.is_draft else None
-        if lives:
-            reason = lives[0].reason
+        if active:
+            reason = active[0].reason
             return "queued", f"Slurm's reason: {reason}" if reason not in (None, "None") else None
         if last is None:
             return "stopped", "It has not been started."

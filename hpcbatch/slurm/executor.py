@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 import submitit
+import tenacity
 from submitit.slurm.slurm import _parse_node_list
 
 from hpcbatch.errors import JobError
@@ -110,14 +111,17 @@ class Executor(submitit.SlurmExecutor):
         return requested_clusters(self._request.resources.slurm)
 
     def _find_jobs(self) -> list[SlurmJob]:
-        deadline = time.monotonic() + _SECONDS_TO_FIND_A_JOB
-        while True:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-            try:
-                return slurm.jobs_with_script_in(self._request.folder, self._clusters)
-            except slurm.SlurmError as error:
-                if not isinstance(error, slurm.NoAnswerError) or time.monotonic() > deadline:
-                    raise slurm.NoAnswerError(f"sbatch gave no answer, and then {error}") from None
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(slurm.NoAnswerError),
+            stop=tenacity.stop_after_delay(_SECONDS_TO_FIND_A_JOB),
+            wait=tenacity.wait_fixed(_SECONDS_BETWEEN_LOOKS),
+            reraise=True,
+        )
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        try:
+            return retrying(slurm.jobs_with_script_in, self._request.folder, self._clusters)
+        except slurm.SlurmError as error:
+            raise slurm.NoAnswerError(f"sbatch gave no answer, and then {error}") from None
 
 
 def check_sbatch() -> None:

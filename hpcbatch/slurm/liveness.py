@@ -9,6 +9,7 @@ from typing import Literal
 
 import psutil
 
+from hpcbatch.polling import wait_for
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, Process, SlurmJob, all_launches
@@ -55,45 +56,45 @@ def slurm_jobs(folder: RunFolder) -> list[SlurmJob]:
 def live_launches(folder: RunFolder, just_cancelled: Collection[int] = (), ask: Ask | None = None) -> list[LiveLaunch]:
     """Calls squeue at most once. A cancelled launch that nobody can vouch for counts as over, from the next look."""
     return [
-        life
-        for life in _survey(folder, ask)[0]
-        if life.state != "unsure" or life.launch.number in just_cancelled or not life.launch.is_cancelled()
+        each
+        for each in _live_and_gone(folder, ask)[0]
+        if each.state != "unsure" or each.launch.number in just_cancelled or not each.launch.is_cancelled()
     ]
 
 
 def mark_ended_launches(own: Launch) -> None:
     """Voids the claims of launches that are known to be gone, so that nobody waits for them to lapse."""
-    for launch in _survey(own.folder)[1]:
+    for launch in _live_and_gone(own.folder)[1]:
         if launch.number != own.number:
             launch.mark_ended()
 
 
-def _survey(folder: RunFolder, ask: Ask | None = None) -> tuple[list[LiveLaunch], list[Launch]]:
+def _live_and_gone(folder: RunFolder, ask: Ask | None = None) -> tuple[list[LiveLaunch], list[Launch]]:
     launches = [launch for launch in all_launches(folder) if not launch.has_ended()]
     gone = [launch for launch in launches if launch.is_a_copy()]
     jobs = {launch: launch.slurm_job() for launch in launches if launch not in gone}
     hosting = (job or launch.record.launcher.allocation for launch, job in jobs.items())
     queued = [job for job in hosting if job]
     entries = (ask or slurm.queue)(queued) if queued and slurm.is_installed("squeue") else None
-    lives = []
+    live = []
     for launch, job in jobs.items():
         if job is None:  # It runs without Slurm, or is being submitted just now.
             launcher = launch.record.launcher
             if running := is_running(launcher):
-                lives.append(LiveLaunch(launch, _state_before_slurm(launch)))
+                live.append(LiveLaunch(launch, _state_before_slurm(launch)))
             elif running is False or (entries is not None and launcher.allocation not in (None, *entries)):
                 gone.append(launch)
             elif not _has_finished(launch):
-                lives.append(LiveLaunch(launch, "unsure"))
+                live.append(LiveLaunch(launch, "unsure"))
         elif entries is None:
             if not _has_finished(launch):
-                lives.append(LiveLaunch(launch, "unsure", job))
+                live.append(LiveLaunch(launch, "unsure", job))
         elif entry := entries.get(job):
             reason = SUSPENDED if entry.state == SUSPENDED else entry.reason
-            lives.append(LiveLaunch(launch, _STATES.get(entry.state, "queued"), job, reason))
+            live.append(LiveLaunch(launch, _STATES.get(entry.state, "queued"), job, reason))
         else:
             gone.append(launch)
-    return lives, gone
+    return live, gone
 
 
 _STATES: dict[str, Literal["running", "ending"]] = {"RUNNING": "running", "COMPLETING": "ending"}
@@ -110,33 +111,30 @@ def _has_finished(launch: Launch) -> bool:
 
 def confirmed_live_launches(folder: RunFolder) -> list[LiveLaunch]:
     """Like `live_launches`, but waits until it can be sure. For those about to start a launch."""
-    lives = live_launches(folder)
+    live = live_launches(folder)
     # Slurm takes a moment to notice that a job's processes were killed.
-    running = [life for life in lives if life.job and life.state == "running"]
+    running = [each for each in live if each.job and each.state == "running"]
     if running and not _beating(running, _SECONDS_FOR_SLURM_TO_NOTICE):
-        lives = live_launches(folder)
+        live = live_launches(folder)
     deadline = time.monotonic() + _SECONDS_FOR_SLURM_TO_CLEAN_UP
-    while any(life.state == "ending" for life in lives) and time.monotonic() < deadline:
+    while any(each.state == "ending" for each in live) and time.monotonic() < deadline:
         time.sleep(2)
-        lives = live_launches(folder)
-    if sure := [life for life in lives if life.state in ("queued", "running")]:
+        live = live_launches(folder)
+    if sure := [each for each in live if each.state in ("queued", "running")]:
         return sure
-    unsure = [life for life in lives if life.state == "unsure"]
-    if beating := _beating(unsure, max((life.launch.job.timeouts.silence for life in unsure), default=0)):
+    unsure = [each for each in live if each.state == "unsure"]
+    if beating := _beating(unsure, max((each.launch.job.timeouts.silence for each in unsure), default=0)):
         return beating
-    for life in unsure:
-        life.launch.mark_ended()
+    for each in unsure:
+        each.launch.mark_ended()
     return []
 
 
-def _beating(lives: list[LiveLaunch], seconds: float) -> list[LiveLaunch]:
-    def counters(life: LiveLaunch) -> list[int]:
-        return [beat.counter for attempt in life.launch.attempts() for beat in attempt.heartbeats().values()]
+def _beating(live: list[LiveLaunch], seconds: float) -> list[LiveLaunch]:
+    def counters(each: LiveLaunch) -> list[int]:
+        return [beat.counter for attempt in each.launch.attempts() for beat in attempt.heartbeats().values()]
 
-    first = [counters(life) for life in lives]
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        time.sleep(0.3)
-        if moved := [life for life, before in zip(lives, first, strict=True) if counters(life) != before]:
-            return moved
-    return []
+    first = [counters(each) for each in live]
+    return wait_for(
+        lambda: [each for each, before in zip(live, first, strict=True) if counters(each) != before], seconds, 0.3
+    )

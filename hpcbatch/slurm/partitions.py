@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from hpcbatch.slurm import commands as slurm
-from hpcbatch.slurm.request import requested_clusters
+from hpcbatch.slurm.request import parse_sbatch_args, requested_clusters
 from hpcbatch.spec.resources import SlurmSettings, seconds_in
 
 # In GB, as sold. Cards that come in two sizes are left out, unless the name tells.
@@ -69,8 +69,9 @@ def node_kinds(settings: SlurmSettings) -> list[NodeKind]:
 
 
 def kinds_for(settings: SlurmSettings) -> list[NodeKind]:
-    raw = re.findall(r"(?:^| )(?:--partition[= ]|-p ?)([\w,.-]+)", " ".join(settings.sbatch_args))
-    named = (raw[-1] if raw else settings.partition or os.environ.get("SBATCH_PARTITION", "")).split(",")
+    named = (parse_sbatch_args(settings).partition or settings.partition or os.getenv("SBATCH_PARTITION", "")).split(
+        ","
+    )
     return [kind for kind in node_kinds(settings) if (kind.partition in named if any(named) else kind.is_default)]
 
 

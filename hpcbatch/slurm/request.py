@@ -1,5 +1,6 @@
 """What a Slurm job asks for, in the words that its site wants."""
 
+import argparse
 import os
 import re
 import shlex
@@ -34,10 +35,21 @@ def inherited_job_variables() -> list[str]:
     return [name for name in os.environ if "SLURM_JOB_ID" in os.environ and _JOB_VARIABLES.fullmatch(name)]
 
 
+def parse_sbatch_args(settings: SlurmSettings) -> argparse.Namespace:
+    """Return the options in slurm.sbatch_args that hpcbatch has to know of. None stands for an absent one."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for names in ("--partition -p", "--clusters --cluster -M", "--mem", "--mem-per-gpu", "--mem-per-cpu"):
+        parser.add_argument(*names.split(), nargs="?")
+    return parser.parse_known_args(split_options(settings.sbatch_args))[0]
+
+
 def requested_clusters(settings: SlurmSettings) -> list[str]:
     """Return those that sbatch is told to choose from, by the job or else by a variable."""
-    raw = re.findall(r"(?:^| )(?:--clusters?[= ]|-M ?)([\w,.-]+)", " ".join(settings.sbatch_args))
-    named = raw[-1] if raw else os.environ.get("SLURM_CLUSTERS") or os.environ.get("SBATCH_CLUSTERS", "")
+    named = (
+        parse_sbatch_args(settings).clusters
+        or os.environ.get("SLURM_CLUSTERS")
+        or os.environ.get("SBATCH_CLUSTERS", "")
+    )
     return [name for name in named.split(",") if name]
 
 
@@ -60,7 +72,7 @@ class Request:
         options: dict[str, str | int] = {"nodes": settings.nodes, "ntasks-per-node": 1, "cpus-per-task": self.cpus}
         if self.gpus and (how := settings.gpu_request) != "none":
             count = self.gpus * (settings.node_range[0] if how == "gpus" else 1)
-            options[how] = ":".join(filter(None, ["gpu" * (how == "gres"), settings.gpu_type, str(count)]))
+            options[how] = ":".join(filter(None, ["gpu" if how == "gres" else None, settings.gpu_type, str(count)]))
         return options | {key.replace("_", "-"): value for key in _PLAIN_KEYS if (value := getattr(settings, key))}
 
     def step_options(self) -> list[str]:

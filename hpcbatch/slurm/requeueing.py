@@ -2,9 +2,9 @@
 
 import contextlib
 import re
-import time
 from collections.abc import Callable
 
+from hpcbatch.polling import wait_for
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.store.launches import SlurmJob
 
@@ -30,11 +30,8 @@ def start_again(
             is_unanswered = isinstance(error, slurm.NoAnswerError)
             if (pause := _SECONDS_BETWEEN_UNANSWERED_TRIES if is_unanswered else next(pauses, None)) is None:
                 raise
-            deadline = time.monotonic() + pause
-            while time.monotonic() < deadline:
-                if terminated():
-                    return True
-                time.sleep(0.1)
+            if wait_for(terminated, pause):
+                return True
         else:
             return False
 

@@ -2,15 +2,14 @@
 
 import contextlib
 import errno
-import functools
 import os
 import secrets
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, ParamSpec, TypeVar
 
 import msgspec
+import tenacity
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -35,26 +34,19 @@ def set_retry_seconds(seconds: float) -> None:
     _retry_seconds = seconds
 
 
+def is_transient(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _TRANSIENT
+
+
 def retrying(operation: Callable[P, T]) -> Callable[P, T]:
     """Repeat the operation after a passing fault. It must be safe to repeat when it has half happened."""
 
-    @functools.wraps(operation)
-    def retried(*args: P.args, **kwargs: P.kwargs) -> T:
-        began = time.monotonic()
-        while True:
-            try:
-                return operation(*args, **kwargs)
-            except OSError as error:
-                seconds = time.monotonic() - began
-                if not is_transient(error) or seconds >= _retry_seconds:
-                    raise
-            time.sleep(min(_LONGEST_PAUSE, seconds / 2))
-
-    return retried
-
-
-def is_transient(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in _TRANSIENT
+    return tenacity.retry(
+        retry=tenacity.retry_if_exception(is_transient),
+        stop=lambda tries: (tries.seconds_since_start or 0) >= _retry_seconds,
+        wait=lambda tries: min(_LONGEST_PAUSE, (tries.seconds_since_start or 0) / 2),
+        reraise=True,
+    )(operation)
 
 
 def is_full(error: OSError) -> bool:

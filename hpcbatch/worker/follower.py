@@ -11,9 +11,9 @@ from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
 
 if __name__ == "__main__":
-    run, number, address, port, place = sys.argv[1:]
+    run, number, address, port, config = sys.argv[1:]
     launch = Launch(RunFolder(run), int(number))
     enter_job_environment(launch)
     ignore_slurm_signals()
     model, task = launch.record.model, launch.folder.plan.task
-    asyncio.run(make_engine(launch.job, model, task, leader=(address, int(port)), **json.loads(place)).follow())
+    asyncio.run(make_engine(launch.job, model, task, leader=(address, int(port)), **json.loads(config)).follow())

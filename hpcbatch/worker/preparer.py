@@ -12,7 +12,7 @@ from hpcbatch.inputs.prompts.builder import PromptBuilder
 from hpcbatch.inputs.prompts.images import without_image_bytes
 from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS
 from hpcbatch.inputs.prompts.templates import plain_name
-from hpcbatch.inputs.reader import read_shard
+from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.rows import pack_table
 from hpcbatch.spec.features import optional_columns
 from hpcbatch.spec.results import Problem, ProblemError
@@ -33,7 +33,7 @@ class Preparer:
         self._launch, self._job, self._plan = launch, launch.job, launch.folder.plan
         job = self._job
         self._builder = PromptBuilder(job, self._plan)
-        self._paths = [Path(path) for path in launch.record.inputs]
+        self._reader = Reader(self._plan, [Path(path) for path in launch.record.inputs], launch.folder.spool())
         self._hook = HookPool(launch, "preprocess", hook_processes, on_progress) if job.preprocess else None
         self._on_progress = on_progress
         self._kept = None if job.keep_columns is None else {plain_name(name) for name in job.keep_columns}
@@ -51,7 +51,7 @@ class Preparer:
         folder = self._launch.folder
         base = epochs.read_base(folder, shard)
         positions = base.positions if base else None
-        rows, carried = files.retrying(read_shard)(self._plan, shard, self._paths, folder.spool(), positions)
+        rows, carried = files.retrying(self._reader.read_shard)(shard, positions)
         inputs = [row.values for row in rows]  # as they were before the hook
         if self._hook:
             self._preprocess(self._hook, [row for row in rows if row.values is not None])
@@ -60,7 +60,8 @@ class Preparer:
             self._add_prompts(row, raised_max_tokens.get(row.index))
         for row, values in zip(rows, inputs, strict=True):
             row.values = values
-        self._load_images([row for row in rows if row.prompts and row.prompts[0].images])
+        if with_images := [row for row in rows if row.prompts and row.prompts[0].images]:
+            self._load_images(with_images)
         self._tokenizer.tokenize(rows)
 
         edits = self._drop_image_bytes(rows)
@@ -125,7 +126,7 @@ class Preparer:
         def load(row: Row) -> None:
             nonlocal room
             # The rows of a folder of images are our own listing, which may follow links to anywhere.
-            listed = (row.values or {}).get("image") if self._paths[row.file].is_dir() else None
+            listed = (row.values or {}).get("image") if self._reader.paths[row.file].is_dir() else None
             prompt, base = row.prompts[0], self._launch.record.media.bases[row.file]
             prompt.images = [replace(each, base=base, trusted=each.source == listed) for each in prompt.images]
             try:

@@ -88,10 +88,10 @@ class ExecNode:
         self._wait(lambda: not script.is_running())
         self._exec_job.finish(Outcome(script.exit_code or 0))
 
-    def _wait(self, look: Callable[[], T | None], lateness: Callable[[], str] | None = None) -> T:
-        """Without `lateness`, for as long as it takes."""
+    def _wait(self, check: Callable[[], T | None], on_timeout: Callable[[], str] | None = None) -> T:
+        """Without `on_timeout`, for as long as it takes."""
         deadline = time.monotonic() + self._exec_job.resources.timeouts.join
-        while not (found := look()):
+        while not (found := check()):
             if self._stopped() or self._exec_job.outcome():
                 raise _OverError
             if self._ray and not self._ray.process.is_running():
@@ -100,7 +100,7 @@ class ExecNode:
                     raise _OverError
                 self._ray.save_logs(self._ray.process.log.with_suffix(""))
                 raise HpcbatchError(f"Ray died: {logs.last_error(self._ray.process.log)}")
-            if lateness and time.monotonic() > deadline:
-                raise HpcbatchError(f"{lateness()} in time (timeouts.join)")
+            if on_timeout and time.monotonic() > deadline:
+                raise HpcbatchError(f"{on_timeout()} in time (timeouts.join)")
             time.sleep(0.2)
         return found

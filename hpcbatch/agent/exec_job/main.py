@@ -56,8 +56,8 @@ def _serve(exec_job: ExecJob, hosts: list[str], node: int, scratch: Path, stoppe
 
 def _serve_inside(folder: str, scratch: Path, node: int, hosts: list[str]) -> None:
     signals, exec_job = Signals(), ExecJob(Path(folder))
-    word = container.enter(exec_job.resources, scratch)
-    _serve(exec_job, hosts, node, scratch, lambda: signals.terminated() or word() == TERMINATED)
+    host_stop = container.enter(exec_job.resources, scratch)
+    _serve(exec_job, hosts, node, scratch, lambda: signals.terminated() or host_stop() == TERMINATED)
     (scratch / "served").touch()
 
 

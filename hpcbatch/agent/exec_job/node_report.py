@@ -13,6 +13,7 @@ from hpcbatch.engines.toolchain import Toolchain, find_toolchain
 from hpcbatch.errors import HpcbatchError, describe
 from hpcbatch.host import disk, gpus, machine, network
 from hpcbatch.host.packages import versions
+from hpcbatch.polling import wait_for
 from hpcbatch.store import files
 from hpcbatch.store.exec_job import ExecJob
 
@@ -67,16 +68,16 @@ def examine_folder(folder: Path) -> FolderReport:
     )
 
 
-def examine_node(exec_job: ExecJob, meeting: Path, hosts: list[str], node: int, scratch: Path) -> NodeReport:
+def examine_node(exec_job: ExecJob, shared: Path, hosts: list[str], node: int, scratch: Path) -> NodeReport:
     resources, problems = exec_job.resources, []
     notes = machine.find_warnings(scratch, resources.node.scratch, splits_a_model=True)
     address, delay = None, None
     reaches: dict[str, bool] = {}
     try:
         address = network.own_address(hosts[:node] + hosts[node + 1 :], resources.node.interface)
-        reaches, delay = _meet(meeting, hosts, node, address, resources.timeouts.join)
+        reaches, delay = _test_peers(shared, hosts, node, address, resources.timeouts.join)
     except (HpcbatchError, OSError) as error:
-        files.create(meeting / f"address-{node}", b"none")
+        files.create(shared / f"address-{node}", b"none")
         problems.append(describe(error))
     if unreached := [host for host, reached in reaches.items() if not reached]:
         problems.append(f"cannot reach {', '.join(unreached)}: set node.interface to one that the nodes share.")
@@ -91,7 +92,7 @@ def examine_node(exec_job: ExecJob, meeting: Path, hosts: list[str], node: int, 
     toolchain = find_toolchain()
     if installed and versions().keys() & {"vllm", "sglang"}:
         problems += toolchain.problems()
-    if not (folder := examine_folder(meeting)).exclusive_create:
+    if not (folder := examine_folder(shared)).exclusive_create:
         problems.append("can create a file that exists, so two nodes could claim one shard: choose another output.")
     return NodeReport(
         host=hosts[node],
@@ -115,36 +116,40 @@ def examine_node(exec_job: ExecJob, meeting: Path, hosts: list[str], node: int, 
     )
 
 
-def _meet(
-    meeting: Path, hosts: list[str], node: int, address: str, seconds: float
+def _test_peers(
+    shared: Path, hosts: list[str], node: int, address: str, seconds: float
 ) -> tuple[dict[str, bool], float | None]:
     """Each node listens, tries the ports of the next few, and then waits for those that try its own."""
     steps = range(1, min(len(hosts), _MOST_PEERS + 1))
     ahead, behind = ([(node + sign * step) % len(hosts) for step in steps] for sign in (1, -1))
     with socket.create_server((address, 0), backlog=_MOST_PEERS) as server:
-        files.create(meeting / f"address-{node}", f"{address} {server.getsockname()[1]}".encode())
-        places = _gather(meeting, "address", {*ahead, *behind}, seconds)
-        present = {peer for peer, place in places.items() if place != "none"}
-        reaches = {hosts[peer]: _answers(places[peer]) for peer in ahead if peer in present}
-        files.create(meeting / f"tried-{node}", b"yes")
-        _gather(meeting, "tried", present, seconds)
+        files.create(shared / f"address-{node}", f"{address} {server.getsockname()[1]}".encode())
+        endpoints = _read_from_peers(shared, "address", {*ahead, *behind}, seconds)
+        present = {peer for peer, endpoint in endpoints.items() if endpoint != "none"}
+        reaches = {hosts[peer]: _answers(endpoints[peer]) for peer in ahead if peer in present}
+        files.create(shared / f"tried-{node}", b"yes")
+        _read_from_peers(shared, "tried", present, seconds)
     began = time.monotonic()
-    files.create(meeting / f"seen-{node}", b"yes")
-    _gather(meeting, "seen", present, seconds)
+    files.create(shared / f"seen-{node}", b"yes")
+    _read_from_peers(shared, "seen", present, seconds)
     return reaches, round(time.monotonic() - began, 2) if present else None
 
 
-def _gather(meeting: Path, name: str, peers: set[int], seconds: float) -> dict[int, str]:
+def _read_from_peers(shared: Path, name: str, peers: set[int], seconds: float) -> dict[int, str]:
     found: dict[int, str] = {}
-    deadline = time.monotonic() + seconds
-    while (waiting := peers - found.keys()) and time.monotonic() < deadline:
-        found |= {peer: text.decode() for peer in waiting if (text := files.read(meeting / f"{name}-{peer}"))}
-        time.sleep(0.05)
+
+    def has_all() -> bool:
+        for peer in peers - found.keys():
+            if text := files.read(shared / f"{name}-{peer}"):
+                found[peer] = text.decode()
+        return len(found) == len(peers)
+
+    wait_for(has_all, seconds, 0.05)
     return found
 
 
-def _answers(place: str) -> bool:
-    address, port = place.split()
+def _answers(endpoint: str) -> bool:
+    address, port = endpoint.split()
     with contextlib.suppress(OSError), socket.create_connection((address, int(port)), _SECONDS_TO_CONNECT):
         return True
     return False

@@ -1,29 +1,21 @@
 """A rank's view of its followers: the other nodes of a replica that spans several."""
 
-from collections.abc import Callable
-
 from hpcbatch.agent import heartbeat
+from hpcbatch.agent.context import Node
 from hpcbatch.host import network
-from hpcbatch.spec.job import Job
-from hpcbatch.store.attempts import Attempt
 from hpcbatch.store.heartbeats import FollowerHeartbeat, FollowerStart
 
 
 class Followers:
     """With no followers, it is a replica on one node."""
 
-    def __init__(self, attempt: Attempt, rank: int, hosts: list[str], job: Job, clock: Callable[[], float]) -> None:
-        self._attempt, self._rank, self._hosts, self._job, self._clock = attempt, rank, hosts, job, clock
-        self._began = self._polled = clock()
-        self._seen: dict[
-            str, tuple[FollowerHeartbeat, float]
-        ] = {}  # with when its counter was first seen at that value
+    def __init__(self, node: Node) -> None:
+        self._attempt, self._rank, self._job, self._clock = node.attempt, node.rank, node.job, node.clock
+        self._hosts = node.start.followers_of(node.rank)
+        self._began = self._polled = node.clock()
+        self._seen: dict[str, tuple[FollowerHeartbeat, float]] = {}  # with the time when it was first seen
         self._token: bytes | None = None
         self.latest_start: FollowerStart | None = None  # The followers find it in the rank's heartbeat.
-
-    @property
-    def nodes(self) -> int:
-        return 1 + len(self._hosts)
 
     def start(self, serial: int, args: dict[str, int]) -> FollowerStart | None:
         """Each follower ends its part of the last replica, and starts its part of this one."""

@@ -5,13 +5,13 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import psutil
 
+from hpcbatch.agent.context import Node
 from hpcbatch.agent.metrics import Metrics
 from hpcbatch.agent.protocol import Grant, ReplicaState, Report
 from hpcbatch.agent.replicas.environment import engine_variables
@@ -21,10 +21,8 @@ from hpcbatch.agent.replicas.restarts import RestartBudget
 from hpcbatch.engines.vllm.arguments import args_after_failed_start
 from hpcbatch.host import gpus, logs, network
 from hpcbatch.host.oom import OomWatch
-from hpcbatch.store.attempts import Attempt
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.heartbeats import Counters
-from hpcbatch.store.launches import Launch
 from hpcbatch.store.suspects import Death, record_death, suspects
 
 # A death may be the first sign of a preemption or of Ray going down. Then no row is to blame.
@@ -61,24 +59,15 @@ class _Slot:
 
 
 class ReplicaSupervisor:
-    def __init__(
-        self,
-        launch: Launch,
-        attempt: Attempt,
-        rank: int,
-        replicas: int,
-        followers: Followers,
-        scratch: Path,
-        clock: Callable[[], float],
-    ) -> None:
-        self._launch, self._attempt, self._rank = launch, attempt, rank
-        self._followers, self._scratch, self._clock = followers, scratch, clock
-        self._slots_filled_at = self._pipeline_active_at = clock()
-        self._slots = [_Slot(RestartBudget(launch.job.engine.max_restarts)) for _ in range(replicas)]
+    def __init__(self, node: Node, followers: Followers) -> None:
+        self._node, self._followers, self._clock = node, followers, node.clock
+        self._slots_filled_at = self._pipeline_active_at = node.clock()
+        replicas = node.layout.replicas_on(node.rank)
+        self._slots = [_Slot(RestartBudget(node.job.engine.max_restarts)) for _ in range(replicas)]
         self._counters: dict[Owner, Counters] = {}
         self._engine_args: dict[str, int] = {}  # learnt from failed starts
         self._lock = threading.RLock()  # The heartbeat needs it, so it is never held during a file operation.
-        self._oom = OomWatch(clock)
+        self._oom = OomWatch(node.clock)
         self.metrics = Metrics()
         self.serials_issued = 0
         self.stopping = False
@@ -90,21 +79,21 @@ class ReplicaSupervisor:
             own_gpus = sorted(own_gpus, key=visible.index)
             index = visible.index(own_gpus[0]) // len(own_gpus)
         with self._lock:
-            slot, serial, attempt = self._slots[index], self.serials_issued, self._attempt
+            slot, serial, attempt = self._slots[index], self.serials_issued, self._node.attempt
             if slot.retired_for or self.stopping:
                 return "retired"
             if slot.replica:
                 return "wait"
-            start, cache = self._followers.start(serial, self._engine_args), self._scratch / f"cache-{index}"
-            processes = len(self._slots) * self._launch.job.engine.size // self._followers.nodes
+            start, cache = self._followers.start(serial, self._engine_args), self._node.scratch / f"cache-{index}"
+            processes = len(self._slots) * self._node.job.engine.size // self._node.layout.nodes_per_rank
             grant = Grant(
-                owner=Owner(attempt.launch, attempt.number, self._rank, serial),
+                owner=Owner(attempt.launch, attempt.number, self._node.rank, serial),
                 env=engine_variables(own_gpus, cache, start.address if start else network.LOOPBACK, processes),
                 gpus=len(own_gpus),
-                log=str(self._launch.logs(attempt.number) / f"{socket.gethostname()}-replica-{serial}.log"),
-                in_flight_table=str(self._scratch / f"in-flight-{serial}"),
+                log=str(self._node.launch.logs(attempt.number) / f"{socket.gethostname()}-replica-{serial}.log"),
+                in_flight_table=str(self._node.scratch / f"in-flight-{serial}"),
                 cache=str(cache),
-                nodes=self._followers.nodes,
+                nodes=self._node.layout.nodes_per_rank,
                 leader=(start.address, start.port) if start else None,
                 args=self._engine_args,
             )
@@ -168,7 +157,7 @@ class ReplicaSupervisor:
                 self._record_death(slot, replica)
 
     def _has_timed_out(self, replica: _Replica, now: float) -> bool:
-        timeouts = self._launch.job.timeouts
+        timeouts = self._node.job.timeouts
         if replica.state == "loading":
             if now - replica.active_at > timeouts.load:
                 replica.cause, replica.is_final = f"it did not load in {timeouts.load:g} s (timeouts.load)", True
@@ -205,7 +194,7 @@ class ReplicaSupervisor:
 
     def _learn_engine_args(self, replica: _Replica, cause: str) -> bool:
         """Return whether the next start will have better arguments than this one had."""
-        args = args_after_failed_start(cause, self._launch.job.engine.args)
+        args = args_after_failed_start(cause, self._node.job.engine.args)
         if not args or args == replica.grant.args:
             return False
         self._engine_args = args
@@ -217,7 +206,7 @@ class ReplicaSupervisor:
         slot.replica = None
 
     def _record_suspects(self, slot: _Slot, replica: _Replica, cause: str) -> None:
-        folder, owner = self._launch.folder, replica.grant.owner
+        folder, owner = self._node.launch.folder, replica.grant.owner
         in_flight = read_in_flight(Path(replica.grant.in_flight_table))
         rows = [entry for entry in in_flight if entry.row != NO_ROW]
         probing = any(entry.is_suspect for entry in rows)

@@ -11,20 +11,20 @@ _FEWEST_TOKENS = 6
 
 
 def find_spans(text: str, row_texts: list[str]) -> list[Span]:
-    spans, position = [], 0
-    for wanted in map(str.strip, row_texts):  # Many chat templates trim.
-        if len(wanted) >= _SHORTEST and (start := text.find(wanted, position)) >= 0:
-            position = start + len(wanted)
-            spans.append((start, position))
-    return spans
+    return _find_in_order(text, map(str.strip, row_texts), _SHORTEST)  # Many chat templates trim.
 
 
 def find_token_spans(tokens: Sequence[int], row_texts: Iterable[Sequence[int]]) -> list[Span]:
     """A text's first and last tokens may merge with what stands beside it, so only those between are looked for."""
-    spans, position, whole = [], 0, "".join(map(chr, tokens))
-    for inner in ("".join(map(chr, text[2:-2])) for text in row_texts):
-        if len(inner) >= _FEWEST_TOKENS and (start := whole.find(inner, position)) >= 0:
-            position = start + len(inner)
+    inner = ("".join(map(chr, text[2:-2])) for text in row_texts)
+    return _find_in_order("".join(map(chr, tokens)), inner, _FEWEST_TOKENS)
+
+
+def _find_in_order(text: str, parts: Iterable[str], shortest: int) -> list[Span]:
+    spans, position = [], 0
+    for part in parts:
+        if len(part) >= shortest and (start := text.find(part, position)) >= 0:
+            position = start + len(part)
             spans.append((start, position))
     return spans
 

@@ -44,20 +44,13 @@ def cut_csv(path: Path, encoding: str, sharder: Sharder, settings: ReadSettings,
         delimiter, header = _find_header(path, head, settings, wanted)
         if header is None:
             return
-        batch: list[_Record] = []
-        size = 0
         # Typed as "a, b, c": there the space belongs to the delimiter, and not to the value.
         spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
         quoted = _is_quoted(head, delimiter, header) if settings.quoted is None else settings.quoted
         records = _records(itertools.chain(head, lines), delimiter, header.line, spaced, quoted)
         schema = pa.schema([(name, pa.string()) for name in _column_names(path, next(records).cells)])
-        for record in records:
-            batch.append(record)
-            size += sum(map(len, record.cells))
-            if sharder.is_full(len(batch), size):
-                sharder.add_spooled(_to_rows(batch, schema, encoding))
-                batch, size = [], 0
-        sharder.add_spooled(_to_rows(batch, schema, encoding))
+        for batch in sharder.batches(records, lambda record: sum(map(len, record.cells))):
+            sharder.add_spooled(_to_rows(batch, schema, encoding))
 
 
 def _records(

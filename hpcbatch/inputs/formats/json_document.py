@@ -4,12 +4,11 @@ import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.formats import jsonl, text
 from hpcbatch.inputs.planning.sharder import Sharder
-from hpcbatch.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Rows
+from hpcbatch.inputs.rows import MAX_ROW_BYTES
 from hpcbatch.spec.results import ProblemError
 
 # A string also ends at a line break, which it cannot hold. So a stray quote spoils no more than its line.
@@ -46,21 +45,7 @@ def _is_row(line: bytes | int) -> bool:
 
 
 def cut_document(path: Path, encoding: str, sharder: Sharder) -> None:
-    rows, size = Rows([], []), 0
-    for line, value in _Scanner(path, encoding).values():
-        if value is None:
-            rows.problems[len(rows)] = TOO_LARGE
-        data = (value or "{}").encode(errors="surrogateescape")
-        jsonl.append_row(rows, b'{"text":%s}' % data if data.startswith(b'"') else data, line, "utf-8")
-        if sharder.is_full(len(rows), size := size + len(data)):
-            sharder.add_spooled(rows)
-            rows, size = Rows([], []), 0
-    sharder.add_spooled(rows)
-
-
-class _Value(NamedTuple):
-    line: int
-    text: str | None  # None if it is over the limit
+    jsonl.spool_rows(_Scanner(path, encoding).rows(), sharder)
 
 
 class _Scanner:
@@ -73,7 +58,7 @@ class _Scanner:
         self._taken: list[str] = []
         self._size = 0
 
-    def values(self) -> Iterator[_Value]:
+    def rows(self) -> Iterator[tuple[int, bytes | None]]:
         in_array = False
         with self._stream:
             while first := self._pass(_GAP):
@@ -84,7 +69,10 @@ class _Scanner:
                 line, self._taken, self._size = self._line, [], 0
                 if not self._pass_value(first):
                     raise self._cut_short(f"the row that starts on line {line} never ends")
-                yield _Value(line, "".join(self._taken) if self._size <= MAX_ROW_BYTES else None)
+                data = "".join(self._taken).encode(errors="surrogateescape")
+                if first == '"':
+                    data = b'{"text":%s}' % data
+                yield line, data if self._size <= MAX_ROW_BYTES else None
         if in_array:
             raise self._cut_short("its array has no closing bracket")
 

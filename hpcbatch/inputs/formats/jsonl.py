@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +18,19 @@ _BLANK = b" \t\r\n\x0b\x0c\x1a"  # 1a ends a file on DOS
 
 def spool_jsonl(path: Path, encoding: str, sharder: Sharder) -> None:
     """For a file whose rows cannot be read in place."""
-    rows, size = Rows([], []), 0
-    for number, raw in enumerate(lines_of(path, encoding), 1):
-        if isinstance(raw, int):
-            rows.problems[len(rows)] = TOO_LARGE
-            rows.data.append(b"{}")
-            rows.lines.append(number)
-        elif line := clean(raw):
-            append_row(rows, line, number, "utf-8")
-            size += len(line)
-        if sharder.is_full(len(rows), size):
-            sharder.add_spooled(rows)
-            rows, size = Rows([], []), 0
-    sharder.add_spooled(rows)
+    lines = (None if isinstance(raw, int) else clean(raw) for raw in lines_of(path, encoding))
+    spool_rows(((number, line) for number, line in enumerate(lines, 1) if line != b""), sharder)
+
+
+def spool_rows(texts: Iterable[tuple[int, bytes | None]], sharder: Sharder) -> None:
+    """`texts` has each row's line number and its JSON in UTF-8, or None if it is over the size limit."""
+    for batch in sharder.batches(texts, lambda row: len(row[1] or b"")):
+        rows = Rows([], [])
+        for number, line in batch:
+            if line is None:
+                rows.problems[len(rows)] = TOO_LARGE
+            append_row(rows, line or b"{}", number, "utf-8")
+        sharder.add_spooled(rows)
 
 
 def read_lines(data: bytes, first_line: int, encoding: str, positions: Sequence[int] | None) -> Rows:

@@ -1,30 +1,27 @@
 """Copies the input into shards in which rows with the same prefix lie together, for the engine's cache."""
 
 import functools
-import logging
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from dataclasses import dataclass
 
 import msgspec
 import pyarrow as pa
 import xxhash
 
-from hpcbatch.errors import JobError
+from hpcbatch.errors import JobError, log
 from hpcbatch.inputs.convert import to_json
 from hpcbatch.inputs.planning import prefixes
 from hpcbatch.inputs.planning.pool import in_order
 from hpcbatch.inputs.planning.sharder import MAX_SHARD_BYTES, ShardSizes, shard_sizes
 from hpcbatch.inputs.prompts.builder import PromptBuilder
 from hpcbatch.inputs.prompts.templates import look_up
-from hpcbatch.inputs.reader import read_pieces, values_of
+from hpcbatch.inputs.reader import Reader, values_of
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.sorting import sort_tables
 from hpcbatch.inputs.spool import Spool
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Grouping, Plan, Shard, indexes_checksum
 from hpcbatch.spec.results import Problem
-
-log = logging.getLogger("hpcbatch")
 
 _INDEX_BYTES = 8  # at the end of each key
 _OWN_COLUMNS = 5
@@ -37,7 +34,8 @@ class _MixedFilesError(Exception):
     pass
 
 
-def choose_grouping(job: Job, plan: Plan, paths: list[Path], spool: Path) -> Grouping | None:
+def choose_grouping(job: Job, reader: Reader) -> Grouping | None:
+    plan = reader.plan
     if job.order == "input" or plan.whole or plan.is_draft:
         return None
     if job.group_by:
@@ -45,16 +43,17 @@ def choose_grouping(job: Job, plan: Plan, paths: list[Path], spool: Path) -> Gro
     # Embeddings and transformers use no prefix cache, and a hook's prompts cannot be foreseen.
     if plan.task == "embed" or job.engine.name == "transformers" or job.preprocess:
         return None
-    return prefixes.find_shared_prefixes(job, plan, paths, spool)
+    return prefixes.find_shared_prefixes(job, reader)
 
 
-def group_rows(job: Job, plan: Plan, paths: list[Path], spool: Path, workers: int) -> Plan:
+def group_rows(job: Job, reader: Reader, workers: int) -> Plan:
     """The plan as it is, where there is nothing to group."""
-    if (grouping := choose_grouping(job, plan, paths, spool)) is None:
+    plan, spool = reader.plan, reader.spool
+    if (grouping := choose_grouping(job, reader)) is None:
         return plan
     log.info("%s This copies the input into the run folder; order: input would not.", describe_grouping(grouping))
     is_large = sum(file.size for file in plan.files) > _LEAST_BYTES_FOR_WORKERS
-    keyed = in_order(_Keyer(job, plan, grouping, paths, spool), range(len(plan.shards)), workers if is_large else 1)
+    keyed = in_order(_KeyedReader(job, reader, grouping), range(len(plan.shards)), workers if is_large else 1)
     spool.mkdir(exist_ok=True)
     shards, first = [], 0
     try:
@@ -79,22 +78,24 @@ def describe_grouping(grouping: Grouping) -> str:
     return "Rows are grouped by prefix, as many prompts start alike."
 
 
-class _Keyer:
+@dataclass
+class _KeyedReader:
     """Reads a shard as tables that sort into groups."""
 
-    def __init__(self, job: Job, plan: Plan, grouping: Grouping, paths: list[Path], spool: Path) -> None:
-        self._job, self._plan, self._grouping, self._paths, self._spool = job, plan, grouping, paths, spool
+    job: Job
+    reader: Reader
+    grouping: Grouping
 
     @functools.cached_property
     def _builder(self) -> PromptBuilder:  # Made late, as it cannot be sent to a worker.
-        return PromptBuilder(self._job, self._plan)
+        return PromptBuilder(self.job, self.reader.plan)
 
     def __call__(self, shard: int) -> list[pa.Table]:
-        return [_to_table(rows, self._keys(rows)) for rows in read_pieces(self._plan, shard, self._paths, self._spool)]
+        return [_to_table(rows, self._keys(rows)) for rows in self.reader.read_pieces(shard)]
 
     def _keys(self, rows: Rows) -> list[bytes]:
-        values, common = values_of(rows), self._grouping.common_bytes
-        if column := self._grouping.column:
+        values, common = values_of(rows), self.grouping.common_bytes
+        if column := self.grouping.column:
             groups = (xxhash.xxh3_64_digest(to_json(look_up(row, column))) for row in values)
         else:
             groups = (b"".join(prefixes.marks(prefixes.prompt_bytes(self._builder, row), common)) for row in values)
@@ -114,7 +115,7 @@ def _to_table(rows: Rows, keys: list[bytes]) -> pa.Table:
     data: pa.Table = pa.table({"json": pa.array(rows.data, pa.large_binary())}) if is_json else rows.data
     tables = pa.table(own), data
     fields = [field for table in tables for field in table.schema]
-    schema = pa.schema(fields, {"unit": rows.unit, "json": "yes" * is_json})
+    schema = pa.schema(fields, {"unit": rows.unit, "json": "yes" if is_json else ""})
     return pa.Table.from_arrays([column for table in tables for column in table.columns], schema=schema)
 
 
@@ -123,13 +124,13 @@ def _to_rows(table: pa.Table) -> Rows:
     extras = [_decode_extra(each) if each else (None, {}) for each in packed]
     data = table.select(range(_OWN_COLUMNS, table.num_columns)).replace_schema_metadata()
     return Rows(
-        data[0].to_pylist() if table.schema.metadata[b"json"] else data.combine_chunks(),
-        lines,
-        table.schema.metadata[b"unit"].decode(),
-        {position: problem for position, (problem, _) in enumerate(extras) if problem},
-        [blobs for _, blobs in extras] if any(blobs for _, blobs in extras) else [],
-        indexes,
-        files,
+        data=data[0].to_pylist() if table.schema.metadata[b"json"] else data.combine_chunks(),
+        lines=lines,
+        unit=table.schema.metadata[b"unit"].decode(),
+        problems={position: problem for position, (problem, _) in enumerate(extras) if problem},
+        blobs=[blobs for _, blobs in extras] if any(blobs for _, blobs in extras) else [],
+        indexes=indexes,
+        files=files,
     )
 
 
@@ -164,5 +165,5 @@ def _best_cut(keys: pa.ChunkedArray, wanted: int, most: int) -> int:
     def shared(count: int) -> int:
         return prefixes.common_length(groups[count - 1], groups[count]) // prefixes.MARK_BYTES
 
-    places = sorted(range((wanted + 1) // 2, most + 1), key=lambda count: abs(count - wanted))
-    return next((count for count in places if not shared(count)), None) or min(places, key=shared)
+    cuts = sorted(range((wanted + 1) // 2, most + 1), key=lambda count: abs(count - wanted))
+    return next((count for count in cuts if not shared(count)), None) or min(cuts, key=shared)

@@ -1,12 +1,11 @@
 """Settles, from the job and the stats of its input, what is read from each row and what is written for it."""
 
-import logging
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hpcbatch.errors import JobError, suggest
+from hpcbatch.errors import JobError, log, suggest
 from hpcbatch.inputs.convert import with_json_text
 from hpcbatch.inputs.explode import index_column
 from hpcbatch.inputs.planning.stats import InputStats
@@ -18,7 +17,6 @@ from hpcbatch.spec.plan import InputFile, Plan, Shard
 from hpcbatch.spec.results import Columns
 from hpcbatch.spec.sampling import CONSTRAINTS
 
-log = logging.getLogger("hpcbatch")
 _PROMPT_COLUMNS = {"messages", "prompt", "prompt_token_ids"}
 
 

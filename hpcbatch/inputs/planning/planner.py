@@ -19,7 +19,7 @@ from hpcbatch.inputs.planning.head import cut_first_rows
 from hpcbatch.inputs.planning.parts import cut_input, find_partitions
 from hpcbatch.inputs.planning.sharder import Sharder, shard_sizes
 from hpcbatch.inputs.planning.stats import InputStats
-from hpcbatch.inputs.reader import read_piece, read_pieces
+from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.spool import Spool, spooled_bytes
 from hpcbatch.spec.job import Job, OutputFormat
@@ -36,11 +36,8 @@ def _begin(job: Job, sources: list[Source]) -> tuple[str, OutputFormat, InputSta
     if others:
         raise JobError(f"The input mixes {family} with {others[0]}. Narrow 'input' to one kind, as in data/*.jsonl.")
     output_format = job.format or ("jsonl" if family == "JSON" and job.task != "embed" else "parquet")
-    return (
-        family,
-        output_format,
-        InputStats(job, sources, output_format == "parquet" and family in ("JSON", "WebDataset")),
-    )
+    finds_schema = output_format == "parquet" and family in ("JSON", "WebDataset")
+    return family, output_format, InputStats(job, sources, finds_schema)
 
 
 def draft_plan(job: Job, sources: list[Source], spool: Path) -> Plan:
@@ -50,7 +47,14 @@ def draft_plan(job: Job, sources: list[Source], spool: Path) -> Plan:
     if not shards:
         raise JobError(f"The input has no rows: {sources[0].path}. Check that 'input' names the right files.")
     files = [
-        InputFile(source.path.name, 0, 0, "", "utf-8", source.upstream_prefix, find_partitions(source, stats))
+        InputFile(
+            source.path.name,
+            size=0,
+            mtime_ns=0,
+            checksum="",
+            upstream_prefix=source.upstream_prefix,
+            partitions=find_partitions(source, stats),
+        )
         for source in sources[: shards[-1].pieces[-1].file + 1]
     ]
     try:
@@ -94,7 +98,7 @@ def _prove_types(plan: Plan, stats: InputStats, sources: list[Source], spool: Pa
     paths, common = [source.path for source in sources], pa.schema([schema.field(name) for name in differing])
     for piece in (piece for shard in plan.shards for piece in shard.pieces):
         try:
-            conform(read_piece(plan, piece, paths, spool).data, common)
+            conform(Reader(plan, paths, spool).read_piece(piece).data, common)
         except pa.ArrowException as error:
             raise JobError(
                 f"The input files differ in the types of {', '.join(sorted(differing))}, and no one type holds the "
@@ -123,7 +127,7 @@ def make_trial_plan(job: Job, sources: list[Source], spool: Path, workers: int, 
             first, positions = shard.pieces[0].first_row, []
             while chosen and chosen[-1] < first + shard.rows:
                 positions.append(chosen.pop() - first)
-            for rows in read_pieces(whole, number, paths, Path(whole_spool), positions):
+            for rows in Reader(whole, paths, Path(whole_spool)).read_pieces(number, positions):
                 for position, (file, index) in enumerate(zip(rows.files, rows.indexes, strict=True)):
                     sharder.add(own_spool.add(rows.take([position]), file, index), 0)
         return msgspec.structs.replace(whole, shards=sharder.finish(), whole=FullJob(whole.rows, spooled_bytes(whole)))

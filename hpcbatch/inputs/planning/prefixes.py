@@ -6,16 +6,15 @@ import random
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from hpcbatch.inputs.convert import to_json
 from hpcbatch.inputs.prompts.builder import PromptBuilder
-from hpcbatch.inputs.reader import read_pieces, values_of
+from hpcbatch.inputs.reader import Reader, values_of
 from hpcbatch.spec.job import Job
-from hpcbatch.spec.plan import Grouping, Plan
+from hpcbatch.spec.plan import Grouping
 from hpcbatch.spec.prompt import parts_of
 from hpcbatch.spec.results import ProblemError
 
@@ -58,17 +57,12 @@ def common_length(first: bytes, second: bytes) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def find_shared_prefixes(job: Job, plan: Plan, paths: list[Path], spool: Path) -> Grouping | None:
-    builder, chance = PromptBuilder(job, plan), random.Random(0)
+def find_shared_prefixes(job: Job, reader: Reader) -> Grouping | None:
+    plan, builder, chance = reader.plan, PromptBuilder(job, reader.plan), random.Random(0)
 
     def sample(shards: float, rows: float) -> Iterator[bytes]:
-        """In input order."""
-        chosen = sorted(chance.sample(range(len(plan.shards)), min(len(plan.shards), math.ceil(shards))))
-        share = min(1, rows / sum(plan.shards[shard].rows for shard in chosen))
-        for shard in chosen:
-            size = plan.shards[shard].rows
-            positions = sorted(chance.sample(range(size), math.ceil(size * share)))
-            for piece in read_pieces(plan, shard, paths, spool, positions):
+        for shard, positions in reader.sample(shards, rows, chance):
+            for piece in reader.read_pieces(shard, positions):
                 yield from (prompt_bytes(builder, row) for row in values_of(piece))
 
     # A small look settles it for short prompts.

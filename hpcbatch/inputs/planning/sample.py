@@ -2,13 +2,11 @@
 
 import random
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from hpcbatch.inputs.prompts.builder import PromptBuilder
-from hpcbatch.inputs.reader import read_shard
+from hpcbatch.inputs.reader import Reader
 from hpcbatch.spec.job import Job
-from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.prompt import Image, Prompt
 from hpcbatch.spec.results import Problem, ProblemError
 
@@ -23,17 +21,15 @@ class RowSample:
     values: dict[str, Any] = field(default_factory=dict)  # the first value of each column that is not empty
 
 
-def sample_rows(job: Job, plan: Plan, paths: list[Path], spool: Path) -> RowSample:
+def sample_rows(job: Job, reader: Reader) -> RowSample:
     """Always the same ones, and the input's first row first. An input of up to 1,000 rows is taken whole."""
-    count = len(plan.shards) if plan.rows <= _ROWS else min(_SHARDS, len(plan.shards))
-    shards = [round(step * (len(plan.shards) - 1) / max(1, count - 1)) for step in range(count)]
-    builder, chance = PromptBuilder(job, plan), random.Random(0)
-    found = RowSample()
-    for shard in shards:
-        rest = range(1, plan.shards[shard].rows)
-        wanted = [0, *sorted(rest if plan.rows <= _ROWS else chance.sample(rest, min(len(rest), _ROWS // count - 1)))]
-        room = _CHARACTERS // count
-        for row in read_shard(plan, shard, paths, spool, wanted)[0]:
+    shards = _ROWS if reader.plan.rows <= _ROWS else _SHARDS
+    chosen = dict(reader.sample(shards, _ROWS, random.Random(0)))
+    chosen[0] = sorted({0, *chosen.get(0, ())})
+    builder, found = PromptBuilder(job, reader.plan), RowSample()
+    for shard, positions in sorted(chosen.items()):
+        room = _CHARACTERS // len(chosen)
+        for row in reader.read_shard(shard, positions)[0]:
             filled = {name: value for name, value in (row.values or {}).items() if value not in (None, "", [])}
             found.values = filled | found.values
             try:

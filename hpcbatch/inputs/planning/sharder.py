@@ -1,13 +1,16 @@
 """Gathers the pieces that the readers cut into shards."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 from hpcbatch.inputs.explode import explode
 from hpcbatch.inputs.planning.stats import InputStats
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.spool import Spool
 from hpcbatch.spec.plan import Piece, PieceKind, Shard
+
+T = TypeVar("T")
 
 MAX_SHARD_BYTES = 64 << 20
 _SHARE_IN_LARGE_SHARDS = 0.85
@@ -60,6 +63,16 @@ class Sharder:
     @property
     def room(self) -> int:
         return self.shard_rows - self._open_rows
+
+    def batches(self, items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+        """Yield as many rows at a time as fill the open shard. The last batch may be empty."""
+        batch, size = [], 0
+        for item in items:
+            batch.append(item)
+            if self.is_full(len(batch), size := size + size_of(item)):
+                yield batch
+                batch, size = [], 0
+        yield batch
 
     def add_in_place(
         self,

@@ -35,21 +35,10 @@ def unused_column_notes(job: Job, plan: Plan, values: dict[str, Any]) -> Iterato
         template = f"{{{{ {plain_name(name)} }}}}"
         yield f"The column '{name}' is not sent to the model. To send it, pass --system '{template}'."
     if job.image_column is None and "images" not in plan.features:
-        for name in (name for name, value in unused.items() if _is_image(value)):
+        for name in (name for name, value in unused.items() if looks_like_image(value, strictly=True)):
             yield f"The column '{name}' holds images, which are not sent. To send them, set image_column: {name}."
     has_prompt = any(plain_name(name) == "prompt" for name in values)
     if job.prompt is None and has_prompt and "messages" not in map(plain_name, values):
         for name, value in values.items():
             if plain_name(name) in CONVERSATION_COLUMNS and is_message(as_turns(value)[0]):
                 yield f"The column '{name}' is not sent, as 'prompt' comes first. To send it, rename it to messages."
-
-
-def _is_image(value: Any) -> bool:
-    """Stricter than for a column that is named like an image: any bytes or any URL will not do."""
-    if isinstance(value, list):
-        return any(map(_is_image, value))
-    if isinstance(value, dict):
-        return any(_is_image(value.get(key)) for key in ("bytes", "path", "url"))
-    if isinstance(value, bytes):
-        return value.startswith((b"\x89PNG", b"\xff\xd8\xff", b"GIF8")) or value[8:12] == b"WEBP"
-    return isinstance(value, str) and looks_like_image(value.partition("?")[0].rpartition("://")[2])

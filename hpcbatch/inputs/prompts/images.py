@@ -19,6 +19,7 @@ from typing import Any
 
 import PIL.Image
 import PIL.ImageOps
+import tenacity
 
 from hpcbatch.errors import describe
 from hpcbatch.inputs.rows import MAX_ROW_BYTES
@@ -34,20 +35,23 @@ _INLINE = re.compile(
 )
 _URL = re.compile("https?://", re.IGNORECASE)
 _ROWS_FAULT = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)
-_PAUSES_BETWEEN_FETCHES = (1, 4)
+
 _SECONDS_TO_FETCH = 60
 
 
-def looks_like_image(value: Any) -> bool:
-    if isinstance(value, list):
-        return any(map(looks_like_image, value))
+def looks_like_image(value: Any, strictly: bool = False) -> bool:
+    """Unless `strictly`, any bytes and any URL count. That suits a column that is named like an image."""
     if isinstance(value, dict):
-        return any(looks_like_image(value.get(key)) for key in ("bytes", "path", "url"))
-    if isinstance(value, str):
-        if value.endswith(","):  # what is left of a data URI in a run's output
-            return False
-        return bool(_INLINE.match(value) or _URL.match(value)) or value.rpartition(".")[2].strip().lower() in SUFFIXES
-    return isinstance(value, bytes)
+        value = [value.get(key) for key in ("bytes", "path", "url")]
+    if isinstance(value, list):
+        return any(looks_like_image(item, strictly) for item in value)
+    if isinstance(value, bytes):
+        return not strictly or value.startswith((b"\x89PNG", b"\xff\xd8\xff", b"GIF8")) or value[8:12] == b"WEBP"
+    if not isinstance(value, str) or value.endswith(","):  # A run's output cuts data URIs off at the comma.
+        return False
+    if strictly:
+        value = value.partition("?")[0].rpartition("://")[2]
+    return bool(_INLINE.match(value) or _URL.match(value)) or value.rpartition(".")[2].strip().lower() in SUFFIXES
 
 
 def sources_in(value: Any) -> list[str | bytes]:
@@ -108,7 +112,10 @@ class ImageLoader:
         if _URL.match(source):
             if not self._allows_urls:
                 raise ProblemError("bad_image", "is a URL; to let rows name URLs, set allow_media_urls: true")
-            return _fetch(source)
+            try:
+                return _fetch(source)
+            except (OSError, ValueError, http.client.HTTPException) as error:
+                raise ProblemError("bad_image", f"cannot be fetched: {describe(error)}") from None
         if source.startswith("file://"):
             source = urllib.parse.unquote(urllib.parse.urlsplit(source).path)
         try:
@@ -131,24 +138,28 @@ class ImageLoader:
             return file.read(min(os.fstat(file.fileno()).st_size, MAX_ROW_BYTES + 1))
 
 
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code >= 500 or error.code == 429
+    return isinstance(error, OSError | http.client.HTTPException) and not isinstance(error, ValueError)
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception(_may_pass),
+    stop=tenacity.stop_after_attempt(3),
+    wait=tenacity.wait_exponential(exp_base=4),
+    reraise=True,
+)
 def _fetch(url: str) -> bytes:
-    request_url = urllib.parse.quote(url, safe="%/:?&=#+@!$,;~*'()[]", errors="replace")
-    pauses = iter(_PAUSES_BETWEEN_FETCHES)
-    while True:
-        try:
-            request = urllib.request.Request(request_url, headers={"User-Agent": "hpcbatch"})
-            deadline, data = time.monotonic() + _SECONDS_TO_FETCH, bytearray()
-            with urllib.request.urlopen(request, timeout=_SECONDS_TO_FETCH / 4) as response:
-                while len(data) <= MAX_ROW_BYTES and (block := response.read1(1 << 20)):
-                    data += block
-                    if time.monotonic() > deadline:
-                        raise TimeoutError(f"it took more than {_SECONDS_TO_FETCH} s")
-            return bytes(data)
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            is_final = isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code != 429
-            if (pause := next(pauses, None)) is None or is_final or isinstance(error, ValueError):
-                raise ProblemError("bad_image", f"cannot be fetched: {describe(error)}") from None
-            time.sleep(pause)
+    quoted = urllib.parse.quote(url, safe="%/:?&=#+@!$,;~*'()[]", errors="replace")
+    request = urllib.request.Request(quoted, headers={"User-Agent": "hpcbatch"})
+    deadline, data = time.monotonic() + _SECONDS_TO_FETCH, bytearray()
+    with urllib.request.urlopen(request, timeout=_SECONDS_TO_FETCH / 4) as response:
+        while len(data) <= MAX_ROW_BYTES and (block := response.read1(1 << 20)):
+            data += block
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"it took more than {_SECONDS_TO_FETCH} s")
+    return bytes(data)
 
 
 def _inspect(data: bytes) -> tuple[str, int]:

@@ -9,7 +9,7 @@ from hpcbatch.errors import JobError
 from hpcbatch.launch.checks.sizing import GB
 from hpcbatch.slurm import partitions
 from hpcbatch.slurm.partitions import NodeKind
-from hpcbatch.slurm.request import split_options
+from hpcbatch.slurm.request import parse_sbatch_args, split_options
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.layout import Layout, requested_cpus
 from hpcbatch.spec.resources import MEMORY_KEYS, SlurmSettings
@@ -49,10 +49,9 @@ def check_memory(job: Job, layout: Layout, weight_bytes: float | None) -> tuple[
         if not (granted := (memory_bytes(text) or 0) * counts[key]):  # All of the node's, or for sbatch to refuse.
             return None, None
         what = f"slurm.{key} {text} gives each node {granted / GB:.2g} GB"
-        unit = (
-            f" Without a unit Slurm reads MB, so you may mean {text}G." if text.isdecimal() and int(text) < 1024 else ""
-        )
-        fix = f"Set slurm.{key} to {math.ceil(advice / counts[key] / GB)}G or more.{unit}"
+        fix = f"Set slurm.{key} to {math.ceil(advice / counts[key] / GB)}G or more."
+        if text.isdecimal() and int(text) < 1024:
+            fix += f" Without a unit Slurm reads MB, so you may mean {text}G."
         if granted < least:
             raise JobError(
                 f"{what}. Ray, the replicas and the loading of the weights need at least {least / GB:.1f}. {fix}"
@@ -62,10 +61,8 @@ def check_memory(job: Job, layout: Layout, weight_bytes: float | None) -> tuple[
     if default is None or (granted := default[1] * counts[default[0]]) >= advice:
         return None, None
     mem = f"{math.ceil(advice / GB)}G"
-    return (
-        mem,
-        f"The site's default of {granted / GB:.2g} GB a node is too little, so the job asks for slurm.mem {mem}.",
-    )
+    note = f"The site's default of {granted / GB:.2g} GB a node is too little, so the job asks for slurm.mem {mem}."
+    return mem, note
 
 
 def _need(job: Job, layout: Layout, weight_bytes: float, sizes: _Sizes) -> float:
@@ -86,10 +83,7 @@ def _cpus(job: Job, kind: NodeKind | None) -> int:
 
 def _asked(settings: SlurmSettings) -> tuple[str, str] | None:
     """Return the key and its value, however the job or the user's shell gives it to sbatch."""
-    options = " ".join(split_options(settings.sbatch_args))
-    raw = re.findall(r"(?:^| )--(mem|mem-per-cpu|mem-per-gpu)[= ](\S+)", options)
-    given = [(name.replace("-", "_"), text) for name, text in reversed(raw)]
-    given += [(key, getattr(settings, key)) for key in MEMORY_KEYS]
+    given = [(key, getattr(each, key)) for each in (parse_sbatch_args(settings), settings) for key in MEMORY_KEYS]
     given += [(key, os.environ.get(name)) for key, name in _VARIABLES.items()]
     return next((each for each in given if each[1]), None)
 

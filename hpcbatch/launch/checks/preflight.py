@@ -1,7 +1,6 @@
 """Finds what would go wrong with a job, before it has cost a place in the queue."""
 
 import contextlib
-import logging
 import math
 import os
 import re
@@ -12,7 +11,7 @@ from typing import Any
 from hpcbatch.engines.models.resolve import model_outline
 from hpcbatch.engines.models.shape import Shape, read_shape
 from hpcbatch.engines.registry import engine_packages
-from hpcbatch.errors import JobError
+from hpcbatch.errors import JobError, log
 from hpcbatch.host import disk
 from hpcbatch.host import gpus as node_gpus
 from hpcbatch.launch.checks import host_memory, sizing
@@ -28,7 +27,6 @@ from hpcbatch.spec.layout import Layout, fit_layout, requested_gpus
 from hpcbatch.spec.work import effective_sampling
 from hpcbatch.store.launches import Launch, all_launches
 
-log = logging.getLogger("hpcbatch")
 _PERCENTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 _NOT_HERE = re.compile(r"Cannot run|configuration source", re.I)
 _NOT_NOW = re.compile(r"node configuration is not available|Required node not available|not available now", re.I)
@@ -205,7 +203,7 @@ class Preflight:
 
     def look_at(self, draft: Draft) -> Check:
         """Completes the check, once the input is planned."""
-        job, plan, layout = self._builder.job, draft.plan, self.layout
+        job, plan, layout = self._builder.job, draft.reader.plan, self.layout
         seen = preview_rows(job, draft, self._builder.needs_files, self.notes)
         lengths = sorted(each for each in seen.lengths if isinstance(each, int))
         context = self._shape.context if self._shape else None

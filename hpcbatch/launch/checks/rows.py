@@ -17,10 +17,10 @@ def preview_rows(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str]) 
     if job.preprocess:
         notes.append("The prompts were not looked at, as the preprocess hook makes them. Try --limit 10.")
         return Preview(None, [])
-    sample = sample_rows(job, draft.plan, draft.paths, draft.spool)
+    sample = sample_rows(job, draft.reader)
     prompts = [each for each in sample.prompts if isinstance(each, Prompt)]
     problems = [each for each in sample.prompts if isinstance(each, Problem)]
-    notes += unused_column_notes(job, draft.plan, sample.values)
+    notes += unused_column_notes(job, draft.reader.plan, sample.values)
     if answered := sum(map(_ends_with_an_answer, prompts)):
         notes.append(
             f"{answered} of {len(sample.prompts)} sampled rows end with the assistant's message, so the model will "
@@ -32,7 +32,7 @@ def preview_rows(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str]) 
             seen = preview(job, draft.model.location, prompts)
             notes += ["The token counts leave out the images' own."] * any(each.images for each in prompts)
             if seen.doubled_bos:
-                fix = "Remove it from the text" if draft.plan.task == "chat" else "Set add_special_tokens: false"
+                fix = "Remove it from the text" if draft.reader.plan.task == "chat" else "Set add_special_tokens: false"
                 notes.append(
                     f"{seen.doubled_bos} of {len(sample.prompts)} sampled prompts start with two BOS tokens, since "
                     f"the text already has one. {fix}."

@@ -9,7 +9,7 @@ from hpcbatch.container import runtime as container
 from hpcbatch.errors import JobError
 from hpcbatch.spec.job import Resources
 
-_OUR_NEEDS = ["ray", "msgspec", "submitit", "pyarrow", "xxhash"]
+_OUR_NEEDS = ["ray", "msgspec", "submitit", "pyarrow", "tenacity", "xxhash"]
 _ASK_THE_NODES = "`hpcbatch doctor --nodes 1` asks a node."
 _PROBE = "import sys, importlib.util as u; print('lacks', *(n for n in sys.argv[1:] if not u.find_spec(n)))"
 

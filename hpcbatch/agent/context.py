@@ -1,0 +1,49 @@
+"""What all parts of the agent share about their node and its attempt."""
+
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from hpcbatch.agent.clock import AwakeClock
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.layout import Layout, fit_layout
+from hpcbatch.store.attempts import Attempt, Start, Stop
+from hpcbatch.store.launches import Launch
+
+
+@dataclass
+class Node:
+    launch: Launch
+    attempt: Attempt
+    start: Start
+    index: int  # among all the attempt's hosts
+    scratch: Path
+    outside_stop: Callable[[], Stop | None] = lambda: None  # a signal, or the end of the `run` command
+
+    def __post_init__(self) -> None:
+        self.clock: Callable[[], float] = AwakeClock()
+        self.job: Job = self.launch.job
+        # node_rank is the position among the nodes of one replica. Only followers have one above 0.
+        self.rank, self.node_rank = divmod(self.index, 1 + len(self.start.followers_of(0)))
+        self.other_hosts = self.start.all_hosts
+        self.host = self.other_hosts.pop(self.index)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return fit_layout(self.job.engine, len(self.start.all_hosts), self.launch.record.gpus_per_node)
+
+    def log(self, name: str) -> Path:
+        return self.launch.log(self.attempt.number, f"{socket.gethostname()}-{name}")
+
+    def requested_stop(self) -> Stop | None:
+        """Return the stop that another node or `hpcbatch cancel` has recorded in the run folder."""
+        return self.attempt.stop() or (Stop("cancelled") if self.launch.is_cancelled() else None)
+
+
+@dataclass(frozen=True)
+class NodeExit:
+    stop: Stop
+    closes: bool = False  # this node is to close the attempt
+    all_have_left: bool = False
