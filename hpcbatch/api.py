@@ -36,7 +36,7 @@ OnProgress = Callable[[Status], None]
 def submit(
     job: JobLike, *, restart: bool = False, limit: int | None = None, alongside: bool = False, jobs: int = 1
 ) -> "Run":
-    """Queues the job, or a job file, on Slurm. Repeating the call resumes the run."""
+    """Queue the job, or a job file, on Slurm. Repeating the call resumes the run."""
     from hpcbatch.launch import start
 
     folder = start.queue_job(_as_job(job), restart=restart, limit=limit, alongside=alongside, jobs=jobs)
@@ -44,14 +44,14 @@ def submit(
 
 
 def check(job: JobLike, *, restart: bool = False, fetch: bool = False) -> "Check":
-    """Raises JobError with what would go wrong. Creates no run, and fetches the weights only with `fetch`."""
+    """Raise JobError with what would go wrong. Create no run, and fetch the weights only with `fetch`."""
     from hpcbatch.launch import start
 
     return start.check_job(_as_job(job), restart=restart, limit=None, fetch=fetch)[0]
 
 
 def sbatch_script(job: JobLike, *, restart: bool = False, limit: int | None = None) -> str:
-    """Checks the job, and returns the script that `submit` would queue."""
+    """Check the job, and return the script that `submit` would queue."""
     from hpcbatch.launch import start
 
     return start.check_job(_as_job(job), restart=restart, limit=limit, may_defer=True)[1]
@@ -68,7 +68,7 @@ def run(
     requeue: bool = False,
     on_progress: OnProgress | None = None,
 ) -> "Run":
-    """Runs the job on this machine, or on the nodes of the surrounding allocation, until it is done.
+    """Run the job on this machine, or on the nodes of the surrounding allocation, until it is done.
 
     Raises RunFailedError or RunStoppedError if it is not. Repeating the call resumes the run. With `requeue`,
     a surrounding batch job starts again when its time is up. Under srun, every task but the first exits here.
@@ -108,7 +108,7 @@ def run(
 
 
 def recent_runs(count: int = 10) -> list[Status]:
-    """Of the runs that you started last, the latest first."""
+    """Return the status of the runs that you started last, the latest first."""
     folders: list[RunFolder] = []
     for folder in recent.remembered():
         with contextlib.suppress(HpcbatchError, OSError):  # It is gone, or cannot be read from here.
@@ -153,7 +153,7 @@ class Run:
         return self._reader.read()
 
     def wait(self, *, timeout: float | None = None, on_progress: OnProgress | None = None) -> Status:
-        """Waits until no job of the run is left. Raises RunFailedError or RunStoppedError unless it is done."""
+        """Wait until no job of the run is left. Raise RunFailedError or RunStoppedError unless it is done."""
         began = time.monotonic()
         for status in self._reader.watch():
             if on_progress:
@@ -171,7 +171,7 @@ class Run:
         jobs: int = 1,
         on_progress: OnProgress | None = None,
     ) -> "Run":
-        """Queues what is left. `overrides` maps dotted keys to values: `{"slurm.nodes": 2}`.
+        """Queue what is left. `overrides` maps dotted keys to values: `{"slurm.nodes": 2}`.
 
         A run that never used Slurm, on a machine without it, goes on here instead, as `run` does.
         """
@@ -191,7 +191,7 @@ class Run:
         max_tokens: int | None = None,
         on_progress: OnProgress | None = None,
     ) -> "Run":
-        """Redoes those rows of a finished run. `max_tokens` holds for them alone.
+        """Redo those rows of a finished run. `max_tokens` holds for them alone.
 
         It starts as `resume` does, except that what last ran on this machine, outside Slurm, runs here again.
         """
@@ -207,13 +207,13 @@ class Run:
         return self.resume(overrides, on_progress=on_progress)
 
     def estimate(self) -> "Estimate":
-        """For a finished trial: what the whole job would take."""
+        """Estimate the whole job from this finished trial."""
         from hpcbatch.report.estimate import estimate
 
         return estimate(self._folder)
 
     def cancel(self) -> bool:
-        """Stops the run, and keeps it from continuing itself. False if nothing was queued or running."""
+        """Stop the run, and keep it from continuing itself. False if nothing was queued or running."""
         from hpcbatch.launch import start
 
         return start.cancel_run(self._folder)
@@ -221,7 +221,7 @@ class Run:
     def export(
         self, file: str | os.PathLike[str], *, format: str | None = None, partial: bool = False, raw: bool = False
     ) -> int:
-        """Writes all rows to one file, in input order, and returns their number."""
+        """Write all rows to one file, in input order, and return their number."""
         from hpcbatch.report.export import export
 
         return export(self._folder, Path(file).expanduser().absolute(), format, partial, raw)
@@ -239,13 +239,13 @@ class Run:
         return as_frame(self.to_arrow(columns, partial=partial))
 
     def report(self, file: str | os.PathLike[str]) -> None:
-        """Writes one HTML file about the run, which needs no network."""
+        """Write one HTML file about the run, which needs no network."""
         from hpcbatch.report.page import write_report
 
         write_report(self._folder, self.status(), Path(file).expanduser().absolute())
 
     def verify(self, *, repair: bool = False) -> "Verification":
-        """Checks every shard's checksum and rows. With `repair`, the damaged ones become pending again."""
+        """Check every shard's checksum and rows. With `repair`, the damaged ones become pending again."""
         from hpcbatch.store import verify
 
         epoch = self._folder.epoch()

@@ -30,19 +30,20 @@ class RunStoppedError(HpcbatchError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence with the nearest known name, or else with the choices."""
+    """Return a sentence with the nearest known name, or else with the choices."""
     names = list(known)
     if nearest := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean '{nearest[0]}'?"
-    return f"There are: {', '.join(names[:30]) or 'none'}{', ...' * (len(names) > 30)}."
+    return f"There are: {', '.join(names[:30]) or 'none'}{', ...' if len(names) > 30 else ''}."
 
 
 def some_of(names: list[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def describe(error: BaseException) -> str:
-    """Our own errors speak for themselves; any other needs its type."""
+    """Return the error's message, with its type unless it is one of ours."""
     if isinstance(error, HpcbatchError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")

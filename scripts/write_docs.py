@@ -10,16 +10,22 @@ from hpcbatch.report.rules import RULES
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.reference import entries, sections
 from hpcbatch.spec.section import Section
-from hpcbatch.spec.work import is_work
+from hpcbatch.spec.work import WORK_KEYS
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 MARK = "<!-- What follows is written by scripts/write_docs.py. -->"
 
 
+def is_work(key: str) -> bool:
+    """Return whether this dotted key determines the results. `describe_work` records the listed ones one by one."""
+    others = "input model revision lora task chat_template format preprocess postprocess engine.name engine.args"
+    return key in {*WORK_KEYS, *others.split()} or key.startswith(("sampling.", "read."))
+
+
 def pages() -> dict[Path, str]:
     keys = [f"## Top level\n\n{_keys(Job, '')}"]
     keys += [f"## {name}\n\n{inspect.getdoc(kind)}\n\n{_keys(kind, f'{name}.')}" for name, kind in sections().items()]
-    kinds = {f"`{rule.kind}`" + f" ({rule.engine})" * bool(rule.engine): rule for rule in RULES}
+    kinds = {f"`{rule.kind}`" + (f" ({rule.engine})" if rule.engine else ""): rule for rule in RULES}
     rules = ([kind, rule.cause, rule.fix] for kind, rule in kinds.items())
     made = {"job-file.md": "\n".join(keys), "troubleshooting.md": _table(["Kind", "Cause", "What to change"], rules)}
     return {
@@ -32,7 +38,7 @@ def _keys(section: type[Section], prefix: str) -> str:
     flags = {KEYS_OF_FLAGS.get(name, name): f" (`--{name.replace('_', '-')}`)" for name in names}
     keys = {prefix + entry.name: entry for entry in entries(section)}
     rows = (
-        [f"`{key}`{flags.get(key, '')}", entry.default, entry.meaning + " **work**" * is_work(key)]
+        [f"`{key}`{flags.get(key, '')}", entry.default, entry.meaning + (" **work**" if is_work(key) else "")]
         for key, entry in keys.items()
     )
     return _table(["Key", "Default", "Meaning"], rows)

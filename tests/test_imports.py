@@ -11,8 +11,9 @@ from support import ROOT
 LEVELS = [
     {"errors", "polling"},
     {"spec"},
-    {"engines", "inputs", "host"},
+    {"engines", "inputs"},
     {"store"},
+    {"host"},
     {"slurm"},
     {"container"},
     {"agent"},

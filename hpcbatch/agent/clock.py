@@ -1,4 +1,4 @@
-"""The time by which a rank judges others."""
+"""The clock for the agent's time-outs."""
 
 import threading
 import time
@@ -7,7 +7,7 @@ _LONGEST_STEP = 3
 
 
 class AwakeClock:
-    """Stands still while this process does, so that a job which Slurm suspended finds nobody overdue.
+    """Pauses while this process is stopped, so that no time-out expires in a job that Slurm has suspended.
 
     It has to be read at least once a second, which the heartbeat sees to.
     """

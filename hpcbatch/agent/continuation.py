@@ -1,4 +1,4 @@
-"""Keeps a run going from one attempt to the next, and knows when not to."""
+"""Closes an attempt, and continues the run by a requeue or a successor job."""
 
 import contextlib
 from collections.abc import Callable
@@ -13,15 +13,15 @@ from hpcbatch.store.attempts import TERMINATED, TIME_LIMIT, Attempt, Stop
 from hpcbatch.store.commit import clean_up_finished
 from hpcbatch.store.launches import Launch, SlurmJob, add_launch, all_launches, gpu_hours, timestamp
 
-_MAX_FRUITLESS_ATTEMPTS = 3
+_MAX_EMPTY_ATTEMPTS = 3
 
 
 def open_attempt(launch: Launch, attempt: Attempt) -> None:
-    """For the first rank to start."""
+    """Void the earlier attempts' claims, and check that the run may go on. The first rank calls it."""
     earlier = [each for each in launch.attempts() if each.number < attempt.number]
     for each in earlier:
         each.mark_over()
-    with contextlib.suppress(slurm.SlurmError):  # Their claims then lapse by silence.
+    with contextlib.suppress(slurm.SlurmError):  # Their claims then expire after timeouts.silence.
         liveness.mark_ended_launches(launch)
     if stop := _reason_not_to_go_on(launch, before=attempt):
         attempt.request_stop(stop)
@@ -35,7 +35,7 @@ def open_attempt(launch: Launch, attempt: Attempt) -> None:
 def close_attempt(
     launch: Launch, attempt: Attempt, stop: Stop, terminated: Callable[[], bool], all_have_left: bool
 ) -> Stop:
-    """For the one rank that closes the attempt, once the others have saved their results."""
+    """Continue the run or release its jobs. One rank calls it, once the others have saved their results."""
     attempt.mark_over()
     if stop.continues and (reason := _reason_not_to_go_on(launch, before=None)):
         attempt.overrule_stop(stop := reason)
@@ -64,7 +64,7 @@ def close_attempt(
 
 
 def requeue_or_resubmit(launch: Launch, job: SlurmJob, terminated: Callable[[], bool]) -> bool:
-    """True if no successor was queued."""
+    """Return True if no successor was queued."""
     return requeueing.start_again(job, lambda: _queue_successor(launch), terminated, not launch.job.slurm.standby)
 
 
@@ -73,7 +73,7 @@ def continue_after_preemption(launch: Launch, job: SlurmJob) -> None:
 
 
 def continue_after_timeout(launch: Launch, attempt: Attempt, job: SlurmJob) -> None:
-    """For a job that Slurm is ending at its limit: the warning never came, or the controller was down since."""
+    """Continue a job that Slurm is killing at its limit, as after a missed warning or a controller outage."""
     if (stop := attempt.stop()) and not stop.continues and stop.reason != "terminated":
         return
     if not attempt.mark_timed_out():
@@ -95,28 +95,28 @@ def _reason_not_to_go_on(launch: Launch, before: Attempt | None) -> Stop | None:
 
 def _no_progress(launch: Launch, before: Attempt | None) -> Stop | None:
     attempts = [attempt for each in launch.lineage() for attempt in each.attempts()]
-    fruitless: list[Stop | None] = []
+    empty: list[Stop | None] = []
     for attempt in reversed(attempts):
         if before and attempt.path == before.path:
             continue
         if attempt.counters().finished:
             break
         if (stop := attempt.stop()) is None or stop.reason != "terminated":  # A preemption is nobody's fault.
-            fruitless.append(stop)
-    if len(fruitless) < _MAX_FRUITLESS_ATTEMPTS:
+            empty.append(stop)
+    if len(empty) < _MAX_EMPTY_ATTEMPTS:
         return None
-    last = fruitless[0]
+    last = empty[0]
     cause = last.message if last else "It was killed without warning."
     fix = "Give it more time than the model needs to load" if last and last.reason == "time_limit" else "Fix that"
     return Stop(
         "failed",
-        f"{len(fruitless)} attempts in a row finished no row. The last: {cause} {fix}, then resume. "
+        f"{len(empty)} attempts in a row finished no row. The last: {cause} {fix}, then resume. "
         f"Logs: {launch.folder.logs}",
     )
 
 
 def _queue_successor(launch: Launch) -> None:
-    """A new job that starts when this one has ended. A launch has at most one."""
+    """Queue a job that starts when this one has ended. A launch has at most one."""
     if not launch.claim_successor():
         return
     record = msgspec.structs.replace(

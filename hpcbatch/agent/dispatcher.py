@@ -27,7 +27,7 @@ class Dispatcher:
         self._pending_at_start = set(start.pending)
         self._rows = [shard.rows for shard in launch.folder.plan.shards]
         self._lock = threading.Lock()
-        self._holders: dict[int, Owner] = {}  # as last seen, so that a living owner's claim is read once
+        self._holders: dict[int, Owner] = {}  # cached, so that a live owner's claim is read once
         self._granted: dict[int, Owner] = {}  # the claims of this node's replicas
         self._past_orphans: set[Owner] = set()  # replicas that have found no orphan left
         self._taken: set[int] = set()  # by other ranks, as far as is known since the last refresh

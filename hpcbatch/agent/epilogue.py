@@ -40,7 +40,6 @@ def continue_if_due(launch: Launch, attempt: Attempt, job: SlurmJob, tasks_run: 
 
 
 def _is_running(job: SlurmJob) -> bool:
-    """Else Slurm is cancelling or requeueing it."""
     return (entry := slurm.queue([job]).get(job)) is not None and entry.state == "RUNNING"
 
 

@@ -109,7 +109,7 @@ def ask(last: Beat, token: bytes | None) -> Beat | None:
 
 
 def _key(token: bytes) -> bytes:
-    """Not the token itself, which admits to Ray: the port may be another program's by now."""
+    """Hash the token, which also admits to Ray: another program may have the port by now."""
     return hashlib.sha256(b"heartbeat" + token).digest()
 
 
@@ -118,5 +118,5 @@ def _address(node: Node) -> str:
     peers = node.other_hosts or ([socket.gethostname()] if node.launch.hosting_job() else [])
     try:
         return network.own_address(peers, node.job.node.interface)
-    except HpcbatchError:  # The node lacks that interface, and has to say so.
+    except HpcbatchError:  # The node lacks that interface, and must still be able to report it.
         return network.own_address(peers)

@@ -1,4 +1,4 @@
-"""A node's shift in a container: the task's side, and, when run as a module, the side within."""
+"""Runs a node's work in a container. Run as a module, this is the part inside the container."""
 
 import os
 import sys
@@ -24,7 +24,7 @@ def run_node_in_container(node: Node) -> NodeExit:
     )
     if ending := files.read_record(scratch / "ending.json", NodeExit):
         return ending
-    cause = logs.last_error(log).rstrip(".")
+    cause = logs.last_error(log)
     if not (scratch / "entered").exists():
         fix = " First: hpcbatch extend-image." if "No module named" in cause else ""
         return run_node(node, failure=f"the container did not start: {cause}.{fix} Log: {log}")

@@ -102,7 +102,7 @@ def _start(launch: Launch, hosts: list[str], layout: Layout) -> Start:
 
 
 def _pending(launch: Launch) -> list[int]:
-    """Begun shards come first. Jobs that run side by side each start at another place in the rest."""
+    """Return the pending shards, begun ones first. Concurrent jobs each start at another offset in the rest."""
     folder = launch.folder
     pending = set(range(len(folder.plan.shards))) - folder.committed()
     if part := launch.record.part:

@@ -1,4 +1,4 @@
-"""What one rank remembers for `status` and `report`: its throughput, its replicas' lives, and what went wrong."""
+"""A rank's metrics for `status` and `report`: throughput, replica lifetimes and incidents."""
 
 import copy
 import threading
@@ -36,9 +36,9 @@ class Metrics:
     def seconds(self) -> float:
         return round(self._clock() - self._began, 2)
 
-    def note_start(self, serial: int, place: int) -> None:
+    def note_start(self, serial: int, slot: int) -> None:
         with self._lock:
-            self._spans[serial] = Span(place, self.seconds())
+            self._spans[serial] = Span(slot, self.seconds())
 
     def note_report(self, report: Report) -> None:
         span = self._spans[report.owner.serial]
@@ -59,11 +59,8 @@ class Metrics:
             self.incidents = [*self.incidents, incident][:_MOST_INCIDENTS]
 
     def note_totals(self, counters: Counters) -> None:
-        """With each heartbeat."""
         point, recent = Point(self.seconds(), counters.finished, counters.tokens), self._recent
-        if not (
-            counters.started or counters.finished or counters.busy_seconds
-        ):  # Start-up is no part of the throughput.
+        if not (counters.started or counters.finished or counters.busy_seconds):  # Start-up does not count.
             recent.clear()
             self._before_work = self._last_progress = point
         elif point.rows != recent[-1].rows:

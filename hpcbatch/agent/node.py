@@ -17,7 +17,7 @@ _SECONDS_FOR_FOLLOWERS_TO_LEAVE = 5
 
 
 def run_node(node: Node, failure: str | None = None) -> NodeExit:
-    """With `failure`, the node only reports that it cannot work."""
+    """Work until the attempt stops. With `failure`, only report that this node cannot work."""
     job, attempt = node.job, node.attempt
     gpus.settle_masks(os.environ)
     files.set_retry_seconds(job.timeouts.storage)

@@ -1,4 +1,4 @@
-"""One node's part in one attempt: the loop that watches everything, and the orderly way out."""
+"""The agent's main loop on a rank, and its shutdown."""
 
 import contextlib
 import socket
@@ -53,7 +53,6 @@ class NodeAgent:
         self._publisher = Publisher(node, self._heartbeat, self._save_heartbeat)
 
     def work(self) -> Stop:
-        """Works until there is a reason to stop, and returns it."""
         self._publisher.start()
         try:
             while not (stop := self._node.outside_stop() or self._reported_stop() or self._poll()):
@@ -77,7 +76,7 @@ class NodeAgent:
         return failure if isinstance(failure, Stop) else None
 
     def _leave_the_work_to_others(self, error: OSError) -> Stop:
-        """For a node that has lost the run folder. It stays while others work, since they may need its Ray."""
+        """Stop working after losing the run folder. Stay while others work, since they may need this node's Ray."""
         files.set_retry_seconds(0)
         self._flush()
         self._ray.give_up()
@@ -89,7 +88,7 @@ class NodeAgent:
         return stop or Stop("node_lost", f"On {self._node.host}, {self._failure}.")
 
     def leave(self) -> None:
-        """Saves what is finished, and ends every process of this rank."""
+        """Save what is finished, and end every process of this rank."""
         try:
             self._flush()
             self._has_left = True
@@ -228,7 +227,7 @@ class NodeAgent:
         return warnings + self._own_warnings + self._followers.warnings()
 
     def _unheard(self) -> dict[int, str]:
-        """The ranks that cannot speak for themselves. The head names them, and any rank names the head."""
+        """Return the ranks that cannot report their own state, and why. Only the head lists them all."""
         found = {}
         for rank in self._others if self._ray.is_head else [self._ray.head.rank] if self._ray.head else []:
             status, beat = self._peers.status(rank), self._peers.heartbeat(rank)

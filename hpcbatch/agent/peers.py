@@ -1,4 +1,4 @@
-"""Watches the heartbeats of all ranks that work on the run, by this process's clock alone."""
+"""Watches the heartbeats of all ranks that work on the run. It never compares two hosts' clocks."""
 
 import itertools
 import time
@@ -18,7 +18,7 @@ from hpcbatch.store.launches import all_launches
 
 RankStatus = RankState | Literal["silent", "missing"]
 ACTIVE = ("starting", "loading", "working")
-SECONDS_TO_FLUSH = 12  # that a rank has for saving its rows at a stop
+SECONDS_TO_FLUSH = 12  # the time that a rank has to save its rows at a stop
 _RANKS_PER_POLL = 16
 _SECONDS_TO_LIST_A_LAUNCH = 2
 
@@ -52,14 +52,14 @@ class Peers:
         self._ended: set[int] = set()
         self._observations: dict[Key, _Observation] = {}
         self._over: set[tuple[int, int]] = set()
-        self._unheard_since: dict[Owner, float] = {}
+        self._unknown_since: dict[Owner, float] = {}
         self._elsewhere: list[tuple[Attempt, int]] = []  # the ranks of other attempts
         self._next_listing = 0.0
         self._tokens: dict[tuple[int, int], bytes | None] = {}
         self._threads = ThreadPoolExecutor(_RANKS_PER_POLL + 1, "peers")  # A dead node takes seconds not to answer.
 
     def poll(self, *, whole: bool = False, always: int | None = None) -> None:
-        """Goes on round the ranks where the last poll stopped, so that its cost does not grow with their number.
+        """Check the next few ranks in turn, so that a poll's cost does not grow with their number.
 
         The rank `always` is looked at each time.
         """
@@ -110,7 +110,6 @@ class Peers:
         return beat
 
     def _all_ranks(self) -> Iterator[tuple[Attempt, int]]:
-        """Each rank that may be at work."""
         yield from ((self._attempt, rank) for rank in self._attempt.beating_ranks())
         if self._clock() >= self._next_listing:
             self._list_other_attempts()
@@ -138,7 +137,6 @@ class Peers:
         return seen.beat if seen else None
 
     def status(self, rank: int) -> RankStatus:
-        """Of a rank of our own attempt."""
         if seen := self._observations.get((*self._own, rank)):
             return self._status(seen)
         return "missing" if self._polled - self._began > self._timeouts.join else "starting"
@@ -152,17 +150,17 @@ class Peers:
             return True
         seen = self._observations.get(owner[:3])
         if seen is None:
-            if owner not in self._unheard_since:
-                self._unheard_since[owner], self._next_listing = self._clock(), 0
-            return self._polled - self._unheard_since[owner] > self._timeouts.silence
+            if owner not in self._unknown_since:
+                self._unknown_since[owner], self._next_listing = self._clock(), 0
+            return self._polled - self._unknown_since[owner] > self._timeouts.silence
         has_ended = owner.serial < seen.beat.serials_issued and owner.serial not in seen.beat.serials_alive
         return has_ended or self._status(seen) in ("silent", "left")
 
     def held_by_others(self, own_rank: int) -> set[int]:
-        """As their heartbeats say, which spares a look at each claim."""
+        """Return the shards that other ranks' heartbeats list. That spares reading each claim."""
         others = (seen for key, seen in self._observations.items() if key != (*self._own, own_rank))
         return {shard for seen in others if self._status(seen) in ACTIVE for shard in seen.beat.held}
 
     def active_replicas(self) -> int:
-        """In all jobs on the run."""
+        """Count the replicas of all jobs on the run."""
         return sum(seen.beat.replicas for seen in self._observations.values() if self._status(seen) in ACTIVE)

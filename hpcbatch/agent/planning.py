@@ -1,4 +1,4 @@
-"""Where an input is planned: by the command, or, if it is very large, by the job's first node."""
+"""Plans a very large input on the job's first node, while the other nodes wait."""
 
 import os
 import sys
@@ -24,7 +24,7 @@ from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
 
 _MOST_BYTES_ON_A_LOGIN_NODE = 50 * 10**9
-_SECONDS_BETWEEN_LOOKS = 1
+_SECONDS_BETWEEN_CHECKS = 1
 
 
 def workers() -> int:
@@ -33,7 +33,7 @@ def workers() -> int:
 
 
 def should_plan_in_job(job: Job, sources: list[Source]) -> bool:
-    if any(source.images for source in sources):  # Listing them was the work, and is done.
+    if any(source.images for source in sources):  # They are listed already, which is most of the work.
         return False
     if job.plan_in_job is not None:
         return job.plan_in_job
@@ -41,7 +41,7 @@ def should_plan_in_job(job: Job, sources: list[Source]) -> bool:
 
 
 def plan_for_all(node: Node) -> Start | Stop:
-    """For one node. The attempt's start record shows the others that it lives, and then what is pending."""
+    """Plan the input. Updates of the start record show the other nodes that this one is alive."""
     launch, attempt, start, scratch = node.launch, node.attempt, node.start, node.scratch
     log, began = node.log("plan"), time.monotonic()
     arguments = [str(launch.folder.path), str(launch.number), str(scratch / "failure")]
@@ -50,12 +50,12 @@ def plan_for_all(node: Node) -> Start | Stop:
         while planner.is_running() and launch.folder.plan.is_draft:
             if stop := node.outside_stop() or node.requested_stop():
                 return stop
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_SECONDS_BETWEEN_CHECKS)
             attempt.amend(start := msgspec.structs.replace(start, planning_seconds=time.monotonic() - began))
     finally:
         planner.stop()
     if (plan := launch.folder.plan).is_draft:
-        cause = (files.read(scratch / "failure") or b"").decode() or f"{logs.last_error(log).rstrip('.')}. Log: {log}"
+        cause = (files.read(scratch / "failure") or b"").decode() or f"{logs.last_error(log)}. Log: {log}"
         return Stop("failed", f"The input cannot be planned: {cause}")
     sweep(launch.folder.spool(), plan)
     attempt.amend(start := msgspec.structs.replace(start, pending=list(range(len(plan.shards))), is_planning=False))
@@ -67,7 +67,7 @@ def wait_for_plan(node: Node) -> Start | Stop:
     while start.is_planning or node.launch.folder.plan.is_draft:
         if stop := node.outside_stop() or node.requested_stop():
             return stop
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        time.sleep(_SECONDS_BETWEEN_CHECKS)
         if (latest := node.attempt.start() or start) != start:
             start, changed_at = latest, node.clock()
         if node.clock() - changed_at > (timeouts.silence + files.CACHE_SECONDS if start.is_planning else timeouts.join):

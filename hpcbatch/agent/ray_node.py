@@ -1,4 +1,4 @@
-"""Starts Ray on this node: sized to the job, closed to others, and silent towards the outside."""
+"""Starts Ray on this node: sized to the allocation, with authentication, and without telemetry."""
 
 import os
 import shutil
@@ -32,7 +32,7 @@ _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_START_HOOK": "hpcbatch.worker.ray_start_hook.adjust_ray_start",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    # It judges by the whole host, and would kill our replicas for another job's memory.
+    # It measures the whole host, and would kill our replicas for another job's memory.
     "RAY_memory_monitor_refresh_ms": "0",
     # Python starts slowly from a busy parallel file system.
     "RAY_worker_register_timeout_seconds": "600",
@@ -123,7 +123,7 @@ class RayNode:
         return options
 
     def cluster_address(self) -> str | None:
-        """None until the node is ready: `ray start` writes this file last."""
+        """Return None until the node is ready. `ray start` writes this file last."""
         marker = self._folder / READY_MARKER
         return (marker.read_text().strip() or None) if marker.exists() else None
 

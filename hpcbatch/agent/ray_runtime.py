@@ -1,4 +1,4 @@
-"""Brings up Ray and the driver on this node, and brings them back when they die."""
+"""Starts Ray and the driver on this node, and restarts them when they die."""
 
 import contextlib
 import sys
@@ -65,7 +65,7 @@ class RayRuntime:
             raise HeadLostError(f"Ray's head on {host} died. Log: {self._ray.process.log}")
 
     def advance(self) -> None:
-        """Takes the next step, if one is due. Never waits."""
+        """Start or restart whatever is due, without blocking."""
         if self._supervisor.stopping:  # The driver then ends by itself.
             return
         if self._ray is None:
@@ -124,7 +124,7 @@ class RayRuntime:
         self.stop()
         self._failed_starts += 1
         if is_late or self._failed_starts >= _START_TRIES:
-            raise NodeFailedError(f"{cause.rstrip('.')}. Log: {ray.process.log}")
+            raise NodeFailedError(f"{cause}. Log: {ray.process.log}")
 
     def _start_driver(self, ray: RayNode, cluster: str) -> None:
         setup_file = self._node.scratch / "setup.json"
@@ -142,7 +142,7 @@ class RayRuntime:
         self._note_failure(f"{what} failed: {cause}", log)
         clear()
         if len(self._restarts) > _MAX_RESTARTS:
-            raise NodeFailedError(f"{what} kept failing: {cause.rstrip('.')}. Log: {log}")
+            raise NodeFailedError(f"{what} kept failing: {cause}. Log: {log}")
         logs.say(f"Restarting {what}, which failed: {cause}")
 
     def _note_failure(self, cause: str, log: Path) -> None:
@@ -150,19 +150,19 @@ class RayRuntime:
         self.save_logs()
 
     def save_logs(self) -> None:
-        """Ray's own, which would go with the scratch folder."""
+        """Copy Ray's own logs out of the scratch folder."""
         if self._ray:
             with contextlib.suppress(OSError):
                 self._ray.save_logs(self._node.log("ray").with_suffix(""))
 
     def _stop_driver(self) -> None:
-        self._supervisor.excuse_all()
+        self._supervisor.clear_blame()
         if self._driver:
             self._driver.stop()
         self._driver = None
 
     def give_up(self) -> None:
-        """The head's Ray stays up for the other nodes."""
+        """Stop working. The head's Ray stays up for the other nodes."""
         self._stop_driver() if self.is_head else self.stop()
 
     def stop(self) -> None:

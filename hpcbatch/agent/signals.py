@@ -1,4 +1,4 @@
-"""What Slurm's signals mean to a node's task."""
+"""Turns Slurm's signals into stop requests."""
 
 import signal
 from types import FrameType
@@ -7,8 +7,6 @@ from hpcbatch.store.attempts import TERMINATED, TIME_LIMIT, Stop
 
 
 class Signals:
-    """Replaces submitit's handlers, which ignore TERM, and requeue before the other ranks have saved."""
-
     def __init__(self) -> None:
         self.stop: Stop | None = None
         for number in (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT):

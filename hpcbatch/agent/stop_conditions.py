@@ -1,4 +1,4 @@
-"""The reasons for which a working attempt ends itself."""
+"""The conditions under which an attempt stops itself."""
 
 from collections import Counter
 

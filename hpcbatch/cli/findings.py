@@ -16,7 +16,7 @@ _PROMPT_CHARACTERS = 1500
 
 
 def describe_check(check: "Check") -> str:
-    spread = f", each on {check.nodes_per_replica} nodes" * (check.nodes_per_replica > 1)
+    spread = f", each on {check.nodes_per_replica} nodes" if check.nodes_per_replica > 1 else ""
     tokens = _pairs({name: f"{count:,}" for name, count in check.prompt_tokens.items()})
     overflow = (
         "" if check.overflow_share is None else f"{check.overflow_share:.1%} exceed the context of {check.context:,}"
@@ -36,9 +36,12 @@ def describe_check(check: "Check") -> str:
     if len(prompt) > _PROMPT_CHARACTERS:
         half = _PROMPT_CHARACTERS // 2
         prompt = f"{prompt[:half]}\n[... {len(prompt) - 2 * half:,} more characters ...]\n{prompt[-half:]}"
-    shown = ["first prompt", textwrap.indent(prompt.removesuffix("\n"), "  | ", lambda line: True)] * bool(prompt)
-    verdict = "Nothing stands in the way" + ", apart from the notes" * bool(check.notes)
-    return "\n".join([*_table(facts), *shown, *(f"Note: {note}" for note in check.notes), f"{verdict}."])
+    lines = _table(facts)
+    if prompt:
+        lines += ["first prompt", textwrap.indent(prompt.removesuffix("\n"), "  | ", lambda line: True)]
+    lines += [f"Note: {note}" for note in check.notes]
+    lines.append("Nothing stands in the way, apart from the notes." if check.notes else "Nothing stands in the way.")
+    return "\n".join(lines)
 
 
 def describe_findings(found: "Findings") -> str:
@@ -55,9 +58,8 @@ def describe_findings(found: "Findings") -> str:
     )
     for node in found.nodes:
         lines += [node.host, *_table(_node(node), "  ")]
-    return "\n".join(
-        [*lines, *(f"Note: {note}" for note in found.notes), *["No problem found."] * (not found.problems)]
-    )
+    lines += [f"Note: {note}" for note in found.notes]
+    return "\n".join(lines if found.problems else [*lines, "No problem found."])
 
 
 def _node(node: "NodeReport") -> dict[str, str]:
@@ -67,7 +69,9 @@ def _node(node: "NodeReport") -> dict[str, str]:
         "CPUs, memory": f"{node.cpus}, {file_size(node.memory_bytes)}",
         "versions": _pairs(node.versions),
         "toolchain": _toolchain(node.toolchain) if node.toolchain else "",
-        "interfaces": _pairs({name: f"{at}{' (used)' * (at == node.address)}" for name, at in node.interfaces.items()}),
+        "interfaces": _pairs(
+            {name: f"{at} (used)" if at == node.address else at for name, at in node.interfaces.items()}
+        ),
         "reaches": _pairs({host: "yes" if reached else "NO" for host, reached in node.reaches.items()}),
         "scratch": f"{node.scratch}, {file_size(node.scratch_free_bytes)} free",
         "/dev/shm": f"{file_size(node.shared_memory_free_bytes)} free",

@@ -64,7 +64,7 @@ class ClusterFlags:
         return given
 
     def resources(self, job_file: Path | None) -> tuple[Resources, Path | None]:
-        """Also returns the job's output folder."""
+        """Return the job's resources, and its output folder."""
         settings = read_job_file(job_file) if job_file else {}
         own = {key: value for key, value in settings.items() if key in Resources.model_fields}
         resources = Resources(**tidy_settings(own, self.overrides()))

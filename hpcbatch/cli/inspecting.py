@@ -84,7 +84,7 @@ def logs(
         nonlocal shown
         for path, text in reader.read(to_the_end):
             if path != shown:
-                say("\n" * bool(shown) + f"==> {run / path.relative_to(opened.path)} <==")
+                say(("\n" if shown else "") + f"==> {run / path.relative_to(opened.path)} <==")
             say(text)
             shown = path
 

@@ -22,7 +22,9 @@ def show_outcome(run: "Run") -> None:
         say(describe_estimate(run.estimate()))
     else:
         for found in (each for each in status.diagnoses if each.kind == "truncated" or each.command):
-            say(f"{found.cause} {found.fix}" + f"\n  {found.command}" * bool(found.command))
+            say(f"{found.cause} {found.fix}")
+            if found.command:
+                say(f"  {found.command}")
     say(f"As one file: hpcbatch export {path} results.jsonl")
 
 

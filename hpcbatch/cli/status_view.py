@@ -63,7 +63,7 @@ def view_runs(runs: list[Status]) -> Text:
 
 def _headline(status: Status, width: int) -> Iterator[Text]:
     stage, path = phase(status), _plain(_nearby(status.path), "bold")
-    state = Text.assemble((status.state, _COLOURS[status.state]), f", {stage}" * (stage != status.state))
+    state = Text.assemble((status.state, _COLOURS[status.state]), f", {stage}" if stage != status.state else "")
     state.append(f" (Slurm job {status.job_id})" if status.job_id else "")
     yield from [Text("  ").join([path, state])] if path.cell_len + state.cell_len + 2 <= width else [path, state]
 
@@ -114,8 +114,8 @@ def _nodes(nodes: list[NodeStatus], everything: bool) -> Iterator[Text]:
             shown = sorted(nodes, key=lambda node: (_URGENCY.index(node.state), node.rows_per_second))[:_MOST_NODES]
     rows = [
         [
-            node.name.partition(".")[0] + f" +{len(node.followers)}" * bool(node.followers),
-            node.state + f" {duration(node.seconds)}" * (node.state == "loading" and not node.rows_per_second),
+            node.name.partition(".")[0] + (f" +{len(node.followers)}" if node.followers else ""),
+            f"loading {duration(node.seconds)}" if node.state == "loading" and not node.rows_per_second else node.state,
             *(amount(rate) if rate else "-" for rate in (node.rows_per_second, node.tokens_per_second)),
             f"{node.shards_own:,}",
             f"{node.shards_taken_over:,}",
@@ -159,7 +159,7 @@ def _table(heads: Sequence[str], rows: list[list[str]], sides: str) -> Iterator[
 
 
 def _more(count: int, what: str) -> list[Text]:
-    return [Text(f"... and {count} more {what}. --all shows them.", "dim")] * (count > 0)
+    return [Text(f"... and {count} more {what}. --all shows them.", "dim")] if count > 0 else []
 
 
 def _labelled(label: str, text: str, width: int, style: str = "dim") -> Iterator[Text]:
@@ -177,7 +177,7 @@ def _plain(text: str, style: str = "") -> Text:
 
 
 def _nearby(path: str) -> str:
-    """From the working folder, if it lies there."""
+    """Make the path relative to the working folder, if it lies there."""
     try:
         return path.removeprefix(f"{os.getcwd()}/")
     except FileNotFoundError:

@@ -24,7 +24,7 @@ _WITH_OUR_CODE = 'PYTHONPATH=$0${PYTHONPATH:+:$PYTHONPATH} PYTHONNOUSERSITE=1 ex
 
 
 def packages_folder(resources: Resources) -> Path:
-    """The virtual environment that holds what the image lacks."""
+    """Return the virtual environment that holds what the image lacks."""
     settings = resources.container
     if settings.packages:
         return resources.workdir / settings.packages
@@ -64,15 +64,15 @@ def _runtime_command(resources: Resources, inside: list[str], folders: Iterable[
         else:
             asked = resources.slurm.model_dump(include={"partition", "account", "qos"}, exclude_none=True)
             start = ["srun", *(f"--{key}={value}" for key, value in asked.items())]
-        mounts = [f"--container-mounts={','.join(binds)}"] * bool(binds)
+        mounts = [f"--container-mounts={','.join(binds)}"] if binds else []
         return [*start, f"--container-image={settings.image}", *mounts, "--no-container-entrypoint", *own, *inside]
-    drivers = ["--rocm" if gpus.is_amd(os.environ) else "--nv"] * bool(gpu_count)
+    drivers = ["--rocm" if gpus.is_amd(os.environ) else "--nv"] if gpu_count else []
     options = [*drivers, *(f"--bind={bind}" for bind in binds), *own]
     return [runtime_program(resources) or settings.runtime, "exec", *options, str(settings.image), *inside]
 
 
 def _unsetting(resources: Resources) -> list[str]:
-    """For the runtime alone: the keeper above it is the host's Python."""
+    """Unset the host's variables for the runtime only. The reaper above it runs on the host's Python."""
     kept = steps.step_environment() if resources.container.runtime == "pyxis" else os.environ
     return ["/usr/bin/env", *(f"--unset={name}" for name in os.environ if name in _HOST_VARIABLES or name not in kept)]
 
@@ -86,7 +86,7 @@ def run_inside(
     log: Path,
     outside_stop: Callable[[], Stop | None],
 ) -> None:
-    """`arguments` are Python's. It runs this very copy of hpcbatch, so the two sides cannot differ."""
+    """Run Python with these arguments in the image. It uses this copy of hpcbatch, so the versions match."""
     (scratch / "code").mkdir()
     (scratch / "code/hpcbatch").symlink_to(_PACKAGE)
     inside = ["/bin/sh", "-c", _WITH_OUR_CODE, str(scratch / "code"), python_inside(resources), "-P", *arguments]
@@ -102,7 +102,7 @@ def run_inside(
 
 
 def enter(resources: Resources, scratch: Path) -> Callable[[], Stop | None]:
-    """For the process inside. Returns the function that has the task's word."""
+    """Set up the process inside. Return a callable that polls for the host's stop request."""
     inherited = os.environ.get("PYTHONPATH")
     os.environ.update(own := job_variables(resources))  # Again, since the image's own variables have won.
     os.environ["PYTHONPATH"] = ":".join(filter(None, [own.get("PYTHONPATH"), inherited]))
@@ -110,7 +110,7 @@ def enter(resources: Resources, scratch: Path) -> Callable[[], Stop | None]:
 
 
 def _outermost(folders: list[Path]) -> list[Path]:
-    """Each under its own name and its real one. The runtimes cannot bind a path that has a comma or a colon."""
+    """Return the folders to bind, by given and by real path. The runtimes refuse a comma or a colon in one."""
     named = {
         next(each for each in (path, *path.parents) if not re.search("[,:]", str(each)))
         for folder in folders

@@ -27,7 +27,7 @@ class EngineConfig:
     reasoning_parser: str | None = None
     tool_parser: str | None = None
     nodes: int = 1  # that the replica spans
-    node_rank: int = 0  # this one's place among them
+    node_rank: int = 0  # this node's position among them
     leader: tuple[str, int] | None = None  # if there are several: the first one's address, and a free port on it
 
 
@@ -81,12 +81,12 @@ class TransientRowError(RowError):
 
 
 def refusal(cause: object) -> RowError:
-    """For an engine's or a server's own complaint about a request."""
+    """Turn an engine's or a server's rejection of a request into a RowError."""
     return RowError(str(cause), "too_long" if _TOO_LONG.search(str(cause)) else "refused")
 
 
 def check_vocabulary(request: Request, size: int) -> None:
-    """For an engine that would crash on such a token."""
+    """Refuse a token id outside the vocabulary, on which some engines crash."""
     sampling = request.sampling
     named = [*map(int, sampling.get("logit_bias", ())), *sampling.get("stop_token_ids", ())]
     if (largest := max(max(request.token_ids), *named, 0)) >= size:
@@ -115,7 +115,7 @@ class Engine:
         self.config = config
 
     async def start(self) -> None:
-        """Loads the model."""
+        """Load the model."""
 
     async def generate(self, request: Request) -> Completion:
         """Called for many requests at once."""
@@ -138,4 +138,4 @@ class Engine:
         return 0
 
     async def close(self) -> None:
-        """Releases what `start` took."""
+        """Release what `start` took."""

@@ -105,7 +105,7 @@ class OpenAIEngine(Engine):
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:
-    """Seconds, or a date, which is measured against the server's own clock where it tells it."""
+    """Parse Retry-After: seconds, or a date, which is compared with the server's own Date header."""
     value = headers.get("Retry-After", "0")
     try:
         seconds = float(value)

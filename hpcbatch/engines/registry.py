@@ -54,9 +54,9 @@ def engine_class(name: str, workdir: Path) -> type[Engine]:
 
 
 def make_engine(
-    job: Job, model: Model, task: Task, gpus: int, more_args: Mapping[str, Any] | None = None, **place: Any
+    job: Job, model: Model, task: Task, gpus: int, more_args: Mapping[str, Any] | None = None, **multi_node: Any
 ) -> Engine:
-    """`more_args` are added to the job's. `place` holds EngineConfig's fields for a replica that spans nodes."""
+    """`more_args` are added to the job's. `multi_node` holds EngineConfig's fields for a replica that spans nodes."""
     config = EngineConfig(
         model=model.location,
         gpus=gpus,
@@ -65,18 +65,19 @@ def make_engine(
         args=numeric_args(job) | dict(more_args or {}),
         **job.engine.model_dump(include={"tp", "pp", "attention_dp", "url", "api_key_env"}),
         **job.model_dump(include={"reasoning_parser", "tool_parser"}),
-        **place,
+        **multi_node,
     )
     return engine_class(job.engine.name, job.workdir)(config)
 
 
 def engine_packages(job: Job) -> list[str]:
-    return _PACKAGES.get(job.engine.name, []) + ["peft"] * bool(job.engine.name == "transformers" and job.lora)
+    packages = _PACKAGES.get(job.engine.name, [])
+    return [*packages, "peft"] if job.engine.name == "transformers" and job.lora else packages
 
 
 def check_engine(job: Job) -> None:
     name = job.engine.name
-    numeric_args(job)  # Refuses a size that is none.
+    numeric_args(job)  # Refuses an invalid size.
     has_reasoning = job.reasoning_parser or "reasoning_config" in job.engine.args
     if name == "vllm" and job.sampling.thinking_token_budget is not None and not has_reasoning:
         raise JobError("sampling.thinking_token_budget needs to know where reasoning ends. Set reasoning_parser.")
@@ -117,14 +118,14 @@ def _vllm_arguments(job: Job) -> list[str]:
 
 
 def _source(job: Job, file: str) -> ast.Module:
-    """Importing an engine takes a GPU node's libraries and half a minute. Empty if the nodes may have another."""
+    """Parse a file of the engine, whose import needs a GPU node. Return nothing if the nodes may have another."""
     spec = None if uses_other_python(job) else importlib.util.find_spec(job.engine.name)
     path = Path(spec.origin).parent / file if spec and spec.origin else None
     return ast.parse(path.read_bytes() if path and path.exists() else "")
 
 
 def unsupported(job: Job, features: Iterable[str], model: Model | None = None) -> str | None:
-    """Why the job's engine or model cannot do all of these, if it cannot."""
+    """Return why the job's engine or model lacks one of these features, if it does."""
     for feature in sorted(features):
         if feature not in _features_of(job.engine.name, job.workdir):
             able = [name for name in _BUILT_IN if feature in _features_of(name, job.workdir)]

@@ -1,4 +1,4 @@
-"""What can be told of the file system under a folder, which need not exist yet."""
+"""Inspects the file system under a folder, which need not exist yet."""
 
 import os
 import re
@@ -20,7 +20,7 @@ def is_writable(path: Path) -> bool:
 def file_system(path: Path) -> str:
     real = nearest_folder(path).resolve()
     mounts = [each for each in psutil.disk_partitions(all=True) if real.is_relative_to(each.mountpoint)]
-    # Of two at one place, as with an automounter, the later lies on top.
+    # Of two mounts at one path, as with an automounter, the later is visible.
     return max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype if mounts else "unknown"
 
 

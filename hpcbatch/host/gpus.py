@@ -29,13 +29,13 @@ def is_amd(env: Mapping[str, str]) -> bool:
 
 
 def visible_gpus(env: Mapping[str, str]) -> list[str]:
-    """As `mask_for` takes them: numbers or UUIDs."""
+    """Return their numbers or UUIDs."""
     cuda, hip, rocr = (_listed(env.get(name)) for name in MASKS)
     inner = hip if is_amd(env) and hip is not None else cuda
     if is_amd(env) and rocr is not None:
-        places = [str(place) for place in range(len(rocr))]
+        indexes = [str(index) for index in range(len(rocr))]
         # Slurm writes the node's numbers into every mask, and stacked they would select other GPUs, or none.
-        return inner if inner is not None and inner != rocr and set(inner) <= set(places) else places
+        return inner if inner is not None and inner != rocr and set(inner) <= set(indexes) else indexes
     return [str(number) for number in range(len(installed_gpus()))] if inner is None else inner
 
 
@@ -45,7 +45,7 @@ def mask_for(gpus: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
 
 
 def settle_masks(env: MutableMapping[str, str]) -> None:
-    """Leaves masks that agree, as Ray and the engines need them."""
+    """Make the masks agree, as Ray and the engines require."""
     if not is_amd(env):
         env.pop(HIP, None)
         env.pop(ROCR, None)
@@ -55,7 +55,7 @@ def settle_masks(env: MutableMapping[str, str]) -> None:
 
 
 def chosen_mask(chosen: Sequence[int | str], env: Mapping[str, str]) -> dict[str, str]:
-    """For GPUs that the user names as nvidia-smi or rocm-smi lists them."""
+    """Return the masks for GPUs that the user names as nvidia-smi or rocm-smi lists them."""
     names = [str(gpu).strip() for gpu in chosen]
     stacks = is_amd(env) and ROCR in env
     known = (_listed(env[ROCR]) or []) if stacks else visible_gpus(env)
@@ -63,17 +63,17 @@ def chosen_mask(chosen: Sequence[int | str], env: Mapping[str, str]) -> dict[str
     for name in names:
         if names.count(name) > 1 or not (name in known or (is_open and name.startswith(("GPU-", "MIG-")))):
             raise JobError(
-                f"--gpus names '{name}'{' twice' * (names.count(name) > 1)}, and this process has the GPUs: "
+                f"--gpus names '{name}'{' twice' if names.count(name) > 1 else ''}, and this process has the GPUs: "
                 f"{', '.join(known) or 'none'}. Name each once, as in --gpus 2,3."
             )
     if stacks:
-        return {ROCR: ",".join(names)} | mask_for([str(place) for place in range(len(names))], env)
+        return {ROCR: ",".join(names)} | mask_for([str(index) for index in range(len(names))], env)
     # CUDA's own order is by speed, and nvidia-smi's by slot.
     return mask_for(names, env) | ({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if is_open else {})
 
 
 def installed_gpus() -> list[Gpu]:
-    """Whatever the masks say."""
+    """Return all GPUs, ignoring the masks."""
     query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
@@ -86,7 +86,7 @@ def installed_gpus() -> list[Gpu]:
 
 
 def memory_of(chosen: Sequence[str], env: Mapping[str, str]) -> int | None:
-    """Of the chosen GPUs, else of the visible ones. Where it is not sure which those are, the largest counts."""
+    """Return the memory of the chosen GPUs, else of the visible ones. If those are uncertain, take the largest."""
     installed, gpus = installed_gpus(), chosen or visible_gpus(env)
     if any(gpu.startswith("MIG-") for gpu in gpus):
         return None

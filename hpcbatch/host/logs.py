@@ -4,6 +4,8 @@ import contextlib
 import re
 from pathlib import Path
 
+from hpcbatch.store import files
+
 _ERROR = re.compile(r"\b(?:\w+\.)*(\w*(?:Error|Exception)\b: .+)")
 # What a parent says when its child has died of something else.
 _SECONDARY_ERRORS = re.compile(
@@ -25,12 +27,12 @@ def is_secondary(cause: str) -> bool:
 
 
 def is_harmless(found: re.Match[str]) -> bool:
-    """The line that it was found in only informs or warns."""
+    """Return whether the match is in a debug, info or warning line."""
     return bool(_HARMLESS.search(found.string, 0, found.start()))
 
 
 def error_in(line: str) -> str | None:
-    """Without the times and names that loggers put before it."""
+    """Return the error without the logger's prefix."""
     return found[1] if (found := _ERROR.search(line)) else None
 
 
@@ -43,7 +45,7 @@ def readable(data: bytes) -> str:
 
 
 def cause_in(log: Path) -> str | None:
-    """The last error that is no echo, with the line after it if its text starts there."""
+    """Return the last error that is not secondary, with the next line if its text starts there."""
     lines = tail(log).splitlines()
     for number in reversed(range(len(lines))):
         if (match := _ERROR.search(lines[number])) and not is_secondary(lines[number]) and not is_harmless(match):
@@ -53,13 +55,11 @@ def cause_in(log: Path) -> str | None:
 
 
 def last_error(log: Path) -> str:
-    return cause_in(log) or next(reversed(tail(log).strip().splitlines()), "its log is empty")[:600]
+    return (cause_in(log) or next(reversed(tail(log).strip().splitlines()), "its log is empty")[:600]).rstrip(".")
 
 
 def tail(log: Path, size: int = 1 << 17) -> str:
     try:
-        with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - size))
-            return readable(file.read())
+        return readable(files.read(log, size) or b"")
     except OSError:
         return ""

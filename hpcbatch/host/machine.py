@@ -76,7 +76,7 @@ def limits() -> dict[str, int | None]:
 
 
 def find_warnings(scratch: Path, wanted_scratch: str | None, splits_a_model: bool) -> list[str]:
-    """What may make a job fail on this node, each with its fix."""
+    """Return what may make a job fail on this node, each with its fix."""
     found = [
         f"allows only {value:,} {name}: ask the site to raise ulimit {flag}, or for PropagateResourceLimits=NONE."
         for flag, (_, name, least) in _LIMITS.items()
@@ -94,7 +94,7 @@ def find_warnings(scratch: Path, wanted_scratch: str | None, splits_a_model: boo
 
 @contextlib.contextmanager
 def scratch_folder(wanted: str | None) -> Iterator[Path]:
-    """A private folder with a short path, whose name is unique even where nodes share /tmp."""
+    """Make a private folder with a short path. Its name is unique even where nodes share /tmp."""
     parents = [os.environ.get("SLURM_TMPDIR"), os.environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm"]
     real = _make_in(_expanded(wanted)) if wanted and _expanded(wanted).is_absolute() else None
     if real and _is_short(real.parent):

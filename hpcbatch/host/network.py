@@ -16,7 +16,7 @@ _UNASSIGNED_PORTS = range(20_000, 32_768)
 
 
 def interfaces() -> dict[str, str]:
-    """The IPv4 address of each one that is up."""
+    """Return the IPv4 address of each interface that is up."""
     stats = psutil.net_if_stats()
     return {
         name: entry.address
@@ -27,7 +27,7 @@ def interfaces() -> dict[str, str]:
 
 
 def own_address(peers: list[str], interface: str | None = None) -> str:
-    """The address at which these hosts of the job see this one. `interface` is a name or a pattern, such as ib*."""
+    """Return the address at which the peers see this host. `interface` is a name or a pattern, such as ib*."""
     if not peers:
         return LOOPBACK
     own = interfaces()
@@ -44,26 +44,19 @@ def own_address(peers: list[str], interface: str | None = None) -> str:
     return next((address for address in own.values() if not ipaddress.ip_address(address).is_loopback), LOOPBACK)
 
 
-def free_port_pair(address: str) -> int:
-    """Return a free port whose successor is free too."""
+def free_port(count: int = 1) -> int:
+    """Return the first of `count` free ports. By default, Linux assigns none of this range, so they stay free."""
     while True:
-        with socket.create_server((address, 0)) as server:
-            port = int(server.getsockname()[1])
-            with contextlib.suppress(OSError, OverflowError), socket.create_server((address, port + 1)):
-                return port
-
-
-def free_port() -> int:
-    """Return a port that Linux, by default, gives to no socket that lets it choose. So it stays free for a while."""
-    while True:
-        port = secrets.choice(_UNASSIGNED_PORTS)
-        with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind(("", port))
-            return port
+        first = secrets.choice(_UNASSIGNED_PORTS[:-count])
+        with contextlib.suppress(OSError):
+            for port in range(first, first + count):
+                with socket.socket() as probe:
+                    probe.bind(("", port))
+            return first
 
 
 def bound_to(address: str, env: Mapping[str, str]) -> dict[str, str]:
-    """Left alone, each library picks an interface of its own, and the engines ask for a route to a public address."""
+    """By default, each library picks its own interface, and the engines look up a route to a public address."""
     values = {"VLLM_HOST_IP": address, "SGLANG_HOST_IP": address}
     name = next((name for name, own in interfaces().items() if own == address), None)
     if name and address != LOOPBACK:

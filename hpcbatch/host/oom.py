@@ -1,4 +1,4 @@
-"""Notices the kernel's kills for lack of memory, which leave no word in the victim's log."""
+"""Notices OOM kills, which leave no trace in the killed process's log."""
 
 import contextlib
 import math
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 _COUNTERS = Path("/proc/vmstat")  # It counts kills at a job's own limit too, and other jobs' on this host.
-_SECONDS_BETWEEN_LOOKS = 5
+_SECONDS_BETWEEN_CHECKS = 5
 _SECONDS_TO_CONNECT_A_DEATH = 60
 
 
@@ -17,7 +17,7 @@ class OomWatch:
         self._kills, self._looked_at, self._killed_at = _kills(), clock(), -math.inf
 
     def poll(self) -> None:
-        if self._clock() - self._looked_at > _SECONDS_BETWEEN_LOOKS:
+        if self._clock() - self._looked_at > _SECONDS_BETWEEN_CHECKS:
             self.has_killed_lately()
 
     def has_killed_lately(self) -> bool:

@@ -1,6 +1,6 @@
 """Runs a command so that none of its descendants can outlive the process that asked for it.
 
-The keeper adopts orphans, and kills the whole tree when the command ends or its own stdin closes,
+A reaper process adopts orphans, and kills the whole tree when the command ends or its own stdin closes,
 which the kernel sees to even after `kill -9`. Some of Slurm's process trackers lose daemons.
 """
 
@@ -31,7 +31,7 @@ class ProcessTree:
         """A command with `users_folder` runs the user's code: in that folder, and with signals as usual."""
         self.log = log
         with files.open_log(log) as output:
-            self._keeper = subprocess.Popen(
+            self._reaper = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(scratch), "open" if users_folder else "shielded", *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -42,21 +42,21 @@ class ProcessTree:
             )
 
     def is_running(self) -> bool:
-        return self._keeper.poll() is None
+        return self._reaper.poll() is None
 
     @property
     def exit_code(self) -> int | None:
-        """The command's, as a shell gives it."""
-        return self._keeper.poll()
+        """The command's exit code, as a shell gives it."""
+        return self._reaper.poll()
 
     def stop(self) -> None:
         # A process that is stuck in a GPU driver cannot be killed, and must not hold the job.
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._keeper.communicate(b"stop" if self.is_running() else None, timeout=15)
+            self._reaper.communicate(b"stop" if self.is_running() else None, timeout=15)
 
 
 def ignore_slurm_signals() -> None:
-    """For an engine's process: still deaf to Slurm's signals, it can now end its own children with them."""
+    """Ignore Slurm's signals without blocking them, so that an engine can still send them to its children."""
     for shielded in SLURM_SIGNALS:
         signal.signal(shielded, lambda *_: None)
     _unshield()
@@ -66,7 +66,7 @@ def _unshield() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SLURM_SIGNALS)
 
 
-def _keep(scratch: str, shielded: bool, command: list[str]) -> int:
+def _run_reaper(scratch: str, shielded: bool, command: list[str]) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, SLURM_SIGNALS)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -97,4 +97,4 @@ def _reap() -> dict[int, int]:
 
 
 if __name__ == "__main__":
-    sys.exit(_keep(sys.argv[1], sys.argv[2] == "shielded", sys.argv[3:]))
+    sys.exit(_run_reaper(sys.argv[1], sys.argv[2] == "shielded", sys.argv[3:]))

@@ -1,4 +1,4 @@
-"""Between JSON rows and Arrow tables, without losing a value."""
+"""Converts between JSON rows and Arrow tables, without losing a value."""
 
 import contextlib
 import json
@@ -54,7 +54,7 @@ def _json_text(value: Any) -> str:
 
 
 def _at_json_text(field: pa.Field, change: Callable[[Any], Any]) -> Callable[[Any], Any] | None:
-    """A function that changes those parts of a value that the field holds as JSON text. None if there are none."""
+    """Return a function that applies `change` to the parts that the field holds as JSON text, if any."""
     if JSON_TEXT.items() <= (field.metadata or {}).items():
         return lambda value: None if value is None else change(value)
     if _is_list(field.type) and (each := _at_json_text(field.type.value_field, change)):
@@ -91,7 +91,7 @@ def _inside(fields: Iterable[pa.Field], change: Callable[[Any], Any]) -> dict[st
 
 
 def fits(value: Any, field: pa.Field, *, whole: bool = True) -> bool:
-    """Would the column give this value back? Unless `whole`, it may drop the keys that its type lacks."""
+    """Return whether the value survives a round trip through the column. Unless `whole`, unknown keys may go."""
     try:
         [stored] = to_records(pa.table([to_column([value], field)], schema=pa.schema([field.with_nullable(True)])))
     except (*_UNREPRESENTABLE, TypeError, AttributeError):
@@ -111,7 +111,7 @@ def _is_same(stored: Any, value: Any, rounds: bool) -> bool:
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Gives one file's table the columns and types that all input files share."""
+    """Cast one file's table to the schema that all input files share."""
     present = set(table.column_names)
     columns = [
         table[field.name].cast(field.type) if field.name in present else pa.nulls(len(table), field.type)
@@ -133,7 +133,7 @@ def to_records(table: pa.Table) -> list[dict[str, Any]]:
 
 
 def lift(record: dict[str, Any], overflow: str) -> dict[str, Any]:
-    """Makes columns again of what a Parquet shard holds in its overflow column."""
+    """Turn the values in a Parquet shard's overflow column back into columns."""
     others = record.pop(overflow, None)
     return record | others if isinstance(others, dict) else record
 

@@ -25,7 +25,7 @@ class Input:
 
 
 def find_input(job: Job, open_run: OpenRun, hub_revisions: Mapping[str, str]) -> Input:
-    """In the order given; a glob's or a folder's files are sorted by name. Each file counts once."""
+    """Return the sources in the order given, each once. A glob's or a folder's files are sorted by name."""
     return _Finder(job, open_run).find(hub_revisions)
 
 
@@ -133,7 +133,7 @@ class _Finder:
 
 
 def _listed(path: Path, key: str) -> list[str]:
-    """From the files that `save_to_disk` writes."""
+    """Read a list from a file that `save_to_disk` of `datasets` wrote."""
     try:
         return [
             str(each["filename"] if isinstance(each, dict) else each) for each in json.loads(path.read_bytes())[key]

@@ -42,7 +42,7 @@ def edit_json(row: bytes, edit: Edit) -> bytes:
 
 
 def edit_table(table: pa.Table, edits: Mapping[int, Edit]) -> tuple[pa.Table, dict[int, dict[str, Any]]]:
-    """Also returns, by position, the values that no column can hold. A dropped value becomes null."""
+    """Return the table, and by position the values that no column can hold. A dropped value becomes null."""
     rest = {position: dict(edit.changed) for position, edit in edits.items()}
     for index, field in enumerate(table.schema):
         values = {position: None for position, edit in edits.items() if field.name in edit.dropped}

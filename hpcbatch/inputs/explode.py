@@ -16,7 +16,7 @@ def index_column(column: str) -> str:
 
 
 def explode(rows: Rows, column: str, upstream_prefix: str | None, most_bytes: int) -> Iterator[Rows]:
-    """In batches, since every item gets a copy of the rest of its row."""
+    """Yield batches, since every item gets a copy of the rest of its row."""
     is_samples = upstream_prefix is not None and column == f"{upstream_prefix}samples"
     prefix = upstream_prefix if is_samples else None
     if isinstance(rows.data, list):
@@ -66,14 +66,14 @@ def _explode_table(rows: Rows, column: str, prefix: str | None, most_bytes: int)
         raise JobError(f"explode: the column '{column}' holds {kind}, and not lists. Name a column of lists.")
     lists = table[column].combine_chunks()
     items, rest = pc.list_flatten(lists), Rows(table.drop_columns(column), rows.lines, rows.unit, rows.problems)
-    places: list[tuple[int, int | None, int | None]] = []  # the row, the index in its list, and that among all items
+    origins: list[tuple[int, int | None, int | None]] = []  # the row, the index in its list, and that among all items
     seen = 0
     for position, count in enumerate(pc.list_value_length(lists).to_pylist()):
-        places += [(position, index, seen + index) for index in range(count)] if count else [(position, None, None)]
+        origins += [(position, index, seen + index) for index in range(count)] if count else [(position, None, None)]
         seen += count or 0
     step = max(1, most_bytes * len(rows) // max(1, rest.size))
-    for start in range(0, len(places), step):
-        parents, indexes, picks = zip(*places[start : start + step], strict=True)
+    for start in range(0, len(origins), step):
+        parents, indexes, picks = zip(*origins[start : start + step], strict=True)
         batch, picked = rest.take(parents), items.take(pa.array(picks, pa.int64()))
         is_struct = pa.types.is_struct(picked.type)
         fields = list(picked.type) if is_struct else [kind.value_field.with_name(column)]

@@ -21,7 +21,7 @@ def is_on_hub(pattern: str) -> bool:
 
 
 def fetch(job: Job, address: str, pinned: str | None) -> tuple[Path, list[Path]]:
-    """The snapshot's folder, which is named after its commit, and the data files in it."""
+    """Return the snapshot's folder, which is named after its commit, and the data files in it."""
     from huggingface_hub import HfApi, snapshot_download
 
     if not (match := _ADDRESS.fullmatch(address)):

@@ -69,7 +69,6 @@ class Reader:
             start += piece.rows
 
     def read_piece(self, piece: Piece, positions: Sequence[int] | None = None) -> Rows:
-        """With each row's index and file."""
         path = self.spool / piece.spool if piece.spool else self.paths[piece.file]
         if (rows := _read(self.plan, piece, path, positions)) is None:
             raise InputChangedError(
@@ -83,14 +82,14 @@ class Reader:
                 rows.data = rows.data.append_column(name, pa.array([text] * len(rows), pa.string()))  # type: ignore[union-attr]
         return rows
 
-    def sample(self, shards: float, rows: float, chance: random.Random) -> Iterator[tuple[int, list[int]]]:
+    def sample(self, shards: float, rows: float, rng: random.Random) -> Iterator[tuple[int, list[int]]]:
         """Choose about this many random rows, from this many shards all over the input. Yield shards and positions."""
         total, count = len(self.plan.shards), min(len(self.plan.shards), math.ceil(shards))
-        chosen = [chance.randrange(step * total // count, (step + 1) * total // count) for step in range(count)]
+        chosen = [rng.randrange(step * total // count, (step + 1) * total // count) for step in range(count)]
         share = min(1, rows / sum(self.plan.shards[shard].rows for shard in chosen))
         for shard in chosen:
             size = self.plan.shards[shard].rows
-            yield shard, sorted(chance.sample(range(size), math.ceil(size * share)))
+            yield shard, sorted(rng.sample(range(size), math.ceil(size * share)))
 
 
 def _read(plan: Plan, piece: Piece, path: Path, positions: Sequence[int] | None) -> Rows | None:

@@ -1,4 +1,4 @@
-"""Rows in memory."""
+"""A batch of raw input rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

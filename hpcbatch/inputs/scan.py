@@ -6,7 +6,7 @@ import msgspec
 
 
 def struct_of(types: dict[str, Any], *, closed: bool) -> Any:
-    """Any key may be absent. A closed one takes no others."""
+    """Return a Struct type whose keys are all optional. A closed one refuses other keys."""
     fields = [(f"f{n}", kind, msgspec.field(default=None, name=key)) for n, (key, kind) in enumerate(types.items())]
     return msgspec.defstruct("Row", fields, forbid_unknown_fields=closed, gc=False)
 
@@ -18,7 +18,7 @@ class BlockScanner:
         self._decoders: dict[tuple[str, ...], Any] = {}
 
     def read(self, block: bytes, wanted: list[str]) -> list[dict[str, Any]] | None:
-        """The rows' wanted columns, if there are any. None unless every row conforms."""
+        """Return the rows' wanted columns, or None unless every row conforms."""
         if self._types is None:
             return None
         try:

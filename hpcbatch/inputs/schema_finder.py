@@ -48,7 +48,7 @@ class SchemaFinder:
             self._columns[name] = _unite(self._columns.get(name), shape)
 
     def types(self) -> dict[str, Any] | None:
-        """By column: msgspec's type for the values that would change nothing. None if it has no such type."""
+        """Return, by column, a msgspec type for the values that fit the schema so far, or None if one has none."""
         try:
             return {name: _decoded_type(shape) for name, shape in self._columns.items()}
         except ValueError:

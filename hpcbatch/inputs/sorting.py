@@ -18,7 +18,7 @@ _Run = list[tuple[int, int]]  # where its chunks lie, and their sizes
 
 
 def sort_tables(tables: Iterable[pa.Table], scratch: Path) -> Iterator[pa.Table]:
-    """By the first column, whose values must all differ."""
+    """Sort by the first column, whose values must be unique."""
     batches = map(_sorted, rebatch(tables, RUN_BYTES))
     return _merge_all(([batch] for batch in batches), scratch)
 

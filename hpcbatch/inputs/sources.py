@@ -37,7 +37,7 @@ class Source:
         return joined_checksum(self.digests())
 
     def digests(self, span: tuple[int, int] | None = None) -> list[str]:
-        """Of the file's segments, or of those that start within `span`.
+        """Return the checksums of the file's segments, or of those that start within `span`.
 
         Images count by name: reading millions would take as long as the job, and a corrupt one may be replaced.
         """
@@ -48,7 +48,7 @@ class Source:
         return [file_checksum(str(self.path), offset, SEGMENT_BYTES) for offset in starts]
 
     def partitions(self) -> dict[str, str]:
-        """The columns that Spark and pyarrow keep in folder names, as in lang=en/part-0.parquet."""
+        """Return the columns that Spark and pyarrow keep in folder names, as in lang=en/part-0.parquet."""
         folders = itertools.takewhile(lambda name: "=" in name[1:], reversed(self.path.parent.parts))
         pairs = [name.split("=", 1) for name in folders if self.format == "parquet" and self.upstream_prefix is None]
         return {key: urllib.parse.unquote(value) for key, value in reversed(pairs) if value != _HIVE_NULL}
@@ -67,7 +67,7 @@ def format_by_name(name: str) -> InputFormat | None:
 
 
 def data_files(names: list[str]) -> list[str]:
-    """Of the files in a folder, those that hold its rows. The others describe them, or are named by them."""
+    """Return those of a folder's files that hold its rows. The others are metadata, or files that the rows name."""
 
     def rank(name: str) -> int:
         return 1 if suffix_of(name) == ".json" else {"images": 2, "text": 3}.get(format_by_name(name) or "", 0)

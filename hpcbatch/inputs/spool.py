@@ -49,14 +49,23 @@ class Spool:
         stored = _Stored(data, rows.lines, rows.unit, rows.problems, rows.blobs, rows.indexes, rows.files)
         start, blob = self._file.tell(), msgspec.msgpack.encode(stored)
         self._file.write(blob)
-        place = (file, start, start + len(blob), first_row, len(rows), rows.lines[0])
-        return Piece("spool", *place, checksum(blob), spool=self._path.name)
+        return Piece(
+            "spool",
+            file,
+            start,
+            start + len(blob),
+            first_row=first_row,
+            rows=len(rows),
+            first_line=rows.lines[0],
+            checksum=checksum(blob),
+            spool=self._path.name,
+        )
 
 
 def unspool(piece: Piece, blob: bytes) -> Rows:
     stored = msgspec.msgpack.decode(blob, type=_Stored)
     data: list[bytes] | pa.Table = stored.data if isinstance(stored.data, list) else unpack_table(stored.data)
-    # Whoever cut a later part of a file did not know how many lines came before it.
+    # The process that planned a later part of a file did not know how many lines came before it.
     lines = [line + piece.first_line - stored.lines[0] for line in stored.lines]
     return Rows(data, lines, stored.unit, stored.problems, stored.blobs, stored.indexes, stored.files)
 
@@ -66,7 +75,7 @@ def spooled_bytes(plan: Plan) -> int:
 
 
 def sweep(folder: Path, plan: Plan) -> None:
-    """Removes the files that the plan does not use."""
+    """Remove the files that the plan does not use."""
     used = {piece.spool for shard in plan.shards for piece in shard.pieces}
     for path in folder.glob("[0-9a-f]*"):
         if path.name not in used:

@@ -28,7 +28,7 @@ _IN_VARIABLES |= {"mem": "SLURM_MEM_PER_NODE"}
 
 
 def earlier_launches(folder: RunFolder) -> list[Launch]:
-    """Those that this script made before Slurm started it again. Its --restart and --limit have had their effect."""
+    """Return the launches from this script's earlier starts, which have applied its --restart and --limit."""
     if (job := slurm.surrounding_job()) is None:
         return []
     predecessors = os.environ.get(_PREDECESSORS, "").split(",")
@@ -62,7 +62,7 @@ class BatchScript:
         return None
 
     @contextlib.contextmanager
-    def hearing_warnings(self) -> Iterator[None]:
+    def handling_warnings(self) -> Iterator[None]:
         """The script may have asked for USR2, which would otherwise kill this process."""
         if threading.current_thread() is not threading.main_thread():
             yield
@@ -86,7 +86,7 @@ class BatchScript:
         return self._warned or now >= self._deadline
 
     def continue_after(self, launch: Launch, attempt: Attempt, stop: Stop) -> bool:
-        """True if the launch now stands for a job in the queue, which `status` and `cancel` then find."""
+        """Return True if the launch continues as a queued job, which `status` and `cancel` then find."""
         if launch.is_cancelled() or stop.reason not in ("time_limit", "terminated", "interrupted"):
             return False
 
@@ -114,7 +114,7 @@ class BatchScript:
         return True
 
     def _queue_successor(self) -> SlurmJob:
-        """The script has its own directives. What may have stood on sbatch's command line is asked for again."""
+        """Queue the script again, with the options that may have been on sbatch's command line."""
         fields = slurm.job_fields(self._job, [*_ASKED_FOR.values(), "tres-per-node"])
         asked = {option: fields[name] for option, name in _ASKED_FOR.items()}
         asked |= {option: os.environ.get(name, "") for option, name in _IN_VARIABLES.items()}
@@ -134,10 +134,10 @@ class BatchScript:
             return slurm.submit([*needed, *plain, *self._script_command()], env, self._job.name)
 
     def _script_command(self) -> list[str]:
-        """Slurm's copy of the script, and its arguments."""
+        """Return Slurm's copy of the script, and its arguments."""
         for process in psutil.process_iter(["cmdline"]):
             words = process.info["cmdline"] or []
-            for place, word in enumerate(words[:3]):
+            for position, word in enumerate(words[:3]):
                 if re.search(rf"/job0*{self._job.id}/slurm_script$", word):
-                    return list(words[place:])
+                    return list(words[position:])
         raise slurm.SlurmError("Requeueing is off, and the batch script does not run on this node.")

@@ -52,9 +52,10 @@ def examine(given: Resources, folder: Path, visits_nodes: bool) -> Findings:
         model_cache_free_bytes=shutil.disk_usage(disk.nearest_folder(cache)).free,
         folder=str(folder),
     )
-    _look_at_slurm(found)
+    _check_slurm(found)
     try:
-        found.notes += check_software(resources, "", []) * (not visits_nodes)
+        notes = check_software(resources, "", [])
+        found.notes += [] if visits_nodes else notes
     except JobError as error:
         found.problems.append(str(error))
     if not (found.versions.keys() & {"vllm", "sglang", "torch"} or uses_other_python(resources)):
@@ -74,7 +75,7 @@ def examine(given: Resources, folder: Path, visits_nodes: bool) -> Findings:
     return found
 
 
-def _look_at_slurm(found: Findings) -> None:
+def _check_slurm(found: Findings) -> None:
     missing = [command for command in _COMMANDS if not slurm.is_installed(command)]
     if missing == list(_COMMANDS):
         found.notes.append("There is no Slurm here, so `run` works and `submit` does not.")
@@ -102,7 +103,7 @@ def _visit_nodes(found: Findings, given: Resources, folder: Path) -> None:
     has_gpus = any(kind.gpus for kind in partitions.kinds_for(resources.slurm))
     try:
         sent, waiting = exec_job.send(
-            short, None, folder / f"hpcbatch-doctor-{secrets.token_hex(4)}", usual_gpus=has_gpus + 0
+            short, None, folder / f"hpcbatch-doctor-{secrets.token_hex(4)}", usual_gpus=int(has_gpus)
         )
     except (slurm.SlurmError, JobError) as error:
         found.problems.append(str(error))

@@ -1,4 +1,4 @@
-"""Sends an exec_job to its nodes, through the queue unless they are at hand, and waits for it."""
+"""Starts an exec job, in the current allocation or through the queue, and waits for it."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ _TASK = "hpcbatch.agent.exec_job.main"
 
 
 def exec_command(resources: Resources, command: list[str], parent: Path, output: BinaryIO | None) -> int:
-    """Returns the command's exit code. Without `output` to copy its output to, it returns once it is queued."""
+    """Return the command's exit code. Without `output` to copy its output to, return once it is queued."""
     if not command:
         raise JobError("Name the command after --, as in: hpcbatch exec --nodes 2 -- python script.py")
     check_software(with_site(resources), "", [])
@@ -57,7 +57,7 @@ def exec_command(resources: Resources, command: list[str], parent: Path, output:
 def send(
     given: Resources, command: list[str] | None, folder: Path, must_queue: bool = False, usual_gpus: int = 0
 ) -> tuple[ExecJob, Callable[[Callable[[], None]], None]]:
-    """Also returns the function that waits for its end, and calls its argument meanwhile."""
+    """Return the job, and a function that waits for its end while calling its argument."""
     resources = with_site(given)
     settings, allocation = resources.slurm, None if must_queue else _current_allocation(resources, given.slurm)
     asked = usual_gpus if settings.gpus_per_node is None else settings.gpus_per_node
@@ -130,5 +130,5 @@ def explain_failure(exec_job: ExecJob) -> str:
     if (outcome := exec_job.outcome()) and outcome.failure:
         return f"{outcome.failure.rstrip('.')}. Logs: {exec_job.path}"
     if first := next(exec_job.path.glob("*_0_log.out"), None):
-        return f"The job ended early: {logs.last_error(first).rstrip('.')}. Logs: {exec_job.path}"
+        return f"The job ended early: {logs.last_error(first)}. Logs: {exec_job.path}"
     return f"The job was cancelled, or its nodes cannot see {exec_job.path}. Choose a shared folder with --output."

@@ -19,7 +19,7 @@ _INTERRUPTED = Stop("interrupted", "The run was interrupted.")
 def run_launch(
     launch: Launch, here: Allocation, env: dict[str, str], script: BatchScript | None, on_tick: Callable[[], None]
 ) -> None:
-    """Returns when the launch is over. A KeyboardInterrupt saves the results first."""
+    """Return when the launch is over. A KeyboardInterrupt saves the results first."""
     goes_on = False
     try:
         for attempt in map(launch.attempt, itertools.count()):
@@ -63,7 +63,7 @@ def _run_attempt(
         return stop
     if task.returncode == RunStoppedError.exit_code:
         raise RunStoppedError(f"The run stopped, and could not write why: check for a full disk at {launch.path}.")
-    raise RunFailedError(f"The run's task died: {logs.last_error(task_log).rstrip('.')}. Log: {task_log}")
+    raise RunFailedError(f"The run's task died: {logs.last_error(task_log)}. Log: {task_log}")
 
 
 def _has_ended(task: "subprocess.Popen[bytes]") -> bool:

@@ -1,4 +1,4 @@
-"""Writes a first job file, from a look at the data and at sinfo."""
+"""Writes a first job file, from the data and from sinfo."""
 
 import glob
 import json
@@ -30,7 +30,7 @@ Entry = tuple[Any, str]  # a value, or None for a line that is commented out, an
 
 
 def write_job_file(file: Path, overrides: dict[str, Any], force: bool) -> str:
-    """Returns what the user should look at."""
+    """Return the key that the user should review."""
     if file.exists() and not force:
         raise JobError(f"{file} exists. Edit it, name another file, or pass --force to replace it.")
     folder = file.absolute().parent
@@ -47,16 +47,16 @@ def write_job_file(file: Path, overrides: dict[str, Any], force: bool) -> str:
 
 
 def _find_data(folder: Path) -> list[str]:
-    for place in (folder / "data", folder):
-        names = [path.name for path in sorted(place.glob("[!.]*")) if path.is_file()]
+    for where in (folder / "data", folder):
+        names = [path.name for path in sorted(where.glob("[!.]*")) if path.is_file()]
         # Beside code, a lone text file is more likely a list of requirements than data.
         names = [
-            name for name in data_files(names) if place != folder or format_by_name(name) not in ("text", "images")
+            name for name in data_files(names) if where != folder or format_by_name(name) not in ("text", "images")
         ]
         if names:
             suffix = Counter(name[name.index(".") :] for name in names).most_common(1)[0][0]
             matching = [name for name in names if name.endswith(suffix)]
-            return [os.path.relpath(place / (glob.escape(matching[0]) if len(matching) == 1 else f"*{suffix}"), folder)]
+            return [os.path.relpath(where / (glob.escape(matching[0]) if len(matching) == 1 else f"*{suffix}"), folder)]
     raise JobError(f"There is no data in {folder} or its data/. Name it: hpcbatch init --input FILES")
 
 
@@ -78,7 +78,7 @@ def _about_the_data(job: Job) -> dict[str, Entry]:
         asks_of_images = seen.image_columns and column not in _LIKELY_COLUMNS[:4]
         prompt = "Describe this image." if asks_of_images else template, "EDIT: what to ask about each row, in Jinja"
     clashes = seen.columns.keys() & set(Columns().names)
-    listed = ", ".join(list(names)[:12]) + ", ..." * (len(names) > 12)
+    listed = ", ".join(list(names)[:12]) + (", ..." if len(names) > 12 else "")
     return {
         "input": (_relative(job.input, job.workdir), f"{len(sources):,} file(s), with the columns {listed}"),
         "output": (job.output, "on a file system that the nodes share"),
@@ -169,5 +169,5 @@ def _as_yaml(entries: dict[str, Entry]) -> str:
             for key, entry in entries.items()
             if key.startswith(f"{section}.")
         ]
-        lines += [f"{section}:", *own] * bool(own)
+        lines += [f"{section}:", *own] if own else []
     return "\n".join(lines) + "\n"

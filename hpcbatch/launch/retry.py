@@ -14,7 +14,7 @@ from hpcbatch.store.launches import timestamp
 
 
 def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
-    """Whether there is anything to do."""
+    """Return whether there is anything to redo."""
     if not (retry.failed or retry.truncated):
         raise JobError("Say which rows to redo: --failed, --truncated or both.")
     if retry.max_tokens is not None and (retry.max_tokens < 1 or folder.plan.task == "embed"):

@@ -86,7 +86,7 @@ def output_folder(job: Job, limit: int | None) -> RunFolder:
 
 class RunBuilder:
     def __init__(self, job: Job, *, has_gpus: bool, restart: bool, limit: int | None, continues: bool = False) -> None:
-        """Only reads. With `continues`, the command has run before, and its restart or trial is under way."""
+        """Write nothing yet. With `continues`, the command has run before, and its restart or trial is under way."""
         if limit is not None and limit < 1:
             raise JobError(f"--limit takes a number of rows, at least 1, not {limit}.")
         self.folder = output_folder(job, limit)
@@ -151,7 +151,7 @@ class RunBuilder:
 
     @contextlib.contextmanager
     def dry_run(self, may_defer: bool = False) -> Iterator[Draft]:
-        """Creates no run, and fetches no weights."""
+        """Plan the job without creating a run or fetching weights."""
         if self.resumes:
             folder, run = self.folder, self._reopen(with_weights=False)
             if not folder.plan.is_draft:

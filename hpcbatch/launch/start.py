@@ -1,4 +1,4 @@
-"""The two ways to start a job, in Slurm's queue or here, and the look at it beforehand."""
+"""Checks a job, and starts it: in Slurm's queue, or in the foreground."""
 
 import contextlib
 import dataclasses
@@ -27,11 +27,11 @@ from hpcbatch.store.launches import Launch, all_launches, gpu_hours
 def check_job(
     job: Job, *, restart: bool, limit: int | None, fetch: bool = False, may_defer: bool = False
 ) -> tuple[Check, str]:
-    """Also returns the sbatch script."""
+    """Return the check's result, and the sbatch script."""
     builder = _open_for_slurm(job, restart, limit)
     preflight = Preflight(builder)
     with builder.dry_run(may_defer) as draft:
-        found = preflight.look_at(draft)
+        found = preflight.check_input(draft)
         if grouping := draft.reader.plan.grouping or (
             not builder.resumes and choose_grouping(builder.job, draft.reader)
         ):
@@ -99,7 +99,7 @@ def run_job(
         return builder.folder
     preflight = Preflight(builder, allocation, [str(gpu) for gpu in gpus or ()])
     try:
-        # A hook's prompts cannot be looked at, and here there is no wait in a queue to warn of that.
+        # A hook's prompts cannot be previewed, and without a queue that needs no warning.
         with builder.opened(None if job.preprocess else lambda draft: _log_prompts(preflight, draft)) as run:
             if _has_nothing_to_do(run):
                 return run.folder
@@ -118,13 +118,13 @@ def run_job(
             job, restart=False, limit=limit, gpus=gpus, part=part, requeue=requeue, watch=watch, lost_a_race=True
         )
     script = BatchScript.find() if requeue else None
-    with script.hearing_warnings() if script else contextlib.nullcontext():
+    with script.handling_warnings() if script else contextlib.nullcontext():
         foreground.run_launch(launch, allocation, mask, script, watch(run.folder))
     return run.folder
 
 
 def _allocation_here(job: Job, chosen: Sequence[int | str] | None) -> tuple[steps.Allocation, dict[str, str]]:
-    """Also returns the GPU mask for the tasks. slurm.gpus_per_node is a ceiling, so 0 keeps a job off the GPUs."""
+    """Return the allocation, and the tasks' GPU mask. slurm.gpus_per_node is a ceiling, so 0 means no GPUs."""
     allocation, mask = steps.find_allocation(job), {}
     count = allocation.gpus
     if chosen is not None:
@@ -139,7 +139,7 @@ def _allocation_here(job: Job, chosen: Sequence[int | str] | None) -> tuple[step
 
 
 def cancel_run(folder: RunFolder) -> bool:
-    """Whether anything was live. The markers come first: no job that starts later gets past them."""
+    """Return whether anything was live. The markers come first, so that a job which starts later sees them."""
     launches = [launch for launch in all_launches(folder) if not (launch.has_ended() or launch.is_a_copy())]
     fresh = {launch.number for launch in launches if not launch.is_cancelled()}
     for launch in launches:
@@ -155,7 +155,7 @@ def _open_for_slurm(job: Job, restart: bool, limit: int | None) -> RunBuilder:
 
 
 def _is_finished(builder: RunBuilder) -> bool:
-    """Such a run needs neither Slurm nor an engine, but a change to its work is still refused."""
+    """A finished run needs neither Slurm nor an engine, but a change to its work is still refused."""
     if not (builder.resumes and builder.folder.is_finished()):
         return False
     with builder.opened() as run:
@@ -202,7 +202,7 @@ def _refuse_concurrent_launch(launch: Launch, expected_count: int) -> None:
 
 
 def _log_prompts(preflight: Preflight, draft: Draft) -> None:
-    if tokens := preflight.look_at(draft).prompt_tokens:
+    if tokens := preflight.check_input(draft).prompt_tokens:
         log.info("Prompts in a sample: median %s tokens, longest %s.", f"{tokens['p50']:,}", f"{tokens['max']:,}")
 
 
@@ -214,7 +214,7 @@ def _log_plan(run: OpenRun, preflight: Preflight) -> None:
         "%s: %s%s. %s replica(s) of %s, tp %s x pp %s%s.",
         *(run.folder.path, size, f", {done:,} of them done" if done else ""),
         *(layout.replicas, engine.name, engine.tp, engine.pp),
-        f", each on {layout.nodes_per_rank} nodes" * (layout.nodes_per_rank > 1),
+        f", each on {layout.nodes_per_rank} nodes" if layout.nodes_per_rank > 1 else "",
     )
     for note in preflight.notes:
         log.info("Note: %s", note)

@@ -4,13 +4,14 @@ from pathlib import Path
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.sources import Source
+from hpcbatch.spec.job import InputFormat
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import all_launches
 from hpcbatch.store.results import Results
 
 
 def shards_of_run(path: Path) -> list[Source] | None:
-    """None if the folder holds no run."""
+    """Return None if the folder holds no run."""
     folder = RunFolder(path)
     if not folder.holds_a_run():
         return None
@@ -28,13 +29,6 @@ def shards_of_run(path: Path) -> list[Source] | None:
     # Its rows still name their images from where its own input lay.
     bases = {base for launch in all_launches(folder)[-1:] for base in launch.record.media.bases}
     base = Path(bases.pop()) if len(bases) == 1 else path
-    return [
-        Source(
-            folder.shard_file(shard),
-            "parquet" if plan.output_format == "parquet" else "jsonl",
-            base,
-            [],
-            plan.added.prefix,
-        )
-        for shard in range(len(plan.shards))
-    ]
+    kind: InputFormat = "parquet" if plan.output_format == "parquet" else "jsonl"
+    paths = map(folder.shard_file, range(len(plan.shards)))
+    return [Source(shard, kind, base, upstream_prefix=plan.added.prefix) for shard in paths]

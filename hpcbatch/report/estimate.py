@@ -1,4 +1,4 @@
-"""What a trial says about the whole job."""
+"""Estimates the whole job from a trial."""
 
 from dataclasses import dataclass
 
@@ -38,7 +38,7 @@ def estimate(folder: RunFolder) -> Estimate:
         if size < _BYTES_TO_MEASURE:
             measured.append(content)
             size += sum(map(len, content)) if isinstance(content, list) else content.nbytes
-    # As one file without its frame, since a trial's tiny Parquet shards are mostly frame.
+    # Measured as one file without its header and footer, which dominate a trial's tiny Parquet shards.
     rows = pa.concat_tables(measured) if plan.output_format == "parquet" else [row for each in measured for row in each]
     frame, whole = (len(output.encode(content, plan.output_format)) for content in (rows[:0], rows))
 

@@ -24,7 +24,7 @@ _FORMULA = re.compile(r"[\t\r]|\s*([=@]|[-+](?!(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)
 
 
 def export(folder: RunFolder, target: Path, file_format: str | None, partial: bool, raw: bool) -> int:
-    """Returns the number of rows."""
+    """Return the number of rows."""
     suffix = next((suffix for suffix in _SUFFIXES if target.name.lower().endswith(suffix)), "")
     file_format = file_format or _SUFFIXES.get(suffix, "")
     if file_format not in (*_SUFFIXES.values(), "openai"):

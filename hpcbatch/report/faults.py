@@ -1,4 +1,4 @@
-"""Finds the first real cause among all that an attempt's nodes and logs say."""
+"""Finds the root cause of a failure in an attempt's heartbeats and logs."""
 
 import functools
 import re
@@ -13,8 +13,8 @@ from hpcbatch.report.history import Snapshot, latest_of_each_launch
 from hpcbatch.report.rules import RULES, Rule
 from hpcbatch.report.status import Diagnosis
 
-_MOST_CLUES, _MOST_DEATHS = 12, 6
-_WENT_ON = " The run went on."
+_MOST_EVIDENCE, _MOST_DEATHS = 12, 6
+
 _LOG_BYTES = 1 << 19  # Each worker of a replica adds a traceback after the first one's.
 _EVIDENCE_CHARACTERS = 500
 _SLURM_NAMES_A_NODE = re.compile(r"srun: error: ([\w.-]+): task")
@@ -30,9 +30,12 @@ class _Evidence:
     was_survived: bool = False
     offset: int = 0  # where the attempt's part of the log begins
 
+    def describe(self, cause: str) -> str:
+        return f"{cause} The run went on." if self.was_survived else cause
+
 
 def relevant_attempts(shown: list[Snapshot], snapshots: list[Snapshot]) -> list[Snapshot]:
-    """Adds to the live or last attempts those that were lost just before them, and jobs that failed beside them."""
+    """Add the attempts that were lost just before the shown ones, and the jobs that failed beside them."""
     found = list(shown)
     for each in shown:
         before = [old for old in snapshots if old.launch.origin == each.launch.origin and old.number < each.number]
@@ -44,23 +47,23 @@ def relevant_attempts(shown: list[Snapshot], snapshots: list[Snapshot]) -> list[
 
 
 def first_fault(snapshots: list[Snapshot], live: list[Snapshot], has_rows: bool) -> Diagnosis | None:
-    clues = [(each, clue) for each in snapshots for clue in (*_incidents(each), *_endings(each, each in live))]
-    # What ended something comes before what the run got over.
-    clues = sorted(clues, key=lambda entry: entry[1].was_survived)[:_MOST_CLUES]
+    evidence = [(each, item) for each in snapshots for item in (*_incidents(each), *_endings(each, each in live))]
+    # Fatal faults come before those that the run survived.
+    evidence = sorted(evidence, key=lambda entry: entry[1].was_survived)[:_MOST_EVIDENCE]
     fallback = None
-    for snapshot, clue in clues:
-        for rule, match, log in _matches(clue, snapshot.launch.job.engine.name):
-            found = _diagnose(snapshot, clue, rule, match, log, has_rows)
+    for snapshot, item in evidence:
+        for rule, match, log in _matches(item, snapshot.launch.job.engine.name):
+            found = _diagnose(snapshot, item, rule, match, log, has_rows)
             if not rule.follows_others:
                 return found
             fallback = fallback or found
-    first = next((clue for _, clue in clues if clue.is_a_death), None)
+    first = next((item for _, item in evidence if item.is_a_death), None)
     if fallback or first is None:
         return fallback
     count = sum(beat.incident_count for snapshot in snapshots for beat in snapshot.beats.values())
     return Diagnosis(
         kind="crash",
-        cause=("A process died." if count == 1 else f"Processes died {count:,} times.") + _WENT_ON * first.was_survived,
+        cause=first.describe("A process died." if count == 1 else f"Processes died {count:,} times."),
         evidence=first.said,
         node=first.node,
         log=str(first.log) if first.log else None,
@@ -69,20 +72,21 @@ def first_fault(snapshots: list[Snapshot], live: list[Snapshot], has_rows: bool)
 
 
 def is_known(diagnosis: Diagnosis) -> bool:
-    """A rule has recognised it."""
     return any(rule.kind == diagnosis.kind for rule in RULES)
 
 
 def _incidents(snapshot: Snapshot) -> list[_Evidence]:
     """The ranks started together, so their own seconds tell which came first."""
     found = [(each.seconds, rank, each) for rank, beat in snapshot.beats.items() for each in beat.incidents]
-    clues = []
+    evidence = []
     is_fatal = snapshot.stop is not None and snapshot.stop.reason == "node_lost"
     is_fatal |= any(beat.failure for beat in snapshot.beats.values())
     for _, rank, each in sorted(found, key=lambda entry: entry[:2])[:_MOST_DEATHS]:
         log = snapshot.logs / each.log
-        clues.append(_Evidence(each.cause, snapshot.start.hosts[rank], log, is_a_death=True, was_survived=not is_fatal))
-    return clues
+        evidence.append(
+            _Evidence(each.cause, snapshot.start.hosts[rank], log, is_a_death=True, was_survived=not is_fatal)
+        )
+    return evidence
 
 
 def _endings(snapshot: Snapshot, is_live: bool) -> Iterator[_Evidence]:
@@ -98,12 +102,12 @@ def _endings(snapshot: Snapshot, is_live: bool) -> Iterator[_Evidence]:
         yield from (_Evidence("", None, log) for log in snapshot.logs.glob("*-task.log"))
 
 
-def _matches(clue: _Evidence, engine: str) -> Iterator[tuple[Rule, re.Match[str], Path | None]]:
-    """In the order in which they were written. A replica across nodes may name another node's log."""
-    named = [Path(found[1] or found[2]) for found in _OTHER_LOG.finditer(clue.said)]
-    for log in (*named, *filter(None, [clue.log])):
-        yield from ((rule, match, log) for rule, match in _matches_in_log(log, _size(log) - clue.offset, engine))
-    yield from ((rule, match, clue.log) for rule, match in _matches_in(clue.said, engine))
+def _matches(item: _Evidence, engine: str) -> Iterator[tuple[Rule, re.Match[str], Path | None]]:
+    """Yield the matches in log order. A replica across nodes may name another node's log."""
+    named = [Path(found[1] or found[2]) for found in _OTHER_LOG.finditer(item.said)]
+    for log in (*named, *filter(None, [item.log])):
+        yield from ((rule, match, log) for rule, match in _matches_in_log(log, _size(log) - item.offset, engine))
+    yield from ((rule, match, item.log) for rule, match in _matches_in(item.said, engine))
 
 
 def _size(log: Path) -> int:
@@ -113,14 +117,14 @@ def _size(log: Path) -> int:
         return 0
 
 
-@functools.lru_cache(2 * _MOST_CLUES)
+@functools.lru_cache(2 * _MOST_EVIDENCE)
 def _matches_in_log(log: Path, size: int, engine: str) -> list[tuple[Rule, re.Match[str]]]:
-    """In its last `size` bytes, which also tells the cache when the log has grown."""
+    """Search the last `size` bytes. The size also invalidates the cache when the log has grown."""
     return _matches_in(logs.tail(log, max(0, min(size, _LOG_BYTES))), engine)
 
 
 def _matches_in(text: str, engine: str) -> list[tuple[Rule, re.Match[str]]]:
-    """Each rule's first line that is more than a warning."""
+    """Return each rule's first match that is more than a warning."""
     lines, found = list(dict.fromkeys(text.splitlines())), []
     for rule in (rule for rule in RULES if rule.engine in (None, engine)):
         matches = enumerate(map(re.compile(rule.pattern).search, lines))
@@ -130,17 +134,17 @@ def _matches_in(text: str, engine: str) -> list[tuple[Rule, re.Match[str]]]:
 
 
 def _diagnose(
-    snapshot: Snapshot, clue: _Evidence, rule: Rule, match: re.Match[str], log: Path | None, has_rows: bool
+    snapshot: Snapshot, item: _Evidence, rule: Rule, match: re.Match[str], log: Path | None, has_rows: bool
 ) -> Diagnosis:
     line = logs.error_in(match.string) or match.string
     if match[0] not in line[:_EVIDENCE_CHARACTERS]:
         line = match.string[max(0, match.end() - _EVIDENCE_CHARACTERS) :]
     named = _SLURM_NAMES_A_NODE.search(match.string)
-    node = named[1] if named else (log and log != clue.log and logs.host_of(log)) or clue.node
+    node = named[1] if named else (log and log != item.log and logs.host_of(log)) or item.node
     settings = "" if has_rows else rule.settings.format(**match.groupdict())
     return Diagnosis(
         kind=rule.kind,
-        cause=rule.cause + _WENT_ON * clue.was_survived,
+        cause=item.describe(rule.cause),
         evidence=line.strip()[:_EVIDENCE_CHARACTERS],
         node=node,
         log=str(log) if log else None,

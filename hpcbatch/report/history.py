@@ -1,4 +1,4 @@
-"""A run's attempts, as their nodes last told of them."""
+"""Reads the latest state of a run's attempts."""
 
 import dataclasses
 import time
@@ -44,7 +44,7 @@ class Snapshot:
         return self.start.duration(self.beats.values())
 
     def overall_throughput(self) -> Throughput:
-        """Over the time of the node that worked longest."""
+        """Average over the time of the node that worked longest."""
         beats = (beat for beat in self.beats.values() if beat.throughput.rows)
         seconds = max((min(beat.seconds, beat.counters.finished / beat.throughput.rows) for beat in beats), default=0)
         return Throughput(self.counters.finished / seconds, self.counters.tokens / seconds) if seconds else Throughput()
@@ -100,13 +100,13 @@ def _node_state(beat: Heartbeat | None, may_live: bool, stopped_before_any_beat:
 
 
 class History:
-    """Remembers the attempts that will change no more, so that asking again is cheap."""
+    """Caches the attempts that are final, so that reading again is cheap."""
 
     def __init__(self) -> None:
         self._final: dict[Path, Snapshot] = {}
 
     def read(self, launches: list[Launch]) -> list[Snapshot]:
-        """In the order in which they started."""
+        """Return the attempts in the order in which they started."""
         attempts = [(launch, attempt) for launch in launches for attempt in launch.attempts()]
         read = filter(None, (self._final.get(attempt.path) or _read(launch, attempt) for launch, attempt in attempts))
         ordered = sorted(read, key=lambda each: each.start.time)

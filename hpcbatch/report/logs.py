@@ -40,7 +40,7 @@ class LogReader:
             )
 
     def read(self, to_the_end: bool) -> Iterator[tuple[Path, str]]:
-        """What is new. A line that is still being written waits, unless `to_the_end`."""
+        """Yield the new text of each log. An unfinished line is held back, unless `to_the_end`."""
         for path in self._paths():
             try:
                 with path.open("rb") as file:
@@ -60,7 +60,7 @@ class LogReader:
         self._has_read = True
 
     def saved_folders(self) -> list[Path]:
-        """With Ray's own logs, from nodes where something failed."""
+        """Return the folders with Ray's own logs, from nodes where something failed."""
         folders = dict.fromkeys(path.with_name(f"{logs.host_of(path)}-ray") for path in self._paths())
         return [folder for folder in folders if folder.is_dir()]
 
@@ -113,5 +113,5 @@ def _short(host: str) -> str:
 
 
 def _as_last_drawn(text: str) -> str:
-    """A progress bar draws over its own line."""
+    """Keep only the last state of a line that a progress bar has redrawn."""
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.removesuffix("\n").split("\n"))

@@ -70,7 +70,7 @@ class Status:
     shards_total: int
     shards_done: int
     errors: dict[str, int]  # failed rows by kind
-    # Of late while it runs, and else over the last attempt.
+    # Recent while it runs, and else over the last attempt.
     rows_per_second: float | None
     tokens_per_second: float | None
     tokens_per_second_per_gpu: float | None

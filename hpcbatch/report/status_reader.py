@@ -44,7 +44,7 @@ class StatusReader:
         return self.read_folder()
 
     def watch(self) -> Iterator[Status]:
-        """Until no job of the run is left. The last status is the final one.
+        """Yield the status until no job of the run is left.
 
         The controller serves the whole cluster, so it is asked less often the longer the attempts stay as they are.
         """
@@ -77,7 +77,7 @@ class StatusReader:
             self._unreachable = [f"Slurm does not answer, so the state may be out of date. {error}"]
 
     def read_folder(self) -> Status:
-        """With what Slurm said last."""
+        """Read the run folder, and reuse Slurm's last answer."""
         plan, progress, launches = self._folder.plan, self._progress.read(), all_launches(self._folder)
         # A job that was cancelled in the queue, such as a standby, says nothing about the run.
         last = next((launch for launch in reversed(launches) if _affects_status(launch)), None)
@@ -95,21 +95,18 @@ class StatusReader:
         answers = filter(None, itertools.chain(*itertools.zip_longest(*(beat.answers for beat in beats))))
         rates = [Throughput(node.rows_per_second, node.tokens_per_second) for node in nodes]
         rates = rates if live else [each.overall_throughput() for each in shown if has_nodes]
-        row_rate, token_rate = (
-            sum(throughput.rows for throughput in rates),
-            sum(throughput.tokens for throughput in rates),
-        )
+        row_rate, token_rate = sum(each.rows for each in rates), sum(each.tokens for each in rates)
         gpus, counters = sum(each.start.gpus for each in shown), sum((each.counters for each in snapshots), Counters())
         # Error rows take no time, and say nothing of the rest.
         has_answers = state == "running" and any(each.counters.finished > each.counters.failed for each in live)
-        rows_total = plan.rows
+
         return Status(
             path=str(self._folder.path),
             state=state,
             job_id=self._job_id(last),
             message=message,
             is_trial=plan.whole is not None,
-            rows_total=rows_total,
+            rows_total=plan.rows,
             rows_done=progress.rows_done,
             rows_failed=progress.errors.total(),
             rows_skipped=progress.rows_skipped,
@@ -120,7 +117,7 @@ class StatusReader:
             rows_per_second=row_rate or None,
             tokens_per_second=token_rate or None,
             tokens_per_second_per_gpu=token_rate / gpus if token_rate and gpus else None,
-            eta_seconds=(rows_total - progress.rows_done) / row_rate if row_rate and has_answers else None,
+            eta_seconds=(plan.rows - progress.rows_done) / row_rate if row_rate and has_answers else None,
             gpu_hours=sum(each.gpu_hours for each in attempts),
             cache_hit_rate=counters.cached_tokens / counters.prompt_tokens if counters.prompt_tokens else None,
             nodes=nodes,
@@ -179,10 +176,8 @@ class StatusReader:
             return "stopped", f"It was copied or moved from {last.record.job['output']}. Resume it to go on here."
         if attempt is None:
             if log := last.batch_log():
-                return (
-                    "failed",
-                    f"The job ended before hpcbatch could start on its nodes: {last_error(log)}. Log: {log}",
-                )
+                cause = last_error(log)
+                return "failed", f"The job ended before hpcbatch could start on its nodes: {cause}. Log: {log}"
             return ("stopped", "The job left the queue without starting, or its nodes cannot see the output folder.")
         if stop and stop.reason == "done":
             return "stopped", "Shards are missing from data/."
@@ -190,7 +185,7 @@ class StatusReader:
 
 
 def read_several(folders: list[RunFolder]) -> list[Status]:
-    """With one call of squeue for them all."""
+    """Read several runs with one call of squeue."""
     jobs = []
     for folder in folders:
         with contextlib.suppress(HpcbatchError, OSError):

@@ -1,4 +1,4 @@
-"""Signs that a run limps, though nothing has died. To add one, write a function and list it in SYMPTOMS."""
+"""Diagnoses a run that is slow or has bad rows. To add a symptom, write a function and list it in SYMPTOMS."""
 
 import shlex
 import statistics
@@ -46,28 +46,30 @@ class Facts:
 
 
 def slow_node(facts: Facts) -> Diagnosis | None:
-    """By the tokens for each second of a full window, so that a node that ran out of rows is not slow."""
+    """Compare tokens per second of a full window, so that a node that ran out of rows does not count as slow."""
     beats = [(each, rank, beat.counters) for each in facts.snapshots for rank, beat in each.beats.items()]
     rates = sorted(
         (counters.tokens / counters.full_seconds, each.start.hosts[rank])
         for each, rank, counters in beats
         if _is_steady(counters) and each.launch.job.engine.size == facts.launch.job.engine.size
     )
-    usual = statistics.median_high(throughput for throughput, _ in rates) if rates else 0
-    if not (slow := [host for throughput, host in rates if throughput < _SLOW * usual]):
+    usual = statistics.median_high(rate for rate, _ in rates) if rates else 0
+    if not (slow := [host for rate, host in rates if rate < _SLOW * usual]):
         return None
-    is_helped = facts.state == "running" and facts.launch.job.rebalance
+    fix = "To leave it out of later jobs, set slurm.exclude."
+    if facts.state == "running" and facts.launch.job.rebalance:
+        fix = f"The others will take over its shards. {fix}"
     return Diagnosis(
         kind="slow_node",
         cause=f"{some_of(slow)} {'is' if len(slow) == 1 else 'are'} slow, down to {percent(rates[0][0] / usual)} of "
         "the others' throughput.",
         node=slow[0],
-        fix="The others will take over its shards. " * is_helped + "To leave it out of later jobs, set slurm.exclude.",
+        fix=fix,
     )
 
 
 def _is_steady(counters: Counters) -> bool:
-    """Tokens count when their answer ends, so most rows must have. And a half-empty engine is faster for each."""
+    """Tokens are counted when an answer ends, so most must have ended. A half-empty engine would look faster."""
     has_answered = counters.finished >= max(_ROWS_TO_JUDGE, 3 * (counters.started - counters.finished))
     return has_answered and counters.full_seconds >= max(_SECONDS_TO_JUDGE_A_NODE, counters.busy_seconds / 2)
 
@@ -113,7 +115,7 @@ def failed_rows(facts: Facts) -> Diagnosis | None:
     fix = _FIXES_FOR_ROWS.get(kind, "").format(context=context_key(facts.launch.job))
     return Diagnosis(
         kind="failed_rows",
-        cause=f"{count:,} row{'s' * (count > 1)} failed with {kind}.",
+        cause=f"{count:,} row{'s' if count > 1 else ''} failed with {kind}.",
         evidence=facts.progress.examples.get(kind),
         fix=facts.once_done(fix) if fix else "The column `error` says why. Other input or settings need a new run.",
         command=facts.retry("--failed") if fix else None,

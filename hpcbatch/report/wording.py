@@ -26,7 +26,7 @@ def amount(value: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Only nothing is 0%, and only all is 100%."""
+    """Never round to 0% or 100%."""
     return "<1%" if 0 < share < 0.01 else f"{min(share, 0.99) if share < 1 else share:.0%}"
 
 
@@ -35,7 +35,7 @@ def ending(attempt: AttemptStatus) -> str:
 
 
 def phase(status: Status) -> str:
-    """The state, or how far a running job is from its first row."""
+    """Return the state, or the start-up phase of a running job."""
     states = {node.state for node in status.nodes}
     if status.state != "running" or "working" in states:
         return status.state
@@ -44,7 +44,6 @@ def phase(status: Status) -> str:
 
 
 def figures(status: Status) -> dict[str, str]:
-    """Those that the run has."""
     speed = ""
     if status.rows_per_second:
         speed = f"{amount(status.rows_per_second)} rows/s"
@@ -52,15 +51,16 @@ def figures(status: Status) -> dict[str, str]:
             speed += f", {amount(status.tokens_per_second)} tokens/s"
         if status.tokens_per_second_per_gpu:
             speed += f" ({amount(status.tokens_per_second_per_gpu)} per GPU)"
-        speed += ", in the last attempt" * (status.state != "running")
+        if status.state != "running":
+            speed += ", in the last attempt"
 
     def rows(count: int, words: str) -> str:
         return f"{count:,} ({percent(count / status.rows_done)}){words}" if count else ""
 
     found = {
         "speed": speed,
-        "used": f"{amount(status.gpu_hours)} GPU-hours" * (status.gpu_hours > 0),
-        "shards": f"{status.shards_done:,} of {status.shards_total:,} done" * (status.shards_total > 0),
+        "used": f"{amount(status.gpu_hours)} GPU-hours" if status.gpu_hours else "",
+        "shards": f"{status.shards_done:,} of {status.shards_total:,} done" if status.shards_total else "",
         "failed": rows(status.rows_failed, ": " + ", ".join(f"{n:,} {kind}" for kind, n in status.errors.items())),
         "skipped": rows(status.rows_skipped, ""),
         "truncated": rows(status.rows_truncated, " reached max_tokens"),

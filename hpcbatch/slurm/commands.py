@@ -1,4 +1,4 @@
-"""Slurm's commands. Nothing here needs sacct."""
+"""Wraps Slurm's commands. Nothing here needs sacct."""
 
 import functools
 import os
@@ -67,7 +67,7 @@ def is_held(reason: str | None) -> bool:
 
 
 def queue(jobs: Collection[SlurmJob]) -> dict[SlurmJob, QueueEntry]:
-    """Those of the jobs that have not ended. One call of squeue for each cluster."""
+    """Return the jobs that have not ended, with one call of squeue for each cluster."""
     groups: dict[str | None, list[SlurmJob]] = {}
     for job in jobs:
         groups.setdefault(_other_cluster(job), []).append(job)
@@ -95,7 +95,7 @@ def _queue_of(cluster: str | None, jobs: list[SlurmJob]) -> dict[SlurmJob, Queue
 
 
 def jobs_with_script_in(folder: Path, clusters: list[str]) -> list[SlurmJob]:
-    """This user's jobs in the queue whose script lies in that folder."""
+    """Return this user's queued jobs whose script lies in that folder."""
     found = []
     for cluster in clusters or [""]:
         listing = _call("squeue", "--noheader", f"--user={os.getuid()}", "--format=%A|%j|%o", cluster=cluster)
@@ -105,12 +105,12 @@ def jobs_with_script_in(folder: Path, clusters: list[str]) -> list[SlurmJob]:
 
 
 def _is_same_job(job: SlurmJob, name_and_script: str) -> bool:
-    """The id may be another job's by now. Users and sites rename jobs, so either sign will do."""
+    """Slurm reuses ids, and users and sites rename jobs. So either the name or the script has to match."""
     return name_and_script.startswith(f"{job.name}|") or (job.folder is not None and job.folder in name_and_script)
 
 
 def job_fields(job: SlurmJob, names: list[str]) -> dict[str, str]:
-    """By squeue's names for --Format. What is unset is empty."""
+    """Return the job's fields, by squeue's names for --Format. An unset one is empty."""
     columns = ",".join(f"{name}:0\x1f" for name in names)
     options = ["--noheader", "--states=all", f"--jobs={job.handle}", f"--Format={columns}"]
     values = _call("squeue", *options, cluster=_other_cluster(job)).split("\x1f")
@@ -139,7 +139,7 @@ def surrounding_job() -> SlurmJob | None:
 
 
 def array_part() -> tuple[int, int] | None:
-    """This task's place in the surrounding job array, and the array's size."""
+    """Return this task's position in the surrounding job array, and the array's size."""
     if "SLURM_ARRAY_TASK_COUNT" not in os.environ:
         return None
     index, first, step, count = (int(os.environ[f"SLURM_ARRAY_TASK_{key}"]) for key in ("ID", "MIN", "STEP", "COUNT"))
@@ -147,12 +147,11 @@ def array_part() -> tuple[int, int] | None:
 
 
 def restart_count() -> int:
-    """Of the surrounding job. It numbers the attempt."""
     return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
 def gpus_on_a_node() -> int:
-    """Of the surrounding allocation."""
+    """Count the GPUs of one node of the surrounding allocation."""
     answer = _call("srun", "--nodes=1", "--ntasks=1", "--overlap", "sh", "-c", "echo ${SLURM_GPUS_ON_NODE:-0}")
     return int(answer.split()[-1])
 
@@ -163,7 +162,7 @@ def cancel(jobs: Collection[SlurmJob]) -> None:
 
 
 def control(action: Literal["requeue", "release"], job: SlurmJob) -> bool:
-    """False where the site does not allow it."""
+    """Return False where the site does not allow it."""
     try:
         _call("scontrol", action, job.handle, cluster=_other_cluster(job))
     except NoAnswerError:
@@ -184,7 +183,7 @@ def submit(arguments: list[str], env: Mapping[str, str], name: str, folder: Path
 
 
 def test_script(script: str, env: Mapping[str, str]) -> None:
-    """Raises what sbatch would say to it, and queues nothing."""
+    """Raise the error that sbatch would give, without queueing the job."""
     _call("sbatch", "--test-only", env=env, script=script)
 
 

@@ -24,7 +24,7 @@ from hpcbatch.store.launches import Launch, SlurmJob, all_launches
 
 _TRIES = 3
 _SECONDS_TO_FIND_A_JOB = 120
-_SECONDS_BETWEEN_LOOKS = 3
+_SECONDS_BETWEEN_CHECKS = 3
 
 
 class Executor(submitit.SlurmExecutor):
@@ -114,10 +114,10 @@ class Executor(submitit.SlurmExecutor):
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(slurm.NoAnswerError),
             stop=tenacity.stop_after_delay(_SECONDS_TO_FIND_A_JOB),
-            wait=tenacity.wait_fixed(_SECONDS_BETWEEN_LOOKS),
+            wait=tenacity.wait_fixed(_SECONDS_BETWEEN_CHECKS),
             reraise=True,
         )
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        time.sleep(_SECONDS_BETWEEN_CHECKS)
         try:
             return retrying(slurm.jobs_with_script_in, self._request.folder, self._clusters)
         except slurm.SlurmError as error:

@@ -48,13 +48,12 @@ def is_running(process: Process) -> bool | None:
 
 
 def slurm_jobs(folder: RunFolder) -> list[SlurmJob]:
-    """Those that may hold a launch of the run."""
     launches = (launch for launch in all_launches(folder) if not (launch.has_ended() or launch.is_a_copy()))
     return [job for launch in launches if (job := launch.hosting_job())]
 
 
 def live_launches(folder: RunFolder, just_cancelled: Collection[int] = (), ask: Ask | None = None) -> list[LiveLaunch]:
-    """Calls squeue at most once. A cancelled launch that nobody can vouch for counts as over, from the next look."""
+    """Call squeue at most once. A cancelled launch of unknown state counts as ended, unless `just_cancelled`."""
     return [
         each
         for each in _live_and_gone(folder, ask)[0]
@@ -63,7 +62,7 @@ def live_launches(folder: RunFolder, just_cancelled: Collection[int] = (), ask: 
 
 
 def mark_ended_launches(own: Launch) -> None:
-    """Voids the claims of launches that are known to be gone, so that nobody waits for them to lapse."""
+    """Void the claims of launches that are known to be gone, so that nobody waits for them to expire."""
     for launch in _live_and_gone(own.folder)[1]:
         if launch.number != own.number:
             launch.mark_ended()
@@ -110,7 +109,7 @@ def _has_finished(launch: Launch) -> bool:
 
 
 def confirmed_live_launches(folder: RunFolder) -> list[LiveLaunch]:
-    """Like `live_launches`, but waits until it can be sure. For those about to start a launch."""
+    """Like `live_launches`, but wait until the answer is certain. Call it before starting a launch."""
     live = live_launches(folder)
     # Slurm takes a moment to notice that a job's processes were killed.
     running = [each for each in live if each.job and each.state == "running"]

@@ -18,7 +18,7 @@ _DEFAULT_MEMORY_KEYS = {"GPU": "mem_per_gpu", "CPU": "mem_per_cpu", "Node": "mem
 
 @dataclass(frozen=True)
 class NodeKind:
-    """Alike nodes of one partition."""
+    """Identical nodes of one partition."""
 
     partition: str
     is_default: bool
@@ -41,7 +41,7 @@ def _cluster(settings: SlurmSettings) -> str | None:
 
 
 def node_kinds(settings: SlurmSettings) -> list[NodeKind]:
-    """Empty where Slurm does not answer."""
+    """Return an empty list where Slurm does not answer."""
     try:
         listing = slurm.sinfo("--exact", "--format=%P|%l|%D|%c|%G|%a|%T|%m|%N", cluster=_cluster(settings))
     except slurm.SlurmError:
@@ -98,7 +98,7 @@ def usable_cpus(settings: SlurmSettings, kind: NodeKind) -> int:
 
 
 def memory_by_name(gpu_type: str) -> float | None:
-    """In GB."""
+    """Return the GPU's memory in GB."""
     if sized := re.search(r"(?<![a-z\d])(\d+)gb?(?![a-z\d.])", gpu_type.lower()):
         return int(sized[1])
     words = re.split(r"[^a-z\d]+", gpu_type.lower())
@@ -106,7 +106,7 @@ def memory_by_name(gpu_type: str) -> float | None:
 
 
 def gpu_memory(settings: SlurmSettings) -> float | None:
-    """In GB: as stated, or of the GPU type that is asked for, or that the partition has throughout."""
+    """Return the GB that the job states, or those of its GPU type, or of the partition's only type."""
     if settings.gpu_memory:
         return settings.gpu_memory
     if settings.gpu_type:

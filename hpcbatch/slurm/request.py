@@ -1,4 +1,4 @@
-"""What a Slurm job asks for, in the words that its site wants."""
+"""What a Slurm job asks for, as options of sbatch and srun."""
 
 import argparse
 import os
@@ -56,7 +56,7 @@ def requested_clusters(settings: SlurmSettings) -> list[str]:
 @dataclass(frozen=True)
 class Request:
     resources: Resources
-    gpus: int  # a node
+    gpus: int  # for each node
     cpus: int
     name: str
     folder: Path  # for its script and Slurm's logs
@@ -67,7 +67,7 @@ class Request:
         return cls(job, requested_gpus(job), requested_cpus(job), name, folder)
 
     def options(self) -> dict[str, str | int]:
-        """For sbatch, without the dashes."""
+        """Return sbatch's options, without the dashes."""
         settings = self.resources.slurm
         options: dict[str, str | int] = {"nodes": settings.nodes, "ntasks-per-node": 1, "cpus-per-task": self.cpus}
         if self.gpus and (how := settings.gpu_request) != "none":
@@ -76,7 +76,7 @@ class Request:
         return options | {key.replace("_", "-"): value for key in _PLAIN_KEYS if (value := getattr(settings, key))}
 
     def step_options(self) -> list[str]:
-        """For srun, after FORGET_CPU_COUNT."""
+        """Return srun's options. They need FORGET_CPU_COUNT before them."""
         theirs = split_options(self.resources.slurm.srun_args)
         # An exclusive job has more CPUs than it asked for.
         is_exact = bool({"--exact", "--exclusive"}.intersection(theirs))
@@ -85,7 +85,7 @@ class Request:
         return [*cpus, f"--export=ALL,SLURM_CPUS_PER_TASK={self.cpus}", *theirs]
 
     def environment(self) -> dict[str, str]:
-        """For sbatch, which lets its variables beat a script's directives."""
+        """Return sbatch's environment, without the variables that would override the script's directives."""
         settings, options = self.resources.slurm, self.options()
         ours = [*_ALWAYS_OURS, *(_SBATCH_VARIABLES.get(key, key.upper().replace("-", "_")) for key in options)]
         if any(getattr(settings, key) for key in MEMORY_KEYS):
@@ -114,6 +114,6 @@ def split_options(options: list[str]) -> list[str]:
 
 
 def setup_lines(resources: Resources) -> list[str]:
-    """For bash. A line that fails ends the job with its name, and not an hour later with a missing library."""
+    """Return node.setup as bash. A failing line ends the job at once, and is named."""
     complaints = {line: shlex.quote(f"SetupError: node.setup failed at: {line}") for line in resources.node.setup}
     return [f"{{ {line.rstrip()}\n}} || {{ echo {complaints[line]} >&2; exit 1; }}" for line in resources.node.setup]

@@ -1,4 +1,4 @@
-"""Has a Slurm job start again, or queues a successor where it cannot."""
+"""Requeues a Slurm job, or queues a successor where the site forbids that."""
 
 import contextlib
 import re
@@ -37,7 +37,7 @@ def start_again(
 
 
 def start_again_after_preemption(job: SlurmJob, queue_successor: Callable[[], None], may_requeue: bool = True) -> None:
-    """For a job in its grace time.
+    """Continue a job that is in its preemption grace time.
 
     Up to 23.11, Slurm takes a job that ends now for finished. Later releases requeue it when its script ends, and if
     we requeue it first, they do so when it has finished the run instead.
@@ -51,7 +51,7 @@ def start_again_after_preemption(job: SlurmJob, queue_successor: Callable[[], No
 
 
 def _requeues_left_to_slurm(job: SlurmJob) -> int | None:
-    """None unless it is sure that Slurm will requeue this preempted job."""
+    """Return None unless Slurm is sure to requeue this preempted job."""
     with contextlib.suppress(slurm.SlurmError, KeyError, ValueError):
         config, fields = slurm.configuration(""), slurm.job_fields(job, ["Requeue", "BatchFlag", "Partition", "QOS"])
         release = tuple(map(int, config["SLURM_VERSION"].split(".")[:2]))

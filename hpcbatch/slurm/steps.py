@@ -30,7 +30,7 @@ class Allocation:
     """This machine, the surrounding allocation, or the surrounding step of it."""
 
     nodes: int
-    gpus: int  # a node
+    gpus: int  # for each node
     needs_srun: bool
     nodelist: str | None = None
     has_gres: bool = False  # Slurm hands out the GPUs
@@ -39,10 +39,10 @@ class Allocation:
     def start(
         self, resources: Resources, arguments: list[str], log: Path, more_env: dict[str, str]
     ) -> "subprocess.Popen[bytes]":
-        """`arguments` are Python's. The last that it gets says whether it is in a step."""
+        """Run Python with these arguments on each node. A last argument tells it whether it is in a step."""
         command = [host_python(resources), "-P", *arguments, "srun" if self.needs_srun else "alone"]
         if self.needs_srun:
-            command = [*srun(resources, self.nodes, self.nodelist, self.gpus * self.has_gres), *command]
+            command = [*srun(resources, self.nodes, self.nodelist, self.gpus if self.has_gres else 0), *command]
         if lines := setup_lines(resources):
             command = ["bash", "-c", "\n".join(['command=("$@")', *lines, 'exec "${command[@]}"']), "-", *command]
         env = (step_environment() if self.needs_srun else dict(os.environ)) | more_env
@@ -62,16 +62,15 @@ def find_allocation(resources: Resources) -> Allocation:
             raise JobError("Pyxis starts containers only inside an allocation. Use `submit`, or pass --site none.")
         return Allocation(1, visible, needs_srun=False)
     if "SLURMD_NODENAME" not in env:  # The shell that salloc opens is on the login node, at many sites.
-        granted = slurm.gpus_on_a_node()
-        return Allocation(
-            int(env.get("SLURM_JOB_NUM_NODES", 1)), granted, True, has_gres=granted > 0, is_among_them=False
-        )
+        nodes, granted = int(env.get("SLURM_JOB_NUM_NODES", 1)), slurm.gpus_on_a_node()
+        return Allocation(nodes, granted, needs_srun=True, has_gres=granted > 0, is_among_them=False)
     in_step = _is_in_step()
     nodes = int(env.get("SLURM_STEP_NUM_NODES" if in_step else "SLURM_JOB_NUM_NODES", 1))
     if nodes == 1 and not (in_step and int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1):
         return Allocation(1, visible, needs_srun=False)
     granted = int(env.get("SLURM_GPUS_ON_NODE", 0))
-    return Allocation(nodes, granted or visible, True, env.get("SLURM_STEP_NODELIST") if in_step else None, granted > 0)
+    nodelist = env.get("SLURM_STEP_NODELIST") if in_step else None
+    return Allocation(nodes, granted or visible, needs_srun=True, nodelist=nodelist, has_gres=granted > 0)
 
 
 def is_extra_task() -> bool:
@@ -85,11 +84,15 @@ def _is_in_step() -> bool:
 
 
 def srun(resources: Resources, nodes: int, nodelist: str | None, gres: int) -> list[str]:
-    """One task a node, with all that the job has there, whatever other steps run."""
+    """Return the command for one task on each node, with all the job's resources there."""
     command = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--overlap", "--whole"]
     # 0 is all of the job's. Slurm 22.05 does not let a step overlap another's memory per CPU.
-    command += ["--mem=0", "--export=ALL", *[f"--nodelist={nodelist}"] * bool(nodelist)]
-    return command + [f"--gres=gpu:{gres}"] * bool(gres) + SURVIVAL_OPTIONS + split_options(resources.slurm.srun_args)
+    command += ["--mem=0", "--export=ALL"]
+    if nodelist:
+        command.append(f"--nodelist={nodelist}")
+    if gres:
+        command.append(f"--gres=gpu:{gres}")
+    return command + SURVIVAL_OPTIONS + split_options(resources.slurm.srun_args)
 
 
 def step_environment() -> dict[str, str]:

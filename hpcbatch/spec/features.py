@@ -44,7 +44,7 @@ def job_features(job: Job, task: Task) -> set[str]:
 
 
 def optional_columns(features: Collection[str], has_samples: bool) -> list[str]:
-    """The output columns that these features fill."""
+    """Return the output columns that these features fill."""
     needs = {
         "reasoning": {"reasoning_parser"},
         "tool_calls": {"tools"},
@@ -56,7 +56,8 @@ def optional_columns(features: Collection[str], has_samples: bool) -> list[str]:
         "embedding": {"embed"},
         "prompt_truncated": {"on_overflow"},
     }
-    return [name for name, needed in needs.items() if needed.intersection(features)] + ["samples"] * has_samples
+    columns = [name for name, needed in needs.items() if needed.intersection(features)]
+    return [*columns, "samples"] if has_samples else columns
 
 
 def refuse_unused_keys(job: Job, task: Task) -> None:

@@ -183,17 +183,16 @@ class Job(Resources):
 
 
 def locate(job: Resources, path: str) -> Path:
-    """Where one of the job's paths points."""
     return job.workdir / os.path.expanduser(path)
 
 
 def job_variables(job: Resources) -> dict[str, str]:
-    """`env`, with each $NAME that is set where this runs filled in."""
+    """Return `env`, with each $NAME filled in that is set here."""
     return {name: os.path.expandvars(os.path.expanduser(value)) for name, value in job.env.items()}
 
 
 def hub_cache(job: Resources) -> Path | None:
-    """Where the job's nodes will look for Hub files, if `env` says so."""
+    """Return the Hub cache that `env` names, if any."""
     env = job_variables(job)
     cache = env.get("HF_HUB_CACHE") or (env.get("HF_HOME") and os.path.join(env["HF_HOME"], "hub"))
     if cache and "$" in cache:
@@ -204,7 +203,7 @@ def hub_cache(job: Resources) -> Path | None:
 def explain_invalid(error: ValidationError, section: str = "") -> str:
     lines: dict[str, str] = {}
     for each in error.errors():
-        # A key that takes several types fails once for each, with the type's name in the place.
+        # A key that takes several types fails once for each, with the type's name in its location.
         parts = [str(part) for part in each["loc"] if not re.search(r"\[|^(str|constrained-str)$", str(part))]
         key = ".".join(filter(None, [section, *parts]))
         lines.setdefault(key, _explain(key, each))
@@ -225,7 +224,7 @@ def _explain(key: str, error: ErrorDetails) -> str:
 
 
 def all_keys() -> list[str]:
-    """Every key of the job file, with dots between the levels."""
+    """Return every dotted key of the job file."""
     keys = []
     for name, field in Job.model_fields.items():
         keys.append(name)
@@ -244,5 +243,5 @@ def _nearest_key(key: str) -> str:
     siblings = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == section]
     if key in ("continue_final_message", "add_generation_prompt", "enable_thinking"):
         return f"It is an argument of the chat template: write chat_template_kwargs: {{{key}: ...}}."
-    hint = f" An argument of the engine itself goes in engine.args.{name}." * (section == "engine")
+    hint = f" An argument of the engine itself goes in engine.args.{name}." if section == "engine" else ""
     return suggest(name, siblings) + hint

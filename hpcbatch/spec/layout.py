@@ -27,7 +27,7 @@ class Layout:
 
 
 def requested_gpus(job: Job) -> int:
-    """The GPUs a node that `submit` asks for."""
+    """Return the GPUs per node that `submit` asks for."""
     engine = job.engine
     if job.slurm.gpus_per_node is not None:
         return job.slurm.gpus_per_node
@@ -49,7 +49,7 @@ def cpus_for(resources: Resources, gpus: int, more: int = 0) -> int:
 
 
 def fit_layout(engine: EngineSettings, nodes: int, gpus_per_node: int) -> Layout:
-    """The layout on these nodes, or an error with the layouts that do fit. Nodes that make no group are spare."""
+    """Return the layout on these nodes, or raise with the layouts that fit. Nodes that fill no group are spare."""
     size = engine.size
     if size > 1 and engine.name in ("transformers", "openai"):
         raise JobError(f"The {engine.name} engine cannot split a model: set tp and pp to 1, or use vllm.")
@@ -71,7 +71,7 @@ def fit_layout(engine: EngineSettings, nodes: int, gpus_per_node: int) -> Layout
         fitting = [f"tp {tp} (dp {nodes * gpus // tp})" for tp in range(1, gpus + 1) if gpus % tp == 0]
         raise JobError(
             f"{asked} does not fit on {nodes} node(s) with {gpus} GPU(s) each: a replica takes "
-            f"{f'{own} GPU(s) of ' * bool(own)}{f'each of {group} nodes' if group > 1 else 'one node'}. "
+            f"{f'{own} GPU(s) of ' if own else ''}{f'each of {group} nodes' if group > 1 else 'one node'}. "
             + (f"With pp 1 these fit: {', '.join(fitting)}. Or ask" if fitting else "Ask")
             + f" for more {'nodes' if group > 1 and own <= gpus else 'GPUs'}."
         )

@@ -18,7 +18,7 @@ _MAX_VALUES = 100_000
 
 
 class _Loader(yaml.SafeLoader):
-    """Without YAML 1.1's surprises: 24:00:00 is not 86400, 0123 is not octal, and `no` is a word."""
+    """A loader without YAML 1.1's surprises: 24:00:00 is not 86400, 0123 is not octal, and `no` is a word."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}
 
@@ -58,7 +58,7 @@ for _tag, _pattern in {
 
 
 def load_job(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Job:
-    """Reads a job file. `overrides` maps dotted keys to values: `{"slurm.nodes": 4}`."""
+    """Read a job file. `overrides` maps dotted keys to values: `{"slurm.nodes": 4}`."""
     return build_job(read_job_file(path), overrides or {})
 
 
@@ -75,10 +75,10 @@ def read_settings(path: str | os.PathLike[str], kind: str, usual_keys: str) -> d
         raise JobError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        place = f"{path}, line {mark.line + 1}" if mark else path
+        where = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or "it is not UTF-8 text"
         raise JobError(
-            f"{place}: {problem}. A {kind} is YAML: check the indentation, and put quotes around "
+            f"{where}: {problem}. A {kind} is YAML: check the indentation, and put quotes around "
             "text that holds ': ' or starts with '{'."
         ) from None
     if not isinstance(settings, dict | None):
@@ -104,7 +104,7 @@ def build_job(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Job:
 
 
 def given_settings(resources: Resources) -> dict[str, Any]:
-    """Without the defaults, which a site profile may yet replace."""
+    """Return the settings without defaults, which a site profile may still replace."""
     return tidy_settings(resources.model_dump(exclude_unset=True) | {"workdir": str(resources.workdir)})
 
 
@@ -113,7 +113,7 @@ def change_job(job: Job, overrides: Mapping[str, Any]) -> Job:
 
 
 def inline_files(job: Job) -> Job:
-    """Puts the content in place of each file's name, so that editing the file while the job waits changes nothing."""
+    """Put the content in place of each file's name, so that editing the file while the job waits changes nothing."""
     changes: dict[str, Any] = {}
     if job.chat_template and not re.search(r"\{[{%]", job.chat_template):
         changes["chat_template"] = _text_of(job, "chat_template", job.chat_template)
@@ -155,7 +155,7 @@ def _value_of(job: Job, key: str, value: Any) -> Any:
 
 
 def _with_value(settings: Any, path: list[str], value: Any) -> dict[str, Any]:
-    """A copy with one value set. None removes the key, which brings its default back."""
+    """Return a copy with one value set. None removes the key, which brings its default back."""
     copy = dict(settings) if isinstance(settings, Mapping) else {}
     name, *rest = path
     copy[name] = _with_value(copy.get(name), rest, value) if rest else value
@@ -165,7 +165,7 @@ def _with_value(settings: Any, path: list[str], value: Any) -> dict[str, Any]:
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:
-    """Reads `a.b=value`, whose value is YAML."""
+    """Read `a.b=value`, whose value is YAML."""
     key, equals, text = assignment.partition("=")
     if not key or not equals:
         raise JobError(f"--set takes KEY=VALUE, such as --set sampling.top_p=0.9, not '{assignment}'.")

@@ -56,7 +56,7 @@ class Shard(Struct, frozen=True, omit_defaults=True):
 
 
 class Grouping(Struct, frozen=True):
-    """What brings rows together: a column's value, or else their prompts' first bytes."""
+    """What rows are grouped by: a column's value, or else their prompts' first bytes."""
 
     column: str | None = None
     common_bytes: int = 0  # that all sampled prompts start with

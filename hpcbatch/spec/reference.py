@@ -69,7 +69,7 @@ def json_schema() -> dict[str, Any]:
             forms = [form for form in key.get("anyOf", [key]) if form != {"type": "null"}]
             keys[name] = {"anyOf": [*forms, {"type": "null"}]}
         for entry in entries(kind):
-            default = f" Default: {entry.default}." * (entry.default not in ("", "required"))
+            default = "" if entry.default in ("", "required") else f" Default: {entry.default}."
             keys[entry.name]["description"] = _without_links(entry.meaning + default)
     return {"$schema": _AsYamlHasIt.schema_dialect, **schema, "title": "hpcbatch job", "description": "A job file."}
 

@@ -242,7 +242,7 @@ class SlurmSettings(Section):
 
 
 def seconds_in(time: str) -> int | None:
-    """Reads the forms that sbatch(1) lists for --time, which squeue and sinfo print too."""
+    """Read the forms that sbatch(1) lists for --time, which squeue and sinfo print too."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
         return None
     parts = [int(part) for part in match[2].split(":")]

@@ -1,4 +1,4 @@
-"""What a row turns into."""
+"""The results of a row: its samples, errors and output columns."""
 
 import hashlib
 from typing import Any, Literal, NamedTuple
@@ -28,13 +28,13 @@ class Problem(Struct, frozen=True):
     kind: ErrorKind
     message: str
 
-    def at(self, place: str) -> "Problem":
+    def at(self, location: str) -> "Problem":
         # The message may quote a broken row, and must stay short and encodable.
-        return Problem(self.kind, f"{place}: {self.message[:1000]}".encode(errors="replace").decode())
+        return Problem(self.kind, f"{location}: {self.message[:1000]}".encode(errors="replace").decode())
 
 
 class ProblemError(Exception):
-    """Carries a Problem out of the depths of one row's preparation."""
+    """Raised where a row cannot be prepared. Its Problem becomes the row's error."""
 
     def __init__(self, kind: ErrorKind, message: str) -> None:
         super().__init__(message)
@@ -99,7 +99,7 @@ def is_failure(problem: Problem | None) -> bool:
 
 
 class Outcome(NamedTuple):
-    """What receipts count, and retries choose by."""
+    """A finished row's summary, for receipts and retries."""
 
     row: int
     error: Problem | None
@@ -127,6 +127,6 @@ class Columns(Struct, frozen=True):
 
 
 def sample_seed(job_seed: int, row: int, number: int) -> int:
-    """63 bits, which every engine takes. Part of the run format: a resume must get the same seeds."""
+    """Return 63 bits, which every engine takes. This is part of the run format: a resume must get the same seeds."""
     digest = hashlib.blake2b(f"{job_seed}/{row}/{number}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big") >> 1

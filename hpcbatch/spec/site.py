@@ -51,7 +51,7 @@ def read_site(file: Path) -> dict[str, Any]:
 
 
 def with_site(own: R) -> R:
-    """The profile lies under the job's own keys. Lists are joined, the profile's items first."""
+    """Apply the site profile. The job's own keys win. Lists are joined, the profile's items first."""
     settings = _anchored(given_settings(own), own.workdir)
     file = find_site(own)
     site = read_site(file) if file else {}
@@ -68,12 +68,12 @@ def with_site(own: R) -> R:
 
 
 def host_python(resources: Resources) -> str:
-    """What starts hpcbatch on a node, outside any container."""
+    """Return the Python that starts hpcbatch on a node, outside any container."""
     return resources.node.python or sys.executable
 
 
 def uses_other_python(resources: Resources) -> bool:
-    """The nodes may have other packages than this Python."""
+    """Return whether the nodes may have other packages than this Python."""
     return bool(resources.container.image or resources.node.python or resources.node.setup)
 
 
@@ -87,7 +87,7 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _path(text: str, folder: Path) -> str:
-    """What is no path here stays as it is: a command's name, or an image in a registry."""
+    """Make a local path absolute. A command's name, or an image in a registry, stays as it is."""
     text = os.path.expanduser(os.path.expandvars(text))
     is_here = text.startswith(".") or (folder / text.partition(":")[0]).exists()
     return os.path.normpath(folder / text) if is_here and "://" not in text else text

@@ -30,14 +30,10 @@ _SIZE_ARGS = {
     *("max_model_len", "max_num_batched_tokens", "max_num_scheduled_tokens", "kv_cache_memory_bytes"),
     *("context_length", "max_total_tokens", "max_prefill_tokens", "chunked_prefill_size"),
 }
-_WORK_KEYS = {
+WORK_KEYS = {
     *("system", "prompt", "chat_template_kwargs", "tools", "tool_choice", "tool_parser", "reasoning_parser"),
     *("return_token_ids", "dimensions", "on_overflow", "image_column", "explode", "keep_columns", "output_prefix"),
     "add_special_tokens",
-}
-_WORK_DESCRIBED_APART = {
-    *("input", "model", "revision", "lora", "task", "chat_template", "format", "preprocess", "postprocess"),
-    *("engine.name", "engine.args"),
 }
 
 
@@ -71,18 +67,13 @@ def describe_work(job: Job, model: Model, plan: Plan, hooks: dict[str, str]) -> 
         "chat template": model.chat_template,
         "engine.name": job.engine.name,
         "format": job.format or plan.output_format,
-        **job.model_dump(include=_WORK_KEYS, exclude_defaults=True),
+        **job.model_dump(include=WORK_KEYS, exclude_defaults=True),
         **hooks,
         **{f"sampling.{key}": value for key, value in effective_sampling(job, model).items()},
         **{f"read.{key}": value for key, value in job.read.model_dump().items()},
         **{f"engine.args.{key}": value for key, value in job.engine.args.items() if key not in TUNING_ARGS},
     }
     return {key: value for key, value in work.items() if value is not None}
-
-
-def is_work(key: str) -> bool:
-    """For a dotted key of the job file."""
-    return key in _WORK_KEYS | _WORK_DESCRIBED_APART or key.startswith(("sampling.", "read."))
 
 
 def work_differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -97,7 +88,7 @@ def work_differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def other_tokenizer(args: Mapping[str, Any]) -> Any:
-    """The one that the engine's arguments name in place of the model's own."""
+    """Return the tokenizer that the engine's arguments name in place of the model's own."""
     return args.get("tokenizer") or args.get("tokenizer_path")
 
 
@@ -106,7 +97,7 @@ def context_key(job: Job) -> str:
 
 
 def token_count(value: Any) -> int | None:
-    """As vLLM's command line reads it: 8k is 8,000, and 8K is 8,192. None for `auto` and the like."""
+    """Parse a size as vLLM does: 8k is 8,000, and 8K is 8,192. Return None for `auto` and the like."""
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", str(value))):
         return None
     base = 1024 if match[2].isupper() else 1000

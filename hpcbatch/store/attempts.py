@@ -1,4 +1,4 @@
-"""An attempt is one start of a launch on its nodes. Its ranks talk through its folder."""
+"""An attempt is one start of a launch on its nodes. Its ranks communicate through its folder."""
 
 import contextlib
 import secrets
@@ -42,7 +42,6 @@ class Start(Struct, frozen=True):
         return self.followers[rank] if self.followers else []
 
     def duration(self, beats: Iterable[Heartbeat]) -> float:
-        """The attempt's seconds so far."""
         return self.planning_seconds + max((beat.seconds for beat in beats), default=0)
 
     def gpu_hours(self, beats: Iterable[Heartbeat]) -> float:
@@ -83,15 +82,14 @@ class Attempt:
         self._reserve = self.path / "reserve"
 
     def begin(self, start: Start) -> bool:
-        """Every rank calls this. True for the first, whose record holds for all."""
+        """Record the start. Return True for the first caller, whose record holds for all ranks."""
         files.make_folder(self.path)
         if first := files.create(self.path / "start.json", msgspec.json.encode(start)):
-            # Given up when the disk is full, to leave room for saying so.
+            # Deleted when the disk is full, to make room for the stop record.
             files.create(self._reserve, secrets.token_bytes(1 << 16))
         return first
 
     def amend(self, start: Start) -> None:
-        """For the node that plans."""
         files.replace(self.path / "start.json", msgspec.json.encode(start), sync=False)
 
     def start(self) -> Start | None:
@@ -132,22 +130,21 @@ class Attempt:
     def timeline(self, rank: int) -> Timeline | None:
         return files.read_record(self.path / f"timeline-{rank}.json", Timeline)
 
-    def beat_as_follower(self, rank: int, place: int, beat: FollowerHeartbeat) -> None:
-        files.replace(self.path / f"follower-{rank}-{place}.json", msgspec.json.encode(beat), sync=False)
+    def beat_as_follower(self, rank: int, node_rank: int, beat: FollowerHeartbeat) -> None:
+        files.replace(self.path / f"follower-{rank}-{node_rank}.json", msgspec.json.encode(beat), sync=False)
 
-    def follower_beat(self, rank: int, place: int) -> FollowerHeartbeat | None:
-        """`place` counts from 1: the rank's first node is no follower."""
-        return files.read_if_listed(self.path / f"follower-{rank}-{place}.json", FollowerHeartbeat)
+    def follower_beat(self, rank: int, node_rank: int) -> FollowerHeartbeat | None:
+        return files.read_if_listed(self.path / f"follower-{rank}-{node_rank}.json", FollowerHeartbeat)
 
-    def mark_left(self, rank: int, place: int = 0) -> None:
+    def mark_left(self, rank: int, node_rank: int = 0) -> None:
         """A new name shows on other hosts at once, while a replaced heartbeat may not."""
-        files.create(self.path / f"left-{rank}-{place}", b"\n", sync=False)
+        files.create(self.path / f"left-{rank}-{node_rank}", b"\n", sync=False)
 
-    def has_left(self, rank: int, place: int = 0) -> bool:
-        return files.is_listed(self.path / f"left-{rank}-{place}")
+    def has_left(self, rank: int, node_rank: int = 0) -> bool:
+        return files.is_listed(self.path / f"left-{rank}-{node_rank}")
 
     def request_stop(self, stop: Stop) -> Stop:
-        """The first request holds for all ranks."""
+        """Return the stop that holds for all ranks, which is the first one requested."""
         if stop.reason == "storage":
             files.remove(self._reserve)
         files.make_folder(self.path)
@@ -155,18 +152,17 @@ class Attempt:
         return self.stop() or stop
 
     def overrule_stop(self, stop: Stop) -> None:
-        """For the rank that closes the attempt, when it will not continue after all."""
         files.replace(self.path / "stop.json", files.encode(stop))
 
     def stop(self) -> Stop | None:
         return files.read_if_listed(self.path / "stop.json", Stop)
 
     def claim_closing(self) -> bool:
-        """True for one rank, which then continues the run or releases the nodes."""
+        """Return True for one rank, which then continues the run or releases the nodes."""
         return files.create(self.path / "closer", b"\n")
 
     def mark_timed_out(self) -> bool:
-        """True once, for the batch script that continues a job which has passed its time limit."""
+        """Return True for the first caller, which continues a job that has passed its time limit."""
         files.make_folder(self.path)
         return files.create(self.path / "timed-out", b"\n")
 
@@ -174,7 +170,7 @@ class Attempt:
         return files.is_listed(self.path / "timed-out")
 
     def mark_over(self) -> None:
-        """No process of this attempt works any more, so its claims are void."""
+        """Record that no process of this attempt works any more, which voids its claims."""
         files.remove(self._token)
         files.remove(self._reserve)
         if not self.is_over():

@@ -15,7 +15,7 @@ _INDEXES = (".py", ".json")
 
 
 def seed(cache: Path, copy: Path) -> None:
-    """A cache only saves time, so no fault of it stops anything."""
+    """Unpack the copy. A cache only saves time, so a failure is not an error."""
     if cache.exists() or not os.path.exists(copy):
         return
     try:
@@ -29,7 +29,7 @@ def seed(cache: Path, copy: Path) -> None:
 
 
 def save(cache: Path, copy: Path, marker: Path) -> None:
-    """Only if it has grown, and only for the caller that creates `marker`."""
+    """Replace the copy if the cache has grown. Only the caller that creates `marker` does so."""
     temporary = files.temporary_in(copy.parent)
     with contextlib.suppress(OSError):
         paths = {str(path.relative_to(cache)): path for path in cache.rglob("*") if path.is_file()}

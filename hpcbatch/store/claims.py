@@ -20,7 +20,7 @@ class Owner(NamedTuple):
 
 
 def claim(folder: RunFolder, shard: int, owner: Owner, is_dead: Callable[[Owner], bool]) -> Owner | None:
-    """Tries to take the shard. Returns who holds it then, or None if it is committed or just changed hands."""
+    """Try to claim the shard. Return its holder, or None if it is committed or has just changed hands."""
     work = folder.shard_work(shard)
     with folder.ignoring_errors_if_committed(shard):
         files.make_folder(work)

@@ -45,7 +45,7 @@ def make_receipt(data: bytes, rows: list[Outcome], owner: Owner, taken_over: boo
 
 
 def commit(folder: RunFolder, shard: int, data: bytes, receipt: Receipt) -> None:
-    """When owners overlap, one whole result is published, and it has a receipt."""
+    """Publish the shard and its receipt. Of concurrent owners, exactly one's file is published."""
     target = folder.shard_file(shard)
     if not files.exists(target):
         staged = files.temporary_in(folder.work)
@@ -73,7 +73,7 @@ def receipt_names(folder: RunFolder) -> dict[int, list[str]]:
 
 
 def read_receipt(folder: RunFolder, shard: int, names: list[str], *, check: bool = False) -> Receipt | None:
-    """The receipt of a committed shard. An owner that lost the race, or died, may have left one too."""
+    """Return a committed shard's receipt. An owner that lost the race, or died, may have left one too."""
     if check or len(names) > 1:
         digest = files.retrying(file_checksum)(str(folder.shard_file(shard)))
         names = [name for name in names if name.split(".")[1] == digest]
@@ -81,7 +81,7 @@ def read_receipt(folder: RunFolder, shard: int, names: list[str], *, check: bool
 
 
 def verified_receipts(folder: RunFolder) -> dict[int, Receipt]:
-    """Of the committed shards, in order. Raises unless each file is as it was written."""
+    """Return the committed shards' receipts, in order. Raise if a file does not match its checksum."""
     shards, names, receipts = sorted(folder.committed()), receipt_names(folder), {}
     for shard in shards:
         if (receipt := read_receipt(folder, shard, names[shard], check=True)) is None:
@@ -94,7 +94,7 @@ def verified_receipts(folder: RunFolder) -> dict[int, Receipt]:
 
 
 def clean_up_finished(folder: RunFolder) -> None:
-    """Removes what killed processes left behind. Only for a run whose shards are all committed."""
+    """Remove what killed processes left behind. Only for a run whose shards are all committed."""
     for shard in folder.begun():
         folder.discard_work(shard)
     for spent in (folder.retry, folder.caches):

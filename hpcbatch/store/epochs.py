@@ -64,7 +64,7 @@ def history(folder: RunFolder) -> History:
 
 @functools.lru_cache(2)
 def _read(epochs: Path, plan: str, last: int) -> History:
-    """`plan` tells this run from an earlier one in the same place."""
+    """`plan` is in the cache key, to tell this run from an earlier one at the same path."""
     found = History()
     for number in range(1, last + 1):
         if (epoch := files.read_record(epochs / f"{number}.json", Epoch)) is None:
@@ -87,7 +87,7 @@ def refuse_if_changed(folder: RunFolder, seen: int) -> None:
 
 
 def begin(folder: RunFolder, epoch: Epoch, after: int) -> None:
-    """Of several commands that began in the epoch `after`, all but one raise."""
+    """Start the next epoch. Of concurrent commands that saw the epoch `after`, all but one raise."""
     folder.epochs.mkdir(exist_ok=True)
     files.sync_folder(folder.path)
     if not files.create(folder.epochs / f"{after + 1}.json", files.encode(epoch)):
@@ -100,7 +100,7 @@ def base_file(folder: RunFolder, shard: int) -> Path:
 
 
 def read_base(folder: RunFolder, shard: int) -> Base | None:
-    """None if all rows of the shard are to be done."""
+    """Return None if all rows of the shard are to be done."""
     from hpcbatch.store import output  # It loads Arrow, which `status` does without.
 
     if redo := history(folder).redo.get(shard):
@@ -112,7 +112,6 @@ def read_base(folder: RunFolder, shard: int) -> Base | None:
 
 
 def drop_base(folder: RunFolder, shard: int, new_checksum: str) -> None:
-    """For a shard that is committed again."""
     files.remove(base_file(folder, shard))
     redo = history(folder).redo.get(shard)
     if redo and redo.base_checksum != new_checksum == checksum(files.read(folder.shard_file(shard)) or b""):
@@ -120,7 +119,7 @@ def drop_base(folder: RunFolder, shard: int, new_checksum: str) -> None:
 
 
 def outdated_shards(folder: RunFolder) -> list[int]:
-    """Those that the latest retry has recorded, and not yet taken out of data/."""
+    """Return the shards that the latest retry has recorded, and not yet moved out of data/."""
     past = history(folder)
     if not (past.latest and past.latest.retry):
         return []

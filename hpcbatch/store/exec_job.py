@@ -1,4 +1,4 @@
-"""An exec_job is a job that is no run: `exec`, or `doctor` on the nodes. Its nodes talk through its folder."""
+"""An exec job is a Slurm job without a run: `exec`, or `doctor --nodes`. Its nodes share this folder."""
 
 import functools
 from pathlib import Path
@@ -14,7 +14,7 @@ from hpcbatch.store.attempts import Attempt
 
 class ExecRecord(Struct, frozen=True):
     resources: dict[str, Any]
-    gpus: int  # a node
+    gpus: int  # for each node
     command: list[str] | None  # None: the nodes report on themselves
 
 
@@ -45,7 +45,7 @@ class ExecJob:
         return Resources(**self.record.resources)
 
     def attempt(self, number: int) -> Attempt:
-        """Slurm may requeue an exec_job too."""
+        """Slurm may requeue an exec job too."""
         attempt = Attempt(self.path, 0, number)
         files.make_folder(attempt.path)
         return attempt

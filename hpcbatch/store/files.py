@@ -39,7 +39,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 def retrying(operation: Callable[P, T]) -> Callable[P, T]:
-    """Repeat the operation after a passing fault. It must be safe to repeat when it has half happened."""
+    """Retry the operation after a transient fault. It must be idempotent."""
 
     return tenacity.retry(
         retry=tenacity.retry_if_exception(is_transient),
@@ -50,7 +50,6 @@ def retrying(operation: Callable[P, T]) -> Callable[P, T]:
 
 
 def is_full(error: OSError) -> bool:
-    """Only a person can mend this, and it holds for every node."""
     return error.errno in _FULL
 
 
@@ -66,7 +65,7 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 @retrying
 def write(path: Path, data: bytes, *, flags: int = os.O_TRUNC, sync: bool = True, mode: int = 0o666) -> None:
-    """For a name that no other process writes to."""
+    """Write a file that no other process writes to."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | flags, mode)
     try:
         write_all(descriptor, data)
@@ -108,13 +107,13 @@ def sync_folder(folder: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """For tidying up, which must never be the reason for a failure."""
+    """Remove the file if possible. Cleaning up must never cause a failure."""
     with contextlib.suppress(OSError):
         os.unlink(path)
 
 
 def replace(path: Path, data: bytes, *, sync: bool = True) -> None:
-    """Readers see the old content or the new."""
+    """Replace the file atomically."""
     temporary = temporary_in(path.parent)
     try:
         write(temporary, data, sync=sync)
@@ -125,7 +124,7 @@ def replace(path: Path, data: bytes, *, sync: bool = True) -> None:
 
 
 def create(path: Path, data: bytes, *, sync: bool = True, mode: int = 0o666) -> bool:
-    """Creates the file, whole, unless it exists. Of any number of callers, one gets True."""
+    """Create the file atomically, unless it exists. Of concurrent callers, one gets True."""
     temporary = temporary_in(path.parent)
     try:
         write(temporary, data, sync=sync, mode=mode)
@@ -144,7 +143,7 @@ def create(path: Path, data: bytes, *, sync: bool = True, mode: int = 0o666) -> 
 
 @retrying
 def link(source: Path, target: Path) -> bool | None:
-    """Whether this call made `target`. None where the file system has no hard links."""
+    """Return whether this call made `target`, or None where the file system has no hard links."""
     try:
         os.link(source, target)
     except FileExistsError:
@@ -161,7 +160,7 @@ def link(source: Path, target: Path) -> bool | None:
 
 @retrying
 def read(path: Path, last_bytes: int | None = None) -> bytes | None:
-    """None if it is not there: another process may remove or replace it at any moment."""
+    """Return None if it is absent: another process may remove or replace it at any moment."""
     try:
         with open(path, "rb", buffering=0) as file:
             if last_bytes is not None:
@@ -201,7 +200,7 @@ def encode(record: object) -> bytes:
 
 
 def read_record(path: Path, kind: type[T]) -> T | None:
-    """None also for a record that a power cut left incomplete."""
+    """Return None for a record that is absent, or that a power cut left incomplete."""
     try:
         return msgspec.json.decode(read(path) or b"", type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -218,5 +217,5 @@ def explain_storage_fault(error: OSError) -> str:
         errno.ENOSPC: ("The disk is full", "Free some space"),
         errno.EDQUOT: ("The disk quota is used up", "Free some space or files"),
     }.get(error.errno or 0, (f"The storage failed: {error.strerror or error}", "Check the file system"))
-    place = f" (at {os.path.dirname(error.filename)})" if error.filename else ""
-    return f"{cause}{place}. Nothing that was saved is lost. {fix}, then resume."
+    where = f" (at {os.path.dirname(error.filename)})" if error.filename else ""
+    return f"{cause}{where}. Nothing that was saved is lost. {fix}, then resume."

@@ -57,7 +57,6 @@ class RunFolder:
         return files.read_record(self.manifest_file, _Version) is not None
 
     def foreign_files(self) -> list[str]:
-        """What lies in a folder that holds no run."""
         names = [name for name in os.listdir(self.path) if not _HARMLESS.fullmatch(name)]
         return sorted(name for name in names if name != "manifest.json" or self.manifest_file.stat().st_size)
 
@@ -82,7 +81,7 @@ class RunFolder:
         return self._plan
 
     def _run_nearby(self) -> Path | None:
-        """One that holds this path, has nearly its name, or lies in it."""
+        """Find a run that holds this path, has nearly its name, or lies in it."""
         with contextlib.suppress(OSError):
             alike = difflib.get_close_matches(self.path.name, files.names_in(self.path.parent))
             inside = sorted(files.names_in(self.path))[:_MOST_LOOKS]
@@ -94,13 +93,13 @@ class RunFolder:
         raise HpcbatchError(f"{path} is damaged or missing. Restore it, or start again with --restart.")
 
     def plan_file(self, name: str, is_draft: bool = False) -> Path:
-        return self.path / f"{name}{'.draft' * is_draft}.json"
+        return self.path / (f"{name}.draft.json" if is_draft else f"{name}.json")
 
     def spool(self, name: str | None = None) -> Path:
         return self.path / f"{name or self.manifest.plan}.spool"
 
     def save_plan(self, name: str, plan: Plan) -> None:
-        """Of several jobs that complete a draft, the first one's holds."""
+        """If several jobs complete a draft, the first one's plan wins."""
         if self.spool(name).exists():
             files.sync_folder(self.spool(name))
         files.create(self.plan_file(name, plan.is_draft), msgspec.json.encode(plan))
@@ -110,7 +109,7 @@ class RunFolder:
         return self.path / f"{name}.{key}.py"
 
     def create(self, manifest: Manifest, plan: Plan) -> bool:
-        """The manifest comes last, and makes the folder a run. False if another process got there first."""
+        """Write the manifest last, since it makes the folder a run. Return False if another process was first."""
         self.save_plan(manifest.plan, plan)
         if files.read(self.manifest_file) == b"":
             files.remove(self.manifest_file)
@@ -143,7 +142,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def ignoring_errors_if_committed(self, shard: int) -> Iterator[None]:
-        """Drops a file error if the shard is committed: another owner has then tidied up under us."""
+        """Ignore a file error if the shard is committed: another owner has then removed its work folder."""
         try:
             yield
         except OSError:
@@ -152,7 +151,7 @@ class RunFolder:
                 raise
 
     def begun(self) -> set[int]:
-        """The shards that have claims or journals."""
+        """Return the shards that have claims or journals."""
         return {int(name) for name in files.names_in(self.work) if name.isdecimal()}
 
     def discard_work(self, shard: int) -> None:

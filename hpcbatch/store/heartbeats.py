@@ -1,4 +1,4 @@
-"""What the nodes of an attempt tell of themselves. Seconds count from a rank's start, by its own clock."""
+"""The heartbeat and timeline records. Seconds count from a rank's start, by its own clock."""
 
 from typing import Any, Literal
 
@@ -22,9 +22,9 @@ class Counters(Struct):
     prompt_tokens: int = 0  # of the requests for which the engine said how many it had cached
     cached_tokens: int = 0
     tokens: int = 0  # generated, or else embedded
-    started_by_section: dict[int, int] = {}  # of the input, as the error rate is judged
+    started_by_section: dict[int, int] = {}  # see agent/error_rate.py
     failed_by_section: dict[int, int] = {}
-    hook_seconds: float = 0  # that postprocess took, divided by the processes that it may use
+    hook_seconds: float = 0  # time spent in postprocess, divided by its pool's size
 
     @property
     def failed(self) -> int:
@@ -54,7 +54,7 @@ def _sum(first: Any, second: Any) -> Any:
 
 
 class Throughput(Struct, frozen=True):
-    """A second."""
+    """In rows/s and tokens/s."""
 
     rows: float = 0
     tokens: float = 0
@@ -90,7 +90,7 @@ class Heartbeat(Struct, frozen=True, rename={"counters": "tally", "throughput": 
     host: str
     state: RankState
     seconds: float
-    replicas: int  # that work, load or will restart
+    replicas: int  # how many work, load or will restart
     serials_issued: int
     serials_alive: list[int]
     counters: Counters
@@ -99,7 +99,7 @@ class Heartbeat(Struct, frozen=True, rename={"counters": "tally", "throughput": 
     is_lost: bool = False  # it gave up because a node of its group was lost, so a new start may cure it
     held: list[int] = []  # the shards that its replicas work on
     is_reloading: bool = False  # it has worked, and now has no engine that is loaded
-    throughput: Throughput = Throughput()  # of late; in its last beat, over all its work
+    throughput: Throughput = Throughput()  # recent; in the last heartbeat, the average
     answers: list[tuple[int, str]] = []  # the start of the latest few, with their rows
     incidents: list[Incident] = []  # the first few
     incident_count: int = 0
@@ -111,7 +111,7 @@ class Heartbeat(Struct, frozen=True, rename={"counters": "tally", "throughput": 
 
 class FollowerHeartbeat(Struct, frozen=True):
     counter: int
-    serial: int | None  # of the call that it last answered
+    serial: int | None  # of the replica that it last started
     death: str | None  # why its part of that replica ended
     failure: str | None  # why this node cannot work at all
     has_left: bool

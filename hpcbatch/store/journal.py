@@ -41,7 +41,7 @@ class HookRecord(msgspec.Struct, frozen=True, array_like=True):
     """What the postprocess hook returned for a row."""
 
     row: int
-    samples: str  # the checksum of those that it was given
+    samples: str  # the checksum of the samples that the hook was given
     pickled: bytes
 
 
@@ -92,7 +92,7 @@ def recover(folder: RunFolder, shard: int, since_epoch: int = 0) -> tuple[list[S
 
 
 def summarise(folder: RunFolder, shard: int, since_epoch: int) -> Summary:
-    """Each owner counts on from what it recovered, so the largest count is the latest."""
+    """Return the latest summary. Each owner counts on from what it recovered, so that is the largest."""
     found = [Summary()]
     for path in _journals(folder, shard, since_epoch):
         for size in (_TAIL_BYTES, 16 * _TAIL_BYTES, None):

@@ -85,7 +85,7 @@ class Launch:
         return files.read_if_listed(self.path / "slurm.json", SlurmJob)
 
     def hosting_job(self) -> SlurmJob | None:
-        """Its own, or the allocation that it was run in."""
+        """Return its own Slurm job, or the allocation that it was run in."""
         return self.slurm_job() or self.record.launcher.allocation
 
     def set_slurm_job(self, job: SlurmJob) -> None:
@@ -98,7 +98,7 @@ class Launch:
         return (own := self.slurm_job()) is not None and own.id == job.id
 
     def is_a_copy(self) -> bool:
-        """Whether it was made in another folder that is still there. Its job and its process are then that one's."""
+        """Return whether this folder is a copy of a run that still exists, and that owns the launch's job."""
         try:  # Two mounts of one file system have the same inode numbers, but not the same device.
             return os.stat(self.record.job["output"]).st_ino != os.stat(self.folder.path).st_ino
         except OSError:
@@ -112,11 +112,11 @@ class Launch:
         return [self.attempt(number) for number in sorted(numbers)]
 
     def lineage(self) -> list["Launch"]:
-        """The launch that the user made, and all that continue it."""
+        """Return the launch that the user made, and all that continue it."""
         return [launch for launch in all_launches(self.folder) if launch.origin == self.origin]
 
     def mark_ended(self) -> None:
-        """It is known never to start or work again."""
+        """Record that it will never start or work again."""
         for attempt in self.attempts():
             attempt.mark_over()
         files.create(self.path / "ended", b"\n")
@@ -125,7 +125,7 @@ class Launch:
         return files.is_listed(self.path / "ended")
 
     def claim_successor(self) -> bool:
-        """True once, for the caller that is to queue this launch's successor."""
+        """Return True for the first caller, which is to queue the successor."""
         return files.create(self.path / "succeeded", b"\n")
 
     def release_successor(self) -> None:
@@ -143,7 +143,7 @@ class Launch:
         return Launch(self.folder, self.origin).path / "cancelled"
 
     def batch_log(self) -> Path | None:
-        """What the batch script, srun and the first node's task say."""
+        """Return the log of the batch script, srun and the first node's task."""
         return next((self.path / name for name in files.names_in(self.path) if name.endswith("_0_log.out")), None)
 
     def log(self, attempt: int, name: str) -> Path:
@@ -163,7 +163,7 @@ def all_launches(folder: RunFolder) -> list[Launch]:
 
 
 def add_launch(folder: RunFolder, record: LaunchRecord) -> Launch:
-    """Renames a whole folder into place, which fails if another process took the number."""
+    """Rename a whole folder into place, which fails if another process took the number."""
     staged = files.temporary_in(folder.launches)
     files.make_folder(staged)
     try:
@@ -186,5 +186,5 @@ def gpu_hours(folder: RunFolder) -> float:
 
 
 def timestamp() -> str:
-    """For people to read. Nothing compares these, as they come from different hosts' clocks."""
+    """Return the time, for display only: different hosts' clocks cannot be compared."""
     return datetime.now(UTC).isoformat(timespec="seconds")

@@ -58,7 +58,7 @@ def added_schema(columns: Columns, dimensions: int | None) -> pa.Schema:
 
 
 def _type_of(schema: Any) -> pa.DataType | None:
-    """None unless the JSON Schema gives each value one type."""
+    """Return None unless the JSON Schema gives each value one type."""
     kind = schema.get("type") if isinstance(schema, dict) else None
     if kind is None and isinstance(schema, dict) and all(isinstance(each, str) for each in schema.get("enum", [None])):
         kind = "string"
@@ -129,8 +129,8 @@ def outcomes(content: Content, plan: Plan) -> list[Outcome]:
 
 
 def join_json(row: bytes, added: dict[str, Any]) -> bytes:
-    """As text, so that the input's values stay as they were written."""
-    return row[:-1] + b"," * bool(row[1:-1].strip()) + to_json(added)[1:]
+    """Join them as text, so that the input's values stay as they were written."""
+    return row[:-1] + (b"," if row[1:-1].strip() else b"") + to_json(added)[1:]
 
 
 def encode(content: Content, output_format: OutputFormat) -> bytes:

@@ -18,9 +18,16 @@ class Progress:
     examples: dict[str, str] = field(default_factory=dict)
     commits: Counter[tuple[int, int, int, bool]] = field(default_factory=Counter)  # launch, attempt, rank, taken over
 
+    def add(self, shard: Receipt | journal.Summary) -> None:
+        self.rows_skipped += shard.skipped
+        self.rows_truncated += shard.truncated
+        if shard.errors:
+            self.errors.update(shard.errors)
+            self.examples = shard.examples | self.examples
+
 
 class ProgressReader:
-    """Remembers the receipts, so that asking again is cheap."""
+    """Caches the receipts, so that reading again is cheap."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -45,21 +52,13 @@ class ProgressReader:
 
         shards = folder.plan.shards
         progress = Progress(len(committed), sum(shards[shard].rows for shard in committed))
-        for shard in sorted(committed & self._receipts.keys(), reverse=True):
-            receipt = self._receipts[shard]
-            if receipt.errors:
-                progress.errors.update(receipt.errors)
-                progress.examples |= receipt.examples
-            progress.rows_skipped += receipt.skipped
-            progress.rows_truncated += receipt.truncated
+        for shard in sorted(committed & self._receipts.keys()):
+            progress.add(receipt := self._receipts[shard])
             progress.commits[*receipt.owner[:3], receipt.taken_over] += 1
         for shard, redo in past.redo.items():
             if redo and shard not in committed and files.exists(epochs.base_file(folder, shard)):
                 progress.rows_done += shards[shard].rows - len(redo.rows)
         for summary in (journals[shard] for shard in journals.keys() - committed):
             progress.rows_done += summary.rows
-            progress.rows_skipped += summary.skipped
-            progress.rows_truncated += summary.truncated
-            progress.errors.update(summary.errors)
-            progress.examples = summary.examples | progress.examples
+            progress.add(summary)
         return progress

@@ -1,4 +1,4 @@
-"""Where this user's latest runs lie. One file for each, since two login nodes may write at once."""
+"""The list of this user's recent runs. Each has its own file, since two login nodes may write at once."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ def remember(folder: RunFolder) -> None:
 
 
 def remembered() -> list[RunFolder]:
-    """The latest first. Some may be gone."""
+    """Return the latest first. Some may no longer exist."""
     return [RunFolder(os.fsdecode(path)) for note in _notes() if (path := files.read(note))]
 
 

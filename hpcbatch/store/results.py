@@ -1,4 +1,4 @@
-"""A run's committed rows, a few at a time."""
+"""Reads a run's committed rows, a shard at a time."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,6 @@ def checked_shards(folder: RunFolder, partial: bool, option: str = "--partial") 
 
 
 def read_table(folder: RunFolder, columns: Sequence[str] | None, partial: bool) -> pa.Table:
-    """All rows at once, in input order."""
     results = Results(folder, checked_shards(folder, partial, "partial=True"))
     schema, index = results.schema(), f"{folder.plan.added.prefix}row_index"
     names = schema.names if columns is None else [columns] if isinstance(columns, str) else list(columns)
@@ -47,12 +46,12 @@ def read_table(folder: RunFolder, columns: Sequence[str] | None, partial: bool) 
 
 
 def as_frame(table: pa.Table) -> Any:
-    """Left to itself, pandas makes floats of integers beside a null, and large ids lose digits."""
+    """By default, pandas turns integers with nulls into floats, and large ids lose digits."""
     import pandas as pd
 
     def nullable(kind: pa.DataType) -> Any:
-        name = f"{'U' * pa.types.is_unsigned_integer(kind)}Int{kind.bit_width}" if pa.types.is_integer(kind) else None
-        return name and pd.api.types.pandas_dtype(name)
+        name = str(kind).replace("uint", "UInt").replace("int", "Int")
+        return pd.api.types.pandas_dtype(name) if pa.types.is_integer(kind) else None
 
     return table.to_pandas(types_mapper=nullable, integer_object_nulls=True)
 

@@ -1,4 +1,4 @@
-"""Finds the row that kills an engine, by running the rows of each death in ever smaller concurrency.
+"""Finds poison rows: those in flight at a crash are retried at 1/8 of that concurrency, until one runs alone.
 
 The evidence lies beside a shard's journals, so that any later replica or attempt carries the search on.
 """

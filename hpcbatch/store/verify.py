@@ -20,7 +20,7 @@ class Verification:
 
     @property
     def ok(self) -> bool:
-        """Is every row there, exactly once?"""
+        """Whether every row is there exactly once."""
         return 0 < self.rows_verified == self.rows_total and not self.stray_files
 
 
@@ -56,7 +56,7 @@ def _fault(folder: RunFolder, shard: int, receipts: list[str]) -> str | None:
 
 
 def repair(folder: RunFolder, shards: list[int], epoch: int) -> None:
-    """Only for a run that is not live. `epoch` is the one that was verified. Damaged files are kept, in damaged/."""
+    """Make the shards pending again, and move their files to damaged/. The run must not be live."""
     epochs.set_aside_outdated(folder)  # Only the latest epoch is looked at for these.
     epochs.begin(folder, epochs.Epoch(timestamp(), dict.fromkeys(shards)), after=epoch)
     names = receipt_names(folder)

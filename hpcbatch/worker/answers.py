@@ -19,7 +19,7 @@ _COSTLY = frozenset({"json_schema", "logprobs", "prompt_logprobs"})
 
 
 def takes_long(request: Request) -> bool:
-    """Is `generated` too much work for the event loop?"""
+    """Return whether `generated` is too slow to run on the event loop."""
     return not _COSTLY.isdisjoint(request.sampling)
 
 
@@ -118,7 +118,7 @@ def _validator(text: str) -> Any:
 
 
 def schema_of_call(prompt: Prompt) -> dict[str, Any]:
-    """What makes the model call the named tool, or any."""
+    """Return the JSON Schema that forces a call of the named tool, or of any."""
     tools = {
         tool["function"]["name"]: tool["function"].get("parameters") or {"type": "object"} for tool in prompt.tools
     }

@@ -131,8 +131,8 @@ class Assembler:
 
     def _splice(self, base: Base, new: output.Content) -> output.Content:
         old = output.decode(base.data, self._plan.output_format)
-        fresh = {place: len(old) + position for position, place in enumerate(base.positions)}
-        order = [fresh.get(place, place) for place in range(len(old))]
+        fresh = {position: index for index, position in enumerate(base.positions, len(old))}
+        order = [fresh.get(position, position) for position in range(len(old))]
         if isinstance(old, list):
             both = [*old, *new]
             return [both[position] for position in order]

@@ -29,7 +29,7 @@ _signalled: list[int] = []
 
 
 def _load(copy: Path, home: Path, name: str) -> Callable[[Any], Any]:
-    """Runs the copy as if it lay at home."""
+    """Run the hook's copy with the original's path, so that it finds the files beside that."""
     module = sys.modules["hpcbatch_hook"] = types.ModuleType("hpcbatch_hook")
     module.__file__ = str(home)
     sys.path[:0] = [str(home.parent), str(Path.cwd())]
@@ -50,7 +50,7 @@ def _plain(value: Any) -> Any:
 
 
 def _call(function: Callable[[Any], Any], packed: bytes) -> Any:
-    """What the hook changed and dropped. None if it returned that, and text if it failed."""
+    """Return what the hook changed and dropped, None if it returned None, or a message if it failed."""
     try:
         if (result := function(pickle.loads(packed))) is None:
             return None
@@ -87,8 +87,8 @@ def _check_storable(value: Any, depth: int = 0) -> None:
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    """By their spelling, since 1 equals True, and NaN does not equal itself."""
-    with contextlib.suppress(ValueError, RecursionError):  # It is too large to be spelled.
+    """Compare by repr, since 1 equals True, and NaN does not equal itself."""
+    with contextlib.suppress(ValueError, RecursionError):  # It is too large for repr.
         return type(old) is type(new) and bool(old == new if isinstance(old, str | bytes) else repr(old) == repr(new))
     return False
 

@@ -21,8 +21,8 @@ from hpcbatch.inputs.edits import Edit
 from hpcbatch.spec.results import Problem
 from hpcbatch.store.launches import Launch
 
-HookResult = Edit | Problem | None  # None: the hook returned that
-_TRIES = 2  # One death of a process may not be the row's doing.
+HookResult = Edit | Problem | None  # None: the hook returned None
+_TRIES = 2  # A single crash may not be the row's fault.
 _SECONDS_BEFORE_GROWING = 2
 
 
@@ -37,7 +37,7 @@ class _Worker:
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=env)
 
     def exchange(self, packed: bytes | None, seconds: float) -> Any:
-        """Raises TimeoutError or ChildProcessError, and the worker is then gone."""
+        """Send a row, and return the reply. After a TimeoutError or ChildProcessError, the worker is gone."""
         deadline = time.monotonic() + seconds
         try:
             if packed is not None:
@@ -83,10 +83,10 @@ class HookPool:
         self._spare = threading.Semaphore(processes - self._idle.qsize())
         self._mean_seconds = self._reported_at = 0.0
         self._waiting: set[Future[HookResult]] = set()
-        self.seconds = 0.0  # that the calls took, divided by the most processes
+        self.seconds = 0.0  # time spent in the hook, divided by the pool's size
 
     def check(self) -> None:
-        """Raises JobError if the hook cannot be loaded."""
+        """Raise JobError if the hook cannot be loaded."""
         self._idle.put(self._idle.get() or self._start_worker())
 
     def submit(self, row: dict[str, Any]) -> "Future[HookResult]":

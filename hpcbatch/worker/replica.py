@@ -30,7 +30,7 @@ from hpcbatch.worker.writer import ShardWriter
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_SAVES = 1.5
-_SECONDS_BETWEEN_LOOKS = 0.01
+_SECONDS_BETWEEN_CHECKS = 0.01
 _MAX_WAITING_COMMITS = 8
 _MAX_DEFERRED_COMMITS = 64
 _ANSWERS_SHOWN, _CHARACTERS_SHOWN = 3, 200
@@ -118,7 +118,7 @@ class Replica:
             async with asyncio.timeout(seconds):
                 while True:
                     if not self._has_room():
-                        await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+                        await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
                     elif request := await self._call(self._agent.request_shard, self._grant.owner, self._held_rows()):
                         return request
                     else:

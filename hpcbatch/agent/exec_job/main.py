@@ -1,9 +1,8 @@
-"""The one task of each node of an exec_job. Run as a module, it is also the side within a container."""
+"""Each node's task in an exec job. In a container, this module runs a second time inside it."""
 
 import os
 import socket
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from hpcbatch.agent.exec_job.cluster import ExecNode
@@ -12,7 +11,6 @@ from hpcbatch.agent.signals import Signals
 from hpcbatch.container import runtime as container
 from hpcbatch.errors import HpcbatchError, describe
 from hpcbatch.host import gpus, logs, machine
-from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm.executor import hosts_and_index
 from hpcbatch.spec.job import job_variables
 from hpcbatch.store import files
@@ -29,7 +27,7 @@ def run_exec_task(folder: str, in_step: bool) -> int:
     machine.raise_limits()
     with machine.scratch_folder(resources.node.scratch) as scratch:
         if not resources.container.image:
-            _serve(exec_job, hosts, node, scratch, signals.terminated)
+            _serve(ExecNode(exec_job, hosts, node, scratch, signals.terminated))
         else:
             log = exec_job.path / f"{socket.gethostname()}-container.log"
             arguments = ["-m", "hpcbatch.agent.exec_job.main", folder, str(scratch), str(node), *hosts, _INSIDE]
@@ -41,23 +39,21 @@ def run_exec_task(folder: str, in_step: bool) -> int:
     return outcome.exit_code if (outcome := exec_job.outcome()) else 0
 
 
-def _serve(exec_job: ExecJob, hosts: list[str], node: int, scratch: Path, stopped: Callable[[], bool]) -> None:
+def _serve(node: ExecNode) -> None:
     gpus.settle_masks(os.environ)
-    attempt = exec_job.attempt(slurm.restart_count())
     try:
-        if exec_job.record.command is None:
-            report = examine_node(exec_job, attempt.path, hosts, node, scratch)
-            files.replace(exec_job.path / f"node-{node:05}.json", files.encode(report))
+        if node.job.record.command is None:
+            files.replace(node.job.path / f"node-{node.index:05}.json", files.encode(examine_node(node)))
         else:
-            ExecNode(exec_job, attempt, hosts, node, scratch, stopped).serve()
+            node.serve()
     except (HpcbatchError, OSError) as error:
-        exec_job.finish(Outcome(1, f"On {hosts[node]}, {describe(error)}"))
+        node.job.finish(Outcome(1, f"On {node.hosts[node.index]}, {describe(error)}"))
 
 
 def _serve_inside(folder: str, scratch: Path, node: int, hosts: list[str]) -> None:
     signals, exec_job = Signals(), ExecJob(Path(folder))
     host_stop = container.enter(exec_job.resources, scratch)
-    _serve(exec_job, hosts, node, scratch, lambda: signals.terminated() or host_stop() == TERMINATED)
+    _serve(ExecNode(exec_job, hosts, node, scratch, lambda: signals.terminated() or host_stop() == TERMINATED))
     (scratch / "served").touch()
 
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from hpcbatch.agent.exec_job.cluster import ExecNode
 from hpcbatch.engines.toolchain import Toolchain, find_toolchain
 from hpcbatch.errors import HpcbatchError, describe
 from hpcbatch.host import disk, gpus, machine, network
 from hpcbatch.host.packages import versions
 from hpcbatch.polling import wait_for
 from hpcbatch.store import files
-from hpcbatch.store.exec_job import ExecJob
 
 _SECONDS_TO_CONNECT = 5
 _MOST_PEERS = 8
@@ -45,7 +45,7 @@ class NodeReport(Struct, frozen=True):
     shared_memory_free_bytes: int
     limits: dict[str, int | None]
     folder: FolderReport
-    seconds_to_see_peers: float | None  # a file that each wrote in answer to one of this node's
+    seconds_to_see_peers: float | None  # until the peers' new files were visible
     problems: list[str]
     notes: list[str]
     toolchain: Toolchain | None = None
@@ -68,7 +68,8 @@ def examine_folder(folder: Path) -> FolderReport:
     )
 
 
-def examine_node(exec_job: ExecJob, shared: Path, hosts: list[str], node: int, scratch: Path) -> NodeReport:
+def examine_node(own: ExecNode) -> NodeReport:
+    exec_job, shared, hosts, node, scratch = own.job, own.attempt.path, own.hosts, own.index, own.scratch
     resources, problems = exec_job.resources, []
     notes = machine.find_warnings(scratch, resources.node.scratch, splits_a_model=True)
     address, delay = None, None

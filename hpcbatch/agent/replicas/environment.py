@@ -71,21 +71,21 @@ def engine_variables(own_gpus: list[str], cache: Path, address: str, processes_o
     if own_gpus and "OMP_NUM_THREADS" not in os.environ:
         # vLLM then uses these threads only to load the weights. Later they would take the CPU from its loop.
         env["VLLM_OMP_NUM_THREADS_SET_BY_VLLM"] = "1"
-    env["PYTHONFAULTHANDLER"] = "1"  # Else an engine's worker that dies of SIGBUS leaves no word of it.
+    env["PYTHONFAULTHANDLER"] = "1"  # Else a worker that dies of SIGBUS logs nothing.
     # The libraries would each count the host's cores.
     share = str(max(1, machine.usable_cpus() // processes_on_node))
     return env | {name: os.environ.get(name, share) for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")}
 
 
-def seed_cache(launch: Launch, attempt: Attempt, cache: Path, place: int = 0) -> Callable[[], None]:
-    """Returns the function to call once the engine has compiled. `place` is this node's in its replica."""
-    name = _cache_name(launch.job, place)
+def seed_cache(launch: Launch, attempt: Attempt, cache: Path, node_rank: int = 0) -> Callable[[], None]:
+    """Fill the cache from the run's copy. Return the function that saves it once the engine has compiled."""
+    name = _cache_name(launch.job, node_rank)
     copy = launch.folder.caches / f"{name}.zip"
     caches.seed(cache, copy)
     return threading.Thread(target=caches.save, args=(cache, copy, attempt.path / f"cache-{name}"), daemon=True).start
 
 
-def _cache_name(job: Job, place: int) -> str:
-    """Within it, the engines tell GPUs and versions apart themselves."""
+def _cache_name(job: Job, node_rank: int) -> str:
+    """Name the cache after the engine's settings. The engines key it by GPU and version themselves."""
     settings = job.engine.model_dump(include={"tp", "pp", "attention_dp", "args"})
-    return f"{checksum(msgspec.json.encode(settings, order='sorted'))[:12]}-{place}"
+    return f"{checksum(msgspec.json.encode(settings, order='sorted'))[:12]}-{node_rank}"

@@ -56,7 +56,9 @@ class Follower:
         )
         stop = stop or self._attempt.stop() or lost
         if all(self._peers.status(rank) in ("silent", "missing") for rank in range(self._node.layout.ranks)):
-            return NodeExit(self._attempt.request_stop(stop), closes=self._attempt.claim_closing())  # No rank can.
+            return NodeExit(
+                self._attempt.request_stop(stop), closes=self._attempt.claim_closing()
+            )  # No rank is left to close it.
         return NodeExit(stop)
 
     def _leader_is_active(self) -> bool:
@@ -71,7 +73,7 @@ class Follower:
             self._started = start
             self._start_engine(start)
         elif self._engine and not self._engine.is_running():
-            cause = logs.cause_in(self._engine.log) or "its process died without a word"
+            cause = logs.cause_in(self._engine.log) or "its process died without an error message"
             self._death = f"{cause.rstrip('.')} (see {self._engine.log})"
             self._stop_engine()
         elif self._engine and self._save_cache and self._peers.status(self._rank) == "working":

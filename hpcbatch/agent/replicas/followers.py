@@ -7,8 +7,6 @@ from hpcbatch.store.heartbeats import FollowerHeartbeat, FollowerStart
 
 
 class Followers:
-    """With no followers, it is a replica on one node."""
-
     def __init__(self, node: Node) -> None:
         self._attempt, self._rank, self._job, self._clock = node.attempt, node.rank, node.job, node.clock
         self._hosts = node.start.followers_of(node.rank)
@@ -18,11 +16,11 @@ class Followers:
         self.latest_start: FollowerStart | None = None  # The followers find it in the rank's heartbeat.
 
     def start(self, serial: int, args: dict[str, int]) -> FollowerStart | None:
-        """Each follower ends its part of the last replica, and starts its part of this one."""
+        """Tell each follower to replace its part of the last replica with its part of this one."""
         if not self._hosts:
             return None
         address = network.own_address(self._hosts, self._job.node.interface)
-        self.latest_start = FollowerStart(serial, address, network.free_port_pair(address), args)
+        self.latest_start = FollowerStart(serial, address, network.free_port(2), args)
         return self.latest_start
 
     def poll(self) -> None:
@@ -36,7 +34,7 @@ class Followers:
         self._seen, self._polled = seen, now
 
     def death(self, serial: int) -> str | None:
-        """Why a follower's part of this replica has ended, if one has."""
+        """Return why a follower's part of this replica has died, if one has."""
         ended = ((host, beat) for host, (beat, _) in self._seen.items() if beat.serial == serial and beat.death)
         return next((f"on {host}, {beat.death}" for host, beat in ended), None)
 

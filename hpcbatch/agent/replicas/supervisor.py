@@ -29,7 +29,7 @@ from hpcbatch.store.suspects import Death, record_death, suspects
 _SECONDS_BEFORE_BLAME = 1.5
 _SECONDS_TO_DIE = 60
 _UNKILLABLE = "the engine cannot be killed, as when a GPU hangs"
-_NO_MESSAGE = "its process died without a word: a crash, or a kill for lack of memory (see slurm.mem)"
+_NO_MESSAGE = "its process died without an error message: a crash, or a kill for lack of memory (see slurm.mem)"
 
 
 @dataclass
@@ -230,7 +230,7 @@ class ReplicaSupervisor:
                 for each in self._slots:
                     each.budget.excuse(row)
 
-    def excuse_all(self) -> None:
+    def clear_blame(self) -> None:
         """Call it when the driver is gone. Its replicas then die through no fault of theirs or of their rows."""
         for replica in self._replicas():
             replica.is_blameless, replica.died_at = True, self._clock()

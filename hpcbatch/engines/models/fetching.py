@@ -16,7 +16,7 @@ _SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 
 
 def find(job: Job, key: str, revision: str | None, with_weights: bool = True) -> tuple[Path, str | None]:
-    """The folder of the job's model or LoRA adapter, and its commit if it is from the Hub."""
+    """Return the folder of the job's model or LoRA adapter, and its commit if it is from the Hub."""
     name = getattr(job, key)
     if (folder := locate(job, name)).is_dir():
         if key == "model" and (folder / "config.json").exists() and "load_format" not in job.engine.args:
@@ -29,7 +29,7 @@ def find(job: Job, key: str, revision: str | None, with_weights: bool = True) ->
 
 
 def fetch_helpers(job: Job, with_weights: bool) -> None:
-    """Another tokenizer, or a draft model. The engine looks them up by name, in the cache."""
+    """Fetch another tokenizer or a draft model. The engine looks them up by name, in the cache."""
     args = job.engine.args
     draft = config.get("model") if isinstance(config := args.get("speculative_config"), dict) else None
     named = {
@@ -121,7 +121,7 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """Empty unless all are there."""
+    """Return an empty list unless all are there."""
     for name in _WEIGHT_FILES:
         for paths in ([folder / name], [folder / part for part in _parts(folder, name)]):
             if paths and all(path.exists() for path in paths):
@@ -134,7 +134,7 @@ def _parts(folder: Path, name: str) -> set[str]:
 
 
 def weight_bytes(job: Job, folder: Path, revision: str | None) -> int | None:
-    """Without fetching them."""
+    """Return the weights' size, without fetching them."""
     if paths := _weight_files(folder):
         return sum(path.stat().st_size for path in paths)
     for name in _WEIGHT_FILES:
@@ -149,7 +149,7 @@ def weight_bytes(job: Job, folder: Path, revision: str | None) -> int | None:
 
 
 def embedding_modules(folder: Path, kind: str = "") -> list[dict[str, Any]]:
-    """The steps that sentence-transformers applies, or those of one kind."""
+    """Return the steps that sentence-transformers applies, or those of one kind."""
     modules = json.loads(path.read_bytes()) if (path := folder / "modules.json").exists() else []
     return [module for module in modules if module["type"].endswith(kind)]
 

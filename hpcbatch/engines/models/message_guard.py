@@ -16,19 +16,19 @@ Render = Callable[[Messages], str]
 
 class MessageGuard:
     def __init__(self) -> None:
-        self._verdicts: dict[Any, str | None] = {}
+        self._results: dict[Any, str | None] = {}
 
     def dropped(self, messages: Messages, render: Render, settings: object) -> str | None:
         """Describe what does not reach the prompt, if anything. `settings` stands for all else that `render` uses."""
         key = settings, *map(_shape, messages)
-        if key not in self._verdicts:
-            if len(self._verdicts) >= _SHAPES_TO_REMEMBER:
-                self._verdicts.clear()
+        if key not in self._results:
+            if len(self._results) >= _SHAPES_TO_REMEMBER:
+                self._results.clear()
             try:
-                self._verdicts[key] = _first_dropped([_marked(*each) for each in enumerate(messages)], render)
+                self._results[key] = _first_dropped([_marked(*each) for each in enumerate(messages)], render)
             except Exception:  # This template reads the texts, and rejects the markers.
                 return _first_dropped(messages, render)
-        return self._verdicts[key]
+        return self._results[key]
 
 
 def _shape(message: dict[str, Any]) -> tuple[Any, ...]:
@@ -42,14 +42,14 @@ def _has_text(part: dict[str, Any]) -> bool:
 
 def _marked(number: int, message: dict[str, Any]) -> dict[str, Any]:
     parts = [
-        part | {"text": f"hbtext{number}x{place}x"} if _has_text(part) else part
-        for place, part in enumerate(parts_of(message))
+        part | {"text": f"hbtext{number}x{position}x"} if _has_text(part) else part
+        for position, part in enumerate(parts_of(message))
     ]
     marked = message | {"content": parts[0]["text"] if isinstance(message.get("content"), str) else parts}
     if calls := message.get("tool_calls"):
         marked["tool_calls"] = [
-            call | {"function": call["function"] | {"name": f"hbcall{number}x{place}x"}}
-            for place, call in enumerate(calls)
+            call | {"function": call["function"] | {"name": f"hbcall{number}x{position}x"}}
+            for position, call in enumerate(calls)
         ]
     return marked
 

@@ -16,7 +16,7 @@ from hpcbatch.spec.results import Problem
 
 @dataclass(frozen=True)
 class Preview:
-    first: str | None  # the first prompt that has tokens, spelled out
+    first: str | None  # the first prompt that has tokens, decoded
     lengths: list[int | Problem | None]  # None: not counted
     doubled_bos: int = 0  # the prompts that start with two BOS tokens
 

@@ -44,7 +44,7 @@ def is_rendered_by_vllm(job: Job, model: str | Path) -> bool:
 
 
 def model_outline(job: Job, pinned: Model | None) -> tuple[Path, int | None]:
-    """A folder with all but the weights, and their size."""
+    """Return a folder with all but the weights, and their size."""
     folder, revision = _find_model(job, pinned, with_weights=False)
     return folder, weight_bytes(job, folder, revision)
 
@@ -132,7 +132,7 @@ def _chat_template(job: Job, folder: Path) -> str | None:
 
 
 def saved_template(folder: Path) -> Any:
-    """Text, or a list of named templates. An image model's processor has the one that knows about images."""
+    """Return text, or a list of named templates. An image model's processor has the one that handles images."""
     if (path := folder / "chat_template.jinja").exists():
         return path.read_text("utf-8")
     configs = (read_json(folder / name) for name in ("chat_template.json", "tokenizer_config.json"))
@@ -145,7 +145,7 @@ def lora_rank(folder: Path) -> int:
 
 
 def pooling_of(folder: Path) -> tuple[str, bool] | None:
-    """The mode, and whether vectors get length 1. None if there is more to it than that."""
+    """Return the pooling mode, and whether vectors are normalized. None if the model has further steps."""
     kinds = {module["type"].rpartition(".")[2]: module["path"] for module in embedding_modules(folder)}
     if "Pooling" not in kinds or kinds.keys() - {"Transformer", "Pooling", "Normalize"}:
         return None

@@ -10,10 +10,7 @@ from hpcbatch.engines.models.fetching import read_json
 from hpcbatch.spec.work import token_count
 
 _BYTES = {"float32": 4, "float": 4, "float16": 2, "half": 2, "bfloat16": 2}
-_QUANTIZED_BYTES = {
-    "fp8": 1,
-    "bitsandbytes": 0.5,
-}  # when the engine quantizes as it loads; any other is of unknown size
+_QUANTIZED_BYTES = {"fp8": 1, "bitsandbytes": 0.5}  # when the engine quantizes as it loads
 
 
 @dataclass(frozen=True)
@@ -90,13 +87,13 @@ def read_shape(folder: Path, args: Mapping[str, Any], saved_bytes: int | None) -
     ]
     dense_widths.append((number("n_shared_experts") or 0) * (expert_width or 0))
     return Shape(
-        heads,
-        None if latent else kv_heads,
-        [each for each in (number("intermediate_size"), number("hidden_size")) if each],
-        context,
-        None if may_extend else longest,
-        (saved_bytes or 0) * scale or None,
-        cached * numbers_a_token * cache_width,
+        heads=heads,
+        kv_heads=None if latent else kv_heads,
+        other_widths=[each for each in (number("intermediate_size"), number("hidden_size")) if each],
+        context=context,
+        longest_context=None if may_extend else longest,
+        weight_bytes=(saved_bytes or 0) * scale or None,
+        cache_bytes=cached * numbers_a_token * cache_width,
         splits_cache=not latent,
         experts=experts,
         block=max(block) if isinstance(block, list) and block else None,
@@ -106,13 +103,13 @@ def read_shape(folder: Path, args: Mapping[str, Any], saved_bytes: int | None) -
 
 
 def _context(args: Mapping[str, Any], longest: int | None) -> int | None:
-    """None where the engine fits it to the memory."""
+    """Return None where the engine fits the context to the memory."""
     asked = args.get("max_model_len", args.get("context_length"))
     return longest if asked is None else token_count(asked)
 
 
 def _cached_tokens(config: dict[str, Any], layers: int, context: int) -> int:
-    """Summed over the layers."""
+    """Return the tokens that one sequence keeps in the KV cache, summed over the layers."""
     window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
     windowed = min(context, window) if isinstance(window, int) and window > 0 else context
     if kinds := config.get("layer_types"):

@@ -18,7 +18,7 @@ from hpcbatch.spec.results import Problem, ProblemError
 from hpcbatch.spec.work import numeric_args
 
 MAX_PROMPT_CHARACTERS = 8_000_000
-_CHARACTERS_A_CALL = 1_000_000  # A token in the making takes about 100 bytes.
+_CHARACTERS_A_CALL = 1_000_000  # The tokenizer needs about 100 bytes for each token.
 _Pending = tuple[int, Prompt, str, list[Span]]  # a position, its prompt, its text, and the row's own parts of that
 
 

@@ -42,7 +42,7 @@ def token_spans(spans: list[Span], offsets: Sequence[Span]) -> list[Span]:
 
 
 def keep(length: int, spans: list[Span], limit: int) -> list[Span] | None:
-    """The parts that stay when the longest spans lose their ends. None if that is not enough."""
+    """Return the parts that stay when the longest spans lose their ends, or None if that is not enough."""
     sizes = [end - start for start, end in spans]
     room = limit - (length - sum(sizes))
     level = bisect_right(range(max(sizes, default=0) + 1), room, key=lambda most: sum(min(n, most) for n in sizes)) - 1

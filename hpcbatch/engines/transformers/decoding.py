@@ -39,7 +39,7 @@ class Decoding:
     def score_prompt(self, logits: Any) -> None:
         first, *rest = self.tokens
         count = self._sampling["prompt_logprobs"]
-        scored = [self._score(token, place, count) for token, place in zip(rest, logits, strict=False)]
+        scored = [self._score(token, each, count) for token, each in zip(rest, logits, strict=False)]
         self._prompt_logprobs = [TokenLogprobs(first, None, None), *scored]
 
     def _score(self, token: int, logits: Any, count: int) -> TokenLogprobs:

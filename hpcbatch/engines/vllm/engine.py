@@ -186,14 +186,14 @@ class VllmEngine(Engine):
         self._llm.shutdown()
 
 
-def _logprobs(tokens: Sequence[int], places: Any, count: int | None) -> list[TokenLogprobs] | None:
-    """Each place maps token ids to their logprob and rank. The prompt's first place is empty."""
-    if count is None or places is None:
+def _logprobs(tokens: Sequence[int], positions: Any, count: int | None) -> list[TokenLogprobs] | None:
+    """Each position maps token ids to their logprob and rank. The prompt's first position is empty."""
+    if count is None or positions is None:
         return None
     entries = []
-    for token, place in zip(tokens, places, strict=True):
-        ranked = sorted((place or {}).items(), key=lambda item: item[1].rank)[:count]
+    for token, position in zip(tokens, positions, strict=True):
+        ranked = sorted((position or {}).items(), key=lambda item: item[1].rank)[:count]
         top = [Logprob(other, each.decoded_token, each.logprob) for other, each in ranked]
-        own = place[token] if place else None
+        own = position[token] if position else None
         entries.append(TokenLogprobs(token, own and own.decoded_token, own and own.logprob, top))
     return entries

@@ -18,7 +18,7 @@ def count_rows(path: Path) -> int:
 
 
 def _batches(path: Path) -> Iterator[tuple[pa.RecordBatch, tuple[int, int] | None]]:
-    """With the bytes that each takes, if it can be read from those alone."""
+    """Yield each batch with its byte range, or with None if it cannot be read from that range alone."""
     if text.compression(path):
         with text.open_bytes(path) as stream:
             yield from ((batch, None) for batch in pa.ipc.open_stream(stream))

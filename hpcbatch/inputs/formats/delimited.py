@@ -21,7 +21,7 @@ from hpcbatch.spec.results import Problem
 _DELIMITERS = ",;\t|"
 _LINES_TO_SNIFF = 2000
 _RECORDS_TO_SNIFF = 50
-_OVER_THE_LIMIT = "\ud800"  # stands for such a line: decoding never gives it
+_OVER_THE_LIMIT = "\ud800"  # marks a line over the size limit; decoding never gives it
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def cut_csv(path: Path, encoding: str, sharder: Sharder, settings: ReadSettings,
 def _records(
     lines: Iterable[str], delimiter: str, first_line: int, spaced: bool = False, quoted: bool = True
 ) -> Iterator[_Record]:
-    """Skips empty records. A stray quote spoils its own line only, not all lines up to the next quote."""
+    """Skip empty records. A stray quote spoils its own line only, not all lines up to the next quote."""
     source = enumerate(itertools.islice(lines, first_line - 1, None), first_line)
     again: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
@@ -88,7 +88,7 @@ def _records(
 
 
 def _find_header(path: Path, head: list[str], settings: ReadSettings, wanted: set[str]) -> tuple[str, _Record | None]:
-    """The delimiter and first record that name the most wanted columns, and fit the rows below best."""
+    """Find the delimiter and the record that name the most wanted columns, and fit the rows below best."""
     first_line = settings.header_line or 1
     delimiters = settings.delimiter or ("\t,;|" if ".tsv" in path.name.lower() else _DELIMITERS)
     if head and (hint := re.fullmatch(r'"?sep=(.)"?[\r\n]*', head[0], re.IGNORECASE)):  # Excel's

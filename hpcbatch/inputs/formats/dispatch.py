@@ -42,7 +42,7 @@ def estimate_rows(sources: list[Source]) -> int:
 
 
 def cut_source(job: Job, source: Source, sharder: Sharder) -> str:
-    """Returns the file's encoding."""
+    """Return the file's encoding."""
     path, kind = source.path, source.format
     binary = {"parquet": parquet.cut_parquet, "arrow": arrow.cut_arrow, "webdataset": webdataset.cut_tar}
     if kind in (*binary, "images"):
@@ -63,7 +63,7 @@ def cut_source(job: Job, source: Source, sharder: Sharder) -> str:
 
 
 def encoding_if_divisible(job: Job, source: Source) -> str | None:
-    """None unless the file can be cut from any byte on."""
+    """Return None unless the file can be split at any line."""
     if source.format != "jsonl" or job.explode:
         return None
     encoding = _encoding(job, source)

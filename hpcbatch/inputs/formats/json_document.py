@@ -22,7 +22,7 @@ _CHUNK = 1 << 20
 
 
 def is_document(path: Path, encoding: str) -> bool:
-    """Told by the first two lines, of which one may be a broken row of JSON Lines."""
+    """Decide by the first two lines, of which one may be a broken row of JSON Lines."""
     lines = (line if isinstance(line, int) else jsonl.clean(line) for line in jsonl.lines_of(path, encoding))
     first, second = itertools.islice(itertools.chain(filter(None, lines), [b"", b""]), 2)
     if isinstance(first, int):
@@ -96,7 +96,7 @@ class _Scanner:
         return False
 
     def _pass(self, pattern: re.Pattern[str]) -> str:
-        """Moves over all that matches. Returns the next character, which is none at the end of the file."""
+        """Skip all that matches. Return the next character, or "" at the end of the file."""
         while True:
             match = pattern.match(self._chunk, self._at)
             self._advance(match.end() if match else self._at)

@@ -17,7 +17,6 @@ _BLANK = b" \t\r\n\x0b\x0c\x1a"  # 1a ends a file on DOS
 
 
 def spool_jsonl(path: Path, encoding: str, sharder: Sharder) -> None:
-    """For a file whose rows cannot be read in place."""
     lines = (None if isinstance(raw, int) else clean(raw) for raw in lines_of(path, encoding))
     spool_rows(((number, line) for number, line in enumerate(lines, 1) if line != b""), sharder)
 
@@ -42,7 +41,7 @@ def read_lines(data: bytes, first_line: int, encoding: str, positions: Sequence[
 
 
 def append_row(rows: Rows, line: bytes, number: int, encoding: str) -> dict[str, Any]:
-    """Returns its values."""
+    """Return the row's values."""
     try:
         line, values = read_row(line, encoding)
     except ProblemError as error:
@@ -55,7 +54,7 @@ def append_row(rows: Rows, line: bytes, number: int, encoding: str) -> dict[str,
 
 
 def lines_of(path: Path, encoding: str) -> Iterator[bytes | int]:
-    """Turned into UTF-8. A number stands for a line over the limit."""
+    """Yield each line in UTF-8, or its length if it is over the size limit."""
     with text.open_text(path, encoding, newline="\n") as file:
         for line in text.bounded_lines(file):
             yield line if isinstance(line, int) else line.encode(errors="surrogateescape")
@@ -67,7 +66,7 @@ def clean(raw: bytes) -> bytes:
 
 
 def read_row(line: bytes, encoding: str) -> tuple[bytes, dict[str, Any]]:
-    """The row as a JSON object on one line in UTF-8, and its values."""
+    """Return the row as a JSON object on one line in UTF-8, and its values."""
     try:
         if encoding != "utf-8":
             line = line.decode(encoding).encode()

@@ -19,7 +19,7 @@ _BLOCK_BYTES = 1 << 18  # It stays in the CPU's cache for its several passes.
 
 
 def cut_range(path: Path, encoding: str, sharder: Sharder, span: tuple[int, int]) -> int:
-    """Takes the lines that start within `span`, numbered from 1, and returns how many they are."""
+    """Add the lines that start within `span`, numbered from 1. Return their count."""
     with path.open("rb") as file:
         start, end = (_next_line_start(file, offset) for offset in span)
         digest, first_line = xxhash.xxh3_128(), 1
@@ -28,8 +28,8 @@ def cut_range(path: Path, encoding: str, sharder: Sharder, span: tuple[int, int]
         def add_piece(next_line: int, gap: int = 0) -> None:
             nonlocal start, first_line, rows, size
             if rows:
-                place, whole = (start, start + size), digest.hexdigest()
-                sharder.add_in_place("lines", place, rows=rows, size=size, first_line=first_line, checksum=whole)
+                piece, whole = (start, start + size), digest.hexdigest()
+                sharder.add_in_place("lines", piece, rows=rows, size=size, first_line=first_line, checksum=whole)
             start, first_line, rows, size = start + size + gap, next_line, 0, 0
             digest.reset()
 
@@ -38,7 +38,7 @@ def cut_range(path: Path, encoding: str, sharder: Sharder, span: tuple[int, int]
                 add_piece((lines := lines + 1) + 1, gap=block)
                 sharder.add_spooled(Rows([b"{}"], [lines], problems={0: TOO_LARGE}))
                 continue
-            ends, filled = _survey_block(block, encoding, sharder.stats)
+            ends, filled = _scan_block(block, encoding, sharder.stats)
             view, at, taken = memoryview(block), 0, 0
             while taken < len(filled):
                 count = min(sharder.room - rows, len(filled) - taken)
@@ -61,7 +61,7 @@ def _next_line_start(file: BinaryIO, offset: int) -> int:
 
 
 def _blocks(file: BinaryIO, start: int, end: int) -> Iterator[bytes | int]:
-    """FullJob lines. A number stands for one that is over the limit."""
+    """Yield blocks of whole lines, or a line's length if it is over the size limit."""
     while start < end:
         data = os.pread(file.fileno(), min(_BLOCK_BYTES, end - start), start)
         block: bytes | int = data[: data.rfind(b"\n") + 1]
@@ -74,8 +74,8 @@ def _blocks(file: BinaryIO, start: int, end: int) -> Iterator[bytes | int]:
         start += block if isinstance(block, int) else len(block)
 
 
-def _survey_block(block: bytes, encoding: str, stats: InputStats) -> tuple[np.ndarray, np.ndarray]:
-    """Returns where each line ends, and which lines are not blank."""
+def _scan_block(block: bytes, encoding: str, stats: InputStats) -> tuple[np.ndarray, np.ndarray]:
+    """Return where each line ends, and which lines are not blank."""
     array = np.frombuffer(block, np.uint8)
     starts = _newlines(array[:-1]) + 1
     ends = np.append(starts, len(block))
@@ -90,7 +90,7 @@ def _survey_block(block: bytes, encoding: str, stats: InputStats) -> tuple[np.nd
 
 
 def _newlines(array: np.ndarray) -> np.ndarray:
-    """Searches eight bytes at a time, which halves the time of `flatnonzero`."""
+    """Search eight bytes at a time, which halves the time of `flatnonzero`."""
     found = np.zeros(len(array) + -len(array) % 8, bool)
     np.equal(array, ord("\n"), out=found[: len(array)])
     words = np.flatnonzero(found.view(np.uint64) != 0)

@@ -61,7 +61,7 @@ def _spool_group(parquet: pq.ParquetFile, number: int, first: int, sharder: Shar
 
 
 def read_row_groups(path: Path, piece: Piece) -> Rows | None:
-    """None if the file no longer holds what the plan recorded."""
+    """Return None if the file has changed since it was planned."""
     try:
         with pq.ParquetFile(path) as parquet:
             if _groups_checksum(path, parquet, piece.start, piece.end) != piece.checksum:

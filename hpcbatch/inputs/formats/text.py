@@ -40,13 +40,13 @@ def open_bytes(path: Path) -> BinaryIO:
 
 
 def open_text(path: Path, encoding: str, newline: str | None) -> io.TextIOWrapper:
-    """Bytes that cannot be decoded are kept as marks, for `is_undecodable` to find row by row."""
+    """Undecodable bytes become surrogates, so that `is_undecodable` finds them row by row."""
     is_utf8 = codecs.lookup(encoding).name == "utf-8"
     return io.TextIOWrapper(open_bytes(path), "utf-8-sig" if is_utf8 else encoding, "surrogateescape", newline)
 
 
 def bounded_lines(stream: IO[AnyStr]) -> Iterator[AnyStr | int]:
-    """A line over the limit is passed over, and its length stands in its place."""
+    """Yield each line, or its length if it is over the size limit."""
     while line := stream.readline(MAX_ROW_BYTES + 1):
         if (length := len(line)) <= MAX_ROW_BYTES:
             yield line
@@ -65,7 +65,6 @@ def is_undecodable(text: str) -> bool:
 
 
 def declared_encoding(path: Path) -> str | None:
-    """What the first bytes show."""
     with open_bytes(path) as file:
         head = file.read(4096)
     for bom, encoding in _BOMS.items():
@@ -78,7 +77,7 @@ def declared_encoding(path: Path) -> str | None:
 
 
 def detect_encoding(path: Path, megabytes: int | None = None) -> str:
-    """UTF-8, unless the first characters that are not ASCII are nearly all invalid as UTF-8."""
+    """Return UTF-8, unless nearly all of the first non-ASCII characters are invalid in it."""
     if declared := declared_encoding(path):
         return declared
     broken = whole = in_words = 0

@@ -25,7 +25,7 @@ from hpcbatch.spec.results import Problem
 
 _INDEX_BYTES = 8  # at the end of each key
 _OWN_COLUMNS = 5
-_MOST_STRETCH = 3  # of a shard, to keep a group whole
+_MOST_STRETCH = 3  # how many times larger a shard may grow, to keep a group whole
 _LEAST_BYTES_FOR_WORKERS = 64 << 20
 _decode_extra = msgspec.msgpack.Decoder(tuple[Problem | None, dict[str, bytes]]).decode
 
@@ -47,7 +47,7 @@ def choose_grouping(job: Job, reader: Reader) -> Grouping | None:
 
 
 def group_rows(job: Job, reader: Reader, workers: int) -> Plan:
-    """The plan as it is, where there is nothing to group."""
+    """Return the grouped plan, or the same one if there is nothing to group."""
     plan, spool = reader.plan, reader.spool
     if (grouping := choose_grouping(job, reader)) is None:
         return plan
@@ -159,7 +159,7 @@ def _cut(tables: Iterable[pa.Table], sizes: ShardSizes, stretch: int) -> Iterato
 
 
 def _best_cut(keys: pa.ChunkedArray, wanted: int, most: int) -> int:
-    """Where neighbours share least, and of those places the nearest to `wanted`."""
+    """Return the cut at which neighbours share the shortest prefix, and of those the nearest to `wanted`."""
     groups = [key[:-_INDEX_BYTES] for key in keys[: most + 1].to_pylist()] + [b""]
 
     def shared(count: int) -> int:

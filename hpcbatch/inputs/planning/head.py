@@ -31,7 +31,7 @@ class _FirstRows(Sharder):
 
 
 def cut_first_rows(job: Job, sources: list[Source], stats: InputStats, count: int, spool: Path) -> list[Shard]:
-    """Copies about `count` of them to the spool."""
+    """Copy about `count` rows to the spool."""
     with Spool(spool) as writer, contextlib.suppress(_EnoughError):
         sharder = _FirstRows(ShardSizes(count, count), writer, stats, job.explode)
         sharder.allows_in_place = False
@@ -43,7 +43,7 @@ def cut_first_rows(job: Job, sources: list[Source], stats: InputStats, count: in
 
 
 class InputHead(InputStats):
-    """Also knows which columns hold text, and how much of it where it saw their values."""
+    """The stats of a file's first rows, with the length of the text in each column."""
 
     def __init__(self, job: Job, source: Source) -> None:
         super().__init__(job, [source])

@@ -1,4 +1,4 @@
-"""Settles, from the job and the stats of its input, what is read from each row and what is written for it."""
+"""Decides, from the job and the input's stats, which columns are read and which are written."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ _PROMPT_COLUMNS = {"messages", "prompt", "prompt_token_ids"}
 
 
 def wanted_columns(job: Job) -> set[str]:
-    """The plain names of the columns that the prompt may use."""
+    """Return the plain names of the columns that the prompt may use."""
     named = {name for template in _templates(job).values() for name in template.columns} | set(job.image_column or ())
     return {plain_name(name) for name in named} | (
         set() if job.prompt else {*_PROMPT_COLUMNS, *CONVERSATION_COLUMNS, "text"}
@@ -58,8 +58,8 @@ def settle(
     optional = optional_columns(features, stats.has_samples)
     added = Columns(job.output_prefix, optional, None if asked.intersection(CONSTRAINTS) else _parsed_schema(job))
     left_out = _left_out(job, stats, is_batch)
-    reserved = added.names + [added.overflow] * bool((job.preprocess or job.postprocess) and output_format == "parquet")
-    for name in reserved:
+    has_overflow = (job.preprocess or job.postprocess) and output_format == "parquet"
+    for name in [*added.names, added.overflow] if has_overflow else added.names:
         if name in columns and name not in left_out:
             raise JobError(
                 f"The input has a column '{name}', which the output would overwrite. Give the added "
@@ -114,7 +114,7 @@ def _image_columns(job: Job, stats: InputStats, task: Task) -> list[str]:
 
 
 def _column(job: Job, stats: InputStats, key: str, name: str) -> str:
-    """The input's spelling of a column that the job names."""
+    """Return the input's spelling of a column that the job names."""
     matches = [name] if name in stats.columns else [c for c in stats.columns if plain_name(c) == plain_name(name)]
     if not (matches or job.preprocess):
         raise JobError(f"{key}: no row has the column '{name}'. {suggest(name, stats.columns)}")
@@ -122,7 +122,7 @@ def _column(job: Job, stats: InputStats, key: str, name: str) -> str:
 
 
 def _check_prompt(job: Job, stats: InputStats, task: Task, text_is_prompt: bool, has_images: bool) -> None:
-    """Refuses a job that no row could serve."""
+    """Refuse a job that no row could serve."""
     columns, templates = list(stats.columns), _templates(job)
     plain = {plain_name(column) for column in columns}
     lists = [name for name, value in stats.first_row.items() if isinstance(value, list) and _holds_rows(value)]
@@ -154,14 +154,9 @@ def _holds_rows(items: list[Any]) -> bool:
 def _parsed_schema(job: Job) -> dict[str, Any] | None:
     if job.preprocess:  # It may give a row a constraint of its own.
         return None
-    schema = job.sampling.json_schema
-    return (
-        schema
-        if isinstance(schema, dict)
-        else {"type": "string"}
-        if job.sampling.choice or job.sampling.regex
-        else None
-    )
+    if isinstance(job.sampling.json_schema, dict):
+        return job.sampling.json_schema
+    return {"type": "string"} if job.sampling.choice or job.sampling.regex else None
 
 
 def _left_out(job: Job, stats: InputStats, is_batch: bool) -> list[str]:

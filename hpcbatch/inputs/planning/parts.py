@@ -1,4 +1,4 @@
-"""Divides the input into parts that can be cut side by side, and joins what they give."""
+"""Splits the input into parts that are planned in parallel, and joins the results."""
 
 import copy
 import functools
@@ -23,7 +23,7 @@ from hpcbatch.spec.plan import InputFile, Shard
 
 PART_BYTES = 2 * SEGMENT_BYTES
 _MOST_PARTS = 512  # Each ends in a short shard, and may have a file in the spool.
-_BYTES_TO_OPEN_A_FILE = 1 << 16  # what that costs, in reading
+_BYTES_TO_OPEN_A_FILE = 1 << 16  # the cost of opening a file, as bytes read
 
 
 @dataclass
@@ -76,8 +76,16 @@ def cut_input(
     files = []
     for source, stat, own in zip(sources, file_stats, by_file, strict=True):
         name = os.path.relpath(source.path, root).encode(errors="replace").decode()
-        stamp = stat.st_size, stat.st_mtime_ns, joined_checksum(digest for each in own for digest in each.digests)
-        files.append(InputFile(name, *stamp, own[0].encoding, source.upstream_prefix, own[0].partitions))
+        file = InputFile(
+            name,
+            size=stat.st_size,
+            mtime_ns=stat.st_mtime_ns,
+            checksum=joined_checksum(digest for each in own for digest in each.digests),
+            encoding=own[0].encoding,
+            upstream_prefix=source.upstream_prefix,
+            partitions=own[0].partitions,
+        )
+        files.append(file)
     return files, shards
 
 

@@ -41,7 +41,7 @@ def _begin(job: Job, sources: list[Source]) -> tuple[str, OutputFormat, InputSta
 
 
 def draft_plan(job: Job, sources: list[Source], spool: Path) -> Plan:
-    """Of the first rows alone, which show most mistakes."""
+    """Plan only the first rows, which show most mistakes."""
     _, output_format, stats = _begin(job, sources)
     shards = cut_first_rows(job, sources, stats, _ROWS_FOR_A_DRAFT, spool)
     if not shards:
@@ -64,7 +64,6 @@ def draft_plan(job: Job, sources: list[Source], spool: Path) -> Plan:
 
 
 def make_plan(job: Job, sources: list[Source], spool: Path, workers: int) -> Plan:
-    """In input order."""
     family, output_format, stats = _begin(job, sources)
     files, shards = cut_input(job, sources, stats, shard_sizes(job.shard_rows, estimate_rows(sources)), spool, workers)
 
@@ -107,7 +106,7 @@ def _prove_types(plan: Plan, stats: InputStats, sources: list[Source], spool: Pa
 
 
 def _is_by_column(row: dict[str, Any]) -> bool:
-    """As pandas and `Dataset.to_dict` write a table."""
+    """Detect a table stored column by column, as pandas and `Dataset.to_dict` write it."""
     if all(isinstance(value, dict) and len(value) > 1 for value in row.values()):
         return len({tuple(value) for value in row.values()}) == 1
     is_lists = all(
@@ -117,7 +116,7 @@ def _is_by_column(row: dict[str, Any]) -> bool:
 
 
 def make_trial_plan(job: Job, sources: list[Source], spool: Path, workers: int, limit: int) -> Plan:
-    """A plan of `limit` random rows, always the same ones. They keep their row indexes, and so their seeds."""
+    """Plan `limit` random rows, always the same ones. They keep their row indexes, and so their seeds."""
     paths = [source.path for source in sources]
     with tempfile.TemporaryDirectory() as whole_spool, Spool(spool) as own_spool:
         whole = make_plan(job, sources, Path(whole_spool), workers)
@@ -134,7 +133,7 @@ def make_trial_plan(job: Job, sources: list[Source], spool: Path, workers: int, 
 
 
 def match_files(planned: list[InputFile], sources: list[Source]) -> tuple[list[Source], list[str]]:
-    """Finds each planned file among today's, by content. Returns them in the plan's order, and what differs."""
+    """Match the planned files to the current ones by content. Return them in plan order, and the differences."""
     unchanged = {_stamp(file): file for file in planned}
     # Files that cannot be told apart by name, size and time have to be hashed.
     ambiguous = {key for file in planned if unchanged[key := _stamp(file)].checksum != file.checksum}

@@ -27,7 +27,7 @@ _LEAST_REPEATS = 3
 
 
 def prompt_bytes(builder: PromptBuilder, row: dict[str, Any]) -> bytes:
-    """In the order that the model sees. The chat template would only put the same text around each part."""
+    """Return the prompt's content in order. The chat template would only add the same text around each part."""
     try:
         prompt = builder.prompts(row)[0]
     except ProblemError:
@@ -42,7 +42,7 @@ def prompt_bytes(builder: PromptBuilder, row: dict[str, Any]) -> bytes:
 
 
 def marks(text: bytes, common_bytes: int) -> list[bytes]:
-    """Prompts share their first marks as far as they share their first bytes."""
+    """Return checksums of ever longer prefixes. Prompts with a common prefix share their first checksums."""
     found, view, start, crc = [], memoryview(text), 0, 0
     for depth in _DEPTHS:
         if (end := common_bytes + depth) > len(text):
@@ -58,14 +58,14 @@ def common_length(first: bytes, second: bytes) -> int:
 
 
 def find_shared_prefixes(job: Job, reader: Reader) -> Grouping | None:
-    plan, builder, chance = reader.plan, PromptBuilder(job, reader.plan), random.Random(0)
+    plan, builder, rng = reader.plan, PromptBuilder(job, reader.plan), random.Random(0)
 
     def sample(shards: float, rows: float) -> Iterator[bytes]:
-        for shard, positions in reader.sample(shards, rows, chance):
+        for shard, positions in reader.sample(shards, rows, rng):
             for piece in reader.read_pieces(shard, positions):
                 yield from (prompt_bytes(builder, row) for row in values_of(piece))
 
-    # A small look settles it for short prompts.
+    # A small sample is enough for short prompts.
     common, lengths = None, []
     for text in filter(None, sample(shards=8, rows=400)):
         common = text if common is None else text[: common_length(common, text)]
@@ -75,7 +75,7 @@ def find_shared_prefixes(job: Job, reader: Reader) -> Grouping | None:
     if sum(size for size in own_bytes if size >= _DEPTHS[0]) <= _LEAST_SAVING * sum(own_bytes):
         return None
 
-    # As with birthdays, a sample of the square root holds pairs if most rows have a partner.
+    # By the birthday bound, a sample of about the square root holds pairs if most rows have a partner.
     texts = sample(shards=6 * math.sqrt(len(plan.shards)), rows=max(2000, 8 * math.sqrt(plan.rows)))
     seen = [(max(0, len(text) - common_bytes), marks(text, common_bytes)) for text in texts]
     repeats, saved = _savings([own for _, own in seen], len(seen) / plan.rows)
@@ -84,11 +84,11 @@ def find_shared_prefixes(job: Job, reader: Reader) -> Grouping | None:
 
 
 def _savings(sample: list[list[bytes]], share: float) -> tuple[int, float]:
-    """How often a prefix comes back after others, and the bytes of the sample that grouping would save."""
+    """Return how often a prefix recurs after others, and the bytes of the sample that grouping would save."""
     repeats, saved = 0, 0.0
     for level, (shallower, depth) in enumerate(itertools.pairwise([0, *_DEPTHS])):
         stretches = Counter(mark for mark, _ in itertools.groupby(own[level] for own in sample if level < len(own)))
         repeats = max(repeats, stretches.total() - len(stretches))
-        # For one pair that the sample holds whole, it holds many by half.
+        # For each pair in the sample, about 1 / share others have only one row in it.
         saved += (depth - shallower) * sum(1 / share if count == 2 else count - 1 for count in stretches.values())
     return repeats, saved

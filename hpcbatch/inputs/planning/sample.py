@@ -1,4 +1,4 @@
-"""Some of a plan's rows as prompts, from all over the input."""
+"""Samples rows from all over the input, and builds their prompts."""
 
 import random
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class RowSample:
 
 
 def sample_rows(job: Job, reader: Reader) -> RowSample:
-    """Always the same ones, and the input's first row first. An input of up to 1,000 rows is taken whole."""
+    """The sample is fixed, and starts with the first row. An input of up to 1,000 rows is taken whole."""
     shards = _ROWS if reader.plan.rows <= _ROWS else _SHARDS
     chosen = dict(reader.sample(shards, _ROWS, random.Random(0)))
     chosen[0] = sorted({0, *chosen.get(0, ())})

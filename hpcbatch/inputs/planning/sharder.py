@@ -25,12 +25,12 @@ class ShardSizes(NamedTuple):
         return self.rows if row < self.last_from else self.last_rows
 
     def after(self, share: float) -> "ShardSizes":
-        """For counting rows from that share of the input on."""
+        """Return the sizes for a part that starts after this share of the input."""
         return self._replace(last_from=round(self.last_from * (1 - share / _SHARE_IN_LARGE_SHARDS)))
 
 
 def shard_sizes(chosen: int | None, total_rows: int) -> ShardSizes:
-    """Small enough to spread a small job over many replicas, and at most about 9,000 shards.
+    """Choose shards small enough to spread a small job over many replicas, and at most about 9,000 of them.
 
     Large shards give way to smaller ones near the end, so that the replicas finish together.
     """
@@ -42,7 +42,7 @@ def shard_sizes(chosen: int | None, total_rows: int) -> ShardSizes:
 
 class Sharder:
     def __init__(self, sizes: ShardSizes, spool: Spool, stats: InputStats, exploded: str | None = None) -> None:
-        """Readers show `stats` the rows that they leave in place. It sees the spooled ones here."""
+        """Readers pass the rows that stay in place to `stats` themselves. This class passes the spooled ones."""
         self._sizes = sizes
         self.shard_rows = sizes.at(0)
         self.stats = stats
@@ -57,7 +57,6 @@ class Sharder:
         self._open_rows = self._open_bytes = 0
 
     def is_full(self, rows: int, size: int) -> bool:
-        """Would a piece of this size fill the open shard?"""
         return self._open_rows + rows >= self.shard_rows or self._open_bytes + size >= MAX_SHARD_BYTES
 
     @property

@@ -40,7 +40,7 @@ class InputStats:
         self._job = job
         self._is_upstream = all(source.upstream_prefix is not None for source in sources)
         has_file_names = all(source.path.name.startswith("metadata.") for source in sources)  # beside images
-        named = job.image_column or [*USUAL_IMAGE_COLUMNS, *["file_name"] * has_file_names]
+        named = job.image_column or ([*USUAL_IMAGE_COLUMNS, "file_name"] if has_file_names else USUAL_IMAGE_COLUMNS)
         self._image_names = {plain_name(name) for name in named}
         self._roles: dict[str, str] = {}  # of the columns whose values matter
         self._scanner: BlockScanner | None = None
@@ -72,13 +72,13 @@ class InputStats:
         return value if isinstance(value := self.first_row.get(name), str) else ""
 
     def scan(self, block: bytes) -> bool:
-        """Sees JSON Lines at once, if they bring no new column or type. False if they have to be seen one by one."""
+        """Check a block of JSON Lines at once. Return False if it has a new column or type, and needs `see`."""
         if self._scanner is None:
             self._scanner = BlockScanner(
                 self.finder.types() if self.finder else dict.fromkeys(self.columns, msgspec.Raw)
             )
         watched = [name for name, role in self._roles.items() if self._could_tell_more(name, role, block)]
-        if (rows := self._scanner.read(block, [*watched, *["url"] * ("body" in watched)])) is None:
+        if (rows := self._scanner.read(block, [*watched, "url"] if "body" in watched else watched)) is None:
             return False
         for row in rows:
             self._see_values(row)
@@ -106,7 +106,7 @@ class InputStats:
             self.see_values(rows.data.select(self.see_schema(rows.data.schema)))
 
     def see_schema(self, schema: pa.Schema) -> list[str]:
-        """Returns the columns whose values it needs to see too."""
+        """Return the columns whose values it needs to see too."""
         if not any(schema.equals(known) for known in self.schemas):
             self.schemas.append(schema)
             self._add_columns(schema.names)
@@ -118,7 +118,7 @@ class InputStats:
                 self.byte_columns.add(field.name)
             elif role and (role != "messages" or not re.search(r"\b(content|value): (large_)?string", kind)):
                 watched.append(field.name)
-        return watched + ["url"] * ("body" in watched and "url" in schema.names)
+        return [*watched, "url"] if "body" in watched and "url" in schema.names else watched
 
     def see_values(self, table: pa.Table) -> None:
         for row in to_records(table) if table.num_columns else ():

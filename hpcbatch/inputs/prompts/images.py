@@ -55,7 +55,7 @@ def looks_like_image(value: Any, strictly: bool = False) -> bool:
 
 
 def sources_in(value: Any) -> list[str | bytes]:
-    """From a path, a URL, bytes, the struct of `datasets` or of an image_url part, or a list of those."""
+    """Accept a path, a URL, bytes, the struct of `datasets` or of an image_url part, or a list of those."""
     if isinstance(value, list):
         return [source for item in value for source in sources_in(item)]
     if isinstance(value, dict):
@@ -163,7 +163,7 @@ def _fetch(url: str) -> bytes:
 
 
 def _inspect(data: bytes) -> tuple[str, int]:
-    """The media type and the pixel count. A file that is cut short shows only when it is decoded."""
+    """Return the media type and the pixel count. Only decoding reveals a truncated file."""
     try:
         with _open(data) as image:
             if (pixels := image.width * image.height) > MAX_PIXELS:
@@ -185,7 +185,7 @@ def _open(data: bytes) -> PIL.Image.Image:
 
 
 def decode(data: bytes) -> PIL.Image.Image:
-    """Upright and in RGB, with white behind what is transparent."""
+    """Return it upright and in RGB, with a white background."""
     try:
         image = PIL.ImageOps.exif_transpose(_open(data))
         if image.mode.startswith("I;16"):  # Converting would clip, and nearly all would be white.

@@ -127,7 +127,7 @@ def _read_calls(given: Any, message_number: int, is_padded: bool) -> list[dict[s
     except (ValueError, RecursionError):
         raise ValueError(f"has tool calls that are not JSON: {given!r:.80}") from None
     found = []
-    for place, call in enumerate(calls if isinstance(calls, list) else [calls]):
+    for index, call in enumerate(calls if isinstance(calls, list) else [calls]):
         function = call.get("function") or call if isinstance(call, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise ValueError(f"has a tool call without a function's name: {call!r:.80}")
@@ -137,7 +137,7 @@ def _read_calls(given: Any, message_number: int, is_padded: bool) -> list[dict[s
         else:
             arguments = (without_nulls(arguments) if is_padded else arguments) or {}
         # Mistral's templates take only ids of nine letters and digits.
-        call_id = call.get("id") or f"call{message_number % 1000:03}{place % 100:02}"
+        call_id = call.get("id") or f"call{message_number % 1000:03}{index % 100:02}"
         found.append(
             {"id": call_id, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
         )
@@ -145,7 +145,6 @@ def _read_calls(given: Any, message_number: int, is_padded: bool) -> list[dict[s
 
 
 def has_images(messages: Any) -> bool:
-    """Quick, and safe on anything."""
     contents = (each.get(key) for each in as_turns(messages) if isinstance(each, dict) for key in _CONTENT_KEYS)
     parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
     return any(isinstance(part, dict) and part.get("type") in _IMAGE_TYPES for part in parts)
@@ -160,7 +159,7 @@ def texts_of(messages: Messages) -> list[str]:
 
 
 def place_images(messages: Messages, count: int) -> Messages:
-    """Gives each image a part: one that is there, else at a marker in the text, else first in the user's turn."""
+    """Give each image a part: an existing one, else one at a marker in the text, else one first in the user's turn."""
     places = sum(part["type"] == "image" for message in messages for part in parts_of(message))
     if places == count:
         return messages

@@ -18,7 +18,7 @@ PER_RUN_SETTINGS = ("sampling_params", "chat_template_kwargs")
 
 
 def structured(value: Any, column: str) -> Any:
-    """A list or an object, also from a CSV cell that holds it as JSON, or as pandas writes it."""
+    """Return a list or an object, also from a CSV cell that holds it as JSON or as pandas prints it."""
     if not isinstance(value, str):
         return value
     with contextlib.suppress(ValueError, RecursionError):

@@ -59,8 +59,9 @@ _JINJA.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
 
 @functools.lru_cache(4096)
 def plain_name(column: str) -> str:
-    """The spelling under which ' Question Text' and 'question_text' are one column."""
-    return "_" * column.startswith("_") + re.sub(r"[\W_]+", "_", column.casefold()).strip("_")
+    """Normalize a column's name, so that ' Question Text' and 'question_text' match."""
+    name = re.sub(r"[\W_]+", "_", column.casefold()).strip("_")
+    return f"_{name}" if column.startswith("_") else name
 
 
 def look_up(row: dict[str, Any], name: str) -> Any:
@@ -77,7 +78,7 @@ class Template:
             for loop in list(tree.find_all(jinja2.nodes.For)):
                 loop.iter = jinja2.nodes.Filter(loop.iter, "_budgeted", [], [], None, None, lineno=loop.lineno)
             self._compiled = _JINJA.from_string(tree.set_environment(_JINJA))  # type: ignore[arg-type]
-            self._compiled.globals = {}  # It has none, in a chain that is slow to list.
+            self._compiled.globals = {}  # The default is an empty ChainMap, which is slow to list.
         except jinja2.TemplateSyntaxError as error:
             raise JobError(
                 f"'{key}' is not a valid template: {error.message} (line {error.lineno}). Write a column as "
@@ -89,7 +90,7 @@ class Template:
                 self.columns.add(item.arg.as_const())
 
     def render(self, row: dict[str, Any]) -> tuple[str, list[str]]:
-        """The text, and what each {{ }} put in it."""
+        """Return the text, and what each {{ }} put in it."""
         values = {name: value for name in self.variables if (value := look_up(row, name)) is not None}
         values.setdefault(_WHOLE_ROW, row)
         printed: list[str] = []

@@ -1,4 +1,4 @@
-"""Whether a node's memory, as the job asks Slurm for it, holds Ray, the replicas and the loading of the weights."""
+"""Checks that the job's host memory holds Ray, the replicas and the loading of the weights."""
 
 import math
 import os
@@ -66,7 +66,7 @@ def check_memory(job: Job, layout: Layout, weight_bytes: float | None) -> tuple[
 
 
 def _need(job: Job, layout: Layout, weight_bytes: float, sizes: _Sizes) -> float:
-    """In bytes, on the fullest node."""
+    """Return the bytes that the fullest node needs."""
     if job.engine.name not in _LOCAL_ENGINES:
         return sizes.ray * GB
     weights = weight_bytes / job.engine.size

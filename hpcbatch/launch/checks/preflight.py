@@ -1,4 +1,4 @@
-"""Finds what would go wrong with a job, before it has cost a place in the queue."""
+"""Finds what would go wrong with a job, before it waits in the queue."""
 
 import contextlib
 import math
@@ -86,7 +86,7 @@ class Preflight:
 
     @contextlib.contextmanager
     def _gathering(self) -> Iterator[None]:
-        """So that one look shows them all."""
+        """Collect a JobError, so that all problems are shown together."""
         try:
             yield
         except JobError as error:
@@ -193,7 +193,9 @@ class Preflight:
             else:
                 kinds = partitions.node_kinds(self._builder.job.slurm) if "partition" in str(error) else []
                 names = ", ".join(dict.fromkeys(kind.partition for kind in kinds))
-                raise JobError(slurm.explain_refusal(str(error)) + f" The partitions: {names}." * bool(names)) from None
+                raise JobError(
+                    slurm.explain_refusal(str(error)) + (f" The partitions: {names}." if names else "")
+                ) from None
 
     def _fitting_nodes_are_down(self) -> bool:
         request, settings = self._request(), self._builder.job.slurm
@@ -201,8 +203,8 @@ class Preflight:
         up, known = sum(kind.nodes for kind in fitting if kind.is_up), sum(kind.nodes for kind in fitting)
         return up < settings.node_range[0] <= known
 
-    def look_at(self, draft: Draft) -> Check:
-        """Completes the check, once the input is planned."""
+    def check_input(self, draft: Draft) -> Check:
+        """Complete the check with the planned input."""
         job, plan, layout = self._builder.job, draft.reader.plan, self.layout
         seen = preview_rows(job, draft, self._builder.needs_files, self.notes)
         lengths = sorted(each for each in seen.lengths if isinstance(each, int))

@@ -1,4 +1,4 @@
-"""What a sample of the rows says about a job. What is worth telling is added to `notes`."""
+"""Checks a sample of the rows. Findings are appended to `notes`."""
 
 from collections import Counter
 from typing import Any
@@ -30,7 +30,8 @@ def preview_rows(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str]) 
     if has_tokenizer and prompts:
         try:
             seen = preview(job, draft.model.location, prompts)
-            notes += ["The token counts leave out the images' own."] * any(each.images for each in prompts)
+            if any(each.images for each in prompts):
+                notes.append("The token counts leave out the images' own.")
             if seen.doubled_bos:
                 fix = "Remove it from the text" if draft.reader.plan.task == "chat" else "Set add_special_tokens: false"
                 notes.append(
@@ -60,12 +61,12 @@ def judge_rows(job: Job, seen: Preview, overflowing: int, context: int | None, n
             f"{overflowing} of {total} sampled prompts are too long for the context of {context:,} tokens, and "
             "will be error rows. Choose a larger context, or set on_overflow: truncate."
         )
-    if len(problems) + overflowing * (job.on_overflow == "error") > job.max_error_rate * total:
+    if len(problems) + (overflowing if job.on_overflow == "error" else 0) > job.max_error_rate * total:
         notes.append(f"That is more than max_error_rate ({job.max_error_rate:g}), at which the run stops.")
 
 
 def _spelled_out(prompt: Prompt) -> str:
-    """For an engine that applies its own chat template."""
+    """Format the messages, for an engine that applies its own chat template."""
 
     def text(content: Any) -> str:
         return content if isinstance(content, str) else " ".join(part.get("text", "[image]") for part in content or ())

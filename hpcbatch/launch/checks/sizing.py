@@ -1,4 +1,4 @@
-"""Whether a model fits its GPUs, and the tensor parallelism at which it does."""
+"""Checks that a model fits its GPUs, and chooses the tensor parallelism."""
 
 from hpcbatch.engines.models.shape import Shape
 from hpcbatch.errors import JobError
@@ -10,7 +10,7 @@ _WEIGHTS_SHARE_WITH_MLA = 0.75
 
 
 def choose_tp(shape: Shape, engine: EngineSettings, gpu_memory: float | None) -> int:
-    """The smallest that leaves half of each GPU for the KV cache, or a quarter with MLA. `gpu_memory` is in GB."""
+    """Return the smallest tp that leaves half of each GPU (in GB) for the KV cache, or a quarter with MLA."""
     if gpu_memory is None:
         raise JobError("tp: auto needs to know the GPU. Set slurm.gpu_memory, such as 80, or set tp to a number.")
     if shape.weight_bytes is None:
@@ -69,7 +69,7 @@ def check_context(shape: Shape) -> None:
 
 
 def check_memory(shape: Shape, engine: EngineSettings, gpu_memory: float) -> list[str]:
-    """Refuses only what cannot fit even before the engine's own working memory. Returns notes."""
+    """Refuse only what cannot fit even without the engine's working memory. Return notes."""
     tp = engine.tp_count
     weights, cache, room = _needs(shape, engine, tp, gpu_memory)
     if weights + cache <= room:
@@ -79,9 +79,8 @@ def check_memory(shape: Shape, engine: EngineSettings, gpu_memory: float) -> lis
     fitting = (each for each in shape.good_tps(engine.attention_dp) if _fits(shape, engine, each, gpu_memory))
     better = _roomy_tp(shape, engine, gpu_memory) or next(fitting, None)
     fixes = [f"Use --tp {better}" if better else "Raise pp, or choose a larger GPU"]
-    if weights < room:
-        shorter = (shape.context or 0) * (room - weights) / cache / 2
-        fixes += [f"--set engine.args.max_model_len={int(shorter) // 1024 * 1024}"] * (shorter >= 1024)
+    if weights < room and (shorter := (shape.context or 0) * (room - weights) / cache / 2) >= 1024:
+        fixes.append(f"--set engine.args.max_model_len={int(shorter) // 1024 * 1024}")
     for_cache = f", and {cache / GB:.1f} GB of KV cache for one context of {shape.context:,} tokens" if cache else ""
     raise JobError(
         f"The model does not fit: at tp {tp} x pp {engine.pp}, each GPU needs {weights / GB:.1f} GB for weights"
@@ -90,7 +89,7 @@ def check_memory(shape: Shape, engine: EngineSettings, gpu_memory: float) -> lis
 
 
 def _needs(shape: Shape, engine: EngineSettings, tp: int, gpu_memory: float) -> tuple[float, float, float]:
-    """Weights, cache and room, on each GPU."""
+    """Return each GPU's bytes for weights, for the KV cache, and in all."""
 
     def number(name: str) -> float:
         return value if isinstance(value := engine.args.get(name), int | float) else 0

@@ -1,4 +1,4 @@
-"""Whether the nodes will find the packages that a job needs, as far as the login node can tell."""
+"""Checks that the nodes have the job's packages, as far as the login node can tell."""
 
 import importlib.util
 import os
@@ -15,7 +15,7 @@ _PROBE = "import sys, importlib.util as u; print('lacks', *(n for n in sys.argv[
 
 
 def check_software(resources: Resources, engine: str, packages: list[str]) -> list[str]:
-    """Returns notes on what it could not see."""
+    """Return notes on what it could not see."""
     if resources.container.image:
         return _check_image(resources, engine, packages)
     python = resources.node.python
@@ -48,15 +48,15 @@ def _check_image(resources: Resources, engine: str, packages: list[str]) -> list
     for source in (bind.partition(":")[0] for bind in settings.binds):
         if not os.path.isabs(source):
             raise JobError(f"container.binds: there is no {source}. Write each as /folder, or /outside:/inside.")
-    notes = [f"Each node will pull {image}. Without a network there, pull it into a file first."] * (
-        not os.path.exists(image)
-    )
+    notes = []
+    if not os.path.exists(image):
+        notes.append(f"Each node will pull {image}. Without a network there, pull it into a file first.")
     missing = None
     if settings.runtime != "pyxis" and not notes and container.runtime_program(resources):
         python = container.command(resources, [container.python_inside(resources), "-s"], [])
         missing = _missing(python, packages + _OUR_NEEDS)
     if missing is None:
-        first = "If it lacks Ray, first: hpcbatch extend-image. " * (not container.is_extended(resources))
+        first = "" if container.is_extended(resources) else "If it lacks Ray, first: hpcbatch extend-image. "
         return [*notes, f"The image's packages cannot be seen from here. {first}{_ASK_THE_NODES}"]
     if missing and missing[0] in packages:
         raise JobError(
@@ -69,7 +69,7 @@ def _check_image(resources: Resources, engine: str, packages: list[str]) -> list
 
 
 def _missing(python: list[str], packages: list[str]) -> list[str] | None:
-    """None if that Python does not run here."""
+    """Return None if that Python does not run here."""
     try:
         command = [*python, "-c", _PROBE, *packages]
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)

@@ -78,13 +78,13 @@ def _describe_epoch(epoch: epochs.Epoch) -> str:
     if epoch.retry is None:
         return f"{epoch.time}: {len(epoch.shards):,} damaged or deleted shards"
     rows = sum(len(redo.rows) for redo in epoch.shards.values() if redo)
-    which = " or ".join(["failed"] * epoch.retry.failed + ["truncated"] * epoch.retry.truncated)
+    which = " or ".join(kind for kind in ("failed", "truncated") if getattr(epoch.retry, kind))
     limit = f", with max_tokens {epoch.retry.max_tokens}" if epoch.retry.max_tokens else ""
     return f"{epoch.time}: {rows:,} {which} rows{limit}"
 
 
 def _versions(by_attempt: dict[int, dict[str, str]]) -> dict[str, list[int]]:
-    """Each set of versions, with the attempts that ran on it."""
+    """Return each set of versions, with the attempts that ran on it."""
     found: dict[str, list[int]] = {}
     for number, versions in by_attempt.items():
         if versions:

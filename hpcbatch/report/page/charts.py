@@ -47,20 +47,20 @@ def curve(edges: Numbers, rates: Numbers, attempts: list[PlacedAttempt]) -> Char
 
 
 def lanes(attempts: list[PlacedAttempt]) -> Chart | None:
-    """One for each replica's place on a node."""
+    """Draw one lane for each replica slot."""
     spans = [
         ((each.snapshot.start.hosts[rank], span.slot, _job_beside_others(each)), each, span, timeline.points[-1])
         for each in attempts
         for rank, timeline in each.timelines.items()
         for span in timeline.spans
     ]
-    if not (places := {key: number for number, key in enumerate(sorted({key for key, *_ in spans}))}):
+    if not (rows := {key: number for number, key in enumerate(sorted({key for key, *_ in spans}))}):
         return None
-    pitch = 16 if len(places) <= _MOST_NAMED_LANES else max(1, 16 * _MOST_NAMED_LANES // len(places))
-    chart, scale = _over_time(attempts, pitch * len(places)), _WIDTH / total_seconds(attempts)
+    pitch = 16 if len(rows) <= _MOST_NAMED_LANES else max(1, 16 * _MOST_NAMED_LANES // len(rows))
+    chart, scale = _over_time(attempts, pitch * len(rows)), _WIDTH / total_seconds(attempts)
     chart.has_grid = False
-    named = list(places.items())[:: math.ceil(16 / pitch)]
-    chart.y_ticks = [((n + 0.5) * pitch, f"{host.partition('.')[0][-13:]} #{place}") for (host, place, _), n in named]
+    named = list(rows.items())[:: math.ceil(16 / pitch)]
+    chart.y_ticks = [((n + 0.5) * pitch, f"{host.partition('.')[0][-13:]} #{slot}") for (host, slot, _), n in named]
     for key, attempt, span, last in spans:
         ended = last.seconds if span.ended is None else span.ended
         loaded, name = ended if span.loaded is None else span.loaded, f"{key[0]} #{key[1]}"
@@ -68,7 +68,7 @@ def lanes(attempts: list[PlacedAttempt]) -> Chart | None:
             (span.began, loaded, "loading", f"{name} loaded for {duration(loaded - span.began)}"),
             (loaded, ended, "working", f"{name} finished {span.rows:,} rows in {duration(ended - loaded)}"),
         ]
-        y, height = (places[key] + 0.1) * pitch, 0.8 * pitch
+        y, height = (rows[key] + 0.1) * pitch, 0.8 * pitch
         for begins, ends, kind, title in (part for part in parts if part[1] > part[0]):
             chart.boxes.append(
                 Box((attempt.ranks_begin + begins) * scale, y, (ends - begins) * scale, height, kind, title)
@@ -85,13 +85,13 @@ def histogram(lengths: list[int]) -> Chart:
     bins = range(max(0, min(counts) - 1), max(counts) + 2)
     chart = Chart(width=_WIDTH / 2 - 60)
     top, pitch = _add_scale(chart, max(counts.values())), chart.width / len(bins)
-    for place, bits in enumerate(bins):
+    for bar, bits in enumerate(bins):
         least, height = (1 << bits) // 2, _HEIGHT * counts[bits] / top
-        if place % math.ceil(30 / pitch) == 0:
-            chart.x_ticks.append((place * pitch, f"{least >> 10}K" if least >= 1024 else str(least)))
+        if bar % math.ceil(30 / pitch) == 0:
+            chart.x_ticks.append((bar * pitch, f"{least >> 10}K" if least >= 1024 else str(least)))
         if counts[bits]:
             title = f"{counts[bits]:,} rows with {least:,} to {(1 << bits) - 1:,} tokens"
-            chart.boxes.append(Box(place * pitch + 1, _HEIGHT - height, pitch - 2, height, "working", title))
+            chart.boxes.append(Box(bar * pitch + 1, _HEIGHT - height, pitch - 2, height, "working", title))
     return chart
 
 
@@ -110,12 +110,12 @@ def _over_time(attempts: list[PlacedAttempt], height: float) -> Chart:
         x = attempt.begins * _WIDTH / total
         if has_room := x - labelled_at >= _CLOSEST_LABELS:
             labelled_at = x
-        chart.marks.append((x, str(attempt.snapshot.number) * has_room))
+        chart.marks.append((x, str(attempt.snapshot.number) if has_room else ""))
     return chart
 
 
 def _add_scale(chart: Chart, most: float) -> float:
-    """Returns the round value at the top."""
+    """Return the round value at the top."""
     power = 10.0 ** math.floor(math.log10(most))
     top = next(power * factor for factor in (1, 2, 4, 6, 8, 10) if power * factor >= most)
     chart.y_ticks = [(_HEIGHT * (1 - share), f"{top * share:,.10g}") for share in (0, 0.5, 1)]

@@ -26,7 +26,7 @@ class ResultSample:
 def sample_results(folder: RunFolder) -> ResultSample:
     shards, sample, failures = _spread(folder), ResultSample(), itertools.count()
     measured_rows = sum(folder.plan.shards[shard].rows for shard in shards)
-    shown_places = {place * measured_rows // _ROWS_SHOWN for place in range(_ROWS_SHOWN)}
+    shown_positions = {n * measured_rows // _ROWS_SHOWN for n in range(_ROWS_SHOWN)}
     for shard in shards:
         try:
             content = output.read_shard(folder, shard)
@@ -35,7 +35,7 @@ def sample_results(folder: RunFolder) -> ResultSample:
             sample.damaged.append(shard)
             continue
         for position, each in enumerate(outcomes):
-            if sample.rows_measured + position in shown_places or (each.error and next(failures) < _FAILURES_SHOWN):
+            if sample.rows_measured + position in shown_positions or (each.error and next(failures) < _FAILURES_SHOWN):
                 [record] = Results(folder, [shard]).records_of(content[position : position + 1])
                 sample.rows[each.row] = {name: _as_text(value) for name, value in record.items() if value is not None}
             if not (each.error or each.skipped):
@@ -51,7 +51,7 @@ def _spread(folder: RunFolder) -> list[int]:
     rows = sum(folder.plan.shards[shard].rows for shard in shards)
     size = folder.shard_file(shards[0]).stat().st_size * len(shards)
     count = max(1, int(len(shards) * min(1, _MOST_ROWS / rows, _MOST_BYTES / max(1, size))))
-    return [shards[place * len(shards) // count] for place in range(count)]
+    return [shards[n * len(shards) // count] for n in range(count)]
 
 
 def _as_text(value: Any) -> str:

@@ -48,7 +48,7 @@ def total_seconds(attempts: list[PlacedAttempt]) -> float:
 
 
 def throughput(attempts: list[PlacedAttempt]) -> tuple[Numbers, dict[str, Numbers]]:
-    """The edges of equal steps, and the rates within each."""
+    """Return the edges of equal steps, and the rates within each."""
     total = total_seconds(attempts)
     edges = np.linspace(0, total, 1 + max(1, min(_MOST_STEPS, int(total / _LEAST_SECONDS_A_STEP))))
     rows, tokens = np.zeros_like(edges), np.zeros_like(edges)
