@@ -30,7 +30,6 @@ class RunStoppedError(HpcbatchError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """Return a sentence with the nearest known name, or else with the choices."""
     names = list(known)
     if nearest := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean '{nearest[0]}'?"
@@ -43,7 +42,6 @@ def some_of(names: list[str], most: int = 4) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """Return the error's message, with its type unless it is one of ours."""
     if isinstance(error, HpcbatchError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -38,7 +38,6 @@ class Node:
         return self.launch.log(self.attempt.number, f"{socket.gethostname()}-{name}")
 
     def requested_stop(self) -> Stop | None:
-        """Return the stop that another node or `hpcbatch cancel` has recorded in the run folder."""
         return self.attempt.stop() or (Stop("cancelled") if self.launch.is_cancelled() else None)
 
 

@@ -48,7 +48,6 @@ def _give_up() -> None:
 
 
 def main(run: str, number: str, status: str = "0") -> int:
-    """Return the job's exit code."""
     launch, job, tasks_run = Launch(RunFolder(run), int(number)), slurm.surrounding_job(), status == "signalled"
     code = 0 if tasks_run else int(status)
     while job:

@@ -47,7 +47,6 @@ def _wait_for_followers(node: Node) -> bool:
 
 
 def _why_unusable(node: Node) -> str | None:
-    """Return why this node cannot do its part, as far as that shows before anything starts."""
     seen, needed = len(gpus.visible_gpus(os.environ)), node.layout.replicas_on(node.rank) * node.layout.gpus_per_replica
     if seen < needed:
         return f"the job sees {seen} GPU(s), and needs {needed}."

@@ -88,7 +88,6 @@ class NodeAgent:
         return stop or Stop("node_lost", f"On {self._node.host}, {self._failure}.")
 
     def leave(self) -> None:
-        """Save what is finished, and end every process of this rank."""
         try:
             self._flush()
             self._has_left = True

@@ -157,10 +157,8 @@ class Peers:
         return has_ended or self._status(seen) in ("silent", "left")
 
     def held_by_others(self, own_rank: int) -> set[int]:
-        """Return the shards that other ranks' heartbeats list. That spares reading each claim."""
         others = (seen for key, seen in self._observations.items() if key != (*self._own, own_rank))
         return {shard for seen in others if self._status(seen) in ACTIVE for shard in seen.beat.held}
 
     def active_replicas(self) -> int:
-        """Count the replicas of all jobs on the run."""
         return sum(seen.beat.replicas for seen in self._observations.values() if self._status(seen) in ACTIVE)

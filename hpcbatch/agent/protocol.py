@@ -19,8 +19,6 @@ class AgentAddress(Struct, frozen=True):
 
 
 class Setup(Struct, frozen=True, kw_only=True):
-    """What the agent tells its driver."""
-
     run: str
     launch: int
     rank: int

@@ -65,7 +65,6 @@ class RayRuntime:
             raise HeadLostError(f"Ray's head on {host} died. Log: {self._ray.process.log}")
 
     def advance(self) -> None:
-        """Start or restart whatever is due, without blocking."""
         if self._supervisor.stopping:  # The driver then ends by itself.
             return
         if self._ray is None:
@@ -150,7 +149,6 @@ class RayRuntime:
         self.save_logs()
 
     def save_logs(self) -> None:
-        """Copy Ray's own logs out of the scratch folder."""
         if self._ray:
             with contextlib.suppress(OSError):
                 self._ray.save_logs(self._node.log("ray").with_suffix(""))

@@ -77,7 +77,6 @@ class AgentServer:
 
 
 def serve(server: AgentServer) -> AgentAddress:
-    """Start serving on a thread."""
     # An abstract socket has no path, so TMPDIR cannot make it too long.
     address = f"\0hpcbatch-{secrets.token_hex(8)}" if sys.platform == "linux" else None
     key = secrets.token_bytes(32)
@@ -88,7 +87,6 @@ def serve(server: AgentServer) -> AgentAddress:
 
 
 def connect(setup: Setup) -> AgentServer:
-    """Return a proxy for the methods of this node's server."""
     BaseManager.register("agent")
     client = BaseManager(setup.agent.socket, setup.agent.key)
     client.connect()

@@ -24,7 +24,6 @@ _WITH_OUR_CODE = 'PYTHONPATH=$0${PYTHONPATH:+:$PYTHONPATH} PYTHONNOUSERSITE=1 ex
 
 
 def packages_folder(resources: Resources) -> Path:
-    """Return the virtual environment that holds what the image lacks."""
     settings = resources.container
     if settings.packages:
         return resources.workdir / settings.packages

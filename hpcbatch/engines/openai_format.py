@@ -44,8 +44,6 @@ def _message(message: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 class Dialect:
-    """Adapts request bodies to one server, from what it has rejected so far."""
-
     def __init__(self) -> None:
         self._renames_max_tokens = False
         self._loose_schemas: set[str] = set()

@@ -125,7 +125,6 @@ def _source(job: Job, file: str) -> ast.Module:
 
 
 def unsupported(job: Job, features: Iterable[str], model: Model | None = None) -> str | None:
-    """Return why the job's engine or model lacks one of these features, if it does."""
     for feature in sorted(features):
         if feature not in _features_of(job.engine.name, job.workdir):
             able = [name for name in _BUILT_IN if feature in _features_of(name, job.workdir)]

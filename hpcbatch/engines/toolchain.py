@@ -21,7 +21,6 @@ class Toolchain(Struct, frozen=True):
     python_h: str | None
 
     def problems(self) -> list[str]:
-        """Return what keeps vLLM and SGLang from starting on a GPU, each with its fix."""
         found = []
         if self.driver_cuda and self.torch_cuda and _major(self.driver_cuda) < _major(self.torch_cuda):
             found.append(

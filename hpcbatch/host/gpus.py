@@ -55,7 +55,6 @@ def settle_masks(env: MutableMapping[str, str]) -> None:
 
 
 def chosen_mask(chosen: Sequence[int | str], env: Mapping[str, str]) -> dict[str, str]:
-    """Return the masks for GPUs that the user names as nvidia-smi or rocm-smi lists them."""
     names = [str(gpu).strip() for gpu in chosen]
     stacks = is_amd(env) and ROCR in env
     known = (_listed(env[ROCR]) or []) if stacks else visible_gpus(env)
@@ -73,7 +72,6 @@ def chosen_mask(chosen: Sequence[int | str], env: Mapping[str, str]) -> dict[str
 
 
 def installed_gpus() -> list[Gpu]:
-    """Return all GPUs, ignoring the masks."""
     query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout

@@ -27,12 +27,10 @@ def is_secondary(cause: str) -> bool:
 
 
 def is_harmless(found: re.Match[str]) -> bool:
-    """Return whether the match is in a debug, info or warning line."""
     return bool(_HARMLESS.search(found.string, 0, found.start()))
 
 
 def error_in(line: str) -> str | None:
-    """Return the error without the logger's prefix."""
     return found[1] if (found := _ERROR.search(line)) else None
 
 

@@ -76,7 +76,6 @@ def limits() -> dict[str, int | None]:
 
 
 def find_warnings(scratch: Path, wanted_scratch: str | None, splits_a_model: bool) -> list[str]:
-    """Return what may make a job fail on this node, each with its fix."""
     found = [
         f"allows only {value:,} {name}: ask the site to raise ulimit {flag}, or for PropagateResourceLimits=NONE."
         for flag, (_, name, least) in _LIMITS.items()

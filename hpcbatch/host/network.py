@@ -16,7 +16,6 @@ _UNASSIGNED_PORTS = range(20_000, 32_768)
 
 
 def interfaces() -> dict[str, str]:
-    """Return the IPv4 address of each interface that is up."""
     stats = psutil.net_if_stats()
     return {
         name: entry.address

@@ -46,7 +46,6 @@ class ProcessTree:
 
     @property
     def exit_code(self) -> int | None:
-        """The command's exit code, as a shell gives it."""
         return self._reaper.poll()
 
     def stop(self) -> None:

@@ -111,7 +111,6 @@ def _is_same(stored: Any, value: Any, rounds: bool) -> bool:
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Cast one file's table to the schema that all input files share."""
     present = set(table.column_names)
     columns = [
         table[field.name].cast(field.type) if field.name in present else pa.nulls(len(table), field.type)
@@ -133,7 +132,6 @@ def to_records(table: pa.Table) -> list[dict[str, Any]]:
 
 
 def lift(record: dict[str, Any], overflow: str) -> dict[str, Any]:
-    """Turn the values in a Parquet shard's overflow column back into columns."""
     others = record.pop(overflow, None)
     return record | others if isinstance(others, dict) else record
 

@@ -133,7 +133,6 @@ class _Finder:
 
 
 def _listed(path: Path, key: str) -> list[str]:
-    """Read a list from a file that `save_to_disk` of `datasets` wrote."""
     try:
         return [
             str(each["filename"] if isinstance(each, dict) else each) for each in json.loads(path.read_bytes())[key]

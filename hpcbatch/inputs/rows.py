@@ -16,8 +16,6 @@ TOO_LARGE = Problem("too_large", f"the row is larger than the limit of {MAX_ROW_
 
 @dataclass
 class Rows:
-    """Rows as JSON text or as a table, never retyped."""
-
     data: list[bytes] | pa.Table
     lines: list[int]  # each row's line in its file, or else its number there
     unit: str = "line"

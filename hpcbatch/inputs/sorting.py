@@ -24,7 +24,6 @@ def sort_tables(tables: Iterable[pa.Table], scratch: Path) -> Iterator[pa.Table]
 
 
 def _merge_all(streams: Iterable[Iterable[pa.Table]], scratch: Path) -> Iterator[pa.Table]:
-    """Each stream is sorted."""
     with tempfile.TemporaryFile(dir=scratch, prefix=".hpcbatch-") as file:
         runs = [_write(file, stream) for stream in streams]
         merged = (_merge(file, runs[start : start + RUNS_AT_ONCE]) for start in range(0, len(runs), RUNS_AT_ONCE))

@@ -75,7 +75,6 @@ def spooled_bytes(plan: Plan) -> int:
 
 
 def sweep(folder: Path, plan: Plan) -> None:
-    """Remove the files that the plan does not use."""
     used = {piece.spool for shard in plan.shards for piece in shard.pieces}
     for path in folder.glob("[0-9a-f]*"):
         if path.name not in used:

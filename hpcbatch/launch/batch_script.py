@@ -114,7 +114,6 @@ class BatchScript:
         return True
 
     def _queue_successor(self) -> SlurmJob:
-        """Queue the script again, with the options that may have been on sbatch's command line."""
         fields = slurm.job_fields(self._job, [*_ASKED_FOR.values(), "tres-per-node"])
         asked = {option: fields[name] for option, name in _ASKED_FOR.items()}
         asked |= {option: os.environ.get(name, "") for option, name in _IN_VARIABLES.items()}
@@ -134,7 +133,6 @@ class BatchScript:
             return slurm.submit([*needed, *plain, *self._script_command()], env, self._job.name)
 
     def _script_command(self) -> list[str]:
-        """Return Slurm's copy of the script, and its arguments."""
         for process in psutil.process_iter(["cmdline"]):
             words = process.info["cmdline"] or []
             for position, word in enumerate(words[:3]):

@@ -128,7 +128,6 @@ def _about_the_cluster(job: Job) -> dict[str, Entry]:
 
 
 def _share_of_a_node(settings: SlurmSettings, kind: partitions.NodeKind) -> dict[str, Entry]:
-    """Return the CPUs and the memory that go with the job's GPUs."""
     gpus = kind.gpus if settings.gpus_per_node is None else settings.gpus_per_node
     cpus = partitions.usable_cpus(settings, kind)
     entries: dict[str, Entry] = {}

@@ -43,8 +43,6 @@ class ConcurrentCommandError(HpcbatchError):
 
 @dataclass(frozen=True)
 class Draft:
-    """A planned input, and a model whose weights may not be here yet."""
-
     reader: Reader
     model: Model
 
@@ -151,7 +149,6 @@ class RunBuilder:
 
     @contextlib.contextmanager
     def dry_run(self, may_defer: bool = False) -> Iterator[Draft]:
-        """Plan the job without creating a run or fetching weights."""
         if self.resumes:
             folder, run = self.folder, self._reopen(with_weights=False)
             if not folder.plan.is_draft:

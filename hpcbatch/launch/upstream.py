@@ -11,7 +11,6 @@ from hpcbatch.store.results import Results
 
 
 def shards_of_run(path: Path) -> list[Source] | None:
-    """Return None if the folder holds no run."""
     folder = RunFolder(path)
     if not folder.holds_a_run():
         return None

@@ -108,7 +108,6 @@ def _chat(sample: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _response(sample: dict[str, Any], asked: dict[str, Any], name: str, created: int) -> dict[str, Any]:
-    """Return the answer as the Responses API gives it."""
     status = "incomplete" if sample["finish_reason"] in ("length", "repetition") else "completed"
     output: list[dict[str, Any]] = []
     if reasoning := sample.get("reasoning"):

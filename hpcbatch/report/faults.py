@@ -124,7 +124,6 @@ def _matches_in_log(log: Path, size: int, engine: str) -> list[tuple[Rule, re.Ma
 
 
 def _matches_in(text: str, engine: str) -> list[tuple[Rule, re.Match[str]]]:
-    """Return each rule's first match that is more than a warning."""
     lines, found = list(dict.fromkeys(text.splitlines())), []
     for rule in (rule for rule in RULES if rule.engine in (None, engine)):
         matches = enumerate(map(re.compile(rule.pattern).search, lines))

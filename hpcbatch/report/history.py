@@ -19,8 +19,6 @@ _SECONDS_UNTIL_ALL_ARE_DEAD = 600
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """One attempt, read once."""
-
     number: int  # among all the run's attempts, from 1
     launch: Launch
     attempt: Attempt
@@ -106,7 +104,6 @@ class History:
         self._final: dict[Path, Snapshot] = {}
 
     def read(self, launches: list[Launch]) -> list[Snapshot]:
-        """Return the attempts in the order in which they started."""
         attempts = [(launch, attempt) for launch in launches for attempt in launch.attempts()]
         read = filter(None, (self._final.get(attempt.path) or _read(launch, attempt) for launch, attempt in attempts))
         ordered = sorted(read, key=lambda each: each.start.time)

@@ -60,7 +60,6 @@ class LogReader:
         self._has_read = True
 
     def saved_folders(self) -> list[Path]:
-        """Return the folders with Ray's own logs, from nodes where something failed."""
         folders = dict.fromkeys(path.with_name(f"{logs.host_of(path)}-ray") for path in self._paths())
         return [folder for folder in folders if folder.is_dir()]
 
@@ -113,5 +112,4 @@ def _short(host: str) -> str:
 
 
 def _as_last_drawn(text: str) -> str:
-    """Keep only the last state of a line that a progress bar has redrawn."""
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.removesuffix("\n").split("\n"))

@@ -185,7 +185,6 @@ class StatusReader:
 
 
 def read_several(folders: list[RunFolder]) -> list[Status]:
-    """Read several runs with one call of squeue."""
     jobs = []
     for folder in folders:
         with contextlib.suppress(HpcbatchError, OSError):

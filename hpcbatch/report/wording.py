@@ -35,7 +35,6 @@ def ending(attempt: AttemptStatus) -> str:
 
 
 def phase(status: Status) -> str:
-    """Return the state, or the start-up phase of a running job."""
     states = {node.state for node in status.nodes}
     if status.state != "running" or "working" in states:
         return status.state

@@ -95,7 +95,6 @@ def _queue_of(cluster: str | None, jobs: list[SlurmJob]) -> dict[SlurmJob, Queue
 
 
 def jobs_with_script_in(folder: Path, clusters: list[str]) -> list[SlurmJob]:
-    """Return this user's queued jobs whose script lies in that folder."""
     found = []
     for cluster in clusters or [""]:
         listing = _call("squeue", "--noheader", f"--user={os.getuid()}", "--format=%A|%j|%o", cluster=cluster)
@@ -139,7 +138,6 @@ def surrounding_job() -> SlurmJob | None:
 
 
 def array_part() -> tuple[int, int] | None:
-    """Return this task's position in the surrounding job array, and the array's size."""
     if "SLURM_ARRAY_TASK_COUNT" not in os.environ:
         return None
     index, first, step, count = (int(os.environ[f"SLURM_ARRAY_TASK_{key}"]) for key in ("ID", "MIN", "STEP", "COUNT"))
@@ -151,7 +149,6 @@ def restart_count() -> int:
 
 
 def gpus_on_a_node() -> int:
-    """Count the GPUs of one node of the surrounding allocation."""
     answer = _call("srun", "--nodes=1", "--ntasks=1", "--overlap", "sh", "-c", "echo ${SLURM_GPUS_ON_NODE:-0}")
     return int(answer.split()[-1])
 
@@ -183,7 +180,6 @@ def submit(arguments: list[str], env: Mapping[str, str], name: str, folder: Path
 
 
 def test_script(script: str, env: Mapping[str, str]) -> None:
-    """Raise the error that sbatch would give, without queueing the job."""
     _call("sbatch", "--test-only", env=env, script=script)
 
 

@@ -168,7 +168,6 @@ def _for_launch(job: Job, launch: Launch, after: SlurmJob | None) -> Executor:
 
 
 def hosts_and_index(in_step: bool) -> tuple[list[str], int]:
-    """Return the hosts of this task's step, and this host's position among them."""
     if not in_step:
         return [socket.gethostname()], 0
     return list(_parse_node_list(os.environ["SLURM_STEP_NODELIST"])), int(os.environ["SLURM_NODEID"])

@@ -18,8 +18,6 @@ _DEFAULT_MEMORY_KEYS = {"GPU": "mem_per_gpu", "CPU": "mem_per_cpu", "Node": "mem
 
 @dataclass(frozen=True)
 class NodeKind:
-    """Identical nodes of one partition."""
-
     partition: str
     is_default: bool
     seconds: int | None  # the time limit
@@ -91,7 +89,6 @@ def default_memory(settings: SlurmSettings) -> tuple[str, int] | None:
 
 
 def usable_cpus(settings: SlurmSettings, kind: NodeKind) -> int:
-    """Return a node's CPUs, without those that the site keeps for the system."""
     first = re.sub(r"\[(\d+)[^]]*\]", r"\1", kind.nodelist).partition(",")[0]
     found = first and re.search(r"\bCPUEfctv=(\d+)", slurm.show("node", first, cluster=_cluster(settings)))
     return int(found[1]) if found else kind.cpus

@@ -44,7 +44,6 @@ def parse_sbatch_args(settings: SlurmSettings) -> argparse.Namespace:
 
 
 def requested_clusters(settings: SlurmSettings) -> list[str]:
-    """Return those that sbatch is told to choose from, by the job or else by a variable."""
     named = (
         parse_sbatch_args(settings).clusters
         or os.environ.get("SLURM_CLUSTERS")
@@ -67,7 +66,6 @@ class Request:
         return cls(job, requested_gpus(job), requested_cpus(job), name, folder)
 
     def options(self) -> dict[str, str | int]:
-        """Return sbatch's options, without the dashes."""
         settings = self.resources.slurm
         options: dict[str, str | int] = {"nodes": settings.nodes, "ntasks-per-node": 1, "cpus-per-task": self.cpus}
         if self.gpus and (how := settings.gpu_request) != "none":
@@ -114,6 +112,5 @@ def split_options(options: list[str]) -> list[str]:
 
 
 def setup_lines(resources: Resources) -> list[str]:
-    """Return node.setup as bash. A failing line ends the job at once, and is named."""
     complaints = {line: shlex.quote(f"SetupError: node.setup failed at: {line}") for line in resources.node.setup}
     return [f"{{ {line.rstrip()}\n}} || {{ echo {complaints[line]} >&2; exit 1; }}" for line in resources.node.setup]

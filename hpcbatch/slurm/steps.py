@@ -84,7 +84,6 @@ def _is_in_step() -> bool:
 
 
 def srun(resources: Resources, nodes: int, nodelist: str | None, gres: int) -> list[str]:
-    """Return the command for one task on each node, with all the job's resources there."""
     command = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--overlap", "--whole"]
     # 0 is all of the job's. Slurm 22.05 does not let a step overlap another's memory per CPU.
     command += ["--mem=0", "--export=ALL"]

@@ -44,7 +44,6 @@ def job_features(job: Job, task: Task) -> set[str]:
 
 
 def optional_columns(features: Collection[str], has_samples: bool) -> list[str]:
-    """Return the output columns that these features fill."""
     needs = {
         "reasoning": {"reasoning_parser"},
         "tool_calls": {"tools"},

@@ -192,7 +192,6 @@ def job_variables(job: Resources) -> dict[str, str]:
 
 
 def hub_cache(job: Resources) -> Path | None:
-    """Return the Hub cache that `env` names, if any."""
     env = job_variables(job)
     cache = env.get("HF_HUB_CACHE") or (env.get("HF_HOME") and os.path.join(env["HF_HOME"], "hub"))
     if cache and "$" in cache:
@@ -224,7 +223,6 @@ def _explain(key: str, error: ErrorDetails) -> str:
 
 
 def all_keys() -> list[str]:
-    """Return every dotted key of the job file."""
     keys = []
     for name, field in Job.model_fields.items():
         keys.append(name)

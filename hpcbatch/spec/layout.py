@@ -27,7 +27,6 @@ class Layout:
 
 
 def requested_gpus(job: Job) -> int:
-    """Return the GPUs per node that `submit` asks for."""
     engine = job.engine
     if job.slurm.gpus_per_node is not None:
         return job.slurm.gpus_per_node

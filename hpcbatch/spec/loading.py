@@ -155,7 +155,6 @@ def _value_of(job: Job, key: str, value: Any) -> Any:
 
 
 def _with_value(settings: Any, path: list[str], value: Any) -> dict[str, Any]:
-    """Return a copy with one value set. None removes the key, which brings its default back."""
     copy = dict(settings) if isinstance(settings, Mapping) else {}
     name, *rest = path
     copy[name] = _with_value(copy.get(name), rest, value) if rest else value
@@ -165,7 +164,6 @@ def _with_value(settings: Any, path: list[str], value: Any) -> dict[str, Any]:
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:
-    """Read `a.b=value`, whose value is YAML."""
     key, equals, text = assignment.partition("=")
     if not key or not equals:
         raise JobError(f"--set takes KEY=VALUE, such as --set sampling.top_p=0.9, not '{assignment}'.")

@@ -19,7 +19,6 @@ def parts_of(message: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    """Return the tool call with its arguments as JSON text, as OpenAI's API has them."""
     if isinstance(arguments := call["function"]["arguments"], str):
         return call
     return call | {"function": call["function"] | {"arguments": json.dumps(arguments, ensure_ascii=False, default=str)}}

@@ -134,7 +134,6 @@ def schema_fault(schema: Any) -> str | None:
 
 
 def as_tools(tools: Any) -> list[dict[str, Any]]:
-    """Return the tools in OpenAI's shape, also from bare functions."""
     items = tools if isinstance(tools, list) else [None]
     functions = [tool.get("function", tool) if isinstance(tool, dict) else None for tool in items]
     if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in functions):
@@ -143,7 +142,6 @@ def as_tools(tools: Any) -> list[dict[str, Any]]:
 
 
 def as_tool_choice(choice: Any, tools: list[dict[str, Any]]) -> str:
-    """Return auto, none, required or a tool's name."""
     if isinstance(choice, dict) and isinstance(choice.get("function"), dict):
         choice = choice["function"].get("name")
     known = ["auto", "none", "required", *(tool["function"]["name"] for tool in tools)] if tools else ["auto", "none"]

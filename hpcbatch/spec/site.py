@@ -68,12 +68,10 @@ def with_site(own: R) -> R:
 
 
 def host_python(resources: Resources) -> str:
-    """Return the Python that starts hpcbatch on a node, outside any container."""
     return resources.node.python or sys.executable
 
 
 def uses_other_python(resources: Resources) -> bool:
-    """Return whether the nodes may have other packages than this Python."""
     return bool(resources.container.image or resources.node.python or resources.node.setup)
 
 

@@ -39,7 +39,6 @@ class StepBudget:
 
 
 def check_operands(operator: str, left: Any, right: Any) -> None:
-    """Refuse a * or ** whose result would fill the memory."""
     if operator == "**":
         is_huge = isinstance(left, int) and isinstance(right, int) and (left.bit_length() - 1) * right > _MAX_BITS
     else:

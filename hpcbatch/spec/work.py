@@ -88,7 +88,6 @@ def work_differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def other_tokenizer(args: Mapping[str, Any]) -> Any:
-    """Return the tokenizer that the engine's arguments name in place of the model's own."""
     return args.get("tokenizer") or args.get("tokenizer_path")
 
 

@@ -119,7 +119,6 @@ def drop_base(folder: RunFolder, shard: int, new_checksum: str) -> None:
 
 
 def outdated_shards(folder: RunFolder) -> list[int]:
-    """Return the shards that the latest retry has recorded, and not yet moved out of data/."""
     past = history(folder)
     if not (past.latest and past.latest.retry):
         return []

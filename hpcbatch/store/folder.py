@@ -81,7 +81,6 @@ class RunFolder:
         return self._plan
 
     def _run_nearby(self) -> Path | None:
-        """Find a run that holds this path, has nearly its name, or lies in it."""
         with contextlib.suppress(OSError):
             alike = difflib.get_close_matches(self.path.name, files.names_in(self.path.parent))
             inside = sorted(files.names_in(self.path))[:_MOST_LOOKS]
@@ -151,7 +150,6 @@ class RunFolder:
                 raise
 
     def begun(self) -> set[int]:
-        """Return the shards that have claims or journals."""
         return {int(name) for name in files.names_in(self.work) if name.isdecimal()}
 
     def discard_work(self, shard: int) -> None:

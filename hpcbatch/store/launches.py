@@ -85,7 +85,6 @@ class Launch:
         return files.read_if_listed(self.path / "slurm.json", SlurmJob)
 
     def hosting_job(self) -> SlurmJob | None:
-        """Return its own Slurm job, or the allocation that it was run in."""
         return self.slurm_job() or self.record.launcher.allocation
 
     def set_slurm_job(self, job: SlurmJob) -> None:
@@ -143,7 +142,6 @@ class Launch:
         return Launch(self.folder, self.origin).path / "cancelled"
 
     def batch_log(self) -> Path | None:
-        """Return the log of the batch script, srun and the first node's task."""
         return next((self.path / name for name in files.names_in(self.path) if name.endswith("_0_log.out")), None)
 
     def log(self, attempt: int, name: str) -> Path:

@@ -58,7 +58,6 @@ def added_schema(columns: Columns, dimensions: int | None) -> pa.Schema:
 
 
 def _type_of(schema: Any) -> pa.DataType | None:
-    """Return None unless the JSON Schema gives each value one type."""
     kind = schema.get("type") if isinstance(schema, dict) else None
     if kind is None and isinstance(schema, dict) and all(isinstance(each, str) for each in schema.get("enum", [None])):
         kind = "string"

@@ -21,7 +21,6 @@ def remember(folder: RunFolder) -> None:
 
 
 def remembered() -> list[RunFolder]:
-    """Return the latest first. Some may no longer exist."""
     return [RunFolder(os.fsdecode(path)) for note in _notes() if (path := files.read(note))]
 
 

@@ -110,7 +110,6 @@ class Results:
 
     @functools.cached_property
     def overflowing(self) -> set[str]:
-        """The hooks' columns that some row has in the overflow column."""
         name, names = self._added.overflow, set[str]()
         for shard in self._shards if self._has_overflow else ():
             for record in to_records(pq.ParquetFile(self._folder.shard_file(shard)).read([name])):

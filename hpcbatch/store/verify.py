@@ -20,7 +20,6 @@ class Verification:
 
     @property
     def ok(self) -> bool:
-        """Whether every row is there exactly once."""
         return 0 < self.rows_verified == self.rows_total and not self.stray_files
 
 

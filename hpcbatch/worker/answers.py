@@ -19,7 +19,6 @@ _COSTLY = frozenset({"json_schema", "logprobs", "prompt_logprobs"})
 
 
 def takes_long(request: Request) -> bool:
-    """Return whether `generated` is too slow to run on the event loop."""
     return not _COSTLY.isdisjoint(request.sampling)
 
 
@@ -118,7 +117,6 @@ def _validator(text: str) -> Any:
 
 
 def schema_of_call(prompt: Prompt) -> dict[str, Any]:
-    """Return the JSON Schema that forces a call of the named tool, or of any."""
     tools = {
         tool["function"]["name"]: tool["function"].get("parameters") or {"type": "object"} for tool in prompt.tools
     }

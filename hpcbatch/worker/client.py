@@ -170,7 +170,6 @@ class ModelClient:
             self._crashes.put_nowait(error)
 
     async def _sample(self, prompt: Prompt, empty: Sample) -> Sample:
-        """Fill in the empty sample with the engine's answer, or with the row's error."""
         request, tries = self._request(prompt, self._seed_for(prompt, empty)), 0
         while True:
             try:

@@ -86,7 +86,6 @@ class HookPool:
         self.seconds = 0.0  # time spent in the hook, divided by the pool's size
 
     def check(self) -> None:
-        """Raise JobError if the hook cannot be loaded."""
         self._idle.put(self._idle.get() or self._start_worker())
 
     def submit(self, row: dict[str, Any]) -> "Future[HookResult]":

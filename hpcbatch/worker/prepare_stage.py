@@ -92,7 +92,6 @@ class PrepareStage:
                 self._call(replica)
 
     def _replica_with_room(self, shard: int) -> tuple[Any, ShardRequest] | None:
-        """Wait for a replica's request, for as long as the shard is free."""
         while True:
             with contextlib.suppress(queue.Empty):
                 replica, reply = self._replies.get(timeout=1)

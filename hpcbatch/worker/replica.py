@@ -59,7 +59,6 @@ class Replica:
 
     @classmethod
     async def start(cls, launch: Launch, agent: AgentServer, grant: Grant, cpus: int) -> Self:
-        """Load the postprocess hook, which fails sooner, and then the engine."""
         job, hook = launch.job, None
         if job.postprocess:
             processes = job.postprocess_cpus or cpus
@@ -201,7 +200,6 @@ class Replica:
         await self._call(self._agent.report, self._report("flushed"))
 
     async def _call(self, method: Callable[..., T], *args: Any) -> T:
-        """Call the agent, off the event loop."""
         return await asyncio.get_running_loop().run_in_executor(self._agent_thread, method, *args)
 
     async def _store(self, threads: ThreadPoolExecutor, function: Callable[..., T], *args: Any) -> T:

@@ -16,7 +16,6 @@ class Followers:
         self.latest_start: FollowerStart | None = None  # The followers find it in the rank's heartbeat.
 
     def start(self, serial: int, args: dict[str, int]) -> FollowerStart | None:
-        """Tell each follower to replace its part of the last replica with its part of this one."""
         if not self._hosts:
             return None
         address = network.own_address(self._hosts, self._job.node.interface)
@@ -34,7 +33,6 @@ class Followers:
         self._seen, self._polled = seen, now
 
     def death(self, serial: int) -> str | None:
-        """Return why a follower's part of this replica has died, if one has."""
         ended = ((host, beat) for host, (beat, _) in self._seen.items() if beat.serial == serial and beat.death)
         return next((f"on {host}, {beat.death}" for host, beat in ended), None)
 

@@ -193,7 +193,6 @@ class ReplicaSupervisor:
         logs.say(f"Replica {replica.grant.owner} died: {cause}")
 
     def _learn_engine_args(self, replica: _Replica, cause: str) -> bool:
-        """Return whether the next start will have better arguments than this one had."""
         args = args_after_failed_start(cause, self._node.job.engine.args)
         if not args or args == replica.grant.args:
             return False
@@ -255,7 +254,6 @@ class ReplicaSupervisor:
 
     @property
     def has_loaded(self) -> bool:
-        """Whether any replica has ever finished loading."""
         return bool(self._counters)
 
     @property

@@ -18,8 +18,6 @@ _budget: ContextVar[StepBudget] = ContextVar("budget")
 
 @dataclass(frozen=True)
 class _Traits:
-    """What one template expects of its messages."""
-
     roles_with_parts: frozenset[str]  # whose content may be a list of parts
     takes_text: bool
     takes_parsed_arguments: bool

@@ -134,7 +134,6 @@ def _parts(folder: Path, name: str) -> set[str]:
 
 
 def weight_bytes(job: Job, folder: Path, revision: str | None) -> int | None:
-    """Return the weights' size, without fetching them."""
     if paths := _weight_files(folder):
         return sum(path.stat().st_size for path in paths)
     for name in _WEIGHT_FILES:
@@ -149,7 +148,6 @@ def weight_bytes(job: Job, folder: Path, revision: str | None) -> int | None:
 
 
 def embedding_modules(folder: Path, kind: str = "") -> list[dict[str, Any]]:
-    """Return the steps that sentence-transformers applies, or those of one kind."""
     modules = json.loads(path.read_bytes()) if (path := folder / "modules.json").exists() else []
     return [module for module in modules if module["type"].endswith(kind)]
 

@@ -44,7 +44,6 @@ def is_rendered_by_vllm(job: Job, model: str | Path) -> bool:
 
 
 def model_outline(job: Job, pinned: Model | None) -> tuple[Path, int | None]:
-    """Return a folder with all but the weights, and their size."""
     folder, revision = _find_model(job, pinned, with_weights=False)
     return folder, weight_bytes(job, folder, revision)
 

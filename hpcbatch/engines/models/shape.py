@@ -109,7 +109,6 @@ def _context(args: Mapping[str, Any], longest: int | None) -> int | None:
 
 
 def _cached_tokens(config: dict[str, Any], layers: int, context: int) -> int:
-    """Return the tokens that one sequence keeps in the KV cache, summed over the layers."""
     window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
     windowed = min(context, window) if isinstance(window, int) and window > 0 else context
     if kinds := config.get("layer_types"):

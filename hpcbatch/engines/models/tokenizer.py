@@ -87,7 +87,6 @@ class Encoder:
                 results[position] = _tokenized(prompt, tokens, spans)
 
     def _spans_among(self, tokens: list[int], prompt: Prompt) -> list[Span]:
-        """Find the row's own texts where the tokenizer gives no offsets."""
         if not self._truncates:
             return []
         texts = (self.tokenizer.encode(text.strip(), add_special_tokens=False) for text in prompt.row_texts)

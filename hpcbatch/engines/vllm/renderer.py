@@ -13,8 +13,6 @@ _MISTRAL_ID_LENGTH = 9
 
 
 class VllmRenderer:
-    """It needs no GPU, and loads no weights."""
-
     def __init__(self, model: str, args: Mapping[str, Any]) -> None:
         from vllm.config import DeviceConfig, VllmConfig
         from vllm.renderers import ChatParams

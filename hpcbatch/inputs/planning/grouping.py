@@ -47,7 +47,6 @@ def choose_grouping(job: Job, reader: Reader) -> Grouping | None:
 
 
 def group_rows(job: Job, reader: Reader, workers: int) -> Plan:
-    """Return the grouped plan, or the same one if there is nothing to group."""
     plan, spool = reader.plan, reader.spool
     if (grouping := choose_grouping(job, reader)) is None:
         return plan
@@ -80,8 +79,6 @@ def describe_grouping(grouping: Grouping) -> str:
 
 @dataclass
 class _KeyedReader:
-    """Reads a shard as tables that sort into groups."""
-
     job: Job
     reader: Reader
     grouping: Grouping

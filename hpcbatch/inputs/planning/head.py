@@ -31,7 +31,6 @@ class _FirstRows(Sharder):
 
 
 def cut_first_rows(job: Job, sources: list[Source], stats: InputStats, count: int, spool: Path) -> list[Shard]:
-    """Copy about `count` rows to the spool."""
     with Spool(spool) as writer, contextlib.suppress(_EnoughError):
         sharder = _FirstRows(ShardSizes(count, count), writer, stats, job.explode)
         sharder.allows_in_place = False

@@ -21,7 +21,6 @@ _PROMPT_COLUMNS = {"messages", "prompt", "prompt_token_ids"}
 
 
 def wanted_columns(job: Job) -> set[str]:
-    """Return the plain names of the columns that the prompt may use."""
     named = {name for template in _templates(job).values() for name in template.columns} | set(job.image_column or ())
     return {plain_name(name) for name in named} | (
         set() if job.prompt else {*_PROMPT_COLUMNS, *CONVERSATION_COLUMNS, "text"}
@@ -114,7 +113,6 @@ def _image_columns(job: Job, stats: InputStats, task: Task) -> list[str]:
 
 
 def _column(job: Job, stats: InputStats, key: str, name: str) -> str:
-    """Return the input's spelling of a column that the job names."""
     matches = [name] if name in stats.columns else [c for c in stats.columns if plain_name(c) == plain_name(name)]
     if not (matches or job.preprocess):
         raise JobError(f"{key}: no row has the column '{name}'. {suggest(name, stats.columns)}")
@@ -122,7 +120,6 @@ def _column(job: Job, stats: InputStats, key: str, name: str) -> str:
 
 
 def _check_prompt(job: Job, stats: InputStats, task: Task, text_is_prompt: bool, has_images: bool) -> None:
-    """Refuse a job that no row could serve."""
     columns, templates = list(stats.columns), _templates(job)
     plain = {plain_name(column) for column in columns}
     lists = [name for name, value in stats.first_row.items() if isinstance(value, list) and _holds_rows(value)]

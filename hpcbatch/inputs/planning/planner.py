@@ -41,7 +41,6 @@ def _begin(job: Job, sources: list[Source]) -> tuple[str, OutputFormat, InputSta
 
 
 def draft_plan(job: Job, sources: list[Source], spool: Path) -> Plan:
-    """Plan only the first rows, which show most mistakes."""
     _, output_format, stats = _begin(job, sources)
     shards = cut_first_rows(job, sources, stats, _ROWS_FOR_A_DRAFT, spool)
     if not shards:
@@ -106,7 +105,6 @@ def _prove_types(plan: Plan, stats: InputStats, sources: list[Source], spool: Pa
 
 
 def _is_by_column(row: dict[str, Any]) -> bool:
-    """Detect a table stored column by column, as pandas and `Dataset.to_dict` write it."""
     if all(isinstance(value, dict) and len(value) > 1 for value in row.values()):
         return len({tuple(value) for value in row.values()}) == 1
     is_lists = all(

@@ -34,7 +34,6 @@ def task_of(line: dict[str, Any]) -> Task | None:
 
 
 def unpack(line: dict[str, Any], task: Task) -> list[dict[str, Any]]:
-    """Return one row, or one for each prompt of a list."""
     if not isinstance(line.get("body"), dict):
         raise ProblemError("missing_column", "the line has no 'body' object")
     if task_of(line) != task:

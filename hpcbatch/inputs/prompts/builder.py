@@ -28,7 +28,6 @@ class PromptBuilder:
         self._own_roles = set(re.findall(r"""['"](\w+)['"]""", job.chat_template or ""))
 
     def prompts(self, row: dict[str, Any]) -> list[Prompt]:
-        """Return one prompt for each sample, or raise ProblemError."""
         prompts = []
         for fields in batch.unpack(row, self._plan.task) if self._plan.is_batch else [row]:
             settings = {name: value for key, value in fields.items() if (name := plain_name(key)) in _SETTINGS}

@@ -82,13 +82,11 @@ def _cpus(job: Job, kind: NodeKind | None) -> int:
 
 
 def _asked(settings: SlurmSettings) -> tuple[str, str] | None:
-    """Return the key and its value, however the job or the user's shell gives it to sbatch."""
     given = [(key, getattr(each, key)) for each in (parse_sbatch_args(settings), settings) for key in MEMORY_KEYS]
     given += [(key, os.environ.get(name)) for key, name in _VARIABLES.items()]
     return next((each for each in given if each[1]), None)
 
 
 def memory_bytes(text: str) -> int | None:
-    """Read a size as sbatch does."""
     match = re.fullmatch(r"(\d+)(?:([KMGT])(?:i?B)?)?", text, re.I)
     return int(match[1]) * 1024 ** " KMGT".index((match[2] or "M").upper()) if match else None

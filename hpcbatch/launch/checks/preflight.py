@@ -86,7 +86,6 @@ class Preflight:
 
     @contextlib.contextmanager
     def _gathering(self) -> Iterator[None]:
-        """Collect a JobError, so that all problems are shown together."""
         try:
             yield
         except JobError as error:
@@ -204,7 +203,6 @@ class Preflight:
         return up < settings.node_range[0] <= known
 
     def check_input(self, draft: Draft) -> Check:
-        """Complete the check with the planned input."""
         job, plan, layout = self._builder.job, draft.reader.plan, self.layout
         seen = preview_rows(job, draft, self._builder.needs_files, self.notes)
         lengths = sorted(each for each in seen.lengths if isinstance(each, int))

@@ -66,7 +66,6 @@ def judge_rows(job: Job, seen: Preview, overflowing: int, context: int | None, n
 
 
 def _spelled_out(prompt: Prompt) -> str:
-    """Format the messages, for an engine that applies its own chat template."""
 
     def text(content: Any) -> str:
         return content if isinstance(content, str) else " ".join(part.get("text", "[image]") for part in content or ())

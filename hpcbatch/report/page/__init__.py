@@ -84,7 +84,6 @@ def _describe_epoch(epoch: epochs.Epoch) -> str:
 
 
 def _versions(by_attempt: dict[int, dict[str, str]]) -> dict[str, list[int]]:
-    """Return each set of versions, with the attempts that ran on it."""
     found: dict[str, list[int]] = {}
     for number, versions in by_attempt.items():
         if versions:

@@ -47,7 +47,6 @@ def curve(edges: Numbers, rates: Numbers, attempts: list[PlacedAttempt]) -> Char
 
 
 def lanes(attempts: list[PlacedAttempt]) -> Chart | None:
-    """Draw one lane for each replica slot."""
     spans = [
         ((each.snapshot.start.hosts[rank], span.slot, _job_beside_others(each)), each, span, timeline.points[-1])
         for each in attempts

@@ -31,7 +31,6 @@ _SHELL_LINES = (("node", "setup"), ("container", "args"))
 
 class Scrubber:
     def __init__(self, jobs: list[dict[str, Any]]) -> None:
-        """Collect the secret values that these jobs, or this process's environment, hold."""
         names = {job["engine"]["api_key_env"] for job in jobs}
         values = {*_secrets_in(os.environ), *(os.environ.get(name, "") for name in names)}
         values |= {value for job in jobs for value in _secrets_in(job)}
