@@ -195,6 +195,12 @@ class Project:
     def wait_for_rows(self, count):
         wait_until(lambda: self.rows_done() >= count, f"{count} saved rows")
 
+    def wait_until_ranks_hold_shards(self, count):
+        def holders():
+            return sum(bool(json.loads(path.read_text())["held"]) for path in self.out.glob("launches/*/*/rank-*"))
+
+        wait_until(lambda: holders() >= count, f"{count} ranks to hold shards")
+
     def open_gate(self):
         """Lets the rows that say WAIT finish."""
         (self.path / "gate").touch()
@@ -346,3 +352,19 @@ def serving(handler):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def shell(project, *command):
+    """Starts it on the login node, with hpcbatch on the path."""
+    project.env["PATH"] = f"{Path(sys.executable).parent}:{project.env['PATH']}"
+    program, project.program = project.program, []
+    try:
+        return project.start(*command)
+    finally:
+        project.program = program
+
+
+def sbatch(project, wrapper, *arguments, options=()):
+    return project.finish(
+        shell(project, "sbatch", "--parsable", *options, ROOT / "slurm" / wrapper, *arguments)
+    ).strip()

@@ -2,11 +2,9 @@
 
 import json
 import signal
-import sys
-from pathlib import Path
 
 import pytest
-from support import FAKE, ROOT, questions, unbroken, wait_until
+from support import FAKE, ROOT, questions, sbatch, shell, unbroken, wait_until
 
 pytestmark = pytest.mark.cluster
 slow = pytest.mark.slow
@@ -24,22 +22,6 @@ workers = [Worker.remote() for _ in range(int(ray.cluster_resources()["GPU"]))]
 print("found", json.dumps([sorted(ray.get([each.where.remote() for each in workers])), sys.argv[1:]]))
 sys.exit(3)
 """
-
-
-def shell(project, *command):
-    """Starts it on the login node, with hpcbatch on the path."""
-    project.env["PATH"] = f"{Path(sys.executable).parent}:{project.env['PATH']}"
-    program, project.program = project.program, []
-    try:
-        return project.start(*command)
-    finally:
-        project.program = program
-
-
-def sbatch(project, wrapper, *arguments, options=()):
-    return project.finish(
-        shell(project, "sbatch", "--parsable", *options, ROOT / "slurm" / wrapper, *arguments)
-    ).strip()
 
 
 def hosts_and_gpus(project):

@@ -17,8 +17,7 @@ pytestmark = pytest.mark.cluster
 
 
 def test_four_nodes_do_4000_rows(project, cluster):
-    project.env["FAKE_TOGETHER"] = "4"
-    rows = project.write(questions(4000))
+    rows = project.write(questions(4000, WAIT=range(4000)))
     said = project.cli("submit", "--nodes", 4)
     assert "4 node(s), each with 1 GPU(s) and 4 CPU(s)" in said
 
@@ -27,6 +26,8 @@ def test_four_nodes_do_4000_rows(project, cluster):
     assert re.search("already (queued|running)", project.cli("submit", "--nodes", 4))
     assert len(cluster.jobs()) == 1
 
+    project.wait_until_ranks_hold_shards(4)
+    project.open_gate()
     project.cli("status", "out", "--watch")
     status = project.status()
     expected = {"state": "done", "job_id": re.search(r"Slurm job (\d+)", said)[1], "message": None, "warnings": []}
@@ -147,10 +148,12 @@ def test_cancel_in_the_queue_and_at_work(project, cluster):
 @pytest.mark.slow
 @pytest.mark.parametrize("nodes", [2, 1])
 def test_run_takes_the_nodes_and_gpus_of_its_allocation(project, cluster, nodes):
-    project.env["FAKE_TOGETHER"] = str(nodes)
-    rows = project.write(questions(400))
+    rows = project.write(questions(400, WAIT=range(400)))
     project.prefix = [*cluster.login, "salloc", f"--nodes={nodes}", "--gpus-per-node=1"]
-    project.cli("run")
+    process = project.start("run")
+    project.wait_until_ranks_hold_shards(nodes)
+    project.open_gate()
+    project.finish(process)
     assert project.exported() == unbroken(rows)
     assert {event["host"] for event in project.events("answer")} == set(["node1", "node2"][:nodes])
     assert {event["gpus"] for event in project.events("start")} == {"0"}

@@ -42,6 +42,14 @@ def test_json_lines_as_people_save_them(project, content):
     ]
 
 
+@pytest.mark.parametrize("bad_row", [0, 99])
+def test_one_bad_byte_does_not_turn_utf8_into_windows_1252(project, bad_row):
+    lines = [b'{"q": "plain words"}'] * 100
+    lines[50], lines[bad_row] = '{"q": "café"}'.encode(), b'{"q": "caf\xe9"}'
+    answers = texts(project.results("rows.jsonl", b"\n".join(lines)))
+    assert (answers[50], answers[bad_row], answers.count("Q: plain words")) == ("Q: café", "malformed_row", 98)
+
+
 CSV = 'id,q\n007,"café, ""x""\nmore"\n1e3,b\n'
 
 

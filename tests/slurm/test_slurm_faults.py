@@ -4,8 +4,7 @@ import shutil
 import signal
 
 import pytest
-from support import questions, unbroken, wait_until
-from test_ways_in import sbatch
+from support import questions, sbatch, unbroken, wait_until
 
 pytestmark = pytest.mark.cluster
 slow = pytest.mark.slow

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 from fake_engine import Echo
+from faults import Fault, Killed, before_each_operation
 from support import ECHO, questions, texts
-from test_store import Fault, Killed, before_each_operation
 
 import hpcbatch
 from hpcbatch.launch.retry import begin_retry

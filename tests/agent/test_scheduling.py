@@ -120,8 +120,10 @@ def test_a_row_is_convicted_only_after_failing_alone_twice_in_a_healthy_engine(p
     ranks = ThreeRanks(project)
     claims.claim(ranks.folder, 0, ME, lambda owner: False)
     steps = [([1, 2], 1536, False, 192), ([1], 190, True, 23), ([1], 1, False, 1), ([1], 1, True, 1)]
-    for serial, (rows, company, probing, allowed) in enumerate(steps):
-        record_death(ranks.folder, 0, ME._replace(serial=serial), Death(rows, company, probing, "engine_crash", "x"))
+    for serial, (rows, concurrency, probing, allowed) in enumerate(steps):
+        record_death(
+            ranks.folder, 0, ME._replace(serial=serial), Death(rows, concurrency, probing, "engine_crash", "x")
+        )
         assert (suspects(ranks.folder, 0)[1].max_concurrency, suspects(ranks.folder, 0)[1].problem) == (allowed, None)
     record_death(ranks.folder, 0, ME._replace(serial=9), Death([1], 1, True, "engine_hang", "x"))
     assert suspects(ranks.folder, 0)[1].problem.kind == "engine_hang" and not suspects(ranks.folder, 0)[2].problem
@@ -232,7 +234,7 @@ def test_cancel_writes_its_marker_before_it_asks_slurm(project, monkeypatch):
     assert (project.path / "asked").read_text() == "marked\n"
 
 
-def test_a_survey_costs_the_same_among_many_ranks_and_still_finds_the_silent(project, monkeypatch):
+def test_a_poll_costs_the_same_among_many_ranks_and_still_finds_the_silent(project, monkeypatch):
     ranks, looks, heartbeat = ThreeRanks(project), [], Attempt.heartbeat
     monkeypatch.setattr(Attempt, "heartbeat", lambda self, rank: looks.append(rank) or heartbeat(self, rank))
     ranks.later(1, *["working"] * 200)

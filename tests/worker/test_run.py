@@ -120,9 +120,9 @@ def test_a_failure_at_start_is_reported_once_with_its_cause(project):
     assert not project.processes()
 
 
-def test_a_dead_replica_and_a_dead_driver_come_back(project):
+def test_a_dead_replica_prepare_actor_and_driver_come_back(project):
     project.env |= {"FAKE_DELAY": "0.5", "FAKE_CHILD": "1"}
-    rows = project.write(questions(1000, WAIT=[999]), engine={"name": FAKE, "dp": 2})
+    rows = project.write(questions(1000, WAIT=range(500, 1000)), engine={"name": FAKE, "dp": 2})
     process = project.start("run")
     wait_until(lambda: len({event["pid"] for event in project.events("answer")}) == 2, "both replicas to work")
     victim, sibling = project.events("start")
@@ -130,6 +130,11 @@ def test_a_dead_replica_and_a_dead_driver_come_back(project):
     wait_until(lambda: len(project.events("start")) == 3, "the restart")
     assert not psutil.pid_exists(victim["child"]), "its whole tree went before the next engine came"
     assert psutil.pid_exists(sibling["pid"]) and psutil.pid_exists(sibling["child"])
+
+    [preparer] = project.processes("ray::MapWorker")
+    preparer.kill()
+    wait_until(lambda: set(project.processes("ray::MapWorker")) - {preparer}, "the next prepare actor")
+    assert len(project.events("start")) == 3, "the engines outlive the prepare stage"
 
     [driver] = [each for each in project.processes("worker.driver") if "process_tree" not in " ".join(each.cmdline())]
     driver.kill()

@@ -4,8 +4,8 @@ import itertools
 import shutil
 
 import pytest
+from faults import before_each_operation
 from support import ECHO, questions
-from test_store import before_each_operation
 
 from hpcbatch import HpcbatchError
 from hpcbatch.launch.retry import begin_retry
