@@ -20,8 +20,8 @@ for rebalance in (True, False):
         project.cli("submit", "--nodes", 3, "--wait")
         released = time.time()
         assert project.exported() == unbroken(rows)
-        # From when all three engines are up to the last commit. The test cluster's nodes share one clock.
+        # From when all three engines have a request to the last commit. The test cluster's nodes share one clock.
         finished = max(path.stat().st_ctime for path in project.out.glob("data/*"))
-        seconds = finished - project.events("loaded")[-1]["time"]
+        seconds = finished - project.events("asked")[-1]["time"]
         print(f"rebalance {rebalance}: {seconds:.1f} s, which is {seconds / ideal:.2f} of the ideal {ideal:.1f} s")
         print(f"  the job was out of the queue {released - finished:.1f} s after its last commit")

@@ -71,7 +71,7 @@ class FakeEngine(Engine):
     def open_trace(self):
         self.delay = float(setting("DELAY", "0"))
         self.steps = 0
-        self.trace = None
+        self.trace = self.together = None
         if folder := setting("TRACE"):
             name = f"{socket.gethostname()}-{os.getpid()}-{time.time_ns()}.jsonl"
             self.trace = Path(folder, name).open("a", buffering=1)  # noqa: SIM115
@@ -128,12 +128,18 @@ class FakeEngine(Engine):
             while not os.path.exists(setting("GATE")):
                 await asyncio.sleep(0.1)
                 self.steps += 1
-        # A machine with few cores starts the replicas one after another. This stands in for their starting together.
-        while setting("TOGETHER") and len(os.listdir(setting("TRACE"))) < int(setting("TOGETHER")):
-            await asyncio.sleep(0.2)
+        if count := setting("TOGETHER"):
+            self.together = self.together or asyncio.ensure_future(self.wait_for_engines(int(count)))
+            await asyncio.shield(self.together)
         await asyncio.sleep(0 if os.path.exists(setting("HURRY")) else self.delay)
         self.note("answer", prompt=prompt)
         return Completion(answer_to(prompt, request.seed), "stop", len(prompt), 3)
+
+    async def wait_for_engines(self, count):
+        """A machine with few cores starts the replicas one after another. So wait until all have a request."""
+        self.note("asked")
+        while sum('"event": "asked"' in path.read_text() for path in Path(setting("TRACE")).iterdir()) < count:
+            await asyncio.sleep(0.2)
 
     def progress(self):
         return self.steps
