@@ -3,6 +3,7 @@ import importlib.util
 import os
 import pwd
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -41,6 +42,7 @@ def project(tmp_path, monkeypatch):
     for kind in ("config", "data", "state"):
         monkeypatch.setenv(f"XDG_{kind.upper()}_HOME", str(tmp_path / f".{kind}"))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # Loading a custom engine adds the project to it.
     made = Project(tmp_path)
     yield made
     made.kill_everything()
