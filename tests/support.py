@@ -279,6 +279,10 @@ class Project:
         return str(caught.value)
 
 
+class NodeStoppedError(Exception):
+    """Holds what the replica passed to the agent's `fail`."""
+
+
 @contextlib.asynccontextmanager
 async def running_replica(launch, shards):
     """Yield a Replica that works with the agent's own classes, and a function that hands it a shard as Ray would."""
@@ -298,7 +302,8 @@ async def running_replica(launch, shards):
 
         async def run():
             await replica.run()
-            assert agent.failure is None
+            if agent.failure:
+                raise NodeStoppedError(agent.failure)
 
         async def hand_over(shard):
             payload = pickle.dumps(preparer.prepare(shard))

@@ -4,6 +4,7 @@ A file system may stall, or show an old file for a minute. The socket then still
 """
 
 import contextlib
+import errno
 import hashlib
 import hmac
 import itertools
@@ -19,6 +20,7 @@ import msgspec
 from hpcbatch.agent.context import Node
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.host import network
+from hpcbatch.polling import wait_for
 from hpcbatch.store.heartbeats import Endpoint, FollowerHeartbeat, Heartbeat
 
 Beat = TypeVar("Beat", Heartbeat, FollowerHeartbeat)
@@ -43,8 +45,8 @@ class Publisher(Generic[Beat]):
         self._making, self._saving = threading.Lock(), threading.Lock()
         self._is_finished = False
         self.error: OSError | None = None  # of a save, after all its tries
-        while (token := node.attempt.token()) is None:
-            time.sleep(0.1)
+        if (token := wait_for(node.attempt.token, node.job.timeouts.storage)) is None:
+            raise OSError(errno.ETIMEDOUT, "its token stays empty", str(node.attempt.path))
         self._key = _key(token)
         self._server = _Server((_address(node), 0), self._answer)  # type: ignore[arg-type]
         address, port = self._server.socket.getsockname()

@@ -14,6 +14,8 @@ from typing import Literal, cast
 from hpcbatch.agent.dispatcher import Dispatcher
 from hpcbatch.agent.protocol import AgentAddress, Claim, Grant, Report, Setup, ShardRequest
 from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
+from hpcbatch.errors import describe
+from hpcbatch.store import files
 from hpcbatch.store.attempts import Stop
 from hpcbatch.store.claims import Owner
 
@@ -74,6 +76,13 @@ class AgentServer:
         """Text fails this node, a Stop ends the attempt, and an OSError means that the run folder is lost."""
         self.failure = self.failure or failure
         self._supervisor.stopping = True
+
+
+def input_failure(error: Exception) -> str | OSError:
+    """Return what to pass to `fail` when the input cannot be read or prepared."""
+    if isinstance(error, OSError) and files.is_transient(error):
+        return error
+    return f"cannot prepare the input: {describe(error)}"
 
 
 def serve(server: AgentServer) -> AgentAddress:

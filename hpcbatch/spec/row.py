@@ -13,7 +13,7 @@ _NUMBER = attrgetter("number")
 
 
 class Row(Struct, gc=False):
-    """A row with neither values nor a problem is skipped."""
+    """A row that leaves the preparer with neither prompts nor a problem is skipped."""
 
     index: int
     file: int  # its position among the plan's files
@@ -28,7 +28,7 @@ class Row(Struct, gc=False):
 
     # Set in the replica.
     samples: list[Sample] = []  # the finished ones
-    max_concurrency: int | None = None  # if it was in flight at a crash
+    max_concurrency: int | None = None  # after a crash: the most requests that may be in the engine with it
 
     def missing_samples(self) -> Collection[int]:
         numbers = range(self.num_samples)

@@ -41,7 +41,7 @@ class HookRecord(msgspec.Struct, frozen=True, array_like=True):
     """What the postprocess hook returned for a row."""
 
     row: int
-    samples: str  # the checksum of the samples that the hook was given
+    samples_checksum: str  # of the samples that the hook was given
     pickled: bytes
 
 

@@ -113,7 +113,7 @@ class ModelClient:
 
     async def submit(self, shard: PreparedShard, row: Row, number: int, on_sample: OnSample) -> None:
         """Return once the row's sample of this number is in the window. `on_sample` gets it when it is finished."""
-        empty = Sample(row.index, number, of=row.num_samples)
+        empty = Sample(row.index, number, of=row.num_samples)  # The answer, or an error, is filled in below.
         if not (row.problem or row.prompts):
             return on_sample(row, structs.replace(empty, finish_reason=SKIPPED))
         prompt = row.problem or self._fit(row.prompts[number])
@@ -209,7 +209,7 @@ class ModelClient:
             if len(tokens) > limit and (parts := truncation.keep(len(tokens), prompt.spans, limit)):
                 kept = sum((tokens[start:end] for start, end in parts), array("i"))
                 return structs.replace(prompt, token_ids=kept, truncated=True)
-        if len(tokens) < context + self._embeds:
+        if len(tokens) <= (context if self._embeds else context - 1):  # An answer needs at least one token.
             return prompt
         fix = "the templates alone are too long" if may_truncate else "on_overflow: truncate would shorten it"
         room = "is more than" if self._embeds else "leaves no room for an answer in"

@@ -1,16 +1,19 @@
 """Runs a hook over rows, in a pool of processes."""
 
 import contextlib
-import multiprocessing
+import math
 import os
 import pickle
 import queue
+import socket
+import struct
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from typing import Any, Literal
 
 import psutil
@@ -27,8 +30,11 @@ _SECONDS_BEFORE_GROWING = 2
 
 
 class _Worker:
-    def __init__(self, arguments: list[str], on_progress: Callable[[], None]) -> None:
-        self._connection, theirs = multiprocessing.Pipe()
+    def __init__(self, arguments: list[str], hook_seconds: float, on_progress: Callable[[], None]) -> None:
+        ours, theirs = socket.socketpair()
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):  # A frozen process would block a large row for ever.
+            ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(min(hook_seconds, 1e9)), 0))
+        self._connection = Connection(ours.detach())
         self._on_progress = on_progress
         command = [sys.executable, "-P", "-m", "hpcbatch.worker.hook_worker", str(theirs.fileno()), *arguments]
         # The GPUs are the engine's, and each process counts as one CPU.
@@ -48,6 +54,8 @@ class _Worker:
                 self._on_progress()
         except (EOFError, ConnectionError):
             raise ChildProcessError(f"its process died, with status {self.end()}") from None
+        except BlockingIOError:  # The socket's time-out.
+            pass
         self.end()
         raise TimeoutError(f"it took more than {seconds:g} s")
 
@@ -97,7 +105,7 @@ class HookPool:
         return [future.result() for future in list(map(self.submit, rows))]
 
     def _start_worker(self) -> _Worker:
-        worker = _Worker(self._arguments, self._on_progress)
+        worker = _Worker(self._arguments, self._timeouts.hook, self._on_progress)
         try:
             failure = worker.exchange(None, self._timeouts.load)
         except (TimeoutError, ChildProcessError) as error:

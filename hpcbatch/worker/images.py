@@ -19,6 +19,10 @@ from hpcbatch.store.launches import Launch
 _PIXELS_IN_FLIGHT = 1_000_000_000  # 4 GB, decoded
 
 
+class ImageReadError(Exception):
+    """Wraps the file system's error, so that it is not taken for the engine's."""
+
+
 def image_loader(launch: Launch) -> ImageLoader:
     job = launch.job
     roots: list[str | Path] = [*launch.record.media.roots, *(locate(job, root) for root in job.media_roots)]
@@ -33,7 +37,10 @@ class ImageFeed:
 
     @contextlib.asynccontextmanager
     async def attached(self, request: Request, images: list[Image]) -> AsyncIterator[Request]:
-        loaded = await asyncio.to_thread(lambda: list(map(self._load, images)))
+        try:
+            loaded = await asyncio.to_thread(lambda: list(map(self._load, images)))
+        except OSError as error:
+            raise ImageReadError(error) from error
         if not request.token_ids:
             yield replace(request, messages=await asyncio.to_thread(_with_data_uris, request.messages, loaded))
             return

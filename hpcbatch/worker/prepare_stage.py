@@ -16,11 +16,9 @@ import pyarrow as pa
 
 from hpcbatch.agent.protocol import Setup, ShardRequest
 from hpcbatch.agent.replicas.environment import cache_variables, enter_job_environment, tune_gc
-from hpcbatch.agent.server import connect
-from hpcbatch.errors import describe
+from hpcbatch.agent.server import connect, input_failure
 from hpcbatch.host import machine
 from hpcbatch.inputs.reader import InputChangedError
-from hpcbatch.store import files
 from hpcbatch.store.attempts import Stop
 from hpcbatch.worker.preparer import Preparer
 
@@ -30,9 +28,9 @@ _SECONDS_TO_SUBMIT = 5  # After that, the replica may be frozen, and must not ho
 
 
 def bundles(own: list[int], others: list[int], calls: int) -> list[list[int]]:
-    """Split the shards into the dataset's rows, of which Ray Data moves only about 15 a second.
+    """Split the shards into bundles. Each is an item of the dataset, of which Ray Data moves only about 15 a second.
 
-    `calls` rows are worked on at once, so they take turns through the shards, which keeps their order. Most of the
+    `calls` bundles are worked on at once, so they take turns through the shards, which keeps their order. Most of the
     other ranks' shards will only be skipped, so one round holds them all.
     """
     size = max(calls * _LEAST_SHARDS_A_BUNDLE, math.ceil(len(own) / _MOST_ROUNDS))
@@ -64,7 +62,7 @@ class PrepareStage:
         return batch
 
     def _prepare(self, shard: int) -> bytes | None:
-        """Return None if the shard is not free, or cannot be prepared. The agent then stops the node."""
+        """Return None if the shard is not free. If it cannot be prepared, also tell the agent to stop the node."""
         try:
             with self._preparing:
                 if self._agent.is_free(shard):
@@ -73,8 +71,7 @@ class PrepareStage:
             self._agent.fail(Stop("failed", str(error)))
         except Exception as error:  # Raising would end the driver, and the replicas before they have saved.
             logging.getLogger(__name__).exception("Cannot prepare shard %d", shard)
-            is_storage = isinstance(error, OSError) and files.is_transient(error)
-            self._agent.fail(error if is_storage else f"cannot prepare the input: {describe(error)}")  # type: ignore[arg-type]
+            self._agent.fail(input_failure(error))
         return None
 
     def _hand_over(self, shard: int, payload: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Reads a shard, and gives each row its prompts. It has no side effects, so Ray may repeat it."""
+"""Reads a shard, and gives each row its prompts. It saves nothing, so Ray may repeat it."""
 
 import functools
 from collections.abc import Callable

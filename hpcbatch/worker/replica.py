@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import pickle
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from hpcbatch.agent.protocol import SECONDS_BETWEEN_POLLS, Claim, Grant, ReplicaState, Report, ShardRequest
-from hpcbatch.agent.server import AgentServer
+from hpcbatch.agent.server import AgentServer, input_failure
 from hpcbatch.engines import Engine
 from hpcbatch.engines.registry import make_engine
 from hpcbatch.errors import describe
@@ -25,6 +26,7 @@ from hpcbatch.store.progress import ProgressReader
 from hpcbatch.worker.assembly import Assembler
 from hpcbatch.worker.client import ModelClient, replay
 from hpcbatch.worker.hooks import HookPool
+from hpcbatch.worker.images import ImageReadError
 from hpcbatch.worker.writer import ShardWriter
 
 T = TypeVar("T")
@@ -81,7 +83,9 @@ class Replica:
         except BaseExceptionGroup as errors:
             crash = next((error for error in errors.exceptions if not isinstance(error, _StopError)), None)
         await self._flush()
-        if crash:
+        if isinstance(crash, ImageReadError):  # Neither the engine nor the row is at fault.
+            await self._call(self._agent.fail, input_failure(crash.args[0]))
+        elif crash:
             raise crash
         try:
             await self._engine.close()
@@ -170,11 +174,15 @@ class Replica:
     async def _wait_for_hook_columns(self, assembler: Assembler) -> None:
         """In Parquet, the first commit settles the hooks' columns. A shard without an answer has none of them."""
         self._deferred += 1
-        is_last_round, folder = False, self._launch.folder
+        folder, rows_done, deadline = self._launch.folder, -1, 0.0
         async with self._deferring:  # One commit reads the run's journals for all.
-            while not (is_last_round or await self._store(self._shard_threads, assembler.knows_its_columns)):
+            while not await self._store(self._shard_threads, assembler.knows_its_columns):
                 progress = await self._store(self._shard_threads, ProgressReader(folder).read)
-                is_last_round = progress.rows_done == folder.plan.rows
+                if progress.rows_done != rows_done:
+                    rows_done, deadline = progress.rows_done, time.monotonic() + self._launch.job.timeouts.load
+                # Give up if no row has an answer, or if the nodes with the other shards seem to be gone.
+                if progress.rows_skipped + progress.errors.total() == folder.plan.rows or time.monotonic() > deadline:
+                    break
                 await asyncio.sleep(_SECONDS_BETWEEN_SAVES)
         self._deferred -= 1
 

@@ -43,14 +43,14 @@ class ShardWriter:
         self._is_committed = False
 
         self._hook = hook
-        self._saved_results = {(each.row, each.samples): each.pickled for each in hook_records}
+        self._saved_results = {(each.row, each.samples_checksum): each.pickled for each in hook_records}
         self._unsaved_results: list[journal.HookRecord] = []
         self.hook_calls: dict[int, Future[HookResult]] = {}  # by row index
         self._summary = journal.Summary()
         for row in (row for row in shard.rows if len(row.samples) == row.num_samples):
             self._summary.count(row.samples)
             self._postprocess(row)
-        self._owes_a_summary = self._summary.rows > 0  # The last owner's may be torn.
+        self._owes_a_summary = self._summary.rows > 0  # The previous owner's may be half written.
         self.unfinished_rows = len(shard.rows) - self._summary.rows
 
     def add(self, row: Row, sample: Sample) -> bool:

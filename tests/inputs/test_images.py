@@ -1,6 +1,7 @@
 """How images get from rows to the engine, and which ones may."""
 
 import base64
+import errno
 import io
 import json
 import os
@@ -11,9 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 from fake_engine import Echo
 from PIL import Image
-from support import ECHO, data_uri, picture, serving, texts
+from support import ECHO, NodeStoppedError, data_uri, picture, serving, texts
 
-from hpcbatch.inputs.prompts.images import decode
+from hpcbatch.inputs.prompts.images import ImageLoader, decode
+from hpcbatch.store import files
 from hpcbatch.worker import preparer
 
 
@@ -66,6 +68,19 @@ def test_the_ways_in_which_a_row_names_an_image(project, monkeypatch, bytes_ahea
     assert found[0]["messages"] == rows[0]["messages"] and found[6]["image"] == ""
     assert found[2]["messages"] == showing("data:image/png;base64,")["messages"]
     assert results(project, rows[2:3], keep_columns=["messages"])[0]["messages"] == rows[2]["messages"]
+
+
+def test_a_failing_disk_stops_the_node_and_is_not_blamed_on_the_engine_or_a_row(project, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(preparer, "_IMAGE_BYTES_AHEAD", 0)
+    monkeypatch.setattr(files, "_retry_seconds", 0)
+    with monkeypatch.context() as patch, pytest.raises(NodeStoppedError, match="Input/output error"):
+        patch.setattr(ImageLoader, "_read_file", fail)
+        results(project, [showing("red.png")])
+    project.run_without_ray()
+    assert texts(project.exported()) == ["See [red]"]
 
 
 def test_a_prepared_shard_holds_a_bounded_amount_of_images(project, monkeypatch):

@@ -1,5 +1,6 @@
 """The preprocess and postprocess hooks, in their real processes."""
 
+import os
 import signal
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 from support import ECHO, questions, texts, wait_until
 
 import hpcbatch
+from hpcbatch.worker.hooks import HookPool
 
 HOOKS = """
 import os, pathlib, time
@@ -213,6 +215,40 @@ def test_a_value_that_cannot_be_stored_is_one_error_row(project, output_format, 
     assert rows[7]["shared"] == rows[7]["own_7"] == 7**4000
     run = hpcbatch.Run(project.out)
     assert run.verify().ok and run.export("all.parquet") == len(pq.read_table("all.parquet")) == 25
+
+
+LATE_COLUMN = """
+import time
+def before(row):
+    return row if row["id"] >= 2 else None
+def after(row):
+    time.sleep(0.5)
+    return row | {"grade": 1}
+"""
+
+
+@pytest.mark.lengthy
+def test_shards_without_an_answer_wait_for_the_hooks_columns_but_not_for_ever(project):
+    write_hooks(project, LATE_COLUMN)
+    job = {"preprocess": "code/hooks.py:before", "postprocess": "code/hooks.py:after", "format": "parquet"}
+    project.results(rows=questions(4), shard_rows=2, **job)
+    assert pq.read_table("out/data")["grade"].to_pylist() == [None, None, 1, 1]
+
+    assert texts(project.results(rows=questions(2), shard_rows=1, **job)) == ["skipped"] * 2
+
+    project.write(rows=questions(4), shard_rows=2, timeouts={"load": 3}, **job)
+    assert project.run_without_ray([0], restart=True).status().rows_done == 2, "nobody works on the other shard"
+    project.run_without_ray()
+    assert [row.get("grade") for row in project.exported()] == [None, None, 1, 1]
+
+
+def test_a_frozen_hook_costs_one_row_however_large_that_is(project):
+    write_hooks(project, "import os\ndef hook(row):\n    return {'pid': os.getpid()}")
+    project.write(rows=questions(1), preprocess="code/hooks.py:hook", timeouts={"hook": 1})
+    pool = HookPool(project.create_run(), "preprocess", 1, lambda: None)
+    os.kill(pool.submit({}).result().changed["pid"], signal.SIGSTOP)
+    frozen, fine = pool.map([{"text": "x" * 10_000_000}] * 2)
+    assert "timeouts.hook" in frozen.message and "pid" in fine.changed
 
 
 SLOW_GRADER = """
