@@ -58,6 +58,7 @@ def _write_parquet(source: Results, file: BinaryIO) -> None:
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
         for table in rebatch(source.tables(schema), _ROW_GROUP_BYTES):
             writer.write_table(table)
+            del table  # Else it stays in memory while the next is gathered.
 
 
 def _write_csv(source: Results, file: BinaryIO, raw: bool) -> None:

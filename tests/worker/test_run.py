@@ -21,8 +21,8 @@ pytestmark = pytest.mark.ray
 
 
 def test_a_run_on_a_terminal_with_samples_and_error_rows(project):
-    project.env |= {"FAKE_DELAY": "0.2", "TERM": "xterm", "COLUMNS": "120"}
-    project.write([{"q": "same"}] * 200 + [{"q": "REFUSE"}, {}], sampling={"n": 2, "seed": 5})
+    project.env |= {"TERM": "xterm", "COLUMNS": "120"}
+    project.write([{"q": "same"}] * 200 + [{"q": "REFUSE"}, {}, {"q": "WAIT"}], sampling={"n": 2, "seed": 5})
     terminal, other_end = pty.openpty()
     process = project.start("run", stdout=other_end, stderr=other_end)
     os.close(other_end)
@@ -30,11 +30,13 @@ def test_a_run_on_a_terminal_with_samples_and_error_rows(project):
     with contextlib.suppress(OSError):
         while block := os.read(terminal, 4096):
             shown += block
+            if re.search(r"━.*rows/s, ETA \d".encode(), shown):
+                project.open_gate()
     assert process.wait() == 0
-    assert re.search(r"━.*rows/s, ETA \d", shown.decode()) and b"Done: 202 rows, 2 failed" in shown
+    assert b"Done: 203 rows, 2 failed" in shown
     assert b"chatter" not in shown and b"Ray" not in shown and "chatter from the engine" in project.logs()
 
-    *rows, refused, empty = project.exported()
+    *rows, refused, empty, _ = project.exported()
     for index, row in enumerate(rows):
         expected = [answer_to("Q: same", sample_seed(5, index, number)) for number in range(2)]
         assert [sample["generated_text"] for sample in row["samples"]] == expected
