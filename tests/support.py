@@ -179,7 +179,7 @@ class Project:
         return self.finish(self.start(*arguments), code)
 
     def status(self):
-        return json.loads(self.cli("status", "out", "--json"))
+        return json.loads(self.cli("status", self.out, "--json"))
 
     def logs(self):
         paths = [*self.path.glob("*.out"), *self.out.glob("launches/*/*.out"), *self.out.glob("logs/*/*.log")]

@@ -94,6 +94,7 @@ def test_a_node_that_cannot_see_the_run_is_named_and_left_out(project, cluster, 
         if command == "run":
             project.prefix = [*cluster.login, "salloc", "--nodes=2"]
         job = project.start(*(["run"] if command == "run" else ["submit", "--nodes", 2, "--wait"]))
+        project.prefix = cluster.login
         project.wait_for_rows(399)  # The first node does not wait for the second.
         wait_until(lambda: project.status()["warnings"], "timeouts.join to pass")
         project.open_gate()
