@@ -30,10 +30,10 @@ def test_a_run_on_a_terminal_with_samples_and_error_rows(project):
     with contextlib.suppress(OSError):
         while block := os.read(terminal, 4096):
             shown += block
-            if re.search(r"━.*rows/s, ETA \d".encode(), shown):
+            if b"ETA" in shown:
                 project.open_gate()
     assert process.wait() == 0
-    assert b"Done: 203 rows, 2 failed" in shown
+    assert re.search(r"━.*rows/s, ETA \d", shown.decode()) and b"Done: 203 rows, 2 failed" in shown
     assert b"chatter" not in shown and b"Ray" not in shown and "chatter from the engine" in project.logs()
 
     *rows, refused, empty, _ = project.exported()
