@@ -8,7 +8,7 @@ import time
 from collections import Counter
 
 import psutil
-from harness import FAKE, project_on_cluster, questions, unbroken, wait_until
+from harness import STREAMING, project_on_cluster, questions, unbroken, wait_until
 
 NODES = ["node1", "node2", "node3"]
 PROCESSES = {"replica": "ReplicaActor", "driver": "-m hpcbatch.worker.driver", "raylet": "raylet/raylet"}
@@ -97,11 +97,11 @@ def main():
     with project_on_cluster(len(NODES)) as (project, cluster):
         project.out.mkdir()
         cluster.call("mount", project.out)
-        project.env |= {"FAKE_DELAY": "0.5", "FAKE_HURRY": str(project.path / "hurry")}
+        project.env |= {"FAKE_DELAY": "0.5", "FAKE_STEP": "0.1", "FAKE_HURRY": str(project.path / "hurry")}
         count = 600 * options.faults
-        rows = project.write(
-            questions(count, WAIT=[count - 1]), engine={"name": FAKE, "max_restarts": 100}, shard_rows=64
-        )
+        # One row in 400 takes 40 s, so that most faults strike some unfinished answers.
+        given = questions(count, WAIT=[count - 1], **{"TOKENS=400": range(0, count - 1, 400)})
+        rows = project.write(given, engine={"name": STREAMING, "max_restarts": 100}, shard_rows=64)
         began, done, faults = time.monotonic(), 0, Faults(project, cluster, chance)
         project.cli("submit", "--nodes", len(NODES))
         while struck.total() < options.faults:
@@ -126,6 +126,9 @@ def main():
         print(f"faults: {struck.total()} {dict(struck)}")
         print(f"rows lost: {len(rows) - len(copies)}, duplicated: {len(found) - len(copies)}")
         print(f"rows wrong or failed: {sum(row != expected[row['row_index']] for row in found)}")
+        continued = {event["prompt"] for event in project.events("begin") if event["saved"]}
+        inexact = sum(row != expected[row["row_index"]] for row in found if f"Q: {row['q']}" in continued)
+        print(f"answers continued from saved tokens: {len(continued)}, not as unbroken: {inexact}")
         print(f"answers redone: {len(project.events('answer')) - len(rows)}")
 
 

@@ -6,6 +6,7 @@ was warm, when it had the last answer, and the tokens that it generated or the v
 
 import asyncio
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -117,6 +118,10 @@ class WarmVllm(VllmEngine):
             for row, prompt in zip(rows, encoded, strict=True)
         )
         await asyncio.gather(*map(self.embed if embeds else self.generate, requests))
+        # Few cores start replicas one after another. So the timing begins when all are warm.
+        (folder / f"warm-{os.getpid()}").touch()
+        while len(list(folder.glob("warm-[0-9]*"))) < int(os.environ.get("WARM_REPLICAS", 1)):
+            await asyncio.sleep(0.1)
         (folder / "hpcbatch.json").write_text(json.dumps({"warm": time.time()}))
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
-from support import FAKE, Project, questions, unbroken, wait_until
+from support import FAKE, STREAMING, Project, questions, unbroken, wait_until
 from testbed import Testbed
 
-__all__ = ["FAKE", "project_on_cluster", "questions", "unbroken", "wait_until"]
+__all__ = ["FAKE", "STREAMING", "project_on_cluster", "questions", "unbroken", "wait_until"]
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from hpcbatch.agent.context import Node
 from hpcbatch.agent.heartbeat import Publisher
 from hpcbatch.inputs.planning.sharder import shard_sizes
 from hpcbatch.launch.run_builder import RunBuilder
-from hpcbatch.spec.plan import Shard
+from hpcbatch.spec.plan import Shard, checksum
 from hpcbatch.spec.results import Sample
 from hpcbatch.store import claims, files, journal
 from hpcbatch.store.attempts import Start
@@ -39,7 +39,7 @@ launch.mark_ended()
 
 
 def open_run(folder, **settings):
-    """Each row holds a slot for 3 s."""
+    """Each row holds a slot for 3 s, and saves tokens meanwhile."""
     folder.mkdir()
     local.write_rows(folder / "rows.jsonl", [{"prompt": "3"}] * 20_000)
     engine = {"name": "simulated_engines:Slots", "args": {"slots": 256, "report": str(folder / "report.json")}}
@@ -76,19 +76,20 @@ def begin_attempt(run, nodes):
 
 
 def commit_empty(folder, shards):
-    receipt = make_receipt(b"", [], Owner(1, 0, 0, 0), False, 0)
+    receipt = make_receipt(checksum(b""), [], Owner(1, 0, 0, 0), False, 0)
     for shard in shards:
         folder.shard_file(shard).touch()
+        folder.answers_file(shard, receipt.checksum).touch()
         (folder.receipts / f"{folder.shard_name(shard)}.{receipt.checksum}.json").write_bytes(files.encode(receipt))
 
 
 def large_run(place, options):
     total, sizes = options.rows or 100_000_000, []
-    rule, cut = shard_sizes(None, total), 0
+    run = open_run(place / "large")
+    rule, cut = shard_sizes(run.job, total), 0
     while cut < total:
         sizes.append(min(rule.at(cut), total - cut))
         cut += sizes[-1]
-    run = open_run(place / "large")
     folder, nodes = repeat_first_shard(run, sizes), REPLICAS // REPLICAS_A_NODE
     launch, attempt = begin_attempt(run, nodes)
     for rank in range(nodes):
@@ -105,7 +106,7 @@ def large_run(place, options):
         claims.claim(folder, shard, owner, lambda other: False)
         samples = [Sample(row, 0, "word " * 100, "stop", 100, 100) for row in range(1000)]
         with contextlib.closing(journal.Journal(folder, shard, owner, 0)) as own:
-            own.append(samples, journal.Summary(len(samples)))
+            own.append([*map(journal.encode, [*samples, journal.Summary(len(samples))])])
     print(f"{total:,} rows in {len(sizes):,} shards, {REPLICAS:,} replicas")
     seconds = statistics.median(local.watch([*local.HPCBATCH, "status", folder.path])[0] for _ in range(3))
     print(f"  status: {seconds:.1f} s")

@@ -93,6 +93,15 @@ def _megabytes(process):
         return 0
 
 
+def high_water_megabytes(process, kind):
+    """The kernel's own peak, which misses no short one."""
+    peaks = [0]
+    for child in (child for child in _children(process) if _kind(child) == kind):
+        with contextlib.suppress(OSError):
+            peaks += map(int, re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text()))
+    return max(peaks) >> 10
+
+
 def last_commit(run):
     return max(path.stat().st_ctime for path in (run / "data").iterdir())
 

@@ -22,19 +22,27 @@ class Instant(Engine):
 
 
 class Slots(Engine):
-    """A request holds a slot for as many seconds as its prompt says."""
+    """A request holds a slot for as many seconds as its prompt says. It makes two tokens for each look at it."""
+
+    features = frozenset({"chat", "continuation"})
 
     async def start(self):
         self.count = self.config.args["slots"]
         self.max_in_flight = self.count * 3 // 2  # as for vLLM
-        self.slots, self.spans = asyncio.Semaphore(self.count), []
+        self.slots, self.spans, self.running = asyncio.Semaphore(self.count), [], set()
 
     async def generate(self, request):
         async with self.slots:
             began = time.monotonic()
+            self.running.add(request.partial)
             await asyncio.sleep(float(request.messages[-1]["content"]))
+            self.running.remove(request.partial)
             self.spans.append((began, time.monotonic()))
         return Completion(ANSWER, "stop", 100, 40)
+
+    def collect_tokens(self):
+        for partial in self.running:
+            partial.extend([1, 2])
 
     async def close(self):
         first, last = min(self.spans)[0], max(self.spans)[0]

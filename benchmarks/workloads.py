@@ -54,27 +54,27 @@ def text(chance, words):
     return " ".join(f"w{chance.randrange(_WORDS)}" for _ in range(words))
 
 
-def _asking(prompt, tokens):
+def asking(prompt, tokens):
     return {"prompt": prompt, "sampling_params": {"max_tokens": tokens, "ignore_eos": True}}
 
 
 def chat(count, median, seed=0):
     chance = random.Random(seed)
     lengths = ((heavy_tailed(chance, median, 14 * median) for _ in range(2)) for _ in range(count))
-    return [_asking(text(chance, prompt), answer) for prompt, answer in lengths]
+    return [asking(text(chance, prompt), answer) for prompt, answer in lengths]
 
 
 def long_answers(count, median, seed=0):
     """Short questions, and answers that together outgrow the KV cache."""
     chance = random.Random(seed)
-    return [_asking(text(chance, heavy_tailed(chance, 150)), heavy_tailed(chance, median, 8192)) for _ in range(count)]
+    return [asking(text(chance, heavy_tailed(chance, 150)), heavy_tailed(chance, median, 8192)) for _ in range(count)]
 
 
 def documents(count, words, seed=0):
     """Four questions on each."""
     chance = random.Random(seed)
     texts = [text(chance, words) for _ in range(count // 4)]
-    rows = [_asking(f"{each} {text(chance, 20)}", max(4, words // 50)) for each in texts for _ in range(4)]
+    rows = [asking(f"{each} {text(chance, 20)}", max(4, words // 50)) for each in texts for _ in range(4)]
     return chance.sample(rows, len(rows))
 
 

@@ -16,6 +16,7 @@ import socket
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 from typing import ClassVar
 
@@ -36,6 +37,21 @@ memory[0]
 
 def answer_to(prompt, seed):
     return f"{prompt[::-1]} #{seed}"
+
+
+def next_token(prompt, seed, before):
+    return zlib.crc32(f"{prompt} {seed} {len(before)} {before[-1:]}".encode()) % 50_000
+
+
+def long_answer_to(prompt, seed):
+    tokens = []
+    for _ in range(length_of(prompt)):
+        tokens.append(next_token(prompt, seed, tokens))
+    return tokens
+
+
+def length_of(prompt):
+    return int(prompt.partition("TOKENS=")[2].partition(" ")[0] or 0)
 
 
 def setting(name, default=""):
@@ -143,6 +159,37 @@ class FakeEngine(Engine):
 
     def progress(self):
         return self.steps
+
+
+class Streaming(FakeEngine):
+    """Answers a prompt with TOKENS=n with n tokens, one every FAKE_STEP seconds. Each depends on the one before.
+
+    FAKE_SLOTS requests run at once, and the others wait inside the engine. Once HURRY exists, steps take no time.
+    """
+
+    features = frozenset({"chat", "continuation", "logprobs"})
+
+    async def start(self):
+        await super().start()
+        self.slots = asyncio.Semaphore(int(setting("SLOTS", "1000")))
+        self.step = float(setting("STEP", "0"))
+
+    async def generate(self, request):
+        prompt, partial = request.messages[-1]["content"], request.partial
+        if not (length := length_of(prompt)) or partial is None:
+            return await super().generate(request)
+        tokens, end = partial.token_ids, min(length, request.sampling.get("max_tokens", length))
+        async with self.slots:
+            self.note("begin", prompt=prompt, saved=len(tokens))
+            while len(tokens) < end:
+                await asyncio.sleep(0 if os.path.exists(setting("HURRY")) else self.step)
+                token = next_token(prompt, request.seed, tokens)
+                top = [Logprob(token + n, f"é{n}", -n / 3) for n in range(request.sampling.get("logprobs", 0))]
+                partial.extend([token], [TokenLogprobs(token, str(token), -len(tokens) / 7, top)])
+                self.steps += 1
+        self.note("answer", prompt=prompt)
+        text, reason = " ".join(map(str, tokens)), "stop" if end == length else "length"
+        return Completion(text, reason, len(prompt), len(tokens), token_ids=tokens)
 
 
 class Cached(FakeEngine):

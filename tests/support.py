@@ -23,7 +23,7 @@ from unittest import mock
 import psutil
 import pytest
 import yaml
-from fake_engine import Echo, answer_to
+from fake_engine import Echo, answer_to, long_answer_to
 from PIL import Image
 
 import hpcbatch
@@ -39,6 +39,7 @@ from hpcbatch.store.attempts import Start
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import ProgressReader
+from hpcbatch.worker.lending import Peers
 from hpcbatch.worker.preparer import Preparer
 from hpcbatch.worker.replica import Replica
 
@@ -47,6 +48,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FAKE = "fake_engine:FakeEngine"
+STREAMING = "fake_engine:Streaming"
 ECHO = "fake_engine:Echo"
 SLURM_CONTROLLER = "10.77.0.254"
 CPU_VLLM = {
@@ -76,13 +78,16 @@ def questions(count, **special):
 
 def unbroken(rows):
     """What a run of the default job over these rows must give."""
-    prompts = [f"Q: {row['q']}" for row in rows]
     return [
-        row
-        | {"row_index": index, "generated_text": answer_to(prompt, sample_seed(0, index, 0)), "finish_reason": "stop"}
-        | {"num_input_tokens": len(prompt), "num_generated_tokens": 3, "error": None}
-        for index, (row, prompt) in enumerate(zip(rows, prompts, strict=True))
+        row | {"row_index": index} | _answer(f"Q: {row['q']}", sample_seed(0, index, 0))
+        for index, row in enumerate(rows)
     ]
+
+
+def _answer(prompt, seed):
+    tokens = long_answer_to(prompt, seed)
+    text = {"generated_text": " ".join(map(str, tokens)) or answer_to(prompt, seed), "finish_reason": "stop"}
+    return text | {"num_input_tokens": len(prompt), "num_generated_tokens": len(tokens) or 3, "error": None}
 
 
 def write_model(folder, **files):
@@ -298,7 +303,7 @@ async def running_replica(launch, shards):
         supervisor = ReplicaSupervisor(node, Followers(node))
         dispatcher = Dispatcher(node, lambda owner: owner.launch != launch.number)
         agent = AgentServer(supervisor, dispatcher, lambda: None)
-        replica = await Replica.start(own, agent, agent.register(os.getpid(), 0, []), 1)
+        replica = await Replica.start(own, agent, agent.register(os.getpid(), 0, []), 1, Peers("alone", None))
 
         async def run():
             await replica.run()

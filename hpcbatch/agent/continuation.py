@@ -1,4 +1,4 @@
-"""Closes an attempt, and continues the run by a requeue or a successor job."""
+"""Closes an attempt, continues the run by a requeue or a successor job, and gives idle nodes back."""
 
 import contextlib
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from hpcbatch.agent.stop_conditions import over_budget
 from hpcbatch.host.logs import say
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import executor, liveness, requeueing
-from hpcbatch.store.attempts import TERMINATED, TIME_LIMIT, Attempt, Stop
+from hpcbatch.store.attempts import TERMINATED, TIME_LIMIT, Attempt, Start, Stop
 from hpcbatch.store.commit import clean_up_finished
 from hpcbatch.store.launches import Launch, SlurmJob, add_launch, all_launches, gpu_hours, timestamp
 
@@ -18,6 +18,7 @@ _MAX_EMPTY_ATTEMPTS = 3
 
 def open_attempt(launch: Launch, attempt: Attempt) -> None:
     """Void the earlier attempts' claims, and check that the run may go on. The first rank calls it."""
+    launch.folder.upgrade()  # An older hpcbatch may have queued this job.
     earlier = [each for each in launch.attempts() if each.number < attempt.number]
     for each in earlier:
         each.mark_over()
@@ -63,6 +64,19 @@ def close_attempt(
     return stop
 
 
+def give_back(launch: Launch, attempt: Attempt, start: Start, rank: int) -> None:
+    """Take an idle rank's nodes out of the job. If that works, Slurm may kill this process at once."""
+    hosts = [start.hosts[rank], *start.followers_of(rank)]
+    say(f"No work is left for {', '.join(hosts)}, which the job gives back to Slurm.")
+    try:
+        if job := launch.slurm_job():
+            slurm.give_back(job, hosts)
+    except slurm.SlurmError as error:
+        say(f"The job has to keep {', '.join(hosts)}. {error}")
+        if beat := attempt.heartbeat(rank):
+            attempt.beat(rank, msgspec.structs.replace(beat, is_given_back=False))
+
+
 def requeue_or_resubmit(launch: Launch, job: SlurmJob, terminated: Callable[[], bool]) -> bool:
     """Return True if no successor was queued."""
     return requeueing.start_again(job, lambda: _queue_successor(launch), terminated, not launch.job.slurm.standby)
@@ -99,7 +113,7 @@ def _no_progress(launch: Launch, before: Attempt | None) -> Stop | None:
     for attempt in reversed(attempts):
         if before and attempt.path == before.path:
             continue
-        if attempt.counters().finished:
+        if attempt.counters().has_progress:
             break
         if (stop := attempt.stop()) is None or stop.reason != "terminated":  # A preemption is nobody's fault.
             empty.append(stop)
@@ -110,7 +124,7 @@ def _no_progress(launch: Launch, before: Attempt | None) -> Stop | None:
     fix = "Give it more time than the model needs to load" if last and last.reason == "time_limit" else "Fix that"
     return Stop(
         "failed",
-        f"{len(empty)} attempts in a row finished no row. The last: {cause} {fix}, then resume. "
+        f"{len(empty)} attempts in a row finished no row, and saved no token. The last: {cause} {fix}, then resume. "
         f"Logs: {launch.folder.logs}",
     )
 

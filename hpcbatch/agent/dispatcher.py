@@ -53,6 +53,9 @@ class Dispatcher:
         deleted = self.pending - self._pending_at_start  # from data/, during this attempt
         return list(filter(self.is_free, self._own)), list(filter(self.is_free, [*self._others, *deleted]))
 
+    def has_free_shards(self) -> bool:
+        return any(map(self.is_free, self.pending if self._rebalance else self._own))
+
     def is_free(self, shard: int) -> bool:
         holder = self._holders.get(shard)
         return shard in self.pending and shard not in self._taken and (holder is None or self._is_dead(holder))

@@ -23,7 +23,7 @@ from hpcbatch.spec.job import job_variables
 from hpcbatch.spec.layout import Layout, fit_layout
 from hpcbatch.spec.resources import Timeouts
 from hpcbatch.store import files
-from hpcbatch.store.attempts import Attempt, Start, Stop
+from hpcbatch.store.attempts import IDLE, Attempt, Start, Stop
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, timestamp
 
@@ -81,6 +81,8 @@ def _work(launch: Launch, attempt: Attempt, hosts: list[str], index: int, signal
             ending = NodeExit(stop, closes=attempt.claim_closing(), all_have_left=stop.reason != "node_lost")
         else:
             ending = work(dataclasses.replace(node, start=ready))
+    if ending.stop == IDLE and not node.node_rank:
+        continuation.give_back(launch, attempt, start, node.rank)
     if ending.closes:
         return continuation.close_attempt(launch, attempt, ending.stop, signals.terminated, ending.all_have_left)
     return ending.stop

@@ -63,7 +63,7 @@ class Metrics:
         if not (counters.started or counters.finished or counters.busy_seconds):  # Start-up does not count.
             recent.clear()
             self._before_work = self._last_progress = point
-        elif point.rows != recent[-1].rows:
+        elif (point.rows, point.tokens) != (recent[-1].rows, recent[-1].tokens):
             self._last_progress = point
         recent.append(point)
         while len(recent) > 2 and point.seconds - recent[0].seconds > _THROUGHPUT_WINDOW_SECONDS:

@@ -12,6 +12,7 @@ from hpcbatch.errors import HpcbatchError
 from hpcbatch.host import gpus, machine, network
 from hpcbatch.polling import wait_for
 from hpcbatch.store import files
+from hpcbatch.store.attempts import IDLE
 
 _SECONDS_FOR_FOLLOWERS_TO_LEAVE = 5
 
@@ -31,7 +32,7 @@ def run_node(node: Node, failure: str | None = None) -> NodeExit:
     try:
         stop = agent.work()
         # A TERM for one worker node alone is that node's loss. The others go on.
-        if stops_all := stop.reason != "terminated" or agent.may_stop_all:
+        if stops_all := stop != IDLE and (stop.reason != "terminated" or agent.may_stop_all):
             stop = attempt.request_stop(stop)
     finally:
         agent.leave()

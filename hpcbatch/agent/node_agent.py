@@ -17,7 +17,7 @@ from hpcbatch.agent.server import AgentServer, serve
 from hpcbatch.errors import describe
 from hpcbatch.polling import wait_for
 from hpcbatch.store import files
-from hpcbatch.store.attempts import Stop
+from hpcbatch.store.attempts import IDLE, Stop
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.heartbeats import Counters, Endpoint, Heartbeat, RankState
 from hpcbatch.store.launches import gpu_hours
@@ -37,7 +37,8 @@ class NodeAgent:
         self._next_poll = self._next_limits_check = self._next_timeline = 0.0
         self._failure, self._own_warnings = failure, warnings
         self._peer_counters = Counters()
-        self._has_left = self._is_lost = False
+        self._has_left = self._is_lost = self._is_idle = False
+        self._needed_at = node.clock()
         self._has_storage = True
 
         self._followers = Followers(node)
@@ -48,7 +49,7 @@ class NodeAgent:
         self._progress = ProgressReader(node.launch.folder)
         self._dispatcher = Dispatcher(node, self._is_dead)
         self._error_rate = self._dispatcher.error_rate
-        self._server = AgentServer(self._supervisor, self._dispatcher, self._check_errors)
+        self._server = AgentServer(self._supervisor, self._dispatcher, self._check_errors, self._lenders_elsewhere)
         self._ray = RayRuntime(node, serve(self._server), self._peers, self._supervisor)
         self._publisher = Publisher(node, self._heartbeat, self._save_heartbeat)
 
@@ -157,7 +158,17 @@ class NodeAgent:
         if not self._dispatcher.pending:
             return Stop("done")
         self._ray.check_head()
-        return self._check_errors() or self._check_nodes() or self._check_run_limits()
+        return self._check_errors() or self._check_nodes() or self._check_run_limits() or self._check_idle()
+
+    def _check_idle(self) -> Stop | None:
+        """Only a job of our own is shrunk. It needs Ray's head, and its first node, where the batch script runs."""
+        node, now = self._node, self._node.clock()
+        may_leave = node.launch.record.kind == "slurm" and node.index > 0 and not self.may_stop_all
+        has_work = self._supervisor.holds_rows() or self._dispatcher.has_free_shards() or self._lenders_elsewhere()
+        if has_work or not may_leave:
+            self._needed_at = now
+        self._is_idle = now - self._needed_at > self._job.timeouts.idle
+        return IDLE if self._is_idle else None
 
     def _check_errors(self) -> Stop | None:
         return self._error_rate.check(self._peer_counters + self._supervisor.counters())
@@ -190,6 +201,9 @@ class NodeAgent:
             stop = self._error_rate.check(counters, self._progress.read().errors.total())
         self._next_limits_check = began + max(_SECONDS_BETWEEN_LIMITS_CHECKS, 20 * (time.monotonic() - began))
         return stop
+
+    def _lenders_elsewhere(self) -> dict[str, int]:
+        return self._peers.lenders(self._rank) if self._job.rebalance else {}
 
     def _is_dead(self, owner: Owner) -> bool:
         if owner[:3] == (self._node.attempt.launch, self._node.attempt.number, self._rank):
@@ -266,6 +280,8 @@ class NodeAgent:
             endpoint=endpoint,
             follower_start=self._followers.latest_start,
             has_storage=self._has_storage and not is_stalled,
+            is_given_back=self._is_idle,
+            lenders=self._supervisor.lenders(),
         )
 
     def _save_heartbeat(self, beat: Heartbeat) -> None:

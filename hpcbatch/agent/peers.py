@@ -160,5 +160,10 @@ class Peers:
         others = (seen for key, seen in self._observations.items() if key != (*self._own, own_rank))
         return {shard for seen in others if self._status(seen) in ACTIVE for shard in seen.beat.held}
 
+    def lenders(self, own_rank: int) -> dict[str, int]:
+        """Only this attempt's ranks share a Ray cluster."""
+        others = (seen for key, seen in self._observations.items() if key[:2] == self._own and key[2] != own_rank)
+        return {name: n for seen in others if self._status(seen) == "working" for name, n in seen.beat.lenders.items()}
+
     def active_replicas(self) -> int:
         return sum(seen.beat.replicas for seen in self._observations.values() if self._status(seen) in ACTIVE)

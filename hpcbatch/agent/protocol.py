@@ -53,7 +53,8 @@ class Report(Struct, frozen=True, kw_only=True):
     owner: Owner
     state: ReplicaState
     activity: float  # changes while the engine makes progress
-    held_rows: int  # the unfinished rows of its shards
+    held_rows: int  # the unfinished rows of its shards, and the calls that it has borrowed
+    lending: dict[str, int] = {}  # its name in Ray, and how many calls it could lend, if any
     counters: Counters
     answers: list[tuple[int, str]]
 

@@ -4,6 +4,7 @@ They are not Ray calls, because the agent has to keep working when Ray is dead o
 """
 
 import os
+import random
 import secrets
 import sys
 import threading
@@ -24,11 +25,16 @@ class AgentServer:
     """Each caller has a thread of its own."""
 
     def __init__(
-        self, supervisor: ReplicaSupervisor, dispatcher: Dispatcher, check_errors: Callable[[], Stop | None]
+        self,
+        supervisor: ReplicaSupervisor,
+        dispatcher: Dispatcher,
+        check_errors: Callable[[], Stop | None],
+        lenders_elsewhere: Callable[[], dict[str, int]] = dict,
     ) -> None:
         self._supervisor = supervisor
         self._dispatcher = dispatcher
         self._check_errors = check_errors
+        self._lenders_elsewhere = lenders_elsewhere
         self.has_pipeline = False
         self.failure: str | Stop | OSError | None = None
 
@@ -64,6 +70,14 @@ class AgentServer:
         except OSError as error:
             self.fail(error)
             return None
+
+    def find_lender(self, borrower: str) -> str | None:
+        """Choose a replica with calls to spare, once no whole shard is left. By chance, so that borrowers spread."""
+        lenders = self._lenders_elsewhere() | self._supervisor.lenders()
+        lenders.pop(borrower, None)
+        if not lenders or self._supervisor.stopping or self._dispatcher.has_free_shards():
+            return None
+        return random.choices(list(lenders), list(lenders.values()))[0]
 
     def note_pipeline(self) -> None:
         self.has_pipeline = True

@@ -48,8 +48,12 @@ def _figures(status: Status) -> str:
     parts = [f"{status.rows_done:,}/{status.rows_total:,} rows"]
     if status.rows_failed:
         parts.append(f"{status.rows_failed:,} failed")
-    if status.rows_per_second and status.eta_seconds is not None:
-        parts += [f"{amount(status.rows_per_second)} rows/s", f"ETA {duration(status.eta_seconds)}"]
+    if status.eta_seconds is not None:
+        rows, tokens = status.rows_per_second, status.tokens_per_second or 0
+        parts += [
+            f"{amount(rows)} rows/s" if rows else f"{amount(tokens)} tokens/s",
+            f"ETA {duration(status.eta_seconds)}",
+        ]
     elif status.state == "running" and status.nodes and not status.rows_per_second:
         parts.append(f"for {duration(max(node.seconds for node in status.nodes))}")
     elif status.state == "queued" and status.message:

@@ -115,7 +115,9 @@ def _nodes(nodes: list[NodeStatus], everything: bool) -> Iterator[Text]:
     rows = [
         [
             node.name.partition(".")[0] + (f" +{len(node.followers)}" if node.followers else ""),
-            f"loading {duration(node.seconds)}" if node.state == "loading" and not node.rows_per_second else node.state,
+            f"loading {duration(node.seconds)}"
+            if node.state == "loading" and not (node.rows_per_second or node.tokens_per_second)
+            else node.state,
             *(amount(rate) if rate else "-" for rate in (node.rows_per_second, node.tokens_per_second)),
             f"{node.shards_own:,}",
             f"{node.shards_taken_over:,}",

@@ -1,6 +1,15 @@
 """Engines. To bring your own, subclass `Engine` and name it in the job as `package.module:Class`."""
 
-from hpcbatch.engines.base import Completion, Embedding, Engine, EngineConfig, EngineUnavailableError, Request, RowError
+from hpcbatch.engines.base import (
+    Completion,
+    Embedding,
+    Engine,
+    EngineConfig,
+    EngineUnavailableError,
+    PartialAnswer,
+    Request,
+    RowError,
+)
 from hpcbatch.spec.results import Logprob, TokenLogprobs, ToolCall
 
 __all__ = [
@@ -10,6 +19,7 @@ __all__ = [
     "EngineConfig",
     "EngineUnavailableError",
     "Logprob",
+    "PartialAnswer",
     "Request",
     "RowError",
     "TokenLogprobs",

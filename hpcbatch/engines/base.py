@@ -1,5 +1,6 @@
 """The protocol between a replica and its engine. It knows nothing of Ray or Slurm."""
 
+import operator
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -31,6 +32,22 @@ class EngineConfig:
     leader: tuple[str, int] | None = None  # if there are several: the first one's address, and a free port on it
 
 
+class PartialAnswer:
+    """An answer so far, for an engine with the feature "continuation". hpcbatch saves it every few seconds."""
+
+    def __init__(self, token_ids: Sequence[int] = ()) -> None:
+        self.token_ids = list(token_ids)  # At first those that were saved before a stop: go on after them.
+        self.can_continue = True  # Set it to False if going on later would give another kind of answer.
+
+    def extend(self, token_ids: Sequence[int], logprobs: Sequence[TokenLogprobs] | None = None) -> None:
+        """Report new tokens, with their logprobs if the request asks for those."""
+        self.token_ids += map(operator.index, token_ids)
+
+    def rewind(self, count: int) -> None:
+        """Before generating: keep only the first `count` saved tokens."""
+        del self.token_ids[count:]
+
+
 @dataclass(kw_only=True, slots=True)  # Frozen, these two would take several times as long to make.
 class Request:
     """One sample of one row."""
@@ -45,6 +62,7 @@ class Request:
     tool_choice: str = "auto"  # or none, required, or a tool's name
     parallel_tool_calls: bool = True
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    partial: PartialAnswer | None = None  # only with the feature "continuation"
 
 
 @dataclass(slots=True)
@@ -83,6 +101,15 @@ class TransientRowError(RowError):
 def refusal(cause: object) -> RowError:
     """Turn an engine's or a server's rejection of a request into a RowError."""
     return RowError(str(cause), "too_long" if _TOO_LONG.search(str(cause)) else "refused")
+
+
+def begin_answer(request: Request, can_continue: bool = True) -> PartialAnswer:
+    """Return the request's partial answer, emptied if its engine or its penalties need all of it as output."""
+    partial = request.partial or PartialAnswer()
+    if not can_continue or request.sampling.get("presence_penalty") or request.sampling.get("frequency_penalty"):
+        partial.rewind(0)
+        partial.can_continue = False
+    return partial
 
 
 def check_vocabulary(request: Request, size: int) -> None:
@@ -128,6 +155,9 @@ class Engine:
     async def follow(self) -> None:
         """With the feature "nodes", runs in place of all the rest on the replica's other nodes, until it is killed."""
         raise EngineUnavailableError(f"{type(self).__name__} has no follow() method. Give it one.")
+
+    def collect_tokens(self) -> None:
+        """Called before the partial answers are read, for an engine that does not extend them at every step."""
 
     def progress(self) -> float:
         """Any number that changes while the engine works, so that a long answer is not taken for a hang."""

@@ -1,11 +1,12 @@
 """SGLang on its offline engine."""
 
 import importlib.util
+import itertools
 import json
 import multiprocessing.connection
 import os
 import re
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,18 @@ from hpcbatch.engines.base import (
     Embedding,
     Engine,
     EngineUnavailableError,
+    PartialAnswer,
     Request,
     TransientRowError,
+    begin_answer,
     check_vocabulary,
     refusal,
 )
 from hpcbatch.engines.models.resolve import lora_rank
 from hpcbatch.errors import suggest
-from hpcbatch.spec.features import ALL_FEATURES
+from hpcbatch.spec.features import ALL_FEATURES, CONTINUATION
 from hpcbatch.spec.results import Logprob, TokenLogprobs, ToolCall
+from hpcbatch.spec.sampling import CONSTRAINTS
 
 _RENAMED = {
     "max_tokens": "max_new_tokens",
@@ -32,13 +36,16 @@ _RENAMED = {
 _NOT_SAMPLING = ("logprobs", "prompt_logprobs", "choice")
 _ADAPTER = "adapter"
 _MOST_IN_FLIGHT = 1536
+_TOKENS_BETWEEN_REPORTS = 16  # from SGLang's scheduler. Its default of 50 can take longer than a save.
+_CONTEXT_TOKENS = 5  # of the prompt, after which SGLang decodes an answer
 
 
 class SglangEngine(Engine):
     takes_token_ids = True
-    features = ALL_FEATURES - {"thinking_token_budget", "repetition_detection"}
+    features = ALL_FEATURES - {"thinking_token_budget", "repetition_detection"} | {CONTINUATION}
 
     async def start(self) -> None:
+        os.environ.setdefault("SGLANG_FORCE_STREAM_INTERVAL", str(_TOKENS_BETWEEN_REPORTS))
         from sglang.srt.entrypoints.engine import Engine as Runtime
 
         try:
@@ -49,6 +56,8 @@ class SglangEngine(Engine):
             hint = suggest(unknown[1], Runtime.server_args_class.__struct_fields__)
             raise EngineUnavailableError(f"SGLang has no argument '{unknown[1]}' (engine.args). {hint}") from None
         self._manager = manager = self._llm.tokenizer_manager
+        self._ids = itertools.count()
+        self._unfinished: dict[str, tuple[Request, PartialAnswer, int]] = {}  # with the number of saved tokens
         self._lora = _ADAPTER if self.config.lora else None
         # On a CPU, a seed needs a compiled kernel, and crashes the scheduler where that is missing.
         self._takes_seeds = bool(self.config.gpus or importlib.util.find_spec("sgl_kernel"))
@@ -85,36 +94,84 @@ class SglangEngine(Engine):
 
     async def generate(self, request: Request) -> Completion:
         check_vocabulary(request, self._manager.model_config.vocab_size)
-        sampling, tokens = request.sampling, list(request.token_ids)
+        sampling, partial = request.sampling, self._begin(request)
         counts = [sampling[key] for key in ("logprobs", "prompt_logprobs") if key in sampling]
-        reasoner = self._reasoner(request)
-        output = await self._served(
-            self._llm.async_generate(
-                input_ids=tokens,
-                sampling_params=self._sampling_params(request),
-                image_data=list(request.images) or None,
-                return_logprob=bool(counts),
-                logprob_start_len=0 if "prompt_logprobs" in sampling else None,
-                top_logprobs_num=max(counts, default=None),
-                lora_path=self._lora,
-                require_reasoning=bool(reasoner and reasoner.detector.force_reasoning),
+        reasoner, saved, name = self._reasoner(request), list(partial.token_ids), f"r{next(self._ids)}."
+        params = self._sampling_params(request, len(saved))
+        self._unfinished[name] = request, partial, len(saved)
+        try:
+            output = await self._served(
+                self._llm.async_generate(
+                    input_ids=[*request.token_ids, *saved],
+                    sampling_params=params,
+                    image_data=list(request.images) or None,
+                    return_logprob=bool(counts),
+                    logprob_start_len=0 if "prompt_logprobs" in sampling else None,
+                    top_logprobs_num=max(counts, default=None),
+                    lora_path=self._lora,
+                    require_reasoning=bool(reasoner and reasoner.detector.force_reasoning),
+                    rid=name,
+                )
             )
-        )
-        meta = output["meta_info"]
-        reasoning, text = reasoner.parse_non_stream(output["text"]) if reasoner else (None, output["text"])
+        finally:
+            del self._unfinished[name]
+        meta, tokens = output["meta_info"], [*saved, *output["output_ids"]]
+        text = self._whole_text(request, tokens, meta["finish_reason"], params) if saved else output["text"]
+        reasoning, text = reasoner.parse_non_stream(text) if reasoner else (None, text)
+        prompt_scores = self._logprobs(meta, "input", sampling.get("prompt_logprobs"))
         text, calls = self._find_calls(request, text or "")
         return Completion(
             text,
             meta["finish_reason"]["type"],
-            meta["prompt_tokens"],
-            meta["completion_tokens"],
-            token_ids=output["output_ids"],
+            meta["prompt_tokens"] - len(saved),
+            meta["completion_tokens"] + len(saved),
+            token_ids=tokens,
             logprobs=self._logprobs(meta, "output", sampling.get("logprobs")),
-            prompt_logprobs=self._logprobs(meta, "input", sampling.get("prompt_logprobs")),
+            prompt_logprobs=prompt_scores and prompt_scores[: -len(saved) or None],
             reasoning=reasoning or None,
             tool_calls=calls,
-            num_cached_tokens=meta.get("cached_tokens"),
+            num_cached_tokens=min(meta.get("cached_tokens", 0), meta["prompt_tokens"] - len(saved)),
         )
+
+    def _begin(self, request: Request) -> PartialAnswer:
+        """SGLang's repetition penalty, grammar and stop strings see only new tokens."""
+        sampling = request.sampling
+        partial = begin_answer(
+            request, sampling.get("repetition_penalty", 1) == 1 and not sampling.keys() & CONSTRAINTS
+        )
+        starts = tuple(stop[:end] for stop in sampling.get("stop", ()) for end in range(1, len(stop)))
+        tail = max(map(len, starts), default=0) * 4 + 1  # tokens, since a character may take four
+        while partial.token_ids and "stop" in sampling:
+            if not self._manager.tokenizer.decode(partial.token_ids[-tail:]).endswith((*starts, "\ufffd")):
+                break
+            partial.rewind(len(partial.token_ids) - 1)
+        return partial
+
+    def _whole_text(self, request: Request, tokens: list[int], ending: dict[str, Any], params: dict[str, Any]) -> str:
+        """Decode a continued answer as SGLang decodes an unbroken one."""
+        tokenizer, matched, keeps_stop = self._manager.tokenizer, ending.get("matched"), params.get("no_stop_trim")
+        if isinstance(matched, int) and not keeps_stop:
+            tokens = tokens[:-1]
+        context = list(request.token_ids[-_CONTEXT_TOKENS:])
+        skip = params.get("skip_special_tokens", True)
+        before, whole = (str(tokenizer.decode(ids, skip_special_tokens=skip)) for ids in (context, context + tokens))
+        text = whole[len(before) :]
+        if isinstance(matched, str) and matched in text:
+            return text[: text.index(matched) + (len(matched) if keeps_stop else 0)]
+        return text
+
+    def collect_tokens(self) -> None:
+        for name, (request, partial, saved) in self._unfinished.items():
+            if (state := self._manager.rid_to_state.get(name)) is None or state.finished:
+                continue
+            new, logprobs = slice(len(partial.token_ids) - saved, None), None
+            if (count := request.sampling.get("logprobs")) is not None:
+                tops = map(zip, state.output_top_logprobs_val[new], state.output_top_logprobs_idx[new])
+                chosen = zip(state.output_token_logprobs_val[new], state.output_token_logprobs_idx[new], strict=True)
+                logprobs = [
+                    self._entry(one, list(top), count) for one, top in itertools.zip_longest(chosen, tops, fillvalue=())
+                ]
+            partial.extend(state.output_ids[new], logprobs)
 
     async def embed(self, request: Request) -> Embedding:
         check_vocabulary(request, self._manager.model_config.vocab_size)
@@ -131,7 +188,7 @@ class SglangEngine(Engine):
             raise (refusal if ending.get("status_code") == 400 else TransientRowError)(str(ending.get("message")))
         return output
 
-    def _sampling_params(self, request: Request) -> dict[str, Any]:
+    def _sampling_params(self, request: Request, saved: int) -> dict[str, Any]:
         sampling = request.sampling
         params = {_RENAMED.get(key, key): value for key, value in sampling.items() if key not in _NOT_SAMPLING}
         if params.get("top_k") == 0:
@@ -143,6 +200,9 @@ class SglangEngine(Engine):
         if request.images:  # Their tokens are not counted yet, and SGLang refuses a limit past the context.
             room = (self.context_length or 0) - len(request.token_ids)
             params["max_new_tokens"] = None if params["max_new_tokens"] >= room else params["max_new_tokens"]
+        for key in ("max_new_tokens", "min_new_tokens"):
+            if params.get(key):
+                params[key] = max(0, params[key] - saved)
         if self.config.reasoning_parser or (self.config.tool_parser and request.tools):
             params.setdefault("skip_special_tokens", False)  # Their markers can be special tokens.
         if self._takes_seeds and request.seed is not None:
@@ -179,15 +239,15 @@ class SglangEngine(Engine):
     def _logprobs(self, meta: Mapping[str, Any], side: str, count: int | None) -> list[TokenLogprobs] | None:
         if count is None:
             return None
-        decode = self._manager.tokenizer.decode
         chosen = meta[f"{side}_token_logprobs"]
         tops = meta.get(f"{side}_top_logprobs") or [None] * len(chosen)
-        return [
-            TokenLogprobs(
-                token, decode([token]), logprob, [Logprob(t, decode([t]), p) for p, t, _ in (top or [])[:count]]
-            )
-            for (logprob, token, _), top in zip(chosen, tops, strict=True)
-        ]
+        return [self._entry(one, top or [], count) for one, top in zip(chosen, tops, strict=True)]
+
+    def _entry(self, chosen: Sequence[Any], top: list[Sequence[Any]], count: int) -> TokenLogprobs:
+        """Each candidate starts with its logprob and its token id."""
+        decode = self._manager.tokenizer.decode
+        others = [Logprob(token, decode([token]), logprob) for logprob, token, *_ in top[:count]]
+        return TokenLogprobs(chosen[1], decode([chosen[1]]), chosen[0], others)
 
     def progress(self) -> float:
         return float(self._manager.last_receive_tstamp)

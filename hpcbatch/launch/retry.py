@@ -6,7 +6,7 @@ from hpcbatch.launch.checks.software import check_software
 from hpcbatch.launch.run_builder import RunBuilder
 from hpcbatch.slurm import liveness
 from hpcbatch.spec.job import Job
-from hpcbatch.store import epochs, output
+from hpcbatch.store import epochs, shard_files
 from hpcbatch.store.commit import verified_receipts
 from hpcbatch.store.epochs import Epoch, Redo, Retry
 from hpcbatch.store.folder import RunFolder
@@ -53,7 +53,7 @@ def _rows_to_redo(folder: RunFolder, retry: Retry) -> dict[int, Redo]:
     shards = {}
     for shard, receipt in verified_receipts(folder).items():
         if (retry.failed and receipt.errors) or (retry.truncated and receipt.truncated):
-            outcomes = output.outcomes(output.read_shard(folder, shard), folder.plan)
+            outcomes = shard_files.read_outcomes(folder.shard_file(shard), folder.plan)
             rows = [
                 each.row for each in outcomes if (retry.failed and each.error) or (retry.truncated and each.truncated)
             ]

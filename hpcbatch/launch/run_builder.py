@@ -247,7 +247,7 @@ class RunBuilder:
         if not folder.plan.is_draft:
             sources, differences = match_files(folder.plan.files, sources)
         differences += work_differences(manifest.work, self._work(model, folder.plan))
-        worked = [each for each in all_launches(folder) if any(a.counters().finished for a in each.attempts())]
+        worked = [each for each in all_launches(folder) if any(a.counters().has_progress for a in each.attempts())]
         if worked and (shrank := context_shrank(worked[-1].job, job)):
             differences.append(shrank)
         self._refuse_changes(differences)
@@ -281,7 +281,7 @@ class RunBuilder:
         manifest = files.read_record(folder.manifest_file, Manifest)
         if manifest and manifest.plan == name:
             files.remove(folder.manifest_file)
-            made = [folder.data, folder.receipts, folder.work, folder.launches, folder.logs, *made]
+            made = [folder.data, folder.receipts, folder.answers, folder.work, folder.launches, folder.logs, *made]
         self._remove_plan(name)
         for each in made:
             with contextlib.suppress(OSError):

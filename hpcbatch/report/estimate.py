@@ -1,11 +1,12 @@
 """Estimates the whole job from a trial."""
 
+import itertools
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from hpcbatch.errors import JobError
-from hpcbatch.store import output
+from hpcbatch.store import answers, shard_files
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import all_launches
@@ -33,14 +34,16 @@ def estimate(folder: RunFolder) -> Estimate:
     if plan.whole is None or not folder.is_finished():
         raise JobError(f"{folder.path} is no finished trial. Make one with --limit.")
     truncated, size, measured = 0, 0, []
-    for content in (output.read_shard(folder, shard) for shard in shards):
-        truncated += sum(each.truncated for each in output.outcomes(content, plan))
+    for shard in shards:
+        truncated += sum(each.truncated for each in shard_files.read_outcomes(folder.shard_file(shard), plan))
         if size < _BYTES_TO_MEASURE:
-            measured.append(content)
+            measured.append(content := shard_files.read_shard(folder, shard))
             size += sum(map(len, content)) if isinstance(content, list) else content.nbytes
     # Measured as one file without its header and footer, which dominate a trial's tiny Parquet shards.
     rows = pa.concat_tables(measured) if plan.output_format == "parquet" else [row for each in measured for row in each]
-    frame, whole = (len(output.encode(content, plan.output_format)) for content in (rows[:0], rows))
+    frame, whole = (sum(map(len, shard_files.encode([part], plan.output_format))) for part in (rows[:0], rows))
+    samples = itertools.chain.from_iterable(map(answers.read, sorted(folder.answers.glob("*.zst"))))
+    answer_bytes = sum(map(len, answers.encode([samples])))
 
     launches = all_launches(folder)
     counters = sum((attempt.counters() for launch in launches for attempt in launch.attempts()), Counters())
@@ -54,17 +57,19 @@ def estimate(folder: RunFolder) -> Estimate:
         truncated_share=truncated / plan.rows,
         replica_hours=(least, most),
         gpu_hours=(least * gpus, most * gpus),
-        disk_bytes=(whole - frame) * plan.whole.rows // len(rows) + plan.whole.spool_bytes,
+        disk_bytes=(whole - frame) * plan.whole.rows // len(rows)
+        + answer_bytes * plan.whole.rows // plan.rows
+        + plan.whole.spool_bytes,
         answers=_some_answers(folder),
     )
 
 
 def _some_answers(folder: RunFolder) -> dict[int, str]:
-    prefix, answers = folder.plan.added.prefix, {}
+    prefix, found = folder.plan.added.prefix, {}
     for record in Results(folder, sorted(folder.committed())).records():
         shown = (record.get(prefix + name) for name in ("generated_text", "tool_calls", "embedding"))
         if answer := next(filter(None, shown), None):
-            answers[record[f"{prefix}row_index"]] = str(answer)
-        if len(answers) == _ANSWERS:
+            found[record[f"{prefix}row_index"]] = str(answer)
+        if len(found) == _ANSWERS:
             break
-    return answers
+    return found

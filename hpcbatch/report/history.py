@@ -41,10 +41,14 @@ class Snapshot:
     def seconds(self) -> float:
         return self.start.duration(self.beats.values())
 
+    @property
+    def idle_gpu_hours(self) -> float:
+        busy = self.counters.busy_seconds * self.launch.job.engine.size / 3600
+        return max(0, self.start.gpu_hours(self.beats.values()) - busy)
+
     def overall_throughput(self) -> Throughput:
         """Average over the time of the node that worked longest."""
-        beats = (beat for beat in self.beats.values() if beat.throughput.rows)
-        seconds = max((min(beat.seconds, beat.counters.finished / beat.throughput.rows) for beat in beats), default=0)
+        seconds = max(map(_seconds_of_work, self.beats.values()), default=0)
         return Throughput(self.counters.finished / seconds, self.counters.tokens / seconds) if seconds else Throughput()
 
     def summary(self, is_live: bool) -> AttemptStatus:
@@ -85,6 +89,12 @@ class Snapshot:
             )
             found.append(node)
         return found
+
+
+def _seconds_of_work(beat: Heartbeat) -> float:
+    rate, counters = beat.throughput, beat.counters
+    seconds = counters.tokens / rate.tokens if rate.tokens else counters.finished / rate.rows if rate.rows else 0
+    return min(beat.seconds, seconds)
 
 
 def _node_state(beat: Heartbeat | None, may_live: bool, stopped_before_any_beat: bool) -> NodeState:

@@ -67,6 +67,8 @@ class Status:
     rows_failed: int
     rows_skipped: int  # by a hook, or for an earlier run's error; they count as done, and not as failed
     rows_truncated: int  # with an answer that reached max_tokens
+    samples_done: int
+    generated_tokens: int  # that are saved, those of unfinished answers too
     shards_total: int
     shards_done: int
     errors: dict[str, int]  # failed rows by kind
@@ -76,6 +78,7 @@ class Status:
     tokens_per_second_per_gpu: float | None
     eta_seconds: float | None
     gpu_hours: float
+    idle_gpu_hours: float  # those of them in which a replica had no request: start-up, and the end of the run
     cache_hit_rate: float | None  # the share of prompt tokens that the prefix cache held, if the engine says
     nodes: list[NodeStatus]
     attempts: list[AttemptStatus]

@@ -10,6 +10,7 @@ from hpcbatch.agent.error_rate import commonest_error
 from hpcbatch.agent.stop_conditions import without_log
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.host.logs import last_error
+from hpcbatch.report.eta import seconds_left
 from hpcbatch.report.faults import first_fault, relevant_attempts
 from hpcbatch.report.history import History, Snapshot, latest_of_each_launch
 from hpcbatch.report.status import Answer, Diagnosis, State, Status
@@ -98,7 +99,8 @@ class StatusReader:
         row_rate, token_rate = sum(each.rows for each in rates), sum(each.tokens for each in rates)
         gpus, counters = sum(each.start.gpus for each in shown), sum((each.counters for each in snapshots), Counters())
         # Error rows take no time, and say nothing of the rest.
-        has_answers = state == "running" and any(each.counters.finished > each.counters.failed for each in live)
+        has_answers = state == "running" and any(each.counters.has_answers for each in live)
+        rate = Throughput(row_rate, token_rate)
 
         return Status(
             path=str(self._folder.path),
@@ -111,14 +113,17 @@ class StatusReader:
             rows_failed=progress.errors.total(),
             rows_skipped=progress.rows_skipped,
             rows_truncated=progress.rows_truncated,
+            samples_done=progress.samples_done,
+            generated_tokens=progress.tokens + progress.saved_tokens,
             shards_total=len(plan.shards),
             shards_done=progress.shards_done,
             errors=dict(progress.errors.most_common()),
             rows_per_second=row_rate or None,
             tokens_per_second=token_rate or None,
             tokens_per_second_per_gpu=token_rate / gpus if token_rate and gpus else None,
-            eta_seconds=(plan.rows - progress.rows_done) / row_rate if row_rate and has_answers else None,
+            eta_seconds=seconds_left(plan, live[0].launch.job, progress, rate) if has_answers else None,
             gpu_hours=sum(each.gpu_hours for each in attempts),
+            idle_gpu_hours=sum(each.idle_gpu_hours for each in snapshots),
             cache_hit_rate=counters.cached_tokens / counters.prompt_tokens if counters.prompt_tokens else None,
             nodes=nodes,
             attempts=attempts,

@@ -43,22 +43,23 @@ def phase(status: Status) -> str:
 
 
 def figures(status: Status) -> dict[str, str]:
-    speed = ""
-    if status.rows_per_second:
-        speed = f"{amount(status.rows_per_second)} rows/s"
-        if status.tokens_per_second:
-            speed += f", {amount(status.tokens_per_second)} tokens/s"
-        if status.tokens_per_second_per_gpu:
-            speed += f" ({amount(status.tokens_per_second_per_gpu)} per GPU)"
-        if status.state != "running":
-            speed += ", in the last attempt"
+    rates = {"rows/s": status.rows_per_second, "tokens/s": status.tokens_per_second}
+    speed = ", ".join(f"{amount(rate)} {unit}" for unit, rate in rates.items() if rate)
+    if status.tokens_per_second_per_gpu:
+        speed += f" ({amount(status.tokens_per_second_per_gpu)} per GPU)"
+    if speed and status.state != "running":
+        speed += ", in the last attempt"
+    made = f"{status.generated_tokens:,} tokens, {status.samples_done:,} finished samples"
 
     def rows(count: int, words: str) -> str:
         return f"{count:,} ({percent(count / status.rows_done)}){words}" if count else ""
 
     found = {
         "speed": speed,
-        "used": f"{amount(status.gpu_hours)} GPU-hours" if status.gpu_hours else "",
+        "generated": made if status.generated_tokens else "",
+        "used": f"{amount(status.gpu_hours)} GPU-hours, {amount(status.idle_gpu_hours)} of them idle"
+        if status.gpu_hours
+        else "",
         "shards": f"{status.shards_done:,} of {status.shards_total:,} done" if status.shards_total else "",
         "failed": rows(status.rows_failed, ": " + ", ".join(f"{n:,} {kind}" for kind, n in status.errors.items())),
         "skipped": rows(status.rows_skipped, ""),

@@ -2,9 +2,12 @@
 
 import functools
 import os
+import random
 import re
 import shutil
 import subprocess
+import tempfile
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +22,7 @@ _ENDED = {
     *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
 }
 
+_TRIES_TO_SHRINK = 12
 _NO_ANSWER = re.compile(r"Unable to contact|timed out|Zero Bytes|Socket|temporarily|in standby mode", re.I)
 _HELD_BY_SLURM = re.compile(r"requeued.held|JobHoldMaxRequeue")
 
@@ -170,6 +174,23 @@ def control(action: Literal["requeue", "release"], job: SlurmJob) -> bool:
     return True
 
 
+def give_back(job: SlurmJob, hosts: Collection[str]) -> None:
+    """Shrink a running job. Slurm kills the job's processes on these hosts."""
+    for tries_left in reversed(range(_TRIES_TO_SHRINK)):
+        held = _call("scontrol", "show", "hostnames", job_fields(job, ["NodeList"])["NodeList"].strip()).split()
+        kept = ",".join(host for host in held if host not in hosts)
+        try:
+            with tempfile.TemporaryDirectory() as folder:  # scontrol leaves two scripts in its working folder.
+                _call(
+                    "scontrol", "update", f"JobId={job.id}", f"NodeList={kept}", cluster=_other_cluster(job), cwd=folder
+                )
+            return
+        except SlurmError:  # Slurm also refuses a list with a node that has just left.
+            if not tries_left:
+                raise
+            time.sleep(random.uniform(0, _TRIES_TO_SHRINK - tries_left))
+
+
 def submit(arguments: list[str], env: Mapping[str, str], name: str, folder: Path | None = None) -> SlurmJob:
     """Call sbatch. A site's wrapper may print more than it does."""
     said = _call("sbatch", *arguments, env=env)
@@ -224,7 +245,13 @@ def _own_cluster() -> str | None:
     return configuration(cluster="").get("ClusterName")
 
 
-def _call(*command: str, env: Mapping[str, str] = os.environ, script: str = "", cluster: str | None = None) -> str:
+def _call(
+    *command: str,
+    env: Mapping[str, str] = os.environ,
+    script: str = "",
+    cluster: str | None = None,
+    cwd: str | None = None,
+) -> str:
     """`cluster` is as in a SlurmJob."""
     # These hold the user's default filters, which would hide our jobs.
     env = {name: value for name, value in env.items() if not name.startswith(("SQUEUE_", "SCANCEL_", "SINFO_"))}
@@ -233,7 +260,7 @@ def _call(*command: str, env: Mapping[str, str] = os.environ, script: str = "", 
         env |= {"SLURM_CLUSTERS": cluster} if cluster else {}
     try:
         result = subprocess.run(
-            command, input=script, capture_output=True, text=True, errors="replace", env=env, timeout=120
+            command, input=script, capture_output=True, text=True, errors="replace", env=env, cwd=cwd, timeout=120
         )
     except subprocess.TimeoutExpired as error:
         raise NoAnswerError(f"{command[0]} timed out after {error.timeout:g} s.") from None

@@ -18,6 +18,8 @@ _IN_JOB = frozenset(
 ALL_FEATURES = (
     _IN_SAMPLING | _IN_JOB | {"chat", "complete", "embed", "images", "prompt_token_ids", "nodes", "attention_dp"}
 )
+# No job needs this one, and an engine must name it itself: it has to go on from the tokens in Request.partial.
+CONTINUATION = "continuation"
 # hpcbatch does these itself, for any engine that takes token ids.
 TOKENIZER_FEATURES = frozenset(
     {"chat_template", "chat_template_kwargs", "tools", "on_overflow", "prompt_token_ids", "add_special_tokens"}

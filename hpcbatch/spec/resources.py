@@ -307,5 +307,7 @@ class Timeouts(Section):
     """For a hook to return one row."""
     silence: float = Field(30, ge=5)
     """Until a node that does not answer, and whose heartbeat stands still, counts as dead."""
+    idle: PositiveFloat = 120
+    """Until a node for which no work is left is [given back](running.md#the-last-answers) to Slurm."""
     storage: PositiveFloat = 300
     """For a file system that fails or stalls to come back, before a node leaves its work to the others."""

@@ -64,15 +64,15 @@ class Details(Struct, frozen=True, omit_defaults=True):
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
     parsed: str | None = None  # JSON text
-    logprobs: list[TokenLogprobs] | None = None
+    logprobs: bytes | list[TokenLogprobs] | None = None  # packed, see logprobs.py. Format 1 has the list.
     generated_token_ids: list[int] | None = None
     embedding: bytes | None = None  # little-endian float32
-    prompt_logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: bytes | list[TokenLogprobs] | None = None
     input_token_ids: list[int] | None = None
     prompt_truncated: bool | None = None
 
 
-class Sample(Struct, frozen=True, array_like=True):
+class Sample(Struct, frozen=True, array_like=True, omit_defaults=True):
     """One of a row's answers, or the reason that there is none."""
 
     row: int
@@ -84,6 +84,20 @@ class Sample(Struct, frozen=True, array_like=True):
     error: Problem | None = None
     of: int = 1  # how many the row has
     details: Details | None = None
+    request: str | None = None  # the hash of what the model was asked, without the seed and max_tokens
+    seed: int | None = None
+    token_ids: list[int] | None = None  # of a truncated answer that can be continued
+
+    @property
+    def size(self) -> int:
+        """Roughly its bytes in the output."""
+        size = len(self.text or "") + 8 * len(self.token_ids or ())
+        if details := self.details:
+            size += len(details.reasoning or "") + len(details.parsed or "") + 4 * len(details.embedding or b"")
+            size += sum(len(call.arguments) for call in details.tool_calls or ())
+            lists = details.logprobs, details.prompt_logprobs, details.generated_token_ids, details.input_token_ids
+            size += 8 * sum(len(each) for each in lists if each)
+        return size
 
 
 def row_error(samples: list[Sample]) -> Problem | None:
@@ -107,6 +121,7 @@ class Outcome(NamedTuple):
     truncated: bool
     input_tokens: int
     generated_tokens: int
+    samples: int
 
 
 class Columns(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -44,8 +44,10 @@ class Start(Struct, frozen=True):
     def duration(self, beats: Iterable[Heartbeat]) -> float:
         return self.planning_seconds + max((beat.seconds for beat in beats), default=0)
 
-    def gpu_hours(self, beats: Iterable[Heartbeat]) -> float:
-        return self.gpus * self.duration(beats) / 3600
+    def gpu_hours(self, beats: Collection[Heartbeat]) -> float:
+        seconds = self.duration(beats)
+        saved = sum(seconds - self.duration([beat]) for beat in beats if beat.is_given_back) / len(self.hosts)
+        return self.gpus * (seconds - saved) / 3600
 
     @property
     def all_hosts(self) -> list[str]:
@@ -70,6 +72,7 @@ class Stop(Struct, frozen=True):
 
 
 TERMINATED = Stop("terminated", "The job was cancelled or preempted.")
+IDLE = Stop("done", "No work is left for it.")  # for one node alone
 TIME_LIMIT = Stop("time_limit", "The job reached its time limit.")
 
 

@@ -2,11 +2,13 @@
 
 import shutil
 from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Protocol
 
 from msgspec import Struct
 
 from hpcbatch.errors import HpcbatchError
-from hpcbatch.spec.plan import checksum, file_checksum
+from hpcbatch.spec.plan import file_checksum
 from hpcbatch.spec.results import Outcome
 from hpcbatch.store import files
 from hpcbatch.store.claims import Owner
@@ -25,12 +27,23 @@ class Receipt(Struct, frozen=True):
     owner: Owner
     taken_over: bool  # the shard was in another rank's share
     epoch: int
+    samples: int | None = None  # Format 1 lacks it.
 
 
-def make_receipt(data: bytes, rows: list[Outcome], owner: Owner, taken_over: bool, epoch: int) -> Receipt:
+class Publication(Protocol):
+    """What a commit writes. After a fault of the file system, it asks for the blocks again."""
+
+    def data(self) -> Iterable[bytes]: ...
+
+    def answers(self) -> Iterable[bytes]: ...
+
+    def outcomes(self) -> list[Outcome]: ...
+
+
+def make_receipt(checksum: str, rows: list[Outcome], owner: Owner, taken_over: bool, epoch: int) -> Receipt:
     errors = [row.error for row in rows if row.error]
     return Receipt(
-        checksum=checksum(data),
+        checksum=checksum,
         rows=len(rows),
         errors=dict(Counter(error.kind for error in errors)),
         examples={error.kind: error.message for error in reversed(errors)},
@@ -41,27 +54,48 @@ def make_receipt(data: bytes, rows: list[Outcome], owner: Owner, taken_over: boo
         owner=owner,
         taken_over=taken_over,
         epoch=epoch,
+        samples=sum(row.samples for row in rows),
     )
 
 
-def commit(folder: RunFolder, shard: int, data: bytes, receipt: Receipt) -> None:
-    """Publish the shard and its receipt. Of concurrent owners, exactly one's file is published."""
-    target = folder.shard_file(shard)
-    if not files.exists(target):
-        staged = files.temporary_in(folder.work)
-        try:
-            with folder.ignoring_errors_if_committed(shard):
-                files.write(staged, data)
-                name = f"{folder.shard_name(shard)}.{receipt.checksum}.json"
-                files.replace(folder.receipts / name, files.encode(receipt))
-                files.sync_folder(folder.receipts)
-                if files.link(staged, target) is None and not files.exists(target):
-                    files.rename(staged, target)
-        finally:
-            files.remove(staged)
-    # The journals may go only once the commit would outlast a power cut.
+def commit(
+    folder: RunFolder, shard: int, publication: Publication, owner: Owner, taken_over: bool, epoch: int
+) -> str | None:
+    """Publish the shard with its answers and receipt. Of concurrent owners, exactly one's file is published.
+
+    Return the checksum of this owner's file, if it wrote one.
+    """
+    target, checksum = folder.shard_file(shard), None
+    if files.exists(target):
+        return None
+    staged, answers = files.temporary_in(folder.work), files.temporary_in(folder.answers)
+    try:
+        with folder.ignoring_errors_if_committed(shard):
+            checksum = files.write_blocks(staged, publication.data)
+            files.write_blocks(answers, publication.answers)
+            files.rename(answers, folder.answers_file(shard, checksum))
+            receipt = make_receipt(checksum, publication.outcomes(), owner, taken_over, epoch)
+            files.replace(folder.receipts / f"{folder.shard_name(shard)}.{checksum}.json", files.encode(receipt))
+            files.sync_folder(folder.answers)
+            files.sync_folder(folder.receipts)
+            if files.link(staged, target) is None and not files.exists(target):
+                files.rename(staged, target)
+    finally:
+        files.remove(staged)
+        files.remove(answers)
+    return checksum
+
+
+def drop_journals(folder: RunFolder, shard: int) -> None:
+    """They may go only once the commit would outlast a power cut."""
     files.sync_folder(folder.data)
     folder.discard_work(shard)
+
+
+def forget(folder: RunFolder, shard: int, checksum: str) -> None:
+    """Remove the records of a file that the shard no longer has."""
+    files.remove(folder.answers_file(shard, checksum))
+    files.remove(folder.receipts / f"{folder.shard_name(shard)}.{checksum}.json")
 
 
 def receipt_names(folder: RunFolder) -> dict[int, list[str]]:
@@ -99,6 +133,6 @@ def clean_up_finished(folder: RunFolder) -> None:
         folder.discard_work(shard)
     for spent in (folder.retry, folder.caches):
         shutil.rmtree(spent, ignore_errors=True)
-    for subfolder in (folder.work, folder.receipts):
+    for subfolder in (folder.work, folder.receipts, folder.answers):
         for path in subfolder.glob(f"{files.TEMPORARY_PREFIX}*"):
             files.remove(path)

@@ -8,9 +8,10 @@ from pathlib import Path
 from msgspec import Struct
 
 from hpcbatch.errors import HpcbatchError
-from hpcbatch.spec.plan import checksum
+from hpcbatch.spec.plan import file_checksum
+from hpcbatch.spec.results import Outcome
 from hpcbatch.store import files
-from hpcbatch.store.commit import read_receipt, receipt_names
+from hpcbatch.store.commit import forget, read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
 
 _CONCURRENT_COMMAND = (
@@ -32,7 +33,8 @@ class Redo(Struct, frozen=True):
 
 
 class Base(Struct, frozen=True):
-    data: bytes
+    checksum: str
+    outcomes: list[Outcome]  # of all its rows
     positions: list[int]  # of the rows to redo
 
 
@@ -99,23 +101,25 @@ def base_file(folder: RunFolder, shard: int) -> Path:
     return folder.retry / folder.shard_file(shard).name
 
 
+@files.retrying
 def read_base(folder: RunFolder, shard: int) -> Base | None:
     """Return None if all rows of the shard are to be done."""
-    from hpcbatch.store import output  # It loads Arrow, which `status` does without.
+    from hpcbatch.store import shard_files  # It loads Arrow, which `status` does without.
 
     if redo := history(folder).redo.get(shard):
-        base = files.read(base_file(folder, shard))
-        if base is not None and checksum(base) == redo.base_checksum:
-            rows, old = set(redo.rows), output.outcomes(output.decode(base, folder.plan.output_format), folder.plan)
-            return Base(base, [position for position, each in enumerate(old) if each.row in rows])
+        with files.ignoring_absence():
+            if file_checksum(str(path := base_file(folder, shard))) == redo.base_checksum:
+                rows, old = set(redo.rows), shard_files.read_outcomes(path, folder.plan)
+                return Base(redo.base_checksum, old, [n for n, each in enumerate(old) if each.row in rows])
     return None
 
 
-def drop_base(folder: RunFolder, shard: int, new_checksum: str) -> None:
+@files.retrying
+def drop_base(folder: RunFolder, shard: int, base: Base, new_checksum: str | None) -> None:
     files.remove(base_file(folder, shard))
-    redo = history(folder).redo.get(shard)
-    if redo and redo.base_checksum != new_checksum == checksum(files.read(folder.shard_file(shard)) or b""):
-        files.remove(folder.receipts / f"{folder.shard_name(shard)}.{redo.base_checksum}.json")
+    with files.ignoring_absence():
+        if base.checksum != new_checksum == file_checksum(str(folder.shard_file(shard))):
+            forget(folder, shard, base.checksum)
 
 
 def outdated_shards(folder: RunFolder) -> list[int]:

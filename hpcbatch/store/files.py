@@ -2,14 +2,16 @@
 
 import contextlib
 import errno
+import io
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, ParamSpec, TypeVar
 
 import msgspec
 import tenacity
+import xxhash
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -73,6 +75,37 @@ def write(path: Path, data: bytes, *, flags: int = os.O_TRUNC, sync: bool = True
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@retrying
+def write_blocks(path: Path, make_blocks: Callable[[], Iterable[bytes]]) -> str:
+    """Write and sync a file that is too large to hold in memory. Return its checksum."""
+    descriptor, digest = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666), xxhash.xxh3_128()
+    try:
+        for block in make_blocks():
+            write_all(descriptor, block)
+            digest.update(block)
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+    return digest.hexdigest()
+
+
+def lines(file: BinaryIO, is_compressed: bool) -> BinaryIO:
+    """Return a reader of a plain or zstd file that can be iterated over."""
+    import pyarrow as pa  # `status` does without it.
+
+    return io.BufferedReader(pa.input_stream(file, compression="zstd"), 1 << 20) if is_compressed else file
+
+
+@contextlib.contextmanager
+def ignoring_absence() -> Iterator[None]:
+    """Another process may remove or replace a file at any moment."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _ABSENT:
+            raise
 
 
 @retrying
@@ -160,26 +193,19 @@ def link(source: Path, target: Path) -> bool | None:
 
 @retrying
 def read(path: Path, last_bytes: int | None = None) -> bytes | None:
-    """Return None if it is absent: another process may remove or replace it at any moment."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            if last_bytes is not None:
-                file.seek(max(0, file.seek(0, os.SEEK_END) - last_bytes))
-            return file.readall()
-    except OSError as error:
-        if error.errno in _ABSENT:
-            return None
-        raise
+    """Return None if it is absent."""
+    with ignoring_absence(), open(path, "rb", buffering=0) as file:
+        if last_bytes is not None:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - last_bytes))
+        return file.readall()
+    return None
 
 
 @retrying
 def names_in(folder: Path) -> list[str]:
-    try:
+    with ignoring_absence():
         return [name for name in os.listdir(folder) if not name.startswith(".")]
-    except OSError as error:
-        if error.errno in _ABSENT:
-            return []
-        raise
+    return []
 
 
 @retrying

@@ -18,7 +18,7 @@ from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.work import Model
 from hpcbatch.store import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MOST_LOOKS = 50
 
 # What a creation that was cut short leaves behind, and what desktops and file servers put in any folder.
@@ -44,6 +44,7 @@ class RunFolder:
         self.manifest_file = self.path / "manifest.json"
         self.data = self.path / "data"
         self.receipts = self.path / "receipts"
+        self.answers = self.path / "answers"
         self.work = self.path / "work"
         self.epochs = self.path / "epochs"
         self.retry = self.path / "retry"
@@ -117,8 +118,16 @@ class RunFolder:
         return created
 
     def make_subfolders(self) -> None:
-        for folder in (self.data, self.receipts, self.work, self.launches, self.logs):
+        for folder in (self.data, self.receipts, self.answers, self.work, self.launches, self.logs):
             files.make_folder(folder)
+
+    def upgrade(self) -> None:
+        """Call it before working on the run. Format 2 only adds to format 1, and an older hpcbatch must refuse that."""
+        files.make_folder(self.answers)
+        if self.manifest.hpcbatch_format < FORMAT_VERSION:
+            self.manifest = msgspec.structs.replace(self.manifest, hpcbatch_format=FORMAT_VERSION)
+            files.replace(self.manifest_file, files.encode(self.manifest))
+            files.sync_folder(self.path)
 
     def shard_name(self, shard: int) -> str:
         """Padded, so that the files sort in input order."""
@@ -126,6 +135,10 @@ class RunFolder:
 
     def shard_file(self, shard: int) -> Path:
         return self.data / f"{self.shard_name(shard)}.{self.plan.output_format}"
+
+    def answers_file(self, shard: int, checksum: str) -> Path:
+        """`checksum` is that of the shard's file."""
+        return self.answers / f"{self.shard_name(shard)}.{checksum}.zst"
 
     def shard_work(self, shard: int) -> Path:
         return self.work / self.shard_name(shard)

@@ -21,7 +21,9 @@ class Counters(Struct):
     full_seconds: float = 0  # the same, weighted by how full its window was
     prompt_tokens: int = 0  # of the requests for which the engine said how many it had cached
     cached_tokens: int = 0
-    tokens: int = 0  # generated, or else embedded
+    tokens: int = 0  # generated, or else embedded. Where the engine tells, they count as they are made.
+    saved_tokens: int = 0  # by which unfinished answers got further than in any earlier attempt
+    answered: int = 0  # samples without an error
     started_by_section: dict[int, int] = {}  # see agent/error_rate.py
     failed_by_section: dict[int, int] = {}
     hook_seconds: float = 0  # time spent in postprocess, divided by its pool's size
@@ -29,6 +31,15 @@ class Counters(Struct):
     @property
     def failed(self) -> int:
         return sum(self.errors.values())
+
+    @property
+    def has_progress(self) -> bool:
+        return bool(self.finished or self.answered or self.saved_tokens)
+
+    @property
+    def has_answers(self) -> bool:
+        """Error rows may never have reached the engine."""
+        return bool(self.finished > self.failed or self.answered or self.saved_tokens)
 
     def count_start(self, section: int) -> None:
         self.started += 1
@@ -107,6 +118,8 @@ class Heartbeat(Struct, frozen=True, rename={"counters": "tally", "throughput": 
     endpoint: Endpoint | None = None
     follower_start: FollowerStart | None = None
     has_storage: bool = True
+    is_given_back: bool = False  # to Slurm, while the other ranks work on
+    lenders: dict[str, int] = {}  # how many calls each of its replicas could lend, by its name in Ray
 
 
 class FollowerHeartbeat(Struct, frozen=True):

@@ -1,34 +1,49 @@
-"""The finished samples of shards that are not committed yet. Each owner appends to its own file."""
+"""The finished samples and saved tokens of shards that are not committed yet. Each owner appends to its own file."""
 
 import contextlib
+import errno
 import os
+import threading
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
+from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.results import SKIPPED, Sample, is_failure, row_error
 from hpcbatch.store import files
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
 
 _TAIL_BYTES = 1 << 12
-_decode = msgspec.json.Decoder(Sample).decode
-_HOOK_MARK = b"h"
 
 
 class Summary(msgspec.Struct):
-    """A shard's whole rows so far. It ends each append, so that counting them needs only a journal's tail."""
+    """A shard's progress. It ends each append, so that counting needs only a journal's tail."""
 
+    # Of its whole rows.
     rows: int = 0
     skipped: int = 0
     truncated: int = 0
     errors: dict[str, int] = {}
     examples: dict[str, str] = {}
+    samples: int = 0
 
-    def count(self, samples: list[Sample]) -> None:
+    early_samples: int = 0  # finished ones, of rows that are not whole
+    tokens: int = 0  # of all finished samples
+    saved_tokens: int = 0  # of unfinished samples
+
+    def count_sample(self, sample: Sample) -> None:
+        self.early_samples += 1
+        self.tokens += sample.generated_tokens or 0
+
+    def count_row(self, samples: list[Sample]) -> None:
+        """Call it after `count_sample` for each of them."""
         self.rows += 1
+        self.samples += len(samples)
+        self.early_samples -= len(samples)
         self.truncated += "length" in [sample.finish_reason for sample in samples]
         if (error := row_error(samples)) and is_failure(error):
             self.errors[error.kind] = self.errors.get(error.kind, 0) + 1
@@ -45,50 +60,97 @@ class HookRecord(msgspec.Struct, frozen=True, array_like=True):
     pickled: bytes
 
 
+class Location(NamedTuple):
+    path: Path
+    offset: int
+    size: int
+
+
+Record = Sample | Chunk | HookRecord | Summary
+_MARKS: dict[type, bytes] = {Chunk: b"p", HookRecord: b"h"}
+# By a record's first byte.
+_DECODERS = {
+    mark: msgspec.json.Decoder(kind)
+    for mark, kind in {b"[": Sample, b"{": Summary, b"p": Chunk, b"h": HookRecord}.items()
+}
+_to_json = msgspec.json.Encoder().encode
+
+
+def encode(record: Record) -> bytes:
+    """The newline comes first, so that a torn record cannot take the next one with it."""
+    text = _MARKS.get(type(record), b"") + _to_json(record)
+    return b"\n%08x %s" % (zlib.crc32(text), text)
+
+
+def decode(line: bytes) -> Record | None:
+    """Return None for a torn record."""
+    line = line.strip(b"\n")
+    text, mark = line[9:], line[9:10]
+    if mark not in _DECODERS or line[:8] != b"%08x" % zlib.crc32(text):
+        return None
+    record: Record = _DECODERS[mark].decode(text[1:] if mark.isalpha() else text)
+    return record
+
+
 class Journal:
-    """One owner's file. It stays open, since opening a file is work for the metadata server."""
+    """One owner's file. Files stay open, since opening one is work for the metadata server."""
 
     def __init__(self, folder: RunFolder, shard: int, owner: Owner, epoch: int) -> None:
-        self._folder, self._shard = folder, shard
-        self._path = folder.shard_work(shard) / f"{epoch}.{owner}.journal"
+        self.path = folder.shard_work(shard) / f"{epoch}.{owner}.journal"
         self._descriptor: int | None = None
-
-    def append(self, samples: Iterable[Sample], summary: Summary, hooked: Iterable[HookRecord] = ()) -> None:
-        encode = msgspec.json.encode
-        records = [*map(encode, samples), *(_HOOK_MARK + encode(each) for each in hooked), encode(summary)]
-        # The newline comes first, so that a torn record cannot take the next one with it.
-        data = b"".join([b"\n%08x %s" % (zlib.crc32(record), record) for record in records])
-        with self._folder.ignoring_errors_if_committed(self._shard):
-            self._write(data)
+        self._readers: dict[Path, int] = {}
+        self._reading = threading.Lock()
+        self.is_synced = True
 
     @files.retrying
-    def _write(self, data: bytes) -> None:
+    def append(self, records: Sequence[bytes], sync: bool = True) -> int:
+        """Write encoded records, and return the offset of the first."""
+        data = b"".join(records)
         try:
             if self._descriptor is None:
-                self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+                self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             files.write_all(self._descriptor, data)
-            os.fsync(self._descriptor)
+            if sync:
+                os.fsync(self._descriptor)
+            self.is_synced = sync
+            return os.lseek(self._descriptor, 0, os.SEEK_CUR) - len(data)
         except OSError as error:
             self.close()
-            error.filename = error.filename or str(self._path)
+            error.filename = error.filename or str(self.path)
             raise
 
+    @files.retrying
+    def read_sample(self, location: Location) -> Sample:
+        """Read a sample back, from this or an earlier owner's journal."""
+        with self._reading:
+            descriptor = self._readers.pop(location.path, None) or os.open(location.path, os.O_RDONLY)
+            try:
+                if not isinstance(sample := decode(os.pread(descriptor, location.size, location.offset)), Sample):
+                    raise OSError(errno.EIO, "a saved answer cannot be read back", str(location.path))
+            except OSError:
+                os.close(descriptor)
+                raise
+            self._readers[location.path] = descriptor
+            return sample
+
     def close(self) -> None:
-        if (descriptor := self._descriptor) is not None:
-            self._descriptor = None
-            with contextlib.suppress(OSError):  # All that it holds was synced, or is written again.
+        with self._reading:
+            descriptors = [self._descriptor, *self._readers.values()]
+            self._descriptor, self._readers = None, {}
+        for descriptor in filter(None, descriptors):
+            with contextlib.suppress(OSError):  # Finished samples were synced, or are written again.
                 os.close(descriptor)
 
 
-def recover(folder: RunFolder, shard: int, since_epoch: int = 0) -> tuple[list[Sample], list[HookRecord]]:
-    """Return all owners' records, with one sample for each row and number."""
-    samples: dict[tuple[int, int], Sample] = {}
-    hooked: list[HookRecord] = []
-    for data in map(files.read, _journals(folder, shard, since_epoch)):
-        for sample in map(_decode, _whole_records(data, b"[")):
-            samples.setdefault((sample.row, sample.number), sample)
-        hooked += [msgspec.json.decode(each[1:], type=HookRecord) for each in _whole_records(data, _HOOK_MARK)]
-    return list(samples.values()), hooked
+def recover(folder: RunFolder, shard: int, since_epoch: int = 0) -> Iterator[tuple[Record, Location]]:
+    """Yield all owners' whole records. Several owners may have finished the same sample."""
+    for path in _journals(folder, shard, since_epoch):
+        with files.ignoring_absence(), path.open("rb") as file:
+            offset = 0
+            for line in file:
+                if (record := decode(line)) is not None:
+                    yield record, Location(path, offset, len(line))
+                offset += len(line)
 
 
 def summarise(folder: RunFolder, shard: int, since_epoch: int) -> Summary:
@@ -96,19 +158,14 @@ def summarise(folder: RunFolder, shard: int, since_epoch: int) -> Summary:
     found = [Summary()]
     for path in _journals(folder, shard, since_epoch):
         for size in (_TAIL_BYTES, 16 * _TAIL_BYTES, None):
-            if records := list(_whole_records(files.read(path, size), b"{")):
-                found.append(msgspec.json.decode(records[-1], type=Summary))
+            lines = (line for line in reversed((files.read(path, size) or b"").split(b"\n")) if line[9:10] == b"{")
+            if isinstance(summary := next(filter(None, map(decode, lines)), None), Summary):
+                found.append(summary)
                 break
-    return max(found, key=lambda summary: summary.rows)
+    return max(found, key=lambda summary: (summary.rows, summary.early_samples, summary.saved_tokens))
 
 
 def _journals(folder: RunFolder, shard: int, since_epoch: int) -> list[Path]:
     work = folder.shard_work(shard)
     names = (name for name in sorted(files.names_in(work)) if name.endswith(".journal"))
     return [work / name for name in names if int(name.split(".")[0]) >= since_epoch]
-
-
-def _whole_records(data: bytes | None, opening: bytes) -> Iterator[bytes]:
-    for line in (data or b"").split(b"\n"):
-        if line[9:10] == opening and line[:8] == b"%08x" % zlib.crc32(record := line[9:]):
-            yield record

@@ -162,6 +162,7 @@ def all_launches(folder: RunFolder) -> list[Launch]:
 
 def add_launch(folder: RunFolder, record: LaunchRecord) -> Launch:
     """Rename a whole folder into place, which fails if another process took the number."""
+    folder.upgrade()
     staged = files.temporary_in(folder.launches)
     files.make_folder(staged)
     try:

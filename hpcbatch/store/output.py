@@ -1,18 +1,20 @@
-"""The columns that a run adds, and the bytes of a finished shard."""
+"""The columns that a run adds, and their values as JSON and in Arrow."""
 
 import functools
+import itertools
 import json
 import operator
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pyarrow.json
 
-from hpcbatch.inputs.convert import JSON_TEXT, parse_json, to_json
-from hpcbatch.spec.job import OutputFormat
-from hpcbatch.spec.plan import Plan
+from hpcbatch.inputs.convert import JSON_TEXT, to_json, to_table
+from hpcbatch.spec import logprobs
+from hpcbatch.spec.logprobs import PackedLogprobs
 from hpcbatch.spec.results import (
     SKIPPED,
     STANDARD_COLUMNS,
@@ -24,16 +26,14 @@ from hpcbatch.spec.results import (
     is_failure,
     row_error,
 )
-from hpcbatch.store.folder import RunFolder
 
-Content: TypeAlias = list[bytes] | pa.Table  # a shard's rows
-
+_PACKED = ("logprobs", "prompt_logprobs")
 _LOGPROB = {"token_id": pa.int32(), "token": pa.string(), "logprob": pa.float64()}
 _LOGPROBS = pa.list_(pa.struct(_LOGPROB | {"top_logprobs": pa.list_(pa.struct(_LOGPROB))}))
 _TYPES = {
     **dict.fromkeys(("row_index", "num_input_tokens", "num_generated_tokens"), pa.int64()),
     **dict.fromkeys(("generated_text", "finish_reason", "reasoning"), pa.string()),
-    **dict.fromkeys(("logprobs", "prompt_logprobs"), _LOGPROBS),
+    **dict.fromkeys(_PACKED, _LOGPROBS),
     **dict.fromkeys(("input_token_ids", "generated_token_ids"), pa.list_(pa.int32())),
     "error": pa.struct({"kind": pa.string(), "message": pa.string()}),
     "tool_calls": pa.list_(pa.struct({"name": pa.string(), "arguments": pa.string()})),
@@ -91,6 +91,8 @@ def _sample_values(sample: Sample, optional: list[str]) -> dict[str, Any]:
             values[name] = json.loads(value)
         elif value is not None and name == "embedding":
             values[name] = np.frombuffer(value, "<f4")
+        elif value is not None and name in _PACKED:
+            values[name] = PackedLogprobs(value if isinstance(value, bytes) else logprobs.pack(value))
         else:
             values[name] = msgspec.to_builtins(value)
     return values
@@ -104,7 +106,7 @@ def _standard_getter(prefix: str) -> "operator.itemgetter[Any]":
 def outcome(record: dict[str, Any], prefix: str) -> Outcome:
     row, _, reason, input_tokens, generated_tokens, error = _standard_getter(prefix)(record)
     if not ((samples := record.get(f"{prefix}samples")) or error):
-        return Outcome(row, None, reason == SKIPPED, reason == "length", input_tokens or 0, generated_tokens or 0)
+        return Outcome(row, None, reason == SKIPPED, reason == "length", input_tokens or 0, generated_tokens or 0, 1)
     samples = samples or [{"finish_reason": reason, "num_generated_tokens": generated_tokens}]
     problem = Problem(**error) if error else None
     return Outcome(
@@ -114,39 +116,79 @@ def outcome(record: dict[str, Any], prefix: str) -> Outcome:
         truncated=any(sample["finish_reason"] == "length" for sample in samples),
         input_tokens=input_tokens or 0,
         generated_tokens=sum(sample["num_generated_tokens"] or 0 for sample in samples),
+        samples=len(samples),
     )
 
 
-def outcomes(content: Content, plan: Plan) -> list[Outcome]:
-    prefix = plan.added.prefix
-    names = [name for name in plan.added.names if name.removeprefix(prefix) in (*STANDARD_COLUMNS, "samples")]
-    if isinstance(content, list):
-        records = [{name: row[name] for name in names} for row in map(parse_json, content)]
-    else:
-        records = content.select(names).to_pylist()
-    return [outcome(record, prefix) for record in records]
-
-
-def join_json(row: bytes, added: dict[str, Any]) -> bytes:
+def join_json(row: bytes, added: dict[str, Any], columns: Columns) -> bytes | Iterator[bytes]:
     """Join them as text, so that the input's values stay as they were written."""
-    return row[:-1] + (b"," if row[1:-1].strip() else b"") + to_json(added)[1:]
+    opening = row[:-1] + (b"," if row[1:-1].strip() else b"")
+    if columns.optional and _holds_logprobs(added):
+        return itertools.chain([opening], itertools.islice(_json_pieces(added), 1, None))
+    return opening + to_json(added)[1:]
 
 
-def encode(content: Content, output_format: OutputFormat) -> bytes:
-    if isinstance(content, list):
-        lines = b"\n".join([*content, b""])
-        return lines if output_format == "jsonl" else bytes(pa.compress(lines, "zstd", asbytes=True))
-    sink = pa.BufferOutputStream()
-    pq.write_table(content, sink, compression="zstd")
-    return bytes(sink.getvalue())
+def _holds_logprobs(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and isinstance(value[0], dict) and any(map(_holds_logprobs, value))
+    return any(map(_holds_logprobs, value.values())) if isinstance(value, dict) else isinstance(value, PackedLogprobs)
 
 
-def read_shard(folder: RunFolder, shard: int) -> Content:
-    return decode(folder.shard_file(shard).read_bytes(), folder.plan.output_format)
+def _json_pieces(value: Any) -> Iterator[bytes]:
+    """Unpack one answer's logprobs at a time."""
+    if isinstance(value, PackedLogprobs):
+        yield value.json()
+    elif not _holds_logprobs(value):
+        yield to_json(value)
+    elif isinstance(value, list):
+        for position, item in enumerate(value):
+            yield b"," if position else b"["
+            yield from _json_pieces(item)
+        yield b"]"
+    else:
+        for position, (key, item) in enumerate(value.items()):
+            yield b"," if position else b"{"
+            yield to_json(key) + b":"
+            yield from _json_pieces(item)
+        yield b"}"
 
 
-def decode(data: bytes, output_format: OutputFormat) -> Content:
-    if output_format == "parquet":
-        return pq.ParquetFile(pa.BufferReader(data)).read()
-    with pa.input_stream(pa.py_buffer(data), compression="zstd" if output_format == "jsonl.zst" else None) as stream:
-        return list(stream.read().split(b"\n")[:-1])
+def added_table(rows: list[dict[str, Any]], schema: pa.Schema, prefix: str) -> pa.Table:
+    """Logprobs go from their packed form to Arrow, without becoming Python objects."""
+    names, samples = [prefix + name for name in _PACKED if prefix + name in schema.names], f"{prefix}samples"
+    if not names:
+        return to_table(rows, schema)
+    in_samples = samples in schema.names and f"{prefix}logprobs" in names
+    plain: list[dict[str, Any]] = [row | dict.fromkeys(names) for row in rows]
+    for row in plain if in_samples else ():
+        row[samples] = [sample | {"logprobs": None} for sample in row[samples]]
+    table = to_table(plain, schema)
+    columns = {name: _logprobs_array([row[name] for row in rows]) for name in names}
+    if in_samples:
+        lists = table[samples].combine_chunks()
+        fields = list(lists.type.value_type)
+        children = dict(zip((field.name for field in fields), lists.values.flatten(), strict=True))
+        children["logprobs"] = _logprobs_array([sample["logprobs"] for row in rows for sample in row[samples]])
+        structs = pa.StructArray.from_arrays(list(children.values()), fields=fields)
+        columns[samples] = pa.ListArray.from_arrays(lists.offsets, structs, lists.type)
+    return pa.table([columns.get(name, table[name]) for name in schema.names], schema=schema)
+
+
+def _logprobs_array(values: list[Any]) -> pa.Array:
+    if any(isinstance(value, list) for value in values):  # A hook has changed it.
+        each = (
+            pa.array([value], _LOGPROBS) if isinstance(value, list) else _logprobs_array([value]) for value in values
+        )
+        return pa.concat_arrays(each)
+    packed = [PackedLogprobs(b"") if value is None else value for value in values]
+    entries = pa.array([], _LOGPROBS.value_type)
+    if data := b"".join(each.data for each in packed):
+        schema = pa.schema(list(_LOGPROBS.value_type))
+        table = pyarrow.json.read_json(
+            pa.input_stream(pa.py_buffer(data), compression="gzip"),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=1 << 24),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+        )
+        entries = table.to_struct_array().combine_chunks()
+    offsets = pa.array(itertools.accumulate(map(len, packed), initial=0), pa.int32())
+    return pa.ListArray.from_arrays(offsets, entries, _LOGPROBS, mask=pa.array([value is None for value in values]))

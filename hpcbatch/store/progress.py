@@ -14,6 +14,11 @@ class Progress:
     rows_done: int = 0
     rows_skipped: int = 0
     rows_truncated: int = 0
+    samples_done: int = 0
+    early_samples: int = 0  # those among them whose rows are not whole
+    tokens: int = 0  # of finished samples
+    saved_tokens: int = 0  # of unfinished ones
+    kept_rows: int = 0  # in a retry: the other rows of its shards, of which only `rows_done` knows
     errors: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     commits: Counter[tuple[int, int, int, bool]] = field(default_factory=Counter)  # launch, attempt, rank, taken over
@@ -50,15 +55,22 @@ class ProgressReader:
                 if receipt := read_receipt(folder, shard, names[shard]):
                     self._receipts[shard] = receipt
 
-        shards = folder.plan.shards
+        shards, samples_a_row = folder.plan.shards, folder.manifest.work.get("sampling.n", 1)
         progress = Progress(len(committed), sum(shards[shard].rows for shard in committed))
         for shard in sorted(committed & self._receipts.keys()):
             progress.add(receipt := self._receipts[shard])
+            progress.samples_done += receipt.samples or receipt.rows * samples_a_row
+            progress.tokens += receipt.generated_tokens
             progress.commits[*receipt.owner[:3], receipt.taken_over] += 1
         for shard, redo in past.redo.items():
             if redo and shard not in committed and files.exists(epochs.base_file(folder, shard)):
-                progress.rows_done += shards[shard].rows - len(redo.rows)
+                progress.kept_rows += shards[shard].rows - len(redo.rows)
+        progress.rows_done += progress.kept_rows
         for summary in (journals[shard] for shard in journals.keys() - committed):
             progress.rows_done += summary.rows
+            progress.samples_done += (summary.samples or summary.rows * samples_a_row) + summary.early_samples
+            progress.early_samples += summary.early_samples
+            progress.tokens += summary.tokens
+            progress.saved_tokens += summary.saved_tokens
             progress.add(summary)
         return progress

@@ -14,7 +14,7 @@ from hpcbatch.inputs.convert import fits, lift, parse_json, to_json, to_records,
 from hpcbatch.inputs.rows import take_rows
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sorting import sort_tables
-from hpcbatch.store import output
+from hpcbatch.store import output, shard_files
 from hpcbatch.store.commit import verified_receipts
 from hpcbatch.store.folder import RunFolder
 
@@ -66,16 +66,16 @@ class Results:
         self._is_parquet = folder.plan.output_format == "parquet"
         self._has_overflow = self._is_parquet and bool(folder.manifest.hook_homes)
 
-    def _stored(self) -> Iterator[output.Content]:
-        return (output.read_shard(self._folder, shard) for shard in self._shards)
+    def _stored(self) -> Iterator[shard_files.Content]:
+        return (shard_files.read_shard(self._folder, shard) for shard in self._shards)
 
-    def _contents(self) -> Iterator[output.Content]:
+    def _contents(self) -> Iterator[shard_files.Content]:
         if self._sort_in is None:
             return self._stored()
         tables = sort_tables(map(self._keyed, self._stored()), self._sort_in)
         return (table.remove_column(0) if self._is_parquet else table[1].to_pylist() for table in tables)
 
-    def _keyed(self, content: output.Content) -> pa.Table:
+    def _keyed(self, content: shard_files.Content) -> pa.Table:
         name = f"{self._added.prefix}row_index"
         if isinstance(content, list):
             indexes = [parse_json(line)[name] for line in content]
@@ -85,7 +85,7 @@ class Results:
     def _records_as_stored(self) -> Iterator[dict[str, Any]]:
         return (record for content in self._stored() for record in self.records_of(content))
 
-    def records_of(self, content: output.Content) -> list[dict[str, Any]]:
+    def records_of(self, content: shard_files.Content) -> list[dict[str, Any]]:
         if isinstance(content, list):
             return [parse_json(line) for line in content]
         records = to_records(content)

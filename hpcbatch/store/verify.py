@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from hpcbatch.store import epochs, files, output
+from hpcbatch.store import epochs, files, shard_files
 from hpcbatch.store.commit import read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import timestamp
@@ -48,7 +48,7 @@ def _fault(folder: RunFolder, shard: int, receipts: list[str]) -> str | None:
     if read_receipt(folder, shard, receipts, check=True) is None:
         return "its checksum is not its receipt's"
     try:
-        found = [each.row for each in output.outcomes(output.read_shard(folder, shard), folder.plan)]
+        found = [each.row for each in shard_files.read_outcomes(folder.shard_file(shard), folder.plan)]
     except (ValueError, KeyError, pa.ArrowException) as error:
         return f"it cannot be read: {error}"
     return None if folder.plan.shards[shard].holds(found) else "it holds other rows than planned"
@@ -66,3 +66,4 @@ def repair(folder: RunFolder, shards: list[int], epoch: int) -> None:
         folder.discard_work(shard)
         for name in names[shard]:
             os.unlink(folder.receipts / name)
+            files.remove(folder.answers_file(shard, name.split(".")[1]))

@@ -3,13 +3,15 @@
 import functools
 import json
 import math
-from collections.abc import Collection, Mapping
+import operator
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from hpcbatch.engines import Completion, Embedding, EngineUnavailableError, Request
+from hpcbatch.spec.logprobs import pack
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Logprob, ProblemError, Sample, TokenLogprobs, ToolCall
 from hpcbatch.spec.sampling import CONSTRAINTS
@@ -22,10 +24,18 @@ def takes_long(request: Request) -> bool:
     return not _COSTLY.isdisjoint(request.sampling)
 
 
-def generated(answer: Completion, prompt: Prompt, request: Request, empty: Sample, columns: Collection[str]) -> Sample:
+def generated(
+    answer: Completion,
+    prompt: Prompt,
+    request: Request,
+    empty: Sample,
+    columns: Collection[str],
+    logprobs: bytes | None = None,
+) -> Sample:
+    """`logprobs` are the whole answer's, if the engine gave some of them earlier."""
     try:
         text, reason = _clean(answer.text), answer.finish_reason
-        details = _details(answer, prompt, empty, columns) if columns else {}
+        details = _details(answer, prompt, empty, columns, logprobs) if columns else {}
         problem = None
         if request.sampling.keys() & CONSTRAINTS and not answer.tool_calls:
             try:
@@ -39,16 +49,19 @@ def generated(answer: Completion, prompt: Prompt, request: Request, empty: Sampl
                     details["parsed"] = json.dumps(value)
         reason = "tool_calls" if details.get("tool_calls") and reason == "stop" else reason
         counts = answer.num_input_tokens, answer.num_generated_tokens
-        return _checked([empty.row, empty.number, text, reason, *counts, problem, empty.of, details or None])
+        can_continue = reason == "length" and request.partial and request.partial.can_continue
+        tokens = list(answer.token_ids) if can_continue and answer.token_ids else None
+        return _checked(empty, [text, reason, *counts, problem], details, tokens)
     except (AttributeError, TypeError, msgspec.ValidationError) as error:
         raise EngineUnavailableError(
             f"generate() must return a Completion of text and integers, not {answer!r:.200} ({error})"
         ) from None
 
 
-def _checked(fields: list[Any]) -> Sample:
+def _checked(empty: Sample, values: list[Any], details: dict[str, Any], token_ids: list[int] | None = None) -> Sample:
     """A value of the wrong type must not reach the journal, where it would break every resume."""
-    is_plain = fields[-1] is None and fields[-3] is None  # without details and error
+    fields = [empty.row, empty.number, *values, empty.of, details or None, empty.request, empty.seed, token_ids]
+    is_plain = not (details or values[-1])  # The last value is the error.
     return msgspec.convert(fields if is_plain else msgspec.to_builtins(fields, builtin_types=[bytes]), Sample)
 
 
@@ -56,7 +69,9 @@ def _clean(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def _details(answer: Completion, prompt: Prompt, empty: Sample, columns: Collection[str]) -> dict[str, Any]:
+def _details(
+    answer: Completion, prompt: Prompt, empty: Sample, columns: Collection[str], logprobs: bytes | None
+) -> dict[str, Any]:
     details = _prompt_details(prompt, empty, columns)
     if "reasoning" in columns and answer.reasoning:
         details["reasoning"] = _clean(answer.reasoning)
@@ -65,13 +80,19 @@ def _details(answer: Completion, prompt: Prompt, empty: Sample, columns: Collect
         details["tool_calls"] = [ToolCall(_clean(call.name), _clean(call.arguments)) for call in calls]
     if "generated_token_ids" in columns and answer.token_ids is not None:
         details["generated_token_ids"] = list(answer.token_ids)
-    for name in ("logprobs", "prompt_logprobs")[: 1 if empty.number else 2]:
-        if name in columns and (entries := getattr(answer, name)) is not None:
-            details[name] = [
-                TokenLogprobs(*_storable(entry), [Logprob(*_storable(other)) for other in entry.top_logprobs])
-                for entry in entries
-            ]
+    if "logprobs" in columns and (logprobs or answer.logprobs is not None):
+        details["logprobs"] = logprobs or pack_logprobs(answer.logprobs or [])
+    if "prompt_logprobs" in columns and answer.prompt_logprobs is not None and empty.number == 0:
+        details["prompt_logprobs"] = pack_logprobs(answer.prompt_logprobs)
     return details
+
+
+def pack_logprobs(entries: Sequence[TokenLogprobs]) -> bytes:
+    storable = [
+        TokenLogprobs(*_storable(entry), [Logprob(*_storable(other)) for other in entry.top_logprobs])
+        for entry in entries
+    ]
+    return pack(storable)
 
 
 def _prompt_details(prompt: Prompt, empty: Sample, columns: Collection[str]) -> dict[str, Any]:
@@ -83,7 +104,8 @@ def _prompt_details(prompt: Prompt, empty: Sample, columns: Collection[str]) -> 
 
 def _storable(entry: Logprob) -> tuple[int | None, str | None, float | None]:
     logprob = None if entry.logprob is None or math.isnan(entry.logprob) else max(float(entry.logprob), _LEAST_LOGPROB)
-    return entry.token_id, entry.token and _clean(entry.token), logprob
+    token_id = None if entry.token_id is None else operator.index(entry.token_id)
+    return token_id, entry.token and _clean(entry.token), logprob
 
 
 def _parse(text: str, finish_reason: str, sampling: Mapping[str, Any]) -> Any:
@@ -153,7 +175,7 @@ def embedded(
         if len(vector) > size:
             vector = vector[:size] / (np.linalg.norm(vector[:size]) or 1)
         details = _prompt_details(prompt, empty, columns) | {"embedding": vector.astype("<f4").tobytes()}
-        return _checked([empty.row, empty.number, None, "stop", answer.num_input_tokens, 0, None, empty.of, details])
+        return _checked(empty, [None, "stop", answer.num_input_tokens, 0, None], details)
     except (AttributeError, TypeError, ValueError) as error:
         raise EngineUnavailableError(
             f"embed() must return an Embedding of numbers, not {answer!r:.200} ({error})"

@@ -1,21 +1,25 @@
 """Puts a shard's output together: the carried input, the results, and what the hooks made."""
 
-from typing import Any, NamedTuple
+import bisect
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import msgspec
 import pyarrow as pa
+from msgspec import structs
 
 from hpcbatch.inputs import convert
 from hpcbatch.inputs.edits import Edit, edit_json, edit_table
 from hpcbatch.inputs.rows import take_rows, unpack_table
 from hpcbatch.inputs.schema_finder import SchemaFinder
-from hpcbatch.spec.results import Outcome, Problem
+from hpcbatch.spec.results import Outcome, Problem, Sample
 from hpcbatch.spec.row import Row
-from hpcbatch.store import files, output
-from hpcbatch.store.epochs import Base
+from hpcbatch.store import answers, epochs, files, output, shard_files
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.client import PreparedShard
+from hpcbatch.store.shard_files import Batch
 from hpcbatch.worker.hooks import HookResult
+from hpcbatch.worker.preparer import PreparedShard
 
 Values = dict[str, Any]
 
@@ -23,67 +27,81 @@ Values = dict[str, Any]
 _PROTECTED = ("row_index", "error", "finish_reason", "num_input_tokens", "num_generated_tokens", "samples")
 
 
-class Assembled(NamedTuple):
-    data: bytes
-    outcomes: list[Outcome]
-    late_problems: list[Problem]  # of rows whose samples were fine
+def knows_hook_columns(launch: Launch) -> bool:
+    """In Parquet, the first shard to be assembled settles the hooks' columns for all."""
+    has_hooks, folder = launch.job.preprocess or launch.job.postprocess, launch.folder
+    return not (has_hooks and folder.plan.output_format == "parquet") or files.is_listed(folder.hook_schema)
 
 
-class Assembler:
-    def __init__(self, launch: Launch, dimensions: int | None = None) -> None:
-        self._folder, self._plan = launch.folder, launch.folder.plan
+class Assembly:
+    """Makes the output a batch of rows at a time, so that a shard's results need not fit in memory."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        shard: PreparedShard,
+        samples_of: Callable[[Row], list[Sample]],
+        hook_results: dict[int, HookResult],
+        dimensions: int | None,
+    ) -> None:
+        """`hook_results` has what the postprocess hook returned, by row index."""
+        self._job, self._folder, self._plan = launch.job, launch.folder, launch.folder.plan
+        self._shard, self._samples_of = shard, samples_of
         self._prefix = self._plan.added.prefix
-        self._is_parquet = self._plan.output_format == "parquet"
-        self._has_hooks = bool(launch.job.preprocess or launch.job.postprocess)
         # The lines of a batch file each choose the size of their embeddings.
         self._added = output.added_schema(self._plan.added, None if self._plan.is_batch else dimensions)
-
-    def knows_its_columns(self) -> bool:
-        """In Parquet, the first shard to be assembled settles the hooks' columns for all."""
-        return not (self._is_parquet and self._has_hooks) or files.is_listed(self._folder.hook_schema)
-
-    def assemble(self, shard: PreparedShard, hook_results: dict[int, HookResult]) -> Assembled:
-        """`hook_results` has what the postprocess hook returned, by row index."""
-        added = [output.added_values(row.samples, self._plan.added) for row in shard.rows]
+        # These are by position.
+        self._outcomes: dict[int, Outcome] = {}
+        self._late: dict[int, Problem] = {}  # of rows whose samples were fine
+        self._changed: dict[int, Values] = {}  # what the postprocess hook changed in the added columns
         edits = {position: Edit(row.hook_columns) for position, row in enumerate(shard.rows) if row.hook_columns}
-        late = self._apply_postprocess(hook_results, shard.rows, added, edits) if hook_results else {}
-        if self._is_parquet:
-            late = self._drop_misfits(added) | late
-        for position, problem in late.items():
-            late[position] = problem.at(shard.rows[position].location)
-            added[position][f"{self._prefix}error"] = msgspec.to_builtins(late[position])
-
-        content: output.Content
-        if isinstance(carried := shard.carried, list):
-            rows = [edit_json(row, edits[n]) if n in edits else row for n, row in enumerate(carried)]
-            content = [output.join_json(row, values) for row, values in zip(rows, added, strict=True)]
+        for position, row in enumerate(shard.rows if hook_results else ()):
+            if row.index in hook_results:
+                self._apply_postprocess(position, hook_results[row.index], edits)
+        self._lines: list[bytes] = []
+        if isinstance(shard.carried, list):
+            self._lines = [edit_json(row, edits[n]) if n in edits else row for n, row in enumerate(shard.carried)]
         else:
-            content = self._table(unpack_table(carried), added, edits)
-        outcomes = [output.outcome(values, self._prefix) for values in added]
-        if shard.base is not None:
-            content = self._splice(shard.base, content)
-            outcomes = output.outcomes(content, self._plan)
-        return Assembled(output.encode(content, self._plan.output_format), outcomes, list(late.values()))
+            self._carried, rest = edit_table(unpack_table(shard.carried), edits)
+            self._of_hooks = self._hook_tables(rest) if self._job.preprocess or self._job.postprocess else []
 
-    def _apply_postprocess(
-        self, results: dict[int, HookResult], rows: list[Row], added: list[Values], edits: dict[int, Edit]
-    ) -> dict[int, Problem]:
-        """Put the hook's changes into `added` and `edits`. Return the rows that it failed on, by position."""
-        problems = {}
-        for position, row in enumerate(rows):
-            if row.index not in results:
-                continue
-            edit = results[row.index]
-            if not isinstance(edit, Edit):
-                problems[position] = edit or Problem("postprocess_failed", "it returned None, and must return the row")
-            elif problem := self._refusal(edit):
-                problems[position] = problem
-            else:
-                added[position] |= {key: value for key, value in edit.changed.items() if key in added[position]}
-                made = {key: value for key, value in (row.hook_columns or {}).items() if key not in edit.dropped}
-                own = {key: value for key, value in edit.changed.items() if key not in added[position]}
-                edits[position] = Edit(made | own, edit.dropped)
-        return problems
+    def data(self) -> Iterator[bytes]:
+        if base := self._shard.base:
+            return shard_files.encode(self._spliced(base), self._plan.output_format)
+        batches = self._batches(range(len(self._shard.rows)))
+        return shard_files.encode(itertools.starmap(self._content, batches), self._plan.output_format)
+
+    def outcomes(self) -> list[Outcome]:
+        """Call it, like the next two, after `data`."""
+        if (base := self._shard.base) is None:
+            return list(self._outcomes.values())
+        new = dict(zip(base.positions, self._outcomes.values(), strict=True))
+        return [new.get(position, old) for position, old in enumerate(base.outcomes)]
+
+    def late_problems(self) -> list[Problem]:
+        return [problem.at(self._shard.rows[position].location) for position, problem in self._late.items()]
+
+    def answers(self) -> Iterator[bytes]:
+        """An answer that fits no column is left out, so that a retry makes it again."""
+        rows, unfit = self._shard.rows, {n for n, problem in self._late.items() if problem.kind == "bad_output"}
+        samples = (sample for n, row in enumerate(rows) if n not in unfit for sample in self._samples_of(row))
+        if self._plan.task == "embed" and not self._job.postprocess:  # The output has them, unchanged.
+            samples = (structs.replace(sample, details=None) for sample in samples)
+        if (base := self._shard.base) is None:
+            return answers.encode([samples])
+        redone, old = {row.index for row in rows}, self._folder.answers_file(self._shard.number, base.checksum)
+        return answers.encode([(sample for sample in answers.read(old) if sample.row not in redone), samples])
+
+    def _apply_postprocess(self, position: int, edit: HookResult, edits: dict[int, Edit]) -> None:
+        if not isinstance(edit, Edit):
+            self._late[position] = edit or Problem("postprocess_failed", "it returned None, and must return the row")
+        elif problem := self._refusal(edit):
+            self._late[position] = problem
+        else:
+            made, names = self._shard.rows[position].hook_columns or {}, self._added.names
+            self._changed[position] = {key: value for key, value in edit.changed.items() if key in names}
+            own = {key: value for key, value in edit.changed.items() if key not in names}
+            edits[position] = Edit({key: made[key] for key in made if key not in edit.dropped} | own, edit.dropped)
 
     def _refusal(self, edit: Edit) -> Problem | None:
         for field in self._added:
@@ -93,29 +111,55 @@ class Assembler:
                 return Problem("postprocess_failed", f"'{field.name}' holds {field.type}; add a column of its own")
         return None
 
-    def _drop_misfits(self, added: list[Values]) -> dict[int, Problem]:
-        """An answer can suit its JSON Schema and not the column made from that, as a 30-digit integer does."""
-        name, problems = f"{self._prefix}parsed", {}
-        for position, values in enumerate(added if name in self._added.names else ()):
-            holders: list[tuple[Values, str]] = [(values, name)]
-            for holder, key in holders + [(sample, "parsed") for sample in values.get(f"{self._prefix}samples", ())]:
-                if holder[key] is not None and not convert.fits(holder[key], self._added.field(name), whole=False):
-                    holder[key] = None
-                    problems[position] = Problem("bad_output", "the answer does not fit the column 'parsed'")
-        return problems
+    def _batches(self, positions: range) -> Iterator[tuple[range, list[Values]]]:
+        """Yield runs of rows, with the values of their added columns."""
+        batch, size = [], 0
+        for position in positions:
+            samples = self._samples_of(self._shard.rows[position])
+            batch.append(self._values(position, samples))
+            for sample in samples:
+                size += sample.size
+            if size > shard_files.BATCH_BYTES or position == positions[-1]:
+                yield range(position + 1 - len(batch), position + 1), batch
+                batch, size = [], 0
 
-    def _table(self, carried: pa.Table, added: list[Values], edits: dict[int, Edit]) -> pa.Table:
-        carried, rest = edit_table(carried, edits)
-        tables = [carried, convert.to_table(added, self._added)]
-        if self._has_hooks:
-            schema = self._hook_schema(list(rest.values()), carried.column_names)
-            empty = convert.to_table([{}] * len(added), schema)
-            typed, rest = edit_table(empty, {position: Edit(values) for position, values in rest.items()})
-            overflow = pa.schema([pa.field(self._plan.added.overflow, pa.string(), metadata=convert.JSON_TEXT)])
-            others = [{self._plan.added.overflow: rest.get(position)} for position in range(len(added))]
-            tables += [typed, convert.to_table(others, overflow)]
+    def _values(self, position: int, samples: list[Sample]) -> Values:
+        values = output.added_values(samples, self._plan.added)
+        if position in self._changed:
+            values |= self._changed[position]
+        if not self._lines and self._drop_misfits(values):
+            self._late.setdefault(position, Problem("bad_output", "the answer does not fit the column 'parsed'"))
+        if problem := self._late.get(position):
+            values[f"{self._prefix}error"] = msgspec.to_builtins(problem.at(self._shard.rows[position].location))
+        self._outcomes[position] = output.outcome(values, self._prefix)
+        return values
+
+    def _drop_misfits(self, values: Values) -> bool:
+        """An answer can suit its JSON Schema and not the column made from that, as a 30-digit integer does."""
+        name, has_dropped = f"{self._prefix}parsed", False
+        if name in values:
+            holders = [(values, name), *((sample, "parsed") for sample in values.get(f"{self._prefix}samples", ()))]
+            for holder, key in holders:
+                if holder[key] is not None and not convert.fits(holder[key], self._added.field(name), whole=False):
+                    holder[key], has_dropped = None, True
+        return has_dropped
+
+    def _content(self, positions: range, added: list[Values]) -> Batch:
+        part = slice(positions.start, positions.stop)
+        if self._lines:
+            return [output.join_json(*pair, self._plan.added) for pair in zip(self._lines[part], added, strict=True)]
+        tables = [self._carried[part], output.added_table(added, self._added, self._prefix)]
+        tables += [table[part] for table in self._of_hooks]
         fields = [field for table in tables for field in table.schema]
         return pa.table([column for table in tables for column in table.columns], pa.schema(fields))
+
+    def _hook_tables(self, values: dict[int, Values]) -> list[pa.Table]:
+        """Return the hooks' typed columns, and the column for what those cannot hold."""
+        count, name = len(self._shard.rows), self._plan.added.overflow
+        empty = convert.to_table([{}] * count, self._hook_schema(list(values.values()), self._carried.column_names))
+        typed, rest = edit_table(empty, {position: Edit(each) for position, each in values.items()})
+        overflow = pa.schema([pa.field(name, pa.string(), metadata=convert.JSON_TEXT)])
+        return [typed, convert.to_table([{name: rest.get(position)} for position in range(count)], overflow)]
 
     def _hook_schema(self, rows: list[Values], taken: list[str]) -> pa.Schema:
         path = self._folder.hook_schema
@@ -129,12 +173,27 @@ class Assembler:
             files.sync_folder(path.parent)
         return pa.ipc.read_schema(pa.py_buffer(packed))
 
-    def _splice(self, base: Base, new: output.Content) -> output.Content:
-        old = output.decode(base.data, self._plan.output_format)
-        fresh = {position: index for index, position in enumerate(base.positions, len(old))}
-        order = [fresh.get(position, position) for position in range(len(old))]
-        if isinstance(old, list):
-            both = [*old, *new]
-            return [both[position] for position in order]
-        # Through Parquet and back, so that both have the same names for the items of their lists.
-        return take_rows(pa.concat_tables([old, output.decode(output.encode(new, "parquet"), "parquet")]), order)
+    def _spliced(self, base: epochs.Base) -> Iterator[Batch]:
+        """Yield the shard's old rows, with the redone ones in their places."""
+        first = 0  # the old batch's position in the file
+        for old in shard_files.read_batches(
+            epochs.base_file(self._folder, self._shard.number), self._plan.output_format
+        ):
+            inside = range(*(bisect.bisect_left(base.positions, edge) for edge in (first, first + len(old))))
+            for positions, added in self._batches(inside):
+                places = [base.positions[position] - first for position in positions]
+                count = len(old) if positions.stop == inside.stop else places[-1] + 1
+                yield _replace_rows(old[:count], places, self._content(positions, added))
+                old, first = old[count:], first + count
+            if len(old):
+                yield old
+                first += len(old)
+
+
+def _replace_rows(old: shard_files.Content, places: list[int], new: Batch) -> Batch:
+    fresh = {place: index for index, place in enumerate(places, len(old))}
+    order = [fresh.get(place, place) for place in range(len(old))]
+    if isinstance(old, list):
+        both = [*old, *new]
+        return [both[position] for position in order]
+    return take_rows(pa.concat_tables([old, shard_files.as_read(new)]), order)

@@ -1,195 +1,147 @@
-"""The one way to call a model: tokenizing, replay from the journal, the window, and the search for poison rows.
-
-`Tokenizer` runs in the prepare stage, so that it takes no time from the engine. The rest runs in the replica.
-"""
+"""The one way to call a model: the queue of calls, the window, and the saving of unfinished answers."""
 
 import asyncio
 import contextlib
-import itertools
-from array import array
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from msgspec import structs
 
 from hpcbatch.agent.replicas.in_flight import NO_ROW
 from hpcbatch.engines import Engine, EngineUnavailableError, Request, RowError
 from hpcbatch.engines.base import TransientRowError
-from hpcbatch.engines.models import truncation
-from hpcbatch.engines.models.tokenizer import make_encoder
-from hpcbatch.engines.registry import engine_class
-from hpcbatch.spec.prompt import Prompt
-from hpcbatch.spec.results import SKIPPED, Problem, ProblemError, Sample, sample_seed
-from hpcbatch.spec.row import Row
-from hpcbatch.spec.sampling import overridden
-from hpcbatch.spec.work import effective_sampling
-from hpcbatch.store import epochs, journal
+from hpcbatch.spec.chunks import Chunk
+from hpcbatch.spec.features import CONTINUATION
+from hpcbatch.spec.prompt import Image, Prompt
+from hpcbatch.spec.results import Problem, ProblemError, Sample
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import Launch
-from hpcbatch.store.suspects import suspects
 from hpcbatch.worker import answers
+from hpcbatch.worker.call import Call, ChunkedAnswer
 from hpcbatch.worker.images import ImageFeed
+from hpcbatch.worker.requests import RequestMaker
 from hpcbatch.worker.window import Window
 
 _TRIES = 3  # for a request that a healthy engine ends with an error
 _MAX_IN_FLIGHT_WITH_IMAGES = 256  # Each request holds its images in memory.
-_PROBE = "Count from one to twenty, in words."
+_LOOKS_UNTIL_QUEUED = 3  # A request without new tokens for so long is waiting inside the engine.
+_LEAST_ROOM = 64
 
-OnSample = Callable[[Row, Sample], None]
-
-
-@dataclass
-class PreparedShard:
-    number: int
-    rows: list[Row]
-    carried: list[bytes] | bytes  # the input columns for the output: JSON rows, or a packed table
-    base: epochs.Base | None  # in a retry: the shard's earlier output
-    probe: Prompt | None  # a harmless request, to check the engine with
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"rows": list(map(structs.astuple, self.rows))}  # Tuples pickle twice as fast.
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, rows=list(itertools.starmap(Row, state["rows"])))
+OnResult = Callable[[Call, Sample | Chunk], None]
 
 
-class Tokenizer:
-    """Tokenizes whole shards at once. For an engine that takes text, it leaves the prompts as they are."""
+@dataclass(slots=True, eq=False)
+class _InFlight:
+    call: Call
+    slot: int
+    task: asyncio.Task[None] | None = None
+    answer: ChunkedAnswer | None = None
+    quiet_looks: int = 0  # how often in a row `collect_tokens` found none
 
-    def __init__(self, launch: Launch) -> None:
-        job = launch.job
-        takes_token_ids = engine_class(job.engine.name, job.workdir).takes_token_ids
-        self._encoder = make_encoder(job, launch.record.model.location) if takes_token_ids else None
-        is_chat = launch.folder.plan.task == "chat"
-        probe = Prompt(messages=[{"role": "user", "content": _PROBE}]) if is_chat else Prompt(text=_PROBE)
-        [encoded] = self._encoder.encode([probe]) if self._encoder else [probe]
-        self.probe = encoded if isinstance(encoded, Prompt) else None
+    @property
+    def is_queued(self) -> bool:
+        return self.quiet_looks >= _LOOKS_UNTIL_QUEUED
 
-    def tokenize(self, rows: list[Row]) -> None:
-        if self._encoder is None:
-            return
-        distinct = {id(prompt): prompt for row in rows for prompt in row.prompts}
-        encoded = dict(zip(distinct, self._encoder.encode(list(distinct.values())), strict=True))
-        for row in (row for row in rows if row.prompts):
-            results = [encoded[id(prompt)] for prompt in row.prompts]
-            row.problem = next((each for each in results if isinstance(each, Problem)), None)
-            row.prompts = [each for each in results if isinstance(each, Prompt) and not row.problem]
-
-
-def replay(launch: Launch, shard: PreparedShard) -> list[journal.HookRecord]:
-    """Give the rows the samples that earlier owners saved, and mark those that were in flight at a crash.
-
-    Return the saved results of the postprocess hook.
-    """
-    folder, rows = launch.folder, {row.index: row for row in shard.rows}
-    samples, hook_records = journal.recover(folder, shard.number, epochs.history(folder).since.get(shard.number, 0))
-    for sample in samples:
-        if (row := rows.get(sample.row)) and sample.of == row.num_samples:  # A hook may have set another n then.
-            row.add(sample)
-    for index, suspect in suspects(folder, shard.number).items():
-        if (row := rows.get(index)) and row.prompts:
-            row.problem, row.max_concurrency = suspect.problem, suspect.max_concurrency
-    return hook_records
+    @property
+    def can_move(self) -> bool:
+        return self.is_queued and self.answer is not None and (self.answer.can_continue or not self.answer.token_ids)
 
 
 class ModelClient:
-    def __init__(self, launch: Launch, engine: Engine, in_flight_table: Path, counters: Counters) -> None:
+    def __init__(
+        self, launch: Launch, engine: Engine, in_flight_table: Path, counters: Counters, on_result: OnResult
+    ) -> None:
+        """`on_result` gets each call's chunks of tokens, and at last its sample."""
         job, plan = launch.job, launch.folder.plan
-        self._engine, self._counters = engine, counters
-        self._sampling = effective_sampling(job, launch.record.model)
-        self._seed, _ = self._sampling.pop("seed"), self._sampling.pop("n")
+        self._engine, self._counters, self._on_result = engine, counters, on_result
+        self._requests = RequestMaker(launch, engine.context_length)
         self._columns = frozenset(plan.added.optional)
         self._embeds = plan.task == "embed"
+        self._continues = CONTINUATION in engine.features and not self._embeds
         self._images = ImageFeed(launch)
         size = min(engine.max_in_flight, _MAX_IN_FLIGHT_WITH_IMAGES) if "images" in plan.features else None
         self.window = Window(job.engine.max_in_flight or size or engine.max_in_flight, in_flight_table)
-        self._requests: dict[int, asyncio.Task[None]] = {}  # the latest in each slot of the window
+        self._waiting: deque[Call] = deque()
+        self._admitted = asyncio.Event()
+        self._in_flight: dict[int, _InFlight] = {}  # by slot, oldest first
         self._crashes: asyncio.Queue[Exception] = asyncio.Queue()
-        self._is_checked = False
+        self._is_checked = self._is_generating = self._is_stopped = False
         self.dimensions = job.dimensions
         self.answers = 0
 
-    async def submit(self, shard: PreparedShard, row: Row, number: int, on_sample: OnSample) -> None:
-        """Return once the row's sample of this number is in the window. `on_sample` gets it when it is finished."""
-        empty = Sample(row.index, number, of=row.num_samples)  # The answer, or an error, is filled in below.
-        if not (row.problem or row.prompts):
-            return on_sample(row, structs.replace(empty, finish_reason=SKIPPED))
-        prompt = row.problem or self._fit(row.prompts[number])
-        if isinstance(prompt, Problem):
-            return on_sample(row, structs.replace(empty, error=prompt.at(row.location)))
-        if not self.window.has_room(row.max_concurrency):
-            await self.window.wait_for_room(row.max_concurrency)
-        slot = self.window.enter(shard.number, row.index, row.max_concurrency)
-        # Not in a TaskGroup, whose callback would cost a second turn of the event loop for every request.
-        self._requests[slot] = asyncio.create_task(self._serve(row, prompt, empty, slot, on_sample))
-        return None
+    def submit(self, calls: Iterable[Call]) -> None:
+        self._waiting += calls
+        self._admit()
 
-    async def raise_on_crash(self) -> None:
-        """Wait for a request to fail in a way that is not its row's fault, and raise that error."""
-        raise await self._crashes.get()
+    async def wait_until_admitted(self) -> None:
+        """Return once no call waits for the window."""
+        while self._waiting:
+            self._admitted.clear()
+            await self._admitted.wait()
 
-    def cancel(self) -> None:
-        for request in self._requests.values():
-            request.cancel()
+    def _admit(self) -> None:
+        while self._waiting and self.window.has_room(self._waiting[0].max_concurrency) and not self._is_stopped:
+            call = self._waiting.popleft()
+            slot = self.window.enter(call.shard, call.row, call.max_concurrency)
+            entry = self._in_flight[slot] = _InFlight(call, slot)
+            # Not in a TaskGroup, whose callback would cost a second turn of the event loop for every request.
+            entry.task = asyncio.create_task(self._serve(entry))
+        if not self._waiting:
+            self._admitted.set()
 
-    async def check_engine(self, shard: PreparedShard) -> None:
-        """Send the harmless request once, before the first suspect row or the first embedding.
+    def _leave(self, entry: _InFlight) -> None:
+        del self._in_flight[entry.slot]
+        self.window.leave(entry.slot)
 
-        A crash on a suspect proves nothing unless the engine could answer something else, in several steps. And every
-        Parquet shard needs the size of the embeddings, also one in which all rows fail.
-        """
-        probe = shard.probe
-        if self._is_checked or not (probe and (self._embeds or any(row.max_concurrency for row in shard.rows))):
-            return
-        await self.window.wait_for_room()
-        slot = self.window.enter(shard.number, NO_ROW)  # So that the supervisor notices a hang.
-        if self._embeds:
-            size = len((await self._engine.embed(self._request(probe, 0))).vector)
-            if (self.dimensions or 0) > size:
-                raise EngineUnavailableError(
-                    f"dimensions is {self.dimensions}, and the model has only {size}. Lower it"
-                )
-            self.dimensions = self.dimensions or size
-        elif not isinstance(self._fit(probe), Problem):
-            length = {"max_tokens": 16, "min_tokens": None} | ({"ignore_eos": True} if probe.token_ids else {})
-            with contextlib.suppress(RowError):  # A refusal is an answer too.
-                await self._engine.generate(self._request(structs.replace(probe, sampling=length), 0))
-        self.window.leave(slot)
-        self._is_checked = True
-
-    async def _serve(self, row: Row, prompt: Prompt, empty: Sample, slot: int, on_sample: OnSample) -> None:
+    async def _serve(self, entry: _InFlight) -> None:
         try:
-            sample = await self._sample(prompt, empty)
-            self.window.leave(slot)  # Not after a crash: the supervisor reads which rows were in the engine.
+            sample = await self._sample(entry)
+            if self._in_flight.get(entry.slot) is not entry:  # It was withdrawn, and the engine ignored that.
+                return
+            self._leave(entry)  # Not after a crash: the supervisor reads which rows were in the engine.
             self.answers += 1
-            self._counters.tokens += (sample.input_tokens if self._embeds else sample.generated_tokens) or 0
-            on_sample(row, structs.replace(sample, error=sample.error.at(row.location)) if sample.error else sample)
+            tokens = (sample.input_tokens if self._embeds else sample.generated_tokens) or 0
+            self._counters.tokens += entry.answer.count_new_tokens(tokens) if entry.answer else tokens
+            if sample.error:
+                sample = structs.replace(sample, error=sample.error.at(entry.call.location))
+            self._on_result(entry.call, sample)
+            self._admit()
         except Exception as error:
             self._crashes.put_nowait(error)
 
-    async def _sample(self, prompt: Prompt, empty: Sample) -> Sample:
-        request, tries = self._request(prompt, self._seed_for(prompt, empty)), 0
+    async def _sample(self, entry: _InFlight) -> Sample:
+        call, tries = entry.call, 0
+        prompt = self._requests.fit(call.prompt)
+        if isinstance(prompt, Problem):
+            return Sample(call.row, call.number, error=prompt, of=call.of)
         while True:
             try:
-                return await self._ask(request, prompt, empty)
+                return await self._ask(entry, prompt, await self._images.load(prompt.images) if prompt.images else [])
             except ProblemError as error:
-                return structs.replace(empty, error=error.problem)
+                return Sample(call.row, call.number, error=error.problem, of=call.of)
             except RowError as error:
                 tries += 1
                 if tries == _TRIES or not isinstance(error, TransientRowError):
-                    return structs.replace(empty, error=Problem(error.kind, str(error)))
+                    return Sample(call.row, call.number, error=Problem(error.kind, str(error)), of=call.of)
 
-    async def _ask(self, request: Request, prompt: Prompt, empty: Sample) -> Sample:
+    async def _ask(self, entry: _InFlight, prompt: Prompt, images: list[Image]) -> Sample:
+        call, request_hash = entry.call, self._requests.hash(prompt, images)
+        request = self._requests.request(prompt, self._requests.seed(prompt, call.row, call.number))
+        empty = Sample(call.row, call.number, of=call.of, request=request_hash, seed=request.seed)
         if self._embeds:
             return answers.embedded(await self._engine.embed(request), prompt, empty, self._columns, self.dimensions)
-        if prompt.images:
-            async with self._images.attached(request, prompt.images) as with_images:
+        if self._continues:
+            limit, has_logprobs = request.sampling.get("max_tokens"), "logprobs" in request.sampling
+            request.partial = entry.answer = ChunkedAnswer(call, request_hash, limit, has_logprobs)
+        if images:
+            async with self._images.attached(request, images) as with_images:
                 completion = await self._engine.generate(with_images)
         else:
             completion = await self._engine.generate(request)
-        given = completion, prompt, request, empty, self._columns
+        logprobs = entry.answer.whole_logprobs(completion) if entry.answer else None
+        given = completion, prompt, request, empty, self._columns, logprobs
         is_slow = answers.takes_long(request)
         sample = await asyncio.to_thread(answers.generated, *given) if is_slow else answers.generated(*given)
         if isinstance(completion.num_cached_tokens, int):
@@ -197,49 +149,88 @@ class ModelClient:
             self._counters.prompt_tokens += completion.num_input_tokens or 0
         return sample
 
-    def _fit(self, prompt: Prompt) -> Prompt | Problem:
-        """Return the prompt, shortened if the job allows that, or why it is too long for the engine's context."""
-        context, tokens = self._engine.context_length, prompt.token_ids
-        if tokens is None or context is None:
-            return prompt
-        may_truncate = "prompt_truncated" in self._columns
-        if may_truncate:
-            wanted = prompt.sampling.get("max_tokens") or self._sampling.get("max_tokens") or context // 4
-            limit = context if self._embeds else context - max(1, min(wanted, context // 2))
-            if len(tokens) > limit and (parts := truncation.keep(len(tokens), prompt.spans, limit)):
-                kept = sum((tokens[start:end] for start, end in parts), array("i"))
-                return structs.replace(prompt, token_ids=kept, truncated=True)
-        if len(tokens) <= (context if self._embeds else context - 1):  # An answer needs at least one token.
-            return prompt
-        fix = "the templates alone are too long" if may_truncate else "on_overflow: truncate would shorten it"
-        room = "is more than" if self._embeds else "leaves no room for an answer in"
-        return Problem("too_long", f"the prompt has {len(tokens)} tokens, which {room} a context of {context}; {fix}")
+    def collect_tokens(self, save: bool) -> None:
+        """Count the new tokens of all unfinished answers. With `save`, also hand them to `on_result`."""
+        if not self._continues:
+            return
+        self._engine.collect_tokens()
+        self._is_generating = False
+        for entry in self._in_flight.values():
+            new = entry.answer.count_new_tokens() if entry.answer else 0
+            self._counters.tokens += new
+            self._is_generating |= new > 0
+            entry.quiet_looks = 0 if new else entry.quiet_looks + 1
+            if save:
+                self._save_tokens(entry)
 
-    def _seed_for(self, prompt: Prompt, sample: Sample) -> int | None:
-        own = prompt.sampling.get("seed")
-        if (self._seed if own is None else own) == "random":
-            return None
-        return sample_seed(self._seed, sample.row, sample.number) if own is None else (own + sample.number) % 2**63
+    def _save_tokens(self, entry: _InFlight) -> None:
+        if entry.answer and (taken := entry.answer.take_chunk()):
+            chunk, advance = taken
+            self._counters.saved_tokens += advance
+            self._on_result(entry.call, chunk)
 
-    def _request(self, prompt: Prompt, seed: int | None) -> Request:
-        own = dict(prompt.sampling)
-        own.pop("n", None)
-        own.pop("seed", None)
-        if prompt.token_ids and prompt.forces_a_call:
-            own["json_schema"] = answers.schema_of_call(prompt)
-        sampling = overridden(self._sampling, own) if own else dict(self._sampling)
-        if (context := self._engine.context_length) and prompt.token_ids and not self._embeds:
-            sampling["max_tokens"] = min(sampling.get("max_tokens", context), context - len(prompt.token_ids))
-        if sampling.get("min_tokens", 0) > sampling.get("max_tokens", 2**63):
-            sampling["min_tokens"] = sampling["max_tokens"]
-        return Request(
-            sampling=sampling,
-            seed=seed,
-            messages=prompt.messages or (),
-            text=prompt.text,
-            token_ids=prompt.token_ids or (),
-            tools=prompt.tools,
-            tool_choice=prompt.tool_choice,
-            parallel_tool_calls=prompt.parallel_tool_calls,
-            chat_template_kwargs=prompt.template_kwargs,
-        )
+    def stop(self) -> None:
+        self._is_stopped = True
+        with contextlib.suppress(Exception):  # The engine may have crashed.
+            self.collect_tokens(save=True)
+        for entry in self._in_flight.values():
+            if entry.task:
+                entry.task.cancel()
+
+    async def raise_on_crash(self) -> None:
+        """Wait for a request to fail in a way that is not its row's fault, and raise that error."""
+        raise await self._crashes.get()
+
+    def queued_calls(self) -> list[Call]:
+        """Return the calls that could run elsewhere at no loss, next in line first.
+
+        An engine that makes no tokens at all may hang. Its calls stay, so that the supervisor notices.
+        """
+        in_engine = [entry.call for entry in self._in_flight.values() if self._is_generating and entry.can_move]
+        return [*in_engine, *self._waiting]
+
+    def room_for_more(self) -> int:
+        """Return how many more calls the engine could probably start at once."""
+        if self._waiting or not self._continues:
+            return 0 if self._waiting else self.window.free_slots
+        entries = self._in_flight.values()
+        if any(entry.is_queued or not (entry.answer and entry.answer.has_advanced) for entry in entries):
+            return 0
+        return min(self.window.free_slots, max(_LEAST_ROOM, len(entries) // 2))
+
+    def withdraw(self, calls: Iterable[Call]) -> None:
+        """Take calls out of the queue or the engine. Their tokens are saved."""
+        if not (chosen := set(map(id, calls))):
+            return
+        self._waiting = deque(call for call in self._waiting if id(call) not in chosen)
+        for entry in [entry for entry in self._in_flight.values() if id(entry.call) in chosen]:
+            self._save_tokens(entry)
+            self._leave(entry)
+            if entry.task:
+                entry.task.cancel()
+        self._admit()
+
+    async def check_engine(self, probe: Prompt | None, shard: int, has_suspects: bool) -> None:
+        """Send a harmless request once, before the first suspect row or the first embedding.
+
+        A crash on a suspect proves nothing unless the engine could answer something else, in several steps. And every
+        Parquet shard needs the size of the embeddings, also one in which all rows fail.
+        """
+        if self._is_checked or not (probe and (self._embeds or has_suspects)):
+            return
+        await self.window.wait_for_room()
+        slot = self.window.enter(shard, NO_ROW)  # So that the supervisor notices a hang.
+        if self._embeds:
+            await self._learn_dimensions(self._requests.request(probe, 0))
+        elif not isinstance(self._requests.fit(probe), Problem):
+            length = {"max_tokens": 16, "min_tokens": None} | ({"ignore_eos": True} if probe.token_ids else {})
+            with contextlib.suppress(RowError):  # A refusal is an answer too.
+                await self._engine.generate(self._requests.request(structs.replace(probe, sampling=length), 0))
+        self.window.leave(slot)
+        self._is_checked = True
+
+    async def _learn_dimensions(self, request: Request) -> None:
+        size = len((await self._engine.embed(request)).vector)
+        if (self.dimensions or 0) > size:
+            raise EngineUnavailableError(f"dimensions is {self.dimensions}, and the model has only {size}. Lower it")
+        self.dimensions = self.dimensions or size

@@ -4,6 +4,7 @@ The agent runs this module with a Setup file, the cluster's address and this nod
 """
 
 import math
+import secrets
 import sys
 import time
 from pathlib import Path
@@ -22,6 +23,7 @@ from hpcbatch.worker.replica_actor import ReplicaActor
 
 _SHARDS_AHEAD = 3  # prepared shards that wait for each replica
 _PREPARER_CPUS = 0.02  # Ray only counts CPUs, and a job with one CPU must still place every actor.
+_EXCHANGES_AT_ONCE = 2  # with replicas that borrow calls
 _SECONDS_TO_CLOSE = 60
 
 
@@ -33,15 +35,17 @@ def drive(setup: Setup) -> None:
     context.issue_detectors_config.detectors = []  # They would log warnings about a healthy run.
     context.execution_no_progress_timeout_s = -1  # It counts model loading. The agent has its own time-outs.
 
-    actor = ray.remote(ReplicaActor).options(
+    actor = ray.remote(
         num_cpus=0,
         num_gpus=setup.gpus_per_replica,
         label_selector=this_node,
-        max_concurrency=2 * setup.preparers + 1,
+        max_concurrency=2 * setup.preparers + 1 + _EXCHANGES_AT_ONCE,
         max_restarts=-1,  # The agent decides whether a restarted actor may load its engine.
         max_task_retries=-1,
-    )
-    replicas = [actor.remote(setup, index) for index in range(setup.replicas)]
+    )(ReplicaActor)
+    # Ray may still know the names of an earlier driver's actors.
+    names = [f"replica-{setup.rank}-{index}-{secrets.token_hex(4)}" for index in range(setup.replicas)]
+    replicas = [actor.options(name=name).remote(setup, index, name) for index, name in enumerate(names)]
 
     agent, is_first = connect(setup), True
     while free := agent.free_shards():
@@ -78,5 +82,5 @@ def _run_pipeline(setup: Setup, replicas: list[Any], own: list[int], others: lis
 
 if __name__ == "__main__":
     setup_file, cluster_address, own_address = sys.argv[1:]
-    ray.init(address=cluster_address, _node_ip_address=own_address, log_to_driver=False)
+    ray.init(address=cluster_address, _node_ip_address=own_address, namespace="hpcbatch", log_to_driver=False)
     drive(msgspec.json.decode(Path(setup_file).read_bytes(), type=Setup))

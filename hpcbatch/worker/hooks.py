@@ -96,13 +96,14 @@ class HookPool:
     def check(self) -> None:
         self._idle.put(self._idle.get() or self._start_worker())
 
-    def submit(self, row: dict[str, Any]) -> "Future[HookResult]":
-        self._waiting.add(future := self._threads.submit(self._call, row))
+    def submit(self, make_row: Callable[[], dict[str, Any]]) -> "Future[HookResult]":
+        """The row is made when its turn comes, so that a backlog takes no memory."""
+        self._waiting.add(future := self._threads.submit(lambda: self._call(make_row())))
         future.add_done_callback(self._waiting.discard)
         return future
 
     def map(self, rows: list[dict[str, Any]]) -> list[HookResult]:
-        return [future.result() for future in list(map(self.submit, rows))]
+        return [future.result() for future in [self.submit(row.copy) for row in rows]]
 
     def _start_worker(self) -> _Worker:
         worker = _Worker(self._arguments, self._timeouts.hook, self._on_progress)

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import errno
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
@@ -32,15 +33,30 @@ def image_loader(launch: Launch) -> ImageLoader:
 class ImageFeed:
     def __init__(self, launch: Launch) -> None:
         self._load = files.retrying(image_loader(launch).load)
+        self._seconds_to_load, self._loads = launch.job.timeouts.storage, 0
         self._pixels = 0
         self._freed = asyncio.Event()
 
-    @contextlib.asynccontextmanager
-    async def attached(self, request: Request, images: list[Image]) -> AsyncIterator[Request]:
+    async def load(self, images: list[Image]) -> list[Image]:
+        """Give up only if no image at all is loaded for timeouts.storage, since many rows may be in line."""
+        loading, loads = asyncio.create_task(asyncio.to_thread(lambda: list(map(self._load_one, images)))), None
+        while not loading.done():
+            if loads == (loads := self._loads):
+                raise ImageReadError(OSError(errno.ETIMEDOUT, "no image could be read within timeouts.storage"))
+            await asyncio.wait([loading], timeout=self._seconds_to_load)
         try:
-            loaded = await asyncio.to_thread(lambda: list(map(self._load, images)))
+            return loading.result()
         except OSError as error:
             raise ImageReadError(error) from error
+
+    def _load_one(self, image: Image) -> Image:
+        try:
+            return self._load(image)
+        finally:
+            self._loads += 1
+
+    @contextlib.asynccontextmanager
+    async def attached(self, request: Request, loaded: list[Image]) -> AsyncIterator[Request]:
         if not request.token_ids:
             yield replace(request, messages=await asyncio.to_thread(_with_data_uris, request.messages, loaded))
             return

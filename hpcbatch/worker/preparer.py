@@ -1,10 +1,14 @@
 """Reads a shard, and gives each row its prompts. It saves nothing, so Ray may repeat it."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+from msgspec import structs
 
 from hpcbatch.engines.registry import unsupported
 from hpcbatch.inputs.edits import Edit, edit_json, edit_table
@@ -15,17 +19,33 @@ from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.rows import pack_table
 from hpcbatch.spec.features import optional_columns
+from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, ProblemError
 from hpcbatch.spec.row import Row
 from hpcbatch.store import epochs, files
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.client import PreparedShard, Tokenizer
 from hpcbatch.worker.hooks import HookPool
 from hpcbatch.worker.images import image_loader
+from hpcbatch.worker.requests import Tokenizer
 
 # Past this much, a shard's images are loaded by the replica, as their rows enter its window.
 _IMAGE_BYTES_AHEAD = 128 << 20
 _IMAGE_THREADS = 4
+
+
+@dataclass
+class PreparedShard:
+    number: int
+    rows: list[Row]
+    carried: list[bytes] | bytes  # the input columns for the output: JSON rows, or a packed table
+    base: epochs.Base | None  # in a retry: the shard's earlier output
+    probe: Prompt | None  # a harmless request, to check the engine with
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"rows": list(map(structs.astuple, self.rows))}  # Tuples pickle twice as fast.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, rows=list(itertools.starmap(Row, state["rows"])))
 
 
 class Preparer:

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import functools
+import itertools
 import pickle
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -17,21 +17,26 @@ from hpcbatch.agent.server import AgentServer, input_failure
 from hpcbatch.engines import Engine
 from hpcbatch.engines.registry import make_engine
 from hpcbatch.errors import describe
+from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.results import Sample, is_failure, row_error
-from hpcbatch.spec.row import Row
 from hpcbatch.store.attempts import Stop
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import ProgressReader
-from hpcbatch.worker.assembly import Assembler
-from hpcbatch.worker.client import ModelClient, replay
+from hpcbatch.worker.assembly import knows_hook_columns
+from hpcbatch.worker.call import Call
+from hpcbatch.worker.client import ModelClient
 from hpcbatch.worker.hooks import HookPool
 from hpcbatch.worker.images import ImageReadError
+from hpcbatch.worker.lending import Borrower, Exchange, Lender, Peers, Reply
 from hpcbatch.worker.writer import ShardWriter
 
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_SAVES = 1.5
+_SAVES_BETWEEN_TOKEN_SAVES = 3
+_SECONDS_BETWEEN_EXCHANGES = 1
+_SECONDS_TO_RETURN_LOANS = 2
 _SECONDS_BETWEEN_CHECKS = 0.01
 _MAX_WAITING_COMMITS = 8
 _MAX_DEFERRED_COMMITS = 64
@@ -43,24 +48,29 @@ class _StopError(Exception):
 
 
 class Replica:
-    def __init__(self, launch: Launch, agent: AgentServer, grant: Grant, engine: Engine, hook: HookPool | None) -> None:
+    def __init__(
+        self, launch: Launch, agent: AgentServer, grant: Grant, engine: Engine, hook: HookPool | None, peers: Peers
+    ) -> None:
         self._launch, self._agent, self._grant, self._engine, self._hook = launch, agent, grant, engine, hook
         self._counters = Counters()
-        self._client = ModelClient(launch, engine, Path(grant.in_flight_table), self._counters)
+        self._client = ModelClient(launch, engine, Path(grant.in_flight_table), self._counters, self._take_result)
+        self._name = peers.own_name
+        self._lender, self._borrower = Lender(self._client, self._take_result), Borrower(self._client, peers)
         self._tasks = asyncio.TaskGroup()
         self._claiming = asyncio.Lock()
         self._claimed: asyncio.Queue[tuple[Claim, bytes]] = asyncio.Queue()
         self._queued: dict[int, int] = {}  # the rows of each claimed shard that is not yet wholly in the window
         self._writers: dict[int, ShardWriter] = {}
-        self._latest: deque[Sample] = deque(maxlen=_ANSWERS_SHOWN)
+        self._latest: deque[tuple[int, str]] = deque(maxlen=_ANSWERS_SHOWN)
         self._deferred = 0  # commits that wait for another shard to settle the hooks' columns
         self._deferring = asyncio.Lock()
+        self._large_commit = asyncio.Lock()  # One at a time, for their memory.
         # Separate threads, so that slow commits delay neither the reports nor the journals.
         self._agent_thread, self._journal_thread = ThreadPoolExecutor(1, "agent"), ThreadPoolExecutor(1, "journal")
         self._shard_threads = ThreadPoolExecutor(_MAX_WAITING_COMMITS, "shard")
 
     @classmethod
-    async def start(cls, launch: Launch, agent: AgentServer, grant: Grant, cpus: int) -> Self:
+    async def start(cls, launch: Launch, agent: AgentServer, grant: Grant, cpus: int, peers: Peers) -> Self:
         job, hook = launch.job, None
         if job.postprocess:
             processes = job.postprocess_cpus or cpus
@@ -69,15 +79,20 @@ class Replica:
         model, task = launch.record.model, launch.folder.plan.task
         engine = make_engine(job, model, task, grant.gpus, grant.args, nodes=grant.nodes, leader=grant.leader)
         await engine.start()
-        return cls(launch, agent, grant, engine, hook)
+        return cls(launch, agent, grant, engine, hook, peers)
 
     async def run(self) -> None:
         """Work until the agent says stop, and save the results. If the engine crashed, raise its error after that."""
         crash = None
         try:
             async with self._tasks:
-                for work in (self._keep_reporting(), self._keep_saving(), self._client.raise_on_crash()):
-                    self._tasks.create_task(work)
+                for work in (
+                    self._keep_reporting,
+                    self._keep_saving,
+                    self._keep_borrowing,
+                    self._client.raise_on_crash,
+                ):
+                    self._tasks.create_task(work())
                 while True:
                     await self._step()
         except BaseExceptionGroup as errors:
@@ -97,16 +112,44 @@ class Replica:
         """Take one claimed shard, and return when all of its rows are in the window."""
         claim, payload = await self._claimed.get()
         writer = self._writers[claim.shard] = await self._store(self._shard_threads, self._open, claim, payload)
-        await self._client.check_engine(writer.shard)
+        has_suspects = any(row.max_concurrency for row in writer.shard.rows)
+        await self._client.check_engine(writer.shard.probe, claim.shard, has_suspects)
         self._commit_if_finished(writer)
-        on_sample = functools.partial(self._finish, writer)
-        for row in writer.shard.rows:
-            if missing := row.missing_samples():
-                self._count_start(writer, row)
-            for number in missing:
-                await self._client.submit(writer.shard, row, number, on_sample)
-            row.prompts = []  # They may hold images, and the row stays in memory until the commit.
+        self._client.submit(list(self._calls(writer)))
+        await self._client.wait_until_admitted()
         del self._queued[claim.shard]
+
+    def _calls(self, writer: ShardWriter) -> Iterator[Call]:
+        """Yield the calls that the shard needs, and finish the samples that need none."""
+        for row in writer.shard.rows:
+            # Skipped rows, and the rows of a retry, say nothing about the job's error rate.
+            is_tried = is_failure(row.problem) if row.problem else row.prompts
+            if is_tried and len(row.samples) < row.num_samples and not writer.is_retry:
+                self._counters.count_start(writer.claim.section)
+            for each in writer.missing(row):
+                if isinstance(each, Call):
+                    yield each
+                else:
+                    self._add(writer, each)
+
+    def _take_result(self, call: Call, result: Sample | Chunk) -> None:
+        if call.lender:
+            return self._borrower.add_result(call.lender, call, result)
+        if isinstance(result, Sample) and not result.error:
+            self._counters.answered += 1
+            if result.text:
+                self._latest.append((result.row, result.text[:_CHARACTERS_SHOWN]))
+        return self._add(self._writers[call.shard], result)
+
+    def _add(self, writer: ShardWriter, result: Sample | Chunk) -> None:
+        if row := writer.add(result):
+            self._counters.finished += 1
+            if (error := row_error(row.samples)) and is_failure(error) and not writer.is_retry:
+                self._counters.count_failure(error, writer.claim.section)
+            self._commit_if_finished(writer)
+
+    async def exchange(self, message: Exchange) -> Reply:
+        return self._lender.exchange(message)
 
     async def submit(self, offer: tuple[int, bytes] | None, seconds: float) -> ShardRequest | None:
         """Claim the offered shard, if there is room. Then wait up to `seconds` for room, and ask for the next.
@@ -134,22 +177,7 @@ class Replica:
         return sum(not each.unfinished_rows for each in self._writers.values()) - self._deferred < _MAX_WAITING_COMMITS
 
     def _open(self, claim: Claim, payload: bytes) -> ShardWriter:
-        shard = pickle.loads(payload)
-        return ShardWriter(self._launch, self._grant.owner, claim, shard, replay(self._launch, shard), self._hook)
-
-    def _count_start(self, writer: ShardWriter, row: Row) -> None:
-        """Skipped rows, and the rows of a retry, say nothing about the job's error rate."""
-        if not writer.is_retry and (is_failure(row.problem) if row.problem else row.prompts):
-            self._counters.count_start(writer.claim.section)
-
-    def _finish(self, writer: ShardWriter, row: Row, sample: Sample) -> None:
-        if sample.text:
-            self._latest.append(sample)
-        if writer.add(row, sample):
-            self._counters.finished += 1
-            if (error := row_error(row.samples)) and is_failure(error) and not writer.is_retry:
-                self._counters.count_failure(error, writer.claim.section)
-            self._commit_if_finished(writer)
+        return ShardWriter(self._launch, self._grant.owner, claim, pickle.loads(payload), self._hook)
 
     def _commit_if_finished(self, writer: ShardWriter) -> None:
         if writer.unfinished_rows == 0:
@@ -163,20 +191,21 @@ class Replica:
         for call in writer.hook_calls.values():
             if not call.done():
                 await asyncio.wait([asyncio.wrap_future(call)])
-        assembler = Assembler(self._launch, self._client.dimensions)
         if not writer.has_an_answer() and self._deferred < _MAX_DEFERRED_COMMITS:
-            await self._wait_for_hook_columns(assembler)
-        for problem in await self._store(self._shard_threads, writer.commit, assembler):
+            await self._wait_for_hook_columns()
+        async with self._large_commit if writer.has_large_samples else contextlib.nullcontext():
+            late_problems = await self._store(self._shard_threads, writer.commit, self._client.dimensions)
+        for problem in late_problems:
             if not writer.is_retry:
                 self._counters.count_failure(problem, writer.claim.section)
         del self._writers[writer.claim.shard]
 
-    async def _wait_for_hook_columns(self, assembler: Assembler) -> None:
+    async def _wait_for_hook_columns(self) -> None:
         """In Parquet, the first commit settles the hooks' columns. A shard without an answer has none of them."""
         self._deferred += 1
         folder, rows_done, deadline = self._launch.folder, -1, 0.0
         async with self._deferring:  # One commit reads the run's journals for all.
-            while not await self._store(self._shard_threads, assembler.knows_its_columns):
+            while not await self._store(self._shard_threads, knows_hook_columns, self._launch):
                 progress = await self._store(self._shard_threads, ProgressReader(folder).read)
                 if progress.rows_done != rows_done:
                     rows_done, deadline = progress.rows_done, time.monotonic() + self._launch.job.timeouts.load
@@ -192,18 +221,31 @@ class Replica:
         raise _StopError
 
     async def _keep_saving(self) -> None:
-        while True:
+        for count in itertools.count(1):
             await asyncio.sleep(_SECONDS_BETWEEN_SAVES)
+            self._client.collect_tokens(save=count % _SAVES_BETWEEN_TOKEN_SAVES == 0)
             await self._save()
 
-    async def _save(self) -> None:
+    async def _save(self, is_last: bool = False) -> None:
         writers = list(self._writers.values())
-        await self._store(self._journal_thread, lambda: [each.save() for each in writers])  # type: ignore[func-returns-value]
+        await self._store(self._journal_thread, lambda: [each.save(is_last) for each in writers])  # type: ignore[func-returns-value]
+
+    async def _keep_borrowing(self) -> None:
+        while True:
+            await asyncio.sleep(_SECONDS_BETWEEN_EXCHANGES)
+            self._lender.recall_overdue()
+            has_room = not self._queued and self._client.room_for_more()
+            await self._borrower.exchange(await self._call(self._agent.find_lender, self._name) if has_room else None)
 
     async def _flush(self) -> None:
-        self._client.cancel()
+        self._client.stop()
+        self._lender.is_open = False
         with contextlib.suppress(_StopError):
-            await self._save()
+            await asyncio.gather(self._save(is_last=True), self._borrower.give_back())
+            deadline = time.monotonic() + _SECONDS_TO_RETURN_LOANS
+            while self._lender.has_loans and time.monotonic() < deadline:
+                await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
+            await self._save(is_last=True)
         await asyncio.to_thread(self._shard_threads.shutdown)  # Commits that have begun go to their end.
         await self._call(self._agent.report, self._report("flushed"))
 
@@ -233,7 +275,8 @@ class Replica:
             owner=self._grant.owner,
             state=state,
             activity=self._client.answers + self._engine.progress(),
-            held_rows=self._held_rows(),
+            held_rows=self._held_rows() + len(self._borrower),
+            lending={self._name: spare} if (spare := len(self._lender.spare_calls())) else {},
             counters=self._counters + seconds,
-            answers=[(each.row, (each.text or "")[:_CHARACTERS_SHOWN]) for each in reversed(self._latest)],
+            answers=list(reversed(self._latest)),
         )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import ray
+from ray.exceptions import RayError
 
 from hpcbatch.agent.protocol import SECONDS_BETWEEN_POLLS, Grant, Setup, ShardRequest
 from hpcbatch.agent.replicas.environment import enter_job_environment, seed_cache, tune_gc
@@ -18,6 +19,7 @@ from hpcbatch.engines import EngineUnavailableError
 from hpcbatch.errors import HpcbatchError, describe
 from hpcbatch.host.process_tree import ignore_slurm_signals
 from hpcbatch.store import files
+from hpcbatch.worker.lending import SECONDS_TO_ANSWER, Exchange, Peers, Reply
 from hpcbatch.worker.replica import Replica
 
 _SECONDS_A_REQUEST = 1
@@ -29,7 +31,8 @@ class ReplicaActor:
     An actor that may not load stays alive and idle. Else Ray would give its GPUs, which may be faulty, to another.
     """
 
-    def __init__(self, setup: Setup, index: int) -> None:
+    def __init__(self, setup: Setup, index: int, name: str) -> None:
+        self._name = name
         self._launch, self._agent = setup.open_launch(), connect(setup)
         enter_job_environment(self._launch)
         # The engine's children join this group, so the supervisor finds them even after their parent has died.
@@ -60,14 +63,21 @@ class ReplicaActor:
         call = self._replica.submit(None if shard is None else (shard, payload), _SECONDS_A_REQUEST)
         return asyncio.run_coroutine_threadsafe(call, self._loop).result()
 
+    def exchange(self, message: Exchange) -> Reply | None:
+        """Another replica borrows calls, or brings their results."""
+        if self._replica is None:
+            return None
+        return asyncio.run_coroutine_threadsafe(self._replica.exchange(message), self._loop).result(SECONDS_TO_ANSWER)
+
     def wait_until_closed(self, seconds: float) -> None:
         if self._replica:
             self._closed.wait(seconds)
 
     def _run(self, grant: Grant, cpus: int) -> None:
+        peers = Peers(self._name, _send)
         save_cache = seed_cache(self._launch, self._launch.attempt(grant.owner.attempt), Path(grant.cache))
         try:
-            replica = self._loop.run_until_complete(Replica.start(self._launch, self._agent, grant, cpus))
+            replica = self._loop.run_until_complete(Replica.start(self._launch, self._agent, grant, cpus, peers))
         except BaseException as error:  # Engines call sys.exit too.
             self._die(grant, error, is_final=isinstance(error, HpcbatchError))
         save_cache()
@@ -89,3 +99,16 @@ class ReplicaActor:
             self._agent.report_death(grant.owner, describe(error), is_final)
         finally:
             os._exit(1)
+
+
+async def _send(name: str, message: Exchange) -> Reply | None:
+    def call() -> Reply | None:
+        # Not repeated after a restart: the new process knows nothing of the loans.
+        method = ray.get_actor(name).exchange.options(max_task_retries=0)
+        reply: Reply | None = ray.get(method.remote(message), timeout=SECONDS_TO_ANSWER)
+        return reply
+
+    try:
+        return await asyncio.wait_for(asyncio.to_thread(call), SECONDS_TO_ANSWER)
+    except (RayError, ValueError, TimeoutError):  # ValueError: no actor has that name any more.
+        return None

@@ -1,118 +1,125 @@
 """Takes a claimed shard's samples to the postprocess hook, to the journal, and at last to the commit."""
 
-import copy
+import functools
 import pickle
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
+from typing import Any
 
 import msgspec
 
 from hpcbatch.agent.protocol import Claim
 from hpcbatch.inputs import convert
 from hpcbatch.inputs.edits import Edit
+from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.results import SKIPPED, Problem, Sample, row_error
 from hpcbatch.spec.row import Row
 from hpcbatch.store import epochs, journal, output
 from hpcbatch.store.claims import Owner
-from hpcbatch.store.commit import commit, make_receipt
+from hpcbatch.store.commit import commit, drop_journals
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.assembly import Assembler
-from hpcbatch.worker.client import PreparedShard
+from hpcbatch.store.suspects import suspects
+from hpcbatch.worker.assembly import Assembly
+from hpcbatch.worker.call import Call
 from hpcbatch.worker.hooks import HookPool, HookResult
+from hpcbatch.worker.preparer import PreparedShard
+from hpcbatch.worker.records import ShardRecords
 
 
 class ShardWriter:
     """The constructor, `save` and `commit` use the disk, and belong off the event loop."""
 
     def __init__(
-        self,
-        launch: Launch,
-        owner: Owner,
-        claim: Claim,
-        shard: PreparedShard,
-        hook_records: list[journal.HookRecord],
-        hook: HookPool | None = None,
+        self, launch: Launch, owner: Owner, claim: Claim, shard: PreparedShard, hook: HookPool | None = None
     ) -> None:
-        self._folder, self._owner, self.claim, self.shard = launch.folder, owner, claim, shard
+        self._launch, self._folder, self._owner, self.claim, self.shard = launch, launch.folder, owner, claim, shard
         self.is_retry = shard.base is not None
-        self._epoch = epochs.history(self._folder).number
-        self._journal = journal.Journal(self._folder, shard.number, owner, self._epoch)
-        self._unsaved: list[tuple[Sample, list[Sample] | None]] = []  # with its row's samples, if it was the last
+        self._records = ShardRecords(self._folder, owner, shard)
         self._writing = threading.Lock()
         self._is_committed = False
-
         self._hook = hook
-        self._saved_results = {(each.row, each.samples_checksum): each.pickled for each in hook_records}
-        self._unsaved_results: list[journal.HookRecord] = []
         self.hook_calls: dict[int, Future[HookResult]] = {}  # by row index
-        self._summary = journal.Summary()
-        for row in (row for row in shard.rows if len(row.samples) == row.num_samples):
-            self._summary.count(row.samples)
-            self._postprocess(row)
-        self._owes_a_summary = self._summary.rows > 0  # The previous owner's may be half written.
-        self.unfinished_rows = len(shard.rows) - self._summary.rows
+        self.unfinished_rows = len(shard.rows)
+        found = suspects(self._folder, shard.number)
+        for row in shard.rows:
+            if len(row.samples) == row.num_samples:
+                self._finish(row)
+            elif row.prompts and (suspect := found.get(row.index)):
+                row.problem, row.max_concurrency = suspect.problem, suspect.max_concurrency
 
-    def add(self, row: Row, sample: Sample) -> bool:
-        """Return whether this was the row's last sample."""
-        is_last = row.add(sample)
-        self._unsaved.append((sample, row.samples if is_last else None))
-        if is_last:
-            self.unfinished_rows -= 1
-            self._postprocess(row)
-        return is_last
+    def missing(self, row: Row) -> Iterator[Call | Sample]:
+        """Yield a call for each sample that the row lacks, or the sample itself if it needs no engine."""
+        for number in row.missing_samples():
+            if row.problem:
+                yield Sample(row.index, number, error=row.problem.at(row.location), of=row.num_samples)
+            elif not row.prompts:
+                yield Sample(row.index, number, finish_reason=SKIPPED, of=row.num_samples)
+            else:
+                chunks, prompt = self._records.chunks.pop((row.index, number), []), row.prompts[number]
+                shard, limit = self.shard.number, row.max_concurrency
+                yield Call(shard, row.index, number, row.num_samples, row.location, prompt, limit, chunks)
+        row.prompts = []  # They may hold images, and the row stays in memory until the commit.
 
-    def _postprocess(self, row: Row) -> None:
-        """Send a finished row to the hook, unless the journal has its result for these very samples."""
+    def add(self, result: Sample | Chunk) -> Row | None:
+        """Return the row, if this was its last sample."""
+        if row := self._records.add(result):
+            self._finish(row)
+        return row
+
+    def _finish(self, row: Row) -> None:
+        """Send the row to the hook, unless the journal has its result for these very samples."""
+        self.unfinished_rows -= 1
         if self._hook is None or not _is_answered(row):
             return
-        key, plan = checksum(msgspec.json.encode(row.samples)), self._folder.plan
-        if saved := self._saved_results.get((row.index, key)):
+        key = checksum(msgspec.json.encode(row.samples))
+        if saved := self._records.hook_results.pop((row.index, key), None):
             call = self.hook_calls[row.index] = Future()
             call.set_result(_unpickle(saved))
             return
 
         def note(call: Future[HookResult]) -> None:
             if not call.exception():  # `commit` raises it.
-                self._unsaved_results.append(journal.HookRecord(row.index, key, _pickle(call.result())))
+                self._records.add(journal.HookRecord(row.index, key, _pickle(call.result())))
 
-        added = output.added_values(row.samples, plan.added)
+        call = self.hook_calls[row.index] = self._hook.submit(functools.partial(self._hook_input, row))
+        call.add_done_callback(note)
+
+    def _hook_input(self, row: Row) -> dict[str, Any]:
+        plan = self._folder.plan
+        added = output.added_values(self._records.samples_of(row), plan.added)
         if plan.task == "embed":
             added = convert.parse_json(convert.to_json(added))
-        call = self.hook_calls[row.index] = self._hook.submit((row.values or {}) | (row.hook_columns or {}) | added)
-        call.add_done_callback(note)
+        return (row.values or {}) | (row.hook_columns or {}) | added
+
+    @property
+    def has_large_samples(self) -> bool:
+        return self._records.has_large_samples
 
     def has_an_answer(self) -> bool:
         return any(map(_is_answered, self.shard.rows))
 
-    def save(self) -> None:
-        if not self._writing.acquire(blocking=False):  # It is being committed, and other shards' journals are due.
-            return
-        try:
-            # Other threads append meanwhile, so only the part that was written is removed.
-            results, unsaved = self._unsaved_results[:], self._unsaved[:]
-            if self._is_committed or not (unsaved or results or self._owes_a_summary):
-                return
-            summary = copy.deepcopy(self._summary)
-            for samples in filter(None, (samples for _, samples in unsaved)):
-                summary.count(samples)
-            self._journal.append((each for each, _ in unsaved), summary, results)
-            self._summary, self._owes_a_summary = summary, False
-            del self._unsaved[: len(unsaved)], self._unsaved_results[: len(results)]
-        finally:
-            self._writing.release()
-
-    def commit(self, assembler: Assembler) -> list[Problem]:
-        """Publish the shard. Return the problems that its rows got after their samples were finished."""
-        hook_results = {index: call.result() for index, call in self.hook_calls.items()}
-        data, outcomes, late_problems = assembler.assemble(self.shard, hook_results)
-        receipt = make_receipt(data, outcomes, self._owner, self.claim.taken_over, self._epoch)
+    def save(self, is_last: bool = False) -> None:
         with self._writing:
-            self._journal.close()  # NFS cannot delete a folder with an open file.
-            commit(self._folder, self.shard.number, data, receipt)
+            if not self._is_committed:
+                self._records.save(is_last)
+
+    def commit(self, dimensions: int | None = None) -> list[Problem]:
+        """Publish the shard. Return the problems that its rows got after their samples were finished."""
+        folder, shard, records = self._folder, self.shard, self._records
+        written, late_problems = None, []
+        with folder.ignoring_errors_if_committed(shard.number):
+            hook_results = {index: call.result() for index, call in self.hook_calls.items()}
+            assembly = Assembly(self._launch, shard, records.samples_of, hook_results, dimensions)
+            written = commit(folder, shard.number, assembly, self._owner, self.claim.taken_over, records.epoch)
+            late_problems = assembly.late_problems()
+        with self._writing:
             self._is_committed = True
-        if self.is_retry:
-            epochs.drop_base(self._folder, self.shard.number, receipt.checksum)
+            records.close()  # NFS cannot delete a folder with an open file.
+        drop_journals(folder, shard.number)
+        if shard.base:
+            epochs.drop_base(folder, shard.number, shard.base, written)
         return late_problems
 
 

@@ -15,7 +15,7 @@ import hpcbatch
 from hpcbatch.inputs import sorting
 from hpcbatch.inputs.planning import grouping
 from hpcbatch.launch.retry import begin_retry
-from hpcbatch.store import epochs, output
+from hpcbatch.store import epochs, shard_files
 
 PROMPT = "{{ text }} {{ q }}"
 
@@ -32,7 +32,7 @@ def on_documents(documents=30, each=4, shuffled=True):
 
 
 def stored(project, column):
-    contents = (output.read_shard(project.folder, shard) for shard in range(len(project.folder.plan.shards)))
+    contents = (shard_files.read_shard(project.folder, shard) for shard in range(len(project.folder.plan.shards)))
     shards = (map(json.loads, each) if isinstance(each, list) else each.to_pylist() for each in contents)
     return [[row[column] for row in shard] for shard in shards]
 
@@ -96,7 +96,7 @@ def test_a_sample_finds_pairs_that_lie_far_apart_and_workers_group_them(project,
     monkeypatch.setattr(grouping, "_LEAST_BYTES_FOR_WORKERS", 0)
     project.write([{"text": f"{n % 20_000:05} " * 80, "q": n} for n in range(40_000)], prompt=PROMPT)
     project.run_without_ray(shards=[0])
-    rows = [json.loads(line)["q"] for line in output.read_shard(project.folder, 0)]
+    rows = [json.loads(line)["q"] for line in shard_files.read_shard(project.folder, 0)]
     assert len(rows) > 50 and [row + 20_000 for row in rows[::2]] == rows[1::2]
 
 

@@ -114,11 +114,23 @@ def test_workers_make_the_plan_that_one_process_makes(project, monkeypatch):
 
 @pytest.mark.parametrize("rows", [10**7, 10**8, 10**9])
 def test_a_huge_input_has_few_shards_and_ends_in_small_ones(rows):
-    sizes, cut, count = shard_sizes(None, rows), 0, 0
+    sizes, cut, count = shard_sizes(hpcbatch.Job(input="-", output="-", model="m"), rows), 0, 0
     while cut < rows:
         cut, count = cut + sizes.at(cut), count + 1
-    assert count < 9000 and sizes.at(rows - 1) <= max(1000, sizes.at(0) // 4)
+    assert count < 7000 and sizes.at(rows - 1) <= max(1000, sizes.at(0) // 4)
     assert sizes.after(0.9).at(0) == sizes.at(rows - 1) and sizes.after(0.5).at(0) == sizes.at(0)
+
+
+def test_shards_are_sized_by_their_samples_and_tokens():
+    def rows(**sampling):
+        return shard_sizes(hpcbatch.Job(input="-", output="-", model="m", sampling=sampling), 40_000).rows
+
+    assert (rows(), rows(n=4), rows(n=4, max_tokens=32_000), rows(n=4, max_tokens=32_000, logprobs=0)) == (
+        100,
+        50,
+        31,
+        16,
+    )
 
 
 def defer(project):

@@ -20,6 +20,7 @@ from hpcbatch.store import recent
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.heartbeats import Counters, Throughput
 
+LONG = "{{ q }}" + " word" * 398  # Echoed, it has 400 tokens.
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e[red]one[/red]\r\ntwo " + "東京" * 60
 
 
@@ -32,7 +33,8 @@ def usual_terminal(project, monkeypatch):
 
 
 def test_a_running_job_at_a_glance(project, cli):
-    stage = Stage(project, questions(40, REFUSE=[3])).begin().end("time_limit", then="RUNNING").begin(5)
+    stage = Stage(project, questions(40, REFUSE=[3]), prompt=LONG).begin().end("time_limit", then="RUNNING").begin(5)
+    stage.beat(0, counters=Counters(5, 5, busy_seconds=1800))
     stage.beat(0, unheard=[3], warnings=["node4 stopped responding."], answers=[(12, "It is\n four."), (11, "Two.")])
     stage.beat(1, answers=[(25, "Six.")])
     stage.beat(2, state="loading", throughput=Throughput(), seconds=75)
@@ -40,9 +42,10 @@ def test_a_running_job_at_a_glance(project, cli):
     assert cli("status", "out") == (
         """\
 out  running (Slurm job 7)
-███████░░░░░░░░░░░░░░░░░░░░░░░ 25%  10 of 40 rows  ETA 1m 00s
+███████░░░░░░░░░░░░░░░░░░░░░░░ 25%  10 of 40 rows  ETA 54s
 speed      0.5 rows/s, 200 tokens/s (20.0 per GPU)
-used       3.5 GPU-hours
+generated  3,600 tokens, 10 finished samples
+used       3.5 GPU-hours, 3.0 of them idle
 shards     1 of 4 done
 failed     1 (10%): 1 refused
 
@@ -186,10 +189,10 @@ def test_waiting_can_time_out(project, cli):
 
 
 def test_the_progress_line(project, cli, capsys):
-    stage, bar = Stage(project).begin(1), ProgressBar()
+    stage, bar = Stage(project, prompt=LONG).begin(1), ProgressBar()
     for changes in (
         {"state": "loading", "throughput": Throughput(), "seconds": 61},
-        {"state": "working", "throughput": Throughput(2, 9)},
+        {"state": "working", "throughput": Throughput(2, 800)},
     ):
         stage.beat(0, **changes)
         bar.update(hpcbatch.Run("out").status())
@@ -199,7 +202,7 @@ def test_the_progress_line(project, cli, capsys):
 
 def test_recent_runs_take_one_call_of_squeue(project, cli):
     assert "no recent runs" in cli("status")
-    stage = Stage(project).begin()
+    stage = Stage(project, prompt=LONG).begin()
     shutil.copytree(project.out, project.path / "copy")
     recent.remember(RunFolder("copy"))
     for name in ("gone", "damaged", "small"):

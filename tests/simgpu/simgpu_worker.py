@@ -6,9 +6,10 @@ import time
 from collections import Counter
 from typing import Any
 
+import numpy as np
 import torch
 from simgpu_platform import BANDWIDTH, FLOPS, MEMORY
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, LogprobsLists, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes
 
 SECONDS_A_STEP, SECONDS_A_LOGIT = 1e-3, 1e-10
@@ -48,6 +49,8 @@ class SimulatedWorker:
         self.prompt_lengths: dict[str, int] = {}
         self.totals: Counter[str] = Counter()
         self.free_at = self.logged_at = 0.0
+        self.logprobs: int | None = None  # the most that any request has asked for
+        self.chance = np.random.default_rng(0)
 
     def __getattr__(self, name: str) -> Any:
         """Every other call that vLLM makes of a worker has nothing to do here."""
@@ -113,6 +116,8 @@ class SimulatedWorker:
         known = {r: lengths[r] + n for r, n in zip(cached.req_ids, cached.num_output_tokens, strict=True)}
         for request in step.scheduled_new_reqs:
             lengths[request.req_id] = len(request.prompt_token_ids)
+            if (count := request.sampling_params.logprobs) is not None:
+                self.logprobs = max(count, self.logprobs or 0)
             known[request.req_id] = len(getattr(request, "prefill_token_ids", None) or request.prompt_token_ids)
             computed[request.req_id] = request.num_computed_tokens
         ids, sampled, read, pairs = list(step.num_scheduled_tokens), [], 0, 0  # the last two summed over the layers
@@ -129,8 +134,16 @@ class SimulatedWorker:
         fields = {"req_ids": ids, "sampled_token_ids": sampled}
         if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # up to 0.32
             fields["req_id_to_index"] = {request: n for n, request in enumerate(ids)}
+        if self.logprobs is not None:
+            fields["logprobs"] = self._logprobs([tokens[0] if tokens else 0 for tokens in sampled], self.logprobs)
         self.output = ModelRunnerOutput(**fields)
         return None
+
+    def _logprobs(self, sampled: list[int], count: int) -> Any:
+        """Each sampled token comes first, and is also the likeliest. The numbers are random."""
+        tokens = np.array(sampled, np.int32)[:, None] + np.array([0, *range(0, 7 * count, 7)], np.int32)
+        scores = -np.sort(self.chance.exponential(3, (len(sampled), max(1, count))).astype(np.float32))
+        return LogprobsLists(tokens, scores[:, [0, *range(count)]], np.ones(len(sampled), np.int32))
 
     def _spend(self, tokens: int, sequences: int, read: int, pairs: int) -> None:
         linear = max(2 * (self.body + self.head) / BANDWIDTH, 2 * (self.body * tokens + self.head * sequences) / FLOPS)
@@ -139,7 +152,7 @@ class SimulatedWorker:
         now = time.monotonic()
         self.free_at = max(now, self.free_at) + (seconds / self.speed if self.speed else 0)
         self.totals.update(steps=1, computed=tokens, sequences=sequences, busy_seconds=seconds)
-        if now - self.logged_at > 1:
+        if now - self.logged_at > 0.2:
             self._log()
 
     def sample_tokens(self, grammar: Any) -> PendingOutput:

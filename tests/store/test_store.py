@@ -21,8 +21,6 @@ from hpcbatch.spec.results import Sample
 from hpcbatch.store import claims, files, journal, verify
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.commit import clean_up_finished
-from hpcbatch.worker.assembly import Assembler
-from hpcbatch.worker.client import replay
 from hpcbatch.worker.preparer import Preparer
 from hpcbatch.worker.writer import ShardWriter
 
@@ -38,7 +36,7 @@ class Bench:
         self.reset()
 
     def reset(self):
-        for folder in (self.folder.data, self.folder.work, self.folder.receipts):
+        for folder in (self.folder.data, self.folder.work, self.folder.receipts, self.folder.answers):
             shutil.rmtree(folder)
         self.folder.make_subfolders()
         self.saved, self.redone = set(), set()
@@ -48,15 +46,16 @@ class Bench:
         if claims.claim(self.folder, 0, owner, lambda other: True) != owner:
             return
         shard = pickle.loads(self.prepared)
-        writer = ShardWriter(self.launch, owner, Claim(0, False), shard, replay(self.launch, shard))
+        writer = ShardWriter(self.launch, owner, Claim(0, False), shard)
         for row in shard.rows:
             if row.missing_samples():
                 self.redone |= self.saved & {row.index}
-                writer.add(row, Sample(row.index, 0, f"row {row.index} by {serial}", "stop", 1, 1))
+                padding = "x" * 9000 * (row.index % 2)  # A large sample is read back from its journal.
+                writer.add(Sample(row.index, 0, f"row {row.index} by {serial}{padding}", "stop", 1, 1))
                 if row.index == 1:
                     writer.save()
                     self.saved |= {0, 1}
-        writer.commit(Assembler(self.launch))
+        writer.commit()
 
     def assert_absent_or_whole(self):
         assert os.listdir(self.folder.data) in ([], ["00000.jsonl"])
@@ -200,8 +199,11 @@ def test_a_commit_syncs_in_the_order_that_a_power_cut_needs(project):
         bench.work(0)
     wanted = [
         "fsync work/",
+        "fsync answers/",
+        "rename answers/00000",
         "fsync receipts/",
         "rename receipts/00000",
+        "fsync answers",
         "fsync receipts",
         "link data/00000",
         "fsync data",
@@ -221,22 +223,22 @@ def test_a_damaged_journal_gives_back_only_whole_records(project):
         claims.claim(bench.folder, 0, owner, lambda other: True)
         samples = [Sample(row, 0, text) for row, text in enumerate(texts)]
         own = journal.Journal(bench.folder, 0, owner, 0)
-        own.append(samples, journal.Summary(len(samples)))
+        own.append([*map(journal.encode, [*samples, journal.Summary(len(samples))])])
         [path] = bench.folder.shard_work(0).glob("*.journal")
         whole = path.read_bytes()
         cut = data.draw(st.integers(0, len(whole)))
         path.write_bytes(whole[:cut] + bytes(data.draw(st.integers(0, 3))))
         assert journal.summarise(bench.folder, 0, 0).rows in (0, len(samples))
-        own.append([Sample(99, 0, "after the tear")], journal.Summary(99))
+        own.append([*map(journal.encode, [Sample(99, 0, "after the tear"), journal.Summary(99)])])
         own.close()
         with path.open("ab") as file:
             file.write(b"\n" + b"a long torn record" * data.draw(st.sampled_from([0, 5000])))
         assert journal.summarise(bench.folder, 0, 0).rows == 99
 
-        *kept, last = journal.recover(bench.folder, 0)[0]
+        *kept, last = (each for each, _ in journal.recover(bench.folder, 0) if isinstance(each, Sample))
         assert kept == samples[: len(kept)] and len(kept) >= whole[:cut].count(b"\n") - 1
         assert last.text == "after the tear"
-        assert journal.recover(bench.folder, 0, since_epoch=1) == ([], [])
+        assert not list(journal.recover(bench.folder, 0, since_epoch=1))
 
     check()
 

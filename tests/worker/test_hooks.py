@@ -246,7 +246,7 @@ def test_a_frozen_hook_costs_one_row_however_large_that_is(project):
     write_hooks(project, "import os\ndef hook(row):\n    return {'pid': os.getpid()}")
     project.write(rows=questions(1), preprocess="code/hooks.py:hook", timeouts={"hook": 1})
     pool = HookPool(project.create_run(), "preprocess", 1, lambda: None)
-    os.kill(pool.submit({}).result().changed["pid"], signal.SIGSTOP)
+    os.kill(pool.submit(dict).result().changed["pid"], signal.SIGSTOP)
     frozen, fine = pool.map([{"text": "x" * 10_000_000}] * 2)
     assert "timeouts.hook" in frozen.message and "pid" in fine.changed
 

@@ -15,7 +15,7 @@ from hpcbatch.agent.replicas import environment
 from hpcbatch.host import gpus, logs, network
 from hpcbatch.host.process_tree import ProcessTree
 from hpcbatch.polling import wait_for
-from hpcbatch.store.attempts import Stop
+from hpcbatch.store.attempts import IDLE, Stop
 from hpcbatch.store.heartbeats import Endpoint, FollowerHeartbeat, FollowerStart
 
 _TICK = 0.5
@@ -54,7 +54,8 @@ class Follower:
         lost = Stop(
             "node_lost", f"The replica's first node, {self._node.start.hosts[self._rank]}, was lost or gave up."
         )
-        stop = stop or self._attempt.stop() or lost
+        leader = self._peers.heartbeat(self._rank)
+        stop = stop or self._attempt.stop() or (IDLE if leader and leader.is_given_back else lost)
         if all(self._peers.status(rank) in ("silent", "missing") for rank in range(self._node.layout.ranks)):
             return NodeExit(
                 self._attempt.request_stop(stop), closes=self._attempt.claim_closing()

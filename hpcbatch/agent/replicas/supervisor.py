@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -39,6 +39,7 @@ class _Replica:
     active_at: float
     reported_at: float = 0
     held_rows: int = 0
+    lending: dict[str, int] = field(default_factory=dict)
     state: ReplicaState = "loading"
     activity: float | None = None
     loaded_at: float = 0
@@ -112,7 +113,7 @@ class ReplicaSupervisor:
                     replica.loaded_at = now
                 if report.activity != replica.activity or report.held_rows == 0:
                     replica.activity, replica.active_at = report.activity, now
-                replica.state, replica.held_rows = report.state, report.held_rows
+                replica.state, replica.held_rows, replica.lending = report.state, report.held_rows, report.lending
 
     def note_death(self, owner: Owner, cause: str, is_final: bool) -> None:
         with self._lock:
@@ -213,7 +214,7 @@ class ReplicaSupervisor:
         slot.budget.died(
             {entry.row for entry in rows},
             probing=probing,
-            answered=counters.finished > counters.failed,
+            answered=counters.has_answers,
             seconds_worked=self._clock() - replica.loaded_at,
         )
         for shard in {entry.shard for entry in rows}:
@@ -247,6 +248,12 @@ class ReplicaSupervisor:
 
     def any_in(self, *states: ReplicaState) -> bool:
         return any(replica.state in states and replica.died_at is None for replica in self._replicas())
+
+    def holds_rows(self) -> bool:
+        return any(replica.held_rows for replica in self._replicas())
+
+    def lenders(self) -> dict[str, int]:
+        return {name: count for each in self._replicas() if not each.died_at for name, count in each.lending.items()}
 
     def counters(self) -> Counters:
         with self._lock:

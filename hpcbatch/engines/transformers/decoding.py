@@ -1,13 +1,14 @@
 """Samples one row's tokens for the transformers engine, in the order of steps that vLLM uses."""
 
 import secrets
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 
-from hpcbatch.engines.base import Completion, Request
+from hpcbatch.engines.base import Completion, PartialAnswer, Request
 from hpcbatch.spec.results import Logprob, TokenLogprobs
 
 
@@ -15,9 +16,11 @@ class Decoding:
     def __init__(
         self, request: Request, tokenizer: Any, eos: set[int], device: Any, report: Callable[[Completion], object]
     ) -> None:
-        self.tokens = list(request.token_ids)
+        self._partial = partial = request.partial or PartialAnswer()
+        self.tokens = [*request.token_ids, *partial.token_ids]
         self.finished = False
-        self._prompt_length = len(self.tokens)
+        self._prompt_length = len(request.token_ids)
+        self._draws_to_skip = len(partial.token_ids)
         self._sampling = sampling = request.sampling
         self._tokenizer = tokenizer
         self._eos = (set() if sampling.get("ignore_eos") else eos) | set(sampling.get("stop_token_ids", ()))
@@ -25,6 +28,7 @@ class Decoding:
         self._prompt_logprobs: list[TokenLogprobs] | None = None
         self._logprobs: list[TokenLogprobs] = []
         self._report = report
+        self._new: deque[tuple[int, list[TokenLogprobs]]] = deque()  # for `collect`, which runs on another thread
         self._generator = torch.Generator(device).manual_seed(
             secrets.randbits(63) if request.seed is None else request.seed
         )
@@ -37,7 +41,7 @@ class Decoding:
             self._filters.append(transformers.TopPLogitsWarper(sampling["top_p"]))
 
     def score_prompt(self, logits: Any) -> None:
-        first, *rest = self.tokens
+        first, *rest = self.tokens[: self._prompt_length]
         count = self._sampling["prompt_logprobs"]
         scored = [self._score(token, each, count) for token, each in zip(rest, logits, strict=False)]
         self._prompt_logprobs = [TokenLogprobs(first, None, None), *scored]
@@ -53,6 +57,7 @@ class Decoding:
         self.tokens.append(self._choose(self._penalize(logits.float()[None].clone())))
         if "logprobs" in self._sampling:
             self._logprobs.append(self._score(self.tokens[-1], logits, self._sampling["logprobs"]))
+        self._new.append((self.tokens[-1], self._logprobs[-1:]))
         generated = self.tokens[self._prompt_length :]
         reason = "length" if len(generated) >= self._sampling["max_tokens"] else None
         if generated[-1] in self._eos:
@@ -68,6 +73,11 @@ class Decoding:
             self.finished = True
             scores: dict[str, Any] = {"logprobs": self._logprobs or None, "prompt_logprobs": self._prompt_logprobs}
             self._report(Completion(text, reason, self._prompt_length, len(generated), token_ids=generated, **scores))
+
+    def collect(self) -> None:
+        while self._new:
+            token, logprobs = self._new.popleft()
+            self._partial.extend([token], logprobs)
 
     def _penalize(self, logits: Any) -> Any:
         sampling = self._sampling
@@ -92,4 +102,8 @@ class Decoding:
         logits = logits / temperature
         for narrow in self._filters:
             logits = narrow(None, logits)
-        return int(torch.multinomial(logits.softmax(-1), 1, generator=self._generator))
+        probabilities = logits.softmax(-1)
+        for _ in range(self._draws_to_skip + 1):  # This brings the generator to where the saved tokens left it.
+            token = torch.multinomial(probabilities, 1, generator=self._generator)
+        self._draws_to_skip = 0
+        return int(token)

@@ -8,6 +8,7 @@ from typing import Any
 from hpcbatch.engines.base import Completion, Embedding, Engine, Request, check_vocabulary
 from hpcbatch.engines.models.fetching import read_json
 from hpcbatch.engines.models.tokenizer_files import load_tokenizer
+from hpcbatch.spec.features import CONTINUATION
 
 _OWN_ARGS = ("batch_size", "max_model_len", "tokenizer", "download_dir")
 _Batch = list[tuple[Request, Callable[[Any], object]]]  # with the function that takes each one's answer
@@ -16,7 +17,7 @@ _Batch = list[tuple[Request, Callable[[Any], object]]]  # with the function that
 class TransformersEngine(Engine):
     takes_token_ids = True
     features = frozenset(
-        {"chat", "complete", "embed", "lora", "return_token_ids", "logprobs", "prompt_logprobs"}
+        {"chat", "complete", "embed", "lora", "return_token_ids", "logprobs", "prompt_logprobs", CONTINUATION}
         | {"logit_bias", "min_tokens", "stop_token_ids", "skip_special_tokens", "include_stop_str_in_output"}
     )
 
@@ -46,6 +47,7 @@ class TransformersEngine(Engine):
         self._batch_size = args.get("batch_size", 16)
         self.max_in_flight = 2 * self._batch_size
         self._steps = 0
+        self._decodings: list[Any] = []  # of the current batch
         self._waiting: list[tuple[Request, asyncio.Future[Any]]] = []
         self._server: asyncio.Task[None] | None = None
 
@@ -77,7 +79,10 @@ class TransformersEngine(Engine):
         while self._waiting:
             if len(self._waiting) < self._batch_size:
                 await asyncio.sleep(0.2)  # Lets the requests that are on their way join the batch.
-            batch, self._waiting = self._waiting[: self._batch_size], self._waiting[self._batch_size :]
+            waiting = [each for each in self._waiting if not each[1].cancelled()]
+            batch, self._waiting = waiting[: self._batch_size], waiting[self._batch_size :]
+            if not batch:
+                continue
             try:
                 await asyncio.to_thread(self._run, [(request, reporter(answer)) for request, answer in batch])
             except Exception as error:
@@ -101,7 +106,9 @@ class TransformersEngine(Engine):
         from hpcbatch.engines.transformers.decoding import Decoding
 
         device = self._model.device
-        rows = [Decoding(request, self._tokenizer, self._eos, device, report) for request, report in batch]
+        self._decodings = rows = [
+            Decoding(request, self._tokenizer, self._eos, device, report) for request, report in batch
+        ]
         width = max(len(row.tokens) for row in rows)
         tokens = torch.tensor([[0] * (width - len(row.tokens)) + row.tokens for row in rows], device=device)
         lengths = torch.tensor([len(row.tokens) for row in rows], device=device)
@@ -134,6 +141,10 @@ class TransformersEngine(Engine):
                 tokens = torch.tensor([row.tokens[-1:] for row in rows], device=device)
                 mask = torch.nn.functional.pad(mask[keep], (0, 1), value=1)
                 positions = positions[keep, -1:] + 1
+
+    def collect_tokens(self) -> None:
+        for decoding in self._decodings:
+            decoding.collect()
 
     def progress(self) -> float:
         return self._steps

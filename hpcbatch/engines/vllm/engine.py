@@ -1,22 +1,33 @@
 """vLLM on its async API, with the batch limits of its offline API."""
 
 import asyncio
+import contextlib
 import copy
 import inspect
 import itertools
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from hpcbatch.engines.base import Completion, Embedding, Engine, Request, RowError, TransientRowError, refusal
+from hpcbatch.engines.base import (
+    Completion,
+    Embedding,
+    Engine,
+    Request,
+    RowError,
+    TransientRowError,
+    begin_answer,
+    refusal,
+)
 from hpcbatch.engines.vllm.arguments import engine_args
+from hpcbatch.engines.vllm.continuation import REPETITION, UnfinishedAnswers, to_logprobs
 from hpcbatch.engines.vllm.detokenizer import detokenize
-from hpcbatch.engines.vllm.parsers import Parse, Parsers
+from hpcbatch.engines.vllm.parsers import Parser, Parsers
 from hpcbatch.engines.vllm.toolchain import adapt_to_toolchain
 from hpcbatch.errors import describe
-from hpcbatch.spec.features import ALL_FEATURES
-from hpcbatch.spec.results import Logprob, TokenLogprobs
+from hpcbatch.spec.features import ALL_FEATURES, CONTINUATION
+from hpcbatch.spec.results import sample_seed
 from hpcbatch.spec.sampling import CONSTRAINTS
 
 _NEED_DECODING = ("stop", "logprobs", "prompt_logprobs", "include_stop_str_in_output")
@@ -24,7 +35,7 @@ _NEED_DECODING = ("stop", "logprobs", "prompt_logprobs", "include_stop_str_in_ou
 
 class VllmEngine(Engine):
     takes_token_ids = True
-    features = ALL_FEATURES
+    features = ALL_FEATURES | {CONTINUATION}
 
     async def start(self) -> None:
         if self.config.gpus:
@@ -41,6 +52,8 @@ class VllmEngine(Engine):
         # Any other context gets the small batches of a latency-minded server.
         self._llm = AsyncLLM.from_engine_args(engine_args(self.config), usage_context=UsageContext.LLM_CLASS)
         self._count_steps()
+        self._unfinished = UnfinishedAnswers(self._llm.output_processor)
+        self._has_runner_v2 = getattr(self._llm.vllm_config, "use_v2_model_runner", True)  # 0.35 has no other.
         self._ids = itertools.count()
         self._tokens_input = tokens_input
         self._params = vllm.SamplingParams
@@ -102,42 +115,80 @@ class VllmEngine(Engine):
         options: dict[str, Any] = {}
         try:
             values = self._sampling_values(request.sampling)
-            parse = self._parsers.prepare(request, values, options)
-            # Each request has its own parameters, so vLLM need not copy them.
-            params = self._params(**values, seed=request.seed, output_kind=self._final_only, skip_clone=True)
+            parser = self._parsers.prepare(request, values, options)
             prompt = await self._prompt(request)
+            saved = self._saved_tokens(request, values, options, parser)
+            seed = self._resume(prompt, values, request.seed, saved) if saved else request.seed
+            # Each request has its own parameters, so vLLM need not copy them.
+            params = self._params(**values, seed=seed, output_kind=self._final_only, skip_clone=True)
         except (ValueError, self._client_error) as error:
             raise refusal(error) from error
-        output = await self._last(
-            self._llm.generate(prompt, params, str(next(self._ids)), lora_request=self._lora, **options)
-        )
+        name, following = str(next(self._ids)), contextlib.ExitStack()
+        if request.partial:
+            following.enter_context(
+                self._unfinished.following(name, request.partial, request.sampling.get("min_tokens", 0))
+            )
+        with following:
+            output = await self._last(self._llm.generate(prompt, params, name, lora_request=self._lora, **options))
         if (reason := output.outputs[0].finish_reason) in ("abort", "error"):
             if params.structured_outputs and output.outputs[0].token_ids:  # With its seed, it would fail again.
                 raise RowError("vLLM ended the request with an error, as when its grammar rejects a token")
             raise TransientRowError(f"vLLM ended the request with '{reason}'; the replica's log has the cause")
-        return await asyncio.wrap_future(self._decoding.submit(self._completion, output, params, parse))
+        return await asyncio.wrap_future(
+            self._decoding.submit(self._completion, request, output, params, parser, len(saved))
+        )
 
-    def _completion(self, output: Any, params: Any, parse: Parse | None) -> Completion:
-        answer = output.outputs[0]
-        text = answer.text
+    def _saved_tokens(
+        self, request: Request, values: dict[str, Any], options: dict[str, Any], parser: Parser | None
+    ) -> list[int]:
+        """A grammar cannot start in the middle, so a constrained answer goes on only from inside its reasoning."""
+        is_constrained = values.get("structured_outputs") is not None
+        has_grammar_begun = is_constrained and options.get("reasoning_ended", True)
+        partial = begin_answer(request, not (has_grammar_begun or self._needs_whole_output(values)))
+        if partial.token_ids and is_constrained and parser:
+            partial.rewind(parser.tokens_in_reasoning(partial.token_ids))
+        return list(partial.token_ids)
+
+    def _needs_whole_output(self, values: dict[str, Any]) -> bool:
+        config = self._llm.vllm_config
+        if "thinking_token_budget" in values and not self._has_runner_v2 and (markers := config.reasoning_config):
+            # V1 miscounts the reasoning in a prompt if its markers are several tokens long.
+            return len(markers.reasoning_start_token_ids) > 1 or len(markers.reasoning_end_token_ids) > 1
+        return bool(config.model_config.is_encoder_decoder)
+
+    def _resume(self, prompt: Any, values: dict[str, Any], seed: int | None, saved: list[int]) -> int | None:
+        """Move the saved tokens from the budget to the prompt. Return the seed to go on with."""
+        prompt["prompt_token_ids"] = [*prompt["prompt_token_ids"], *saved]
+        values["max_tokens"] -= len(saved)
+        values["min_tokens"] = max(0, values.get("min_tokens", 0) - len(saved))
+        # Model runner V2 draws by the seed and the position. V1 would draw the answer's first numbers again.
+        return seed if seed is None or self._has_runner_v2 else sample_seed(seed, 0, len(saved))
+
+    def collect_tokens(self) -> None:
+        self._unfinished.collect()
+
+    def _completion(self, request: Request, output: Any, params: Any, parser: Parser | None, saved: int) -> Completion:
+        answer, prompt = output.outputs[0], output.prompt_token_ids[: -saved or None]
+        text, reason = answer.text, "repetition" if answer.stop_reason == REPETITION else answer.finish_reason
         if not params.detokenize:
-            shown = answer.token_ids[:-1] if answer.finish_reason == "stop" else answer.token_ids
-            text = detokenize(self._decoder, output.prompt_token_ids, shown, params.skip_special_tokens)
+            shown = answer.token_ids[:-1] if reason == "stop" else answer.token_ids
+            text = detokenize(self._decoder, prompt, shown, params.skip_special_tokens)
         try:
-            reasoning, text, calls = parse(text, answer.token_ids) if parse else (None, text, None)
+            reasoning, text, calls = parser.parse(text, answer.token_ids) if parser else (None, text, None)
         except Exception as error:  # A parser can raise anything on an odd answer.
             raise RowError(f"vLLM's parser cannot read the answer ({describe(error)}): {text}") from error
+        prompt_scores = output.prompt_logprobs and output.prompt_logprobs[: len(prompt)]
         return Completion(
             text,
-            answer.finish_reason,
-            len(output.prompt_token_ids),
+            reason,
+            len(prompt),
             len(answer.token_ids),
             token_ids=answer.token_ids,
-            logprobs=_logprobs(answer.token_ids, answer.logprobs, params.logprobs),
-            prompt_logprobs=_logprobs(output.prompt_token_ids, output.prompt_logprobs, params.prompt_logprobs),
+            logprobs=None if request.partial else to_logprobs(answer.token_ids, answer.logprobs, params.logprobs),
+            prompt_logprobs=to_logprobs(prompt, prompt_scores, params.prompt_logprobs),
             reasoning=reasoning,
             tool_calls=calls,
-            num_cached_tokens=output.num_cached_tokens,
+            num_cached_tokens=output.num_cached_tokens and min(output.num_cached_tokens, len(prompt)),
         )
 
     async def embed(self, request: Request) -> Embedding:
@@ -184,16 +235,3 @@ class VllmEngine(Engine):
 
     async def close(self) -> None:
         self._llm.shutdown()
-
-
-def _logprobs(tokens: Sequence[int], positions: Any, count: int | None) -> list[TokenLogprobs] | None:
-    """Each position maps token ids to their logprob and rank. The prompt's first position is empty."""
-    if count is None or positions is None:
-        return None
-    entries = []
-    for token, position in zip(tokens, positions, strict=True):
-        ranked = sorted((position or {}).items(), key=lambda item: item[1].rank)[:count]
-        top = [Logprob(other, each.decoded_token, each.logprob) for other, each in ranked]
-        own = position[token] if position else None
-        entries.append(TokenLogprobs(token, own and own.decoded_token, own and own.logprob, top))
-    return entries

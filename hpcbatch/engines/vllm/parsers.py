@@ -1,17 +1,42 @@
 """vLLM's reasoning and tool-call parsers, used as its server uses them."""
 
+import bisect
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from hpcbatch.engines.base import EngineConfig, Request
 from hpcbatch.spec.results import ToolCall
 
-# From an answer's text and tokens to its reasoning, its content and its tool calls.
-Parse = Callable[[str, Sequence[int]], tuple[str | None, str, list[ToolCall] | None]]
 _ADJUSTED_FLAGS = ("skip_special_tokens", "spaces_between_special_tokens")
 # Set by a parser whose grammar covers the reasoning too. The second is its name in older versions.
 _GRAMMAR_FLAGS = ("_grammar_from_parser", "_grammar_from_tool_parser")
+
+
+@dataclass
+class Parser:
+    """For one request."""
+
+    parser: Any
+    chat: Any
+    prompt: list[int]
+    finds_calls: bool
+
+    def parse(self, text: str, answer: Sequence[int]) -> tuple[str | None, str, list[ToolCall] | None]:
+        """Return the answer's reasoning, its content and its tool calls."""
+        reasoning, content, calls = self.parser.parse(
+            text, self.chat, enable_auto_tools=self.finds_calls, model_output_token_ids=answer
+        )
+        return reasoning, content or "", [ToolCall(call.name, call.arguments) for call in calls or []] or None
+
+    def tokens_in_reasoning(self, answer: list[int]) -> int:
+        """Return how many of the answer's first tokens leave the reasoning open."""
+
+        def has_ended(count: int) -> bool:
+            return bool(self.parser.is_reasoning_end(self.prompt + answer[:count]))
+
+        return bisect.bisect(range(1, len(answer) + 1), False, key=has_ended)
 
 
 class Parsers:
@@ -37,7 +62,7 @@ class Parsers:
             is_harmony=self._model_config.hf_config.model_type == "gpt_oss",
         )
 
-    def prepare(self, request: Request, params: dict[str, Any], options: dict[str, Any]) -> Parse | None:
+    def prepare(self, request: Request, params: dict[str, Any], options: dict[str, Any]) -> Parser | None:
         """Let the parser change `params`, the arguments of SamplingParams, and `options`, those of `generate`."""
         # gpt-oss always answers in channels, so a constraint needs its parser even if the job names none.
         if not (self._parses_all or (self._is_harmony and "structured_outputs" in params)):
@@ -63,11 +88,4 @@ class Parsers:
             has_own_grammar = any(getattr(chat, name, False) for name in _GRAMMAR_FLAGS)
             options["reasoning_ended"] = has_own_grammar or parser.is_reasoning_end(tokens)
             options["reasoning_parser_kwargs"] = {"chat_template_kwargs": template_kwargs}
-
-        def parse(text: str, answer: Sequence[int]) -> tuple[str | None, str, list[ToolCall] | None]:
-            reasoning, content, calls = parser.parse(
-                text, chat, enable_auto_tools=finds_calls, model_output_token_ids=answer
-            )
-            return reasoning, content or "", [ToolCall(call.name, call.arguments) for call in calls or []] or None
-
-        return parse
+        return Parser(parser, chat, tokens, finds_calls)

@@ -58,7 +58,7 @@ def group_rows(job: Job, reader: Reader, workers: int) -> Plan:
     try:
         with Spool(spool) as writer:
             ordered = sort_tables(_of_one_schema(table for tables in keyed for table in tables), spool)
-            for table in _cut(ordered, shard_sizes(job.shard_rows, plan.rows), 1 if job.shard_rows else _MOST_STRETCH):
+            for table in _cut(ordered, shard_sizes(job, plan.rows), 1 if job.shard_rows else _MOST_STRETCH):
                 rows = _to_rows(table)
                 shards.append(Shard([writer.add(rows, rows.files[0], first)], indexes_checksum(rows.indexes)))
                 first += len(rows)

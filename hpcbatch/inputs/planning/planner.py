@@ -64,7 +64,7 @@ def draft_plan(job: Job, sources: list[Source], spool: Path) -> Plan:
 
 def make_plan(job: Job, sources: list[Source], spool: Path, workers: int) -> Plan:
     family, output_format, stats = _begin(job, sources)
-    files, shards = cut_input(job, sources, stats, shard_sizes(job.shard_rows, estimate_rows(sources)), spool, workers)
+    files, shards = cut_input(job, sources, stats, shard_sizes(job, estimate_rows(sources)), spool, workers)
 
     root = os.path.commonpath([source.path.parent for source in sources])
     where = sources[0].path if len(sources) == 1 else f"{len(sources)} files under {root}"
@@ -119,7 +119,7 @@ def make_trial_plan(job: Job, sources: list[Source], spool: Path, workers: int, 
     with tempfile.TemporaryDirectory() as whole_spool, Spool(spool) as own_spool:
         whole = make_plan(job, sources, Path(whole_spool), workers)
         chosen = sorted(random.Random(0).sample(range(whole.rows), min(limit, whole.rows)), reverse=True)
-        sharder = Sharder(shard_sizes(job.shard_rows, len(chosen)), own_spool, InputStats(job, sources))
+        sharder = Sharder(shard_sizes(job, len(chosen)), own_spool, InputStats(job, sources))
         for number, shard in enumerate(whole.shards):
             first, positions = shard.pieces[0].first_row, []
             while chosen and chosen[-1] < first + shard.rows:

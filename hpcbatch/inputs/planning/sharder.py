@@ -8,12 +8,16 @@ from hpcbatch.inputs.explode import explode
 from hpcbatch.inputs.planning.stats import InputStats
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.spool import Spool
+from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Piece, PieceKind, Shard
 
 T = TypeVar("T")
 
 MAX_SHARD_BYTES = 64 << 20
 _SHARE_IN_LARGE_SHARDS = 0.85
+_MOST_LARGE_SHARDS = 4500
+_TOKENS_A_SHARD = 4_000_000  # if all answers reach max_tokens
+_USUAL_TOKENS = 1024  # of an answer, without max_tokens
 
 
 class ShardSizes(NamedTuple):
@@ -29,14 +33,18 @@ class ShardSizes(NamedTuple):
         return self._replace(last_from=round(self.last_from * (1 - share / _SHARE_IN_LARGE_SHARDS)))
 
 
-def shard_sizes(chosen: int | None, total_rows: int) -> ShardSizes:
-    """Choose shards small enough to spread a small job over many replicas, and at most about 9,000 of them.
+def shard_sizes(job: Job, total_rows: int) -> ShardSizes:
+    """Choose shards small enough to spread a small job over many replicas, and at most about 7,000 of them.
 
-    Large shards give way to smaller ones near the end, so that the replicas finish together.
+    They are sized by their samples and tokens. Large shards give way to smaller ones near the end, so that the
+    replicas finish together.
     """
-    if chosen:
-        return ShardSizes(chosen, chosen)
-    rows = max(4, round(math.sqrt(total_rows) / 2), math.ceil(total_rows / 6000))
+    if job.shard_rows:
+        return ShardSizes(job.shard_rows, job.shard_rows)
+    sampling = job.sampling
+    tokens = (sampling.max_tokens or _USUAL_TOKENS) * (1 if sampling.logprobs is None else 2 + sampling.logprobs)
+    samples = min(max(4, math.sqrt(total_rows * sampling.n) / 2), _TOKENS_A_SHARD / tokens)
+    rows = max(1, round(samples / sampling.n), math.ceil(total_rows / _MOST_LARGE_SHARDS))
     return ShardSizes(rows, max(rows // 4, min(rows, 1000)), round(total_rows * _SHARE_IN_LARGE_SHARDS))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hpcbatch.inputs.convert import to_json
-from hpcbatch.store import output
+from hpcbatch.store import shard_files
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.results import Results
 
@@ -29,8 +29,8 @@ def sample_results(folder: RunFolder) -> ResultSample:
     shown_positions = {n * measured_rows // _ROWS_SHOWN for n in range(_ROWS_SHOWN)}
     for shard in shards:
         try:
-            content = output.read_shard(folder, shard)
-            outcomes = output.outcomes(content, folder.plan)
+            content = shard_files.read_shard(folder, shard)
+            outcomes = shard_files.read_outcomes(folder.shard_file(shard), folder.plan)
         except (OSError, ValueError, KeyError):  # A report is wanted most when something is wrong.
             sample.damaged.append(shard)
             continue

@@ -1,0 +1,45 @@
+"""An answer's logprobs, packed: one JSON line for each token, in gzip. As objects they take 20 times the memory.
+
+Packed logprobs may be joined with +.
+"""
+
+import gzip
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from hpcbatch.spec.results import TokenLogprobs
+
+_encode_lines = msgspec.json.Encoder().encode_lines
+
+
+def pack(entries: Sequence[TokenLogprobs]) -> bytes:
+    return gzip.compress(_encode_lines(entries), 1, mtime=0) if entries else b""
+
+
+def head(packed: bytes, count: int) -> bytes:
+    """Keep the first `count` tokens."""
+    lines = gzip.decompress(packed).splitlines(keepends=True)[:count]
+    return gzip.compress(b"".join(lines), 1, mtime=0) if lines else b""
+
+
+def _unpack(packed: bytes) -> list[Any]:
+    return msgspec.json.Decoder().decode_lines(gzip.decompress(packed))
+
+
+@dataclass(frozen=True, slots=True)
+class PackedLogprobs:
+    """Stands for the list among a row's output values."""
+
+    data: bytes
+
+    def __len__(self) -> int:
+        return gzip.decompress(self.data).count(b"\n")
+
+    def json(self) -> bytes:
+        return b"[%s]" % gzip.decompress(self.data)[:-1].replace(b"\n", b",")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack, (self.data,)  # A hook's process gets the list.

@@ -1,0 +1,114 @@
+"""Writes and reads the file of a finished shard, a batch of rows at a time."""
+
+import io
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hpcbatch.inputs.convert import parse_json
+from hpcbatch.spec.job import OutputFormat
+from hpcbatch.spec.plan import Plan
+from hpcbatch.spec.results import STANDARD_COLUMNS, Outcome
+from hpcbatch.store import files, output
+from hpcbatch.store.folder import RunFolder
+
+Content: TypeAlias = list[bytes] | pa.Table  # rows of a shard
+# Rows to be written. A JSON row with logprobs comes in pieces, since it can take hundreds of MB.
+Batch: TypeAlias = list[bytes | Iterator[bytes]] | Content
+
+BATCH_BYTES = 32 << 20
+_COUNTED = ("finish_reason", "num_generated_tokens")  # what an outcome needs of each sample
+
+
+def encode(batches: Iterable[Batch], output_format: OutputFormat) -> Iterator[bytes]:
+    if output_format == "parquet":
+        return _parquet_blocks(iter(batches))
+    blocks = (block for batch in batches for block in _json_blocks(batch))
+    return blocks if output_format == "jsonl" else (pa.compress(block, "zstd", asbytes=True) for block in blocks)
+
+
+def _json_blocks(rows: Batch) -> Iterator[bytes]:
+    for kind, run in itertools.groupby(rows, type):
+        if kind is bytes:
+            yield b"\n".join([*run, b""])  # type: ignore[list-item]
+            continue
+        block = bytearray()
+        for piece in (piece for row in run for piece in itertools.chain(row, [b"\n"])):
+            block += piece  # type: ignore[arg-type]
+            if len(block) > BATCH_BYTES:
+                yield bytes(block)
+                block.clear()
+        yield bytes(block)
+
+
+def _parquet_blocks(tables: Iterator[pa.Table]) -> Iterator[bytes]:
+    """Each table becomes a row group."""
+    sink, table = io.BytesIO(), next(tables)
+    with pq.ParquetWriter(sink, table.schema, compression="zstd") as writer:
+        while table is not None:
+            writer.write_table(table)
+            yield sink.getvalue()
+            sink.seek(0)  # Arrow counts the position itself.
+            sink.truncate()
+            del table  # Before the next is made.
+            table = next(tables, None)
+    yield sink.getvalue()
+
+
+def as_read(table: pa.Table) -> pa.Table:
+    """Take the table through Parquet and back, which renames the items of its lists."""
+    return pq.ParquetFile(pa.BufferReader(b"".join(encode([table], "parquet")))).read()
+
+
+def read_shard(folder: RunFolder, shard: int) -> Content:
+    batches = list(read_batches(folder.shard_file(shard), folder.plan.output_format))
+    return pa.concat_tables(batches) if folder.plan.output_format == "parquet" else [*itertools.chain(*batches)]
+
+
+def read_batches(path: Path, output_format: OutputFormat) -> Iterator[Content]:
+    with path.open("rb") as file:
+        if output_format == "parquet":
+            parquet = pq.ParquetFile(file)
+            yield from map(parquet.read_row_group, range(parquet.num_row_groups))
+            return
+        lines = files.lines(file, is_compressed=output_format == "jsonl.zst")
+        while batch := lines.readlines(BATCH_BYTES):
+            yield [line[:-1] for line in batch if line.endswith(b"\n")]
+
+
+def read_outcomes(path: Path, plan: Plan) -> list[Outcome]:
+    """Parse no more than the outcomes need, since a row's logprobs can take gigabytes as objects."""
+    prefix = plan.added.prefix
+    names, samples = [prefix + name for name in STANDARD_COLUMNS], f"{prefix}samples"
+    has_samples = "samples" in plan.added.optional
+    records: Iterable[dict[str, Any]]
+    if plan.output_format == "parquet":
+        columns = names + [f"{samples}.list.element.{name}" for name in _COUNTED if has_samples]
+        with path.open("rb") as file:
+            records = pq.ParquetFile(file).read(columns).to_pylist()
+    else:
+        rows = itertools.chain.from_iterable(read_batches(path, plan.output_format))
+        records = (_parse_some(row, names, samples if has_samples else None) for row in rows)
+    return [output.outcome(record, prefix) for record in records]
+
+
+_split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_split_each = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
+
+
+def _parse_some(row: bytes, names: list[str], samples: str | None) -> dict[str, Any]:
+    try:
+        fields = _split(row)
+        record = {name: msgspec.json.decode(fields[name]) for name in names}
+        if samples:
+            each = _split_each(fields[samples])
+            record[samples] = [{name: msgspec.json.decode(one[name]) for name in _COUNTED} for one in each]
+    except (msgspec.DecodeError, UnicodeDecodeError):  # The input's NaN, or half of a surrogate pair.
+        whole = parse_json(row)
+        return {name: whole[name] for name in filter(None, [*names, samples])}
+    return record

@@ -1,0 +1,142 @@
+"""A claimed shard's samples and saved tokens: in its rows, and in its journal."""
+
+import copy
+from collections import defaultdict
+
+import msgspec
+from msgspec import structs
+
+from hpcbatch.spec import logprobs
+from hpcbatch.spec.chunks import Chunk
+from hpcbatch.spec.plan import checksum
+from hpcbatch.spec.results import Sample
+from hpcbatch.spec.row import Row
+from hpcbatch.store import answers, epochs, files, journal
+from hpcbatch.store.claims import Owner
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.journal import HookRecord, Location
+from hpcbatch.worker.call import Key
+from hpcbatch.worker.preparer import PreparedShard
+
+_LARGE_SAMPLE_BYTES = 8 << 10
+_MOST_UNSAVED_BYTES = 32 << 20
+
+
+class ShardRecords:
+    """The constructor replays what earlier owners saved. It, `save` and `samples_of` belong off the event loop.
+
+    A large sample stays in memory only until it is saved. Its row holds a stand-in, and `samples_of` reads it back.
+    """
+
+    def __init__(self, folder: RunFolder, owner: Owner, shard: PreparedShard) -> None:
+        self._folder, self._shard = folder, shard
+        self.epoch = epochs.history(folder).number
+        self._journal = journal.Journal(folder, shard.number, owner, self.epoch)
+        self._rows = {row.index: row for row in shard.rows}
+        self._large: dict[Key, Sample | Location] = {}
+        self._unsaved: list[tuple[Sample | Chunk | HookRecord, Row | None]] = []  # with the row, if it was its last
+        self._summary = journal.Summary()
+        self._saved_tokens: dict[Key, int] = {}
+        self.chunks: defaultdict[Key, list[Chunk]] = defaultdict(list)  # from earlier owners
+        self.hook_results: dict[tuple[int, str], bytes] = {}  # likewise, by row and the checksum of its samples
+        self._recovered: set[Key] = set()
+        self._replay()
+        self._owes_a_summary = self._summary != journal.Summary()  # The previous owner's may be half written.
+        if shard.base:
+            self._keep_old_answers(shard.base)
+
+    def _takes(self, sample: Sample) -> bool:
+        """Return True once for each of the shard's samples. A hook may have set another n when one was made."""
+        row, key = self._rows.get(sample.row), (sample.row, sample.number)
+        if row is None or sample.of != row.num_samples or key in self._recovered:
+            return False
+        self._recovered.add(key)
+        return True
+
+    @files.retrying
+    def _replay(self) -> None:
+        since = epochs.history(self._folder).since.get(self._shard.number, 0)
+        for record, location in journal.recover(self._folder, self._shard.number, since):
+            if isinstance(record, HookRecord):
+                self.hook_results[record.row, record.samples_checksum] = record.pickled
+            elif isinstance(record, Chunk) and (record.row, record.number) not in self._recovered:
+                self.chunks[record.row, record.number].append(record)
+                self._count(self._summary, record, None)
+            elif isinstance(record, Sample) and self._takes(record):
+                self._count(self._summary, record, self._put(record, location))
+
+    @files.retrying
+    def _keep_old_answers(self, base: epochs.Base) -> None:
+        """In a retry, only failed samples are made again. Truncated ones go on from their tokens."""
+        unsaved_bytes = 0
+        for sample in filter(self._takes, answers.read(self._folder.answers_file(self._shard.number, base.checksum))):
+            if sample.token_ids and sample.request:
+                scores, count = sample.details and sample.details.logprobs, len(sample.token_ids) - 1
+                scores = logprobs.head(scores, count) if isinstance(scores, bytes) else b""
+                chunk = Chunk(sample.row, sample.number, 0, sample.request, sample.token_ids[:count], scores)
+                self.chunks[sample.row, sample.number].append(chunk)
+            elif not sample.error and sample.finish_reason != "length":
+                self.add(sample)
+                if (unsaved_bytes := unsaved_bytes + sample.size) > _MOST_UNSAVED_BYTES:
+                    self.save()
+                    unsaved_bytes = 0
+
+    def add(self, record: Sample | Chunk | HookRecord) -> Row | None:
+        """Return the row, if this was its last sample."""
+        row = self._put(record, record) if isinstance(record, Sample) else None
+        self._unsaved.append((record, row))
+        return row
+
+    def _put(self, sample: Sample, where: Sample | Location) -> Row | None:
+        if self.chunks:
+            self.chunks.pop((sample.row, sample.number), None)
+        if sample.size > _LARGE_SAMPLE_BYTES:
+            self._large[sample.row, sample.number] = where
+            # The checksum keeps a hook's saved result from being taken for that of another answer.
+            sample = structs.replace(sample, text=checksum(msgspec.json.encode(sample)), details=None, token_ids=None)
+        row = self._rows[sample.row]
+        return row if row.add(sample) else None
+
+    def _count(self, summary: journal.Summary, record: Sample | Chunk | HookRecord, whole: Row | None) -> None:
+        if isinstance(record, Sample):
+            summary.count_sample(record)
+            if self._saved_tokens:
+                self._saved_tokens.pop((record.row, record.number), None)
+        elif isinstance(record, Chunk):
+            key = record.row, record.number
+            self._saved_tokens[key] = max(record.end, self._saved_tokens.get(key, 0))
+        if whole:
+            summary.count_row(whole.samples)
+
+    def save(self, is_last: bool = False) -> None:
+        """Tokens alone are not synced until the last save: only a dead node would lose them."""
+        unsaved = self._unsaved[:]  # Other threads append meanwhile.
+        if not (unsaved or self._owes_a_summary or (is_last and not self._journal.is_synced)):
+            return
+        summary = copy.deepcopy(self._summary)
+        for record, whole in unsaved:
+            self._count(summary, record, whole)
+        summary.saved_tokens = sum(self._saved_tokens.values())
+        records = [record for record, _ in unsaved]
+        encoded = [*map(journal.encode, records), journal.encode(summary)]
+        with self._folder.ignoring_errors_if_committed(self._shard.number):
+            offset = self._journal.append(encoded, sync=is_last or not all(isinstance(each, Chunk) for each in records))
+            for record, line in zip(records, encoded, strict=False) if self._large else ():
+                if isinstance(record, Sample) and (record.row, record.number) in self._large:
+                    self._large[record.row, record.number] = Location(self._journal.path, offset, len(line))
+                offset += len(line)
+        self._summary, self._owes_a_summary = summary, False
+        del self._unsaved[: len(unsaved)]
+
+    @property
+    def has_large_samples(self) -> bool:
+        return bool(self._large)
+
+    def samples_of(self, row: Row) -> list[Sample]:
+        if not self._large:
+            return row.samples
+        found = (self._large.get((row.index, sample.number), sample) for sample in row.samples)
+        return [self._journal.read_sample(each) if isinstance(each, Location) else each for each in found]
+
+    def close(self) -> None:
+        self._journal.close()

@@ -1,0 +1,117 @@
+"""From a row's prompt to an engine's request: its tokens, its length, its settings and its hash."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import structs
+
+from hpcbatch.engines import Request
+from hpcbatch.engines.models import truncation
+from hpcbatch.engines.models.tokenizer import make_encoder
+from hpcbatch.engines.registry import engine_class
+from hpcbatch.inputs.convert import to_json
+from hpcbatch.spec.plan import checksum
+from hpcbatch.spec.prompt import Image, Prompt
+from hpcbatch.spec.results import Problem, sample_seed
+from hpcbatch.spec.row import Row
+from hpcbatch.spec.sampling import overridden
+from hpcbatch.spec.work import effective_sampling
+from hpcbatch.store.launches import Launch
+from hpcbatch.worker import answers
+
+_PROBE = "Count from one to twenty, in words."
+
+
+class Tokenizer:
+    """Tokenizes whole shards at once, in the prepare stage. For an engine that takes text, it changes nothing."""
+
+    def __init__(self, launch: Launch) -> None:
+        job = launch.job
+        takes_token_ids = engine_class(job.engine.name, job.workdir).takes_token_ids
+        self._encoder = make_encoder(job, launch.record.model.location) if takes_token_ids else None
+        is_chat = launch.folder.plan.task == "chat"
+        probe = Prompt(messages=[{"role": "user", "content": _PROBE}]) if is_chat else Prompt(text=_PROBE)
+        [encoded] = self._encoder.encode([probe]) if self._encoder else [probe]
+        self.probe = encoded if isinstance(encoded, Prompt) else None
+
+    def tokenize(self, rows: list[Row]) -> None:
+        if self._encoder is None:
+            return
+        distinct = {id(prompt): prompt for row in rows for prompt in row.prompts}
+        encoded = dict(zip(distinct, self._encoder.encode(list(distinct.values())), strict=True))
+        for row in (row for row in rows if row.prompts):
+            results = [encoded[id(prompt)] for prompt in row.prompts]
+            row.problem = next((each for each in results if isinstance(each, Problem)), None)
+            row.prompts = [each for each in results if isinstance(each, Prompt) and not row.problem]
+
+
+class RequestMaker:
+    def __init__(self, launch: Launch, context: int | None) -> None:
+        plan = launch.folder.plan
+        self._context, self._embeds = context, plan.task == "embed"
+        self._may_truncate = "prompt_truncated" in plan.added.optional
+        self._sampling = effective_sampling(launch.job, launch.record.model)
+        self._seed, _ = self._sampling.pop("seed"), self._sampling.pop("n")
+        self._hashed_sampling = _hashed(self._sampling)
+
+    def fit(self, prompt: Prompt) -> Prompt | Problem:
+        """Return the prompt, shortened if the job allows that, or why it is too long for the engine's context."""
+        context, tokens = self._context, prompt.token_ids
+        if tokens is None or context is None:
+            return prompt
+        if self._may_truncate:
+            wanted = prompt.sampling.get("max_tokens") or self._sampling.get("max_tokens") or context // 4
+            limit = context if self._embeds else context - max(1, min(wanted, context // 2))
+            if len(tokens) > limit and (parts := truncation.keep(len(tokens), prompt.spans, limit)):
+                kept = sum((tokens[start:end] for start, end in parts), array("i"))
+                return structs.replace(prompt, token_ids=kept, truncated=True)
+        if len(tokens) <= (context if self._embeds else context - 1):  # An answer needs at least one token.
+            return prompt
+        fix = "the templates alone are too long" if self._may_truncate else "on_overflow: truncate would shorten it"
+        room = "is more than" if self._embeds else "leaves no room for an answer in"
+        return Problem("too_long", f"the prompt has {len(tokens)} tokens, which {room} a context of {context}; {fix}")
+
+    def seed(self, prompt: Prompt, row: int, number: int) -> int | None:
+        own = prompt.sampling.get("seed")
+        if (self._seed if own is None else own) == "random":
+            return None
+        return sample_seed(self._seed, row, number) if own is None else (own + number) % 2**63
+
+    def request(self, prompt: Prompt, seed: int | None) -> Request:
+        sampling = self._sampling_of(prompt)
+        if (context := self._context) and prompt.token_ids and not self._embeds:
+            sampling["max_tokens"] = min(sampling.get("max_tokens", context), context - len(prompt.token_ids))
+        if sampling.get("min_tokens", 0) > sampling.get("max_tokens", 2**63):
+            sampling["min_tokens"] = sampling["max_tokens"]
+        return Request(
+            sampling=sampling,
+            seed=seed,
+            messages=prompt.messages or (),
+            text=prompt.text,
+            token_ids=prompt.token_ids or (),
+            tools=prompt.tools,
+            tool_choice=prompt.tool_choice,
+            parallel_tool_calls=prompt.parallel_tool_calls,
+            chat_template_kwargs=prompt.template_kwargs,
+        )
+
+    def _sampling_of(self, prompt: Prompt) -> dict[str, Any]:
+        own = dict(prompt.sampling)
+        own.pop("n", None)
+        own.pop("seed", None)
+        if prompt.token_ids and prompt.forces_a_call:
+            own["json_schema"] = answers.schema_of_call(prompt)
+        return overridden(self._sampling, own) if own else dict(self._sampling)
+
+    def hash(self, prompt: Prompt, images: Sequence[Image]) -> str:
+        """Hash all that decides an answer, but for its seed and max_tokens. This is part of the run format."""
+        sampling = _hashed(self._sampling_of(prompt)) if prompt.sampling or prompt.tools else self._hashed_sampling
+        tools = [prompt.tools, prompt.tool_choice, prompt.parallel_tool_calls] if prompt.tools else []
+        pictures = [checksum(image.data) for image in images] if images else []
+        rest = to_json([prompt.messages, prompt.text, tools, prompt.template_kwargs, prompt.dimensions, pictures])
+        return checksum(sampling + rest + (prompt.token_ids.tobytes() if prompt.token_ids else b""))
+
+
+def _hashed(sampling: dict[str, Any]) -> bytes:
+    return to_json({key: sampling[key] for key in sorted(sampling) if key != "max_tokens"})

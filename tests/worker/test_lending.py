@@ -1,0 +1,138 @@
+"""The end of a run: idle replicas borrow a busy one's calls, and idle nodes go back to Slurm."""
+
+import asyncio
+import pickle
+from collections import Counter
+
+import pytest
+from fake_engine import long_answer_to
+from support import STREAMING, questions, unbroken, wait_until
+
+from hpcbatch.engines.registry import make_engine
+from hpcbatch.spec.chunks import Chunk
+from hpcbatch.spec.results import sample_seed
+from hpcbatch.store.heartbeats import Counters
+from hpcbatch.worker import lending
+from hpcbatch.worker.call import Call
+from hpcbatch.worker.client import ModelClient
+from hpcbatch.worker.lending import Borrower, Lender, Peers
+from hpcbatch.worker.preparer import Preparer
+
+
+class Pair:
+    """A lender whose engine runs one of 24 answers at a time, and a borrower. Messages are copied, as Ray would."""
+
+    async def start(self, project, monkeypatch, borrower_slots=100):
+        project.write(questions(24, **{"TOKENS=60": range(24)}), engine=STREAMING, shard_rows=24)
+        launch = project.create_run()
+        self.samples, self.chunks, self.clients, self.engines, self.is_reachable = [], [], [], [], True
+        monkeypatch.setenv("FAKE_STEP", "0.004")
+        for slots, on_result in ((1, self.take), (borrower_slots, self.bring)):
+            monkeypatch.setenv("FAKE_SLOTS", str(slots))
+            self.engines.append(engine := make_engine(launch.job, launch.record.model, "chat", 0))
+            await engine.start()
+            self.clients.append(
+                ModelClient(launch, engine, project.path / f"{len(self.clients)}", Counters(), on_result)
+            )
+        self.lender = Lender(self.clients[0], self.take)
+        self.borrower = Borrower(self.clients[1], Peers("borrower", self.send))
+        rows = Preparer(launch).prepare(0).rows
+        self.clients[0].submit(Call(0, row.index, 0, 1, "", row.prompts[0], None, []) for row in rows)
+        return self
+
+    def take(self, call, result):
+        (self.chunks if isinstance(result, Chunk) else self.samples).append(result)
+
+    def bring(self, call, result):
+        self.borrower.add_result(call.lender, call, result)
+
+    async def send(self, name, message):
+        reply = pickle.dumps(self.lender.exchange(pickle.loads(pickle.dumps(message))))
+        return pickle.loads(reply) if self.is_reachable else None
+
+    async def run(self, until, exchanges=True):
+        async with asyncio.timeout(60):
+            while not until():
+                await asyncio.sleep(0.02)
+                for client in self.clients:
+                    client.collect_tokens(save=True)
+                self.lender.recall_overdue()
+                if exchanges:
+                    await self.borrower.exchange("lender")
+
+    async def finish(self, exchanges=True):
+        for engine in self.engines:
+            engine.step = 0
+        await self.run(lambda: len(self.samples) >= 24, exchanges)
+        texts = {each.row: [*map(int, each.text.split())] for each in self.samples}
+        assert texts == {n: long_answer_to(f"Q: question {n} TOKENS=60", sample_seed(0, n, 0)) for n in range(24)}
+        assert len(self.samples) == 24
+        return sum(engine.steps for engine in self.engines) - 24 * 60  # the tokens that were made twice
+
+    def has_borrowed_tokens(self):
+        return any(chunk.row == 23 for chunk in self.chunks)
+
+
+def test_an_idle_replica_takes_the_calls_that_wait_inside_a_busy_engine(project, monkeypatch):
+    async def scenario():
+        pair = await Pair().start(project, monkeypatch)
+        await pair.run(lambda: len(pair.samples) == 24)
+        assert await pair.finish() == 0 and pair.engines[1].steps >= 18 * 60
+
+    asyncio.run(scenario())
+
+
+def test_a_borrower_returns_what_it_cannot_start(project, monkeypatch):
+    async def scenario():
+        pair = await Pair().start(project, monkeypatch, borrower_slots=1)
+        await pair.run(lambda: len(pair.borrower) > 9)
+        await pair.run(lambda: len(pair.borrower) <= 9)
+        assert not any(sample.row > 11 for sample in pair.samples[3:])
+        assert await pair.finish() == 0
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("fault", ["stops", "dies", "pauses", "loses a reply"])
+def test_each_sample_comes_once_whatever_the_borrower_does(project, monkeypatch, fault):
+    monkeypatch.setattr(lending, "_SECONDS_A_LEASE", 0.1 if fault in ("dies", "pauses") else 100)
+
+    async def scenario():
+        pair = await Pair().start(project, monkeypatch)
+        await pair.run(pair.has_borrowed_tokens)
+        borrowed = len(pair.borrower)
+        if fault == "loses a reply":
+            pair.is_reachable = False
+            await pair.borrower.exchange("lender")
+            pair.is_reachable = True
+        if fault in ("stops", "dies"):
+            pair.clients[1].stop()
+        if fault == "stops":
+            await pair.borrower.give_back()
+        if fault == "pauses":
+            await pair.run(lambda: not pair.lender.has_loans, exchanges=False)
+        twice = await pair.finish(exchanges=fault not in ("stops", "dies"))
+        assert fault != "stops" or 0 < twice <= borrowed
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.cluster
+def test_other_nodes_share_the_last_shard_and_then_go_back_to_slurm(project, cluster):
+    project.env |= {"FAKE_STEP": "0.1", "FAKE_SLOTS": "4", "FAKE_HURRY": str(project.path / "hurry")}
+    given = questions(40, **{"TOKENS=100000": [0], "TOKENS=150": range(1, 40)})
+    rows = project.write(given, engine=STREAMING, shard_rows=40, timeouts={"idle": 10}, slurm={"gpus_per_node": 1})
+    project.cli("submit", "--nodes", 3)
+    wait_until(lambda: len(project.events("answer")) == 39, "all other rows")
+    assert len(Counter(event["host"] for event in project.events("answer"))) == 3
+    job, needed = project.status()["job_id"], {"node1", project.events("begin")[0]["host"]}
+    wait_until(lambda: cluster.field(job, "NumNodes") == str(len(needed)), "the job to shrink")
+    cluster.slurm("scancel", "--signal=USR2", job)  # A smaller job still continues.
+    project.wait_for_attempt(2)
+    (project.path / "hurry").touch()
+    project.let_finish(cluster, rows)
+    status = project.status()
+    assert project.stops() == ["time_limit", "done"] and cluster.field(job, "State") == "COMPLETED"
+    assert status["attempts"][0]["gpu_hours"] < 3 * status["attempts"][0]["seconds"] / 3600
+    assert 0 < status["idle_gpu_hours"] < status["gpu_hours"] and not status["warnings"]
+    assert project.exported() == unbroken(rows) and not list(project.path.glob("slurm_job_*"))
