@@ -41,9 +41,16 @@ def gpu_totals(log):
     return {name: sum(entry.get(name, 0) for entry in last) for name in ("sampled", "computed", "busy_seconds")}
 
 
+def recent_rate(log):
+    """Tokens a second, over the last 5 s of the last engine."""
+    *earlier, last = map(json.loads, log.read_text().split("\n")[:-1])
+    first = next(each for each in earlier if each["pid"] == last["pid"] and each["time"] > last["time"] - 5)
+    return (last["sampled"] - first.get("sampled", 0)) / (last["time"] - first["time"])
+
+
 def run_with_stops(folder, lengths, stop):
-    """Stop the run at even steps of its tokens. Return the GPU's totals, and the journals' bytes for each token."""
-    job, log, sizes = prepare(folder, lengths), folder / "gpu.jsonl", []
+    """Stop the run at even steps of its tokens. Return the GPU's totals, and each stop's cost and journal size."""
+    job, log, stops, lost_before = prepare(folder, lengths), folder / "gpu.jsonl", [], 0
     env = local.environment() | {"SIMGPU_LOG": str(log)}
     for step in range(1, STOPS + 1) if stop else ():
         process = psutil.Popen(
@@ -53,29 +60,32 @@ def run_with_stops(folder, lengths, stop):
             if process.poll() is not None:
                 raise RuntimeError(f"The run ended early: {Run(folder / 'out').status()}")
             time.sleep(0.5)
+        rate = recent_rate(log)
         stop(process)
         process.wait()
         committed = sum(json.loads(path.read_text())["generated_tokens"] for path in folder.glob("out/receipts/*.json"))
         size = sum(path.stat().st_size for path in folder.glob("out/work/*/*.journal"))
-        sizes.append(size / (Run(folder / "out").status().generated_tokens - committed))
+        saved = Run(folder / "out").status().generated_tokens
+        lost = gpu_totals(log)["sampled"] - saved
+        stops.append(f"{(lost - lost_before) / rate:.1f} s of generation lost, {size / (saved - committed):.1f} bytes")
+        lost_before = lost
     local.watch([*local.HPCBATCH, "run", job], env)
     # The simulated GPU's token depends on its position alone. A prompt has 152 tokens.
     expected = [[f"w{96 + (152 + n) % 1000}" for n in range(length)] for length in lengths]
     if [row["generated_text"].split() for row in Run(folder / "out").to_arrow().to_pylist()] != expected:
         raise RuntimeError("An answer is not that of an unbroken run.")
-    return gpu_totals(log), sizes
+    return gpu_totals(log), stops
 
 
 def measure_stops(stop):
     def measure(folder, options):
         lengths = heavy_tailed(options.rows or 150, 8000, 32_000)
-        (totals, sizes), needed = run_with_stops(folder, lengths, stop), sum(lengths)
-        twice, rate = totals["sampled"] - needed, totals["sampled"] / totals["busy_seconds"] * options.speed
-        print(f"  {needed:,} tokens; made twice: {twice:,} ({twice / needed:.2%}), {twice / rate / STOPS:.1f} s a stop")
-        print(
-            f"  prefilled: {totals['computed'] - totals['sampled']:,} tokens; GPU busy {totals['busy_seconds']:.1f} s"
-        )
-        print(f"  journal bytes a token, at each stop: {[round(size, 1) for size in sizes]}")
+        (totals, stops), needed = run_with_stops(folder, lengths, stop), sum(lengths)
+        twice, prefilled = totals["sampled"] - needed, totals["computed"] - totals["sampled"]
+        print(f"  {needed:,} tokens; made twice: {twice:,} ({twice / needed:.2%})")
+        print(f"  prefilled: {prefilled:,} tokens; the GPU was busy for {totals['busy_seconds']:.1f} s")
+        for each in stops:
+            print(f"  a stop: {each} of journal a token")
 
     return measure
 

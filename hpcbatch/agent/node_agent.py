@@ -164,7 +164,8 @@ class NodeAgent:
         """Only a job of our own is shrunk. It needs Ray's head, and its first node, where the batch script runs."""
         node, now = self._node, self._node.clock()
         may_leave = node.launch.record.kind == "slurm" and node.index > 0 and not self.may_stop_all
-        has_work = self._supervisor.holds_rows() or self._dispatcher.has_free_shards() or self._lenders_elsewhere()
+        is_busy = self._supervisor.holds_rows() or self._dispatcher.held()  # A shard may wait for its hook.
+        has_work = is_busy or self._dispatcher.has_free_shards() or self._lenders_elsewhere()
         if has_work or not may_leave:
             self._needed_at = now
         self._is_idle = now - self._needed_at > self._job.timeouts.idle

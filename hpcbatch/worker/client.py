@@ -49,6 +49,12 @@ class _InFlight:
         return self.is_queued and self.answer is not None and (self.answer.can_continue or not self.answer.token_ids)
 
 
+def _continues(engine: Engine) -> bool:
+    """A subclass with a `generate` of its own must name the feature itself, since it may ask its parent twice."""
+    nearest = next(vars(kind) for kind in type(engine).__mro__ if vars(kind).keys() & {"features", "generate"})
+    return "features" in nearest and CONTINUATION in engine.features
+
+
 class ModelClient:
     def __init__(
         self, launch: Launch, engine: Engine, in_flight_table: Path, counters: Counters, on_result: OnResult
@@ -59,7 +65,7 @@ class ModelClient:
         self._requests = RequestMaker(launch, engine.context_length)
         self._columns = frozenset(plan.added.optional)
         self._embeds = plan.task == "embed"
-        self._continues = CONTINUATION in engine.features and not self._embeds
+        self._continues = _continues(engine) and not self._embeds
         self._images = ImageFeed(launch)
         size = min(engine.max_in_flight, _MAX_IN_FLIGHT_WITH_IMAGES) if "images" in plan.features else None
         self.window = Window(job.engine.max_in_flight or size or engine.max_in_flight, in_flight_table)
@@ -148,6 +154,15 @@ class ModelClient:
             self._counters.cached_tokens += completion.num_cached_tokens
             self._counters.prompt_tokens += completion.num_input_tokens or 0
         return sample
+
+    def hash_of(self, prompt: Prompt) -> str | None:
+        """Return None if the prompt makes no request. It may read images, so call it off the event loop."""
+        if isinstance(fitted := self._requests.fit(prompt), Problem):
+            return None
+        try:
+            return self._requests.hash(fitted, [self._images.load_one(image) for image in fitted.images])
+        except ProblemError:
+            return None
 
     def collect_tokens(self, save: bool) -> None:
         """Count the new tokens of all unfinished answers. With `save`, also hand them to `on_result`."""

@@ -39,7 +39,7 @@ class ImageFeed:
 
     async def load(self, images: list[Image]) -> list[Image]:
         """Give up only if no image at all is loaded for timeouts.storage, since many rows may be in line."""
-        loading, loads = asyncio.create_task(asyncio.to_thread(lambda: list(map(self._load_one, images)))), None
+        loading, loads = asyncio.create_task(asyncio.to_thread(lambda: list(map(self.load_one, images)))), None
         while not loading.done():
             if loads == (loads := self._loads):
                 raise ImageReadError(OSError(errno.ETIMEDOUT, "no image could be read within timeouts.storage"))
@@ -49,7 +49,7 @@ class ImageFeed:
         except OSError as error:
             raise ImageReadError(error) from error
 
-    def _load_one(self, image: Image) -> Image:
+    def load_one(self, image: Image) -> Image:
         try:
             return self._load(image)
         finally:

@@ -29,6 +29,7 @@ class Exchange(Struct):
     results: list[Sample | Chunk]
     held: list[Key]  # Any other loan is given back.
     wanted: int
+    has_stopped: bool = False
 
 
 class Reply(Struct):
@@ -80,17 +81,20 @@ class Lender:
         spare = self.spare_calls() if message.wanted else []
         calls = spare[len(spare) - min(message.wanted, math.ceil(len(spare) / 2)) :]
         self._client.withdraw(calls)
-        self._client.submit(returned)
+        self._take_back(returned, may_be_lent=not message.has_stopped)
         if lent := lent | {call.key: call for call in calls}:
             self._leases[message.borrower] = _Lease(lent, time.monotonic() + _SECONDS_A_LEASE)
         return Reply(calls, recalled)
 
     def recall_overdue(self) -> None:
         for borrower in [name for name, lease in self._leases.items() if time.monotonic() > lease.ends]:
-            calls = self._leases.pop(borrower).calls.values()
-            for call in calls:
-                call.may_be_lent = False  # It may be what killed the borrower.
-            self._client.submit(calls)
+            self._take_back(list(self._leases.pop(borrower).calls.values()), may_be_lent=False)
+
+    def _take_back(self, calls: list[Call], may_be_lent: bool) -> None:
+        """Any call of a borrower that has stopped may be what crashed it, and must not crash the next one."""
+        for call in calls:
+            call.may_be_lent = may_be_lent
+        self._client.submit(calls)
 
 
 class Borrower:
@@ -122,7 +126,9 @@ class Borrower:
         """Call it once the client has stopped."""
         lenders = {*self._calls, *self._results}
         self._calls.clear()
-        await asyncio.gather(*(self._send(name, Exchange(self._name, self._results[name], [], 0)) for name in lenders))
+        await asyncio.gather(
+            *(self._send(name, Exchange(self._name, self._results[name], [], 0, has_stopped=True)) for name in lenders)
+        )
 
     async def _exchange(self, lender: str, wanted: int) -> None:
         held, results = self._calls[lender], self._results[lender]

@@ -2,6 +2,7 @@
 
 import copy
 from collections import defaultdict
+from collections.abc import Callable
 
 import msgspec
 from msgspec import structs
@@ -9,6 +10,7 @@ from msgspec import structs
 from hpcbatch.spec import logprobs
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.plan import checksum
+from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Sample
 from hpcbatch.spec.row import Row
 from hpcbatch.store import answers, epochs, files, journal
@@ -17,6 +19,8 @@ from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.journal import HookRecord, Location
 from hpcbatch.worker.call import Key
 from hpcbatch.worker.preparer import PreparedShard
+
+HashOf = Callable[[Prompt], str | None]  # Returns the hash of the request that a prompt would make.
 
 _LARGE_SAMPLE_BYTES = 8 << 10
 _MOST_UNSAVED_BYTES = 32 << 20
@@ -28,7 +32,7 @@ class ShardRecords:
     A large sample stays in memory only until it is saved. Its row holds a stand-in, and `samples_of` reads it back.
     """
 
-    def __init__(self, folder: RunFolder, owner: Owner, shard: PreparedShard) -> None:
+    def __init__(self, folder: RunFolder, owner: Owner, shard: PreparedShard, hash_of: HashOf) -> None:
         self._folder, self._shard = folder, shard
         self.epoch = epochs.history(folder).number
         self._journal = journal.Journal(folder, shard.number, owner, self.epoch)
@@ -43,7 +47,7 @@ class ShardRecords:
         self._replay()
         self._owes_a_summary = self._summary != journal.Summary()  # The previous owner's may be half written.
         if shard.base:
-            self._keep_old_answers(shard.base)
+            self._keep_old_answers(shard.base, hash_of)
 
     def _takes(self, sample: Sample) -> bool:
         """Return True once for each of the shard's samples. A hook may have set another n when one was made."""
@@ -66,8 +70,8 @@ class ShardRecords:
                 self._count(self._summary, record, self._put(record, location))
 
     @files.retrying
-    def _keep_old_answers(self, base: epochs.Base) -> None:
-        """In a retry, only failed samples are made again. Truncated ones go on from their tokens."""
+    def _keep_old_answers(self, base: epochs.Base, hash_of: HashOf) -> None:
+        """In a retry, good samples stay if their prompt is still the same. Truncated ones go on from their tokens."""
         unsaved_bytes = 0
         for sample in filter(self._takes, answers.read(self._folder.answers_file(self._shard.number, base.checksum))):
             if sample.token_ids and sample.request:
@@ -75,7 +79,9 @@ class ShardRecords:
                 scores = logprobs.head(scores, count) if isinstance(scores, bytes) else b""
                 chunk = Chunk(sample.row, sample.number, 0, sample.request, sample.token_ids[:count], scores)
                 self.chunks[sample.row, sample.number].append(chunk)
-            elif not sample.error and sample.finish_reason != "length":
+            elif sample.error or sample.finish_reason == "length" or not (prompts := self._rows[sample.row].prompts):
+                continue
+            elif sample.request and sample.request == hash_of(prompts[sample.number]):
                 self.add(sample)
                 if (unsaved_bytes := unsaved_bytes + sample.size) > _MOST_UNSAVED_BYTES:
                     self.save()

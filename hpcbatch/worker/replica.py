@@ -177,7 +177,9 @@ class Replica:
         return sum(not each.unfinished_rows for each in self._writers.values()) - self._deferred < _MAX_WAITING_COMMITS
 
     def _open(self, claim: Claim, payload: bytes) -> ShardWriter:
-        return ShardWriter(self._launch, self._grant.owner, claim, pickle.loads(payload), self._hook)
+        return ShardWriter(
+            self._launch, self._grant.owner, claim, pickle.loads(payload), self._client.hash_of, self._hook
+        )
 
     def _commit_if_finished(self, writer: ShardWriter) -> None:
         if writer.unfinished_rows == 0:

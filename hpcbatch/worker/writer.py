@@ -25,18 +25,24 @@ from hpcbatch.worker.assembly import Assembly
 from hpcbatch.worker.call import Call
 from hpcbatch.worker.hooks import HookPool, HookResult
 from hpcbatch.worker.preparer import PreparedShard
-from hpcbatch.worker.records import ShardRecords
+from hpcbatch.worker.records import HashOf, ShardRecords
 
 
 class ShardWriter:
     """The constructor, `save` and `commit` use the disk, and belong off the event loop."""
 
     def __init__(
-        self, launch: Launch, owner: Owner, claim: Claim, shard: PreparedShard, hook: HookPool | None = None
+        self,
+        launch: Launch,
+        owner: Owner,
+        claim: Claim,
+        shard: PreparedShard,
+        hash_of: HashOf,
+        hook: HookPool | None = None,
     ) -> None:
         self._launch, self._folder, self._owner, self.claim, self.shard = launch, launch.folder, owner, claim, shard
         self.is_retry = shard.base is not None
-        self._records = ShardRecords(self._folder, owner, shard)
+        self._records = ShardRecords(self._folder, owner, shard, hash_of)
         self._writing = threading.Lock()
         self._is_committed = False
         self._hook = hook

@@ -5,6 +5,7 @@ import errno
 import io
 import json
 import os
+import threading
 from http.server import BaseHTTPRequestHandler
 
 import pyarrow as pa
@@ -168,3 +169,14 @@ def test_images_are_refused_where_the_engine_or_task_has_no_use_for_them(project
     assert "only the task chat takes" in project.refusal(engine=ECHO, task="embed")
     assert texts(project.results(image_column=False)) == texts(project.results(rows=[{"q": "a", "image": "word"}]))
     assert "cannot do 'images'" in project.refusal(rows=[showing("a.png")], prompt=None, engine="transformers")
+
+
+def test_an_image_whose_reading_hangs_stops_the_node_and_blames_no_row(project, monkeypatch):
+    (project.path / "red.png").write_bytes(picture("red"))
+    project.write([{"q": "What?", "image": "red.png"}], engine=ECHO, timeouts={"storage": 0.2})
+    release = threading.Event()
+    monkeypatch.setattr("hpcbatch.worker.images.ImageFeed.load_one", lambda self, image: release.wait(60))
+    monkeypatch.setattr("hpcbatch.worker.replica.input_failure", lambda error: release.set() or error)
+    with pytest.raises(NodeStoppedError, match=r"timeouts\.storage"):
+        project.run_without_ray()
+    assert project.rows_done() == 0

@@ -46,7 +46,7 @@ class Bench:
         if claims.claim(self.folder, 0, owner, lambda other: True) != owner:
             return
         shard = pickle.loads(self.prepared)
-        writer = ShardWriter(self.launch, owner, Claim(0, False), shard)
+        writer = ShardWriter(self.launch, owner, Claim(0, False), shard, hash_of=None)
         for row in shard.rows:
             if row.missing_samples():
                 self.redone |= self.saved & {row.index}

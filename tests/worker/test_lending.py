@@ -109,6 +109,10 @@ def test_each_sample_comes_once_whatever_the_borrower_does(project, monkeypatch,
             pair.clients[1].stop()
         if fault == "stops":
             await pair.borrower.give_back()
+            for _ in range(4):
+                await asyncio.sleep(0.02)
+                pair.clients[0].collect_tokens(save=False)
+            assert 23 not in [call.row for call in pair.lender.spare_calls()], "it may have crashed the borrower"
         if fault == "pauses":
             await pair.run(lambda: not pair.lender.has_loans, exchanges=False)
         twice = await pair.finish(exchanges=fault not in ("stops", "dies"))
@@ -127,6 +131,7 @@ def test_other_nodes_share_the_last_shard_and_then_go_back_to_slurm(project, clu
     assert len(Counter(event["host"] for event in project.events("answer"))) == 3
     job, needed = project.status()["job_id"], {"node1", project.events("begin")[0]["host"]}
     wait_until(lambda: cluster.field(job, "NumNodes") == str(len(needed)), "the job to shrink")
+    assert cluster.field(job, "ReqNodes") == "", "after a requeue, any nodes will do"
     cluster.slurm("scancel", "--signal=USR2", job)  # A smaller job still continues.
     project.wait_for_attempt(2)
     (project.path / "hurry").touch()
@@ -136,3 +141,22 @@ def test_other_nodes_share_the_last_shard_and_then_go_back_to_slurm(project, clu
     assert status["attempts"][0]["gpu_hours"] < 3 * status["attempts"][0]["seconds"] / 3600
     assert 0 < status["idle_gpu_hours"] < status["gpu_hours"] and not status["warnings"]
     assert project.exported() == unbroken(rows) and not list(project.path.glob("slurm_job_*"))
+
+
+@pytest.mark.slow
+@pytest.mark.cluster
+def test_a_node_stays_while_its_hook_works_and_where_slurm_refuses_to_shrink(project, cluster):
+    hook = (
+        "import os, time\ndef post(row):\n    while row['id'] == 1 and not os.path.exists(os.environ['FAKE_GATE']):\n"
+    )
+    (project.path / "hooks.py").write_text(hook + "        time.sleep(0.1)\n    return row")
+    refuse = 'if [ "$1" = update ]; then echo Requested operation is presently disabled >&2; exit 1; fi'
+    project.program_stub("scontrol", f'{refuse}; exec {cluster.slurm("which", "scontrol")} "$@"')
+    job = {"postprocess": "hooks.py:post", "shard_rows": 1, "rebalance": False, "timeouts": {"idle": 5}}
+    rows = project.write(questions(3), slurm={"gpus_per_node": 1}, **job)
+    project.cli("submit", "--nodes", 3)
+    wait_until(lambda: "The job has to keep node3" in project.logs(), "node3 to leave", 400)
+    assert [node["state"] for node in project.status()["nodes"]] == ["working", "working", "left"]
+    project.let_finish(cluster, rows)
+    [attempt] = project.status()["attempts"]
+    assert attempt["gpu_hours"] == pytest.approx(3 * attempt["seconds"] / 3600)

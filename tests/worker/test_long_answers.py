@@ -163,6 +163,25 @@ def test_a_retry_of_a_failed_hook_asks_the_model_nothing(project, monkeypatch):
     assert (project.exported()[0]["generated_text"], Echo.requests) == ("graded Q: question 0", [])
 
 
+def test_a_retry_keeps_no_answer_to_a_prompt_that_has_changed(project, monkeypatch):
+    hooks = "import os\ndef pre(row):\n    return row | {'q': os.environ['DAY']}\n"
+    (project.path / "hooks.py").write_text(
+        hooks + "def post(row):\n    return row if os.environ['DAY'] != 'Mon' else None"
+    )
+    monkeypatch.setenv("DAY", "Mon")
+    project.results(rows=questions(1), engine=ECHO, preprocess="hooks.py:pre", postprocess="hooks.py:post")
+    monkeypatch.setenv("DAY", "Tue")
+    begin_retry(project.folder, project.job, Retry(failed=True, truncated=False, max_tokens=None))
+    project.run_without_ray()
+    assert project.exported()[0]["generated_text"] == "Q: Tue"
+
+
+def test_an_engine_that_wraps_its_parents_generate_gets_no_partial_answer(project):
+    engine = "from fake_engine import *\nclass Wrapper(Streaming):\n    async def generate(self, request):\n"
+    (project.path / "wrapper.py").write_text(engine + "        return Completion(str(request.partial))")
+    assert project.results(rows=questions(1), engine="wrapper:Wrapper")[0]["generated_text"] == "None"
+
+
 def test_a_hook_gets_large_samples_whole_and_may_change_their_logprobs(project):
     hook = "def post(row):\n    seen = [len(each['logprobs']) for each in row['samples']]\n"
     hook += "    return row | {'seen': seen} | ({'logprobs': row['logprobs'][:1]} if row['id'] else {})"
