@@ -104,7 +104,7 @@ def memory(folder, options):
 
 def tail(folder, options):
     """All 16 samples of a row have one length, which unbalances the replicas more than separate lengths would."""
-    lengths, engine = heavy_tailed(options.rows or 200, 2000, 8192), {"name": "contenders:WarmVllm"}
+    lengths, engine = heavy_tailed(options.rows or 200, 1000, 8192), {"name": "contenders:WarmVllm"}
     job = prepare(folder, lengths, engine, sampling={"n": 16, "temperature": throughput.TEMPERATURE})
     local.write_rows(folder / "warm-up.jsonl", [workloads.asking("w1", 1)])
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "WARM_REPLICAS": "4", "SIMGPU_LOG": str(folder / "ours")}

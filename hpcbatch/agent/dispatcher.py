@@ -34,6 +34,7 @@ class Dispatcher:
         self._next_listing = 0.0
         self.pending = set(start.pending)
         self._fair_share = sum(self._rows)
+        self.replicas = 1
 
     def refresh(self, replicas: int, held_elsewhere: set[int]) -> None:
         """`replicas` counts all that may work on this rank's shards."""
@@ -43,7 +44,7 @@ class Dispatcher:
             self._next_listing = time.monotonic() + len(committed) / _NAMES_LISTED_A_SECOND
         shared = pending if self._rebalance else pending.intersection(self._own)
         with self._lock:
-            self.pending, self._taken = pending, held_elsewhere
+            self.pending, self._taken, self.replicas = pending, held_elsewhere, replicas
             self._holders = {shard: owner for shard, owner in self._holders.items() if shard in pending}
             self._granted = {shard: owner for shard, owner in self._granted.items() if shard in pending}
             self._fair_share = math.ceil(sum(self._rows[shard] for shard in shared) / max(1, replicas))

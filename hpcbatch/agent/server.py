@@ -20,6 +20,8 @@ from hpcbatch.store import files
 from hpcbatch.store.attempts import Stop
 from hpcbatch.store.claims import Owner
 
+_BORROWERS_AT_ONCE = 8  # for each lender. Hundreds of idle replicas must not all call the last busy one.
+
 
 class AgentServer:
     """Each caller has a thread of its own."""
@@ -76,6 +78,8 @@ class AgentServer:
         lenders = self._lenders_elsewhere() | self._supervisor.lenders()
         lenders.pop(borrower, None)
         if not lenders or self._supervisor.stopping or self._dispatcher.has_free_shards():
+            return None
+        if random.random() * self._dispatcher.replicas > _BORROWERS_AT_ONCE * len(lenders):
             return None
         return random.choices(list(lenders), list(lenders.values()))[0]
 

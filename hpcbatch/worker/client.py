@@ -204,6 +204,18 @@ class ModelClient:
         in_engine = [entry.call for entry in self._in_flight.values() if self._is_generating and entry.can_move]
         return [*in_engine, *self._waiting]
 
+    def running_calls(self) -> list[Call]:
+        """Return the calls that could go on elsewhere, at the cost of a prefill."""
+        answers = ((entry.call, entry.answer) for entry in self._in_flight.values())
+        return [call for call, answer in answers if answer and answer.can_continue and answer.has_advanced]
+
+    def context_tokens(self) -> int:
+        """Return the tokens of all unfinished answers and their prompts. A step takes the longer, the more they are."""
+        entries = self._in_flight.values()
+        return sum(
+            len(each.call.prompt.token_ids or ()) + len(each.answer.token_ids) for each in entries if each.answer
+        )
+
     def room_for_more(self) -> int:
         """Return how many more calls the engine could probably start at once."""
         if self._waiting or not self._continues:

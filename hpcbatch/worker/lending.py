@@ -1,11 +1,10 @@
-"""Near the end of a run, a replica with room borrows the calls that wait at a busy one.
+"""Near the end of a run, a replica with room borrows calls from a busy one.
 
 The lender keeps the shard's claim, journal and commit. The borrower asks, and brings back tokens and samples. If
 either dies, the other only has to forget: the lender runs the calls itself, or the shard's next owner does.
 """
 
 import asyncio
-import math
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
@@ -22,13 +21,15 @@ from hpcbatch.worker.client import ModelClient, OnResult
 SECONDS_TO_ANSWER = 5
 _SECONDS_A_LEASE = 15
 _MOST_QUEUED = 8  # borrowed calls that may wait at the borrower
+_LEAST_CONTEXT_TOKENS = 64_000  # Below this, an engine's steps would hardly be faster with fewer answers.
 
 
 class Exchange(Struct):
     borrower: str
     results: list[Sample | Chunk]
     held: list[Key]  # Any other loan is given back.
-    wanted: int
+    wanted: int = 0
+    context_tokens: int = 0  # in the borrower's engine
     has_stopped: bool = False
 
 
@@ -56,10 +57,21 @@ class Lender:
         self._leases: dict[str, _Lease] = {}  # by borrower
         self.is_open = True
 
-    def spare_calls(self) -> list[Call]:
+    def spare_calls(self, borrowers_tokens: int = 0) -> list[Call]:
+        """Return the later half of the waiting calls. Without any, return running ones that would even out the load."""
+        if waiting := self._lendable(self._client.queued_calls()):
+            return waiting[len(waiting) // 2 :]
+        if (own_tokens := self._client.context_tokens()) < max(_LEAST_CONTEXT_TOKENS, 2 * borrowers_tokens):
+            return []
+        running = self._lendable(self._client.running_calls())
+        step = round(2 * own_tokens / (own_tokens - borrowers_tokens))
+        return running[step - 1 :: step]
+
+    def _lendable(self, calls: list[Call]) -> list[Call]:
         """A suspect stays, since the search for poison rows must not crash other engines."""
-        calls = self._client.queued_calls() if self.is_open else []
-        return [call for call in calls if call.may_be_lent and not (call.lender or call.max_concurrency)]
+        return [
+            call for call in calls if self.is_open and call.may_be_lent and not (call.lender or call.max_concurrency)
+        ]
 
     @property
     def has_loans(self) -> bool:
@@ -78,8 +90,7 @@ class Lender:
         returned = [lent.pop(key) for key in list(lent) if key not in held]
         recalled = [key for key in held if key not in lent]
 
-        spare = self.spare_calls() if message.wanted else []
-        calls = spare[len(spare) - min(message.wanted, math.ceil(len(spare) / 2)) :]
+        calls = self.spare_calls(message.context_tokens)[-message.wanted :] if message.wanted else []
         self._client.withdraw(calls)
         self._take_back(returned, may_be_lent=not message.has_stopped)
         if lent := lent | {call.key: call for call in calls}:
@@ -127,13 +138,15 @@ class Borrower:
         lenders = {*self._calls, *self._results}
         self._calls.clear()
         await asyncio.gather(
-            *(self._send(name, Exchange(self._name, self._results[name], [], 0, has_stopped=True)) for name in lenders)
+            *(self._send(name, Exchange(self._name, self._results[name], [], has_stopped=True)) for name in lenders)
         )
 
     async def _exchange(self, lender: str, wanted: int) -> None:
         held, results = self._calls[lender], self._results[lender]
         sent = len(results)
-        reply = await self._send(lender, Exchange(self._name, results[:sent], list(held), wanted))
+        reply = await self._send(
+            lender, Exchange(self._name, results[:sent], list(held), wanted, self._client.context_tokens())
+        )
         del results[:sent]  # Not before: if this is cancelled, `give_back` sends them.
         self._client.withdraw([held.pop(key) for key in (reply.recalled if reply else list(held)) if key in held])
         for call in reply.calls if reply else ():

@@ -22,12 +22,12 @@ from hpcbatch.worker.preparer import Preparer
 class Pair:
     """A lender whose engine runs one of 24 answers at a time, and a borrower. Messages are copied, as Ray would."""
 
-    async def start(self, project, monkeypatch, borrower_slots=100):
+    async def start(self, project, monkeypatch, lender_slots=1, borrower_slots=100):
         project.write(questions(24, **{"TOKENS=60": range(24)}), engine=STREAMING, shard_rows=24)
         launch = project.create_run()
         self.samples, self.chunks, self.clients, self.engines, self.is_reachable = [], [], [], [], True
         monkeypatch.setenv("FAKE_STEP", "0.004")
-        for slots, on_result in ((1, self.take), (borrower_slots, self.bring)):
+        for slots, on_result in ((lender_slots, self.take), (borrower_slots, self.bring)):
             monkeypatch.setenv("FAKE_SLOTS", str(slots))
             self.engines.append(engine := make_engine(launch.job, launch.record.model, "chat", 0))
             await engine.start()
@@ -78,6 +78,21 @@ def test_an_idle_replica_takes_the_calls_that_wait_inside_a_busy_engine(project,
         pair = await Pair().start(project, monkeypatch)
         await pair.run(lambda: len(pair.samples) == 24)
         assert await pair.finish() == 0 and pair.engines[1].steps >= 18 * 60
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(("least_tokens", "moved"), [(100, 12), (100_000, 0)])
+def test_running_answers_move_only_from_an_engine_with_many_tokens(project, monkeypatch, least_tokens, moved):
+    monkeypatch.setattr(lending, "_LEAST_CONTEXT_TOKENS", least_tokens)
+
+    async def scenario():
+        pair = await Pair().start(project, monkeypatch, lender_slots=24)
+        await pair.run(lambda: pair.clients[0].context_tokens() > 200, exchanges=False)
+        await pair.borrower.exchange("lender")
+        assert len(pair.borrower) == moved
+        monkeypatch.setattr(lending, "_LEAST_CONTEXT_TOKENS", 100_000)
+        assert await pair.finish() == moved, "each loses its latest token"
 
     asyncio.run(scenario())
 
