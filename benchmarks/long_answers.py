@@ -92,7 +92,7 @@ def measure_stops(stop):
 
 def memory(folder, options):
     sampling = {"n": 64, "logprobs": 5, "max_tokens": 16_000}
-    job = prepare(folder, [16_000] * (options.rows or 2), sampling=sampling, format=options.format)
+    job = prepare(folder, [16_000] * (options.rows or 1), sampling=sampling, format=options.format)
     process, peak = psutil.Popen([*local.HPCBATCH, "run", job], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT), 0
     while process.poll() is None:
         peak = max(peak, local.high_water_megabytes(process, "ReplicaActor"))

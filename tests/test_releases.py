@@ -65,12 +65,14 @@ def test_a_finished_run_opens_and_redoes_a_lost_shard_with_the_same_seeds(thaw, 
     run = hpcbatch.Run(old.out)
     assert (run.status().state, run.verify().ok, old.exported()) == ("done", True, expected(old))
     run.report(old.path / "report.html")
+    assert old.folder.manifest.hpcbatch_format == 1, "reading changes nothing"
 
     old.folder.shard_file(1).unlink()
     assert list(run.verify(repair=True).damaged) == [1]
     old.run_without_ray()
     assert run.verify().ok and old.exported() == expected(old)
     assert len(set(asked(old))) == 4
+    assert old.folder.manifest.hpcbatch_format == 2, "so that the release refuses it"
 
 
 @pytest.mark.ray

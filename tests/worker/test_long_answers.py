@@ -4,6 +4,7 @@ import asyncio
 import json
 import signal
 import tracemalloc
+import zlib
 
 import pytest
 from fake_engine import Echo, Streaming
@@ -84,6 +85,17 @@ def test_tokens_that_were_saved_for_another_prompt_are_not_used(project, traced,
     monkeypatch.setenv("DAY", "")
     project.run_without_ray()
     assert project.exported() == unbroken(long_rows(4, 30)) and saved_at_each_start(project) == [0] * 8
+
+
+@pytest.mark.parametrize("output_format", ["jsonl", "parquet"])
+def test_logprobs_in_a_journal_of_format_1(project, output_format):
+    project.write(questions(1), engine=ECHO, sampling={"logprobs": 0}, format=output_format)
+    (work := project.create_run().folder.shard_work(0)).mkdir()
+    scores = [{"token_id": 7, "token": "old", "logprob": -0.5, "top_logprobs": []}]
+    record = json.dumps([0, 0, "old", "stop", 1, 1, None, 1, {"logprobs": scores}]).encode()
+    (work / "0.1-0-0-0.journal").write_bytes(b"\n%08x %s" % (zlib.crc32(record), record))
+    project.run_without_ray()
+    assert (project.exported()[0]["logprobs"], Echo.requests) == (scores, [])
 
 
 def answer_of(chunks, max_tokens=None):

@@ -51,7 +51,7 @@ class VllmEngine(Engine):
 
         # Any other context gets the small batches of a latency-minded server.
         self._llm = AsyncLLM.from_engine_args(engine_args(self.config), usage_context=UsageContext.LLM_CLASS)
-        self._count_steps()
+        self._watch_steps()
         self._unfinished = UnfinishedAnswers(self._llm.output_processor)
         self._has_runner_v2 = getattr(self._llm.vllm_config, "use_v2_model_runner", True)  # 0.35 has no other.
         self._ids = itertools.count()
@@ -100,16 +100,19 @@ class VllmEngine(Engine):
             **dict.fromkeys(stats, False),  # Its name depends on the version.
         ).monitor_engine_liveness()
 
-    def _count_steps(self) -> None:
-        """A stat logger would be the public way, but it turns on statistics for every token."""
+    def _watch_steps(self) -> None:
+        """A stat logger would be the public way to count them, but it turns on statistics for every token."""
         self._steps = 0
-        process_outputs = self._llm.output_processor.process_outputs
+        get_output = self._llm.engine_core.get_output_async
 
-        def counting(*args: Any, **kwargs: Any) -> Any:
-            self._steps += 1
-            return process_outputs(*args, **kwargs)
+        async def next_step() -> Any:
+            # While outputs pile up, as with logprobs, vLLM would never let the replica save, report or stop.
+            await asyncio.sleep(0)
+            outputs = await get_output()
+            self._steps += bool(outputs.outputs)
+            return outputs
 
-        self._llm.output_processor.process_outputs = counting
+        self._llm.engine_core.get_output_async = next_step
 
     async def generate(self, request: Request) -> Completion:
         options: dict[str, Any] = {}
