@@ -28,6 +28,7 @@ from hpcbatch.spec.results import (
 )
 
 _PACKED = ("logprobs", "prompt_logprobs")
+_PACKED_BYTES_AT_ONCE = 1 << 20
 _LOGPROB = {"token_id": pa.int32(), "token": pa.string(), "logprob": pa.float64()}
 _LOGPROBS = pa.list_(pa.struct(_LOGPROB | {"top_logprobs": pa.list_(pa.struct(_LOGPROB))}))
 _TYPES = {
@@ -181,14 +182,38 @@ def _logprobs_array(values: list[Any]) -> pa.Array:
         )
         return pa.concat_arrays(each)
     packed = [PackedLogprobs(b"") if value is None else value for value in values]
-    entries = pa.array([], _LOGPROBS.value_type)
-    if data := b"".join(each.data for each in packed):
-        schema = pa.schema(list(_LOGPROBS.value_type))
-        table = pyarrow.json.read_json(
-            pa.input_stream(pa.py_buffer(data), compression="gzip"),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=1 << 24),
-            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
-        )
-        entries = table.to_struct_array().combine_chunks()
+    parts, group = [pa.array([], _LOGPROBS.value_type)], bytearray()
+    for position, each in enumerate(packed, 1):
+        group += each.data
+        if len(group) > _PACKED_BYTES_AT_ONCE or (group and position == len(packed)):
+            parts += _parse_logprobs(bytes(group))
+            group.clear()
     offsets = pa.array(itertools.accumulate(map(len, packed), initial=0), pa.int32())
-    return pa.ListArray.from_arrays(offsets, entries, _LOGPROBS, mask=pa.array([value is None for value in values]))
+    nulls = pa.array([value is None for value in values])
+    return pa.ListArray.from_arrays(offsets, _concatenate(parts), _LOGPROBS, mask=nulls)
+
+
+def _parse_logprobs(packed: bytes) -> list[pa.Array]:
+    table = pyarrow.json.read_json(
+        pa.input_stream(pa.py_buffer(packed), compression="gzip"),
+        pyarrow.json.ReadOptions(use_threads=False),
+        pyarrow.json.ParseOptions(explicit_schema=pa.schema(list(_LOGPROBS.value_type))),
+    )
+    return list(table.to_struct_array().chunks)
+
+
+def _concatenate(parts: list[pa.Array]) -> pa.Array:
+    """Join one field at a time, and empty `parts`, so that no more than one field is in memory twice."""
+    kind = parts[0].type
+    if pa.types.is_struct(kind):
+        fields = [[part.field(field.name) for part in parts] for field in kind]
+        parts.clear()
+        return pa.StructArray.from_arrays([*map(_concatenate, fields)], fields=list(kind))
+    if pa.types.is_list(kind):
+        offsets = np.concatenate([[0], *(part.value_lengths() for part in parts)]).cumsum()
+        parts[:] = [part.flatten() for part in parts]
+        return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), _concatenate(parts), kind)
+    whole = pa.concat_arrays(parts)
+    parts.clear()
+    pa.default_memory_pool().release_unused()
+    return whole

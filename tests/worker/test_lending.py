@@ -18,6 +18,8 @@ from hpcbatch.worker.client import ModelClient
 from hpcbatch.worker.lending import Borrower, Lender, Peers
 from hpcbatch.worker.preparer import Preparer
 
+pytestmark = pytest.mark.lengthy
+
 
 class Pair:
     """A lender whose engine runs one of 24 answers at a time, and a borrower. Messages are copied, as Ray would."""

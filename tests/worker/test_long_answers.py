@@ -128,6 +128,7 @@ def test_a_rewound_answer_keeps_its_logprobs_in_step_and_counts_no_progress_twic
     assert answer_of([*chunks, chunk], max_tokens=4).token_ids == [1, 2, 11]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("output_format", ["jsonl.zst", "parquet"])
 def test_a_retry_continues_the_truncated_samples_alone(project, traced, monkeypatch, output_format):
     generate = Streaming.generate
@@ -165,6 +166,7 @@ def test_a_retry_without_the_saved_answers_starts_them_again(project, damage):
     assert project.exported() == unbroken(rows)
 
 
+@pytest.mark.lengthy
 def test_a_retry_of_a_failed_hook_asks_the_model_nothing(project, monkeypatch):
     hook = "import os\ndef post(row):\n    return row | {'generated_text': os.environ['READY'] + row['generated_text']}"
     (project.path / "hooks.py").write_text(hook)
@@ -175,6 +177,7 @@ def test_a_retry_of_a_failed_hook_asks_the_model_nothing(project, monkeypatch):
     assert (project.exported()[0]["generated_text"], Echo.requests) == ("graded Q: question 0", [])
 
 
+@pytest.mark.lengthy
 def test_a_retry_keeps_no_answer_to_a_prompt_that_has_changed(project, monkeypatch):
     hooks = "import os\ndef pre(row):\n    return row | {'q': os.environ['DAY']}\n"
     (project.path / "hooks.py").write_text(
@@ -194,6 +197,7 @@ def test_an_engine_that_wraps_its_parents_generate_gets_no_partial_answer(projec
     assert project.results(rows=questions(1), engine="wrapper:Wrapper")[0]["generated_text"] == "None"
 
 
+@pytest.mark.lengthy
 def test_a_hook_gets_large_samples_whole_and_may_change_their_logprobs(project):
     hook = "def post(row):\n    seen = [len(each['logprobs']) for each in row['samples']]\n"
     hook += "    return row | {'seen': seen} | ({'logprobs': row['logprobs'][:1]} if row['id'] else {})"
@@ -204,6 +208,7 @@ def test_a_hook_gets_large_samples_whole_and_may_change_their_logprobs(project):
     assert [(row["seen"], len(row["logprobs"])) for row in found[0]] == [([400, 400], 400), ([400, 400], 1)]
 
 
+@pytest.mark.lengthy
 def test_finished_answers_do_not_stay_in_memory(project, monkeypatch):
     async def generate(self, request):
         await asyncio.sleep(0.01)

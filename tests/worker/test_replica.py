@@ -6,7 +6,7 @@ import pytest
 from fake_engine import Echo
 from support import MODEL, questions, running_replica, texts
 
-from hpcbatch.worker import client
+from hpcbatch.worker import requests
 from hpcbatch.worker.preparer import Preparer
 
 
@@ -54,7 +54,7 @@ def test_the_replica_gets_token_ids_and_loads_no_tokenizer_for_them(project, mod
     launch = project.create_run()
     prepared = Preparer(launch).prepare(0)
     monkeypatch.setattr(Preparer, "prepare", lambda self, shard: prepared)
-    monkeypatch.delattr(client, "make_encoder")
+    monkeypatch.delattr(requests, "make_encoder")
 
     async def scenario():
         async with running_replica(launch, [0]) as (_, hand_over):
