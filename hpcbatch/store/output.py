@@ -177,10 +177,10 @@ def added_table(rows: list[dict[str, Any]], schema: pa.Schema, prefix: str) -> p
 
 def _logprobs_array(values: list[Any]) -> pa.Array:
     if any(isinstance(value, list) for value in values):  # A hook has changed it.
-        each = (
+        arrays = (
             pa.array([value], _LOGPROBS) if isinstance(value, list) else _logprobs_array([value]) for value in values
         )
-        return pa.concat_arrays(each)
+        return pa.concat_arrays(arrays)
     packed = [PackedLogprobs(b"") if value is None else value for value in values]
     parts, group = [pa.array([], _LOGPROBS.value_type)], bytearray()
     for position, each in enumerate(packed, 1):

@@ -22,6 +22,7 @@ Content: TypeAlias = list[bytes] | pa.Table  # rows of a shard
 Batch: TypeAlias = list[bytes | Iterator[bytes]] | Content
 
 BATCH_BYTES = 32 << 20
+_BLOCK_BYTES = 4 << 20
 _COUNTED = ("finish_reason", "num_generated_tokens")  # what an outcome needs of each sample
 
 
@@ -40,7 +41,7 @@ def _json_blocks(rows: Batch) -> Iterator[bytes]:
         block = bytearray()
         for piece in (piece for row in run for piece in itertools.chain(row, [b"\n"])):
             block += piece  # type: ignore[arg-type]
-            if len(block) > BATCH_BYTES:
+            if len(block) > _BLOCK_BYTES:
                 yield bytes(block)
                 block.clear()
         yield bytes(block)

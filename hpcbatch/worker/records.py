@@ -117,8 +117,16 @@ class ShardRecords:
     def save(self, is_last: bool = False) -> None:
         """Tokens alone are not synced until the last save: only a dead node would lose them."""
         unsaved = self._unsaved[:]  # Other threads append meanwhile.
-        if not (unsaved or self._owes_a_summary or (is_last and not self._journal.is_synced)):
-            return
+        start = size = 0
+        for end, (record, _) in enumerate(unsaved if self._large else (), 1):
+            size += record.size if isinstance(record, Sample) else 0
+            if size > _MOST_UNSAVED_BYTES:
+                self._append(unsaved[start:end], is_last)
+                start, size = end, 0
+        if start < len(unsaved) or self._owes_a_summary or (is_last and not self._journal.is_synced):
+            self._append(unsaved[start:], is_last)
+
+    def _append(self, unsaved: list[tuple[Sample | Chunk | HookRecord, Row | None]], is_last: bool) -> None:
         summary = copy.deepcopy(self._summary)
         for record, whole in unsaved:
             self._count(summary, record, whole)
