@@ -104,7 +104,8 @@ def test_a_trial_and_then_a_retry_on_the_cluster(project, cluster):
     assert 0 < estimate.gpu_hours[0] <= estimate.gpu_hours[1]
 
     project.run_without_ray()
-    assert estimate.disk_bytes == pytest.approx(sum(p.stat().st_size for p in project.out.glob("data/*")), rel=0.05)
+    stored = [*project.out.glob("data/*"), *project.out.glob("answers/*")]
+    assert estimate.disk_bytes == pytest.approx(sum(path.stat().st_size for path in stored), rel=0.05)
     assert "Redoing 200 rows, with max_tokens 8" in project.cli(
         "retry", "out", "--truncated", "--max-tokens", 8, "--nodes", 1, "--wait"
     )
