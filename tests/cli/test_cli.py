@@ -202,6 +202,7 @@ def test_verify_finds_damage_and_repair_makes_it_pending(project, cli):
     assert [receipt["epoch"] for _, receipt in sorted(project.receipts().items())] == [0, 1, 1, 0]
 
 
+@pytest.mark.lengthy
 def test_the_login_node_imports_neither_ray_nor_torch(project, cli):
     project.write(questions(3), engine="transformers", model=str(write_model(project.path / "model")))
     code = (
