@@ -43,7 +43,7 @@ def estimate(folder: RunFolder) -> Estimate:
     rows = pa.concat_tables(measured) if plan.output_format == "parquet" else [row for each in measured for row in each]
     frame, whole = (sum(map(len, shard_files.encode([part], plan.output_format))) for part in (rows[:0], rows))
     samples = itertools.chain.from_iterable(map(answers.read, sorted(folder.answers.glob("*.zst"))))
-    answer_bytes = sum(map(len, answers.encode([samples])))
+    answer_bytes = sum(map(len, answers.encode(samples)))
 
     launches = all_launches(folder)
     counters = sum((attempt.counters() for launch in launches for attempt in launch.attempts()), Counters())

@@ -1,4 +1,4 @@
-"""An answer's logprobs, packed: one JSON line for each token, in gzip. As objects they take 20 times the memory.
+"""An answer's logprobs, packed: one JSON line for each token, in gzip. As objects they take many times the memory.
 
 Packed logprobs may be joined with +.
 """

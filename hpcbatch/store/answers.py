@@ -1,7 +1,6 @@
 """The samples of a committed shard as the model gave them, before any hook. A retry starts from them."""
 
 import contextlib
-import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -13,10 +12,10 @@ from hpcbatch.store import files, journal
 _BLOCK_BYTES = 4 << 20
 
 
-def encode(batches: Iterable[Iterable[Sample]]) -> Iterator[bytes]:
+def encode(samples: Iterable[Sample]) -> Iterator[bytes]:
     """Yield the file's content: journal records, in zstd frames."""
     records, size = [], 0
-    for record in map(journal.encode, itertools.chain.from_iterable(batches)):
+    for record in map(journal.encode, samples):
         records.append(record)
         if (size := size + len(record)) > _BLOCK_BYTES:
             yield pa.compress(b"".join(records), "zstd", asbytes=True)

@@ -88,9 +88,10 @@ class Assembly:
         if self._plan.task == "embed" and not self._job.postprocess:  # The output has them, unchanged.
             samples = (structs.replace(sample, details=None) for sample in samples)
         if (base := self._shard.base) is None:
-            return answers.encode([samples])
+            return answers.encode(samples)
         redone, old = {row.index for row in rows}, self._folder.answers_file(self._shard.number, base.checksum)
-        return answers.encode([(sample for sample in answers.read(old) if sample.row not in redone), samples])
+        kept = (sample for sample in answers.read(old) if sample.row not in redone)
+        return answers.encode(itertools.chain(kept, samples))
 
     def _apply_postprocess(self, position: int, edit: HookResult, edits: dict[int, Edit]) -> None:
         if not isinstance(edit, Edit):

@@ -218,8 +218,10 @@ class ModelClient:
 
     def room_for_more(self) -> int:
         """Return how many more calls the engine could probably start at once."""
-        if self._waiting or not self._continues:
-            return 0 if self._waiting else self.window.free_slots
+        if self._waiting:
+            return 0
+        if not self._continues:
+            return self.window.free_slots
         entries = self._in_flight.values()
         if any(entry.is_queued or not (entry.answer and entry.answer.has_advanced) for entry in entries):
             return 0
