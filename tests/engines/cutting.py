@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -43,10 +44,12 @@ async def main(launch, scratch):
     crash = asyncio.create_task(client.raise_on_crash())
 
     async def answer(calls):
+        """Looks for tokens at every turn of the event loop. A timer would miss a short answer that comes in a burst."""
         client.submit(calls)
         before = counters.tokens
         while not all(id(call) in samples for call in calls):
-            await asyncio.wait([crash], timeout=0.02)
+            time.sleep(0.002)  # Leaves the cores to the engine.
+            await asyncio.sleep(0)
             if crash.done():
                 crash.result()
             client.collect_tokens(save=True)

@@ -132,6 +132,10 @@ def test_embeddings_are_near_those_of_sentence_transformers(project, examples, e
     assert_near_sentence_transformers(project.path / "runs/embed/data", embedding_model)
 
 
+# Hot enough that no two samples agree by chance. SGLang takes no seed on a CPU.
+VARIED = {"n": 3, "temperature": 2, "max_tokens": 12, "ignore_eos": True}
+
+
 def asking(prompt, **sampling):
     return {"prompt": prompt, "sampling_params": sampling}
 
@@ -143,11 +147,11 @@ def many_kinds_of_row():
         "emoji": asking("Repeat: 🙂🙂🙂 naïve 東京", max_tokens=24),
         "emoji, by the engine's decoding": asking("Repeat: 🙂🙂🙂 naïve 東京", max_tokens=24, stop=["never said"]),
         "stop kept": asking("What is the capital of France?", stop="France", include_stop_str_in_output=True),
-        "unseeded": asking("Tell a story.", n=3, temperature=1.2, max_tokens=8, seed="random"),
+        "unseeded": asking("Tell a story.", **VARIED, seed="random"),
         "choice": asking("Is the sky blue?", choice=["Yes (sure)", "No."]),
         "regex": asking("Name a year.", regex="19[0-9]{2}"),
         "schema": asking("The capital of France, in JSON.", json_schema=CITY, max_tokens=40),
-        "samples": asking("Tell a story.", n=3, temperature=1.2, max_tokens=8, logprobs=1),
+        "samples": asking("Tell a story.", **VARIED, logprobs=1),
         "scored": asking("Hello there", prompt_logprobs=0, max_tokens=1),
         "biased": asking("Hi", logit_bias={"1000": 100}, max_tokens=2),
         "tokens": {"prompt_token_ids": [504, 3575, 282, 4649, 314], "sampling_params": {"max_tokens": 2}},
