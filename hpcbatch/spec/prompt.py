@@ -2,6 +2,7 @@
 
 import json
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +39,7 @@ class Prompt(Struct, gc=False):
     messages: Messages | None = None  # each image is a part {"type": "image"}
     text: str | None = None
     token_ids: "array[int] | None" = None
-    images: list[Image] = []
+    images: Sequence[Image] = ()
     sampling: dict[str, Any] = {}  # the row's own values
     tools: list[dict[str, Any]] = []
     tool_choice: str = "auto"
@@ -46,9 +47,10 @@ class Prompt(Struct, gc=False):
     add_special_tokens: bool = True  # to `text`
     template_kwargs: dict[str, Any] = {}
     dimensions: int | None = None
-    row_texts: list[str] = []  # what truncation may shorten, in order
-    spans: list[Span] = []  # where those lie among the tokens
+    row_texts: Sequence[str] = ()  # what truncation may shorten, in order
+    spans: Sequence[Span] = ()  # where those lie among the tokens
     truncated: bool = False
+    hash: str | None = None  # of its request, where the prepare stage can know that
 
     @property
     def forces_a_call(self) -> bool:

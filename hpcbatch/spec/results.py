@@ -1,7 +1,7 @@
 """The results of a row: its samples, errors and output columns."""
 
 import hashlib
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -72,7 +72,7 @@ class Details(Struct, frozen=True, omit_defaults=True):
     prompt_truncated: bool | None = None
 
 
-class Sample(Struct, frozen=True, array_like=True, omit_defaults=True):
+class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """One of a row's answers, or the reason that there is none."""
 
     row: int
@@ -112,7 +112,7 @@ def is_failure(problem: Problem | None) -> bool:
     return problem is not None and problem.kind != "upstream"
 
 
-class Outcome(NamedTuple):
+class Outcome(Struct, frozen=True, gc=False):
     """A finished row's summary, for receipts and retries."""
 
     row: int

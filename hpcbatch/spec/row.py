@@ -24,6 +24,7 @@ class Row(Struct, gc=False):
     # Set by the preparer.
     hook_columns: dict[str, Any] | None = None  # what the preprocess hook added to the output
     prompts: list[Prompt] = []  # one for each sample
+    seeds: list[int | None] = []  # likewise
     num_samples: int = 1
 
     # Set in the replica.
@@ -37,6 +38,6 @@ class Row(Struct, gc=False):
     def add(self, sample: Sample) -> bool:
         """Record a finished sample. Return whether it was the last, and the samples are now in order."""
         self.samples.append(sample)
-        if is_last := len(self.samples) == self.num_samples:
+        if (is_last := len(self.samples) == self.num_samples) and self.num_samples > 1:
             self.samples.sort(key=_NUMBER)
         return is_last

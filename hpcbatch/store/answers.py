@@ -13,22 +13,22 @@ _BLOCK_BYTES = 4 << 20
 
 
 def encode(samples: Iterable[Sample]) -> Iterator[bytes]:
-    """Yield the file's content: journal records, in zstd frames."""
-    records, size = [], 0
-    for record in map(journal.encode, samples):
-        records.append(record)
-        if (size := size + len(record)) > _BLOCK_BYTES:
-            yield pa.compress(b"".join(records), "zstd", asbytes=True)
-            records, size = [], 0
-    yield pa.compress(b"".join(records), "zstd", asbytes=True)
+    """Yield the file's content: zstd frames, each with a journal record that lists samples."""
+    block, size = [], 0
+    for sample in samples:
+        block.append(sample)
+        if (size := size + sample.size) > _BLOCK_BYTES:
+            yield pa.compress(journal.encode(block), "zstd", asbytes=True)
+            block, size = [], 0
+    yield pa.compress(journal.encode(block), "zstd", asbytes=True)
 
 
 def read(path: Path) -> Iterator[Sample]:
     """Yield what can be read. Without a sample, a retry only generates it again."""
     with files.ignoring_absence(), path.open("rb") as file, _ignoring_damage():
         for line in files.lines(file, is_compressed=True):
-            if isinstance(sample := journal.decode(line), Sample):
-                yield sample
+            if isinstance(samples := journal.decode(line), list):
+                yield from samples
 
 
 @contextlib.contextmanager

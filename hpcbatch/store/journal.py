@@ -7,7 +7,7 @@ import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -66,12 +66,12 @@ class Location(NamedTuple):
     size: int
 
 
-Record = Sample | Chunk | HookRecord | Summary
-_MARKS: dict[type, bytes] = {Chunk: b"p", HookRecord: b"h"}
+Record = Sample | Chunk | HookRecord | Summary | list[Sample]
+_MARKS: dict[type, bytes] = {Chunk: b"p", HookRecord: b"h", list: b"s"}
 # By a record's first byte.
-_DECODERS = {
+_DECODERS: dict[bytes, msgspec.json.Decoder[Any]] = {
     mark: msgspec.json.Decoder(kind)
-    for mark, kind in {b"[": Sample, b"{": Summary, b"p": Chunk, b"h": HookRecord}.items()
+    for mark, kind in {b"[": Sample, b"{": Summary, b"p": Chunk, b"h": HookRecord, b"s": list[Sample]}.items()
 }
 _to_json = msgspec.json.Encoder().encode
 

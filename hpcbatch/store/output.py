@@ -42,6 +42,7 @@ _TYPES = {
 }
 _NOT_IN_SAMPLES = ("row_index", "prompt_logprobs", "input_token_ids", "prompt_truncated", "samples")
 _JSON_SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
+_COLON = ord(":")
 _NO_DETAILS = Details()
 
 
@@ -83,9 +84,14 @@ def added_values(samples: list[Sample], columns: Columns) -> dict[str, Any]:
 
 
 def _sample_values(sample: Sample, optional: list[str]) -> dict[str, Any]:
-    error = sample.error and msgspec.to_builtins(sample.error)
-    standard = sample.row, sample.text, sample.finish_reason, sample.input_tokens, sample.generated_tokens, error
-    values = dict(zip(STANDARD_COLUMNS, standard, strict=True))
+    values: dict[str, Any] = {
+        "row_index": sample.row,
+        "generated_text": sample.text,
+        "finish_reason": sample.finish_reason,
+        "num_input_tokens": sample.input_tokens,
+        "num_generated_tokens": sample.generated_tokens,
+        "error": sample.error and msgspec.to_builtins(sample.error),
+    }
     for name in optional:
         value = getattr(sample.details or _NO_DETAILS, name, None)
         if value is not None and name == "parsed":
@@ -123,7 +129,7 @@ def outcome(record: dict[str, Any], prefix: str) -> Outcome:
 
 def join_json(row: bytes, added: dict[str, Any], columns: Columns) -> bytes | Iterator[bytes]:
     """Join them as text, so that the input's values stay as they were written."""
-    opening = row[:-1] + (b"," if row[1:-1].strip() else b"")
+    opening = row[:-1] + b"," if _COLON in row else row[:-1]  # A row without a colon has no columns.
     if columns.optional and _holds_logprobs(added):
         return itertools.chain([opening], itertools.islice(_json_pieces(added), 1, None))
     return opening + to_json(added)[1:]

@@ -17,6 +17,7 @@ from hpcbatch.spec.results import Logprob, ProblemError, Sample, TokenLogprobs, 
 from hpcbatch.spec.sampling import CONSTRAINTS
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity. OpenAI's API uses this too.
+_CONSTRAINTS = frozenset(CONSTRAINTS)
 _COSTLY = frozenset({"json_schema", "logprobs", "prompt_logprobs"})
 
 
@@ -37,7 +38,7 @@ def generated(
         text, reason = _clean(answer.text), answer.finish_reason
         details = _details(answer, prompt, empty, columns, logprobs) if columns else {}
         problem = None
-        if request.sampling.keys() & CONSTRAINTS and not answer.tool_calls:
+        if not (_CONSTRAINTS.isdisjoint(request.sampling) or answer.tool_calls):
             try:
                 value = _parse(text, reason, request.sampling)
             except ProblemError as error:

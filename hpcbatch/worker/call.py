@@ -23,6 +23,7 @@ class Call(Struct, gc=False):
     of: int  # how many samples the row has
     location: str
     prompt: Prompt
+    seed: int | None
     max_concurrency: int | None  # after a crash: the most requests that may be in the engine with it
     chunks: list[Chunk]  # its saved tokens
     lender: str | None = None  # the replica whose shard it is, if that is another

@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from hpcbatch.agent.replicas.in_flight import NO_ROW
 from hpcbatch.engines import Engine, EngineUnavailableError, Request, RowError
@@ -28,12 +27,12 @@ _TRIES = 3  # for a request that a healthy engine ends with an error
 _MAX_IN_FLIGHT_WITH_IMAGES = 256  # Each request holds its images in memory.
 _LOOKS_UNTIL_QUEUED = 3  # A request without new tokens for so long is waiting inside the engine.
 _LEAST_ROOM = 64
+_SECONDS_BETWEEN_CHECKS = 0.01
 
 OnResult = Callable[[Call, Sample | Chunk], None]
 
 
-@dataclass(slots=True, eq=False)
-class _InFlight:
+class _InFlight(Struct, eq=False):
     call: Call
     slot: int
     task: asyncio.Task[None] | None = None
@@ -69,6 +68,7 @@ class ModelClient:
         self._images = ImageFeed(launch)
         size = min(engine.max_in_flight, _MAX_IN_FLIGHT_WITH_IMAGES) if "images" in plan.features else None
         self.window = Window(job.engine.max_in_flight or size or engine.max_in_flight, in_flight_table)
+        self._loop = asyncio.get_running_loop()
         self._waiting: deque[Call] = deque()
         self._admitted = asyncio.Event()
         self._in_flight: dict[int, _InFlight] = {}  # by slot, oldest first
@@ -93,7 +93,7 @@ class ModelClient:
             slot = self.window.enter(call.shard, call.row, call.max_concurrency)
             entry = self._in_flight[slot] = _InFlight(call, slot)
             # Not in a TaskGroup, whose callback would cost a second turn of the event loop for every request.
-            entry.task = asyncio.create_task(self._serve(entry))
+            entry.task = self._loop.create_task(self._serve(entry))
         if not self._waiting:
             self._admitted.set()
 
@@ -113,7 +113,8 @@ class ModelClient:
             if sample.error:
                 sample = structs.replace(sample, error=sample.error.at(entry.call.location))
             self._on_result(entry.call, sample)
-            self._admit()
+            if self._waiting:
+                self._admit()
         except Exception as error:
             self._crashes.put_nowait(error)
 
@@ -124,7 +125,7 @@ class ModelClient:
             return Sample(call.row, call.number, error=prompt, of=call.of)
         while True:
             try:
-                return await self._ask(entry, prompt, await self._images.load(prompt.images) if prompt.images else [])
+                return await self._ask(entry, prompt, await self._images.load(prompt.images) if prompt.images else ())
             except ProblemError as error:
                 return Sample(call.row, call.number, error=error.problem, of=call.of)
             except RowError as error:
@@ -132,10 +133,10 @@ class ModelClient:
                 if tries == _TRIES or not isinstance(error, TransientRowError):
                     return Sample(call.row, call.number, error=Problem(error.kind, str(error)), of=call.of)
 
-    async def _ask(self, entry: _InFlight, prompt: Prompt, images: list[Image]) -> Sample:
+    async def _ask(self, entry: _InFlight, prompt: Prompt, images: Sequence[Image]) -> Sample:
         call, request_hash = entry.call, self._requests.hash(prompt, images)
-        request = self._requests.request(prompt, self._requests.seed(prompt, call.row, call.number))
-        empty = Sample(call.row, call.number, of=call.of, request=request_hash, seed=request.seed)
+        request = self._requests.request(prompt, call.seed)
+        empty = Sample(call.row, call.number, of=call.of, request=request_hash, seed=call.seed)
         if self._embeds:
             return answers.embedded(await self._engine.embed(request), prompt, empty, self._columns, self.dimensions)
         if self._continues:
@@ -247,7 +248,8 @@ class ModelClient:
         """
         if self._is_checked or not (probe and (self._embeds or has_suspects)):
             return
-        await self.window.wait_for_room()
+        while not self.window.has_room():
+            await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
         slot = self.window.enter(shard, NO_ROW)  # So that the supervisor notices a hang.
         if self._embeds:
             await self._learn_dimensions(self._requests.request(probe, 0))

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import contextlib
 import errno
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ class ImageFeed:
         self._pixels = 0
         self._freed = asyncio.Event()
 
-    async def load(self, images: list[Image]) -> list[Image]:
+    async def load(self, images: Sequence[Image]) -> list[Image]:
         """Give up only if no image at all is loaded for timeouts.storage, since many rows may be in line."""
         loading, loads = asyncio.create_task(asyncio.to_thread(lambda: list(map(self.load_one, images)))), None
         while not loading.done():
@@ -56,7 +56,7 @@ class ImageFeed:
             self._loads += 1
 
     @contextlib.asynccontextmanager
-    async def attached(self, request: Request, loaded: list[Image]) -> AsyncIterator[Request]:
+    async def attached(self, request: Request, loaded: Sequence[Image]) -> AsyncIterator[Request]:
         if not request.token_ids:
             yield replace(request, messages=await asyncio.to_thread(_with_data_uris, request.messages, loaded))
             return
@@ -74,7 +74,7 @@ class ImageFeed:
             self._freed.set()
 
 
-def _with_data_uris(messages: Any, images: list[Image]) -> Messages:
+def _with_data_uris(messages: Any, images: Sequence[Image]) -> Messages:
     uris = (f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}" for image in images)
 
     def fill(part: dict[str, Any]) -> dict[str, Any]:

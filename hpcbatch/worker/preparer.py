@@ -26,7 +26,7 @@ from hpcbatch.store import epochs, files
 from hpcbatch.store.launches import Launch
 from hpcbatch.worker.hooks import HookPool
 from hpcbatch.worker.images import image_loader
-from hpcbatch.worker.requests import Tokenizer
+from hpcbatch.worker.requests import RequestMaker, Tokenizer
 
 # Past this much, a shard's images are loaded by the replica, as their rows enter its window.
 _IMAGE_BYTES_AHEAD = 128 << 20
@@ -56,6 +56,7 @@ class Preparer:
         self._reader = Reader(self._plan, [Path(path) for path in launch.record.inputs], launch.folder.spool())
         self._hook = HookPool(launch, "preprocess", hook_processes, on_progress) if job.preprocess else None
         self._on_progress = on_progress
+        self._requests = RequestMaker(launch, context=None)
         self._kept = None if job.keep_columns is None else {plain_name(name) for name in job.keep_columns}
         self._image_holders = {
             plain_name(name) for name in (*self._plan.image_columns, *CONVERSATION_COLUMNS, "prompt", "body")
@@ -83,6 +84,7 @@ class Preparer:
         if with_images := [row for row in rows if row.prompts and row.prompts[0].images]:
             self._load_images(with_images)
         self._tokenizer.tokenize(rows)
+        self._requests.identify(rows)
 
         edits = self._drop_image_bytes(rows)
         for row in rows:
@@ -148,11 +150,11 @@ class Preparer:
             # The rows of a folder of images are our own listing, which may follow links to anywhere.
             listed = (row.values or {}).get("image") if self._reader.paths[row.file].is_dir() else None
             prompt, base = row.prompts[0], self._launch.record.media.bases[row.file]
-            prompt.images = [replace(each, base=base, trusted=each.source == listed) for each in prompt.images]
+            prompt.images = images = [replace(each, base=base, trusted=each.source == listed) for each in prompt.images]
             try:
-                for index, image in enumerate(prompt.images):
+                for index, image in enumerate(images):
                     if room > 0:
-                        prompt.images[index] = loaded = self._load_image(image)
+                        images[index] = loaded = self._load_image(image)
                         room -= len(loaded.data)
             except ProblemError as error:
                 row.problem, row.prompts = error.problem, []

@@ -44,7 +44,7 @@ class ShardRecords:
         self.chunks: defaultdict[Key, list[Chunk]] = defaultdict(list)  # from earlier owners
         self.hook_results: dict[tuple[int, str], bytes] = {}  # likewise, by row and the checksum of its samples
         self._recovered: set[Key] = set()
-        self._replay()
+        self._replay(hash_of)
         self._owes_a_summary = self._summary != journal.Summary()  # The previous owner's may be half written.
         if shard.base:
             self._keep_old_answers(shard.base, hash_of)
@@ -57,8 +57,15 @@ class ShardRecords:
         self._recovered.add(key)
         return True
 
+    def _is_outdated(self, sample: Sample, hash_of: HashOf) -> bool:
+        """A preprocess hook that shuffles, say, has made another prompt, and the row's columns belong to that one."""
+        row = self._rows.get(sample.row)
+        if not (row and row.hook_columns and sample.request):
+            return False
+        return sample.number >= len(row.prompts) or sample.request != hash_of(row.prompts[sample.number])
+
     @files.retrying
-    def _replay(self) -> None:
+    def _replay(self, hash_of: HashOf) -> None:
         since = epochs.history(self._folder).since.get(self._shard.number, 0)
         for record, location in journal.recover(self._folder, self._shard.number, since):
             if isinstance(record, HookRecord):
@@ -66,7 +73,7 @@ class ShardRecords:
             elif isinstance(record, Chunk) and (record.row, record.number) not in self._recovered:
                 self.chunks[record.row, record.number].append(record)
                 self._count(self._summary, record, None)
-            elif isinstance(record, Sample) and self._takes(record):
+            elif isinstance(record, Sample) and not self._is_outdated(record, hash_of) and self._takes(record):
                 self._count(self._summary, record, self._put(record, location))
 
     @files.retrying

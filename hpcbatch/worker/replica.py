@@ -270,8 +270,7 @@ class Replica:
         return sum((self._queued | unfinished).values())
 
     def _report(self, state: ReplicaState = "working") -> Report:
-        window = self._client.window
-        seconds = Counters(busy_seconds=window.busy_seconds, full_seconds=window.full_seconds)
+        seconds = self._client.window.seconds()
         seconds.hook_seconds = self._hook.seconds if self._hook else 0
         return Report(
             owner=self._grant.owner,

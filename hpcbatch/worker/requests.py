@@ -63,14 +63,22 @@ class RequestMaker:
         if self._may_truncate:
             wanted = prompt.sampling.get("max_tokens") or self._sampling.get("max_tokens") or context // 4
             limit = context if self._embeds else context - max(1, min(wanted, context // 2))
-            if len(tokens) > limit and (parts := truncation.keep(len(tokens), prompt.spans, limit)):
+            if len(tokens) > limit and (parts := truncation.keep(len(tokens), list(prompt.spans), limit)):
                 kept = sum((tokens[start:end] for start, end in parts), array("i"))
-                return structs.replace(prompt, token_ids=kept, truncated=True)
+                return structs.replace(prompt, token_ids=kept, truncated=True, hash=None)
         if len(tokens) <= (context if self._embeds else context - 1):  # An answer needs at least one token.
             return prompt
         fix = "the templates alone are too long" if self._may_truncate else "on_overflow: truncate would shorten it"
         room = "is more than" if self._embeds else "leaves no room for an answer in"
         return Problem("too_long", f"the prompt has {len(tokens)} tokens, which {room} a context of {context}; {fix}")
+
+    def identify(self, rows: list[Row]) -> None:
+        """Set the seeds and hashes in the prepare stage, which spares the engine's process that work."""
+        for row in rows:
+            for number, prompt in enumerate(row.prompts):
+                row.seeds.append(self.seed(prompt, row.index, number))
+                if not (prompt.hash or prompt.images):
+                    prompt.hash, prompt.row_texts = self.hash(prompt, ()), ()
 
     def seed(self, prompt: Prompt, row: int, number: int) -> int | None:
         own = prompt.sampling.get("seed")
@@ -97,6 +105,8 @@ class RequestMaker:
         )
 
     def _sampling_of(self, prompt: Prompt) -> dict[str, Any]:
+        if not (prompt.sampling or prompt.tools):
+            return self._sampling.copy()
         own = dict(prompt.sampling)
         own.pop("n", None)
         own.pop("seed", None)
@@ -106,6 +116,8 @@ class RequestMaker:
 
     def hash(self, prompt: Prompt, images: Sequence[Image]) -> str:
         """Hash all that decides an answer, but for its seed and max_tokens. This is part of the run format."""
+        if prompt.hash:
+            return prompt.hash
         sampling = _hashed(self._sampling_of(prompt)) if prompt.sampling or prompt.tools else self._hashed_sampling
         tools = [prompt.tools, prompt.tool_choice, prompt.parallel_tool_calls] if prompt.tools else []
         pictures = [checksum(image.data) for image in images] if images else []

@@ -1,10 +1,10 @@
 """Limits the number of requests in an engine, and keeps their rows in the in-flight table."""
 
-import asyncio
-import time
 from pathlib import Path
+from time import monotonic
 
 from hpcbatch.agent.replicas.in_flight import InFlightTable
+from hpcbatch.store.heartbeats import Counters
 
 
 class Window:
@@ -13,9 +13,8 @@ class Window:
         self._size = size
         self._free = list(range(size))
         self._limits: dict[int, int] = {}  # by slot: the highest concurrency that the suspect row there allows
-        self._freed = asyncio.Event()
-        self._changed_at = time.monotonic()
-        self.busy_seconds = self.full_seconds = 0.0
+        # Each start of a span is subtracted, and its end added.
+        self._slot_seconds = self._busy_seconds = 0.0
 
     def has_room(self, max_concurrency: int | None = None) -> bool:
         held = self._size - len(self._free)
@@ -27,13 +26,10 @@ class Window:
     def free_slots(self) -> int:
         return len(self._free) if self.has_room() else 0
 
-    async def wait_for_room(self, max_concurrency: int | None = None) -> None:
-        while not self.has_room(max_concurrency):
-            self._freed.clear()
-            await self._freed.wait()
-
     def enter(self, shard: int, row: int, max_concurrency: int | None = None) -> int:
-        self._count_seconds()
+        self._slot_seconds -= (now := monotonic())
+        if len(self._free) == self._size:
+            self._busy_seconds -= now
         slot = self._free.pop()
         self._table.fill(slot, max_concurrency is not None, shard, row)
         if max_concurrency is not None:
@@ -41,15 +37,18 @@ class Window:
         return slot
 
     def leave(self, slot: int) -> None:
-        self._count_seconds()
         self._table.clear(slot)
-        self._limits.pop(slot, None)
+        if self._limits:
+            self._limits.pop(slot, None)
         self._free.append(slot)
-        self._freed.set()
+        self._slot_seconds += (now := monotonic())
+        if len(self._free) == self._size:
+            self._busy_seconds += now
 
-    def _count_seconds(self) -> None:
-        now = time.monotonic()
-        seconds, self._changed_at = now - self._changed_at, now
-        if held := self._size - len(self._free):
-            self.busy_seconds += seconds
-            self.full_seconds += seconds * held / self._size
+    def seconds(self) -> Counters:
+        """Return how long the window has held any request, and the same weighted by how full it was."""
+        held, now = self._size - len(self._free), monotonic()
+        return Counters(
+            busy_seconds=self._busy_seconds + (now if held else 0),
+            full_seconds=(self._slot_seconds + held * now) / self._size,
+        )

@@ -64,8 +64,8 @@ class ShardWriter:
                 yield Sample(row.index, number, finish_reason=SKIPPED, of=row.num_samples)
             else:
                 chunks, prompt = self._records.chunks.pop((row.index, number), []), row.prompts[number]
-                shard, limit = self.shard.number, row.max_concurrency
-                yield Call(shard, row.index, number, row.num_samples, row.location, prompt, limit, chunks)
+                shard, seed, limit = self.shard.number, row.seeds[number], row.max_concurrency
+                yield Call(shard, row.index, number, row.num_samples, row.location, prompt, seed, limit, chunks)
         row.prompts = []  # They may hold images, and the row stays in memory until the commit.
 
     def add(self, result: Sample | Chunk) -> Row | None:

@@ -56,7 +56,7 @@ async def main(launch, scratch):
         return counters.tokens - before
 
     def call(row, saved):
-        return Call(0, row.index, 0, 1, "", row.prompts[0], None, saved)
+        return Call(0, row.index, 0, 1, "", row.prompts[0], row.seeds[0], None, saved)
 
     found = []
     for row in Preparer(launch).prepare(0).rows:

@@ -87,6 +87,28 @@ def test_tokens_that_were_saved_for_another_prompt_are_not_used(project, traced,
     assert project.exported() == unbroken(long_rows(4, 30)) and saved_at_each_start(project) == [0] * 8
 
 
+def test_a_finished_answer_is_never_paired_with_the_hook_columns_of_another_prompt(project, monkeypatch):
+    (project.path / "hooks.py").write_text(
+        "import os\ndef pre(row):\n    order = os.environ['ORDER'] if row['id'] else 'fixed'\n"
+        "    return row | {'q': order, 'order': order}"
+    )
+    project.write(questions(2), prompt="{{ q }}", engine=ECHO, preprocess="hooks.py:pre", shard_rows=2)
+    monkeypatch.setenv("ORDER", "first")
+
+    async def answer_without_a_commit():
+        async with running_replica(project.create_run(), [0]) as (replica, hand_over):
+            replica._commit_if_finished = lambda writer: None
+            await hand_over(0)
+            while replica._counters.finished < 2:
+                await asyncio.sleep(0.005)
+
+    asyncio.run(answer_without_a_commit())
+    monkeypatch.setenv("ORDER", "second")
+    project.run_without_ray()
+    assert [row["order"] for row in project.exported()] == ["fixed", "second"] and len(Echo.requests) == 1
+    assert all(row["order"] in row["generated_text"] for row in project.exported())
+
+
 @pytest.mark.parametrize("output_format", ["jsonl", "parquet"])
 def test_logprobs_in_a_journal_of_format_1(project, output_format):
     project.write(questions(1), engine=ECHO, sampling={"logprobs": 0}, format=output_format)
@@ -99,7 +121,7 @@ def test_logprobs_in_a_journal_of_format_1(project, output_format):
 
 
 def answer_of(chunks, max_tokens=None):
-    return ChunkedAnswer(Call(0, 0, 0, 1, "", None, None, list(chunks)), "request", max_tokens, has_logprobs=True)
+    return ChunkedAnswer(Call(0, 0, 0, 1, "", None, 0, None, list(chunks)), "request", max_tokens, has_logprobs=True)
 
 
 def go_on(answer, tokens):

@@ -135,4 +135,4 @@ class Encoder:
 def _tokenized(prompt: Prompt, tokens: list[int], spans: list[Span]) -> Prompt | Problem:
     if not tokens:
         return Problem("bad_prompt", "the prompt is empty")
-    return replace(prompt, messages=None, text=None, row_texts=[], token_ids=array("i", tokens), spans=spans)
+    return replace(prompt, messages=None, text=None, row_texts=(), token_ids=array("i", tokens), spans=spans or ())

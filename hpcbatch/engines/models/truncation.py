@@ -10,7 +10,7 @@ _SHORTEST = 24
 _FEWEST_TOKENS = 6
 
 
-def find_spans(text: str, row_texts: list[str]) -> list[Span]:
+def find_spans(text: str, row_texts: Sequence[str]) -> list[Span]:
     return _find_in_order(text, map(str.strip, row_texts), _SHORTEST)  # Many chat templates trim.
 
 

@@ -82,8 +82,9 @@ class PromptBuilder:
             messages = place_images(messages, len(sources))
         if self._system and messages[0]["role"] not in ("system", "developer"):
             system, printed = self._system.render(row)
-            messages, prompt.row_texts = [{"role": "system", "content": system}, *messages], printed + prompt.row_texts
-        prompt.messages, prompt.images = messages, [Image(source) for source in sources]
+            messages = [{"role": "system", "content": system}, *messages]
+            prompt.row_texts = [*printed, *prompt.row_texts]
+        prompt.messages, prompt.images = messages, tuple(map(Image, sources))
 
         if not (settings or self._job.chat_template_kwargs or self._job.tools):
             return
