@@ -82,7 +82,8 @@ def _kind(process):
         title = " ".join(process.cmdline())
     except psutil.Error:
         return "other"
-    found = re.search(r"PrepareStage|ReplicaActor|gcs_server|raylet/raylet|worker\.driver|agent\.main|loky", title)
+    kinds = r"PrepareStage|ReplicaActor|gcs_server|raylet/raylet|worker\.(driver|publish)|agent\.main|loky"
+    found = re.search(kinds, title)
     return found[0] if found else "other"
 
 

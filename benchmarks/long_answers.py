@@ -93,13 +93,15 @@ def measure_stops(stop):
 def memory(folder, options):
     sampling = {"n": 64, "logprobs": 5, "max_tokens": 16_000}
     job = prepare(folder, [16_000] * (options.rows or 1), sampling=sampling, format=options.format)
-    process, peak = psutil.Popen([*local.HPCBATCH, "run", job], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT), 0
+    process = psutil.Popen([*local.HPCBATCH, "run", job], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
+    peak = child = 0
     while process.poll() is None:
         peak = max(peak, local.high_water_megabytes(process, "ReplicaActor"))
+        child = max(child, local.high_water_megabytes(process, "worker.publish"))
         time.sleep(0.2)
     status, size = Run(folder / "out").status(), sum(path.stat().st_size for path in folder.glob("out/data/*"))
     print(f"  {status.state}: {status.generated_tokens:,} tokens, {size >> 20} MB of {options.format}")
-    print(f"  the replica's peak: {peak} MB")
+    print(f"  the replica's peak: {peak} MB; that of the child which commits: {child} MB")
 
 
 def tail(folder, options):

@@ -98,8 +98,6 @@ class Journal:
     def __init__(self, folder: RunFolder, shard: int, owner: Owner, epoch: int) -> None:
         self.path = folder.shard_work(shard) / f"{epoch}.{owner}.journal"
         self._descriptor: int | None = None
-        self._readers: dict[Path, int] = {}
-        self._reading = threading.Lock()
         self.is_synced = True
 
     @files.retrying
@@ -119,27 +117,40 @@ class Journal:
             error.filename = error.filename or str(self.path)
             raise
 
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with contextlib.suppress(OSError):  # Finished samples were synced, or are written again.
+                os.close(descriptor)
+
+
+class SampleReader:
+    """Reads samples back from any owner's journal, and keeps those files open."""
+
+    def __init__(self) -> None:
+        self._descriptors: dict[Path, int] = {}
+        self._reading = threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return SampleReader, ()
+
     @files.retrying
-    def read_sample(self, location: Location) -> Sample:
-        """Read a sample back, from this or an earlier owner's journal."""
+    def read(self, location: Location) -> Sample:
         with self._reading:
-            descriptor = self._readers.pop(location.path, None) or os.open(location.path, os.O_RDONLY)
+            descriptor = self._descriptors.pop(location.path, None) or os.open(location.path, os.O_RDONLY)
             try:
                 if not isinstance(sample := decode(os.pread(descriptor, location.size, location.offset)), Sample):
                     raise OSError(errno.EIO, "a saved answer cannot be read back", str(location.path))
             except OSError:
                 os.close(descriptor)
                 raise
-            self._readers[location.path] = descriptor
+            self._descriptors[location.path] = descriptor
             return sample
 
     def close(self) -> None:
-        with self._reading:
-            descriptors = [self._descriptor, *self._readers.values()]
-            self._descriptor, self._readers = None, {}
-        for descriptor in filter(None, descriptors):
-            with contextlib.suppress(OSError):  # Finished samples were synced, or are written again.
-                os.close(descriptor)
+        with self._reading, contextlib.suppress(OSError):
+            while self._descriptors:
+                os.close(self._descriptors.popitem()[1])
 
 
 def recover(folder: RunFolder, shard: int, since_epoch: int = 0) -> Iterator[tuple[Record, Location]]:

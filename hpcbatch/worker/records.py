@@ -26,18 +26,37 @@ _LARGE_SAMPLE_BYTES = 8 << 10
 _MOST_UNSAVED_BYTES = 32 << 20
 
 
-class ShardRecords:
-    """The constructor replays what earlier owners saved. It, `save` and `samples_of` belong off the event loop.
+class LargeSamples:
+    """A large sample stays in memory only until it is saved. Its row holds a stand-in."""
 
-    A large sample stays in memory only until it is saved. Its row holds a stand-in, and `samples_of` reads it back.
-    """
+    def __init__(self) -> None:
+        self.places: dict[Key, Sample | Location] = {}
+        self.row_bytes = 0  # roughly the most that a row takes in the output
+        self.reader = journal.SampleReader()
+
+    def put(self, sample: Sample, where: Sample | Location) -> Sample:
+        """Return the stand-in. Its checksum keeps a hook's saved result from being taken for another answer's."""
+        self.places[sample.row, sample.number] = where
+        self.row_bytes = max(self.row_bytes, sample.size * sample.of)
+        return structs.replace(sample, text=checksum(msgspec.json.encode(sample)), details=None, token_ids=None)
+
+    def samples_of(self, row: Row) -> list[Sample]:
+        """Return the row's real samples. It may read the disk."""
+        if not self.places:
+            return row.samples
+        found = (self.places.get((row.index, sample.number), sample) for sample in row.samples)
+        return [self.reader.read(each) if isinstance(each, Location) else each for each in found]
+
+
+class ShardRecords:
+    """The constructor replays what earlier owners saved. It and `save` belong off the event loop."""
 
     def __init__(self, folder: RunFolder, owner: Owner, shard: PreparedShard, hash_of: HashOf) -> None:
         self._folder, self._shard = folder, shard
         self.epoch = epochs.history(folder).number
         self._journal = journal.Journal(folder, shard.number, owner, self.epoch)
         self._rows = {row.index: row for row in shard.rows}
-        self._large: dict[Key, Sample | Location] = {}
+        self.large = LargeSamples()
         self._unsaved: list[tuple[Sample | Chunk | HookRecord, Row | None]] = []  # with the row, if it was its last
         self._summary = journal.Summary()
         self._saved_tokens: dict[Key, int] = {}
@@ -104,9 +123,7 @@ class ShardRecords:
         if self.chunks:
             self.chunks.pop((sample.row, sample.number), None)
         if sample.size > _LARGE_SAMPLE_BYTES:
-            self._large[sample.row, sample.number] = where
-            # The checksum keeps a hook's saved result from being taken for that of another answer.
-            sample = structs.replace(sample, text=checksum(msgspec.json.encode(sample)), details=None, token_ids=None)
+            sample = self.large.put(sample, where)
         row = self._rows[sample.row]
         return row if row.add(sample) else None
 
@@ -125,7 +142,7 @@ class ShardRecords:
         """Tokens alone are not synced until the last save: only a dead node would lose them."""
         unsaved = self._unsaved[:]  # Other threads append meanwhile.
         start = size = 0
-        for end, (record, _) in enumerate(unsaved if self._large else (), 1):
+        for end, (record, _) in enumerate(unsaved if self.large.places else (), 1):
             size += record.size if isinstance(record, Sample) else 0
             if size > _MOST_UNSAVED_BYTES:
                 self._append(unsaved[start:end], is_last)
@@ -142,22 +159,13 @@ class ShardRecords:
         encoded = [*map(journal.encode, records), journal.encode(summary)]
         with self._folder.ignoring_errors_if_committed(self._shard.number):
             offset = self._journal.append(encoded, sync=is_last or not all(isinstance(each, Chunk) for each in records))
-            for record, line in zip(records, encoded, strict=False) if self._large else ():
-                if isinstance(record, Sample) and (record.row, record.number) in self._large:
-                    self._large[record.row, record.number] = Location(self._journal.path, offset, len(line))
+            for record, line in zip(records, encoded, strict=False) if self.large.places else ():
+                if isinstance(record, Sample) and (record.row, record.number) in self.large.places:
+                    self.large.places[record.row, record.number] = Location(self._journal.path, offset, len(line))
                 offset += len(line)
         self._summary, self._owes_a_summary = summary, False
         del self._unsaved[: len(unsaved)]
 
-    @property
-    def has_large_samples(self) -> bool:
-        return bool(self._large)
-
-    def samples_of(self, row: Row) -> list[Sample]:
-        if not self._large:
-            return row.samples
-        found = (self._large.get((row.index, sample.number), sample) for sample in row.samples)
-        return [self._journal.read_sample(each) if isinstance(each, Location) else each for each in found]
-
     def close(self) -> None:
         self._journal.close()
+        self.large.reader.close()

@@ -16,15 +16,15 @@ from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.results import SKIPPED, Problem, Sample, row_error
 from hpcbatch.spec.row import Row
-from hpcbatch.store import epochs, journal, output
+from hpcbatch.store import epochs, journal, output, shard_files
 from hpcbatch.store.claims import Owner
-from hpcbatch.store.commit import commit, drop_journals
+from hpcbatch.store.commit import drop_journals
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.suspects import suspects
-from hpcbatch.worker.assembly import Assembly
 from hpcbatch.worker.call import Call
 from hpcbatch.worker.hooks import HookPool, HookResult
 from hpcbatch.worker.preparer import PreparedShard
+from hpcbatch.worker.publish import FinishedShard
 from hpcbatch.worker.records import HashOf, ShardRecords
 
 
@@ -94,14 +94,14 @@ class ShardWriter:
 
     def _hook_input(self, row: Row) -> dict[str, Any]:
         plan = self._folder.plan
-        added = output.added_values(self._records.samples_of(row), plan.added)
+        added = output.added_values(self._records.large.samples_of(row), plan.added)
         if plan.task == "embed":
             added = convert.parse_json(convert.to_json(added))
         return (row.values or {}) | (row.hook_columns or {}) | added
 
     @property
     def has_large_samples(self) -> bool:
-        return self._records.has_large_samples
+        return bool(self._records.large.places)
 
     def has_an_answer(self) -> bool:
         return any(map(_is_answered, self.shard.rows))
@@ -114,12 +114,17 @@ class ShardWriter:
     def commit(self, dimensions: int | None = None) -> list[Problem]:
         """Publish the shard. Return the problems that its rows got after their samples were finished."""
         folder, shard, records = self._folder, self.shard, self._records
-        written, late_problems = None, []
+        hook_results = {}
         with folder.ignoring_errors_if_committed(shard.number):
             hook_results = {index: call.result() for index, call in self.hook_calls.items()}
-            assembly = Assembly(self._launch, shard, records.samples_of, hook_results, dimensions)
-            written = commit(folder, shard.number, assembly, self._owner, self.claim.taken_over, records.epoch)
-            late_problems = assembly.late_problems()
+        finished = FinishedShard(
+            self._launch, self._owner, self.claim, records.epoch, shard, records.large, hook_results, dimensions
+        )
+        if records.large.row_bytes > shard_files.BATCH_BYTES:
+            self.save()  # So that the child reads the samples from the journal.
+            written, late_problems = finished.publish_from_a_child()
+        else:
+            written, late_problems = finished.publish()
         with self._writing:
             self._is_committed = True
             records.close()  # NFS cannot delete a folder with an open file.

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import sys
 import tracemalloc
 import zlib
 
@@ -23,6 +24,7 @@ from hpcbatch.store.epochs import Retry
 from hpcbatch.store.heartbeats import Counters, Heartbeat, Throughput
 from hpcbatch.store.progress import Progress, ProgressReader
 from hpcbatch.worker.call import Call, ChunkedAnswer
+from hpcbatch.worker.publish import FinishedShard
 
 
 @pytest.fixture
@@ -228,6 +230,17 @@ def test_a_hook_gets_large_samples_whole_and_may_change_their_logprobs(project):
     found = [project.results(rows=long_rows(2, 400), format=name, **job) for name in ("jsonl", "parquet")]
     assert found[0] == found[1]
     assert [(row["seen"], len(row["logprobs"])) for row in found[0]] == [([400, 400], 400), ([400, 400], 1)]
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("python", [sys.executable, "/bin/false"])
+def test_a_child_commits_very_large_rows_and_the_replica_does_if_that_fails(project, monkeypatch, python):
+    job = {"engine": STREAMING, "sampling": {"n": 2, "logprobs": 1}, "format": "parquet", "rows": long_rows(2, 400)}
+    expected, publish, here = project.results(**job), FinishedShard.publish, []
+    monkeypatch.setattr(shard_files, "BATCH_BYTES", 1000)
+    monkeypatch.setattr(FinishedShard, "publish", lambda self: here.append(self) or publish(self))
+    monkeypatch.setattr(sys, "executable", python)
+    assert project.results(**job) == expected and bool(here) == (python == "/bin/false")
 
 
 @pytest.mark.lengthy
