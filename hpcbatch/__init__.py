@@ -6,11 +6,12 @@ The names here, and those of `hpcbatch.engines`, are the public API. Every other
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError
+from hpcbatch.errors import CallError, HpcbatchError, JobError, RunFailedError, RunStoppedError
 
 if TYPE_CHECKING:
     from hpcbatch.api import Run, check, recent_runs, run, sbatch_script, submit
     from hpcbatch.launch.checks.preflight import Check
+    from hpcbatch.program import LLM, FunctionCall, ProgramRequest, Reply, ScriptedRun, run_scripted
     from hpcbatch.report.estimate import Estimate
     from hpcbatch.report.status import Status
     from hpcbatch.spec.job import Job
@@ -18,25 +19,33 @@ if TYPE_CHECKING:
     from hpcbatch.store.verify import Verification
 
 __all__ = [
+    "LLM",
+    "CallError",
     "Check",
     "Estimate",
+    "FunctionCall",
     "HpcbatchError",
     "Job",
     "JobError",
+    "ProgramRequest",
+    "Reply",
     "Run",
     "RunFailedError",
     "RunStoppedError",
+    "ScriptedRun",
     "Status",
     "Verification",
     "check",
     "load_job",
     "recent_runs",
     "run",
+    "run_scripted",
     "sbatch_script",
     "submit",
 ]
 
 _HOMES = {
+    **dict.fromkeys(("LLM", "FunctionCall", "ProgramRequest", "Reply", "ScriptedRun", "run_scripted"), "program"),
     "Check": "launch.checks.preflight",
     "Estimate": "report.estimate",
     "Job": "spec.job",

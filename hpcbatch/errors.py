@@ -29,6 +29,17 @@ class RunStoppedError(HpcbatchError):
     exit_code = 75
 
 
+class CallError(HpcbatchError):
+    """A program's call has no answer. `kind` is an error kind, such as too_long, refused or bad_output."""
+
+    def __init__(self, kind: str, message: str = "") -> None:
+        super().__init__(kind, message)
+        self.kind, self.message = kind, message
+
+    def __str__(self) -> str:
+        return f"a call failed ({self.kind}): {self.message}"
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     names = list(known)
     if nearest := difflib.get_close_matches(name, names, n=1):

@@ -11,7 +11,7 @@ from support import ROOT
 LEVELS = [
     {"errors", "polling"},
     {"spec"},
-    {"engines", "inputs"},
+    {"engines", "inputs", "program"},
     {"store"},
     {"host"},
     {"slurm"},

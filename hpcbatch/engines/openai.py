@@ -36,8 +36,7 @@ class OpenAIEngine(Engine):
 
     async def start(self) -> None:
         config = self.config
-        path = ENDPOINTS[config.task]
-        self._url = str(config.url).rstrip("/").removesuffix(path) + path
+        self._base_url = str(config.url).rstrip("/").removesuffix(ENDPOINTS[config.task])
         self._key = os.environ.get(config.api_key_env, "").strip()
         self._resume_at = 0.0
         self._dialect = openai_format.Dialect()
@@ -49,12 +48,15 @@ class OpenAIEngine(Engine):
         )
 
     async def generate(self, request: Request) -> Completion:
-        return await self._post(openai_format.generation_body(request), openai_format.read_completion)
+        url = self._base_url + ENDPOINTS["chat" if request.text is None else "complete"]
+        return await self._post(url, openai_format.generation_body(request), openai_format.read_completion)
 
     async def embed(self, request: Request) -> Embedding:
-        return await self._post({"input": request.text}, openai_format.read_embedding)
+        return await self._post(
+            self._base_url + ENDPOINTS["embed"], {"input": request.text}, openai_format.read_embedding
+        )
 
-    async def _post(self, fields: dict[str, Any], read: Callable[[Any], T]) -> T:
+    async def _post(self, url: str, fields: dict[str, Any], read: Callable[[Any], T]) -> T:
         args = self.config.args
         body = {"model": self.config.model, **fields, **args.get("extra_body", {})}
         # A null in extra_body takes out a field that the server rejects.
@@ -67,7 +69,7 @@ class OpenAIEngine(Engine):
                 await asyncio.sleep(pause)
             sent = self._dialect.adapt(body)
             try:
-                async with self._session.post(self._url, json=sent) as response:
+                async with self._session.post(url, json=sent) as response:
                     status, text = response.status, await response.text(errors="replace")
                     # It holds for all requests: the limit that it speaks of is the account's.
                     self._resume_at = max(self._resume_at, time.monotonic() + _retry_after(response.headers))
@@ -81,14 +83,14 @@ class OpenAIEngine(Engine):
             failure = f"HTTP {status}: {self._without_key(text)[:500]}"
             if status in _ROW_STATUSES:
                 if self._dialect.learn(sent, text):
-                    return await self._post(fields, read)
+                    return await self._post(url, fields, read)
                 raise RowError(failure, "too_long") if status == 413 else refusal(failure)
             if 300 <= status < 500 and status not in _BUSY_STATUSES:
                 raise EngineUnavailableError(
-                    f"{self._url} answered {failure}. Check engine.url, the model's name, and the key "
+                    f"{url} answered {failure}. Check engine.url, the model's name, and the key "
                     f"in ${self.config.api_key_env}."
                 )
-        message = f"{self._url} gave no answer in {tries} tries. The last: {failure}"
+        message = f"{url} gave no answer in {tries} tries. The last: {failure}"
         if status in _BUSY_STATUSES:
             raise EngineUnavailableError(f"{message}. Check that the server is up and has capacity, then resume.")
         raise RuntimeError(message)  # It may be this row that the server fails on.

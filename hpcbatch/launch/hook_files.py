@@ -40,12 +40,13 @@ def check_hook(job: Job, key: str, hook: HookFile, sees_packages: bool) -> None:
     except (SyntaxError, ValueError) as error:
         raise JobError(f"{key}: {hook.path} is not valid Python: {error}.") from None
     nodes = list(ast.walk(module))
-    functions = [node.name for node in nodes if isinstance(node, ast.FunctionDef)]
+    kind, adjective = (ast.AsyncFunctionDef, "async") if key == "program" else (ast.FunctionDef, "plain")
+    functions = [getattr(node, "name", "") for node in nodes if isinstance(node, kind)]
     assigned = [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
     imported = [node.asname or node.name for node in nodes if isinstance(node, ast.alias)]
     if hook.function not in functions + assigned + imported and "*" not in imported:
         raise JobError(
-            f"{key}: {hook.path} has no plain function '{hook.function}'. {suggest(hook.function, functions)}"
+            f"{key}: {hook.path} has no {adjective} function '{hook.function}'. {suggest(hook.function, functions)}"
         )
     if b"sys.path" in hook.source or "PYTHONPATH" in job.env or not sees_packages:
         return

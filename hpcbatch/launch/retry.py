@@ -19,6 +19,8 @@ def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
         raise JobError("Say which rows to redo: --failed, --truncated or both.")
     if retry.max_tokens is not None and (retry.max_tokens < 1 or folder.plan.task == "embed"):
         raise JobError("--max-tokens takes a number of tokens, at least 1, for a run that generates text.")
+    if job.program and (retry.truncated or retry.max_tokens):
+        raise JobError("A program deals with its truncated calls itself, by reply.finish_reason. Use --failed alone.")
     epoch = folder.epoch()
     if liveness.confirmed_live_launches(folder):
         raise HpcbatchError(f"A live run cannot be retried. Wait for it, or: hpcbatch cancel {folder.path}")

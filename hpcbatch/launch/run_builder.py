@@ -227,7 +227,7 @@ class RunBuilder:
         else:
             plan = make_plan(job, sources, spool, planning.workers())
         self.require(plan.features)
-        if self.needs_files and "tools" in plan.features and not (job.tool_parser or job.tool_choice):
+        if self.needs_files and "tools" in plan.features and not (job.tool_parser or job.tool_choice or job.program):
             log.info("Note: without tool_parser, the model's tool calls stay in generated_text.")
         return msgspec.structs.replace(plan, hub_revisions=self._input.hub_revisions)
 

@@ -100,7 +100,8 @@ def run_job(
     preflight = Preflight(builder, allocation, [str(gpu) for gpu in gpus or ()])
     try:
         # A hook's prompts cannot be previewed, and without a queue that needs no warning.
-        with builder.opened(None if job.preprocess else lambda draft: _log_prompts(preflight, draft)) as run:
+        has_preview = not (job.preprocess or job.program)
+        with builder.opened((lambda draft: _log_prompts(preflight, draft)) if has_preview else None) as run:
             if _has_nothing_to_do(run):
                 return run.folder
             known = len(all_launches(run.folder))

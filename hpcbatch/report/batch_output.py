@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hpcbatch.errors import JobError
 from hpcbatch.spec.job import is_responses_url
 from hpcbatch.spec.results import SKIPPED
 from hpcbatch.store.folder import RunFolder
@@ -33,6 +34,8 @@ _UNCOUNTED = {
 def batch_lines(folder: RunFolder, results: Results) -> Iterator[dict[str, Any]]:
     """Outside a batch, a row that has no custom_id goes by its index."""
     plan, manifest = folder.plan, folder.manifest
+    if plan.added.program_samples:
+        raise JobError("A program's rows have no single answer for OpenAI's Batch format. Export them as JSON Lines.")
     prefix, run = plan.added.prefix, manifest.plan.removeprefix("plan-")
     created = int(datetime.fromisoformat(manifest.created).timestamp())
     for record in results.records():

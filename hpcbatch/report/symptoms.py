@@ -26,6 +26,7 @@ _MORE_TOKENS = 4
 _FIXES_FOR_ROWS = {
     "too_long": "Raise engine.args.{context}, and redo them.",
     "bad_image": "Put the images right, and redo them.",
+    "program_failed": "If a limit or a tool was the cause, put that right, and redo them.",
     "engine_crash": "If the engine lacked memory, give it more, and redo them.",
     "engine_hang": "If they only need more time, raise timeouts.stall, and redo them.",
 }
@@ -86,6 +87,19 @@ def slow_postprocess(facts: Facts) -> Diagnosis | None:
     )
 
 
+def slow_program(facts: Facts) -> Diagnosis | None:
+    """The program's processes are nearly always busy, and the engines' windows are not full."""
+    counters = sum((each.counters for each in facts.snapshots), Counters())
+    least = max(_SECONDS_TO_JUDGE_A_HOOK, _SLOWER_HOOK * counters.full_seconds, counters.busy_seconds / _SLOWER_HOOK)
+    if counters.program_seconds < least:
+        return None
+    return Diagnosis(
+        kind="slow_program",
+        cause="The program's own code is slower than the model, so the GPUs wait for it.",
+        fix="Raise program_cpus, its processes for each replica, and move blocking calls into llm.step.",
+    )
+
+
 def truncation(facts: Facts) -> Diagnosis | None:
     progress, folder = facts.progress, facts.launch.folder
     answered = max(progress.rows_truncated, progress.rows_done - progress.rows_skipped - progress.errors.total())
@@ -122,4 +136,10 @@ def failed_rows(facts: Facts) -> Diagnosis | None:
     )
 
 
-SYMPTOMS: tuple[Callable[[Facts], Diagnosis | None], ...] = (slow_node, slow_postprocess, truncation, failed_rows)
+SYMPTOMS: tuple[Callable[[Facts], Diagnosis | None], ...] = (
+    slow_node,
+    slow_postprocess,
+    slow_program,
+    truncation,
+    failed_rows,
+)

@@ -18,6 +18,7 @@ class Chunk(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     after: str
     token_ids: list[int]
     logprobs: bytes = b""  # packed
+    call: str = ""  # its id, in a program
 
     @property
     def end(self) -> int:

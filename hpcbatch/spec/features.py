@@ -26,6 +26,8 @@ TOKENIZER_FEATURES = frozenset(
 )
 
 _CHAT_KEYS = ("system", "chat_template", "chat_template_kwargs", "tools", "tool_choice", "tool_parser")
+_NOT_WITH_A_PROGRAM = {"prompt", "on_overflow", "return_token_ids"}
+_ONLY_WITH_A_PROGRAM = {"max_calls", "max_rows_in_flight", "max_steps_in_flight"}
 _UNUSED_KEYS: dict[Task, tuple[str, ...]] = {
     "chat": ("dimensions", "add_special_tokens"),
     "complete": ("dimensions", *_CHAT_KEYS),
@@ -63,6 +65,10 @@ def optional_columns(features: Collection[str], has_samples: bool) -> list[str]:
 
 def refuse_unused_keys(job: Job, task: Task) -> None:
     given = job.model_dump(exclude_defaults=True)
+    if job.program and task == "embed":
+        raise JobError("A program generates text, and the task is embed. Remove one of them.")
+    for key in given.keys() & (_NOT_WITH_A_PROGRAM if job.program else _ONLY_WITH_A_PROGRAM):
+        raise JobError(f"A job {'with' if job.program else 'without'} a program has no use for '{key}'. Remove it.")
     unused = [key for key in _UNUSED_KEYS[task] if key in given]
     if task == "embed":
         unused += [f"sampling.{key}" for key in given.get("sampling", {})]

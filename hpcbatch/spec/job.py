@@ -17,7 +17,7 @@ OutputFormat = Literal["jsonl", "jsonl.zst", "parquet"]
 InputFormat = Literal["jsonl", "json", "csv", "parquet", "arrow", "text", "webdataset", "images"]
 Task = Literal["chat", "complete", "embed"]
 ENDPOINTS: dict[Task, str] = {"chat": "/chat/completions", "complete": "/completions", "embed": "/embeddings"}
-HOOKS = ("preprocess", "postprocess")
+HOOKS = ("preprocess", "postprocess", "program")  # the keys that name a user's function
 
 
 def is_responses_url(url: object) -> bool:
@@ -136,6 +136,17 @@ class Job(Resources):
     """The hook's processes for each replica. If set, `submit` asks for that many more CPUs. Default: 1."""
     postprocess_cpus: PositiveInt | None = None
     """Likewise for `postprocess`. Default: more as long as rows wait, up to the replica's share of the node's CPUs."""
+    program: Text | None = None
+    """An async function that makes [all of a row's calls](programs.md), as `file.py:function`. In place of `prompt`."""
+    program_cpus: PositiveInt | None = None
+    """The program's processes for each replica. If set, `submit` asks for that many more CPUs. Default: 1."""
+    max_calls: PositiveInt = 1000
+    """The calls and steps that a program may make for one sample."""
+    max_rows_in_flight: PositiveInt | None = None
+    """The rows whose programs have begun, on each replica. Default: as many as keep the engine full, with up to 8
+    samples for each request that it takes."""
+    max_steps_in_flight: PositiveInt = 1024
+    """A program's steps that run at once, on each replica."""
     sampling: Sampling = Sampling()
     engine: EngineSettings = EngineSettings()
     read: ReadSettings = ReadSettings()
@@ -180,6 +191,10 @@ class Job(Resources):
             name = self.engine.api_key_env
             raise ValueError(f"env: is saved with the run, so it cannot hold {name}; export it in your shell")
         return self
+
+
+def has_user_code(job: Job) -> bool:
+    return any(getattr(job, key) for key in HOOKS)
 
 
 def locate(job: Resources, path: str) -> Path:

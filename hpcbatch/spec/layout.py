@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import Job, Resources
+from hpcbatch.spec.job import HOOKS, Job, Resources
 from hpcbatch.spec.resources import EngineSettings
 
 
@@ -39,7 +39,7 @@ def requested_gpus(job: Job) -> int:
 
 def requested_cpus(job: Job) -> int:
     gpus = requested_gpus(job)
-    for_hooks = max(1, gpus // job.engine.size) * ((job.preprocess_cpus or 0) + (job.postprocess_cpus or 0))
+    for_hooks = max(1, gpus // job.engine.size) * sum(getattr(job, f"{key}_cpus") or 0 for key in HOOKS)
     return cpus_for(job, gpus, for_hooks)
 
 

@@ -25,7 +25,7 @@ def head(packed: bytes, count: int) -> bytes:
     return gzip.compress(b"".join(lines), 1, mtime=0) if lines else b""
 
 
-def _unpack(packed: bytes) -> list[Any]:
+def unpack(packed: bytes) -> list[Any]:
     return msgspec.json.Decoder().decode_lines(gzip.decompress(packed))
 
 
@@ -42,4 +42,4 @@ class PackedLogprobs:
         return b"[%s]" % gzip.decompress(self.data)[:-1].replace(b"\n", b",")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, (self.data,)  # A hook's process gets the list.
+        return unpack, (self.data,)  # A hook's process gets the list.

@@ -300,11 +300,15 @@ class Timeouts(Section):
     join: PositiveFloat = 300
     """For a node to show up, for its Ray to start, and for its pipeline to bring a replica or a shard."""
     load: PositiveFloat = 3600
-    """For an engine, or a hook's file, to load."""
+    """For an engine, or a hook's or program's file, to load."""
     stall: PositiveFloat = 600
     """For an engine that holds requests to make any progress. A long answer is progress."""
     hook: PositiveFloat = 600
     """For a hook to return one row."""
+    step: PositiveFloat = 600
+    """For a program's step to return, and for a program to make its next call or step."""
+    block: PositiveFloat = 60
+    """For a program to reach its next `await`. Until then, the other rows of its process wait."""
     silence: float = Field(30, ge=5)
     """Until a node that does not answer, and whose heartbeat stands still, counts as dead."""
     idle: PositiveFloat = 120

@@ -16,11 +16,13 @@ ErrorKind = Literal[
     "bad_output",
     "preprocess_failed",
     "postprocess_failed",
+    "program_failed",
     "upstream",
     "engine_crash",
     "engine_hang",
 ]
 SKIPPED = "skipped"  # the finish reason of a row that was never meant to reach the engine
+STEP = "step"  # that of a program's step, whose result is the sample's text
 STANDARD_COLUMNS = ("row_index", "generated_text", "finish_reason", "num_input_tokens", "num_generated_tokens", "error")
 
 
@@ -59,7 +61,7 @@ class ToolCall(Struct, frozen=True):
 
 
 class Details(Struct, frozen=True, omit_defaults=True):
-    """What only some jobs ask for. Each field is an output column."""
+    """What only some jobs ask for. Each field but the last is an output column."""
 
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
@@ -70,6 +72,8 @@ class Details(Struct, frozen=True, omit_defaults=True):
     prompt_logprobs: bytes | list[TokenLogprobs] | None = None
     input_token_ids: list[int] | None = None
     prompt_truncated: bool | None = None
+    num_calls: int | None = None
+    returned: bytes | None = None  # a program's columns, pickled
 
 
 class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -87,6 +91,7 @@ class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     request: str | None = None  # the hash of what the model was asked, without the seed and max_tokens
     seed: int | None = None
     token_ids: list[int] | None = None  # of a truncated answer that can be continued
+    call: str = ""  # If set, this is not the sample itself, but the result of that call or step of its program.
 
     @property
     def size(self) -> int:
@@ -105,6 +110,10 @@ def row_error(samples: list[Sample]) -> Problem | None:
         if sample.error:
             return sample.error
     return None
+
+
+def is_skipped(samples: list[Sample]) -> bool:
+    return samples[0].finish_reason == SKIPPED and all(sample.finish_reason == SKIPPED for sample in samples)
 
 
 def is_failure(problem: Problem | None) -> bool:
@@ -130,10 +139,15 @@ class Columns(Struct, frozen=True):
     prefix: str = ""
     optional: list[str] = []  # fields of Details, and "samples"
     parsed_schema: dict[str, Any] | None = None  # if one JSON Schema describes `parsed` in every row
+    program_samples: int = 0  # how often a program runs for each row
+
+    @property
+    def standard(self) -> list[str]:
+        return [name for name in STANDARD_COLUMNS if not (self.program_samples and name == "generated_text")]
 
     @property
     def names(self) -> list[str]:
-        return [self.prefix + name for name in (*STANDARD_COLUMNS, *self.optional)]
+        return [self.prefix + name for name in (*self.standard, *self.optional)]
 
     @property
     def overflow(self) -> str:
@@ -141,7 +155,7 @@ class Columns(Struct, frozen=True):
         return self.prefix + "other_columns"
 
 
-def sample_seed(job_seed: int, row: int, number: int) -> int:
+def sample_seed(job_seed: int, row: int, number: int | str) -> int:
     """Return 63 bits, which every engine takes. This is part of the run format: a resume must get the same seeds."""
     digest = hashlib.blake2b(f"{job_seed}/{row}/{number}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big") >> 1

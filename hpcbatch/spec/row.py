@@ -13,7 +13,7 @@ _NUMBER = attrgetter("number")
 
 
 class Row(Struct, gc=False):
-    """A row that leaves the preparer with neither prompts nor a problem is skipped."""
+    """A row that leaves the preparer without prompts, a program's input or a problem is skipped."""
 
     index: int
     file: int  # its position among the plan's files
@@ -25,6 +25,7 @@ class Row(Struct, gc=False):
     hook_columns: dict[str, Any] | None = None  # what the preprocess hook added to the output
     prompts: list[Prompt] = []  # one for each sample
     seeds: list[int | None] = []  # likewise
+    program_input: dict[str, Any] | None = None  # in place of those two
     num_samples: int = 1
 
     # Set in the replica.

@@ -27,6 +27,7 @@ class Counters(Struct):
     started_by_section: dict[int, int] = {}  # see agent/error_rate.py
     failed_by_section: dict[int, int] = {}
     hook_seconds: float = 0  # time spent in postprocess, divided by its pool's size
+    program_seconds: float = 0  # likewise, for which a program's processes were busy
 
     @property
     def failed(self) -> int:

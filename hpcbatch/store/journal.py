@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from hpcbatch.spec.chunks import Chunk
-from hpcbatch.spec.results import SKIPPED, Sample, is_failure, row_error
+from hpcbatch.spec.results import Sample, is_failure, is_skipped, row_error
 from hpcbatch.store import files
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
@@ -36,8 +36,9 @@ class Summary(msgspec.Struct):
     saved_tokens: int = 0  # of unfinished samples
 
     def count_sample(self, sample: Sample) -> None:
-        self.early_samples += 1
-        self.tokens += sample.generated_tokens or 0
+        self.early_samples += not sample.call
+        if not (sample.details and sample.details.num_calls):  # A program's tokens were counted with its calls.
+            self.tokens += sample.generated_tokens or 0
 
     def count_row(self, samples: list[Sample]) -> None:
         """Call it after `count_sample` for each of them."""
@@ -49,7 +50,7 @@ class Summary(msgspec.Struct):
             self.errors[error.kind] = self.errors.get(error.kind, 0) + 1
             self.examples.setdefault(error.kind, error.message)
         else:
-            self.skipped += error is not None or samples[0].finish_reason == SKIPPED
+            self.skipped += error is not None or is_skipped(samples)
 
 
 class HookRecord(msgspec.Struct, frozen=True, array_like=True):

@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import operator
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,22 +18,23 @@ from hpcbatch.spec import logprobs
 from hpcbatch.spec.logprobs import PackedLogprobs
 from hpcbatch.spec.results import (
     SKIPPED,
-    STANDARD_COLUMNS,
     Columns,
     Details,
     Outcome,
     Problem,
     Sample,
     is_failure,
+    is_skipped,
     row_error,
 )
 
+OUTCOME_COLUMNS = ("row_index", "finish_reason", "num_input_tokens", "num_generated_tokens", "error")
 _PACKED = ("logprobs", "prompt_logprobs")
 _PACKED_BYTES_AT_ONCE = 1 << 20
 _LOGPROB = {"token_id": pa.int32(), "token": pa.string(), "logprob": pa.float64()}
 _LOGPROBS = pa.list_(pa.struct(_LOGPROB | {"top_logprobs": pa.list_(pa.struct(_LOGPROB))}))
 _TYPES = {
-    **dict.fromkeys(("row_index", "num_input_tokens", "num_generated_tokens"), pa.int64()),
+    **dict.fromkeys(("row_index", "num_input_tokens", "num_generated_tokens", "num_calls"), pa.int64()),
     **dict.fromkeys(("generated_text", "finish_reason", "reasoning"), pa.string()),
     **dict.fromkeys(_PACKED, _LOGPROBS),
     **dict.fromkeys(("input_token_ids", "generated_token_ids"), pa.list_(pa.int32())),
@@ -51,7 +53,7 @@ def added_schema(columns: Columns, dimensions: int | None) -> pa.Schema:
     types = _TYPES | {"embedding": pa.list_(pa.float32(), dimensions or -1), "parsed": _type_of(columns.parsed_schema)}
     fields = [
         pa.field(name, pa.string(), metadata=JSON_TEXT) if types[name] is None else pa.field(name, types[name])
-        for name in (*STANDARD_COLUMNS, *columns.optional)
+        for name in (*columns.standard, *columns.optional)
         if name != "samples"
     ]
     if "samples" in columns.optional:
@@ -74,6 +76,8 @@ def _type_of(schema: Any) -> pa.DataType | None:
 def added_values(samples: list[Sample], columns: Columns) -> dict[str, Any]:
     if len(samples) == 1 and not (columns.optional or columns.prefix):
         return _sample_values(samples[0], [])
+    if columns.program_samples:
+        return {columns.prefix + name: value for name, value in _program_values(samples).items()}
     each = [_sample_values(sample, columns.optional) for sample in samples]
     values = each[0] | {"error": msgspec.to_builtins(row_error(samples))}
     if "samples" in columns.optional:
@@ -81,6 +85,29 @@ def added_values(samples: list[Sample], columns: Columns) -> dict[str, Any]:
     if "prompt_truncated" in values:
         values["prompt_truncated"] = any(one["prompt_truncated"] for one in each)
     return {columns.prefix + name: value for name, value in values.items()} if columns.prefix else values
+
+
+def _program_values(samples: list[Sample]) -> dict[str, Any]:
+    error = row_error(samples)
+    return {
+        "row_index": samples[0].row,
+        "finish_reason": None if error else SKIPPED if is_skipped(samples) else "stop",
+        "num_input_tokens": sum(sample.input_tokens or 0 for sample in samples),
+        "num_generated_tokens": sum(sample.generated_tokens or 0 for sample in samples),
+        "error": msgspec.to_builtins(error),
+        "num_calls": sum((sample.details or _NO_DETAILS).num_calls or 0 for sample in samples),
+    }
+
+
+def returned_columns(samples: list[Sample], columns: Columns) -> dict[str, Any]:
+    """Return what a row's program made. Like a hook's columns, it has no types in the plan."""
+    packed = [(sample.details or _NO_DETAILS).returned for sample in samples]
+    found = [each and pickle.loads(each) for each in packed]
+    if not any(packed):
+        return {}
+    if columns.program_samples == 1:
+        return found[0] or {}
+    return {f"{columns.prefix}samples": found}
 
 
 def _sample_values(sample: Sample, optional: list[str]) -> dict[str, Any]:
@@ -107,13 +134,16 @@ def _sample_values(sample: Sample, optional: list[str]) -> dict[str, Any]:
 
 @functools.cache
 def _standard_getter(prefix: str) -> "operator.itemgetter[Any]":
-    return operator.itemgetter(*(prefix + name for name in STANDARD_COLUMNS))
+    return operator.itemgetter(*(prefix + name for name in OUTCOME_COLUMNS))
 
 
-def outcome(record: dict[str, Any], prefix: str) -> Outcome:
-    row, _, reason, input_tokens, generated_tokens, error = _standard_getter(prefix)(record)
-    if not ((samples := record.get(f"{prefix}samples")) or error):
-        return Outcome(row, None, reason == SKIPPED, reason == "length", input_tokens or 0, generated_tokens or 0, 1)
+def outcome(record: dict[str, Any], columns: Columns) -> Outcome:
+    prefix, count = columns.prefix, columns.program_samples or 1
+    row, reason, input_tokens, generated_tokens, error = _standard_getter(prefix)(record)
+    samples = record[f"{prefix}samples"] if "samples" in columns.optional else None
+    if not (samples or error):
+        is_truncated = reason == "length"
+        return Outcome(row, None, reason == SKIPPED, is_truncated, input_tokens or 0, generated_tokens or 0, count)
     samples = samples or [{"finish_reason": reason, "num_generated_tokens": generated_tokens}]
     problem = Problem(**error) if error else None
     return Outcome(
@@ -123,7 +153,7 @@ def outcome(record: dict[str, Any], prefix: str) -> Outcome:
         truncated=any(sample["finish_reason"] == "length" for sample in samples),
         input_tokens=input_tokens or 0,
         generated_tokens=sum(sample["num_generated_tokens"] or 0 for sample in samples),
-        samples=len(samples),
+        samples=columns.program_samples or len(samples),
     )
 
 

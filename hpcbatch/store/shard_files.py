@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from hpcbatch.inputs.convert import parse_json
 from hpcbatch.spec.job import OutputFormat
 from hpcbatch.spec.plan import Plan
-from hpcbatch.spec.results import STANDARD_COLUMNS, Outcome
+from hpcbatch.spec.results import Outcome
 from hpcbatch.store import files, output
 from hpcbatch.store.folder import RunFolder
 
@@ -85,7 +85,7 @@ def read_batches(path: Path, output_format: OutputFormat) -> Iterator[Content]:
 def read_outcomes(path: Path, plan: Plan) -> list[Outcome]:
     """Parse no more than the outcomes need, since a row's logprobs can take gigabytes as objects."""
     prefix = plan.added.prefix
-    names, samples = [prefix + name for name in STANDARD_COLUMNS], f"{prefix}samples"
+    names, samples = [prefix + name for name in output.OUTCOME_COLUMNS], f"{prefix}samples"
     has_samples = "samples" in plan.added.optional
     records: Iterable[dict[str, Any]]
     if plan.output_format == "parquet":
@@ -95,7 +95,7 @@ def read_outcomes(path: Path, plan: Plan) -> list[Outcome]:
     else:
         rows = itertools.chain.from_iterable(read_batches(path, plan.output_format))
         records = (_parse_some(row, names, samples if has_samples else None) for row in rows)
-    return [output.outcome(record, prefix) for record in records]
+    return [output.outcome(record, plan.added) for record in records]
 
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

@@ -53,4 +53,8 @@ def _judge(history: list[Death]) -> Suspect:
     problem = None
     if len(alone) >= _STRIKES:
         problem = Problem(alone[-1].kind, f"the engine failed twice on this row alone: {alone[-1].cause}")
-    return Suspect(max(1, min(death.concurrency for death in history) // _SPLIT), problem)
+    return Suspect(retry_concurrency(min(death.concurrency for death in history)), problem)
+
+
+def retry_concurrency(at_the_crash: int) -> int:
+    return max(1, at_the_crash // _SPLIT)

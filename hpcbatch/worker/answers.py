@@ -62,6 +62,8 @@ def generated(
 def _checked(empty: Sample, values: list[Any], details: dict[str, Any], token_ids: list[int] | None = None) -> Sample:
     """A value of the wrong type must not reach the journal, where it would break every resume."""
     fields = [empty.row, empty.number, *values, empty.of, details or None, empty.request, empty.seed, token_ids]
+    if empty.call:
+        fields.append(empty.call)
     is_plain = not (details or values[-1])  # The last value is the error.
     return msgspec.convert(fields if is_plain else msgspec.to_builtins(fields, builtin_types=[bytes]), Sample)
 
@@ -83,7 +85,7 @@ def _details(
         details["generated_token_ids"] = list(answer.token_ids)
     if "logprobs" in columns and (logprobs or answer.logprobs is not None):
         details["logprobs"] = logprobs or pack_logprobs(answer.logprobs or [])
-    if "prompt_logprobs" in columns and answer.prompt_logprobs is not None and empty.number == 0:
+    if "prompt_logprobs" in columns and answer.prompt_logprobs is not None and (empty.number == 0 or empty.call):
         details["prompt_logprobs"] = pack_logprobs(answer.prompt_logprobs)
     return details
 

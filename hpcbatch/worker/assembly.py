@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -13,13 +13,14 @@ from hpcbatch.inputs import convert
 from hpcbatch.inputs.edits import Edit, edit_json, edit_table
 from hpcbatch.inputs.rows import take_rows, unpack_table
 from hpcbatch.inputs.schema_finder import SchemaFinder
+from hpcbatch.spec.job import has_user_code
 from hpcbatch.spec.results import Outcome, Problem, Sample
-from hpcbatch.spec.row import Row
 from hpcbatch.store import answers, epochs, files, output, shard_files
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.shard_files import Batch
 from hpcbatch.worker.hooks import HookResult
 from hpcbatch.worker.preparer import PreparedShard
+from hpcbatch.worker.records import LargeSamples
 
 Values = dict[str, Any]
 
@@ -29,7 +30,7 @@ _PROTECTED = ("row_index", "error", "finish_reason", "num_input_tokens", "num_ge
 
 def knows_hook_columns(launch: Launch) -> bool:
     """In Parquet, the first shard to be assembled settles the hooks' columns for all."""
-    has_hooks, folder = launch.job.preprocess or launch.job.postprocess, launch.folder
+    has_hooks, folder = has_user_code(launch.job), launch.folder
     return not (has_hooks and folder.plan.output_format == "parquet") or files.is_listed(folder.hook_schema)
 
 
@@ -40,13 +41,13 @@ class Assembly:
         self,
         launch: Launch,
         shard: PreparedShard,
-        samples_of: Callable[[Row], list[Sample]],
+        large: LargeSamples,
         hook_results: dict[int, HookResult],
         dimensions: int | None,
     ) -> None:
         """`hook_results` has what the postprocess hook returned, by row index."""
         self._job, self._folder, self._plan = launch.job, launch.folder, launch.folder.plan
-        self._shard, self._samples_of = shard, samples_of
+        self._shard, self._samples_of, self._calls = shard, large.samples_of, large.calls
         self._prefix = self._plan.added.prefix
         # The lines of a batch file each choose the size of their embeddings.
         self._added = output.added_schema(self._plan.added, None if self._plan.is_batch else dimensions)
@@ -63,7 +64,7 @@ class Assembly:
             self._lines = [edit_json(row, edits[n]) if n in edits else row for n, row in enumerate(shard.carried)]
         else:
             self._carried, rest = edit_table(unpack_table(shard.carried), edits)
-            self._of_hooks = self._hook_tables(rest) if self._job.preprocess or self._job.postprocess else []
+            self._of_hooks = self._hook_tables(rest) if has_user_code(self._job) else []
 
     def data(self) -> Iterator[bytes]:
         if base := self._shard.base:
@@ -85,6 +86,8 @@ class Assembly:
         """An answer that fits no column is left out, so that a retry makes it again."""
         rows, unfit = self._shard.rows, {n for n, problem in self._late.items() if problem.kind == "bad_output"}
         samples = (sample for n, row in enumerate(rows) if n not in unfit for sample in self._samples_of(row))
+        if self._job.program:  # A replay gives the samples again.
+            samples = (call for call in self._calls())
         if self._plan.task == "embed" and not self._job.postprocess:  # The output has them, unchanged.
             samples = (structs.replace(sample, details=None) for sample in samples)
         if (base := self._shard.base) is None:
@@ -132,7 +135,7 @@ class Assembly:
             self._late.setdefault(position, Problem("bad_output", "the answer does not fit the column 'parsed'"))
         if problem := self._late.get(position):
             values[f"{self._prefix}error"] = msgspec.to_builtins(problem.at(self._shard.rows[position].location))
-        self._outcomes[position] = output.outcome(values, self._prefix)
+        self._outcomes[position] = output.outcome(values, self._plan.added)
         return values
 
     def _drop_misfits(self, values: Values) -> bool:

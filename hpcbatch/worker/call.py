@@ -11,6 +11,7 @@ from hpcbatch.spec.prompt import Prompt
 from hpcbatch.worker.answers import pack_logprobs
 
 Key = tuple[int, int]  # a row's index, and a sample's number
+CallKey = tuple[int, int, str]  # the same, and a call's id. That is empty for the sample itself.
 _MOST_UNPACKED = 32  # logprobs of an answer
 
 
@@ -26,6 +27,7 @@ class Call(Struct, gc=False):
     seed: int | None
     max_concurrency: int | None  # after a crash: the most requests that may be in the engine with it
     chunks: list[Chunk]  # its saved tokens
+    id: str = ""  # among the calls of the sample's program
     lender: str | None = None  # the replica whose shard it is, if that is another
     may_be_lent: bool = True
 
@@ -95,7 +97,7 @@ class ChunkedAnswer(PartialAnswer):
             return None
         self._pack()
         after = self._chain[-1].checksum if self._chain else self._request
-        chunk = Chunk(call.row, call.number, start, after, self.token_ids[start:-1], b"".join(self._packed))
+        chunk = Chunk(call.row, call.number, start, after, self.token_ids[start:-1], b"".join(self._packed), call.id)
         self._packed = []
         self._chain.append(chunk)
         call.chunks.append(chunk)

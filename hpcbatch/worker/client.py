@@ -27,6 +27,7 @@ _TRIES = 3  # for a request that a healthy engine ends with an error
 _MAX_IN_FLIGHT_WITH_IMAGES = 256  # Each request holds its images in memory.
 _LOOKS_UNTIL_QUEUED = 3  # A request without new tokens for so long is waiting inside the engine.
 _LEAST_ROOM = 64
+_DETAILS_OF_A_REPLY = frozenset({"reasoning", "tool_calls", "parsed", "logprobs", "prompt_logprobs"})
 _SECONDS_BETWEEN_CHECKS = 0.01
 
 OnResult = Callable[[Call, Sample | Chunk], None]
@@ -61,8 +62,8 @@ class ModelClient:
         """`on_result` gets each call's chunks of tokens, and at last its sample."""
         job, plan = launch.job, launch.folder.plan
         self._engine, self._counters, self._on_result = engine, counters, on_result
-        self._requests = RequestMaker(launch, engine.context_length)
-        self._columns = frozenset(plan.added.optional)
+        self._requests = RequestMaker(job, launch.record.model, plan, engine.context_length)
+        self._columns = _DETAILS_OF_A_REPLY if job.program else frozenset(plan.added.optional)
         self._embeds = plan.task == "embed"
         self._continues = _continues(engine) and not self._embeds
         self._images = ImageFeed(launch)
@@ -72,6 +73,7 @@ class ModelClient:
         self._waiting: deque[Call] = deque()
         self._admitted = asyncio.Event()
         self._in_flight: dict[int, _InFlight] = {}  # by slot, oldest first
+        self._idle: list[tuple[asyncio.Task[None] | None, asyncio.Future[_InFlight]]] = []
         self._crashes: asyncio.Queue[Exception] = asyncio.Queue()
         self._is_checked = self._is_generating = self._is_stopped = False
         self.dimensions = job.dimensions
@@ -87,13 +89,20 @@ class ModelClient:
             self._admitted.clear()
             await self._admitted.wait()
 
+    @property
+    def spare_slots(self) -> int:
+        return 0 if self._waiting else self.window.free_slots
+
     def _admit(self) -> None:
         while self._waiting and self.window.has_room(self._waiting[0].max_concurrency) and not self._is_stopped:
             call = self._waiting.popleft()
             slot = self.window.enter(call.shard, call.row, call.max_concurrency)
             entry = self._in_flight[slot] = _InFlight(call, slot)
-            # Not in a TaskGroup, whose callback would cost a second turn of the event loop for every request.
-            entry.task = self._loop.create_task(self._serve(entry))
+            if self._idle:
+                entry.task, next_entry = self._idle.pop()
+                next_entry.set_result(entry)
+            else:
+                entry.task = self._loop.create_task(self._keep_serving(entry))
         if not self._waiting:
             self._admitted.set()
 
@@ -101,22 +110,31 @@ class ModelClient:
         del self._in_flight[entry.slot]
         self.window.leave(entry.slot)
 
-    async def _serve(self, entry: _InFlight) -> None:
+    async def _keep_serving(self, entry: _InFlight) -> None:
+        """A task serves one call after another, since making one for each would be a tenth of a row's cost."""
+        task = entry.task
         try:
-            sample = await self._sample(entry)
-            if self._in_flight.get(entry.slot) is not entry:  # It was withdrawn, and the engine ignored that.
-                return
-            self._leave(entry)  # Not after a crash: the supervisor reads which rows were in the engine.
-            self.answers += 1
-            tokens = (sample.input_tokens if self._embeds else sample.generated_tokens) or 0
-            self._counters.tokens += entry.answer.count_new_tokens(tokens) if entry.answer else tokens
-            if sample.error:
-                sample = structs.replace(sample, error=sample.error.at(entry.call.location))
-            self._on_result(entry.call, sample)
-            if self._waiting:
-                self._admit()
+            while self._finish(entry, await self._sample(entry)):
+                del entry
+                self._idle.append((task, next_entry := self._loop.create_future()))
+                if self._waiting:
+                    self._admit()
+                entry = await next_entry
         except Exception as error:
             self._crashes.put_nowait(error)
+
+    def _finish(self, entry: _InFlight, sample: Sample) -> bool:
+        """Return False if the call was withdrawn, and the engine ignored that."""
+        if self._in_flight.get(entry.slot) is not entry:
+            return False
+        self._leave(entry)  # Not after a crash: the supervisor reads which rows were in the engine.
+        self.answers += 1
+        tokens = (sample.input_tokens if self._embeds else sample.generated_tokens) or 0
+        self._counters.tokens += entry.answer.count_new_tokens(tokens) if entry.answer else tokens
+        if sample.error and not entry.call.id:  # A program's row gets its location if the program fails.
+            sample = structs.replace(sample, error=sample.error.at(entry.call.location))
+        self._on_result(entry.call, sample)
+        return True
 
     async def _sample(self, entry: _InFlight) -> Sample:
         call, tries = entry.call, 0
@@ -136,7 +154,7 @@ class ModelClient:
     async def _ask(self, entry: _InFlight, prompt: Prompt, images: Sequence[Image]) -> Sample:
         call, request_hash = entry.call, self._requests.hash(prompt, images)
         request = self._requests.request(prompt, call.seed)
-        empty = Sample(call.row, call.number, of=call.of, request=request_hash, seed=call.seed)
+        empty = Sample(call.row, call.number, of=call.of, request=request_hash, seed=call.seed, call=call.id)
         if self._embeds:
             return answers.embedded(await self._engine.embed(request), prompt, empty, self._columns, self.dimensions)
         if self._continues:
@@ -189,9 +207,10 @@ class ModelClient:
         self._is_stopped = True
         with contextlib.suppress(Exception):  # The engine may have crashed.
             self.collect_tokens(save=True)
-        for entry in self._in_flight.values():
-            if entry.task:
-                entry.task.cancel()
+        for task in filter(
+            None, [*(entry.task for entry in self._in_flight.values()), *(each[0] for each in self._idle)]
+        ):
+            task.cancel()
 
     async def raise_on_crash(self) -> None:
         """Wait for a request to fail in a way that is not its row's fault, and raise that error."""

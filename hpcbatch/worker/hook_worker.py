@@ -17,7 +17,7 @@ from typing import Any
 
 import msgspec
 
-from hpcbatch.errors import describe
+from hpcbatch.errors import HpcbatchError, describe
 from hpcbatch.host import machine
 from hpcbatch.host.process_tree import SLURM_SIGNALS
 from hpcbatch.store import files
@@ -25,16 +25,16 @@ from hpcbatch.store import files
 _KEPT_TYPES = (bytes, datetime.datetime, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
 _MAX_DEPTH = 50  # Arrow reads no schema that is nested much deeper.
 _MAX_BITS = 14_000
-_signalled: list[int] = []
+signalled: list[int] = []
 
 
-def _load(copy: Path, home: Path, name: str) -> Callable[[Any], Any]:
+def load(copy: Path, home: Path, name: str) -> Callable[..., Any]:
     """Run the hook's copy with the original's path, so that it finds the files beside that."""
     module = sys.modules["hpcbatch_hook"] = types.ModuleType("hpcbatch_hook")
     module.__file__ = str(home)
     sys.path[:0] = [str(home.parent), str(Path.cwd())]
     exec(compile(files.retrying(copy.read_bytes)(), copy, "exec"), module.__dict__)
-    function: Callable[[Any], Any] = getattr(module, name)
+    function: Callable[..., Any] = getattr(module, name)
     return function
 
 
@@ -56,19 +56,25 @@ def _call(function: Callable[[Any], Any], packed: bytes) -> Any:
             return None
         if not isinstance(result, dict) or not all(isinstance(key, str) for key in result):
             return f"it must return the row, as a dict with text for keys, not {result!r:.80}"
-        "".join(result).encode()  # A key with half of a surrogate pair cannot name a column.
         before = pickle.loads(packed)
         changed = {key: value for key, value in result.items() if key not in before or not _is_same(before[key], value)}
-        plain = msgspec.to_builtins(changed, builtin_types=_KEPT_TYPES, enc_hook=_plain, str_keys=True)
+        return storable(changed), [key for key in before if key not in result]
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == sys.argv[2]]
         return describe(error) + (f" (line {frames[-1].lineno} of the hook's file)" if frames else "")
+
+
+def storable(columns: dict[str, Any]) -> dict[str, Any]:
+    """Return them with only the standard library's types, or raise if an output file could not hold them."""
+    "".join(columns).encode()  # A key with half of a surrogate pair cannot name a column.
+    plain: dict[str, Any] = msgspec.to_builtins(columns, builtin_types=_KEPT_TYPES, enc_hook=_plain, str_keys=True)
     for key, value in plain.items():
         try:
             _check_storable(value)
         except (ValueError, TypeError, OverflowError) as error:
-            return f"the value of '{key}' cannot be stored: {str(error).partition(';')[0]}. Return it as text"
-    return plain, [key for key in before if key not in result]
+            reason = str(error).partition(";")[0]
+            raise HpcbatchError(f"the value of '{key}' cannot be stored: {reason}. Return it as text") from None
+    return plain
 
 
 def _check_storable(value: Any, depth: int = 0) -> None:
@@ -95,7 +101,7 @@ def _is_same(old: Any, new: Any) -> bool:
 
 def _serve(connection: Connection, copy: str, home: str, name: str) -> None:
     try:
-        function = _load(Path(copy), Path(home), name)
+        function = load(Path(copy), Path(home), name)
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         return connection.send(describe(error))
@@ -103,14 +109,14 @@ def _serve(connection: Connection, copy: str, home: str, name: str) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             packed = connection.recv_bytes()
-            _signalled.clear()
+            signalled.clear()
             reply = _call(function, packed)
             # Slurm's signal may have ended the hook's children too, and a grader would take that for a wrong answer.
-            connection.send(_call(function, packed) if _signalled else reply)
+            connection.send(_call(function, packed) if signalled else reply)
     return None
 
 
-def _outlive_signals() -> None:
+def outlive_signals() -> None:
     """Keep working through Slurm's signals. The hook's children get them as usual."""
 
     def set_handlers(handler: Any) -> None:
@@ -118,7 +124,7 @@ def _outlive_signals() -> None:
             signal.signal(number, handler)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SLURM_SIGNALS)
 
-    set_handlers(lambda number, _: _signalled.append(number))
+    set_handlers(lambda number, _: signalled.append(number))
     # Blocked during a fork, so that a signal which comes at once finds the default handler.
     os.register_at_fork(
         before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, SLURM_SIGNALS),
@@ -128,6 +134,6 @@ def _outlive_signals() -> None:
 
 
 if __name__ == "__main__":
-    _outlive_signals()
+    outlive_signals()
     machine.lower_priority()
     _serve(Connection(int(sys.argv[1])), *sys.argv[2:])

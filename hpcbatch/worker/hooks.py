@@ -29,6 +29,21 @@ _TRIES = 2  # A single crash may not be the row's fault.
 _SECONDS_BEFORE_GROWING = 2
 
 
+def hook_environment() -> dict[str, str]:
+    """The GPUs are the engine's, and each process counts as one CPU."""
+    return os.environ | mask_for([], os.environ) | {"OMP_NUM_THREADS": "1"}
+
+
+def kill_with_children(process: "subprocess.Popen[bytes]") -> int:
+    if process.returncode is None:  # Else its id may be another's by now.
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
+    process.kill()
+    return process.wait()
+
+
 class _Worker:
     def __init__(self, arguments: list[str], hook_seconds: float, on_progress: Callable[[], None]) -> None:
         ours, theirs = socket.socketpair()
@@ -37,8 +52,7 @@ class _Worker:
         self._connection = Connection(ours.detach())
         self._on_progress = on_progress
         command = [sys.executable, "-P", "-m", "hpcbatch.worker.hook_worker", str(theirs.fileno()), *arguments]
-        # The GPUs are the engine's, and each process counts as one CPU.
-        env = os.environ | mask_for([], os.environ) | {"OMP_NUM_THREADS": "1"}
+        env = hook_environment()
         with theirs:
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=env)
 
@@ -60,13 +74,9 @@ class _Worker:
         raise TimeoutError(f"it took more than {seconds:g} s")
 
     def end(self) -> int:
-        with contextlib.suppress(psutil.Error):
-            for child in psutil.Process(self._process.pid).children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    child.kill()
-        self._process.kill()
+        status = kill_with_children(self._process)
         self._connection.close()
-        return self._process.wait()
+        return status
 
 
 class HookPool:

@@ -11,11 +11,11 @@ from typing import Any
 
 from hpcbatch.engines import Request
 from hpcbatch.inputs.prompts.images import ImageLoader, decode
-from hpcbatch.spec.job import locate
+from hpcbatch.spec.job import Job, locate
 from hpcbatch.spec.prompt import Image, Messages
 from hpcbatch.spec.results import ProblemError
 from hpcbatch.store import files
-from hpcbatch.store.launches import Launch
+from hpcbatch.store.launches import Launch, Media
 
 _PIXELS_IN_FLIGHT = 1_000_000_000  # 4 GB, decoded
 
@@ -24,15 +24,14 @@ class ImageReadError(Exception):
     """Wraps the file system's error, so that it is not taken for the engine's."""
 
 
-def image_loader(launch: Launch) -> ImageLoader:
-    job = launch.job
-    roots: list[str | Path] = [*launch.record.media.roots, *(locate(job, root) for root in job.media_roots)]
+def image_loader(job: Job, media: Media) -> ImageLoader:
+    roots: list[str | Path] = [*media.roots, *(locate(job, root) for root in job.media_roots)]
     return ImageLoader(roots, job.allow_media_urls)
 
 
 class ImageFeed:
     def __init__(self, launch: Launch) -> None:
-        self._load = files.retrying(image_loader(launch).load)
+        self._load = files.retrying(image_loader(launch.job, launch.record.media).load)
         self._seconds_to_load, self._loads = launch.job.timeouts.storage, 0
         self._pixels = 0
         self._freed = asyncio.Event()

@@ -56,13 +56,13 @@ class Preparer:
         self._reader = Reader(self._plan, [Path(path) for path in launch.record.inputs], launch.folder.spool())
         self._hook = HookPool(launch, "preprocess", hook_processes, on_progress) if job.preprocess else None
         self._on_progress = on_progress
-        self._requests = RequestMaker(launch, context=None)
+        self._requests = RequestMaker(job, launch.record.model, self._plan, context=None)
         self._kept = None if job.keep_columns is None else {plain_name(name) for name in job.keep_columns}
         self._image_holders = {
             plain_name(name) for name in (*self._plan.image_columns, *CONVERSATION_COLUMNS, "prompt", "body")
         }
         self._refusals: dict[tuple[frozenset[str], bool], Problem | None] = {}
-        self._load_image = files.retrying(image_loader(launch).load)
+        self._load_image = files.retrying(image_loader(job, launch.record.media).load)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -78,7 +78,10 @@ class Preparer:
             self._preprocess(self._hook, [row for row in rows if row.values is not None])
         raised_max_tokens = epochs.history(folder).max_tokens
         for row in rows:
-            self._add_prompts(row, raised_max_tokens.get(row.index))
+            if self._job.program:
+                row.program_input = None if row.values is None else dict(row.values)
+            else:
+                self._add_prompts(row, raised_max_tokens.get(row.index))
         for row, values in zip(rows, inputs, strict=True):
             row.values = values
         if with_images := [row for row in rows if row.prompts and row.prompts[0].images]:
@@ -88,7 +91,7 @@ class Preparer:
 
         edits = self._drop_image_bytes(rows)
         for row in rows:
-            row.num_samples = self._job.sampling.n if row.problem else len(row.prompts) or 1
+            row.num_samples = self._job.sampling.n if row.problem or self._job.program else len(row.prompts) or 1
             if not self._job.postprocess:
                 row.values = None
         if isinstance(carried, list):

@@ -36,7 +36,7 @@ class FinishedShard:
     def publish(self) -> Published:
         folder, number = self.launch.folder, self.shard.number
         with folder.ignoring_errors_if_committed(number):
-            assembly = Assembly(self.launch, self.shard, self.large.samples_of, self.hook_results, self.dimensions)
+            assembly = Assembly(self.launch, self.shard, self.large, self.hook_results, self.dimensions)
             written = commit(folder, number, assembly, self.owner, self.claim.taken_over, self.epoch)
             return written, assembly.late_problems()
         return None, []

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import msgspec
 from msgspec import structs
@@ -17,7 +17,7 @@ from hpcbatch.store import answers, epochs, files, journal
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.journal import HookRecord, Location
-from hpcbatch.worker.call import Key
+from hpcbatch.worker.call import CallKey
 from hpcbatch.worker.preparer import PreparedShard
 
 HashOf = Callable[[Prompt], str | None]  # Returns the hash of the request that a prompt would make.
@@ -27,16 +27,19 @@ _MOST_UNSAVED_BYTES = 32 << 20
 
 
 class LargeSamples:
-    """A large sample stays in memory only until it is saved. Its row holds a stand-in."""
+    """A large sample stays in memory only until it is saved. Its row holds a stand-in.
+
+    The results of a program's calls and steps count as large, since they add up.
+    """
 
     def __init__(self) -> None:
-        self.places: dict[Key, Sample | Location] = {}
+        self.places: dict[CallKey, Sample | Location] = {}
         self.row_bytes = 0  # roughly the most that a row takes in the output
         self.reader = journal.SampleReader()
 
     def put(self, sample: Sample, where: Sample | Location) -> Sample:
         """Return the stand-in. Its checksum keeps a hook's saved result from being taken for another answer's."""
-        self.places[sample.row, sample.number] = where
+        self.places[sample.row, sample.number, sample.call] = where
         self.row_bytes = max(self.row_bytes, sample.size * sample.of)
         return structs.replace(sample, text=checksum(msgspec.json.encode(sample)), details=None, token_ids=None)
 
@@ -44,8 +47,14 @@ class LargeSamples:
         """Return the row's real samples. It may read the disk."""
         if not self.places:
             return row.samples
-        found = (self.places.get((row.index, sample.number), sample) for sample in row.samples)
+        found = (self.places.get((row.index, sample.number, ""), sample) for sample in row.samples)
         return [self.reader.read(each) if isinstance(each, Location) else each for each in found]
+
+    def calls(self) -> Iterator[Sample]:
+        """Yield the results of all calls and steps, in the order in which they ended."""
+        for (_, _, call), each in self.places.items():
+            if call:
+                yield self.reader.read(each) if isinstance(each, Location) else each
 
 
 class ShardRecords:
@@ -59,10 +68,10 @@ class ShardRecords:
         self.large = LargeSamples()
         self._unsaved: list[tuple[Sample | Chunk | HookRecord, Row | None]] = []  # with the row, if it was its last
         self._summary = journal.Summary()
-        self._saved_tokens: dict[Key, int] = {}
-        self.chunks: defaultdict[Key, list[Chunk]] = defaultdict(list)  # from earlier owners
+        self._saved_tokens: dict[CallKey, int] = {}
+        self.chunks: defaultdict[CallKey, list[Chunk]] = defaultdict(list)  # from earlier owners
         self.hook_results: dict[tuple[int, str], bytes] = {}  # likewise, by row and the checksum of its samples
-        self._recovered: set[Key] = set()
+        self._recovered: set[CallKey] = set()
         self._replay(hash_of)
         self._owes_a_summary = self._summary != journal.Summary()  # The previous owner's may be half written.
         if shard.base:
@@ -70,7 +79,7 @@ class ShardRecords:
 
     def _takes(self, sample: Sample) -> bool:
         """Return True once for each of the shard's samples. A hook may have set another n when one was made."""
-        row, key = self._rows.get(sample.row), (sample.row, sample.number)
+        row, key = self._rows.get(sample.row), (sample.row, sample.number, sample.call)
         if row is None or sample.of != row.num_samples or key in self._recovered:
             return False
         self._recovered.add(key)
@@ -79,8 +88,10 @@ class ShardRecords:
     def _is_outdated(self, sample: Sample, hash_of: HashOf) -> bool:
         """A preprocess hook that shuffles, say, has made another prompt, and the row's columns belong to that one."""
         row = self._rows.get(sample.row)
-        if not (row and row.hook_columns and sample.request):
+        if not (row and row.hook_columns) or sample.call:
             return False
+        if not sample.request:
+            return row.program_input is not None  # Its replay costs nothing, if its calls are the same.
         return sample.number >= len(row.prompts) or sample.request != hash_of(row.prompts[sample.number])
 
     @files.retrying
@@ -89,8 +100,8 @@ class ShardRecords:
         for record, location in journal.recover(self._folder, self._shard.number, since):
             if isinstance(record, HookRecord):
                 self.hook_results[record.row, record.samples_checksum] = record.pickled
-            elif isinstance(record, Chunk) and (record.row, record.number) not in self._recovered:
-                self.chunks[record.row, record.number].append(record)
+            elif isinstance(record, Chunk) and (record.row, record.number, record.call) not in self._recovered:
+                self.chunks[record.row, record.number, record.call].append(record)
                 self._count(self._summary, record, None)
             elif isinstance(record, Sample) and not self._is_outdated(record, hash_of) and self._takes(record):
                 self._count(self._summary, record, self._put(record, location))
@@ -100,18 +111,22 @@ class ShardRecords:
         """In a retry, good samples stay if their prompt is still the same. Truncated ones go on from their tokens."""
         unsaved_bytes = 0
         for sample in filter(self._takes, answers.read(self._folder.answers_file(self._shard.number, base.checksum))):
-            if sample.token_ids and sample.request:
+            if sample.token_ids and sample.request and not sample.call:
                 scores, count = sample.details and sample.details.logprobs, len(sample.token_ids) - 1
                 scores = logprobs.head(scores, count) if isinstance(scores, bytes) else b""
                 chunk = Chunk(sample.row, sample.number, 0, sample.request, sample.token_ids[:count], scores)
-                self.chunks[sample.row, sample.number].append(chunk)
-            elif sample.error or sample.finish_reason == "length" or not (prompts := self._rows[sample.row].prompts):
-                continue
-            elif sample.request and sample.request == hash_of(prompts[sample.number]):
+                self.chunks[sample.row, sample.number, sample.call].append(chunk)
+            elif not sample.error and (sample.call or self._is_good(sample, hash_of)):
                 self.add(sample)
                 if (unsaved_bytes := unsaved_bytes + sample.size) > _MOST_UNSAVED_BYTES:
                     self.save()
                     unsaved_bytes = 0
+
+    def _is_good(self, sample: Sample, hash_of: HashOf) -> bool:
+        prompts = self._rows[sample.row].prompts
+        if sample.finish_reason == "length" or not (prompts and sample.request):
+            return False
+        return sample.request == hash_of(prompts[sample.number])
 
     def add(self, record: Sample | Chunk | HookRecord) -> Row | None:
         """Return the row, if this was its last sample."""
@@ -121,7 +136,10 @@ class ShardRecords:
 
     def _put(self, sample: Sample, where: Sample | Location) -> Row | None:
         if self.chunks:
-            self.chunks.pop((sample.row, sample.number), None)
+            self.chunks.pop((sample.row, sample.number, sample.call), None)
+        if sample.call:
+            self.large.places[sample.row, sample.number, sample.call] = where
+            return None
         if sample.size > _LARGE_SAMPLE_BYTES:
             sample = self.large.put(sample, where)
         row = self._rows[sample.row]
@@ -131,9 +149,9 @@ class ShardRecords:
         if isinstance(record, Sample):
             summary.count_sample(record)
             if self._saved_tokens:
-                self._saved_tokens.pop((record.row, record.number), None)
+                self._saved_tokens.pop((record.row, record.number, record.call), None)
         elif isinstance(record, Chunk):
-            key = record.row, record.number
+            key = record.row, record.number, record.call
             self._saved_tokens[key] = max(record.end, self._saved_tokens.get(key, 0))
         if whole:
             summary.count_row(whole.samples)
@@ -160,8 +178,10 @@ class ShardRecords:
         with self._folder.ignoring_errors_if_committed(self._shard.number):
             offset = self._journal.append(encoded, sync=is_last or not all(isinstance(each, Chunk) for each in records))
             for record, line in zip(records, encoded, strict=False) if self.large.places else ():
-                if isinstance(record, Sample) and (record.row, record.number) in self.large.places:
-                    self.large.places[record.row, record.number] = Location(self._journal.path, offset, len(line))
+                if isinstance(record, Sample) and (record.row, record.number, record.call) in self.large.places:
+                    self.large.places[record.row, record.number, record.call] = Location(
+                        self._journal.path, offset, len(line)
+                    )
                 offset += len(line)
         self._summary, self._owes_a_summary = summary, False
         del self._unsaved[: len(unsaved)]

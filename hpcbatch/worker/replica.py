@@ -21,6 +21,7 @@ from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.results import Sample, is_failure, row_error
 from hpcbatch.store.attempts import Stop
 from hpcbatch.store.heartbeats import Counters
+from hpcbatch.store.journal import Location
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import ProgressReader
 from hpcbatch.worker.assembly import knows_hook_columns
@@ -29,6 +30,8 @@ from hpcbatch.worker.client import ModelClient
 from hpcbatch.worker.hooks import HookPool
 from hpcbatch.worker.images import ImageReadError
 from hpcbatch.worker.lending import Borrower, Exchange, Lender, Peers, Reply
+from hpcbatch.worker.programs.pool import ProgramPool, load_processes
+from hpcbatch.worker.programs.process import ProgramProcess
 from hpcbatch.worker.writer import ShardWriter
 
 T = TypeVar("T")
@@ -49,13 +52,23 @@ class _StopError(Exception):
 
 class Replica:
     def __init__(
-        self, launch: Launch, agent: AgentServer, grant: Grant, engine: Engine, hook: HookPool | None, peers: Peers
+        self,
+        launch: Launch,
+        agent: AgentServer,
+        grant: Grant,
+        engine: Engine,
+        hook: HookPool | None,
+        peers: Peers,
+        processes: list[ProgramProcess],
     ) -> None:
         self._launch, self._agent, self._grant, self._engine, self._hook = launch, agent, grant, engine, hook
         self._counters = Counters()
         self._client = ModelClient(launch, engine, Path(grant.in_flight_table), self._counters, self._take_result)
         self._name = peers.own_name
         self._lender, self._borrower = Lender(self._client, self._take_result), Borrower(self._client, peers)
+        self._programs = (
+            ProgramPool(launch, processes, self._client, self._add, self._read_saved) if processes else None
+        )
         self._tasks = asyncio.TaskGroup()
         self._claiming = asyncio.Lock()
         self._claimed: asyncio.Queue[tuple[Claim, bytes]] = asyncio.Queue()
@@ -76,10 +89,11 @@ class Replica:
             processes = job.postprocess_cpus or cpus
             hook = HookPool(launch, "postprocess", processes, agent.note_progress, grows=not job.postprocess_cpus)
             hook.check()
+        programs = await load_processes(launch) if job.program else []
         model, task = launch.record.model, launch.folder.plan.task
         engine = make_engine(job, model, task, grant.gpus, grant.args, nodes=grant.nodes, leader=grant.leader)
         await engine.start()
-        return cls(launch, agent, grant, engine, hook, peers)
+        return cls(launch, agent, grant, engine, hook, peers, programs)
 
     async def run(self) -> None:
         """Work until the agent says stop, and save the results. If the engine crashed, raise its error after that."""
@@ -93,6 +107,8 @@ class Replica:
                     self._client.raise_on_crash,
                 ):
                     self._tasks.create_task(work())
+                for serving in self._programs.tasks() if self._programs else ():
+                    self._tasks.create_task(serving)
                 while True:
                     await self._step()
         except BaseExceptionGroup as errors:
@@ -116,16 +132,19 @@ class Replica:
         await self._client.check_engine(writer.shard.probe, claim.shard, has_suspects)
         self._commit_if_finished(writer)
         self._client.submit(list(self._calls(writer)))
-        await self._client.wait_until_admitted()
+        await (self._programs or self._client).wait_until_admitted()
         del self._queued[claim.shard]
 
     def _calls(self, writer: ShardWriter) -> Iterator[Call]:
         """Yield the calls that the shard needs, and finish the samples that need none."""
         for row in writer.shard.rows:
             # Skipped rows, and the rows of a retry, say nothing about the job's error rate.
-            is_tried = is_failure(row.problem) if row.problem else row.prompts
+            is_tried = is_failure(row.problem) if row.problem else row.prompts or row.program_input is not None
             if is_tried and len(row.samples) < row.num_samples and not writer.is_retry:
                 self._counters.count_start(writer.claim.section)
+            if self._programs and row.program_input is not None and not row.problem:
+                self._programs.submit(writer, row)
+                continue
             for each in writer.missing(row):
                 if isinstance(each, Call):
                     yield each
@@ -139,6 +158,8 @@ class Replica:
             self._counters.answered += 1
             if result.text:
                 self._latest.append((result.row, result.text[:_CHARACTERS_SHOWN]))
+        if self._programs:
+            return self._programs.take_result(call, result)
         return self._add(self._writers[call.shard], result)
 
     def _add(self, writer: ShardWriter, result: Sample | Chunk) -> None:
@@ -147,6 +168,9 @@ class Replica:
             if (error := row_error(row.samples)) and is_failure(error) and not writer.is_retry:
                 self._counters.count_failure(error, writer.claim.section)
             self._commit_if_finished(writer)
+
+    async def _read_saved(self, writer: ShardWriter, location: Location) -> Sample:
+        return await self._store(self._shard_threads, writer.read_saved, location)
 
     async def exchange(self, message: Exchange) -> Reply:
         return self._lender.exchange(message)
@@ -241,6 +265,8 @@ class Replica:
 
     async def _flush(self) -> None:
         self._client.stop()
+        if self._programs:
+            self._programs.close()
         self._lender.is_open = False
         with contextlib.suppress(_StopError):
             await asyncio.gather(self._save(is_last=True), self._borrower.give_back())
@@ -272,6 +298,7 @@ class Replica:
     def _report(self, state: ReplicaState = "working") -> Report:
         seconds = self._client.window.seconds()
         seconds.hook_seconds = self._hook.seconds if self._hook else 0
+        seconds.program_seconds = self._programs.seconds if self._programs else 0
         return Report(
             owner=self._grant.owner,
             state=state,

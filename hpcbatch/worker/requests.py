@@ -11,12 +11,13 @@ from hpcbatch.engines.models import truncation
 from hpcbatch.engines.models.tokenizer import make_encoder
 from hpcbatch.engines.registry import engine_class
 from hpcbatch.inputs.convert import to_json
-from hpcbatch.spec.plan import checksum
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.plan import Plan, checksum
 from hpcbatch.spec.prompt import Image, Prompt
 from hpcbatch.spec.results import Problem, sample_seed
 from hpcbatch.spec.row import Row
 from hpcbatch.spec.sampling import overridden
-from hpcbatch.spec.work import effective_sampling
+from hpcbatch.spec.work import Model, effective_sampling
 from hpcbatch.store.launches import Launch
 from hpcbatch.worker import answers
 
@@ -47,11 +48,10 @@ class Tokenizer:
 
 
 class RequestMaker:
-    def __init__(self, launch: Launch, context: int | None) -> None:
-        plan = launch.folder.plan
+    def __init__(self, job: Job, model: Model, plan: Plan, context: int | None) -> None:
         self._context, self._embeds = context, plan.task == "embed"
         self._may_truncate = "prompt_truncated" in plan.added.optional
-        self._sampling = effective_sampling(launch.job, launch.record.model)
+        self._sampling = effective_sampling(job, model)
         self._seed, _ = self._sampling.pop("seed"), self._sampling.pop("n")
         self._hashed_sampling = _hashed(self._sampling)
 
@@ -80,11 +80,13 @@ class RequestMaker:
                 if not (prompt.hash or prompt.images):
                     prompt.hash, prompt.row_texts = self.hash(prompt, ()), ()
 
-    def seed(self, prompt: Prompt, row: int, number: int) -> int | None:
+    def seed(self, prompt: Prompt, row: int, number: int, call: str = "") -> int | None:
         own = prompt.sampling.get("seed")
         if (self._seed if own is None else own) == "random":
             return None
-        return sample_seed(self._seed, row, number) if own is None else (own + number) % 2**63
+        if own is not None:
+            return int((own + number) % 2**63)
+        return sample_seed(self._seed, row, f"{number}/{call}" if call else number)
 
     def request(self, prompt: Prompt, seed: int | None) -> Request:
         sampling = self._sampling_of(prompt)

@@ -8,19 +8,19 @@ from hpcbatch.store.heartbeats import Counters
 
 
 class Window:
-    def __init__(self, size: int, table: Path) -> None:
+    def __init__(self, size: int, table: Path | None) -> None:
         self._table = InFlightTable(table, size)
-        self._size = size
+        self.size = size
         self._free = list(range(size))
         self._limits: dict[int, int] = {}  # by slot: the highest concurrency that the suspect row there allows
         # Each start of a span is subtracted, and its end added.
         self._slot_seconds = self._busy_seconds = 0.0
 
     def has_room(self, max_concurrency: int | None = None) -> bool:
-        held = self._size - len(self._free)
+        held = self.size - len(self._free)
         if max_concurrency or self._limits:
-            return held < min([self._size, max_concurrency or self._size, *self._limits.values()])
-        return held < self._size
+            return held < min([self.size, max_concurrency or self.size, *self._limits.values()])
+        return held < self.size
 
     @property
     def free_slots(self) -> int:
@@ -28,7 +28,7 @@ class Window:
 
     def enter(self, shard: int, row: int, max_concurrency: int | None = None) -> int:
         self._slot_seconds -= (now := monotonic())
-        if len(self._free) == self._size:
+        if len(self._free) == self.size:
             self._busy_seconds -= now
         slot = self._free.pop()
         self._table.fill(slot, max_concurrency is not None, shard, row)
@@ -42,13 +42,13 @@ class Window:
             self._limits.pop(slot, None)
         self._free.append(slot)
         self._slot_seconds += (now := monotonic())
-        if len(self._free) == self._size:
+        if len(self._free) == self.size:
             self._busy_seconds += now
 
     def seconds(self) -> Counters:
         """Return how long the window has held any request, and the same weighted by how full it was."""
-        held, now = self._size - len(self._free), monotonic()
+        held, now = self.size - len(self._free), monotonic()
         return Counters(
             busy_seconds=self._busy_seconds + (now if held else 0),
-            full_seconds=(self._slot_seconds + held * now) / self._size,
+            full_seconds=(self._slot_seconds + held * now) / self.size,
         )

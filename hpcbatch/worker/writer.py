@@ -14,14 +14,15 @@ from hpcbatch.inputs import convert
 from hpcbatch.inputs.edits import Edit
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.plan import checksum
-from hpcbatch.spec.results import SKIPPED, Problem, Sample, row_error
+from hpcbatch.spec.prompt import Prompt
+from hpcbatch.spec.results import SKIPPED, Problem, Sample, is_skipped, row_error
 from hpcbatch.spec.row import Row
 from hpcbatch.store import epochs, journal, output, shard_files
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.commit import drop_journals
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.suspects import suspects
-from hpcbatch.worker.call import Call
+from hpcbatch.worker.call import Call, CallKey
 from hpcbatch.worker.hooks import HookPool, HookResult
 from hpcbatch.worker.preparer import PreparedShard
 from hpcbatch.worker.publish import FinishedShard
@@ -41,6 +42,7 @@ class ShardWriter:
         hook: HookPool | None = None,
     ) -> None:
         self._launch, self._folder, self._owner, self.claim, self.shard = launch, launch.folder, owner, claim, shard
+        self._added = launch.folder.plan.added
         self.is_retry = shard.base is not None
         self._records = ShardRecords(self._folder, owner, shard, hash_of)
         self._writing = threading.Lock()
@@ -52,7 +54,7 @@ class ShardWriter:
         for row in shard.rows:
             if len(row.samples) == row.num_samples:
                 self._finish(row)
-            elif row.prompts and (suspect := found.get(row.index)):
+            elif (row.prompts or row.program_input is not None) and (suspect := found.get(row.index)):
                 row.problem, row.max_concurrency = suspect.problem, suspect.max_concurrency
 
     def missing(self, row: Row) -> Iterator[Call | Sample]:
@@ -63,10 +65,20 @@ class ShardWriter:
             elif not row.prompts:
                 yield Sample(row.index, number, finish_reason=SKIPPED, of=row.num_samples)
             else:
-                chunks, prompt = self._records.chunks.pop((row.index, number), []), row.prompts[number]
-                shard, seed, limit = self.shard.number, row.seeds[number], row.max_concurrency
-                yield Call(shard, row.index, number, row.num_samples, row.location, prompt, seed, limit, chunks)
+                yield self.call(row, number, row.prompts[number], row.seeds[number])
         row.prompts = []  # They may hold images, and the row stays in memory until the commit.
+
+    def call(self, row: Row, number: int, prompt: Prompt, seed: int | None, call_id: str = "") -> Call:
+        shard, chunks = self.shard.number, self._records.chunks.pop((row.index, number, call_id), [])
+        return Call(
+            shard, row.index, number, row.num_samples, row.location, prompt, seed, row.max_concurrency, chunks, call_id
+        )
+
+    def saved_call(self, key: CallKey) -> Sample | journal.Location | None:
+        return self._records.large.places.get(key)
+
+    def read_saved(self, location: journal.Location) -> Sample:
+        return self._records.large.reader.read(location)
 
     def add(self, result: Sample | Chunk) -> Row | None:
         """Return the row, if this was its last sample."""
@@ -77,6 +89,8 @@ class ShardWriter:
     def _finish(self, row: Row) -> None:
         """Send the row to the hook, unless the journal has its result for these very samples."""
         self.unfinished_rows -= 1
+        if self._added.program_samples:
+            row.hook_columns = (row.hook_columns or {}) | output.returned_columns(row.samples, self._added)
         if self._hook is None or not _is_answered(row):
             return
         key = checksum(msgspec.json.encode(row.samples))
@@ -135,7 +149,7 @@ class ShardWriter:
 
 
 def _is_answered(row: Row) -> bool:
-    return not row_error(row.samples) and row.samples[0].finish_reason != SKIPPED
+    return not row_error(row.samples) and not is_skipped(row.samples)
 
 
 def _pickle(result: HookResult) -> bytes:

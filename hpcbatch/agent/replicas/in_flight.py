@@ -16,7 +16,10 @@ class InFlight(NamedTuple):
 
 
 class InFlightTable:
-    def __init__(self, path: Path, slots: int) -> None:
+    def __init__(self, path: Path | None, slots: int) -> None:
+        if path is None:  # No other process reads it.
+            self._memory = mmap.mmap(-1, slots * _ENTRY.size)
+            return
         path.write_bytes(bytes(slots * _ENTRY.size))
         with path.open("r+b") as file:
             self._memory = mmap.mmap(file.fileno(), 0)

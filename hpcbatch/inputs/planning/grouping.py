@@ -40,8 +40,8 @@ def choose_grouping(job: Job, reader: Reader) -> Grouping | None:
         return None
     if job.group_by:
         return Grouping(job.group_by)
-    # Embeddings and transformers use no prefix cache, and a hook's prompts cannot be foreseen.
-    if plan.task == "embed" or job.engine.name == "transformers" or job.preprocess:
+    # Embeddings and transformers use no prefix cache, and the prompts of a hook or a program cannot be foreseen.
+    if plan.task == "embed" or job.engine.name == "transformers" or job.preprocess or job.program:
         return None
     return prefixes.find_shared_prefixes(job, reader)
 

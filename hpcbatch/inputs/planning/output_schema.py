@@ -12,7 +12,7 @@ from hpcbatch.inputs.planning.stats import InputStats
 from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, is_message
 from hpcbatch.inputs.prompts.templates import Template, plain_name
 from hpcbatch.spec.features import job_features, optional_columns, refuse_unused_keys
-from hpcbatch.spec.job import ENDPOINTS, Job, OutputFormat, Task
+from hpcbatch.spec.job import ENDPOINTS, Job, OutputFormat, Task, has_user_code
 from hpcbatch.spec.plan import InputFile, Plan, Shard
 from hpcbatch.spec.results import Columns
 from hpcbatch.spec.sampling import CONSTRAINTS
@@ -35,7 +35,7 @@ def settle(
     job: Job, stats: InputStats, output_format: OutputFormat, files: list[InputFile], shards: list[Shard]
 ) -> Plan:
     columns = list(stats.columns)
-    is_batch = bool(stats.batch_tasks)
+    is_batch = bool(stats.batch_tasks) and not job.program
     task = _batch_task(job, stats) if is_batch else job.task or "chat"
     refuse_unused_keys(job, task)
     if job.explode and index_column(job.explode) not in columns:
@@ -44,21 +44,31 @@ def settle(
         raise JobError(f"group_by: no row has the column '{job.group_by}'. {suggest(job.group_by, columns)}")
     image_columns = _image_columns(job, stats, task)
     text_is_prompt = task != "chat" or [plain_name(name) for name in columns] == ["text"]
-    if not (job.preprocess or is_batch):  # A hook can make any column.
+    if not (job.preprocess or job.program or is_batch):  # A hook can make any column.
         _check_prompt(job, stats, task, text_is_prompt, bool(image_columns))
 
     asked = stats.features - (set() if task == "chat" else {"images", "tools", "chat_template_kwargs"})
+    if job.program:  # It decides what its rows' columns mean.
+        asked &= {"images"}
     features = job_features(job, task) | asked | ({"images"} if image_columns else set())
-    if job.prompt is None and {plain_name(name) for name in columns} & _PROMPT_COLUMNS == {"prompt_token_ids"}:
+    if not (job.prompt or job.program) and {plain_name(name) for name in columns} & _PROMPT_COLUMNS == {
+        "prompt_token_ids"
+    }:
         features.add("prompt_token_ids")
-    for key in () if "tools" in features else ("tool_choice", "tool_parser"):
+    for key in () if "tools" in features or job.program else ("tool_choice", "tool_parser"):
         if getattr(job, key):
             raise JobError(f"{key} is set, but neither the job nor any row has 'tools'. Add them, or remove the key.")
     optional = optional_columns(features, stats.has_samples)
     added = Columns(job.output_prefix, optional, None if asked.intersection(CONSTRAINTS) else _parsed_schema(job))
+    if job.program:
+        added = Columns(job.output_prefix, ["num_calls"], program_samples=job.sampling.n)
     left_out = _left_out(job, stats, is_batch)
-    has_overflow = (job.preprocess or job.postprocess) and output_format == "parquet"
-    for name in [*added.names, added.overflow] if has_overflow else added.names:
+    taken = added.names
+    if has_user_code(job) and output_format == "parquet":
+        taken.append(added.overflow)
+    if added.program_samples > 1:
+        taken.append(f"{added.prefix}samples")
+    for name in taken:
         if name in columns and name not in left_out:
             raise JobError(
                 f"The input has a column '{name}', which the output would overwrite. Give the added "

@@ -26,6 +26,9 @@ class PromptBuilder:
         self._template = None if job.prompt is None else Template("prompt", job.prompt)
         self._system = None if job.system is None else Template("system", job.system)
         self._own_roles = set(re.findall(r"""['"](\w+)['"]""", job.chat_template or ""))
+        # A program puts its images into its messages itself.
+        self._adds_images = bool(plan.image_columns or job.preprocess) and not job.program
+        self._needs_images = self._adds_images and bool(plan.image_columns and (self._template or job.image_column))
 
     def prompts(self, row: dict[str, Any]) -> list[Prompt]:
         prompts = []
@@ -47,6 +50,24 @@ class PromptBuilder:
                 raise ProblemError("bad_prompt", "the text holds half of a Unicode surrogate pair")
             prompts += [prompt] * prompt.sampling.get("n", self._job.sampling.n)
         return prompts
+
+    def for_call(
+        self, messages: Messages | None, text: str | list[int] | None, settings: dict[str, Any], row: dict[str, Any]
+    ) -> Prompt:
+        """Build the prompt of a program's call. The row only fills in the job's system message."""
+        own = {name: value for name, value in settings.items() if name not in _SETTINGS}
+        prompt = Prompt(sampling=row_sampling(own), add_special_tokens=self._job.add_special_tokens)
+        if messages is not None:
+            self._fill_chat(prompt, messages, row, settings)
+        elif not text:
+            raise ProblemError("bad_prompt", "the prompt is empty")
+        elif isinstance(text, str):
+            prompt.text = text
+        else:
+            prompt.token_ids = array("i", text)
+        if not is_encodable(prompt.text or "".join(texts_of(prompt.messages or []))):
+            raise ProblemError("bad_prompt", "the text holds half of a Unicode surrogate pair")
+        return prompt
 
     def _own_content(self, row: dict[str, Any]) -> tuple[Any, list[str]]:
         is_chat = self._plan.task == "chat"
@@ -74,9 +95,9 @@ class PromptBuilder:
         if not isinstance(content, str):
             messages, sources = read_messages(content, self._own_roles)
             prompt.row_texts = texts_of(messages)
-        if not sources and (self._plan.image_columns or self._job.preprocess):
+        if not sources and self._adds_images:
             sources = self._column_images(row)
-        if not sources and self._plan.image_columns and (self._template or self._job.image_column):
+        if not sources and self._needs_images:
             raise ProblemError("missing_column", f"the row has no image in '{self._plan.image_columns[0]}'")
         if sources or not isinstance(content, str):
             messages = place_images(messages, len(sources))

@@ -1,6 +1,8 @@
 """Checks a sample of the rows. Findings are appended to `notes`."""
 
+import asyncio
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from hpcbatch.engines.models.preview import Preview, preview
@@ -8,12 +10,18 @@ from hpcbatch.errors import HpcbatchError
 from hpcbatch.inputs.planning.sample import sample_rows
 from hpcbatch.inputs.planning.unused_columns import unused_column_notes
 from hpcbatch.launch.run_builder import Draft
-from hpcbatch.spec.job import Job
+from hpcbatch.spec.job import Job, locate
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem
+from hpcbatch.spec.site import uses_other_python
+from hpcbatch.store.launches import Media
+from hpcbatch.worker.programs.preview import first_request
+from hpcbatch.worker.programs.protocol import Setup
 
 
 def preview_rows(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str]) -> Preview:
+    if job.program:
+        return _preview_program(job, draft, has_tokenizer, notes)
     if job.preprocess:
         notes.append("The prompts were not looked at, as the preprocess hook makes them. Try --limit 10.")
         return Preview(None, [])
@@ -44,6 +52,28 @@ def preview_rows(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str]) 
     return Preview(_spelled_out(prompts[0]) if prompts else None, [*[None] * len(prompts), *problems])
 
 
+def _preview_program(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str]) -> Preview:
+    """Import the program, and run it on the first row up to its first call."""
+    if uses_other_python(job):
+        notes.append("The program was not imported, as the nodes use another Python. Try --limit 10.")
+        return Preview(None, [])
+    reader, path = draft.reader, str(locate(job, str(job.program).rpartition(":")[0]))
+    rows = reader.read_shard(0, [0])[0] if reader.plan.shards and not job.preprocess else []
+    setup = Setup(job, reader.plan, draft.model, Media([], []), [], path, path, most_steps=1, is_preview=True)
+    with ThreadPoolExecutor(1) as thread:  # A notebook's own event loop is running.
+        found = thread.submit(asyncio.run, first_request(setup, rows[0].values if rows else None)).result()
+    if isinstance(found, Problem):
+        notes.append(f"The program fails on the first row: {found.message}")
+    elif found is None:
+        notes.append("The program's first request is not shown, as other work comes before it. Try --limit 10.")
+    elif has_tokenizer:
+        try:
+            return preview(job, draft.model.location, [found])
+        except HpcbatchError as error:
+            notes.append(f"Tokens were not counted, as the tokenizer does not load here: {error}")
+    return Preview(_spelled_out(found), [None]) if isinstance(found, Prompt) else Preview(None, [])
+
+
 def _ends_with_an_answer(prompt: Prompt) -> bool:
     is_decided = prompt.template_kwargs.keys() & {"continue_final_message", "add_generation_prompt"}
     return not is_decided and prompt.messages is not None and prompt.messages[-1]["role"] == "assistant"
@@ -56,6 +86,8 @@ def judge_rows(job: Job, seen: Preview, overflowing: int, context: int | None, n
         [(kind, _)] = Counter(each.kind for each in problems).most_common(1)
         example = next(each.message for each in problems if each.kind == kind)
         notes.append(f"{len(problems)} of {total} sampled rows will be error rows, as in: {example}")
+    if job.program:  # It may catch the error.
+        return
     if overflowing and job.on_overflow == "error":
         notes.append(
             f"{overflowing} of {total} sampled prompts are too long for the context of {context:,} tokens, and "

@@ -1,0 +1,134 @@
+"""The process that holds a user's program, and runs it for many rows at once on one event loop."""
+
+import asyncio
+import faulthandler
+import inspect
+import os
+import pickle
+import socket
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from hpcbatch.errors import describe
+from hpcbatch.spec.results import SKIPPED, Details, Problem, Sample
+from hpcbatch.worker import hook_worker
+from hpcbatch.worker.programs import protocol
+from hpcbatch.worker.programs.llm import ReplicaLLM, Shared
+from hpcbatch.worker.programs.protocol import Answer, Beat, Finished, Ready, Setup, Start
+from hpcbatch.worker.programs.watchdog import Watchdog, current_run, line_among
+
+
+class Host:
+    def __init__(self, setup: Setup, writer: asyncio.StreamWriter, marker: int) -> None:
+        self._setup, self._writer = setup, writer
+        name = str(setup.job.program).rpartition(":")[2]
+        self._program = hook_worker.load(Path(setup.source), Path(setup.home), name)
+        self._shared = Shared(setup, writer)
+        self._watchdog = Watchdog(marker, setup.job.timeouts.block)
+        self._llms: dict[int, ReplicaLLM] = {}
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        columns = setup.plan.added
+        self._reserved = {*columns.names, columns.overflow}
+
+    async def serve(self, reader: asyncio.StreamReader) -> None:
+        beating = asyncio.create_task(self._keep_beating())
+        while message := await protocol.receive(reader):
+            if isinstance(message, Answer):
+                if llm := self._llms.get(message.run):
+                    llm.take(message)
+            else:
+                self._tasks[message.run] = asyncio.create_task(self._run(message))
+        beating.cancel()
+
+    async def _keep_beating(self) -> None:
+        seconds = self._setup.job.timeouts.step
+        while True:
+            cpu, on_the_loop = time.process_time(), self._watchdog.seconds
+            await asyncio.sleep(protocol.SECONDS_BETWEEN_BEATS)
+            protocol.send(self._writer, Beat(max(time.process_time() - cpu, self._watchdog.seconds - on_the_loop)))
+            for llm in self._llms.values():
+                if llm.idle_seconds() > seconds:
+                    llm.abort(f"it made no call or step for {seconds:g} s (timeouts.step)")
+
+    async def _run(self, start: Start) -> None:
+        """Slurm's signal may have ended the program's children, so a run that it met is replayed."""
+        while True:
+            signals = len(hook_worker.signalled)
+            llm = self._llms[start.run] = ReplicaLLM(self._shared, start)
+            sample = await self._sample(start, llm)
+            llm.close()
+            if signals == len(hook_worker.signalled):
+                break
+        del self._llms[start.run], self._tasks[start.run]
+        protocol.send(self._writer, Finished(start.run, sample))
+
+    async def _sample(self, start: Start, llm: ReplicaLLM) -> Sample:
+        token = current_run.set(start.run)
+        llm.task = asyncio.create_task(self._columns(pickle.loads(start.values), llm))
+        current_run.reset(token)
+        await asyncio.wait([llm.task, llm.aborted], return_when=asyncio.FIRST_COMPLETED)
+        returned, failure = None, None
+        if llm.aborted.done():
+            failure = llm.aborted.result()
+        elif llm.task.cancelled():
+            failure = "it was cancelled"
+        elif error := llm.task.exception():
+            failure = _explain(error, self._setup)
+        else:
+            returned = llm.task.result()
+        return Sample(
+            start.row,
+            start.number,
+            finish_reason=None if failure else "stop" if returned else SKIPPED,
+            input_tokens=llm.input_tokens,
+            generated_tokens=llm.generated_tokens,
+            error=Problem("program_failed", failure) if failure else None,
+            details=Details(num_calls=llm.calls, returned=returned),
+        )
+
+    async def _columns(self, row: dict[str, Any], llm: ReplicaLLM) -> bytes | None:
+        """Return them pickled, with only the standard library's types."""
+        if not inspect.isawaitable(running := self._program(row, llm)):
+            raise TypeError("a program is an async function")
+        if (result := await running) is None:
+            return None
+        if not (isinstance(result, dict) and all(isinstance(key, str) for key in result)):
+            raise TypeError(f"it must return a dict of columns or None, not {result!r:.80}")
+        for name in sorted(result.keys() & self._reserved):
+            raise ValueError(f"it returned '{name}', which is an output column; rename it")
+        return pickle.dumps(hook_worker.storable(result), 5)
+
+
+def _explain(error: BaseException, setup: Setup) -> str:
+    while isinstance(error, BaseExceptionGroup):  # as from a TaskGroup
+        error = error.exceptions[0]
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return describe(error) + line_among(frames, setup)
+
+
+async def main(connection: int, marker: int) -> None:
+    reader, writer = await asyncio.open_unix_connection(sock=socket.socket(fileno=connection))
+    setup = await protocol.receive(reader)
+    try:
+        host = Host(setup, writer, marker)
+    except (Exception, SystemExit) as error:
+        protocol.send(writer, Ready(_explain(error, setup)))
+        await writer.drain()
+    else:
+        protocol.send(writer, Ready(None))
+        await host.serve(reader)
+    os._exit(0)  # The program may have left tasks or threads that never end.
+
+
+if __name__ == "__main__":
+    *descriptors, dump = map(int, sys.argv[1:])
+    for descriptor in (*descriptors, dump):
+        os.set_inheritable(descriptor, False)
+    faulthandler.enable(dump)
+    faulthandler.register(protocol.DUMP_SIGNAL, dump, chain=True)
+    hook_worker.outlive_signals()
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    asyncio.run(main(*descriptors))

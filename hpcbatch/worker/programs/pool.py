@@ -1,0 +1,258 @@
+"""The replica's side of a program: it starts runs, answers their calls, and finds the run that kills a process."""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import pickle
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import structs
+
+from hpcbatch.spec.chunks import Chunk
+from hpcbatch.spec.results import STEP, Problem, Sample
+from hpcbatch.spec.row import Row
+from hpcbatch.store.journal import Location
+from hpcbatch.store.launches import Launch
+from hpcbatch.store.suspects import retry_concurrency
+from hpcbatch.worker.call import Call
+from hpcbatch.worker.client import ModelClient
+from hpcbatch.worker.programs.process import ProgramProcess
+from hpcbatch.worker.programs.protocol import Answer, Ask, Beat, Done, Finished, Setup, Start
+from hpcbatch.worker.window import Window
+from hpcbatch.worker.writer import ShardWriter
+
+_RUNS_A_SLOT = 8  # of the engine's window
+_SECONDS_OF_GRACE = 3  # in which the process ends a blocking run itself
+
+
+@dataclass(eq=False)
+class _Run:
+    serial: int
+    writer: ShardWriter
+    row: Row
+    number: int
+    values: bytes
+    worker: "_Worker | None" = None
+    calls: dict[str, Call] = field(default_factory=dict)  # in the client. They outlast the process.
+    steps: set[str] = field(default_factory=set)  # that are running
+    max_concurrency: int | None = None  # after a crash: the most runs that may be in a process with it
+    slot: int = 0  # in the suspects' window
+
+
+@dataclass(eq=False)
+class _Worker:
+    process: ProgramProcess | None = None  # while it is loaded
+    runs: dict[int, _Run] = field(default_factory=dict)
+
+
+def setup_of(launch: Launch) -> Setup:
+    job, folder, record = launch.job, launch.folder, launch.record
+    return Setup(
+        job=job,
+        plan=structs.replace(folder.plan, files=[], shards=[]),
+        model=record.model,
+        media=record.media,
+        inputs=record.inputs,
+        source=str(folder.hook_file(folder.manifest.plan, "program")),
+        home=folder.manifest.hook_homes["program"],
+        most_steps=math.ceil(job.max_steps_in_flight / (job.program_cpus or 1)),
+    )
+
+
+async def load_processes(launch: Launch) -> list[ProgramProcess]:
+    processes = [ProgramProcess(setup_of(launch)) for _ in range(launch.job.program_cpus or 1)]
+    with contextlib.ExitStack() as failing:
+        for process in processes:
+            failing.callback(process.close)
+        await asyncio.gather(*(process.load() for process in processes))
+        failing.pop_all()
+    return processes
+
+
+class ProgramPool:
+    """After a crash, the suspects are replayed in a process of their own, so that the others keep the engine full."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        processes: list[ProgramProcess],
+        client: ModelClient,
+        on_result: Callable[[ShardWriter, Sample | Chunk], None],
+        read_saved: Callable[[ShardWriter, Location], Awaitable[Sample]],
+    ) -> None:
+        self._setup, self._client, self._on_result, self._read_saved = setup_of(launch), client, on_result, read_saved
+        self._job = launch.job
+        self._most_runs = (
+            self._job.max_rows_in_flight or 0
+        ) * self._job.sampling.n or _RUNS_A_SLOT * client.window.size
+        self._serials = itertools.count(1)
+        self._workers, self._isolated = [_Worker(process) for process in processes], _Worker()
+        self._runs: dict[tuple[int, int], _Run] = {}  # that have begun, by row and sample
+        self._waiting: deque[_Run] = deque()
+        self._starting: set[_Run] = set()  # They have not asked for anything yet.
+        self._steps = 0
+        self._admitted, self._has_suspects = asyncio.Event(), asyncio.Event()
+        self._suspects: deque[_Run] = deque()
+        self._suspects_window = Window(self._most_runs, None)
+        self.seconds = 0.0  # for which the processes were busy, divided by their number
+
+    def tasks(self) -> list[Coroutine[Any, Any, None]]:
+        return [self._keep_serving(worker) for worker in (*self._workers, self._isolated)]
+
+    def submit(self, writer: ShardWriter, row: Row) -> None:
+        values, row.program_input = pickle.dumps(row.program_input, pickle.HIGHEST_PROTOCOL), None
+        self._waiting += (_Run(next(self._serials), writer, row, number, values) for number in row.missing_samples())
+        self._admit()
+
+    async def wait_until_admitted(self) -> None:
+        while self._waiting:
+            self._admitted.clear()
+            await self._admitted.wait()
+
+    def take_result(self, call: Call, result: Sample | Chunk) -> None:
+        """An error that took no tokens is not saved, so a replay asks again."""
+        run = self._runs[call.key]
+        if isinstance(result, Chunk) or result.request:
+            self._on_result(run.writer, result)
+        if isinstance(result, Sample):
+            del run.calls[call.id]
+            self._answer(run, call.id, result)
+
+    def close(self) -> None:
+        for worker in (*self._workers, self._isolated):
+            if process := worker.process:
+                worker.process = None
+                process.close()
+
+    def _admit(self) -> None:
+        """Start a new run only for a slot that no begun run wants. So their number grows with the time in steps."""
+        while self._waiting and len(self._runs) < self._most_runs and self._steps < self._job.max_steps_in_flight:
+            loaded = [worker for worker in self._workers if worker.process]
+            if not loaded or self._client.spare_slots <= len(self._starting):
+                break
+            run = self._waiting.popleft()
+            self._runs[run.row.index, run.number] = run
+            self._starting.add(run)
+            self._start(run, min(loaded, key=lambda worker: len(worker.runs)))
+        if not self._waiting:
+            self._admitted.set()
+        window = self._suspects_window
+        while self._suspects and self._isolated.process and window.has_room(self._suspects[0].max_concurrency):
+            run = self._suspects.popleft()
+            run.slot = window.enter(run.writer.claim.shard, run.row.index, run.max_concurrency)
+            self._start(run, self._isolated)
+
+    def _start(self, run: _Run, worker: _Worker) -> None:
+        run.worker, worker.runs[run.serial] = worker, run
+        if worker.process:
+            worker.process.send(Start(run.serial, run.row.index, run.number, run.row.file, run.values))
+
+    def _leave(self, run: _Run) -> None:
+        """Take the run out of its process."""
+        if run.worker is self._isolated:
+            self._suspects_window.leave(run.slot)
+        if run.worker:
+            del run.worker.runs[run.serial]
+        self._starting.discard(run)
+        self._steps -= len(run.steps)
+        run.worker, run.steps = None, set()
+
+    def _answer(self, run: _Run, call: str, sample: Sample | None) -> None:
+        if run.worker and run.worker.process:
+            run.worker.process.send(Answer(run.serial, call, sample))
+
+    async def _keep_serving(self, worker: _Worker) -> None:
+        while True:
+            process = worker.process or await self._load(worker)
+            while message := await process.receive(self._job.timeouts.block + _SECONDS_OF_GRACE):
+                await self._take(worker, message)
+                self._admit()
+                if worker is self._isolated and not (worker.runs or self._suspects):
+                    break
+            worker.process = None
+            try:
+                if worker.runs:
+                    cause = await process.explain_end("timeouts.block")
+                    self._note_death(worker, worker.runs.get(process.marked_run), cause)
+            finally:
+                process.close()
+
+    async def _load(self, worker: _Worker) -> ProgramProcess:
+        while worker is self._isolated and not self._suspects:
+            self._has_suspects.clear()
+            await self._has_suspects.wait()
+        process = ProgramProcess(self._setup)
+        try:
+            await process.load()
+        except BaseException:
+            process.close()
+            raise
+        worker.process = process
+        for run in list(worker.runs.values()):
+            self._start(run, worker)
+        self._admit()
+        return process
+
+    async def _take(self, worker: _Worker, message: Ask | Done | Finished | Beat) -> None:
+        if isinstance(message, Beat):
+            self.seconds += message.busy_seconds / len(self._workers)
+        elif (run := worker.runs.get(message.run)) is None:
+            return
+        elif isinstance(message, Ask):
+            await self._take_ask(run, message)
+        elif isinstance(message, Finished):
+            self._finish(run, message.sample)
+        elif message.call in run.steps:
+            run.steps.remove(message.call)
+            self._steps -= 1
+            if message.result is not None:
+                row = run.row
+                step = Sample(row.index, run.number, message.result, STEP, of=row.num_samples, call=message.call)
+                self._on_result(run.writer, step)
+        elif call := run.calls.pop(message.call, None):
+            self._client.withdraw([call])
+
+    async def _take_ask(self, run: _Run, ask: Ask) -> None:
+        self._starting.discard(run)
+        writer, row, key = run.writer, run.row, (run.row.index, run.number, ask.call)
+        if saved := writer.saved_call(key):
+            self._answer(run, ask.call, saved if isinstance(saved, Sample) else await self._read_saved(writer, saved))
+        elif ask.prompt is None:
+            self._steps += ask.call not in run.steps
+            run.steps.add(ask.call)
+            self._answer(run, ask.call, None)
+        elif ask.call not in run.calls:
+            call = run.calls[ask.call] = writer.call(row, run.number, ask.prompt, ask.seed, ask.call)
+            call.may_be_lent = False  # The prefix cache here has the row's earlier turns.
+            self._client.submit([call])
+
+    def _finish(self, run: _Run, sample: Sample) -> None:
+        self._client.withdraw(run.calls.values())
+        self._leave(run)
+        del self._runs[run.row.index, run.number]
+        error = sample.error and sample.error.at(run.row.location)
+        self._on_result(run.writer, structs.replace(sample, of=run.row.num_samples, error=error))
+
+    def _note_death(self, worker: _Worker, marked: _Run | None, cause: str) -> None:
+        """A run fails only once it has killed a process that it had to itself."""
+        runs = list(worker.runs.values())
+        print(f"A program stopped: {cause}. It held {len(runs)} sample(s).", flush=True)
+        if worker is self._isolated and len(runs) == 1:
+            return self._finish(
+                runs[0], Sample(runs[0].row.index, runs[0].number, error=Problem("program_failed", cause))
+            )
+        suspects = [marked] if marked else [run for run in runs if run.steps or not run.calls] or runs
+        for run in suspects:
+            run.max_concurrency = retry_concurrency(len(suspects))
+        for run in runs:
+            self._leave(run)
+            if run.max_concurrency:
+                self._suspects.appendleft(run)
+                self._has_suspects.set()
+            else:
+                self._start(run, worker)
+        return self._admit()

@@ -1,0 +1,33 @@
+"""Runs a program on one row up to its first call or step, with no engine."""
+
+import asyncio
+import pickle
+from typing import Any
+
+from hpcbatch.spec.prompt import Prompt
+from hpcbatch.spec.results import Problem
+from hpcbatch.worker.programs.process import ProgramProcess
+from hpcbatch.worker.programs.protocol import Ask, Beat, Setup, Start
+
+_SECONDS = 30
+
+
+async def first_request(setup: Setup, values: dict[str, Any] | None) -> Prompt | Problem | None:
+    """Return None if the program does something else first, or there is no row. Raise if it cannot be loaded."""
+    process = ProgramProcess(setup)
+    try:
+        await process.load()
+        if values is None:
+            return None
+        process.send(Start(1, 0, 0, 0, pickle.dumps(values)))
+        async with asyncio.timeout(_SECONDS):
+            while isinstance(message := await process.receive(2 * _SECONDS), Beat):
+                pass
+        if message is None:
+            return Problem("program_failed", await process.explain_end("timeouts.block"))
+        found: Prompt | Problem | None = message.prompt if isinstance(message, Ask) else message.sample.error
+        return found
+    except TimeoutError:
+        return None
+    finally:
+        process.close()

@@ -1,0 +1,95 @@
+"""Identifies a program's steps, and runs them in threads."""
+
+import asyncio
+import contextlib
+import ctypes
+import functools
+import pickle
+import sys
+import threading
+import traceback
+import types
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import msgspec
+
+from hpcbatch.errors import describe
+from hpcbatch.spec.plan import checksum
+from hpcbatch.worker import hook_worker
+from hpcbatch.worker.programs.protocol import Setup
+from hpcbatch.worker.programs.watchdog import line_among
+
+
+def step_hash(identity: object) -> str:
+    """Hash a function and its arguments. What a lambda or a method holds counts too, since it decides the result."""
+    try:
+        return checksum(msgspec.json.encode(identity, enc_hook=_parts))
+    except Exception as error:  # Pickling can raise anything.
+        raise TypeError(
+            f"a step is known by its function and arguments, and these cannot be pickled ({describe(error)}). "
+            "Keep clients and locks in module-level variables"
+        ) from None
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if not isinstance(value, types.FunctionType):
+        return pickle.dumps(value, 5)
+    name = value.__module__, value.__qualname__
+    if "<" not in value.__qualname__:  # A decorator's closure, or a module's function, is the same for all rows.
+        return name
+    captured = [cell.cell_contents for cell in value.__closure__ or ()]
+    places = list(value.__code__.co_positions())  # They tell two lambdas apart.
+    return name, places, value.__defaults__, value.__kwdefaults__, captured
+
+
+class Steps:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._room = setup, asyncio.Semaphore(setup.most_steps)
+
+    async def run(self, work: Callable[[], str]) -> str:
+        result: Future[str] = Future()
+        seconds = self._setup.job.timeouts.step
+        async with self._room:
+            thread = threading.Thread(target=_work, args=(work, result), name="step", daemon=True)
+            result.set_running_or_notify_cancel()
+            thread.start()
+            waiting = asyncio.wrap_future(result)
+            try:
+                await asyncio.wait([waiting], timeout=seconds)
+            except asyncio.CancelledError:  # Nobody waits for it any more, but it must still end.
+                asyncio.get_running_loop().call_later(seconds, _interrupt, thread)
+                raise
+            finally:
+                waiting.cancel()
+            if not waiting.cancelled():
+                return waiting.result()
+        frame = sys._current_frames().get(thread.ident or 0)
+        frames = [(each.filename, each.lineno or 0) for each in traceback.extract_stack(frame)]
+        _interrupt(thread)
+        raise TimeoutError(f"a step took more than {seconds:g} s (timeouts.step){line_among(frames, self._setup)}")
+
+
+def _work(work: Callable[[], str], result: Future[str]) -> None:
+    """Slurm's signal may have ended the step's children, and a grader would take that for a wrong answer."""
+    try:
+        signals = len(hook_worker.signalled)
+        text = work()
+        result.set_result(text if signals == len(hook_worker.signalled) else work())
+    except BaseException as error:
+        is_ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
+        with contextlib.suppress(Exception):
+            result.set_exception(
+                error if is_ordinary else RuntimeError(describe(error)).with_traceback(error.__traceback__)
+            )
+
+
+def _interrupt(thread: threading.Thread) -> None:
+    """End a loop in Python code. A thread that waits in a system call stays, and costs nothing."""
+    if thread.is_alive():
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))

@@ -1,0 +1,85 @@
+"""Notes which run's code is on the event loop, and interrupts it if it never gives the loop back."""
+
+import asyncio
+import mmap
+import signal
+import threading
+import time
+from collections.abc import Callable, Coroutine, Generator
+from contextvars import ContextVar
+from typing import Any
+
+from hpcbatch.worker.programs.protocol import NUMBER, SECONDS_BETWEEN_BEATS, Setup
+
+current_run: ContextVar[int] = ContextVar("current_run", default=0)
+_INTERRUPT = signal.SIGPROF  # Graders use SIGALRM themselves.
+
+
+class Blocked(BaseException):
+    """Not an Exception, which an endless loop might catch."""
+
+
+class Watchdog:
+    def __init__(self, marker: int, limit: float) -> None:
+        """`marker` is a file that the replica reads after a crash."""
+        self._marker, self._limit = mmap.mmap(marker, NUMBER.size), limit
+        self._since: float | None = None
+        self.seconds = 0.0  # for which runs held the loop
+        asyncio.get_running_loop().set_task_factory(self._make_task)
+        signal.signal(_INTERRUPT, self._interrupt)
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    def _make_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+        run = current_run.get()
+        return asyncio.Task(_Watched(coroutine, run, self) if run else coroutine, loop=loop, **options)
+
+    def call(self, run: int, resume: Callable[..., Any], *args: Any) -> Any:
+        NUMBER.pack_into(self._marker, 0, run)
+        self._since = since = time.monotonic()
+        try:
+            return resume(*args)
+        except (SystemExit, KeyboardInterrupt) as error:  # These would end the event loop.
+            raise RuntimeError(f"it called exit({error})").with_traceback(error.__traceback__) from None
+        finally:
+            self._since = None
+            self.seconds += time.monotonic() - since
+            NUMBER.pack_into(self._marker, 0, 0)
+
+    def _is_overdue(self) -> bool:
+        return (since := self._since) is not None and time.monotonic() - since > self._limit
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(SECONDS_BETWEEN_BEATS)
+            if self._is_overdue():
+                signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
+
+    def _interrupt(self, *_: object) -> None:
+        if self._is_overdue():
+            raise Blocked(f"no await for {self._limit:g} s (timeouts.block). Slow work belongs in llm.step")
+
+
+class _Watched(Coroutine[Any, Any, Any]):
+    def __init__(self, inner: Coroutine[Any, Any, Any], run: int, watchdog: Watchdog) -> None:
+        self._inner, self._run, self._watchdog = inner, run, watchdog
+
+    def send(self, value: Any) -> Any:
+        return self._watchdog.call(self._run, self._inner.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._watchdog.call(self._run, self._inner.throw, *error)
+
+    def close(self) -> None:
+        self._inner.close()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._inner.__await__()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)  # anyio reads a task's frame.
+
+
+def line_among(frames: list[tuple[str, int]], setup: Setup) -> str:
+    """Name the innermost line of the user's file. Frames are files and lines, outermost first."""
+    lines = [line for file, line in frames if file == setup.source]
+    return f" (line {lines[-1]} of the program's file)" if lines else ""
