@@ -44,7 +44,25 @@ class Slots(Engine):
         for partial in self.running:
             partial.extend([1, 2])
 
+    def input_ended(self):
+        return max(self.spans)[0]
+
     async def close(self):
-        first, last = min(self.spans)[0], max(self.spans)[0]
-        busy = sum(min(end, last) - began for began, end in self.spans) / (self.count * (last - first))
+        first, last = min(self.spans)[0], self.input_ended()
+        busy = sum(max(0, min(end, last) - began) for began, end in self.spans) / (self.count * (last - first))
         Path(self.config.args["report"]).write_text(json.dumps({"busy": busy, "seconds": last - first}))
+
+
+class Turns(Slots):
+    """For a program. The input ends when the last row makes its first call."""
+
+    async def generate(self, request):
+        if len(request.messages) == 1:
+            self.last_row_began = time.monotonic()
+        completion = await super().generate(request)
+        with open("calls.log", "a") as log:
+            log.write(f"{request.seed}\n")
+        return completion
+
+    def input_ended(self):
+        return self.last_row_began

@@ -5,7 +5,7 @@ import asyncio
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -63,6 +63,8 @@ class ProgramRequest:
     messages: list[dict[str, Any]] | None = None
     prompt: str | list[int] | None = None
     settings: dict[str, Any]
+    model: str | None = None
+    """The name in `llm[NAME]`."""
 
 
 class LLM(abc.ABC):
@@ -100,15 +102,36 @@ class LLM(abc.ABC):
         return json.loads(await self._step(work, (function, args, kwargs)))
 
     @property
-    @abc.abstractmethod
     def tokenizer(self) -> Any:
         """The model's Hugging Face tokenizer."""
+        return self._tokenizer(None)
+
+    def __getitem__(self, name: str) -> "LLM":
+        """Return one of the job's `models`."""
+        return _NamedLLM(self, name)
+
+    @abc.abstractmethod
+    def _tokenizer(self, model: str | None) -> Any: ...
 
     @abc.abstractmethod
     async def _ask(self, request: ProgramRequest) -> Reply: ...
 
     @abc.abstractmethod
     async def _step(self, work: Callable[[], str], identity: object) -> str: ...
+
+
+class _NamedLLM(LLM):
+    def __init__(self, llm: LLM, name: str) -> None:
+        self._llm, self._name = llm, name
+
+    def _tokenizer(self, model: str | None) -> Any:
+        return self._llm._tokenizer(model or self._name)
+
+    async def _ask(self, request: ProgramRequest) -> Reply:
+        return await self._llm._ask(replace(request, model=request.model or self._name))
+
+    async def _step(self, work: Callable[[], str], identity: object) -> str:
+        return await self._llm._step(work, identity)
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:
@@ -163,14 +186,13 @@ def run_scripted(
 class _ScriptedLLM(LLM):
     def __init__(self, replies: Iterable[Scripted] | Callable[[ProgramRequest], Scripted], tokenizer: Any) -> None:
         self._replies = replies if callable(replies) else iter([replies] if isinstance(replies, str) else replies)
-        self._tokenizer = tokenizer
+        self._given_tokenizer = tokenizer
         self.requests: list[ProgramRequest] = []
 
-    @property
-    def tokenizer(self) -> Any:
-        if self._tokenizer is None:
+    def _tokenizer(self, model: str | None) -> Any:
+        if self._given_tokenizer is None:
             raise ValueError("the program uses llm.tokenizer. Pass one to run_scripted")
-        return self._tokenizer
+        return self._given_tokenizer
 
     async def _ask(self, request: ProgramRequest) -> Reply:
         self.requests.append(request)

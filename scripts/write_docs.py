@@ -18,9 +18,8 @@ MARK = "<!-- What follows is written by scripts/write_docs.py. -->"
 
 def is_work(key: str) -> bool:
     """Return whether this dotted key determines the results. `describe_work` records the listed ones one by one."""
-    others = (
-        "input model revision lora task chat_template format preprocess postprocess program engine.name engine.args"
-    )
+    others = "input model revision lora task chat_template format preprocess postprocess program models"
+    others += " engine.name engine.args"
     return key in {*WORK_KEYS, *others.split()} or key.startswith(("sampling.", "read."))
 
 

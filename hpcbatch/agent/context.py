@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hpcbatch.agent.clock import AwakeClock
 from hpcbatch.spec.job import Job
-from hpcbatch.spec.layout import Layout, fit_layout
+from hpcbatch.spec.layout import Layout, fit_job
 from hpcbatch.store.attempts import Attempt, Start, Stop
 from hpcbatch.store.launches import Launch
 
@@ -32,7 +32,7 @@ class Node:
 
     @cached_property
     def layout(self) -> Layout:
-        return fit_layout(self.job.engine, len(self.start.all_hosts), self.launch.record.gpus_per_node)
+        return fit_job(self.job, len(self.start.all_hosts), self.launch.record.gpus_per_node)
 
     def log(self, name: str) -> Path:
         return self.launch.log(self.attempt.number, f"{socket.gethostname()}-{name}")

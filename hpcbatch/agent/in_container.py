@@ -39,7 +39,8 @@ def _needed_folders(launch: Launch) -> list[Path]:
     folders += [Path(os.path.realpath(path)).parent for path in record.inputs]
     folders += [Path(path).parent for path in (*record.inputs, *launch.folder.manifest.hook_homes.values())]
     folders += [locate(job, root) for root in job.media_roots]
-    for model in (each for each in (record.model, record.model.lora) if each and each.has_files):
+    models = [part for each in (record.model, *record.model.others.values()) for part in (each, each.lora)]
+    for model in (each for each in models if each and each.has_files):
         # A Hub snapshot is links into its cache, where a draft model or another tokenizer lies too.
         location = Path(model.location)
         folders += [location.parents[2] if model.revision else location]

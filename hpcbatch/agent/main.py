@@ -20,7 +20,7 @@ from hpcbatch.polling import wait_for
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import executor, liveness
 from hpcbatch.spec.job import job_variables
-from hpcbatch.spec.layout import Layout, fit_layout
+from hpcbatch.spec.layout import Layout, fit_job
 from hpcbatch.spec.resources import Timeouts
 from hpcbatch.store import files
 from hpcbatch.store.attempts import IDLE, Attempt, Start, Stop
@@ -59,7 +59,7 @@ def main(run: str, launch_number: str, attempt_number: str | None = None, mode: 
 
 
 def _work(launch: Launch, attempt: Attempt, hosts: list[str], index: int, signals: Signals) -> Stop:
-    layout = fit_layout(launch.job.engine, len(hosts), launch.record.gpus_per_node)
+    layout = fit_job(launch.job, len(hosts), launch.record.gpus_per_node)
     if index >= layout.ranks * layout.nodes_per_rank:
         return Stop("done", "It is spare: too few nodes are left for another replica.")
     if is_first := attempt.begin(_start(launch, hosts, layout)):

@@ -48,15 +48,16 @@ def _wait_for_followers(node: Node) -> bool:
 
 
 def _why_unusable(node: Node) -> str | None:
-    seen, needed = len(gpus.visible_gpus(os.environ)), node.layout.replicas_on(node.rank) * node.layout.gpus_per_replica
+    seen, needed = len(gpus.visible_gpus(os.environ)), max(node.layout.gpus_used(node.rank), default=-1) + 1
     if seen < needed:
         return f"the job sees {seen} GPU(s), and needs {needed}."
     record, fix = node.launch.record, "Put it on a file system that the nodes share"
     if not _can_see(record.inputs[0]):
         return f"it cannot see the input at {record.inputs[0]}. {fix}."
-    if record.model.has_files and not _can_see(record.model.location):
-        hint = " (for a Hub model, set HF_HOME)" if record.model.revision else ""
-        return f"it cannot see the model at {record.model.location}. {fix}{hint}."
+    for model in (record.model, *record.model.others.values()):
+        if model.has_files and not _can_see(model.location):
+            hint = " (for a Hub model, set HF_HOME)" if model.revision else ""
+            return f"it cannot see the model at {model.location}. {fix}{hint}."
     try:
         network.own_address(node.other_hosts, node.job.node.interface)
     except HpcbatchError as error:

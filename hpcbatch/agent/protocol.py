@@ -26,6 +26,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     gpus_per_replica: int
     cpus: int
     agent: AgentAddress
+    servers: list[str] = []  # the model of each replica that serves one of a program's other models
 
     @property
     def preparers(self) -> int:
@@ -47,6 +48,7 @@ class Grant(Struct, frozen=True, kw_only=True):
     nodes: int
     leader: tuple[str, int] | None
     args: dict[str, Any]  # added to the job's engine.args
+    model: str = ""  # one of a program's other models
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -41,6 +41,7 @@ class RayRuntime:
             gpus_per_replica=node.layout.gpus_per_replica,
             cpus=machine.usable_cpus(),
             agent=agent,
+            servers=[each.model for each in node.layout.placements(node.rank) if each.model],
         )
         self._ray: RayNode | None = None
         self._driver: ProcessTree | None = None

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal as file_size
 
@@ -30,6 +30,7 @@ def describe_check(check: "Check") -> str:
         "overflow": overflow,
         "layout": f"{check.nodes} node(s), {check.replicas} replica(s){spread}, tp {check.tp} x pp {check.pp}, "
         f"{check.shards_per_rank:,} shards a rank",
+        **{f"llm[{name}] ": _other_model(each) for name, each in check.models.items()},
         "asks for": check.request,
     }
     prompt = check.first_prompt or ""
@@ -42,6 +43,11 @@ def describe_check(check: "Check") -> str:
     lines += [f"Note: {note}" for note in check.notes]
     lines.append("Nothing stands in the way, apart from the notes." if check.notes else "Nothing stands in the way.")
     return "\n".join(lines)
+
+
+def _other_model(facts: Mapping[str, Any]) -> str:
+    gpus = f", on GPU {', '.join(map(str, facts['gpus']))} of a node" if facts["gpus"] else ""
+    return "{model}, on {engine}: {replicas} replica(s), tp {tp} x pp {pp}".format_map(facts) + gpus
 
 
 def describe_findings(found: "Findings") -> str:

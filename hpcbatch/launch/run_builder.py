@@ -29,6 +29,7 @@ from hpcbatch.slurm import liveness
 from hpcbatch.spec.features import job_features
 from hpcbatch.spec.job import HOOKS, Job, locate
 from hpcbatch.spec.loading import change_job, given_settings, inline_files
+from hpcbatch.spec.models import MAIN, key_of, model_jobs, naming
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.site import uses_other_python, with_site
 from hpcbatch.spec.work import Model, context_shrank, describe_work, work_differences
@@ -77,6 +78,10 @@ class OpenRun:
         return add_launch(self.folder, record)
 
 
+def needs_files(job: Job) -> bool:
+    return engine_class(job.engine.name, job.workdir).takes_token_ids
+
+
 def output_folder(job: Job, limit: int | None) -> RunFolder:
     output = os.path.abspath(locate(job, job.output))
     return RunFolder(output if limit is None else f"{output}.trial")
@@ -105,9 +110,12 @@ class RunBuilder:
             if not locate(job, root).is_dir():
                 raise JobError(f"media_roots: there is no folder at {locate(job, root)}.")
         self._input = find_input(job, shards_of_run, self.folder.plan.hub_revisions if self.resumes else {})
-        self.require(job_features(job, job.task or "chat") - {"chat"})
-        check_engine(job)
-        self.needs_files = engine_class(job.engine.name, job.workdir).takes_token_ids
+        for name, each in model_jobs(job).items():
+            with naming(name):
+                if reason := unsupported(each, job_features(each, each.task or "chat") - {"chat"}):
+                    raise JobError(reason)
+                check_engine(each)
+        self.needs_files = needs_files(job)
 
     def settle(self, key: str, value: Any) -> None:
         """Set a key for this launch alone. A resume on other nodes chooses again."""
@@ -118,8 +126,10 @@ class RunBuilder:
             return None
         manifest = self.folder.manifest
         # Named before any model is fetched, which could be a large one.
-        if manifest.model.revision and manifest.work["model"] != self.job.model:
-            self._refuse_changes(work_differences({"model": manifest.work["model"]}, {"model": self.job.model}))
+        for name, job in model_jobs(self.job).items():
+            pinned, key = manifest.model.others.get(name) if name else manifest.model, key_of(name, "model")
+            if pinned and pinned.revision and manifest.work[key] != job.model:
+                self._refuse_changes(work_differences({key: manifest.work[key]}, {key: job.model}))
         return manifest.model
 
     def require(self, features: Iterable[str], model: Model | None = None) -> None:
@@ -232,7 +242,13 @@ class RunBuilder:
         return msgspec.structs.replace(plan, hub_revisions=self._input.hub_revisions)
 
     def _model(self, plan: Plan, pinned: Model | None, with_weights: bool = True) -> Model:
-        model = resolve_model(self.job, pinned, plan.task, with_weights) if self.needs_files else Model(self.job.model)
+        models = {}
+        for name, job in model_jobs(self.job).items():
+            task = (job.task or "chat") if name else plan.task
+            with naming(name):
+                own = pinned.others.get(name) if pinned and name else pinned
+                models[name] = resolve_model(job, own, task, with_weights) if needs_files(job) else Model(job.model)
+        model = msgspec.structs.replace(models.pop(MAIN), others=models)
         self.require(plan.features, model)
         return model
 

@@ -7,6 +7,8 @@ from datetime import datetime
 from pathlib import Path
 
 from hpcbatch.report.status import AttemptStatus, NodeState, NodeStatus
+from hpcbatch.spec.layout import Layout, fit_job
+from hpcbatch.spec.models import MAIN, model_jobs
 from hpcbatch.store import files
 from hpcbatch.store.attempts import Attempt, Start, Stop
 from hpcbatch.store.heartbeats import Counters, Heartbeat, Throughput
@@ -43,7 +45,9 @@ class Snapshot:
 
     @property
     def idle_gpu_hours(self) -> float:
-        busy = self.counters.busy_seconds * self.launch.job.engine.size / 3600
+        seconds = {MAIN: self.counters.busy_seconds} | self.counters.busy_by_model
+        engines = {name: job.engine for name, job in model_jobs(self.launch.job).items()}
+        busy = sum(seconds[name] * engines[name].size for name in seconds if engines[name].name != "openai") / 3600
         return max(0, self.start.gpu_hours(self.beats.values()) - busy)
 
     def overall_throughput(self) -> Throughput:
@@ -134,3 +138,16 @@ def _read(launch: Launch, attempt: Attempt) -> Snapshot | None:
     beats, job = attempt.heartbeats(), launch.hosting_job()
     counters = sum((beat.counters for beat in beats.values()), Counters())
     return Snapshot(0, launch, attempt, start, stop, beats, counters, job.id if job else None, is_over)
+
+
+def last_layout(launch: Launch) -> Layout | None:
+    start = next(filter(None, (attempt.start() for attempt in reversed(launch.attempts()))), None)
+    return fit_job(launch.job, len(start.all_hosts), launch.record.gpus_per_node) if start else None
+
+
+def seconds_by_model(launch: Launch, own: float, others: dict[str, float]) -> dict[str, float]:
+    """Scale the seconds of a program's other models to as many replicas as the job's own model has."""
+    if not (others and (layout := last_layout(launch))):
+        return dict.fromkeys(launch.job.models, 0.0) | {MAIN: own}
+    scaled = {name: others.get(name, 0) * layout.replicas / each.replicas for name, each in layout.others.items()}
+    return {MAIN: own} | scaled

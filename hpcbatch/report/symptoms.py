@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hpcbatch.errors import some_of
-from hpcbatch.report.history import Snapshot
+from hpcbatch.report.history import Snapshot, seconds_by_model
 from hpcbatch.report.status import Diagnosis, State
 from hpcbatch.report.wording import percent
+from hpcbatch.spec.models import key_of, model_jobs
 from hpcbatch.spec.work import context_key, token_count
 from hpcbatch.store import epochs
 from hpcbatch.store.heartbeats import Counters
@@ -90,13 +91,38 @@ def slow_postprocess(facts: Facts) -> Diagnosis | None:
 def slow_program(facts: Facts) -> Diagnosis | None:
     """The program's processes are nearly always busy, and the engines' windows are not full."""
     counters = sum((each.counters for each in facts.snapshots), Counters())
-    least = max(_SECONDS_TO_JUDGE_A_HOOK, _SLOWER_HOOK * counters.full_seconds, counters.busy_seconds / _SLOWER_HOOK)
+    if counters.program_seconds < _SECONDS_TO_JUDGE_A_HOOK:
+        return None
+    fullest = max(seconds_by_model(facts.launch, counters.full_seconds, counters.full_by_model).values())
+    least = max(_SLOWER_HOOK * fullest, counters.busy_seconds / _SLOWER_HOOK)
     if counters.program_seconds < least:
         return None
     return Diagnosis(
         kind="slow_program",
         cause="The program's own code is slower than the model, so the GPUs wait for it.",
         fix="Raise program_cpus, its processes for each replica, and move blocking calls into llm.step.",
+    )
+
+
+def slow_model(facts: Facts) -> Diagnosis | None:
+    """With full windows, one of a program's models would need far longer for its calls than another on GPUs."""
+    job, counters = facts.launch.job, sum((each.counters for each in facts.snapshots), Counters())
+    if not counters.full_by_model:
+        return None
+    seconds = seconds_by_model(facts.launch, counters.full_seconds, counters.full_by_model)
+    slowest = max(seconds, key=seconds.__getitem__)
+    local = {name: seconds[name] for name, each in model_jobs(job).items() if each.engine.name != "openai"}
+    idlest = min(local, key=local.__getitem__, default=slowest)
+    if seconds[slowest] < max(_SECONDS_TO_JUDGE_A_NODE, seconds[idlest] / _SLOW):
+        return None
+    share, key = (
+        percent(seconds[idlest] / seconds[slowest]),
+        "engine.dp" if slowest in local else "engine.max_in_flight",
+    )
+    return Diagnosis(
+        kind="slow_model",
+        cause=f"The model '{slowest or job.model}' is the bottleneck: '{idlest or job.model}' has {share} of its load.",
+        fix=f"Raise {key_of(slowest, key)}.",
     )
 
 
@@ -140,6 +166,7 @@ SYMPTOMS: tuple[Callable[[Facts], Diagnosis | None], ...] = (
     slow_node,
     slow_postprocess,
     slow_program,
+    slow_model,
     truncation,
     failed_rows,
 )

@@ -27,7 +27,7 @@ TOKENIZER_FEATURES = frozenset(
 
 _CHAT_KEYS = ("system", "chat_template", "chat_template_kwargs", "tools", "tool_choice", "tool_parser")
 _NOT_WITH_A_PROGRAM = {"prompt", "on_overflow", "return_token_ids"}
-_ONLY_WITH_A_PROGRAM = {"max_calls", "max_rows_in_flight", "max_steps_in_flight"}
+_ONLY_WITH_A_PROGRAM = {"models", "max_calls", "max_rows_in_flight", "max_steps_in_flight"}
 _UNUSED_KEYS: dict[Task, tuple[str, ...]] = {
     "chat": ("dimensions", "add_special_tokens"),
     "complete": ("dimensions", *_CHAT_KEYS),

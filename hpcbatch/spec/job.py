@@ -50,6 +50,32 @@ class ReadSettings(Section):
         return encoding
 
 
+class ModelSettings(Section):
+    """One of a program's other models. The keys mean what they mean in the job."""
+
+    model: Text
+    revision: str | None = None
+    lora: Text | None = None
+    task: Literal["chat", "complete"] | None = None
+    chat_template: Text | None = None
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    tool_parser: Text | None = None
+    reasoning_parser: Text | None = None
+    sampling: Sampling = Sampling()
+    engine: EngineSettings = EngineSettings()
+
+    @field_validator("engine", mode="before", json_schema_input_type=EngineSettings | str)
+    @classmethod
+    def _engine_may_be_a_name(cls, engine: Any) -> Any:
+        return {"name": engine} if isinstance(engine, str) else engine
+
+    @model_validator(mode="after")
+    def _gives_one_answer(self) -> Self:
+        if self.sampling.n > 1:
+            raise ValueError("a call gives one answer, so sampling.n belongs only in the job itself")
+        return self
+
+
 class Resources(Section):
     """Where and how something runs on a cluster. All but `site` and `workdir` may come from a site profile."""
 
@@ -138,6 +164,8 @@ class Job(Resources):
     """Likewise for `postprocess`. Default: more as long as rows wait, up to the replica's share of the node's CPUs."""
     program: Text | None = None
     """An async function that makes [all of a row's calls](programs.md), as `file.py:function`. In place of `prompt`."""
+    models: dict[Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")], ModelSettings] = {}
+    """[More models](programs.md#more-models) for the program, by name."""
     program_cpus: PositiveInt | None = None
     """The program's processes for each replica. If set, `submit` asks for that many more CPUs. Default: 1."""
     max_calls: PositiveInt = 1000
@@ -187,8 +215,8 @@ class Job(Resources):
 
     @model_validator(mode="after")
     def _holds_no_key(self) -> Self:
-        if self.engine.api_key_env in self.env:
-            name = self.engine.api_key_env
+        engines = [self.engine, *(each.engine for each in self.models.values())]
+        for name in {engine.api_key_env for engine in engines} & self.env.keys():
             raise ValueError(f"env: is saved with the run, so it cannot hold {name}; export it in your shell")
         return self
 
@@ -228,7 +256,8 @@ def _explain(key: str, error: ErrorDetails) -> str:
     if error["type"] == "extra_forbidden":
         return f"Unknown key '{key}'. {_nearest_key(key)}"
     if error["type"] == "missing":
-        return f"The job has no '{key}': add it to the job file, or pass --{key}."
+        flag = f"--set {key}=..." if "." in key else f"--{key}"
+        return f"The job has no '{key}': add it to the job file, or pass {flag}."
     if error["type"] == "value_error":
         reason = error["msg"].removeprefix("Value error, ")
         return f"{key}: {reason}" if key else reason
@@ -247,6 +276,9 @@ def all_keys() -> list[str]:
 
 
 def _nearest_key(key: str) -> str:
+    if key.startswith("models.") and key.count(".") > 1:
+        inner = key.split(".", 2)[2]
+        return _nearest_key(inner) if "." in inner else suggest(inner, ModelSettings.model_fields)
     section, _, name = key.rpartition(".")
     keys = all_keys()
     if elsewhere := [f"'{known}'" for known in keys if known.rpartition(".")[2] == name and known != key]:

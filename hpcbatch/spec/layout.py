@@ -1,11 +1,22 @@
 """How replicas are laid over nodes and GPUs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from hpcbatch.errors import JobError
 from hpcbatch.spec.job import HOOKS, Job, Resources
+from hpcbatch.spec.models import MAIN, model_jobs, naming
 from hpcbatch.spec.resources import EngineSettings
+
+_MEMORY_SHARES = ("gpu_memory_utilization", "mem_fraction_static")  # in vLLM and in SGLang
+
+
+class Placement(NamedTuple):
+    """One replica on a node."""
+
+    model: str
+    gpus: range  # positions among the node's
 
 
 @dataclass(frozen=True)
@@ -17,6 +28,8 @@ class Layout:
     gpus_per_replica: int  # on each of its nodes
     replicas: int
     nodes_per_rank: int = 1
+    first_gpu: int = 0
+    others: "dict[str, Layout]" = field(default_factory=dict)  # of a program's other models
 
     @property
     def ranks(self) -> int:
@@ -25,16 +38,60 @@ class Layout:
     def replicas_on(self, rank: int) -> int:
         return self.replicas // self.ranks + (rank < self.replicas % self.ranks)
 
+    @property
+    def by_model(self) -> "dict[str, Layout]":
+        return {MAIN: self} | self.others
+
+    def placements(self, rank: int) -> list[Placement]:
+        """The job's own model comes first, and has the first GPUs."""
+        return [
+            Placement(name, range(start := each.first_gpu + n * each.gpus_per_replica, start + each.gpus_per_replica))
+            for name, each in self.by_model.items()
+            for n in range(each.replicas_on(rank))
+        ]
+
+    def gpus_used(self, rank: int) -> set[int]:
+        return {gpu for placement in self.placements(rank) for gpu in placement.gpus}
+
+
+@dataclass(eq=False)
+class _Share:
+    """A node's GPUs for one model, or for several that fit on them together."""
+
+    engines: dict[str, EngineSettings]
+    gpus: int = 0
+
+    @property
+    def step(self) -> int:
+        return math.lcm(*(engine.size for engine in self.engines.values()))
+
+    def least(self, nodes: int) -> int:
+        most = max(engine.size * math.ceil((engine.dp or 1) / nodes) for engine in self.engines.values())
+        return self.step * math.ceil(most / self.step)
+
+
+def _shares(job: Job) -> list[_Share]:
+    engines = {name: each.engine for name, each in model_jobs(job).items() if each.engine.name != "openai"}
+    memory = {
+        name: value
+        for name, engine in engines.items()
+        for key in _MEMORY_SHARES
+        if isinstance(value := engine.args.get(key), int | float)
+    }
+    together = {name: engines[name] for name in memory} if round(sum(memory.values()), 6) <= 1 else {}
+    shares = [_Share({name: engine}) for name, engine in engines.items() if name not in together]
+    if together:
+        shares.insert(0 if MAIN in together else len(shares), _Share(together))
+    return shares
+
 
 def requested_gpus(job: Job) -> int:
     engine = job.engine
     if job.slurm.gpus_per_node is not None:
         return job.slurm.gpus_per_node
-    if engine.name == "openai":
-        return 0
-    if (engine.nodes or 1) > 1:
+    if (engine.nodes or 1) > 1 and engine.name != "openai":
         return math.ceil(engine.size / (engine.nodes or 1))
-    return engine.size * math.ceil((engine.dp or 1) / job.slurm.node_range[0])
+    return sum(share.least(job.slurm.node_range[0]) for share in _shares(job))
 
 
 def requested_cpus(job: Job) -> int:
@@ -45,6 +102,37 @@ def requested_cpus(job: Job) -> int:
 
 def cpus_for(resources: Resources, gpus: int, more: int = 0) -> int:
     return resources.slurm.cpus_per_node or resources.slurm.cpus_per_gpu * max(1, gpus) + more
+
+
+def fit_job(job: Job, nodes: int, gpus_per_node: int) -> Layout:
+    """Every node gets each model. Those without a dp get as equal a number of the remaining GPUs as their tp allows."""
+    shares = _shares(job) if gpus_per_node and any(set(share.engines) != {MAIN} for share in _shares(job)) else []
+    for share in shares:
+        share.gpus = share.least(nodes)
+    if (spare := gpus_per_node - sum(share.gpus for share in shares)) < 0:
+        needs = ", ".join(f"{' and '.join(name or job.model for name in s.engines)} {s.gpus}" for s in shares)
+        raise JobError(
+            f"Each node holds all the models, which take {gpus_per_node - spare} GPUs ({needs}), and it has "
+            f"{gpus_per_node}. Ask for more GPUs, or lower a tp or dp. Small models can share GPUs: give each its "
+            "part of the memory in engine.args.gpu_memory_utilization (mem_fraction_static for SGLang)."
+        )
+    while able := [s for s in shares if s.step <= spare and not all(engine.dp for engine in s.engines.values())]:
+        share = min(able, key=lambda share: share.gpus)
+        share.gpus, spare = share.gpus + share.step, spare - share.step
+
+    layouts: dict[str, Layout] = {}
+    for name, each in model_jobs(job).items():
+        own = next((position for position, share in enumerate(shares) if name in share.engines), None)
+        with naming(name):
+            ranks = layouts[MAIN].ranks if name else nodes
+            layout = fit_layout(each.engine, ranks, gpus_per_node if own is None else shares[own].gpus)
+            if layout.nodes_per_rank > 1 and (name or shares):
+                raise JobError(
+                    "With more models on the nodes, no replica can span nodes. Serve one of them by `openai`."
+                )
+        first = sum(share.gpus for share in shares[: own or 0])
+        layouts[name] = replace(layout, gpus_per_node=gpus_per_node, first_gpu=first)
+    return replace(layouts.pop(MAIN), others=layouts)
 
 
 def fit_layout(engine: EngineSettings, nodes: int, gpus_per_node: int) -> Layout:

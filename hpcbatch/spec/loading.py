@@ -12,6 +12,7 @@ import yaml
 
 from hpcbatch.errors import JobError
 from hpcbatch.spec.job import Job, Resources, locate
+from hpcbatch.spec.models import key_of, model_job, naming
 from hpcbatch.spec.sampling import as_tool_choice, as_tools, schema_fault
 
 _MAX_VALUES = 100_000
@@ -93,6 +94,10 @@ def tidy_settings(settings: Mapping[str, Any], overrides: Mapping[str, Any] | No
             merged[section] = {key: value for key, value in merged[section].items() if value is not None}
     if isinstance(merged.get("engine"), str):
         merged["engine"] = {"name": merged["engine"]}
+    if isinstance(models := merged.get("models"), Mapping):
+        merged["models"] = {
+            name: tidy_settings(each) if isinstance(each, Mapping) else each for name, each in models.items()
+        }
     for key, value in (overrides or {}).items():
         path = "engine.name" if key == "engine" and isinstance(value, str) else key
         merged = _with_value(merged, path.split("."), value)
@@ -133,6 +138,11 @@ def inline_files(job: Job) -> Job:
             as_tool_choice(job.tool_choice or "auto", tools)
         except ValueError as error:
             raise JobError(f"{error}.") from None
+    for name in job.models:
+        with naming(name):
+            inlined = inline_files(model_job(job, name))
+        changes[key_of(name, "chat_template")] = inlined.chat_template
+        changes[key_of(name, "sampling.json_schema")] = inlined.sampling.json_schema
     return change_job(job, changes)
 
 

@@ -7,7 +7,8 @@ from typing import Any
 from msgspec import Struct
 
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import Job
+from hpcbatch.spec.job import Job, ModelSettings
+from hpcbatch.spec.models import key_of, model_job
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.resources import BUILT_IN_ENGINES
 
@@ -30,6 +31,7 @@ _SIZE_ARGS = {
     *("max_model_len", "max_num_batched_tokens", "max_num_scheduled_tokens", "kv_cache_memory_bytes"),
     *("context_length", "max_total_tokens", "max_prefill_tokens", "chunked_prefill_size"),
 }
+_MODEL_KEYS = set(ModelSettings.model_fields)
 WORK_KEYS = {
     *("system", "prompt", "chat_template_kwargs", "tools", "tool_choice", "tool_parser", "reasoning_parser"),
     *("return_token_ids", "dimensions", "on_overflow", "image_column", "explode", "keep_columns", "output_prefix"),
@@ -47,6 +49,10 @@ class Model(Struct, frozen=True):
     sampling_defaults: dict[str, Any] = {}
     lacks: list[str] = []  # engine features that this model, or its chat template, cannot serve
     lora: "Model | None" = None
+    others: "dict[str, Model]" = {}  # a program's, by name
+
+    def named(self, name: str) -> "Model":
+        return self.others[name] if name else self
 
     @property
     def has_files(self) -> bool:
@@ -73,6 +79,9 @@ def describe_work(job: Job, model: Model, plan: Plan, hooks: dict[str, str]) -> 
         **{f"read.{key}": value for key, value in job.read.model_dump().items()},
         **{f"engine.args.{key}": value for key, value in job.engine.args.items() if key not in TUNING_ARGS},
     }
+    for name in job.models:
+        own = describe_work(model_job(job, name), model.others[name], plan, {})
+        work |= {key_of(name, key): own[key] for key in own if key.replace(" ", "_").partition(".")[0] in _MODEL_KEYS}
     return {key: value for key, value in work.items() if value is not None}
 
 

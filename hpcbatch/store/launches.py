@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.spec.job import InputFormat, Job
+from hpcbatch.spec.models import model_job
 from hpcbatch.spec.work import Model
 from hpcbatch.store import files
 from hpcbatch.store.attempts import Attempt
@@ -76,6 +77,13 @@ class Launch:
     @functools.cached_property
     def job(self) -> Job:
         return Job(**self.record.job)
+
+    def for_model(self, name: str) -> "Launch":
+        """Return the launch as it would be if that model of its program were the job's own."""
+        launch = Launch(self.folder, self.number)
+        launch.job = model_job(self.job, name)
+        launch.record = structs.replace(self.record, model=self.record.model.named(name))
+        return launch
 
     @property
     def origin(self) -> int:

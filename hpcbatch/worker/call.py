@@ -35,6 +35,10 @@ class Call(Struct, gc=False):
     def key(self) -> Key:
         return self.row, self.number
 
+    @property
+    def full_key(self) -> CallKey:
+        return self.row, self.number, self.id
+
 
 class ChunkedAnswer(PartialAnswer):
     """Starts from a call's saved tokens, and cuts the new ones into chunks.

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
+from hpcbatch.agent.protocol import Grant
 from hpcbatch.agent.replicas.in_flight import NO_ROW
 from hpcbatch.engines import Engine, EngineUnavailableError, Request, RowError
 from hpcbatch.engines.base import TransientRowError
+from hpcbatch.engines.registry import make_engine
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.features import CONTINUATION
 from hpcbatch.spec.prompt import Image, Prompt
@@ -23,6 +25,8 @@ from hpcbatch.worker.images import ImageFeed
 from hpcbatch.worker.requests import RequestMaker
 from hpcbatch.worker.window import Window
 
+SECONDS_BETWEEN_LOOKS = 1.5  # at the tokens of unfinished answers
+LOOKS_BETWEEN_SAVES = 3
 _TRIES = 3  # for a request that a healthy engine ends with an error
 _MAX_IN_FLIGHT_WITH_IMAGES = 256  # Each request holds its images in memory.
 _LOOKS_UNTIL_QUEUED = 3  # A request without new tokens for so long is waiting inside the engine.
@@ -53,6 +57,14 @@ def _continues(engine: Engine) -> bool:
     """A subclass with a `generate` of its own must name the feature itself, since it may ask its parent twice."""
     nearest = next(vars(kind) for kind in type(engine).__mro__ if vars(kind).keys() & {"features", "generate"})
     return "features" in nearest and CONTINUATION in engine.features
+
+
+async def start_engine(launch: Launch, grant: Grant) -> Engine:
+    job, model = launch.job, launch.record.model
+    task = (job.task or "chat") if grant.model else launch.folder.plan.task
+    engine = make_engine(job, model, task, grant.gpus, grant.args, nodes=grant.nodes, leader=grant.leader)
+    await engine.start()
+    return engine
 
 
 class ModelClient:

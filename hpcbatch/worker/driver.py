@@ -37,15 +37,16 @@ def drive(setup: Setup) -> None:
 
     actor = ray.remote(
         num_cpus=0,
-        num_gpus=setup.gpus_per_replica,
         label_selector=this_node,
         max_concurrency=2 * setup.preparers + 1 + _EXCHANGES_AT_ONCE,
         max_restarts=-1,  # The agent decides whether a restarted actor may load its engine.
         max_task_retries=-1,
     )(ReplicaActor)
     # Ray may still know the names of an earlier driver's actors.
-    names = [f"replica-{setup.rank}-{index}-{secrets.token_hex(4)}" for index in range(setup.replicas)]
-    replicas = [actor.options(name=name).remote(setup, index, name) for index, name in enumerate(names)]
+    gpus = [setup.gpus_per_replica] * setup.replicas + [0] * len(setup.servers)  # The agent gives servers theirs.
+    names = [f"replica-{setup.rank}-{index}-{secrets.token_hex(4)}" for index in range(len(gpus))]
+    actors = [actor.options(name=names[n], num_gpus=count).remote(setup, n, names) for n, count in enumerate(gpus)]
+    replicas = actors[: setup.replicas]
 
     agent, is_first = connect(setup), True
     while free := agent.free_shards():
@@ -55,7 +56,7 @@ def drive(setup: Setup) -> None:
         is_first = False
         time.sleep(SECONDS_BETWEEN_POLLS)
     # Ray kills the replicas when this process ends.
-    closing = [replica.wait_until_closed.remote(_SECONDS_TO_CLOSE) for replica in replicas]
+    closing = [replica.wait_until_closed.remote(_SECONDS_TO_CLOSE) for replica in actors]
     ray.wait(closing, num_returns=len(closing), timeout=_SECONDS_TO_CLOSE)
 
 

@@ -7,9 +7,9 @@ either dies, the other only has to forget: the lender runs the calls itself, or 
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -42,7 +42,8 @@ class Peers(NamedTuple):
     """How a replica reaches the others."""
 
     own_name: str
-    send: Callable[[str, Exchange], Awaitable[Reply | None]]  # to a name. None: that replica does not answer.
+    send: Callable[[str, Any], Awaitable[Any]]  # a message to a name. It returns None if there is no reply.
+    servers: Mapping[str, list[str]] = {}  # the names of this node's replicas of a program's other models
 
 
 @dataclass

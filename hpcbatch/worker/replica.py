@@ -15,18 +15,16 @@ from typing import Any, Self, TypeVar
 from hpcbatch.agent.protocol import SECONDS_BETWEEN_POLLS, Claim, Grant, ReplicaState, Report, ShardRequest
 from hpcbatch.agent.server import AgentServer, input_failure
 from hpcbatch.engines import Engine
-from hpcbatch.engines.registry import make_engine
 from hpcbatch.errors import describe
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.results import Sample, is_failure, row_error
 from hpcbatch.store.attempts import Stop
 from hpcbatch.store.heartbeats import Counters
-from hpcbatch.store.journal import Location
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import ProgressReader
 from hpcbatch.worker.assembly import knows_hook_columns
 from hpcbatch.worker.call import Call
-from hpcbatch.worker.client import ModelClient
+from hpcbatch.worker.client import LOOKS_BETWEEN_SAVES, SECONDS_BETWEEN_LOOKS, ModelClient, start_engine
 from hpcbatch.worker.hooks import HookPool
 from hpcbatch.worker.images import ImageReadError
 from hpcbatch.worker.lending import Borrower, Exchange, Lender, Peers, Reply
@@ -36,8 +34,7 @@ from hpcbatch.worker.writer import ShardWriter
 
 T = TypeVar("T")
 
-_SECONDS_BETWEEN_SAVES = 1.5
-_SAVES_BETWEEN_TOKEN_SAVES = 3
+_SECONDS_BETWEEN_SAVES = SECONDS_BETWEEN_LOOKS
 _SECONDS_BETWEEN_EXCHANGES = 1
 _SECONDS_TO_RETURN_LOANS = 2
 _SECONDS_BETWEEN_CHECKS = 0.01
@@ -66,9 +63,9 @@ class Replica:
         self._client = ModelClient(launch, engine, Path(grant.in_flight_table), self._counters, self._take_result)
         self._name = peers.own_name
         self._lender, self._borrower = Lender(self._client, self._take_result), Borrower(self._client, peers)
-        self._programs = (
-            ProgramPool(launch, processes, self._client, self._add, self._read_saved) if processes else None
-        )
+        self._programs: ProgramPool | None = None
+        if processes:
+            self._programs = ProgramPool(launch, processes, self._client, peers, self._add, self._read)
         self._tasks = asyncio.TaskGroup()
         self._claiming = asyncio.Lock()
         self._claimed: asyncio.Queue[tuple[Claim, bytes]] = asyncio.Queue()
@@ -90,9 +87,7 @@ class Replica:
             hook = HookPool(launch, "postprocess", processes, agent.note_progress, grows=not job.postprocess_cpus)
             hook.check()
         programs = await load_processes(launch) if job.program else []
-        model, task = launch.record.model, launch.folder.plan.task
-        engine = make_engine(job, model, task, grant.gpus, grant.args, nodes=grant.nodes, leader=grant.leader)
-        await engine.start()
+        engine = await start_engine(launch, grant)
         return cls(launch, agent, grant, engine, hook, peers, programs)
 
     async def run(self) -> None:
@@ -169,8 +164,8 @@ class Replica:
                 self._counters.count_failure(error, writer.claim.section)
             self._commit_if_finished(writer)
 
-    async def _read_saved(self, writer: ShardWriter, location: Location) -> Sample:
-        return await self._store(self._shard_threads, writer.read_saved, location)
+    async def _read(self, function: Callable[..., T], *args: Any) -> T:
+        return await self._store(self._shard_threads, function, *args)
 
     async def exchange(self, message: Exchange) -> Reply:
         return self._lender.exchange(message)
@@ -249,7 +244,7 @@ class Replica:
     async def _keep_saving(self) -> None:
         for count in itertools.count(1):
             await asyncio.sleep(_SECONDS_BETWEEN_SAVES)
-            self._client.collect_tokens(save=count % _SAVES_BETWEEN_TOKEN_SAVES == 0)
+            self._client.collect_tokens(save=count % LOOKS_BETWEEN_SAVES == 0)
             await self._save()
 
     async def _save(self, is_last: bool = False) -> None:
@@ -266,7 +261,7 @@ class Replica:
     async def _flush(self) -> None:
         self._client.stop()
         if self._programs:
-            self._programs.close()
+            await self._programs.close()
         self._lender.is_open = False
         with contextlib.suppress(_StopError):
             await asyncio.gather(self._save(is_last=True), self._borrower.give_back())

@@ -6,8 +6,9 @@ import os
 import threading
 import time
 import traceback
+from collections.abc import Awaitable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import ray
 from ray.exceptions import RayError
@@ -18,8 +19,10 @@ from hpcbatch.agent.server import connect
 from hpcbatch.engines import EngineUnavailableError
 from hpcbatch.errors import HpcbatchError, describe
 from hpcbatch.host.process_tree import ignore_slurm_signals
+from hpcbatch.spec.models import MAIN
 from hpcbatch.store import files
-from hpcbatch.worker.lending import SECONDS_TO_ANSWER, Exchange, Peers, Reply
+from hpcbatch.worker.lending import SECONDS_TO_ANSWER, Exchange, Peers
+from hpcbatch.worker.programs.model_server import Delivery, ModelServer, Order
 from hpcbatch.worker.replica import Replica
 
 _SECONDS_A_REQUEST = 1
@@ -31,15 +34,20 @@ class ReplicaActor:
     An actor that may not load stays alive and idle. Else Ray would give its GPUs, which may be faulty, to another.
     """
 
-    def __init__(self, setup: Setup, index: int, name: str) -> None:
-        self._name = name
-        self._launch, self._agent = setup.open_launch(), connect(setup)
+    def __init__(self, setup: Setup, index: int, names: list[str]) -> None:
+        """`names` are those of all this node's replicas in Ray: first of the job's own model, and then the servers."""
+        models = [MAIN] * setup.replicas + setup.servers
+        servers = {
+            model: [name for name, own in zip(names, models, strict=True) if own == model] for model in setup.servers
+        }
+        self._peers = Peers(names[index], _send, servers)
+        self._launch, self._agent = setup.open_launch().for_model(models[index]), connect(setup)
         enter_job_environment(self._launch)
         # The engine's children join this group, so the supervisor finds them even after their parent has died.
         with contextlib.suppress(PermissionError):  # It leads a session, and so a group, already.
             os.setpgid(0, 0)
         ignore_slurm_signals()
-        self._replica: Replica | None = None
+        self._replica: Replica | ModelServer | None = None
         self._loaded, self._closed = threading.Event(), threading.Event()
         gpus = [str(gpu).strip() for gpu in ray.get_gpu_ids()]
         while (grant := self._agent.register(os.getpid(), index, gpus)) == "wait":
@@ -57,16 +65,16 @@ class ReplicaActor:
 
     def submit(self, shard: int | None = None, payload: bytes = b"") -> ShardRequest | None:
         """Offer a prepared shard, or none. Return within a few seconds, with a request if the replica has room."""
-        if self._replica is None:
+        if not isinstance(self._replica, Replica):
             time.sleep(_SECONDS_A_REQUEST)
             return None
         call = self._replica.submit(None if shard is None else (shard, payload), _SECONDS_A_REQUEST)
         return asyncio.run_coroutine_threadsafe(call, self._loop).result()
 
-    def exchange(self, message: Exchange) -> Reply | None:
-        """Another replica borrows calls, or brings their results."""
+    def exchange(self, message: Any) -> Any:
+        """Another replica borrows calls or brings their results. To a model's server, it brings calls."""
         if self._replica is None:
-            return None
+            return Delivery(is_retired=True) if isinstance(message, Order) else None
         return asyncio.run_coroutine_threadsafe(self._replica.exchange(message), self._loop).result(SECONDS_TO_ANSWER)
 
     def wait_until_closed(self, seconds: float) -> None:
@@ -74,10 +82,9 @@ class ReplicaActor:
             self._closed.wait(seconds)
 
     def _run(self, grant: Grant, cpus: int) -> None:
-        peers = Peers(self._name, _send)
         save_cache = seed_cache(self._launch, self._launch.attempt(grant.owner.attempt), Path(grant.cache))
         try:
-            replica = self._loop.run_until_complete(Replica.start(self._launch, self._agent, grant, cpus, peers))
+            replica = self._loop.run_until_complete(self._start(grant, cpus))
         except BaseException as error:  # Engines call sys.exit too.
             self._die(grant, error, is_final=isinstance(error, HpcbatchError))
         save_cache()
@@ -91,6 +98,12 @@ class ReplicaActor:
         self._closed.set()
         self._loop.run_forever()  # The prepare stage may still be waiting for an answer.
 
+    def _start(self, grant: Grant, cpus: int) -> Awaitable[Replica | ModelServer]:
+        """No method here may be async, or Ray would run the actor on an event loop of its own."""
+        if grant.model:
+            return ModelServer.start(self._launch, self._agent, grant)
+        return Replica.start(self._launch, self._agent, grant, cpus, self._peers)
+
     def _die(self, grant: Grant, error: BaseException, is_final: bool) -> NoReturn:
         """Tell the agent why, and exit. Ray then restarts the actor."""
         try:
@@ -101,12 +114,11 @@ class ReplicaActor:
             os._exit(1)
 
 
-async def _send(name: str, message: Exchange) -> Reply | None:
-    def call() -> Reply | None:
+async def _send(name: str, message: Exchange | Order) -> Any:
+    def call() -> Any:
         # Not repeated after a restart: the new process knows nothing of the loans.
         method = ray.get_actor(name).exchange.options(max_task_retries=0)
-        reply: Reply | None = ray.get(method.remote(message), timeout=SECONDS_TO_ANSWER)
-        return reply
+        return ray.get(method.remote(message), timeout=SECONDS_TO_ANSWER)
 
     try:
         return await asyncio.wait_for(asyncio.to_thread(call), SECONDS_TO_ANSWER)

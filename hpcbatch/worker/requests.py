@@ -1,7 +1,7 @@
 """From a row's prompt to an engine's request: its tokens, its length, its settings and its hash."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec import structs
@@ -11,7 +11,7 @@ from hpcbatch.engines.models import truncation
 from hpcbatch.engines.models.tokenizer import make_encoder
 from hpcbatch.engines.registry import engine_class
 from hpcbatch.inputs.convert import to_json
-from hpcbatch.spec.job import Job
+from hpcbatch.spec.job import Job, Task
 from hpcbatch.spec.plan import Plan, checksum
 from hpcbatch.spec.prompt import Image, Prompt
 from hpcbatch.spec.results import Problem, sample_seed
@@ -24,6 +24,13 @@ from hpcbatch.worker import answers
 _PROBE = "Count from one to twenty, in words."
 
 
+def make_probe(task: Task, encode: Callable[[list[Prompt]], Sequence[Prompt | Problem]]) -> Prompt | None:
+    """Return a harmless request, if the chat template takes one."""
+    probe = Prompt(messages=[{"role": "user", "content": _PROBE}]) if task == "chat" else Prompt(text=_PROBE)
+    [encoded] = encode([probe])
+    return encoded if isinstance(encoded, Prompt) else None
+
+
 class Tokenizer:
     """Tokenizes whole shards at once, in the prepare stage. For an engine that takes text, it changes nothing."""
 
@@ -31,10 +38,7 @@ class Tokenizer:
         job = launch.job
         takes_token_ids = engine_class(job.engine.name, job.workdir).takes_token_ids
         self._encoder = make_encoder(job, launch.record.model.location) if takes_token_ids else None
-        is_chat = launch.folder.plan.task == "chat"
-        probe = Prompt(messages=[{"role": "user", "content": _PROBE}]) if is_chat else Prompt(text=_PROBE)
-        [encoded] = self._encoder.encode([probe]) if self._encoder else [probe]
-        self.probe = encoded if isinstance(encoded, Prompt) else None
+        self.probe = make_probe(launch.folder.plan.task, self._encoder.encode if self._encoder else list)
 
     def tokenize(self, rows: list[Row]) -> None:
         if self._encoder is None:

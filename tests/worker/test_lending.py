@@ -39,7 +39,7 @@ class Pair:
         self.lender = Lender(self.clients[0], self.take)
         self.borrower = Borrower(self.clients[1], Peers("borrower", self.send))
         rows = Preparer(launch).prepare(0).rows
-        self.clients[0].submit(Call(0, row.index, 0, 1, "", row.prompts[0], 0, None, []) for row in rows)
+        self.clients[0].submit(Call(0, row.index, 0, 1, "", row.prompts[0], row.seeds[0], None, []) for row in rows)
         return self
 
     def take(self, call, result):

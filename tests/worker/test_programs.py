@@ -147,7 +147,7 @@ def test_a_replay_pays_only_for_what_changed_and_continues_the_unfinished_call(p
             return await generate(self, request)
         request.sampling = request.sampling | {"max_tokens": 20}
         held.append(await generate(self, request))
-        await asyncio.Event().wait()
+        return await asyncio.Event().wait()
 
     with monkeypatch.context() as patch:
         patch.setattr(Streaming, "generate", pausing)
@@ -299,7 +299,7 @@ def test_check_shows_the_first_request_and_refuses_what_cannot_work(project):
     write(project, "raise OSError('no key')\n" + source, questions(3))
     assert "cannot be loaded: OSError: no key" in project.cli("check", code=2)
     for wrong, settings, message in [
-        (source.removeprefix("async ").replace("await", ""), {}, "no async function 'solve'"),
+        (source.removeprefix("async ").replace("await ", ""), {}, "no async function 'solve'"),
         (source, {"prompt": "{{ q }}"}, "with a program has no use for 'prompt'"),
         (
             source,

@@ -86,6 +86,6 @@ def seed_cache(launch: Launch, attempt: Attempt, cache: Path, node_rank: int = 0
 
 
 def _cache_name(job: Job, node_rank: int) -> str:
-    """Name the cache after the engine's settings. The engines key it by GPU and version themselves."""
-    settings = job.engine.model_dump(include={"tp", "pp", "attention_dp", "args"})
+    """Name the cache after the model and the engine's settings. The engines key it by GPU and version themselves."""
+    settings = job.engine.model_dump(include={"tp", "pp", "attention_dp", "args"}) | {"model": job.model}
     return f"{checksum(msgspec.json.encode(settings, order='sorted'))[:12]}-{node_rank}"

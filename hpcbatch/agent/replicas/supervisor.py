@@ -21,6 +21,9 @@ from hpcbatch.agent.replicas.restarts import RestartBudget
 from hpcbatch.engines.vllm.arguments import args_after_failed_start
 from hpcbatch.host import gpus, logs, network
 from hpcbatch.host.oom import OomWatch
+from hpcbatch.spec.layout import Placement
+from hpcbatch.spec.models import MAIN, model_jobs
+from hpcbatch.spec.resources import EngineSettings
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.suspects import Death, record_death, suspects
@@ -54,6 +57,8 @@ class _Replica:
 class _Slot:
     """Room for one replica on this node: a set of GPUs, where there are any."""
 
+    placement: Placement
+    engine: EngineSettings
     budget: RestartBudget
     replica: _Replica | None = None
     retired_for: str | None = None
@@ -63,10 +68,13 @@ class ReplicaSupervisor:
     def __init__(self, node: Node, followers: Followers) -> None:
         self._node, self._followers, self._clock = node, followers, node.clock
         self._slots_filled_at = self._pipeline_active_at = node.clock()
-        replicas = node.layout.replicas_on(node.rank)
-        self._slots = [_Slot(RestartBudget(node.job.engine.max_restarts)) for _ in range(replicas)]
+        engines = {name: job.engine for name, job in model_jobs(node.job).items()}
+        self._slots = [
+            _Slot(each, engines[each.model], RestartBudget(engines[each.model].max_restarts))
+            for each in node.layout.placements(node.rank)
+        ]
         self._counters: dict[Owner, Counters] = {}
-        self._engine_args: dict[str, int] = {}  # learnt from failed starts
+        self._engine_args: dict[str, dict[str, int]] = {}  # learnt from failed starts, by model
         self._lock = threading.RLock()  # The heartbeat needs it, so it is never held during a file operation.
         self._oom = OomWatch(node.clock)
         self.metrics = Metrics()
@@ -75,18 +83,22 @@ class ReplicaSupervisor:
 
     def register(self, pid: int, index: int, own_gpus: list[str]) -> Grant | Literal["wait", "retired"]:
         """Let an actor load its engine, once every process of the last one on its GPUs is gone."""
+        visible = gpus.visible_gpus(os.environ)
         if own_gpus:  # After a restart, Ray may have given it another replica's.
-            visible = gpus.visible_gpus(os.environ)
             own_gpus = sorted(own_gpus, key=visible.index)
             index = visible.index(own_gpus[0]) // len(own_gpus)
+        elif self._slots[index].placement.model:  # Ray knows only the GPUs of the job's own model.
+            own_gpus = [visible[position] for position in self._slots[index].placement.gpus]
         with self._lock:
             slot, serial, attempt = self._slots[index], self.serials_issued, self._node.attempt
             if slot.retired_for or self.stopping:
                 return "retired"
-            if slot.replica:
+            if slot.replica or self._shares_gpus_with_a_load(slot):
                 return "wait"
-            start, cache = self._followers.start(serial, self._engine_args), self._node.scratch / f"cache-{index}"
-            processes = len(self._slots) * self._node.job.engine.size // self._node.layout.nodes_per_rank
+            model, cache = slot.placement.model, self._node.scratch / f"cache-{index}"
+            args, nodes = self._engine_args.get(model, {}), 1 if model else self._node.layout.nodes_per_rank
+            start = None if model else self._followers.start(serial, args)
+            processes = sum(each.engine.size for each in self._slots) // self._node.layout.nodes_per_rank
             grant = Grant(
                 owner=Owner(attempt.launch, attempt.number, self._node.rank, serial),
                 env=engine_variables(own_gpus, cache, start.address if start else network.LOOPBACK, processes),
@@ -94,14 +106,20 @@ class ReplicaSupervisor:
                 log=str(self._node.launch.logs(attempt.number) / f"{socket.gethostname()}-replica-{serial}.log"),
                 in_flight_table=str(self._node.scratch / f"in-flight-{serial}"),
                 cache=str(cache),
-                nodes=self._node.layout.nodes_per_rank,
+                nodes=nodes,
                 leader=(start.address, start.port) if start else None,
-                args=self._engine_args,
+                args=args,
+                model=model,
             )
             slot.replica = _Replica(grant, psutil.Process(pid), self._clock())
             self.metrics.note_start(serial, index)
             self.serials_issued += 1
             return grant
+
+    def _shares_gpus_with_a_load(self, slot: _Slot) -> bool:
+        """An engine sizes its cache by how the GPU's free memory changes while it loads."""
+        loading = (each for each in self._slots if each.replica and each.replica.state == "loading")
+        return any(set(each.placement.gpus) & set(slot.placement.gpus) for each in loading)
 
     def note_report(self, report: Report) -> None:
         with self._lock:
@@ -131,7 +149,7 @@ class ReplicaSupervisor:
     def poll(self) -> None:
         """Find the replicas that have died or hang, kill their processes, and free their slots."""
         self._oom.poll()
-        if all(slot.replica or slot.retired_for for slot in self._slots):
+        if all(slot.replica or slot.retired_for or self._shares_gpus_with_a_load(slot) for slot in self._slots):
             self._slots_filled_at = self._clock()
         if any(replica.state == "loading" or replica.held_rows for replica in self._replicas()):
             self.note_pipeline_progress()
@@ -179,12 +197,13 @@ class ReplicaSupervisor:
         if self._oom.has_killed_lately():
             cause = f"just after the kernel killed a process for lack of host memory, {cause}"
         self.metrics.note_death(replica.grant.owner.serial, cause, Path(replica.grant.log))
+        engine = f"the engine of '{slot.placement.model}'" if slot.placement.model else "the engine"
         if replica.state == "loading":
-            if not self._learn_engine_args(replica, cause):
+            if not self._learn_engine_args(slot, replica, cause):
                 slot.budget.failed_to_start()
-            summary = f"the engine failed to start: {cause}"
+            summary = f"{engine} failed to start: {cause}"
         else:
-            summary = f"the engine {'failed' if replica.is_final else 'kept failing'}: {cause}"
+            summary = f"{engine} {'failed' if replica.is_final else 'kept failing'}: {cause}"
             if not replica.is_final:
                 self._record_suspects(slot, replica, cause)
         with self._lock:
@@ -193,11 +212,11 @@ class ReplicaSupervisor:
             self._free(slot, replica)
         logs.say(f"Replica {replica.grant.owner} died: {cause}")
 
-    def _learn_engine_args(self, replica: _Replica, cause: str) -> bool:
-        args = args_after_failed_start(cause, self._node.job.engine.args)
+    def _learn_engine_args(self, slot: _Slot, replica: _Replica, cause: str) -> bool:
+        args = args_after_failed_start(cause, slot.engine.args)
         if not args or args == replica.grant.args:
             return False
-        self._engine_args = args
+        self._engine_args[slot.placement.model] = args
         logs.say(f"The next replica starts with {args}. Put that in engine.args to save a load.")
         return True
 
@@ -265,7 +284,9 @@ class ReplicaSupervisor:
 
     @property
     def usable_slots(self) -> int:
-        return len(self._slots) - len(self.retirements)
+        """Count those of the job's own model. There are none if another model has none."""
+        usable = [slot.placement.model for slot in self._slots if not slot.retired_for]
+        return usable.count(MAIN) if all(slot.placement.model in usable for slot in self._slots) else 0
 
     @property
     def retirements(self) -> list[str]:

@@ -12,6 +12,7 @@ from hpcbatch.slurm.partitions import NodeKind
 from hpcbatch.slurm.request import parse_sbatch_args, split_options
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.layout import Layout, requested_cpus
+from hpcbatch.spec.models import model_jobs
 from hpcbatch.spec.resources import MEMORY_KEYS, SlurmSettings
 
 _LOCAL_ENGINES = ("vllm", "sglang", "transformers")
@@ -32,13 +33,13 @@ _LEAST = _Sizes(ray=0.75, replica=0.5, worker=1, loading=1)  # below what real j
 _AMPLE = _Sizes(ray=2, replica=1.5, worker=4, loading=5)  # with room for CUDA's libraries and for compiling
 
 
-def check_memory(job: Job, layout: Layout, weight_bytes: float | None) -> tuple[str | None, str | None]:
+def check_memory(job: Job, layout: Layout, weight_bytes: dict[str, float]) -> tuple[str | None, str | None]:
     """Return the slurm.mem to ask for where the site's default is too small, and a note.
 
     Raises JobError if the job itself asks for too little.
     """
-    least, ample = (_need(job, layout, weight_bytes or 0, sizes) for sizes in (_LEAST, _AMPLE))
-    if job.engine.name not in _LOCAL_ENGINES:  # Nothing is known of its needs.
+    least, ample = (_need(job, layout, weight_bytes, sizes) for sizes in (_LEAST, _AMPLE))
+    if not any(each.engine.name in _LOCAL_ENGINES for each in model_jobs(job).values()):  # Their needs are unknown.
         ample = least
     kind = min(partitions.fitting_kinds(job.slurm, layout.gpus_per_node), key=lambda each: each.memory, default=None)
     counts = {"mem": 1, "mem_per_gpu": max(1, layout.gpus_per_node), "mem_per_cpu": _cpus(job, kind)}
@@ -65,15 +66,21 @@ def check_memory(job: Job, layout: Layout, weight_bytes: float | None) -> tuple[
     return mem, note
 
 
-def _need(job: Job, layout: Layout, weight_bytes: float, sizes: _Sizes) -> float:
+def _need(job: Job, layout: Layout, weight_bytes: dict[str, float], sizes: _Sizes) -> float:
     """Return the bytes that the fullest node needs."""
+    jobs = model_jobs(job)
+    needs = (_need_of_model(jobs[name], own, weight_bytes.get(name, 0), sizes) for name, own in layout.by_model.items())
+    return sizes.ray * GB + sum(needs)
+
+
+def _need_of_model(job: Job, layout: Layout, weight_bytes: float, sizes: _Sizes) -> float:
     if job.engine.name not in _LOCAL_ENGINES:
-        return sizes.ray * GB
+        return 0
     weights = weight_bytes / job.engine.size
     offloaded = value if isinstance(value := job.engine.args.get("cpu_offload_gb"), int | float) else 0
     held = min(weights, sizes.loading * GB) + offloaded * GB if layout.gpus_per_replica else weights
     workers = job.engine.size // layout.nodes_per_rank
-    return sizes.ray * GB + layout.replicas_on(0) * (sizes.replica * GB + workers * (sizes.worker * GB + held))
+    return layout.replicas_on(0) * (sizes.replica * GB + workers * (sizes.worker * GB + held))
 
 
 def _cpus(job: Job, kind: NodeKind | None) -> int:

@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hpcbatch.engines.models.resolve import model_outline
@@ -17,13 +17,14 @@ from hpcbatch.host import gpus as node_gpus
 from hpcbatch.launch.checks import host_memory, sizing
 from hpcbatch.launch.checks.rows import judge_rows, preview_rows
 from hpcbatch.launch.checks.software import check_software
-from hpcbatch.launch.run_builder import Draft, RunBuilder
+from hpcbatch.launch.run_builder import Draft, RunBuilder, needs_files
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import executor, partitions
 from hpcbatch.slurm.request import Request
 from hpcbatch.slurm.steps import Allocation
-from hpcbatch.spec.job import job_variables
-from hpcbatch.spec.layout import Layout, fit_layout, requested_gpus
+from hpcbatch.spec.job import Job, job_variables
+from hpcbatch.spec.layout import Layout, fit_job, requested_gpus
+from hpcbatch.spec.models import MAIN, key_of, model_job, model_jobs, naming
 from hpcbatch.spec.work import effective_sampling
 from hpcbatch.store.launches import Launch, all_launches
 
@@ -55,6 +56,7 @@ class Check:
     shards_per_rank: int
     request: str
     notes: list[str]
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)  # model, engine, replicas, tp, pp, gpus
 
 
 class Preflight:
@@ -65,14 +67,18 @@ class Preflight:
     ) -> None:
         self._builder, self._allocation, self._chosen_gpus = builder, here, chosen_gpus or []
         self._problems: list[str] = []
-        self._shape: Shape | None = None
+        self._shapes: dict[str, Shape | None] = {}  # by model
         self.notes: list[str] = []
-        with self._gathering():
-            self.notes += check_software(builder.job, builder.job.engine.name, engine_packages(builder.job))
+        for name, job in model_jobs(builder.job).items():
+            with self._gathering(), naming(name):
+                found = check_software(job, job.engine.name, engine_packages(job))
+                self.notes += [note for note in found if note not in self.notes]
         with self._gathering():
             self._check_output()
-        with self._gathering():
-            self._check_model()
+        for name in model_jobs(builder.job):
+            with self._gathering(), naming(name):
+                self._check_model(name)
+        self._shape = self._shapes.get(MAIN)
         with self._gathering():
             # Advice on placing a tp that the model cannot take would mislead.
             if self._shape is None or self._shape.takes(builder.job.engine.tp_count, builder.job.engine.attention_dp):
@@ -107,31 +113,33 @@ class Preflight:
                 "nodes share it, choose another: a node that cannot see the run is left out."
             )
 
-    def _check_model(self) -> None:
-        builder, job = self._builder, self._builder.job
+    def _check_model(self, name: str) -> None:
+        builder, job, shape, notes = self._builder, model_job(self._builder.job, name), None, []
         has_gpus = self._gpus > 0 and job.engine.name != "openai"
-        memory = self._gpu_memory() if has_gpus and builder.needs_files else None
-        if builder.needs_files:
-            folder, saved_bytes = model_outline(job, builder.pinned_model())
-            self._shape = read_shape(folder, job.engine.args, saved_bytes)
+        memory = self._gpu_memory() if has_gpus and needs_files(job) else None
+        if needs_files(job):
+            pinned = builder.pinned_model()
+            folder, saved_bytes = model_outline(job, pinned.others.get(name) if pinned and name else pinned)
+            shape = self._shapes[name] = read_shape(folder, job.engine.args, saved_bytes)
         if job.engine.tp == "auto":
             splits = has_gpus and job.engine.name != "transformers"
-            tp = (
-                sizing.choose_tp(self._shape, job.engine, memory) if self._shape and splits else job.engine.attention_dp
+            tp = sizing.choose_tp(shape, job.engine, memory) if shape and splits else job.engine.attention_dp
+            builder.settle(key_of(name, "engine.tp"), tp)
+            log.info(
+                "%s: %s, as chosen for this model and these GPUs.", key_of(name, "engine.tp") if name else "tp", tp
             )
-            builder.settle("engine.tp", tp)
-            log.info("tp: %s, as chosen for this model and these GPUs.", tp)
-        engine = builder.job.engine
-        if self._shape:
-            sizing.check_split(self._shape, engine)
-            self.notes += sizing.notes_on_split(self._shape, engine)
+        engine = model_job(builder.job, name).engine
+        if shape:
+            sizing.check_split(shape, engine)
+            notes += sizing.notes_on_split(shape, engine)
             if engine.name == "vllm" and "VLLM_ALLOW_LONG_MAX_MODEL_LEN" not in os.environ | job.env:
-                sizing.check_context(self._shape)
-            if memory and self._shape.weight_bytes:
-                self.notes += sizing.check_memory(self._shape, engine, memory)
+                sizing.check_context(shape)
+            if memory and shape.weight_bytes:
+                notes += sizing.check_memory(shape, engine, memory)
             elif has_gpus:
                 unknown = "its weights' size is" if memory else "slurm.gpu_memory is"
-                self.notes.append(f"Whether the model fits the GPUs was not checked, as {unknown} not known.")
+                notes.append(f"Whether the model fits the GPUs was not checked, as {unknown} not known.")
+        self.notes += [f"models.{name}: {note}" if name else note for note in notes]
 
     def _gpu_memory(self) -> float | None:
         job = self._builder.job
@@ -143,8 +151,8 @@ class Preflight:
     def _check_layout(self) -> None:
         job = self._builder.job
         least, most = (self._allocation.nodes,) * 2 if self._allocation else job.slurm.node_range
-        self.layout: Layout = fit_layout(job.engine, least, self._gpus)
-        fit_layout(job.engine, most, self._gpus)
+        self.layout: Layout = fit_job(job, least, self._gpus)
+        fit_job(job, most, self._gpus)
         group, spare = self.layout.nodes_per_rank, least % self.layout.nodes_per_rank
         if group > 1:
             self._builder.require({"nodes"})
@@ -158,11 +166,11 @@ class Preflight:
             )
         if group > 1 and (spare or least != most):
             self.notes.append(f"A replica takes {group} nodes. Any that are left over will be idle.")
-        if idle := self._gpus - self.layout.replicas_on(0) * self.layout.gpus_per_replica:
+        if idle := self._gpus - len(self.layout.gpus_used(0)):
             self.notes.append(f"{idle} of each node's {self._gpus} GPUs will be idle.")
 
     def _check_host_memory(self) -> None:
-        weight_bytes = self._shape.weight_bytes if self._shape else None
+        weight_bytes = {name: shape.weight_bytes or 0 for name, shape in self._shapes.items() if shape}
         mem, note = host_memory.check_memory(self._builder.job, self.layout, weight_bytes)
         if mem:
             self._builder.settle("slurm.mem", mem)
@@ -233,4 +241,12 @@ class Preflight:
             shards_per_rank=math.ceil(len(plan.shards) / layout.ranks),
             request=self._request().describe(),
             notes=self.notes,
+            models={name: _describe_model(model_job(job, name), own) for name, own in layout.others.items()},
         )
+
+
+def _describe_model(job: Job, layout: Layout) -> dict[str, Any]:
+    """`gpus` are positions on the first node."""
+    gpus = range(layout.first_gpu, layout.first_gpu + layout.replicas_on(0) * layout.gpus_per_replica)
+    split = {"replicas": layout.replicas, "tp": job.engine.tp_count, "pp": job.engine.pp, "gpus": list(gpus)}
+    return {"model": job.model, "engine": job.engine.name, **split}

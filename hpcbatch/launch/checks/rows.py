@@ -11,6 +11,7 @@ from hpcbatch.inputs.planning.sample import sample_rows
 from hpcbatch.inputs.planning.unused_columns import unused_column_notes
 from hpcbatch.launch.run_builder import Draft
 from hpcbatch.spec.job import Job, locate
+from hpcbatch.spec.models import model_job
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem
 from hpcbatch.spec.site import uses_other_python
@@ -21,7 +22,7 @@ from hpcbatch.worker.programs.protocol import Setup
 
 def preview_rows(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str]) -> Preview:
     if job.program:
-        return _preview_program(job, draft, has_tokenizer, notes)
+        return _preview_program(job, draft, notes)
     if job.preprocess:
         notes.append("The prompts were not looked at, as the preprocess hook makes them. Try --limit 10.")
         return Preview(None, [])
@@ -52,7 +53,7 @@ def preview_rows(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str]) 
     return Preview(_spelled_out(prompts[0]) if prompts else None, [*[None] * len(prompts), *problems])
 
 
-def _preview_program(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str]) -> Preview:
+def _preview_program(job: Job, draft: Draft, notes: list[str]) -> Preview:
     """Import the program, and run it on the first row up to its first call."""
     if uses_other_python(job):
         notes.append("The program was not imported, as the nodes use another Python. Try --limit 10.")
@@ -64,14 +65,16 @@ def _preview_program(job: Job, draft: Draft, has_tokenizer: bool, notes: list[st
         found = thread.submit(asyncio.run, first_request(setup, rows[0].values if rows else None)).result()
     if isinstance(found, Problem):
         notes.append(f"The program fails on the first row: {found.message}")
-    elif found is None:
+        return Preview(None, [])
+    if found is None or found.prompt is None:
         notes.append("The program's first request is not shown, as other work comes before it. Try --limit 10.")
-    elif has_tokenizer:
+        return Preview(None, [])
+    if (model := draft.model.named(found.model)).has_files:
         try:
-            return preview(job, draft.model.location, [found])
+            return preview(model_job(job, found.model), model.location, [found.prompt])
         except HpcbatchError as error:
             notes.append(f"Tokens were not counted, as the tokenizer does not load here: {error}")
-    return Preview(_spelled_out(found), [None]) if isinstance(found, Prompt) else Preview(None, [])
+    return Preview(_spelled_out(found.prompt), [None])
 
 
 def _ends_with_an_answer(prompt: Prompt) -> bool:

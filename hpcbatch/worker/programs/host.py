@@ -26,7 +26,7 @@ class Host:
         self._setup, self._writer = setup, writer
         name = str(setup.job.program).rpartition(":")[2]
         self._program = hook_worker.load(Path(setup.source), Path(setup.home), name)
-        self._shared = Shared(setup, writer)
+        self.shared = Shared(setup, writer)
         self._watchdog = Watchdog(marker, setup.job.timeouts.block)
         self._llms: dict[int, ReplicaLLM] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -57,7 +57,7 @@ class Host:
         """Slurm's signal may have ended the program's children, so a run that it met is replayed."""
         while True:
             signals = len(hook_worker.signalled)
-            llm = self._llms[start.run] = ReplicaLLM(self._shared, start)
+            llm = self._llms[start.run] = ReplicaLLM(self.shared, start)
             sample = await self._sample(start, llm)
             llm.close()
             if signals == len(hook_worker.signalled):
@@ -118,7 +118,7 @@ async def main(connection: int, marker: int) -> None:
         protocol.send(writer, Ready(_explain(error, setup)))
         await writer.drain()
     else:
-        protocol.send(writer, Ready(None))
+        protocol.send(writer, Ready(None, {name: model.probe for name, model in host.shared.models.items()}))
         await host.serve(reader)
     os._exit(0)  # The program may have left tasks or threads that never end.
 

@@ -12,45 +12,30 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from hpcbatch.engines.models.tokenizer import Encoder, make_encoder
-from hpcbatch.engines.registry import engine_class, unsupported
-from hpcbatch.errors import CallError
+from hpcbatch.errors import CallError, suggest
 from hpcbatch.inputs.convert import to_json
-from hpcbatch.inputs.prompts.builder import PromptBuilder
 from hpcbatch.program import LLM, FunctionCall, ProgramRequest, Reply
 from hpcbatch.spec import logprobs
+from hpcbatch.spec.models import MAIN
 from hpcbatch.spec.plan import checksum
-from hpcbatch.spec.prompt import Image, Prompt
-from hpcbatch.spec.results import Details, Problem, ProblemError, Sample
+from hpcbatch.spec.prompt import Image
+from hpcbatch.spec.results import Details, ProblemError, Sample
 from hpcbatch.store import files
 from hpcbatch.worker.images import image_loader
 from hpcbatch.worker.programs import protocol
+from hpcbatch.worker.programs.prompts import CallPrompts
 from hpcbatch.worker.programs.protocol import Answer, Ask, Done, Setup, Start
 from hpcbatch.worker.programs.steps import Steps, step_hash
 from hpcbatch.worker.programs.watchdog import line_among
-from hpcbatch.worker.requests import RequestMaker
 
 
 class Shared:
     """What all runs of a process use."""
 
     def __init__(self, setup: Setup, writer: asyncio.StreamWriter) -> None:
-        job = setup.job
-        self.setup, self.writer = setup, writer
-        self.builder = PromptBuilder(job, setup.plan)
-        self.requests = RequestMaker(job, setup.model, setup.plan, context=None)
-        self.steps = Steps(setup)
-        self.load_image = files.retrying(image_loader(job, setup.media).load)
-        self.takes_token_ids = engine_class(job.engine.name, job.workdir).takes_token_ids
-        self.refusal = functools.cache(lambda features: unsupported(job, features, setup.model))
-        self.encode = self.encoder.encode if self.takes_token_ids and not setup.is_preview else list
-
-    @functools.cached_property
-    def encoder(self) -> Encoder:
-        if not self.takes_token_ids:
-            name = self.setup.job.engine.name
-            raise ValueError(f"the {name} engine has no tokenizer. Load one at the top of the program's file")
-        return make_encoder(self.setup.job, self.setup.model.location)
+        self.setup, self.writer, self.steps = setup, writer, Steps(setup)
+        self.models = {name: CallPrompts(setup, name) for name in (MAIN, *setup.job.models)}
+        self.load_image = files.retrying(image_loader(setup.job, setup.media).load)
 
 
 class ReplicaLLM(LLM):
@@ -64,9 +49,13 @@ class ReplicaLLM(LLM):
         self.aborted: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.calls = self.input_tokens = self.generated_tokens = 0
 
-    @property
-    def tokenizer(self) -> Any:
-        return self._shared.encoder.tokenizer
+    def _prompts_of(self, model: str | None) -> CallPrompts:
+        if model is not None and model not in self._job.models:
+            raise ValueError(f"the job's `models` has no '{model}'. {suggest(model, self._job.models)}")
+        return self._shared.models[model or MAIN]
+
+    def _tokenizer(self, model: str | None) -> Any:
+        return self._prompts_of(model).encoder.tokenizer
 
     @functools.cached_property
     def _row(self) -> dict[str, Any]:
@@ -74,15 +63,20 @@ class ReplicaLLM(LLM):
 
     async def _ask(self, request: ProgramRequest) -> Reply:
         self._count()
+        prompts, model = self._prompts_of(request.model), request.model or MAIN
         try:
-            prompt = await self._prompt(request)
+            prompt = prompts.build(request, self._row if prompts.job.system else {})
+            if prompt.images and not self._shared.setup.is_preview:
+                prompt.images = await asyncio.to_thread(lambda: list(map(self._load, prompt.images)))
+            prompt = prompts.encode(prompt)
         except ProblemError as error:
             await asyncio.sleep(0)  # A program may try again and again.
             raise CallError(error.problem.kind, error.problem.message) from None
         # The request's hash leaves out these two, and they make another call.
-        call = self._identify(to_json([prompt.hash, prompt.sampling.get("max_tokens"), prompt.sampling.get("seed")]))
-        seed = self._shared.requests.seed(prompt, self._start.row, self._start.number, call)
-        sample = await self._exchange(Ask(self._start.run, call, prompt, seed))
+        rest = prompt.sampling.get("max_tokens"), prompt.sampling.get("seed")
+        call = self._identify(to_json([model, prompt.hash, *rest]))
+        seed = prompts.requests.seed(prompt, self._start.row, self._start.number, call)
+        sample = await self._exchange(Ask(self._start.run, call, prompt, seed, model))
         assert sample
         self.calls += 1
         self.input_tokens += sample.input_tokens or 0
@@ -103,22 +97,6 @@ class ReplicaLLM(LLM):
         finally:
             self._end_wait()
             self._send(Done(self._start.run, call, result))
-
-    async def _prompt(self, request: ProgramRequest) -> Prompt:
-        shared = self._shared
-        row = self._row if self._job.system else {}
-        prompt = shared.builder.for_call(request.messages, request.prompt, request.settings, row)
-        if reason := shared.refusal(frozenset(prompt.features() | {"complete" if prompt.messages is None else "chat"})):
-            raise ValueError(reason)  # No CallError: it would be the same for every row, and must not be caught.
-        if prompt.tools and prompt.tool_choice == "auto" and shared.takes_token_ids and not self._job.tool_parser:
-            raise ValueError("no tool call would be found. Set the job's tool_parser, or pass tool_choice='required'")
-        if prompt.images and not shared.setup.is_preview:
-            prompt.images = await asyncio.to_thread(lambda: list(map(self._load, prompt.images)))
-        [encoded] = shared.encode([prompt])
-        if isinstance(encoded, Problem):
-            raise ProblemError(encoded.kind, encoded.message)
-        encoded.hash, encoded.row_texts = shared.requests.hash(encoded, encoded.images), ()
-        return encoded
 
     def _load(self, image: Image) -> Image:
         """The rows of a folder of images are our own listing, which may follow links to anywhere."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import math
 import pickle
@@ -13,15 +14,17 @@ from typing import Any
 from msgspec import structs
 
 from hpcbatch.spec.chunks import Chunk
+from hpcbatch.spec.models import MAIN
 from hpcbatch.spec.results import STEP, Problem, Sample
 from hpcbatch.spec.row import Row
-from hpcbatch.store.journal import Location
 from hpcbatch.store.launches import Launch
-from hpcbatch.store.suspects import retry_concurrency
+from hpcbatch.store.suspects import retry_concurrency, suspects
 from hpcbatch.worker.call import Call
 from hpcbatch.worker.client import ModelClient
+from hpcbatch.worker.lending import Peers
 from hpcbatch.worker.programs.process import ProgramProcess
 from hpcbatch.worker.programs.protocol import Answer, Ask, Beat, Done, Finished, Setup, Start
+from hpcbatch.worker.programs.remote_model import RemoteModel
 from hpcbatch.worker.window import Window
 from hpcbatch.worker.writer import ShardWriter
 
@@ -37,7 +40,7 @@ class _Run:
     number: int
     values: bytes
     worker: "_Worker | None" = None
-    calls: dict[str, Call] = field(default_factory=dict)  # in the client. They outlast the process.
+    calls: dict[str, tuple[str, Call]] = field(default_factory=dict)  # with their models. They outlast the process.
     steps: set[str] = field(default_factory=set)  # that are running
     max_concurrency: int | None = None  # after a crash: the most runs that may be in a process with it
     slot: int = 0  # in the suspects' window
@@ -81,10 +84,18 @@ class ProgramPool:
         launch: Launch,
         processes: list[ProgramProcess],
         client: ModelClient,
+        peers: Peers,
         on_result: Callable[[ShardWriter, Sample | Chunk], None],
-        read_saved: Callable[[ShardWriter, Location], Awaitable[Sample]],
+        read: Callable[..., Awaitable[Any]],
     ) -> None:
-        self._setup, self._client, self._on_result, self._read_saved = setup_of(launch), client, on_result, read_saved
+        """`read` calls a function that reads the run folder."""
+        self._setup, self._client, self._on_result, self._read = setup_of(launch), client, on_result, read
+        suspects_of = functools.partial(read, suspects, launch.folder)
+        self._remote = {
+            name: RemoteModel(servers, peers, processes[0].probes[name], self.take_result, suspects_of)
+            for name, servers in peers.servers.items()
+        }
+        self._models: dict[str, ModelClient | RemoteModel] = {MAIN: client, **self._remote}
         self._job = launch.job
         self._most_runs = (
             self._job.max_rows_in_flight or 0
@@ -101,7 +112,8 @@ class ProgramPool:
         self.seconds = 0.0  # for which the processes were busy, divided by their number
 
     def tasks(self) -> list[Coroutine[Any, Any, None]]:
-        return [self._keep_serving(worker) for worker in (*self._workers, self._isolated)]
+        serving = [self._keep_serving(worker) for worker in (*self._workers, self._isolated)]
+        return serving + [task for model in self._remote.values() for task in model.tasks()]
 
     def submit(self, writer: ShardWriter, row: Row) -> None:
         values, row.program_input = pickle.dumps(row.program_input, pickle.HIGHEST_PROTOCOL), None
@@ -122,11 +134,12 @@ class ProgramPool:
             del run.calls[call.id]
             self._answer(run, call.id, result)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         for worker in (*self._workers, self._isolated):
             if process := worker.process:
                 worker.process = None
                 process.close()
+        await asyncio.gather(*(model.close() for model in self._remote.values()))
 
     def _admit(self) -> None:
         """Start a new run only for a slot that no begun run wants. So their number grows with the time in steps."""
@@ -213,25 +226,33 @@ class ProgramPool:
                 row = run.row
                 step = Sample(row.index, run.number, message.result, STEP, of=row.num_samples, call=message.call)
                 self._on_result(run.writer, step)
-        elif call := run.calls.pop(message.call, None):
-            self._client.withdraw([call])
+        elif message.call in run.calls:
+            self._withdraw(run, message.call)
 
     async def _take_ask(self, run: _Run, ask: Ask) -> None:
         self._starting.discard(run)
         writer, row, key = run.writer, run.row, (run.row.index, run.number, ask.call)
         if saved := writer.saved_call(key):
-            self._answer(run, ask.call, saved if isinstance(saved, Sample) else await self._read_saved(writer, saved))
+            self._answer(
+                run, ask.call, saved if isinstance(saved, Sample) else await self._read(writer.read_saved, saved)
+            )
         elif ask.prompt is None:
             self._steps += ask.call not in run.steps
             run.steps.add(ask.call)
             self._answer(run, ask.call, None)
         elif ask.call not in run.calls:
-            call = run.calls[ask.call] = writer.call(row, run.number, ask.prompt, ask.seed, ask.call)
+            call = writer.call(row, run.number, ask.prompt, ask.seed, ask.call)
             call.may_be_lent = False  # The prefix cache here has the row's earlier turns.
-            self._client.submit([call])
+            run.calls[ask.call] = ask.model, call
+            self._models[ask.model].submit([call])
+
+    def _withdraw(self, run: _Run, call_id: str) -> None:
+        model, call = run.calls.pop(call_id)
+        self._models[model].withdraw([call])
 
     def _finish(self, run: _Run, sample: Sample) -> None:
-        self._client.withdraw(run.calls.values())
+        for call_id in list(run.calls):
+            self._withdraw(run, call_id)
         self._leave(run)
         del self._runs[run.row.index, run.number]
         error = sample.error and sample.error.at(run.row.location)
@@ -245,9 +266,9 @@ class ProgramPool:
             return self._finish(
                 runs[0], Sample(runs[0].row.index, runs[0].number, error=Problem("program_failed", cause))
             )
-        suspects = [marked] if marked else [run for run in runs if run.steps or not run.calls] or runs
-        for run in suspects:
-            run.max_concurrency = retry_concurrency(len(suspects))
+        found = [marked] if marked else [run for run in runs if run.steps or not run.calls] or runs
+        for run in found:
+            run.max_concurrency = retry_concurrency(len(found))
         for run in runs:
             self._leave(run)
             if run.max_concurrency:

@@ -4,7 +4,6 @@ import asyncio
 import pickle
 from typing import Any
 
-from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem
 from hpcbatch.worker.programs.process import ProgramProcess
 from hpcbatch.worker.programs.protocol import Ask, Beat, Setup, Start
@@ -12,8 +11,8 @@ from hpcbatch.worker.programs.protocol import Ask, Beat, Setup, Start
 _SECONDS = 30
 
 
-async def first_request(setup: Setup, values: dict[str, Any] | None) -> Prompt | Problem | None:
-    """Return None if the program does something else first, or there is no row. Raise if it cannot be loaded."""
+async def first_request(setup: Setup, values: dict[str, Any] | None) -> Ask | Problem | None:
+    """Return None if the program asks for nothing, or there is no row. Raise if it cannot be loaded."""
     process = ProgramProcess(setup)
     try:
         await process.load()
@@ -25,7 +24,7 @@ async def first_request(setup: Setup, values: dict[str, Any] | None) -> Prompt |
                 pass
         if message is None:
             return Problem("program_failed", await process.explain_end("timeouts.block"))
-        found: Prompt | Problem | None = message.prompt if isinstance(message, Ask) else message.sample.error
+        found: Ask | Problem | None = message if isinstance(message, Ask) else message.sample.error
         return found
     except TimeoutError:
         return None

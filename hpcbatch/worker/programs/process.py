@@ -13,6 +13,7 @@ from typing import Any
 from msgspec import Struct
 
 from hpcbatch.errors import JobError
+from hpcbatch.spec.prompt import Prompt
 from hpcbatch.worker.hooks import hook_environment, kill_with_children
 from hpcbatch.worker.programs import protocol
 from hpcbatch.worker.programs.protocol import Setup
@@ -42,6 +43,7 @@ class ProgramProcess:
         ready = await self.receive(self._setup.job.timeouts.load)
         if failure := ready.failure if ready else await self.explain_end("timeouts.load"):
             raise JobError(f"The program cannot be loaded: {failure}. Fix {self._setup.home}.")
+        self.probes: dict[str, Prompt | None] = ready.probes
 
     def send(self, message: Struct) -> None:
         if self._writer:

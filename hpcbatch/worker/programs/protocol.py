@@ -48,6 +48,7 @@ class Answer(Struct, frozen=True):
 
 class Ready(Struct, frozen=True):
     failure: str | None
+    probes: dict[str, Prompt | None] = {}  # a harmless request for each model
 
 
 class Ask(Struct, frozen=True):
@@ -55,6 +56,7 @@ class Ask(Struct, frozen=True):
     call: str
     prompt: Prompt | None = None  # None for a step
     seed: int | None = None
+    model: str = ""
 
 
 class Done(Struct, frozen=True):

@@ -1,0 +1,52 @@
+"""Turns a program's calls of one model into prompts: rendered, tokenized and hashed."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hpcbatch.engines.models.tokenizer import Encoder, make_encoder
+from hpcbatch.engines.registry import engine_class, unsupported
+from hpcbatch.inputs.prompts.builder import PromptBuilder
+from hpcbatch.program import ProgramRequest
+from hpcbatch.spec.models import model_job
+from hpcbatch.spec.prompt import Prompt
+from hpcbatch.spec.results import Problem, ProblemError
+from hpcbatch.worker.programs.protocol import Setup
+from hpcbatch.worker.requests import RequestMaker, make_probe
+
+
+class CallPrompts:
+    def __init__(self, setup: Setup, name: str) -> None:
+        self.job = job = model_job(setup.job, name)
+        self._model = model = setup.model.named(name)
+        self._builder = PromptBuilder(job, setup.plan)
+        self.requests = RequestMaker(job, model, setup.plan, context=None)
+        self._takes_token_ids = engine_class(job.engine.name, job.workdir).takes_token_ids
+        self._refusal = functools.cache(lambda features: unsupported(job, features, model))
+        self._encode: Callable[[list[Prompt]], Sequence[Prompt | Problem]] = list
+        if self._takes_token_ids and not setup.is_preview:
+            self._encode = self.encoder.encode
+        self.probe = make_probe(job.task or "chat", self._encode)
+
+    @functools.cached_property
+    def encoder(self) -> Encoder:
+        if not self._takes_token_ids:
+            raise ValueError(f"the {self.job.engine.name} engine has no tokenizer. Load one at the top of your file")
+        return make_encoder(self.job, self._model.location)
+
+    def build(self, request: ProgramRequest, row: dict[str, Any]) -> Prompt:
+        """What would fail in every row raises no CallError, which the program might catch."""
+        prompt = self._builder.for_call(request.messages, request.prompt, request.settings, row)
+        if reason := self._refusal(frozenset(prompt.features() | {"complete" if prompt.messages is None else "chat"})):
+            raise ValueError(reason)
+        if prompt.tools and prompt.tool_choice == "auto" and self._takes_token_ids and not self.job.tool_parser:
+            raise ValueError("no tool call would be found. Set tool_parser, or pass tool_choice='required'")
+        return prompt
+
+    def encode(self, prompt: Prompt) -> Prompt:
+        """Its images must be loaded."""
+        [encoded] = self._encode([prompt])
+        if isinstance(encoded, Problem):
+            raise ProblemError(encoded.kind, encoded.message)
+        encoded.hash, encoded.row_texts = self.requests.hash(encoded, encoded.images), ()
+        return encoded
