@@ -99,7 +99,7 @@ class LLM(abc.ABC):
 
         if not callable(function):
             raise TypeError(f"llm.step takes a function and then its arguments, not {function!r:.80}")
-        return json.loads(await self._step(work, (function, args, kwargs)))
+        return json.loads(await self._step(work, function, args, kwargs))
 
     @property
     def tokenizer(self) -> Any:
@@ -117,7 +117,7 @@ class LLM(abc.ABC):
     async def _ask(self, request: ProgramRequest) -> Reply: ...
 
     @abc.abstractmethod
-    async def _step(self, work: Callable[[], str], identity: object) -> str: ...
+    async def _step(self, work: Callable[[], str], function: Callable[..., Any], *arguments: object) -> str: ...
 
 
 class _NamedLLM(LLM):
@@ -130,8 +130,8 @@ class _NamedLLM(LLM):
     async def _ask(self, request: ProgramRequest) -> Reply:
         return await self._llm._ask(replace(request, model=request.model or self._name))
 
-    async def _step(self, work: Callable[[], str], identity: object) -> str:
-        return await self._llm._step(work, identity)
+    async def _step(self, work: Callable[[], str], function: Callable[..., Any], *arguments: object) -> str:
+        return await self._llm._step(work, function, *arguments)
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:
@@ -208,5 +208,5 @@ class _ScriptedLLM(LLM):
             return Reply(reply, parsed=json.loads(reply))
         return Reply(reply, parsed=reply if request.settings.keys() & {"choice", "regex"} else None)
 
-    async def _step(self, work: Callable[[], str], identity: object) -> str:
+    async def _step(self, work: Callable[[], str], function: Callable[..., Any], *arguments: object) -> str:
         return await asyncio.to_thread(work)

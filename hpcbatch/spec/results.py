@@ -61,7 +61,7 @@ class ToolCall(Struct, frozen=True):
 
 
 class Details(Struct, frozen=True, omit_defaults=True):
-    """What only some jobs ask for. Each field but the last is an output column."""
+    """What only some jobs ask for. Each field but the last two is an output column."""
 
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
@@ -74,6 +74,7 @@ class Details(Struct, frozen=True, omit_defaults=True):
     prompt_truncated: bool | None = None
     num_calls: int | None = None
     returned: bytes | None = None  # a program's columns, pickled
+    label: str | None = None  # what a program's call or step asked, in short
 
 
 class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):

@@ -134,8 +134,8 @@ class Borrower:
         wanted = self._client.room_for_more()
         await asyncio.gather(*(self._exchange(each, wanted if each == source else 0) for each in lenders))
 
-    async def give_back(self) -> None:
-        """Call it once the client has stopped."""
+    async def stop(self) -> None:
+        """Give all calls back. Call it once the client has stopped."""
         lenders = {*self._calls, *self._results}
         self._calls.clear()
         await asyncio.gather(
@@ -148,7 +148,7 @@ class Borrower:
         reply = await self._send(
             lender, Exchange(self._name, results[:sent], list(held), wanted, self._client.context_tokens())
         )
-        del results[:sent]  # Not before: if this is cancelled, `give_back` sends them.
+        del results[:sent]  # Not before: if this is cancelled, `stop` sends them.
         self._client.withdraw([held.pop(key) for key in (reply.recalled if reply else list(held)) if key in held])
         for call in reply.calls if reply else ():
             call.lender, held[call.key] = lender, call

@@ -260,11 +260,9 @@ class Replica:
 
     async def _flush(self) -> None:
         self._client.stop()
-        if self._programs:
-            await self._programs.close()
         self._lender.is_open = False
         with contextlib.suppress(_StopError):
-            await asyncio.gather(self._save(is_last=True), self._borrower.give_back())
+            await asyncio.gather(self._save(is_last=True), (self._programs or self._borrower).stop())
             deadline = time.monotonic() + _SECONDS_TO_RETURN_LOANS
             while self._lender.has_loans and time.monotonic() < deadline:
                 await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)

@@ -199,3 +199,18 @@ def test_an_answer_that_the_server_cut_short_is_no_answer(server, project):
     )
     assert "content_filter" in filtered["error"]["message"]
     assert len(server.seen) == 6 and not any("seed" in body for *_, body in server.seen)
+
+
+@pytest.mark.lengthy
+def test_a_program_uses_both_endpoints(project, server):
+    (project.path / "solve.py").write_text(
+        "async def solve(row, llm):\n"
+        "    return {'said': [(await llm.complete('raw')).text, (await llm.chat('hi')).text]}\n"
+    )
+    server.script = [(200, json.dumps({"choices": [{"text": "RAW", "finish_reason": "stop"}]}), {})]
+    engine = {"name": "openai", "url": server.url}
+    [row] = project.results(rows=questions(1), prompt=None, program="solve.py:solve", engine=engine)
+    assert row["said"] == ["RAW", "HI"] and [each[1] for each in server.seen] == [
+        "/v1/completions",
+        "/v1/chat/completions",
+    ]

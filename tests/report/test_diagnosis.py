@@ -172,6 +172,16 @@ def test_a_slow_node_is_named_and_an_idle_one_is_not(project, cli):
     assert (found.node, found.cause) == ("node3", "node3 is slow, down to 25% of the others' throughput.")
 
 
+@pytest.mark.parametrize(
+    ("program", "full", "found"), [(95, 20, ["slow_program"]), (95, 95, []), (30, 20, [])], ids=["slow", "full", "tail"]
+)
+def test_a_busy_program_is_named_only_while_the_engine_waits(project, program, full, found):
+    Stage(project).begin().beat(
+        0, counters=Counters(9, 9, busy_seconds=100, full_seconds=full, program_seconds=program)
+    )
+    assert [each.kind for each in diagnoses()] == found
+
+
 def test_truncation_comes_with_the_command_that_cures_it(project, cli, monkeypatch):
     project.results(rows=questions(100, **{"is long": range(38)}), engine=ECHO, sampling={"max_tokens": 3})
     [found] = diagnoses()

@@ -125,7 +125,7 @@ def test_each_sample_comes_once_whatever_the_borrower_does(project, monkeypatch,
         if fault in ("stops", "dies"):
             pair.clients[1].stop()
         if fault == "stops":
-            await pair.borrower.give_back()
+            await pair.borrower.stop()
             for _ in range(4):
                 await asyncio.sleep(0.02)
                 pair.clients[0].collect_tokens(save=False)

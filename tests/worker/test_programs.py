@@ -1,16 +1,20 @@
 """Programs in their real processes, beside a real replica."""
 
 import asyncio
+import functools
 import json
+import re
+import threading
 from collections import Counter
 
 import pytest
 from fake_engine import Echo, Streaming, describe, long_answer_to
-from support import ECHO, STREAMING, data_uri, picture, questions, running_replica
+from support import ECHO, MODEL, STREAMING, data_uri, picture, questions, running_replica
 
 import hpcbatch
 from hpcbatch.launch.retry import begin_retry
 from hpcbatch.store.epochs import Retry
+from hpcbatch.worker.programs.steps import step_hash
 
 pytestmark = pytest.mark.lengthy
 HEAD = """import asyncio, ctypes, json, os, re, sys, time, hpcbatch
@@ -105,6 +109,10 @@ def test_what_a_program_can_do_with_hooks_around_it(project, output_format):
     assert describe(Echo.requests[-1].messages[-1]["content"]) == "[blue] [red]"
     status = hpcbatch.Run(project.out).status()
     assert (status.rows_done, status.generated_tokens) == (2, 19) and hpcbatch.Run(project.out).verify().ok
+    hpcbatch.Run(project.out).report(project.path / "report.html")
+    assert re.search(
+        r"(?s)call 1.*llm: Question 0.*call 2.*step tool.*call 3", (project.path / "report.html").read_text()
+    )
 
 
 def test_samples_and_repeated_calls_get_their_own_seeds(project):
@@ -277,6 +285,44 @@ async def solve(row, llm):
     engine = {"name": ECHO, "max_in_flight": 2}
     rows = results(project, source, questions(36), engine=engine, max_rows_in_flight=12)
     assert max(row["in_flight"] for row in rows) == 12
+
+
+def test_steps_that_differ_in_anything_have_different_hashes():
+    def wrapped(value):
+        return functools.wraps(json.dumps)(lambda: value)
+
+    def each(value):
+        return [lambda: value, lambda: [value], functools.partial(str, value), str(value).upper, wrapped(value)]
+
+    hashes = [[step_hash(function) for function in each(value)] for value in (1, 1, 2)]
+    assert hashes[0] == hashes[1] and len({*hashes[0], *hashes[2]}) == 10
+    with pytest.raises(TypeError, match="module-level"):
+        step_hash([print, threading.Lock()])
+
+
+@pytest.mark.ray
+@pytest.mark.model
+def test_a_trial_on_a_real_model_with_a_slow_program(project, model):
+    source = """
+async def solve(row, llm):
+    time.sleep(3)
+    reply = await llm.chat("What is the capital of France?")
+    more = await llm.complete(llm.tokenizer.encode("One, two, three,"), max_tokens=1)
+    try:
+        await llm.chat("word " * 9000)
+    except hpcbatch.CallError as error:
+        return {"said": [reply.text, more.text, error.kind]}
+"""
+    write(
+        project, source, questions(40), model=MODEL, engine="transformers", sampling={"temperature": 0, "max_tokens": 8}
+    )
+    project.cli("run", "--limit", 4)
+    trial = hpcbatch.Run(project.path / "out.trial")
+    assert {tuple(row["said"]) for row in project.exported(trial.path)} == {
+        ("The capital of France is Paris.", " four", "too_long")
+    }
+    estimate = trial.estimate()
+    assert estimate.replica_hours[0] * 3600 > 100 and all("Paris" in each for each in estimate.answers.values())
 
 
 def test_a_cancelled_call_leaves_the_engine(project, monkeypatch):

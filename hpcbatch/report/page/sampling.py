@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hpcbatch.inputs.convert import to_json
-from hpcbatch.store import shard_files
+from hpcbatch.store import answers, shard_files
+from hpcbatch.store.commit import read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.results import Results
 
@@ -41,8 +42,22 @@ def sample_results(folder: RunFolder) -> ResultSample:
             if not (each.error or each.skipped):
                 sample.input_tokens.append(each.input_tokens)
                 sample.generated_tokens.append(each.generated_tokens)
+        if folder.plan.added.program_samples and (shown := sample.rows.keys() & {each.row for each in outcomes}):
+            for row, calls in _calls_of(folder, shard, shown).items():
+                sample.rows[row] |= calls
         sample.rows_measured += len(outcomes)
     return sample
+
+
+def _calls_of(folder: RunFolder, shard: int, rows: set[int]) -> dict[int, dict[str, str]]:
+    """Return the first calls and steps of each row's first sample, in the order in which they ended."""
+    found: dict[int, dict[str, str]] = {row: {} for row in rows}
+    receipt = read_receipt(folder, shard, receipt_names(folder)[shard])
+    for call in answers.read(folder.answers_file(shard, receipt.checksum)) if receipt else ():
+        if call.row in rows and call.number == 0 and len(own := found[call.row]) < _MOST_ITEMS and call.details:
+            tools = _as_text(call.details.tool_calls) if call.details.tool_calls else ""
+            own[f"call {len(own) + 1}"] = f"{call.details.label}\n-> {call.text or ''}{tools}"
+    return found
 
 
 def _spread(folder: RunFolder) -> list[int]:

@@ -28,6 +28,8 @@ from hpcbatch.worker.programs.protocol import Answer, Ask, Done, Setup, Start
 from hpcbatch.worker.programs.steps import Steps, step_hash
 from hpcbatch.worker.programs.watchdog import line_among
 
+_LABEL_CHARACTERS = 120
+
 
 class Shared:
     """What all runs of a process use."""
@@ -76,7 +78,7 @@ class ReplicaLLM(LLM):
         rest = prompt.sampling.get("max_tokens"), prompt.sampling.get("seed")
         call = self._identify(to_json([model, prompt.hash, *rest]))
         seed = prompts.requests.seed(prompt, self._start.row, self._start.number, call)
-        sample = await self._exchange(Ask(self._start.run, call, prompt, seed, model))
+        sample = await self._exchange(Ask(self._start.run, call, _label(request), prompt, seed, model))
         assert sample
         self.calls += 1
         self.input_tokens += sample.input_tokens or 0
@@ -85,10 +87,12 @@ class ReplicaLLM(LLM):
             raise CallError(sample.error.kind, sample.error.message)
         return _reply(sample)
 
-    async def _step(self, work: Callable[[], str], identity: object) -> str:
+    async def _step(self, work: Callable[[], str], function: Callable[..., Any], *arguments: object) -> str:
         self._count()
-        call, result = self._identify(step_hash(identity).encode()), None
-        if saved := await self._exchange(Ask(self._start.run, call)):
+        kind = type(function).__name__
+        call, result = self._identify(step_hash([kind, function, arguments]).encode()), None
+        label = f"step {getattr(function, '__name__', kind)}"
+        if saved := await self._exchange(Ask(self._start.run, call, label)):
             return str(saved.text)
         self._pending += 1
         try:
@@ -158,6 +162,14 @@ class ReplicaLLM(LLM):
         self._is_closed = True
         for each in filter(None, [self.task, *self._answers.values()]):
             each.cancel()
+
+
+def _label(request: ProgramRequest) -> str:
+    """The end of what was asked, for the report."""
+    last = request.messages[-1].get("content") if request.messages else request.prompt
+    text = last if isinstance(last, str) else "[not plain text]"
+    shown = text if len(text) <= _LABEL_CHARACTERS else f"...{text[-_LABEL_CHARACTERS:]}"
+    return f"{request.model or 'llm'}: {shown}".encode(errors="replace").decode()
 
 
 def _reply(sample: Sample) -> Reply:

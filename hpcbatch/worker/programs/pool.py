@@ -15,7 +15,7 @@ from msgspec import structs
 
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.models import MAIN
-from hpcbatch.spec.results import STEP, Problem, Sample
+from hpcbatch.spec.results import STEP, Details, Problem, Sample
 from hpcbatch.spec.row import Row
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.suspects import retry_concurrency, suspects
@@ -40,8 +40,8 @@ class _Run:
     number: int
     values: bytes
     worker: "_Worker | None" = None
-    calls: dict[str, tuple[str, Call]] = field(default_factory=dict)  # with their models. They outlast the process.
-    steps: set[str] = field(default_factory=set)  # that are running
+    calls: dict[str, tuple[Ask, Call]] = field(default_factory=dict)  # They outlast the process.
+    steps: dict[str, str] = field(default_factory=dict)  # the labels of those that are running
     max_concurrency: int | None = None  # after a crash: the most runs that may be in a process with it
     slot: int = 0  # in the suspects' window
 
@@ -128,13 +128,15 @@ class ProgramPool:
     def take_result(self, call: Call, result: Sample | Chunk) -> None:
         """An error that took no tokens is not saved, so a replay asks again."""
         run = self._runs[call.key]
-        if isinstance(result, Chunk) or result.request:
-            self._on_result(run.writer, result)
-        if isinstance(result, Sample):
-            del run.calls[call.id]
-            self._answer(run, call.id, result)
+        if isinstance(result, Chunk):
+            return self._on_result(run.writer, result)
+        ask, _ = run.calls.pop(call.id)
+        if result.request:
+            details = structs.replace(result.details or Details(), label=ask.label)
+            self._on_result(run.writer, structs.replace(result, details=details))
+        return self._answer(run, call.id, result)
 
-    async def close(self) -> None:
+    async def stop(self) -> None:
         for worker in (*self._workers, self._isolated):
             if process := worker.process:
                 worker.process = None
@@ -172,7 +174,7 @@ class ProgramPool:
             del run.worker.runs[run.serial]
         self._starting.discard(run)
         self._steps -= len(run.steps)
-        run.worker, run.steps = None, set()
+        run.worker, run.steps = None, {}
 
     def _answer(self, run: _Run, call: str, sample: Sample | None) -> None:
         if run.worker and run.worker.process:
@@ -220,11 +222,11 @@ class ProgramPool:
         elif isinstance(message, Finished):
             self._finish(run, message.sample)
         elif message.call in run.steps:
-            run.steps.remove(message.call)
+            details = Details(label=run.steps.pop(message.call))
             self._steps -= 1
             if message.result is not None:
-                row = run.row
-                step = Sample(row.index, run.number, message.result, STEP, of=row.num_samples, call=message.call)
+                row, text = run.row, message.result
+                step = Sample(row.index, run.number, text, STEP, of=row.num_samples, details=details, call=message.call)
                 self._on_result(run.writer, step)
         elif message.call in run.calls:
             self._withdraw(run, message.call)
@@ -238,17 +240,17 @@ class ProgramPool:
             )
         elif ask.prompt is None:
             self._steps += ask.call not in run.steps
-            run.steps.add(ask.call)
+            run.steps[ask.call] = ask.label
             self._answer(run, ask.call, None)
         elif ask.call not in run.calls:
             call = writer.call(row, run.number, ask.prompt, ask.seed, ask.call)
             call.may_be_lent = False  # The prefix cache here has the row's earlier turns.
-            run.calls[ask.call] = ask.model, call
+            run.calls[ask.call] = ask, call
             self._models[ask.model].submit([call])
 
     def _withdraw(self, run: _Run, call_id: str) -> None:
-        model, call = run.calls.pop(call_id)
-        self._models[model].withdraw([call])
+        ask, call = run.calls.pop(call_id)
+        self._models[ask.model].withdraw([call])
 
     def _finish(self, run: _Run, sample: Sample) -> None:
         for call_id in list(run.calls):

@@ -13,6 +13,7 @@ from typing import Any
 from msgspec import Struct
 
 from hpcbatch.errors import JobError
+from hpcbatch.spec.job import job_variables
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.worker.hooks import hook_environment, kill_with_children
 from hpcbatch.worker.programs import protocol
@@ -31,9 +32,10 @@ class ProgramProcess:
         shared = [each.fileno() for each in (theirs, self._marker, self._dump)]
         command = [sys.executable, "-P", "-m", "hpcbatch.worker.programs.host", *map(str, shared)]
         folder = setup.job.workdir if setup.job.workdir.is_dir() else None
+        env = hook_environment() | (job_variables(setup.job) if setup.is_preview else {})
         with theirs:
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=shared, env=hook_environment(), cwd=folder
+                command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=shared, env=env, cwd=folder
             )
         self._writer: asyncio.StreamWriter | None = None
 

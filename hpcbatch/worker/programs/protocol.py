@@ -54,6 +54,7 @@ class Ready(Struct, frozen=True):
 class Ask(Struct, frozen=True):
     run: int
     call: str
+    label: str
     prompt: Prompt | None = None  # None for a step
     seed: int | None = None
     model: str = ""

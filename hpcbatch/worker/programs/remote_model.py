@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from hpcbatch.worker.lending import Peers
 from hpcbatch.worker.programs.model_server import Delivery, Order
 
 _SECONDS_BETWEEN_ORDERS = 0.04
+_CALLS_AN_ORDER = 128  # With their images, more might not arrive in time.
 _SECONDS_BETWEEN_TRIES = 0.3
 _SECONDS_WHILE_IDLE = 10
 
@@ -80,8 +82,8 @@ class RemoteModel:
                 link.has_news.clear()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(link.has_news.wait(), _SECONDS_WHILE_IDLE)
-            calls, cancelled = list(link.unsent.values()), link.cancelled
-            link.unsent, link.cancelled = {}, []
+            calls = [link.unsent.pop(key) for key in list(itertools.islice(link.unsent, _CALLS_AN_ORDER))]
+            cancelled, link.cancelled = link.cancelled, []
             probe = self._probe if any(call.max_concurrency for call in calls) else None
             order = Order(self._peers.own_name, link.session, calls, cancelled, probe)
             link.sending = asyncio.create_task(self._order(link, order))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import functools
+import operator
 import pickle
 import sys
 import threading
@@ -38,11 +39,14 @@ def _parts(value: Any) -> Any:
         return value.func, value.args, value.keywords
     if isinstance(value, types.MethodType):
         return value.__func__, value.__self__
+    if isinstance(value, types.ModuleType):
+        return value.__name__
     if not isinstance(value, types.FunctionType):
         return pickle.dumps(value, 5)
     name = value.__module__, value.__qualname__
-    if "<" not in value.__qualname__:  # A decorator's closure, or a module's function, is the same for all rows.
-        return name
+    with contextlib.suppress(KeyError, AttributeError):
+        if operator.attrgetter(name[1])(sys.modules[name[0]]) is value:  # It is the same for all rows.
+            return name
     captured = [cell.cell_contents for cell in value.__closure__ or ()]
     places = list(value.__code__.co_positions())  # They tell two lambdas apart.
     return name, places, value.__defaults__, value.__kwdefaults__, captured
@@ -83,10 +87,9 @@ def _work(work: Callable[[], str], result: Future[str]) -> None:
         result.set_result(text if signals == len(hook_worker.signalled) else work())
     except BaseException as error:
         is_ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
-        with contextlib.suppress(Exception):
-            result.set_exception(
-                error if is_ordinary else RuntimeError(describe(error)).with_traceback(error.__traceback__)
-            )
+        result.set_exception(
+            error if is_ordinary else RuntimeError(describe(error)).with_traceback(error.__traceback__)
+        )
 
 
 def _interrupt(thread: threading.Thread) -> None:
