@@ -97,7 +97,9 @@ class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     @property
     def size(self) -> int:
         """Roughly its bytes in the output."""
-        size = len(self.text or "") + 8 * len(self.token_ids or ())
+        size = len(self.text) if self.text else 0
+        if self.token_ids:
+            size += 8 * len(self.token_ids)
         if details := self.details:
             size += len(details.reasoning or "") + len(details.parsed or "") + 4 * len(details.embedding or b"")
             size += sum(len(call.arguments) for call in details.tool_calls or ())

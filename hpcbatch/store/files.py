@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import io
 import os
 import secrets
@@ -42,13 +43,23 @@ def is_transient(error: BaseException) -> bool:
 
 def retrying(operation: Callable[P, T]) -> Callable[P, T]:
     """Retry the operation after a transient fault. It must be idempotent."""
-
-    return tenacity.retry(
+    patient = tenacity.retry(
         retry=tenacity.retry_if_exception(is_transient),
         stop=lambda tries: (tries.seconds_since_start or 0) >= _retry_seconds,
         wait=lambda tries: min(_LONGEST_PAUSE, (tries.seconds_since_start or 0) / 2),
         reraise=True,
     )(operation)
+
+    @functools.wraps(operation)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:  # tenacity's own work takes longer than most file operations.
+            return operation(*args, **kwargs)
+        except OSError as error:
+            if not (is_transient(error) and _retry_seconds):
+                raise
+        return patient(*args, **kwargs)
+
+    return call
 
 
 def is_full(error: OSError) -> bool:

@@ -85,9 +85,9 @@ class Assembly:
     def answers(self) -> Iterator[bytes]:
         """An answer that fits no column is left out, so that a retry makes it again."""
         rows, unfit = self._shard.rows, {n for n, problem in self._late.items() if problem.kind == "bad_output"}
-        samples = (sample for n, row in enumerate(rows) if n not in unfit for sample in self._samples_of(row))
-        if self._job.program:  # A replay gives the samples again.
-            samples = (call for call in self._calls())
+        fitting = [row for n, row in enumerate(rows) if n not in unfit] if unfit else rows
+        # A replay of a program's calls gives its samples again.
+        samples = self._calls() if self._job.program else itertools.chain.from_iterable(map(self._samples_of, fitting))
         if self._plan.task == "embed" and not self._job.postprocess:  # The output has them, unchanged.
             samples = (structs.replace(sample, details=None) for sample in samples)
         if (base := self._shard.base) is None:

@@ -164,7 +164,7 @@ class ModelClient:
                     return Sample(call.row, call.number, error=Problem(error.kind, str(error)), of=call.of)
 
     async def _ask(self, entry: _InFlight, prompt: Prompt, images: Sequence[Image]) -> Sample:
-        call, request_hash = entry.call, self._requests.hash(prompt, images)
+        call, request_hash = entry.call, prompt.hash or self._requests.hash(prompt, images)
         request = self._requests.request(prompt, call.seed)
         empty = Sample(call.row, call.number, of=call.of, request=request_hash, seed=call.seed, call=call.id)
         if self._embeds:
@@ -191,7 +191,7 @@ class ModelClient:
         if isinstance(fitted := self._requests.fit(prompt), Problem):
             return None
         try:
-            return self._requests.hash(fitted, [self._images.load_one(image) for image in fitted.images])
+            return fitted.hash or self._requests.hash(fitted, [self._images.load_one(image) for image in fitted.images])
         except ProblemError:
             return None
 

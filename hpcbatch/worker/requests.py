@@ -122,8 +122,6 @@ class RequestMaker:
 
     def hash(self, prompt: Prompt, images: Sequence[Image]) -> str:
         """Hash all that decides an answer, but for its seed and max_tokens. This is part of the run format."""
-        if prompt.hash:
-            return prompt.hash
         sampling = _hashed(self._sampling_of(prompt)) if prompt.sampling or prompt.tools else self._hashed_sampling
         tools = [prompt.tools, prompt.tool_choice, prompt.parallel_tool_calls] if prompt.tools else []
         pictures = [checksum(image.data) for image in images] if images else []

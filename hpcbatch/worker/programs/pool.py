@@ -97,9 +97,8 @@ class ProgramPool:
         }
         self._models: dict[str, ModelClient | RemoteModel] = {MAIN: client, **self._remote}
         self._job = launch.job
-        self._most_runs = (
-            self._job.max_rows_in_flight or 0
-        ) * self._job.sampling.n or _RUNS_A_SLOT * client.window.size
+        rows = self._job.max_rows_in_flight
+        self._most_runs = rows * self._job.sampling.n if rows else _RUNS_A_SLOT * client.window.size
         self._serials = itertools.count(1)
         self._workers, self._isolated = [_Worker(process) for process in processes], _Worker()
         self._runs: dict[tuple[int, int], _Run] = {}  # that have begun, by row and sample
