@@ -56,6 +56,8 @@ class Slots(Engine):
 class Turns(Slots):
     """For a program. The input ends when the last row makes its first call."""
 
+    features = Slots.features
+
     async def generate(self, request):
         if len(request.messages) == 1:
             self.last_row_began = time.monotonic()
