@@ -145,7 +145,7 @@ elif __name__ == "__main__":
     parser.add_argument("measures", nargs="+", choices=MEASURES)
     parser.add_argument("--rows", type=int, help="in place of each measure's own number")
     parser.add_argument("--speed", type=float, default=1, help="of the simulated H200")
-    parser.add_argument("--by-hand", type=int, nargs="+", default=[2000, 1024], help="that loop's rows at once")
+    parser.add_argument("--by-hand", type=int, nargs="+", default=[2000], help="that loop's rows at once")
     given = parser.parse_args()
     for name in given.measures:
         with tempfile.TemporaryDirectory() as place:
