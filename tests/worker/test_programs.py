@@ -1,6 +1,7 @@
 """Programs in their real processes, beside a real replica."""
 
 import asyncio
+import dataclasses
 import functools
 import json
 import re
@@ -126,6 +127,7 @@ async def solve(row, llm):
         assert [(row["a_samples"], row["a_num_calls"]) for row in rows] == [([{"count": 3}] * 2, 6)] * 2
         assert len({request.seed for request in Echo.requests}) == 12
         assert hpcbatch.Run(project.out).status().samples_done == 4
+        assert hpcbatch.Run(project.out).to_arrow().to_pylist() == rows
 
 
 REPLAY = """
@@ -186,6 +188,8 @@ async def solve(row, llm):
     fault = row["q"].split()[-1]
     if fault == "raises":
         1 / 0
+    if fault == "mute":
+        raise type("Mute", (Exception,), {"__str__": lambda self: 0})()
     if fault == "loops":
         while True: pass  # on the loop
     if fault == "blocks":
@@ -218,6 +222,7 @@ async def solve(row, llm):
     [
         {
             "raises": ("ZeroDivisionError", "1 / 0"),
+            "mute": ("Mute", '"Mute"'),
             "loops": ("timeouts.block", "on the loop"),
             "waits": ("timeouts.step", "Event()"),
             "chatters": ("max_calls", '"again"'),
@@ -287,6 +292,35 @@ async def solve(row, llm):
     assert max(row["in_flight"] for row in rows) == 12
 
 
+@dataclasses.dataclass
+class Added:
+    amount: int
+
+
+class Taken(Added):
+    pass
+
+
+def test_a_calls_tools_are_sent_as_given_and_slow_runs_are_not_taken_for_a_freeze(project, capfd):
+    source = """
+import enum
+class Unit(str, enum.Enum):
+    KM = "km"
+everyone = asyncio.Barrier(12)
+
+async def solve(row, llm):
+    await llm.chat(Unit.KM, tools=[])
+    await llm.chat("own", tools=[{"name": "own", "parameters": {"enum": list(Unit), "default": None}}])
+    await everyone.wait()
+    time.sleep(0.5)
+    return {}
+"""
+    rows = results(project, source, questions(12), tools=[{"name": "usual"}], timeouts={"block": 2})
+    assert [row["finish_reason"] for row in rows] == ["stop"] * 12 and "froze" not in capfd.readouterr().out
+    sent = {request.messages[0]["content"]: request.tools for request in Echo.requests}
+    assert sent["km"] == [] and sent["own"][0]["function"]["parameters"] == {"enum": ["km"], "default": None}
+
+
 def test_steps_that_differ_in_anything_have_different_hashes():
     def wrapped(value):
         return functools.wraps(json.dumps)(lambda: value)
@@ -296,6 +330,7 @@ def test_steps_that_differ_in_anything_have_different_hashes():
 
     hashes = [[step_hash(function) for function in each(value)] for value in (1, 1, 2)]
     assert hashes[0] == hashes[1] and len({*hashes[0], *hashes[2]}) == 10
+    assert step_hash(Added(1)) != step_hash(Taken(1)) and step_hash({"a", "b"}) == step_hash({"b", "a"})
     with pytest.raises(TypeError, match="module-level"):
         step_hash([print, threading.Lock()])
 

@@ -118,8 +118,9 @@ class PromptBuilder:
         prompt.template_kwargs = job_kwargs | own_kwargs
         own_tools = None if self._template else structured(settings.get("tools"), "tools")
         try:
-            prompt.tools = as_tools(without_nulls(own_tools) or self._job.tools or [])
-            choice = (own_tools or self._job.tools) and (settings.get("tool_choice") or self._job.tool_choice)
+            is_exact = self._job.program and own_tools is not None  # A row's may be padded, or empty for none.
+            prompt.tools = as_tools(own_tools if is_exact else without_nulls(own_tools) or self._job.tools or [])
+            choice = prompt.tools and (settings.get("tool_choice") or self._job.tool_choice)
             choice = structured(choice, "tool_choice") if str(choice).startswith("{") else choice
             prompt.tool_choice = as_tool_choice(choice or "auto", prompt.tools)
         except ValueError as error:

@@ -27,7 +27,7 @@ class Host:
         name = str(setup.job.program).rpartition(":")[2]
         self._program = hook_worker.load(Path(setup.source), Path(setup.home), name)
         self.shared = Shared(setup, writer)
-        self._watchdog = Watchdog(marker, setup.job.timeouts.block)
+        self._watchdog = Watchdog(marker, setup.job.timeouts.block, lambda: protocol.send(writer, Beat(0)))
         self._llms: dict[int, ReplicaLLM] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
         columns = setup.plan.added
@@ -106,7 +106,10 @@ def _explain(error: BaseException, setup: Setup) -> str:
     while isinstance(error, BaseExceptionGroup):  # as from a TaskGroup
         error = error.exceptions[0]
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    return describe(error) + line_among(frames, setup)
+    try:
+        return describe(error) + line_among(frames, setup)
+    except Exception:  # Its __str__ is the user's too.
+        return type(error).__name__ + line_among(frames, setup)
 
 
 async def main(connection: int, marker: int) -> None:

@@ -35,6 +35,7 @@ class Shared:
     """What all runs of a process use."""
 
     def __init__(self, setup: Setup, writer: asyncio.StreamWriter) -> None:
+        files.set_retry_seconds(setup.job.timeouts.storage)
         self.setup, self.writer, self.steps = setup, writer, Steps(setup)
         self.models = {name: CallPrompts(setup, name) for name in (MAIN, *setup.job.models)}
         self.load_image = files.retrying(image_loader(setup.job, setup.media).load)
@@ -89,9 +90,8 @@ class ReplicaLLM(LLM):
 
     async def _step(self, work: Callable[[], str], function: Callable[..., Any], *arguments: object) -> str:
         self._count()
-        kind = type(function).__name__
-        call, result = self._identify(step_hash([kind, function, arguments]).encode()), None
-        label = f"step {getattr(function, '__name__', kind)}"
+        call, result = self._identify(step_hash([function, arguments]).encode()), None
+        label = f"step {getattr(function, '__name__', type(function).__name__)}"
         if saved := await self._exchange(Ask(self._start.run, call, label)):
             return str(saved.text)
         self._pending += 1
@@ -187,8 +187,10 @@ def _reply(sample: Sample) -> Reply:
         finish_reason=sample.finish_reason or "stop",
         num_input_tokens=sample.input_tokens or 0,
         num_generated_tokens=sample.generated_tokens or 0,
-        logprobs=logprobs.unpack(details.logprobs) if isinstance(details.logprobs, bytes) else None,
-        prompt_logprobs=logprobs.unpack(details.prompt_logprobs)
-        if isinstance(details.prompt_logprobs, bytes)
-        else None,
+        logprobs=_unpacked(details.logprobs),
+        prompt_logprobs=_unpacked(details.prompt_logprobs),
     )
+
+
+def _unpacked(packed: object) -> list[Any] | None:
+    return logprobs.unpack(packed) if isinstance(packed, bytes) else None

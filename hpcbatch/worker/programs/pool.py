@@ -50,6 +50,7 @@ class _Run:
 class _Worker:
     process: ProgramProcess | None = None  # while it is loaded
     runs: dict[int, _Run] = field(default_factory=dict)
+    started: int = 0  # runs, in this process. One that is over may have left a thread.
 
 
 def setup_of(launch: Launch) -> Setup:
@@ -163,6 +164,7 @@ class ProgramPool:
     def _start(self, run: _Run, worker: _Worker) -> None:
         run.worker, worker.runs[run.serial] = worker, run
         if worker.process:
+            worker.started += 1
             worker.process.send(Start(run.serial, run.row.index, run.number, run.row.file, run.values))
 
     def _leave(self, run: _Run) -> None:
@@ -205,7 +207,7 @@ class ProgramPool:
         except BaseException:
             process.close()
             raise
-        worker.process = process
+        worker.process, worker.started = process, 0
         for run in list(worker.runs.values()):
             self._start(run, worker)
         self._admit()
@@ -263,7 +265,7 @@ class ProgramPool:
         """A run fails only once it has killed a process that it had to itself."""
         runs = list(worker.runs.values())
         print(f"A program stopped: {cause}. It held {len(runs)} sample(s).", flush=True)
-        if worker is self._isolated and len(runs) == 1:
+        if worker is self._isolated and worker.started == 1:
             return self._finish(
                 runs[0], Sample(runs[0].row.index, runs[0].number, error=Problem("program_failed", cause))
             )

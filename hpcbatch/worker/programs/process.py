@@ -32,7 +32,8 @@ class ProgramProcess:
         shared = [each.fileno() for each in (theirs, self._marker, self._dump)]
         command = [sys.executable, "-P", "-m", "hpcbatch.worker.programs.host", *map(str, shared)]
         folder = setup.job.workdir if setup.job.workdir.is_dir() else None
-        env = hook_environment() | (job_variables(setup.job) if setup.is_preview else {})
+        env = {"PYTHONHASHSEED": "0"}  # So that a set has the same order in a replay.
+        env |= hook_environment() | (job_variables(setup.job) if setup.is_preview else {})
         with theirs:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=shared, env=env, cwd=folder

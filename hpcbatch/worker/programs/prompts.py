@@ -1,6 +1,7 @@
 """Turns a program's calls of one model into prompts: rendered, tokenized and hashed."""
 
 import functools
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,11 +37,14 @@ class CallPrompts:
 
     def build(self, request: ProgramRequest, row: dict[str, Any]) -> Prompt:
         """What would fail in every row raises no CallError, which the program might catch."""
-        prompt = self._builder.for_call(request.messages, request.prompt, request.settings, row)
+        prompt = self._builder.for_call(request.messages, _plain(request.prompt), _plain(request.settings), row)
+        prompt.messages = _plain(prompt.messages)  # Only now, without its images' bytes.
         if reason := self._refusal(frozenset(prompt.features() | {"complete" if prompt.messages is None else "chat"})):
             raise ValueError(reason)
         if prompt.tools and prompt.tool_choice == "auto" and self._takes_token_ids and not self.job.tool_parser:
             raise ValueError("no tool call would be found. Set tool_parser, or pass tool_choice='required'")
+        if not prompt.tools and request.settings.get("tool_choice", "auto") not in ("auto", "none"):
+            raise ValueError("tool_choice asks for a tool, and the call has none. Pass tools")
         return prompt
 
     def encode(self, prompt: Prompt) -> Prompt:
@@ -50,3 +54,8 @@ class CallPrompts:
             raise ProblemError(encoded.kind, encoded.message)
         encoded.hash, encoded.row_texts = self.requests.hash(encoded, encoded.images), ()
         return encoded
+
+
+def _plain(value: Any) -> Any:
+    """Leave no class of the user's in it, such as an Enum, since the replica could not unpickle that."""
+    return json.loads(json.dumps(value))

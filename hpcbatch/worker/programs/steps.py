@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import functools
+import json
 import operator
 import pickle
 import sys
@@ -13,8 +14,6 @@ import types
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
-
-import msgspec
 
 from hpcbatch.errors import describe
 from hpcbatch.spec.plan import checksum
@@ -26,12 +25,23 @@ from hpcbatch.worker.programs.watchdog import line_among
 def step_hash(identity: object) -> str:
     """Hash a function and its arguments. What a lambda or a method holds counts too, since it decides the result."""
     try:
-        return checksum(msgspec.json.encode(identity, enc_hook=_parts))
+        return checksum(json.dumps(_spelled(identity)).encode())
     except Exception as error:  # Pickling can raise anything.
         raise TypeError(
             f"a step is known by its function and arguments, and these cannot be pickled ({describe(error)}). "
             "Keep clients and locks in module-level variables"
         ) from None
+
+
+def _spelled(value: Any) -> Any:
+    """Return JSON values, with the type of all that is not a scalar."""
+    if (kind := type(value)) in (str, int, float, bool, types.NoneType):
+        return value
+    if kind in (set, frozenset):
+        return [kind.__name__, *sorted(json.dumps(_spelled(item)) for item in value)]
+    if kind in (list, tuple, dict):
+        return [kind.__name__, *map(_spelled, value.items() if kind is dict else value)]
+    return [kind.__qualname__, _spelled(_parts(value))]
 
 
 def _parts(value: Any) -> Any:
@@ -42,7 +52,7 @@ def _parts(value: Any) -> Any:
     if isinstance(value, types.ModuleType):
         return value.__name__
     if not isinstance(value, types.FunctionType):
-        return pickle.dumps(value, 5)
+        return checksum(pickle.dumps(value, 5))
     name = value.__module__, value.__qualname__
     with contextlib.suppress(KeyError, AttributeError):
         if operator.attrgetter(name[1])(sys.modules[name[0]]) is value:  # It is the same for all rows.

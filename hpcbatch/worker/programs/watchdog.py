@@ -20,9 +20,10 @@ class Blocked(BaseException):
 
 
 class Watchdog:
-    def __init__(self, marker: int, limit: float) -> None:
-        """`marker` is a file that the replica reads after a crash."""
+    def __init__(self, marker: int, limit: float, beat: Callable[[], None]) -> None:
+        """`marker` is a file that the replica reads after a crash. `beat` tells it that this process is alive."""
         self._marker, self._limit = mmap.mmap(marker, NUMBER.size), limit
+        self._beat, self._next_beat = beat, 0.0
         self._since: float | None = None
         self.seconds = 0.0  # for which runs held the loop
         asyncio.get_running_loop().set_task_factory(self._make_task)
@@ -44,6 +45,9 @@ class Watchdog:
             self._since = None
             self.seconds += time.monotonic() - since
             NUMBER.pack_into(self._marker, 0, 0)
+            if self.seconds > self._next_beat:  # Many slow runs can share one turn of the loop.
+                self._next_beat = self.seconds + SECONDS_BETWEEN_BEATS
+                self._beat()
 
     def _is_overdue(self) -> bool:
         return (since := self._since) is not None and time.monotonic() - since > self._limit
