@@ -100,5 +100,4 @@ def test_all_five_on_real_vllm_with_a_second_model(project, vllm):
     assert isinstance(found["vote"]["result"]["answer"], int) and found["repair"]["result"]["code"]
     assert found["summarize"]["result"]["summary"] and found["summarize"]["num_calls"] >= 3
     assert 1 <= found["best_of_n"]["result"]["score"] <= 5 and found["best_of_n"]["num_calls"] == 8
-    print(found)
     project.assert_nothing_is_left()

@@ -330,3 +330,16 @@ def test_a_context_larger_than_vllms_kv_cache_is_diagnosed(project, vllm):
     run(project, "vllm", code=1, max_model_len=8192, kv_cache_memory_bytes=64 << 20)
     [found] = project.status()["diagnoses"]
     assert found["kind"] == "context_too_large" and 0 < int(found["command"].rpartition("max_model_len=")[2]) < 8192
+
+
+@pytest.mark.slow
+def test_a_program_on_sglang(project, sglang):
+    (project.path / "solve.py").write_text(
+        "async def solve(row, llm):\n"
+        "    city = (await llm.chat('What is the capital of France?', choice=['Paris', 'Rome'])).parsed\n"
+        "    return {'city': city, 'next': (await llm.complete('One, two, three,', max_tokens=1)).text}\n"
+    )
+    project.write([{"id": 0}], model=MODEL, prompt=None, program="solve.py:solve", sampling={"temperature": 0})
+    run(project, "sglang")
+    [row] = project.exported()
+    assert (row["city"], row["next"], row["num_calls"]) == ("Paris", " four", 2)
