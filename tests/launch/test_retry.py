@@ -57,6 +57,7 @@ def test_only_the_chosen_rows_are_redone(project, monkeypatch, output_format):
     assert texts(project.exported()) == WHOLE, "a repair keeps the raised limit"
 
 
+@pytest.mark.lengthy
 def test_a_retry_killed_at_any_step_loses_nothing(project, monkeypatch):
     run = finished_run(project)
     monkeypatch.setenv("FAKE_LENIENT", "1")
