@@ -32,7 +32,7 @@ from hpcbatch.spec.loading import change_job, given_settings, inline_files
 from hpcbatch.spec.models import MAIN, key_of, model_jobs, naming
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.site import uses_other_python, with_site
-from hpcbatch.spec.work import Model, context_shrank, describe_work, work_differences
+from hpcbatch.spec.work import Model, context_shrank, describe_work, pinned_part, work_differences
 from hpcbatch.store import epochs, files, recent
 from hpcbatch.store.folder import FORMAT_VERSION, Manifest, RunFolder
 from hpcbatch.store.launches import Launch, LaunchRecord, Media, add_launch, all_launches, timestamp
@@ -127,7 +127,7 @@ class RunBuilder:
         manifest = self.folder.manifest
         # Named before any model is fetched, which could be a large one.
         for name, job in model_jobs(self.job).items():
-            pinned, key = manifest.model.others.get(name) if name else manifest.model, key_of(name, "model")
+            pinned, key = pinned_part(manifest.model, name), key_of(name, "model")
             if pinned and pinned.revision and manifest.work[key] != job.model:
                 self._refuse_changes(work_differences({key: manifest.work[key]}, {key: job.model}))
         return manifest.model
@@ -246,7 +246,7 @@ class RunBuilder:
         for name, job in model_jobs(self.job).items():
             task = (job.task or "chat") if name else plan.task
             with naming(name):
-                own = pinned.others.get(name) if pinned and name else pinned
+                own = pinned_part(pinned, name)
                 models[name] = resolve_model(job, own, task, with_weights) if needs_files(job) else Model(job.model)
         model = msgspec.structs.replace(models.pop(MAIN), others=models)
         self.require(plan.features, model)

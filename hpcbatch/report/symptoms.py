@@ -40,6 +40,10 @@ class Facts:
     launch: Launch  # the latest
     snapshots: list[Snapshot]  # of the live attempts, or else the last
 
+    @property
+    def counters(self) -> Counters:
+        return sum((each.counters for each in self.snapshots), Counters())
+
     def retry(self, flags: str) -> str:
         return f"hpcbatch retry {shlex.quote(str(self.launch.folder.path))} {flags}"
 
@@ -78,7 +82,7 @@ def _is_steady(counters: Counters) -> bool:
 
 def slow_postprocess(facts: Facts) -> Diagnosis | None:
     """The hook needs more time than the engines would with full windows."""
-    counters = sum((each.counters for each in facts.snapshots), Counters())
+    counters = facts.counters
     if counters.hook_seconds < max(_SECONDS_TO_JUDGE_A_HOOK, _SLOWER_HOOK * counters.full_seconds):
         return None
     return Diagnosis(
@@ -90,7 +94,7 @@ def slow_postprocess(facts: Facts) -> Diagnosis | None:
 
 def slow_program(facts: Facts) -> Diagnosis | None:
     """The program's processes are nearly always busy, and the engines' windows are not full."""
-    counters = sum((each.counters for each in facts.snapshots), Counters())
+    counters = facts.counters
     if counters.program_seconds < _SECONDS_TO_JUDGE_A_HOOK:
         return None
     fullest = max(seconds_by_model(facts.launch, counters.full_seconds, counters.full_by_model).values())
@@ -106,7 +110,7 @@ def slow_program(facts: Facts) -> Diagnosis | None:
 
 def slow_model(facts: Facts) -> Diagnosis | None:
     """With full windows, one of a program's models would need far longer for its calls than another on GPUs."""
-    job, counters = facts.launch.job, sum((each.counters for each in facts.snapshots), Counters())
+    job, counters = facts.launch.job, facts.counters
     if not counters.full_by_model:
         return None
     seconds = seconds_by_model(facts.launch, counters.full_seconds, counters.full_by_model)
@@ -115,10 +119,8 @@ def slow_model(facts: Facts) -> Diagnosis | None:
     idlest = min(local, key=local.__getitem__, default=slowest)
     if seconds[slowest] < max(_SECONDS_TO_JUDGE_A_NODE, seconds[idlest] / _SLOW):
         return None
-    share, key = (
-        percent(seconds[idlest] / seconds[slowest]),
-        "engine.dp" if slowest in local else "engine.max_in_flight",
-    )
+    share = percent(seconds[idlest] / seconds[slowest])
+    key = "engine.dp" if slowest in local else "engine.max_in_flight"
     return Diagnosis(
         kind="slow_model",
         cause=f"The model '{slowest or job.model}' is the bottleneck: '{idlest or job.model}' has {share} of its load.",

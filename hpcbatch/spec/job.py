@@ -5,7 +5,16 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, ValidationError, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from hpcbatch.errors import JobError, suggest
@@ -50,6 +59,13 @@ class ReadSettings(Section):
         return encoding
 
 
+def _from_a_name(engine: Any) -> Any:
+    return {"name": engine} if isinstance(engine, str) else engine
+
+
+_EngineOrName = Annotated[EngineSettings, BeforeValidator(_from_a_name, json_schema_input_type=EngineSettings | str)]
+
+
 class ModelSettings(Section):
     """One of a program's other models. The keys mean what they mean in the job."""
 
@@ -62,12 +78,7 @@ class ModelSettings(Section):
     tool_parser: Text | None = None
     reasoning_parser: Text | None = None
     sampling: Sampling = Sampling()
-    engine: EngineSettings = EngineSettings()
-
-    @field_validator("engine", mode="before", json_schema_input_type=EngineSettings | str)
-    @classmethod
-    def _engine_may_be_a_name(cls, engine: Any) -> Any:
-        return {"name": engine} if isinstance(engine, str) else engine
+    engine: _EngineOrName = EngineSettings()
 
     @model_validator(mode="after")
     def _gives_one_answer(self) -> Self:
@@ -176,7 +187,7 @@ class Job(Resources):
     max_steps_in_flight: PositiveInt = 1024
     """A program's steps that run at once, on each replica."""
     sampling: Sampling = Sampling()
-    engine: EngineSettings = EngineSettings()
+    engine: _EngineOrName = EngineSettings()
     read: ReadSettings = ReadSettings()
     format: OutputFormat | None = None
     """The shards' format: `jsonl`, `jsonl.zst` or `parquet`. Default: `jsonl` for JSON input; else, and for `task:
@@ -200,11 +211,6 @@ class Job(Resources):
     """The run stops when all its attempts together have held GPUs for this long."""
     rebalance: bool = True
     """False keeps each node to its own share of the shards."""
-
-    @field_validator("engine", mode="before", json_schema_input_type=EngineSettings | str)
-    @classmethod
-    def _engine_may_be_a_name(cls, engine: Any) -> Any:
-        return {"name": engine} if isinstance(engine, str) else engine
 
     @field_validator(*HOOKS)
     @classmethod

@@ -106,7 +106,9 @@ def cpus_for(resources: Resources, gpus: int, more: int = 0) -> int:
 
 def fit_job(job: Job, nodes: int, gpus_per_node: int) -> Layout:
     """Every node gets each model. Those without a dp get as equal a number of the remaining GPUs as their tp allows."""
-    shares = _shares(job) if gpus_per_node and any(set(share.engines) != {MAIN} for share in _shares(job)) else []
+    shares = _shares(job)
+    if not gpus_per_node or all(set(share.engines) == {MAIN} for share in shares):  # There is nothing to divide.
+        shares = []
     for share in shares:
         share.gpus = share.least(nodes)
     if (spare := gpus_per_node - sum(share.gpus for share in shares)) < 0:

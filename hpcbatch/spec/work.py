@@ -59,6 +59,11 @@ class Model(Struct, frozen=True):
         return bool(self.revision or self.fingerprint)
 
 
+def pinned_part(pinned: Model | None, name: str) -> Model | None:
+    """Return None for a new run, and for a model that was added to the job after the run began."""
+    return pinned.others.get(name) if pinned and name else pinned
+
+
 def effective_sampling(job: Job, model: Model) -> dict[str, Any]:
     return model.sampling_defaults | job.sampling.model_dump(exclude_none=True)
 

@@ -25,7 +25,7 @@ from hpcbatch.slurm.steps import Allocation
 from hpcbatch.spec.job import Job, job_variables
 from hpcbatch.spec.layout import Layout, fit_job, requested_gpus
 from hpcbatch.spec.models import MAIN, key_of, model_job, model_jobs, naming
-from hpcbatch.spec.work import effective_sampling
+from hpcbatch.spec.work import effective_sampling, pinned_part
 from hpcbatch.store.launches import Launch, all_launches
 
 _PERCENTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
@@ -118,8 +118,7 @@ class Preflight:
         has_gpus = self._gpus > 0 and job.engine.name != "openai"
         memory = self._gpu_memory() if has_gpus and needs_files(job) else None
         if needs_files(job):
-            pinned = builder.pinned_model()
-            folder, saved_bytes = model_outline(job, pinned.others.get(name) if pinned and name else pinned)
+            folder, saved_bytes = model_outline(job, pinned_part(builder.pinned_model(), name))
             shape = self._shapes[name] = read_shape(folder, job.engine.args, saved_bytes)
         if job.engine.tp == "auto":
             splits = has_gpus and job.engine.name != "transformers"
