@@ -31,7 +31,7 @@ RESUME = """
 import sys, hpcbatch
 from hpcbatch.agent import main
 from hpcbatch.launch.run_builder import RunBuilder
-with RunBuilder(hpcbatch.Run(sys.argv[1]).job, has_gpus=False, restart=False, limit=None).opened() as run:
+with RunBuilder(hpcbatch.Run(sys.argv[1]).job, has_gpus=False).opened() as run:
     launch = run.add_launch("here", 0)
 main._pending(launch)
 launch.mark_ended()
@@ -44,7 +44,7 @@ def open_run(folder, **settings):
     local.write_rows(folder / "rows.jsonl", [{"prompt": "3"}] * 20_000)
     engine = {"name": "simulated_engines:Slots", "args": {"slots": 256, "report": str(folder / "report.json")}}
     job = hpcbatch.load_job(local.write_job(folder, engine=engine, **settings))
-    with RunBuilder(job, has_gpus=False, restart=False, limit=None).opened() as run:
+    with RunBuilder(job, has_gpus=False).opened() as run:
         return run
 
 

@@ -28,7 +28,7 @@ PLAN = """
 import sys, time, hpcbatch
 from hpcbatch.launch.run_builder import RunBuilder
 began = time.monotonic()
-with RunBuilder(hpcbatch.load_job(sys.argv[1]), has_gpus=False, restart=False, limit=None).opened():
+with RunBuilder(hpcbatch.load_job(sys.argv[1]), has_gpus=False).opened():
     open(sys.argv[2], "w").write(str(time.monotonic() - began))
 """
 

@@ -1,5 +1,7 @@
+import asyncio
 import contextlib
 import importlib.util
+import logging
 import os
 import pwd
 import shutil
@@ -9,8 +11,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from fake_engine import Echo
 from installing import SYSTEM_PYTHON, install_copy
-from support import EMBEDDING_MODEL, MODEL, ROOT, Project
+from support import EMBEDDING_MODEL, MODEL, ROOT, Project, work_through
 from testbed import Testbed
 
 from hpcbatch import Job
@@ -60,6 +63,25 @@ def cli(project, capsys, monkeypatch):
         assert returned == code, printed
         return printed.err if code else printed.out
 
+    return call
+
+
+@pytest.fixture
+def quick_cli(cli, monkeypatch, caplog):
+    """Like `cli`, with the notes too. A run takes the real path from its input to its commits, without Ray."""
+
+    def run_launch(launch, *_):
+        asyncio.run(work_through(launch))
+        launch.mark_ended()
+
+    def call(*arguments, code=0):
+        caplog.clear()
+        Echo.requests.clear()
+        printed = cli(*arguments, code=code)
+        return printed if "--json" in arguments else "\n".join([*caplog.messages, printed])
+
+    caplog.set_level(logging.INFO, "hpcbatch")
+    monkeypatch.setattr("hpcbatch.launch.foreground.run_launch", run_launch)
     return call
 
 

@@ -197,6 +197,19 @@ class Cached(FakeEngine):
         return Completion("", "stop", 8, 100, num_cached_tokens=2)
 
 
+class Seeded(Engine):
+    """Answers with the prompt and the seed."""
+
+    async def generate(self, request):
+        Echo.requests.append(request)
+        return Completion(f"{request.messages[-1]['content']} #{request.seed}", "stop", 1, 2)
+
+
+class Unloadable(Engine):
+    async def start(self):
+        raise MemoryError("no room")
+
+
 class Echo(Engine):
     """Answers with what it was asked. SAY= dictates the answer, and each word counts as a token."""
 

@@ -16,7 +16,7 @@ class Stage:
         self.project = project
         project.write(rows or questions(40), **{"shard_rows": 10} | settings)
         project.run_without_ray(shards=shards)
-        with RunBuilder(project.job, has_gpus=False, restart=False, limit=None).opened() as run:
+        with RunBuilder(project.job, has_gpus=False).opened() as run:
             self.launch = run.add_launch("slurm", 2, alongside=alongside)
         self.launch.set_slurm_job(SlurmJob("7", "hpcbatch"))
         project.program_stub("squeue", f'echo "$@" >> {project.path}/calls; echo "$(< {project.path}/queue)"')

@@ -34,6 +34,7 @@ from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
 from hpcbatch.agent.server import AgentServer
 from hpcbatch.launch.run_builder import RunBuilder
 from hpcbatch.spec.loading import change_job
+from hpcbatch.spec.mode import Mode
 from hpcbatch.spec.results import sample_seed
 from hpcbatch.store.attempts import Start
 from hpcbatch.store.folder import RunFolder
@@ -50,6 +51,7 @@ EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FAKE = "fake_engine:FakeEngine"
 STREAMING = "fake_engine:Streaming"
 ECHO = "fake_engine:Echo"
+SEEDED = "fake_engine:Seeded"
 SLURM_CONTROLLER = "10.77.0.254"
 CPU_VLLM = {
     "model": MODEL,
@@ -100,7 +102,7 @@ def write_model(folder, **files):
 
 
 def snapshot(folder):
-    return {str(path): path.read_bytes() if path.is_file() else None for path in Path(folder).rglob("*")}
+    return {str(path): path.read_bytes() if path.is_file() else None for path in sorted(Path(folder).rglob("*"))}
 
 
 class Project:
@@ -255,9 +257,10 @@ class Project:
     def assert_nothing_is_left(self):
         wait_until(lambda: not self.processes(), "the job's processes to end", 20)
 
-    def create_run(self, limit=None, restart=False):
+    def create_run(self, limit=None, restart=False, reuse=False):
         """Plans the run, and records a launch that is over."""
-        with RunBuilder(self.job, has_gpus=False, restart=restart, limit=limit).opened() as run:
+        builder = RunBuilder(self.job, Mode(restart, reuse, limit), has_gpus=False)
+        with builder.matched(), builder.opened() as run:
             launch = run.add_launch("here", 0)
         launch.mark_ended()
         return launch

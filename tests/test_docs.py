@@ -33,7 +33,7 @@ def prose(text):
 def commands(text):
     lines = [line for block in blocks(text, "sh") for line in block.replace("\\\n", " ").splitlines()]
     lines += [" ".join(span.split()) for span in re.findall(r"`([^`]+)`", prose(text))]
-    for found in filter(None, (re.search(r"(?:^|srun .*|&& )hpcbatch ([^>|]+)", line) for line in lines)):
+    for found in filter(None, (re.search(r"(?:^|srun .*|&& )hpcbatch ((?:'[^']*'|[^>|])+)", line) for line in lines)):
         yield [word.strip("[]") for word in shlex.split(found[1], comments=True)]
 
 

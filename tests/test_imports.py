@@ -18,6 +18,7 @@ LEVELS = [
     {"container"},
     {"agent"},
     {"worker", "report"},
+    {"reuse"},
     {"launch"},
     {"api"},
     {"cli"},

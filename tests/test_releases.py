@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from releases.public_names import public_names
-from support import ROOT, Project
+from support import ROOT, Project, snapshot
 
 import hpcbatch
 
@@ -91,6 +91,44 @@ def test_an_unfinished_run_resumes_from_its_journals(thaw, name, left):
     old.cli("run")
     assert "exactly once" in old.cli("verify", "out")
     assert (old.exported(), asked(old)) == (expected(old), sorted(left))
+
+
+@pytest.mark.parametrize(
+    ("name", "left"),
+    [
+        *((name, 0) for name in ("jsonl", "parquet", "samples", "grouped")),
+        ("killed", 4),
+        ("retrying", 2),
+        pytest.param("tokens", 0, marks=pytest.mark.model),
+    ],
+)
+def test_reuse_keeps_the_answers_whose_requests_can_be_rebuilt(thaw, quick_cli, name, left):
+    old = thaw(name)
+    before, rows = snapshot(old.out), (old.path / "rows.jsonl").read_text().splitlines(keepends=True)
+    (old.path / "rows.jsonl").write_text("".join(rows + rows[:1]))
+    count = 0 if name == "parquet" else old.job.sampling.n
+    assert f"and {left + count} are to be generated" in quick_cli("run", "--reuse")
+    assert len(asked(old) if left + count else []) == left + count
+    kept = [pair for pair in zip(old.exported(), expected(old), strict=False) if not (left and "late" in pair[0]["q"])]
+    assert all(now == then for now, then in kept) and len(kept) >= 10
+    assert list(snapshot(old.path / "out.old-1").values()) == list(before.values())
+    quick_cli("export", "out", "train.jsonl", "--format", "messages")
+
+
+def test_reuse_takes_the_rows_from_the_output_if_the_input_was_edited(thaw, quick_cli):
+    old = thaw("jsonl")
+    assert "resume" in quick_cli("export", "out", "train.jsonl", "--format", "messages", code=2)
+    rows = (old.path / "rows.jsonl").read_text().splitlines(keepends=True)
+    (old.path / "rows.jsonl").write_text("".join(reversed(rows)).replace("question 3", "query 3"))
+    assert "11 samples are kept, and 1 are" in quick_cli("resume", "out", "--reuse")
+    assert asked(old) == ["Q: query 3"]
+
+
+def test_reuse_says_which_answers_it_cannot_be_sure_of(thaw, quick_cli):
+    thaw("hooks")
+    said = quick_cli("check", "--reuse")
+    assert "0 samples are kept, and 11 are" in said and "11 old answers are not kept" in said
+    assert "postprocess hook may have changed their text" in said
 
 
 @pytest.mark.cluster

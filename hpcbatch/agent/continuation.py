@@ -7,8 +7,8 @@ import msgspec
 
 from hpcbatch.agent.stop_conditions import over_budget
 from hpcbatch.host.logs import say
+from hpcbatch.slurm import chains, executor, liveness, requeueing
 from hpcbatch.slurm import commands as slurm
-from hpcbatch.slurm import executor, liveness, requeueing
 from hpcbatch.store.attempts import TERMINATED, TIME_LIMIT, Attempt, Start, Stop
 from hpcbatch.store.commit import clean_up_finished
 from hpcbatch.store.launches import Launch, SlurmJob, add_launch, all_launches, gpu_hours, timestamp
@@ -42,6 +42,8 @@ def close_attempt(
         attempt.overrule_stop(stop := reason)
     if stop.reason == "done":
         clean_up_finished(launch.folder)
+        with contextlib.suppress(slurm.SlurmError):  # The batch script tries again.
+            chains.start_waiting_runs(launch.folder)
     job = launch.slurm_job()
     if terminated() and stop.continues:
         if attempt.has_timed_out():

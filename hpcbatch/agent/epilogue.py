@@ -11,8 +11,8 @@ import time
 from hpcbatch.agent import continuation
 from hpcbatch.errors import HpcbatchError, RunStoppedError
 from hpcbatch.host.logs import say
+from hpcbatch.slurm import chains, requeueing
 from hpcbatch.slurm import commands as slurm
-from hpcbatch.slurm import requeueing
 from hpcbatch.store import files
 from hpcbatch.store.attempts import TERMINATED, Attempt, Stop
 from hpcbatch.store.folder import RunFolder
@@ -56,6 +56,7 @@ def main(run: str, number: str, status: str = "0") -> int:
             continue_if_due(launch, launch.attempt(slurm.restart_count()), job, tasks_run)
             # A node that was lost on the way is no reason to fail the jobs that depend on this one.
             stop = launch.attempt(slurm.restart_count()).stop()
+            chains.start_waiting_runs(launch.folder)
             return 0 if stop and stop.reason == "done" else code
         except slurm.NoAnswerError:
             if tasks_run:

@@ -53,7 +53,7 @@ class ErrorRate:
             "failed",
             f"{counters.failed} of {counters.started} rows failed, which is more than max_error_rate "
             f"({self._limit:g}). {commonest_error(counters.errors, counters.examples)}\nFix the job or its input and "
-            "use --restart, or accept such rows and resume with --set max_error_rate=1.",
+            "use --reuse, or accept such rows and resume with --set max_error_rate=1.",
         )
 
 

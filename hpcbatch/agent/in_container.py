@@ -34,10 +34,10 @@ def run_node_in_container(node: Node) -> NodeExit:
 
 
 def _needed_folders(launch: Launch) -> list[Path]:
-    job, record = launch.job, launch.record
-    folders = [launch.folder.path, *map(Path, (*record.media.bases, *record.media.roots))]
-    folders += [Path(os.path.realpath(path)).parent for path in record.inputs]
-    folders += [Path(path).parent for path in (*record.inputs, *launch.folder.manifest.hook_homes.values())]
+    job, record, inputs = launch.job, launch.record, launch.inputs
+    folders = [launch.folder.path, *map(Path, (*inputs.bases, *inputs.roots))]
+    folders += [Path(os.path.realpath(path)).parent for path in inputs.paths]
+    folders += [Path(path).parent for path in (*inputs.paths, *launch.folder.manifest.hook_homes.values())]
     folders += [locate(job, root) for root in job.media_roots]
     models = [part for each in (record.model, *record.model.others.values()) for part in (each, each.lora)]
     for model in (each for each in models if each and each.has_files):

@@ -52,8 +52,8 @@ def _why_unusable(node: Node) -> str | None:
     if seen < needed:
         return f"the job sees {seen} GPU(s), and needs {needed}."
     record, fix = node.launch.record, "Put it on a file system that the nodes share"
-    if not _can_see(record.inputs[0]):
-        return f"it cannot see the input at {record.inputs[0]}. {fix}."
+    if not _can_see(first := node.launch.inputs.paths[0]):
+        return f"it cannot see the input at {first}. {fix}."
     for model in (record.model, *record.model.others.values()):
         if model.has_files and not _can_see(model.location):
             hint = " (for a Hub model, set HF_HOME)" if model.revision else ""

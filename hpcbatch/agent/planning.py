@@ -3,25 +3,17 @@
 import os
 import sys
 import time
-from pathlib import Path
 
 import msgspec
 
 from hpcbatch.agent.context import Node
-from hpcbatch.engines.registry import unsupported
-from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.host import logs, machine
 from hpcbatch.host.process_tree import ProcessTree
-from hpcbatch.inputs.planning.grouping import group_rows
-from hpcbatch.inputs.planning.planner import make_plan
-from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.spool import sweep
 from hpcbatch.spec.job import Job
 from hpcbatch.store import files
 from hpcbatch.store.attempts import Start, Stop
-from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.launches import Launch
 
 _MOST_BYTES_ON_A_LOGIN_NODE = 50 * 10**9
 _SECONDS_BETWEEN_CHECKS = 1
@@ -45,7 +37,9 @@ def plan_for_all(node: Node) -> Start | Stop:
     launch, attempt, start, scratch = node.launch, node.attempt, node.start, node.scratch
     log, began = node.log("plan"), time.monotonic()
     arguments = [str(launch.folder.path), str(launch.number), str(scratch / "failure")]
-    planner = ProcessTree([sys.executable, "-P", "-m", __name__, *arguments], dict(os.environ), log, scratch)
+    planner = ProcessTree(
+        [sys.executable, "-P", "-m", "hpcbatch.launch.late_planning", *arguments], dict(os.environ), log, scratch
+    )
     try:
         while planner.is_running() and launch.folder.plan.is_draft:
             if stop := node.outside_stop() or node.requested_stop():
@@ -73,26 +67,3 @@ def wait_for_plan(node: Node) -> Start | Stop:
         if node.clock() - changed_at > (timeouts.silence + files.CACHE_SECONDS if start.is_planning else timeouts.join):
             return Stop("node_lost", "The node that planned the input was lost.")
     return start
-
-
-def _complete_draft(launch: Launch) -> None:
-    folder, job, record = launch.folder, launch.job, launch.record
-    draft, paths = folder.plan, [Path(path) for path in record.inputs]
-    inputs = zip(paths, record.media.bases, record.unplanned, strict=True)
-    sources = [Source(path, kind, Path(base), upstream_prefix=prefix) for path, base, (kind, prefix) in inputs]
-    plan = make_plan(job, sources, folder.spool(), workers())
-    if plan.task != draft.task:
-        raise JobError(f"its first rows ask for the task {draft.task}, and later ones for {plan.task}. Split it.")
-    if reason := unsupported(job, plan.features, record.model):
-        raise JobError(reason)
-    plan = group_rows(job, Reader(plan, paths, folder.spool()), workers())
-    folder.save_plan(folder.manifest.plan, msgspec.structs.replace(plan, hub_revisions=draft.hub_revisions))
-
-
-if __name__ == "__main__":
-    try:
-        _complete_draft(Launch(RunFolder(sys.argv[1]), int(sys.argv[2])))
-    except HpcbatchError as error:
-        Path(sys.argv[3]).write_text(str(error))
-    except OSError as error:
-        Path(sys.argv[3]).write_text(files.explain_storage_fault(error))

@@ -16,6 +16,8 @@ _PROMPT_CHARACTERS = 1500
 
 
 def describe_check(check: "Check") -> str:
+    if check.sweep:
+        return "\n\n".join(f"== {label} ==\n{describe_check(each)}" for label, each in check.sweep.items())
     spread = f", each on {check.nodes_per_replica} nodes" if check.nodes_per_replica > 1 else ""
     tokens = _pairs({name: f"{count:,}" for name, count in check.prompt_tokens.items()})
     overflow = (
@@ -23,7 +25,10 @@ def describe_check(check: "Check") -> str:
     )
     rest = {"max_tokens": "the rest of the context"} if check.sampling else {}
     facts = {
-        "input": f"{check.rows:,} rows in {check.shards:,} shards",
+        "input": f"{check.rows:,} rows in {check.shards:,} shards" if check.rows else "",
+        "reuse": ""
+        if check.samples_reused is None
+        else f"{check.samples_reused:,} samples are kept, and {check.samples_to_generate:,} are to be generated",
         "model": f"{check.model}{f' at {check.revision[:12]}' if check.revision else ''}, on {check.engine}",
         "sampling": _pairs(rest | check.sampling),
         "prompt tokens": tokens and f"{tokens} (of {check.rows_sampled:,} rows)",

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +11,7 @@ from cyclopts import Parameter
 
 from hpcbatch.errors import JobError
 from hpcbatch.spec.job import Job, Resources, locate
-from hpcbatch.spec.loading import build_job, load_job, parse_assignment, read_job_file, tidy_settings
+from hpcbatch.spec.loading import build_job, load_job, parse_assignment, parse_sweep, read_job_file, tidy_settings
 from hpcbatch.spec.site import is_path
 
 DEFAULT_JOB_FILE = Path("hpcbatch.yaml")
@@ -46,22 +46,10 @@ class ClusterFlags:
 
     def overrides(self) -> dict[str, Any]:
         given = dict(map(parse_assignment, self.set))
-        for name in (each.name for each in fields(self) if each.name != "set"):
+        for name in (each.name for each in fields(self) if each.name not in ("set", "sweep")):
             if (value := getattr(self, name)) is not None:
                 given[KEYS_OF_FLAGS.get(name, name)] = value
-        # A path on the command line is relative to where it was typed, not to the job file.
-        if inputs := given.get("input"):
-            given["input"] = [_anchor_input(str(each)) for each in (inputs if isinstance(inputs, list) else [inputs])]
-        is_a_path: dict[str, Callable[[str], bool]] = {
-            "output": bool,
-            "model": os.path.isdir,
-            "site": is_path,
-            "container.image": os.path.exists,
-        }
-        for key, test in is_a_path.items():
-            if given.get(key) and test(str(given[key])):
-                given[key] = os.path.abspath(os.path.expanduser(str(given[key])))
-        return given
+        return {key: _anchored(key, value) for key, value in given.items()}
 
     def resources(self, job_file: Path | None) -> tuple[Resources, Path | None]:
         """Return the job's resources, and its output folder."""
@@ -96,6 +84,22 @@ class JobFlags(ClusterFlags):
     dp: int | None = None
     """Replicas in the whole job; by default as many as fit."""
 
+    sweep: Annotated[list[str], Parameter(json_list=False)] = field(default_factory=list)
+    """One run for each value, as in --sweep engine.tp=1,2,4. May be repeated, for all combinations."""
+
+    def overrides(self) -> dict[str, Any]:
+        swept = (
+            (KEYS_OF_FLAGS.get(key.replace("-", "_"), key), values) for key, values in map(parse_sweep, self.sweep)
+        )
+        return super().overrides() | {
+            f"sweep.{key}": [_anchored(key, each) for each in values] for key, values in swept
+        }
+
+    def jobs(self, job_files: Sequence[Path]) -> list[Job]:
+        if len(job_files) > 1 and (shared := sorted(self.overrides().keys() & {"input", "output"})):
+            raise JobError(f"Flags hold for all the job files, so --{shared[0]} cannot be one. Set it in its file.")
+        return [self.job(file) for file in job_files] or [self.job(None)]
+
     def job(self, job_file: Path | None) -> Job:
         if job_file := job_file_if_any(job_file):
             return load_job(job_file, self.overrides())
@@ -108,6 +112,21 @@ class JobFlags(ClusterFlags):
 
 def job_file_if_any(named: Path | None) -> Path | None:
     return named or (DEFAULT_JOB_FILE if DEFAULT_JOB_FILE.exists() else None)
+
+
+def _anchored(key: str, value: Any) -> Any:
+    """A path on the command line is relative to where it was typed, not to the job file."""
+    if key == "input" and value:
+        return [_anchor_input(str(each)) for each in value] if isinstance(value, list) else _anchor_input(str(value))
+    is_a_path: dict[str, Callable[[str], bool]] = {
+        "output": bool,
+        "model": os.path.isdir,
+        "site": is_path,
+        "container.image": os.path.exists,
+    }
+    if value and key in is_a_path and is_a_path[key](str(value)):
+        return os.path.abspath(os.path.expanduser(str(value)))
+    return value
 
 
 def _anchor_input(pattern: str) -> str:

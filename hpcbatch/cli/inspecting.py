@@ -49,7 +49,7 @@ def status(run: Path | None = None, /, *, watch: bool = False, all: bool = False
     if json:
         return say(json_module.dumps(dataclasses.asdict(now)))
     console.print(view_status(now, console.width, all))
-    if now.is_trial and now.state == "done":
+    if now.is_trial and now.state == "done" and not now.sweep:
         say(f"\n{describe_estimate(opened.estimate())}")
     return None
 
@@ -109,17 +109,37 @@ def report(run: Path, file: Path, /) -> None:
     say(f"Wrote {file}.")
 
 
-def export(run: Path, file: Path, /, *, format: str | None = None, partial: bool = False, raw: bool = False) -> None:
-    """Write all rows to one file, in input order.
+def export(
+    run: Path,
+    file: Path,
+    /,
+    *,
+    explode: str | None = None,
+    where: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    columns: str | None = None,
+    head: int | None = None,
+    format: str | None = None,
+    partial: bool = False,
+    raw: bool = False,
+) -> None:
+    """Write the rows to one file, in input order. --explode, --where, --columns and --head apply in that order.
 
     Args:
-        run: The run folder.
+        run: The run folder, or a sweep's.
         file: The file to write, or to replace.
-        format: jsonl, jsonl.zst, parquet, csv, or openai for its Batch output; by default the file's suffix.
+        explode: Write a row for each item of this list column, such as samples.
+        where: Keep the rows for which this Jinja expression is true, such as 'score >= 4'.
+        columns: Keep these columns, such as id,generated_text.
+        head: Keep this many rows.
+        format: jsonl, jsonl.zst, parquet or csv; by default the file's suffix. messages writes chat training rows, and
+            openai its Batch output.
         partial: Export the finished shards of an unfinished run.
         raw: In CSV, leave text that looks like a spreadsheet formula as it is.
     """
-    rows = hpcbatch.Run(run).export(file, format=format, partial=partial, raw=raw)
+    names = None if columns is None else list(dict.fromkeys(name.strip() for name in columns.split(",")))
+    rows = hpcbatch.Run(run).export(
+        file, format=format, partial=partial, raw=raw, explode=explode, where=where, columns=names, head=head
+    )
     say(f"Wrote {rows:,} rows to {file}.")
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from rich.filesize import decimal as file_size
 
 from hpcbatch.cli.display import complain, say
+from hpcbatch.cli.status_view import make_console, view_status
 
 if TYPE_CHECKING:
     from hpcbatch import Estimate, Run, Status
@@ -14,6 +15,11 @@ if TYPE_CHECKING:
 
 def show_outcome(run: "Run") -> None:
     status = run.status()
+    if status.sweep:
+        console = make_console()
+        console.print(view_status(status, console.width, everything=False))
+        say(f"As one file: hpcbatch export {shlex.quote(str(run.path))} results.jsonl")
+        return
     for warning in status.warnings:
         complain(f"Warning: {warning}")
     say(f"Done: {status.rows_done:,} rows{_failures(status)}, in {run.path}/data.")

@@ -35,10 +35,9 @@ def init(job: Path = DEFAULT_JOB_FILE, /, *, force: bool = False, flags: JobFlag
 
 
 def check(
-    job: Path | None = None,
-    /,
-    *,
+    *job: Path,
     restart: bool = False,
+    reuse: bool = False,
     fetch: bool = False,
     json: bool = False,
     flags: JobFlags = _NO_FLAGS,
@@ -46,14 +45,21 @@ def check(
     """Find what would go wrong, without using an allocation.
 
     Args:
-        job: The job file; by default ./hpcbatch.yaml.
+        job: The job file; by default ./hpcbatch.yaml. With several, each is checked against those before it.
         restart: Check it as a new run, whatever the output folder holds.
+        reuse: Also count the answers that --reuse would keep, and those that it would generate.
         fetch: Also fetch the weights, as `submit` does. For a script of your own, on nodes without a network.
-        json: Print one JSON object.
+        json: Print one JSON object, or a list of them for several job files.
     """
     with contextlib.redirect_stdout(sys.stderr):
-        found = hpcbatch.check(flags.job(job), restart=restart, fetch=fetch)
-    say(json_module.dumps(dataclasses.asdict(found)) if json else describe_check(found))
+        found = hpcbatch.check(flags.jobs(job), restart=restart, reuse=reuse, fetch=fetch)
+    if json:
+        listed = list(map(dataclasses.asdict, found))
+        say(json_module.dumps(listed if len(job) > 1 else listed[0]))
+    elif len(job) > 1:
+        say("\n\n".join(f"== {file} ==\n{describe_check(each)}" for file, each in zip(job, found, strict=True)))
+    else:
+        say(describe_check(found[0]))
 
 
 def doctor(

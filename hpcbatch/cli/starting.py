@@ -18,12 +18,11 @@ _NO_FLAGS = JobFlags()
 
 
 def submit(
-    job: Path | None = None,
-    /,
-    *,
+    *job: Path,
     dry_run: bool = False,
     wait: bool = False,
     restart: bool = False,
+    reuse: bool = False,
     limit: int | None = None,
     jobs: int = 1,
     alongside: bool = False,
@@ -32,27 +31,29 @@ def submit(
     """Queue the job on Slurm. Repeating the command resumes it.
 
     Args:
-        job: The job file; by default ./hpcbatch.yaml.
+        job: The job file; by default ./hpcbatch.yaml. With several, a job waits for those that make its input.
         dry_run: Check the job and print the sbatch script, but queue nothing.
         wait: Block until the run ends.
         restart: Move an existing run aside, and start again.
+        reuse: Like --restart, but keep every answer whose request is unchanged.
         limit: A trial on this many random rows, into OUTPUT.trial.
         jobs: Queue this many independent jobs on the one run.
         alongside: Add a job to a run that is queued or running.
     """
     if dry_run:
         with contextlib.redirect_stdout(sys.stderr):  # stdout is to hold the script alone.
-            script = hpcbatch.sbatch_script(flags.job(job), restart=restart, limit=limit)
+            script = hpcbatch.sbatch_script(flags.jobs(job), restart=restart, reuse=reuse, limit=limit)
         say(script)
     else:
-        _follow(hpcbatch.submit(flags.job(job), restart=restart, limit=limit, alongside=alongside, jobs=jobs), wait)
+        given = flags.jobs(job)
+        for queued in hpcbatch.submit(given, restart=restart, reuse=reuse, limit=limit, alongside=alongside, jobs=jobs):
+            _follow(queued, wait)
 
 
 def run(
-    job: Path | None = None,
-    /,
-    *,
+    *job: Path,
     restart: bool = False,
+    reuse: bool = False,
     limit: int | None = None,
     gpus: str | None = None,
     node_rank: int | None = None,
@@ -63,8 +64,9 @@ def run(
     """Run the job here: on this machine, or on the allocation this is called in.
 
     Args:
-        job: The job file; by default ./hpcbatch.yaml.
+        job: The job file; by default ./hpcbatch.yaml. Several run in turn.
         restart: Move an existing run aside, and start again.
+        reuse: Like --restart, but keep every answer whose request is unchanged.
         limit: A trial on this many random rows, into OUTPUT.trial.
         gpus: Use only these of this machine's GPUs, such as 2,3.
         node_rank: This machine's number, from 0, among several that share only the output folder.
@@ -73,8 +75,9 @@ def run(
     """
     with ProgressBar() as bar:
         finished = hpcbatch.run(
-            flags.job(job),
+            flags.jobs(job),
             restart=restart,
+            reuse=reuse,
             limit=limit,
             gpus=None if gpus is None else gpus.split(","),
             node_rank=node_rank,
@@ -82,23 +85,34 @@ def run(
             requeue=not (no_requeue or os.isatty(0)),  # A terminal's batch job is a notebook or a tunnel.
             on_progress=bar.update,
         )
-    show_outcome(finished)
+    for each in finished:
+        show_outcome(each)
 
 
 def resume(
-    run: Path, /, *, wait: bool = False, jobs: int = 1, alongside: bool = False, flags: JobFlags = _NO_FLAGS
+    run: Path,
+    /,
+    *,
+    reuse: bool = False,
+    wait: bool = False,
+    jobs: int = 1,
+    alongside: bool = False,
+    flags: JobFlags = _NO_FLAGS,
 ) -> None:
-    """Queue what is left of a run. Resources may change, the work may not.
+    """Queue what is left of a run. Resources may change. A change to the work takes --reuse.
 
     Args:
         run: The run folder.
+        reuse: Start a new run with the input and hooks as they are now, and keep every unchanged answer.
         wait: Block until the run ends.
         jobs: Queue this many independent jobs.
         alongside: Add a job to a run that is queued or running.
     """
     overrides = _overrides_for_a_run(flags)
     with ProgressBar() as bar:
-        resumed = hpcbatch.Run(run).resume(overrides, alongside=alongside, jobs=jobs, on_progress=bar.update)
+        resumed = hpcbatch.Run(run).resume(
+            overrides, reuse=reuse, alongside=alongside, jobs=jobs, on_progress=bar.update
+        )
     _follow(resumed, wait)
 
 

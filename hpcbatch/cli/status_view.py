@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from hpcbatch.cli.display import harmless
-from hpcbatch.report.status import Diagnosis, NodeStatus, Status
+from hpcbatch.report.status import Diagnosis, NodeStatus, Status, SweepRun
 from hpcbatch.report.wording import amount, duration, ending, figures, percent, phase
 
 _COLOURS = {
@@ -37,6 +37,7 @@ def view_status(status: Status, width: int, everything: bool) -> Text:
         [*_headline(status, width), _bar(status, width), *facts],
         *(_diagnosis(each, status.message or "", width) for each in status.diagnoses),
         _messages(status, width, everything),
+        _sweep(status.sweep),
         _nodes(status.nodes, everything),
         _attempts(status, everything),
         _answers(status, width),
@@ -103,6 +104,39 @@ def _messages(status: Status, width: int, everything: bool) -> Iterator[Text]:
     yield from _more(len(status.warnings) - len(shown), "warnings")
     if status.state == "stopped":
         yield _label("to go on") + _plain(f"hpcbatch resume {shlex.quote(_nearby(status.path))}", "bold")
+
+
+def _sweep(runs: list[SweepRun]) -> Iterator[Text]:
+    """A column that no run has a value for is left out."""
+
+    def cells(run: SweepRun) -> dict[str, str]:
+        rows = max(1, run.rows_done)
+        rates = {
+            "tokens/s": run.tokens_per_second,
+            "per GPU": run.tokens_per_second_per_gpu,
+            "GPU-hours": run.gpu_hours,
+        }
+        whole = f"{'GPU-' if run.gpu_hours else ''}hours for all rows"
+        return {
+            "run": run.label,
+            "state": run.state,
+            "done": percent(run.rows_done / max(1, run.rows_total)),
+            **{name: amount(value) if value else "" for name, value in rates.items()},
+            whole: " to ".join(map(amount, run.estimated_hours or ())),
+            "truncated": percent(run.rows_truncated / rows),
+            "errors": f"{run.rows_failed:,}",
+            **{f"mean {name}": f"{mean:.4g}" for name, mean in run.column_means.items()},
+        }
+
+    table = list(map(cells, runs))
+    heads = [
+        head for head in dict.fromkeys(head for row in table for head in row) if any(row.get(head) for row in table)
+    ]
+    yield from (
+        _table(heads, [[row.get(head) or "-" for head in heads] for row in table], "<<" + ">" * (len(heads) - 2))
+        if runs
+        else ()
+    )
 
 
 def _nodes(nodes: list[NodeStatus], everything: bool) -> Iterator[Text]:

@@ -12,8 +12,10 @@ from hpcbatch.errors import JobError
 from hpcbatch.inputs import hub
 from hpcbatch.inputs.sources import Source, data_files, format_by_name
 from hpcbatch.spec.job import Job, locate
+from hpcbatch.spec.plan import Inputs
+from hpcbatch.spec.sweep import SWEEP_FILE
 
-# A finished run's shards. None if the folder holds no run.
+# A finished run's shards, or the stand-in for an unfinished one. None if the folder holds no run.
 OpenRun = Callable[[Path], list[Source] | None]
 
 
@@ -22,6 +24,14 @@ class Input:
     sources: list[Source] = field(default_factory=list)
     roots: set[Path] = field(default_factory=set)  # the folders that its rows may read images from
     hub_revisions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def waits_for(self) -> list[Path]:
+        return [source.stands_for for source in self.sources if source.stands_for]
+
+    def locations(self) -> Inputs:
+        paths, bases = [str(each.path) for each in self.sources], [str(each.base) for each in self.sources]
+        return Inputs(paths, bases, sorted(map(str, self.roots)))
 
 
 def find_input(job: Job, open_run: OpenRun, hub_revisions: Mapping[str, str]) -> Input:
@@ -36,9 +46,11 @@ class _Finder:
         self._runs: dict[Path, dict[Path, Source] | None] = {}
         self._found = Input()
         self._seen: set[str] = set()
-        # A wide glob must not pick up this job's own output, its trial, or a run that --restart moved aside.
-        output = os.path.realpath(locate(job, job.output)).removesuffix(".trial")
-        self._own = re.compile(re.escape(output) + r"(\.trial)?(\.old-\d+)?(/|$)")
+        self._stand_ins: dict[Path, Source] = {}
+        # A wide glob must not pick up this job's own output, its trial, its sweep, or a run that was moved aside.
+        output = Path(os.path.realpath(locate(job, job.output)))
+        own = str(output.parent if (output.parent / SWEEP_FILE).exists() else output).removesuffix(".trial")
+        self._own = re.compile(re.escape(own) + r"(\.trial)?(\.old-\d+|\.new-[0-9a-f]{8})?(/|$)")
 
     def find(self, hub_revisions: Mapping[str, str]) -> Input:
         found = self._found
@@ -48,7 +60,7 @@ class _Finder:
                 found.hub_revisions[pattern] = snapshot.name
                 found.roots |= {snapshot, snapshot.parent.parent / "blobs"}
             else:
-                files = list(self._expand(pattern))
+                files = self._unfinished_run(pattern) or list(self._expand(pattern))
             real = [(os.path.realpath(file), file) for file in files]
             if not (real := [(path, file) for path, file in real if not self._own.match(path)]):
                 raise JobError(
@@ -70,8 +82,11 @@ class _Finder:
     def _add(self, files: list[Path], pattern: str) -> None:
         pictures = []
         for file in files:
-            if file.parent.name == "data" and (shards := self._run_at(file.parent.parent)):
+            if file in self._stand_ins:
+                self._found.sources.append(self._stand_ins[file])
+            elif file.parent.name == "data" and (shards := self._run_at(file.parent.parent)):
                 self._found.sources += [shards[file]] if file in shards else []
+                self._add([path for path in shards.keys() & self._stand_ins if self._is_new(str(path))], pattern)
             elif (kind := self._job.read.format or format_by_name(file.name)) == "images":
                 pictures.append(file)
             elif kind:
@@ -91,7 +106,15 @@ class _Finder:
         if folder not in self._runs:
             shards = self._open_run(folder)
             self._runs[folder] = None if shards is None else {shard.path: shard for shard in shards}
+            self._stand_ins |= {shard.path: shard for shard in shards or () if shard.stands_for}
         return self._runs[folder]
+
+    def _unfinished_run(self, pattern: str) -> list[Path]:
+        """Return its stand-in, if the pattern names such a run or its data. That may not exist yet."""
+        path = os.path.abspath(locate(self._job, pattern))
+        folders = dict.fromkeys([path, re.sub(r"/data(/[^/]*[*?][^/]*)?$", "", path)])
+        found = (self._run_at(Path(each)) for each in folders if not self._own.match(os.path.realpath(each)))
+        return [file for shards in found for file in shards or () if file in self._stand_ins]
 
     def _expand(self, pattern: str) -> Iterator[Path]:
         job = self._job
@@ -118,6 +141,8 @@ class _Finder:
             return
         with os.scandir(folder) as scan:
             entries = {entry.name: entry for entry in scan if not entry.name.startswith((".", "~$"))}
+        if SWEEP_FILE in entries and not above:
+            raise JobError(f"The input {folder} is a sweep. Name one of its runs, or sweep `input` over them.")
         if "manifest.json" in entries and (shards := self._run_at(folder)) is not None:
             yield from map(str, shards)
         elif "dataset_dict.json" in entries and len(splits := _listed(folder / "dataset_dict.json", "splits")) > 1:

@@ -55,7 +55,7 @@ class Reader:
                 if position in raw.problems:
                     row.values, row.problem = None, raw.problems[position]
                 elif file.upstream_prefix is not None:
-                    _apply_upstream(row, values[position], file.upstream_prefix)
+                    apply_upstream(row, values[position], file.upstream_prefix)
                 rows.append(row)
         return rows, lines if schema is None else pa.concat_tables(tables)
 
@@ -73,7 +73,7 @@ class Reader:
         if (rows := _read(self.plan, piece, path, positions)) is None:
             raise InputChangedError(
                 f"{path} has changed since the run was planned. Put the old content back and resume, "
-                "or start again with --restart."
+                "or start the job with --reuse, which keeps the answers of the unchanged rows."
             )
         if not rows.indexes:
             rows.indexes = [piece.first_row + at for at in (range(piece.rows) if positions is None else positions)]
@@ -128,7 +128,7 @@ def _as_json(rows: Rows, values: list[dict[str, Any]], left_out: set[str]) -> li
     return [edit_json(row, Edit(kept, left_out)) for row, kept in zip(rows.data, blobs, strict=True)]
 
 
-def _apply_upstream(row: Row, values: dict[str, Any], prefix: str) -> None:
+def apply_upstream(row: Row, values: dict[str, Any], prefix: str) -> None:
     """For another run's output: its failed and skipped rows stay so, and its settings do not apply again."""
     row.values = None
     if error := values.get(f"{prefix}error"):

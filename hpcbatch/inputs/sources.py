@@ -32,6 +32,7 @@ class Source:
     base: Path  # where its rows' relative paths start
     images: list[str] = field(default_factory=list)
     upstream_prefix: str | None = None  # set for a shard of a finished run
+    stands_for: Path | None = None  # the unfinished run, if the file only shows what its rows will look like
 
     def checksum(self) -> str:
         return joined_checksum(self.digests())

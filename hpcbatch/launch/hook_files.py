@@ -1,13 +1,18 @@
 """Reads and checks the files of a job's hooks, without running them."""
 
 import ast
+import contextlib
 import importlib.util
+import itertools
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from hpcbatch.errors import JobError, suggest
 from hpcbatch.spec.job import HOOKS, Job, locate
-from hpcbatch.spec.plan import checksum
+from hpcbatch.spec.models import model_jobs
+from hpcbatch.spec.plan import checksum, file_checksum
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,32 @@ def read_hooks(job: Job) -> dict[str, HookFile]:
         elif getattr(job, f"{key}_cpus"):
             raise JobError(f"{key}_cpus is set, and the job has no '{key}'. Add the hook, or remove the key.")
     return hooks
+
+
+def watched_files(job: Job) -> dict[str, str]:
+    """Return the checksums of the files that the job names for its settings, and of the modules beside its hooks."""
+    jobs = model_jobs(job).values()
+    named = [value for each in jobs for value in (each.chat_template, each.tools, each.sampling.json_schema)]
+    paths = {locate(job, value) for value in named if isinstance(value, str) and os.path.isfile(locate(job, value))}
+    for hook in read_hooks(job).values():
+        unread, folders = [hook.path], (hook.path.parent, job.workdir)
+        while unread:
+            found = set(_imported_files(unread.pop(), folders)) - paths - {hook.path}
+            paths |= found
+            unread += found
+    return {str(path): file_checksum(str(path)) for path in sorted(paths)}
+
+
+def _imported_files(path: Path, folders: tuple[Path, ...]) -> Iterator[Path]:
+    with contextlib.suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            package, level = getattr(node, "module", None) or "", getattr(node, "level", 0)
+            names = [package, *(f"{package}.{alias.name}".lstrip(".") for alias in node.names)]
+            for folder, name in itertools.product(path.parents[level - 1 : level] if level else folders, names):
+                stem = folder / name.replace(".", "/")
+                yield from filter(Path.is_file, [Path(f"{stem}.py"), stem / "__init__.py"] if name else [])
 
 
 def check_hook(job: Job, key: str, hook: HookFile, sees_packages: bool) -> None:

@@ -31,7 +31,7 @@ def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
             log.info("Going on with the retry that was begun before.")
             return True
         raise HpcbatchError(f"The run is not finished. First: hpcbatch resume {folder.path}")
-    builder = RunBuilder(job, has_gpus=False, restart=False, limit=None)
+    builder = RunBuilder(job, has_gpus=False)
     with builder.dry_run():  # A job that cannot start must undo nothing.
         check_software(builder.job, builder.job.engine.name, engine_packages(builder.job))
 

@@ -1,8 +1,6 @@
 """Checks a job against its input and its output folder, and creates the run or reopens it."""
 
 import contextlib
-import itertools
-import os
 import secrets
 import shutil
 import tempfile
@@ -11,25 +9,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import msgspec
+from msgspec import structs
 
 from hpcbatch.agent import planning
 from hpcbatch.engines.models.resolve import resolve_model
 from hpcbatch.engines.registry import check_engine, engine_class, unsupported
-from hpcbatch.errors import HpcbatchError, JobError, log, some_of
-from hpcbatch.inputs.discover import find_input
+from hpcbatch.errors import JobError, log
+from hpcbatch.inputs import discover
 from hpcbatch.inputs.planning.grouping import group_rows
 from hpcbatch.inputs.planning.planner import draft_plan, make_plan, make_trial_plan, match_files
 from hpcbatch.inputs.reader import Reader
-from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.spool import sweep
-from hpcbatch.launch.hook_files import check_hook, read_hooks
+from hpcbatch.launch import changes
+from hpcbatch.launch import output_folder as output
+from hpcbatch.launch.hook_files import check_hook, read_hooks, watched_files
 from hpcbatch.launch.upstream import shards_of_run
-from hpcbatch.slurm import liveness
+from hpcbatch.reuse.matching import match, run_with_answers
+from hpcbatch.slurm import chains, liveness
 from hpcbatch.spec.features import job_features
-from hpcbatch.spec.job import HOOKS, Job, locate
+from hpcbatch.spec.job import Job, locate
+from hpcbatch.spec.layout import without_gpus
 from hpcbatch.spec.loading import change_job, given_settings, inline_files
-from hpcbatch.spec.models import MAIN, key_of, model_jobs, naming
+from hpcbatch.spec.mode import Mode
+from hpcbatch.spec.models import MAIN, key_of, model_job, model_jobs, naming
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.site import uses_other_python, with_site
 from hpcbatch.spec.work import Model, context_shrank, describe_work, pinned_part, work_differences
@@ -37,9 +39,7 @@ from hpcbatch.store import epochs, files, recent
 from hpcbatch.store.folder import FORMAT_VERSION, Manifest, RunFolder
 from hpcbatch.store.launches import Launch, LaunchRecord, Media, add_launch, all_launches, timestamp
 
-
-class ConcurrentCommandError(HpcbatchError):
-    """Another command created the run first."""
+_RESUME = Mode()
 
 
 @dataclass(frozen=True)
@@ -53,128 +53,196 @@ class OpenRun:
     folder: RunFolder
     job: Job
     given: Job
-    sources: list[Source]
-    roots: set[Path]
+    input: discover.Input
     model: Model
+    without_engine: bool
 
-    def add_launch(self, kind: Literal["slurm", "here"], gpus_per_node: int, **more: Any) -> Launch:
-        """`more` holds further fields of the record."""
-        self.folder.make_subfolders()
-        if self.folder.plan.is_draft:
-            more["unplanned"] = [(source.format, source.upstream_prefix) for source in self.sources]
-        record = LaunchRecord(
+    def record(self, kind: Literal["slurm", "here"], gpus_per_node: int, **more: Any) -> LaunchRecord:
+        """`more` holds further fields of it."""
+        waits_for = self.input.waits_for
+        found = (discover.Input() if waits_for else self.input).locations()
+        if self.folder.plan.is_draft and not waits_for:
+            more["unplanned"] = [(source.format, source.upstream_prefix) for source in self.input.sources]
+        return LaunchRecord(
             kind=kind,
             time=timestamp(),
             job=self.job.model_dump(mode="json"),
             given=given_settings(self.given),
-            inputs=[str(source.path) for source in self.sources],
-            media=Media(bases=[str(source.base) for source in self.sources], roots=sorted(map(str, self.roots))),
+            inputs=found.paths,
+            media=Media(bases=found.bases, roots=found.roots),
             model=self.model,
             gpus_per_node=gpus_per_node,
             launcher=liveness.this_process(),
+            waits_for=list(map(str, waits_for)),
+            without_engine=self.without_engine,
             **more,
         )
+
+    def add_launch(self, kind: Literal["slurm", "here"], gpus_per_node: int, **more: Any) -> Launch:
+        self.folder.make_subfolders()
+        chains.register(self.folder, self.input.waits_for)
         recent.remember(self.folder)
-        return add_launch(self.folder, record)
+        return add_launch(self.folder, self.record(kind, gpus_per_node, **more))
 
 
 def needs_files(job: Job) -> bool:
     return engine_class(job.engine.name, job.workdir).takes_token_ids
 
 
-def output_folder(job: Job, limit: int | None) -> RunFolder:
-    output = os.path.abspath(locate(job, job.output))
-    return RunFolder(output if limit is None else f"{output}.trial")
-
-
 class RunBuilder:
-    def __init__(self, job: Job, *, has_gpus: bool, restart: bool, limit: int | None, continues: bool = False) -> None:
+    def __init__(
+        self,
+        job: Job,
+        mode: Mode = _RESUME,
+        *,
+        has_gpus: bool,
+        continues: bool = False,
+        open_run: discover.OpenRun = shards_of_run,
+    ) -> None:
         """Write nothing yet. With `continues`, the command has run before, and its restart or trial is under way."""
-        if limit is not None and limit < 1:
-            raise JobError(f"--limit takes a number of rows, at least 1, not {limit}.")
-        self.folder = output_folder(job, limit)
-        self._limit = limit
-        self._refuse_foreign_files()
+        limit = mode.limit
+        self.folder = output.output_folder(job, limit)
+        self._limit, self._name = limit, f"plan-{secrets.token_hex(8)}"
+        if limit is None or not self.folder.sweep_file.exists():
+            output.refuse_foreign_files(self.folder)
         # Chosen now, so that two commands that restart the same run choose the same name, and only one gets it.
-        names = (Path(f"{self.folder.path}.old-{number}") for number in itertools.count(1))
-        self._aside = next(name for name in names if not os.path.lexists(name))
+        self._aside = output.next_place_aside(self.folder)
         self._found_a_run = self.folder.holds_a_run()
-        self.resumes = self._found_a_run and (continues or (not restart and limit is None))
-        changes = {"engine.name": self._engine_name(job, has_gpus), "output": self.folder.path}
-        self._given = inline_files(change_job(job, changes))
+        self.resumes = self._found_a_run and (continues or not mode.starts_afresh)
+        self._old: RunFolder | None = None  # whose answers are to be reused
+        if mode.reuse and not self.resumes:  # A command that was killed may have moved it aside already.
+            self._old = RunFolder(self.folder.path) if self._found_a_run else output.latest_run_aside(self.folder)
+        self._staged: RunFolder | None = None  # holds the plan's files once they are matched
+        self._watched = watched_files(job)
+        self._given = inline_files(
+            change_job(job, {"engine.name": self._engine_name(job, has_gpus), "output": self.folder.path})
+        )
         self.job = job = with_site(self._given)
-        self._hooks = read_hooks(job)
-        for key, hook in {} if self.resumes else self._hooks.items():
+        self.hooks = read_hooks(job)
+        for key, hook in {} if self.resumes else self.hooks.items():
             check_hook(job, key, hook, sees_packages=not uses_other_python(job))
         for root in job.media_roots:
             if not locate(job, root).is_dir():
                 raise JobError(f"media_roots: there is no folder at {locate(job, root)}.")
-        self._input = find_input(job, shards_of_run, self.folder.plan.hub_revisions if self.resumes else {})
+        self._input = discover.find_input(job, open_run, self.folder.plan.hub_revisions if self.resumes else {})
         for name, each in model_jobs(job).items():
             with naming(name):
                 if reason := unsupported(each, job_features(each, each.task or "chat") - {"chat"}):
                     raise JobError(reason)
                 check_engine(each)
-        self.needs_files = needs_files(job)
+        self.without_engine = False
+        if self.resumes and not self.folder.epoch() and not _has_failed(self.folder):
+            self._drop_engine_if_unused(self.folder.plan)
+
+    @property
+    def waits_for(self) -> list[Path]:
+        return self._input.waits_for
+
+    @property
+    def replaces_a_run(self) -> bool:
+        return self._found_a_run and not self.resumes
 
     def settle(self, key: str, value: Any) -> None:
         """Set a key for this launch alone. A resume on other nodes chooses again."""
         self.job = change_job(self.job, {key: value})
 
-    def pinned_model(self) -> Model | None:
+    def _drop_engine_if_unused(self, plan: Plan) -> None:
+        if plan.reuse and not plan.reuse.samples_to_generate:
+            self.without_engine, self.job = True, without_gpus(self.job)
+
+    def pinned_model(self, name: str) -> Model | None:
+        """Return that model of the job as the run, or the run to reuse, has it."""
+        job = model_job(self.job, name)
+        for last in all_launches(run_with_answers(self._old))[-1:] if self._old else ():
+            before = model_jobs(last.job).get(name)
+            is_same = before and all(
+                getattr(before, k) == getattr(job, k) for k in ("model", "revision", "lora", "task")
+            )
+            return pinned_part(last.folder.manifest.model, name) if is_same else None
         if not self.resumes:
             return None
-        manifest = self.folder.manifest
-        # Named before any model is fetched, which could be a large one.
-        for name, job in model_jobs(self.job).items():
-            pinned, key = pinned_part(manifest.model, name), key_of(name, "model")
-            if pinned and pinned.revision and manifest.work[key] != job.model:
-                self._refuse_changes(work_differences({key: manifest.work[key]}, {key: job.model}))
-        return manifest.model
+        work, pinned, key = (
+            self.folder.manifest.work,
+            pinned_part(self.folder.manifest.model, name),
+            key_of(name, "model"),
+        )
+        if pinned and pinned.revision and work[key] != job.model:  # Named before it is fetched, as it could be large.
+            changes.refuse_changes(self.folder, work_differences({key: work[key]}, {key: job.model}), {key})
+        return pinned
 
     def require(self, features: Iterable[str], model: Model | None = None) -> None:
         if reason := unsupported(self.job, features, model):
             raise JobError(reason)
 
-    def _refuse_foreign_files(self) -> None:
-        path = self.folder.path
-        with self._explaining():
-            if path.exists() and not path.is_dir():
-                raise JobError(f"The output {path} is a file. 'output' names a folder, which hpcbatch creates.")
-            # In this order, since another command may make it a run at any moment.
-            if path.is_dir() and (names := self.folder.foreign_files()) and not self.folder.holds_a_run():
-                raise JobError(
-                    f"The output folder {path} holds other files ({some_of(names, 3)}), and no run. "
-                    "Choose a new or empty folder."
-                )
+    def refuse_trial_of_unfinished_input(self) -> None:
+        if self.waits_for:
+            raise JobError(
+                f"--limit needs the input's rows, and the run {self.waits_for[0]} is not finished. To try a whole "
+                "chain, use `hpcbatch run` with all its job files."
+            )
 
     def _engine_name(self, job: Job, has_gpus: bool) -> str:
         if job.engine.name != "auto":
             return job.engine.name
-        if self.resumes:
-            return str(self.folder.manifest.work["engine.name"])
+        if earlier := self.folder if self.resumes else self._old:
+            name = str(earlier.manifest.work["engine.name"])
+            if self.resumes or not (has_gpus and name == "transformers"):
+                return name
         name = "vllm" if has_gpus else "transformers"
         log.info("Engine: %s, as the job has %s.", name, "GPUs" if has_gpus else "no GPU")
         return name
 
     @contextlib.contextmanager
-    def dry_run(self, may_defer: bool = False) -> Iterator[Draft]:
+    def matched(self, may_defer: bool = False, is_dry: bool = False) -> Iterator[None]:
+        """With --reuse, plan the new run and find its answers, beside the old run, which stays in its place.
+
+        That decides whether the job needs GPUs, so it comes before the other checks.
+        """
+        if self._old is None or self._defers(may_defer):
+            yield
+            return
+        with contextlib.ExitStack() as stack:
+            if is_dry:
+                stage = RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
+            else:
+                output.refuse_if_live(self._old)
+                stage = stack.enter_context(output.staging_beside(self.folder))
+            with output.explaining(self.folder):
+                plan = self._plan(stage.spool(self._name), may_defer=False)
+                model = self._model(plan, with_weights=False)
+                stage = stage.as_if(self._manifest(plan, model), self._write_plan_files(stage, plan))
+                log.info("Looking for the answers of %s that this job asks for again.", self._old.path)
+                launch = Launch.unsaved(stage, self._open_run(stage, model).record("here", 0))
+                plan = match(self._old, launch, planning.workers(), is_dry)
+            self._staged = stage.as_if(stage.manifest, plan)
+            self._drop_engine_if_unused(plan)
+            yield
+
+    @contextlib.contextmanager
+    def dry_run(self, may_defer: bool = False, is_quick: bool = False) -> Iterator[Draft]:
+        """With `is_quick`, a new run is planned from its first rows only."""
+        if stage := self._staged:
+            yield self._draft(stage.plan, stage.spool())
+            return
         if self.resumes:
             folder, run = self.folder, self._reopen(with_weights=False)
             if not folder.plan.is_draft:
-                yield Draft(Reader(folder.plan, [each.path for each in run.sources], folder.spool()), run.model)
+                yield Draft(Reader(folder.plan, [each.path for each in run.input.sources], folder.spool()), run.model)
                 return
         with tempfile.TemporaryDirectory() as spool:
-            yield self._draft(self._plan(Path(spool), may_defer), Path(spool))
+            yield self._draft(self._plan(Path(spool), may_defer, is_quick), Path(spool))
 
     def fetch_model(self, plan: Plan) -> None:
-        self._model(plan, self.pinned_model())
+        self._model(plan)
 
     def _draft(self, plan: Plan, spool: Path) -> Draft:
-        return Draft(self._reader(plan, spool), self._model(plan, None, with_weights=False))
+        return Draft(self._reader(plan, spool), self._model(plan, with_weights=False))
 
     def _reader(self, plan: Plan, spool: Path) -> Reader:
         return Reader(plan, [each.path for each in self._input.sources], spool)
+
+    def _open_run(self, folder: RunFolder, model: Model, found: discover.Input | None = None) -> OpenRun:
+        return OpenRun(folder, self.job, self._given, found or self._input, model, self.without_engine)
 
     @contextlib.contextmanager
     def opened(self, on_draft: Callable[[Draft], None] | None = None, may_defer: bool = False) -> Iterator[OpenRun]:
@@ -182,143 +250,129 @@ class RunBuilder:
 
         With `may_defer`, a very large input is left for the job to plan.
         """
+        folder = self.folder
         if self.resumes:
-            with self._explaining():
+            with output.explaining(folder):
                 run = self._reopen()
-                epochs.set_aside_outdated(self.folder)
+                epochs.set_aside_outdated(folder)
                 yield run
             return
-        path = self.folder.path
+        if self._limit is not None and folder.sweep_file.exists():
+            output.remove_trial(folder)
         # A run that has appeared meanwhile is another command's, and must stay where it is.
-        aside = self._move_aside() if self._found_a_run else None
-        made = [folder for folder in (path, *path.parents) if not folder.exists()]
-        name = f"plan-{secrets.token_hex(8)}"
+        aside = output.move_aside(folder, self._aside) if self._found_a_run else None
+        made = [each for each in (folder.path, *folder.path.parents) if not each.exists()]
         try:
-            with self._explaining():
-                yield self._create(name, on_draft, may_defer)
+            with output.explaining(folder):
+                yield self._create(on_draft, may_defer)
         except BaseException:
-            if not all_launches(self.folder):
-                self._undo(name, made, aside)
+            if not all_launches(folder):
+                output.undo_creation(folder, self._name, made, aside)
             raise
+        if old := RunFolder(aside) if aside else output.latest_run_aside(folder):
+            chains.hand_over_notes(old, folder)
         if aside and self._limit is not None:
             shutil.rmtree(aside, ignore_errors=True)
         elif aside:
             log.info("The old run is now at %s.", aside)
 
-    def _create(self, name: str, on_draft: Callable[[Draft], None] | None, may_defer: bool) -> OpenRun:
-        folder = self.folder
+    def _create(self, on_draft: Callable[[Draft], None] | None, may_defer: bool) -> OpenRun:
+        folder, spool = self.folder, self.folder.spool(self._name)
         folder.path.mkdir(parents=True, exist_ok=True)
-        plan = self._plan(spool := folder.spool(name), may_defer)
+        for path in self._staged.path.iterdir() if self._staged else ():
+            path.rename(folder.path / path.name)
+        plan = self._staged.plan if self._staged else self._plan(spool, may_defer)
         if on_draft:
             on_draft(self._draft(plan, spool))
-        model = self._model(plan, None)
+        model = self._model(plan, with_weights=not self.without_engine)
+        plan = plan if self._staged else self._write_plan_files(folder, plan)
+        if not folder.create(self._manifest(plan, model), plan):
+            output.remove_plan(folder, self._name)
+            raise output.ConcurrentCommandError(
+                f"Another command has just created a run at {folder.path}. Repeat this one."
+            )
+        return self._open_run(folder, model)
+
+    def _write_plan_files(self, folder: RunFolder, plan: Plan) -> Plan:
+        """Write the spool and the hooks' copies. Return the plan as it is to be saved."""
+        spool = folder.spool(self._name)
         if plan.is_draft:
-            plan = msgspec.structs.replace(plan, files=[], shards=[])
+            plan = structs.replace(plan, files=[], shards=[])
         else:
             plan = group_rows(self.job, self._reader(plan, spool), planning.workers())
         sweep(spool, plan)
-        for key, hook in self._hooks.items():
-            files.write(folder.hook_file(name, key), hook.source)
-        homes = {key: str(hook.path) for key, hook in self._hooks.items()}
-        manifest = Manifest(
-            FORMAT_VERSION, timestamp(), plan=name, work=self._work(model, plan), model=model, hook_homes=homes
-        )
-        if not folder.create(manifest, plan):
-            self._remove_plan(name)
-            raise ConcurrentCommandError(f"Another command has just created a run at {folder.path}. Repeat this one.")
-        return OpenRun(folder, self.job, self._given, self._input.sources, self._input.roots, model)
+        for key, hook in self.hooks.items():
+            files.write(folder.hook_file(self._name, key), hook.source)
+        return plan
 
-    def _plan(self, spool: Path, may_defer: bool) -> Plan:
+    def _manifest(self, plan: Plan, model: Model) -> Manifest:
+        return Manifest(
+            FORMAT_VERSION,
+            timestamp(),
+            plan=self._name,
+            work=self._work(model, plan),
+            model=model,
+            hook_homes={key: str(hook.path) for key, hook in self.hooks.items()},
+            watched_files=self._watched,
+            reuses=(self._aside if self._found_a_run else self._old.path).name if self._old else None,
+        )
+
+    def _defers(self, may_defer: bool) -> bool:
+        return bool(self.waits_for) or (may_defer and planning.should_plan_in_job(self.job, self._input.sources))
+
+    def _plan(self, spool: Path, may_defer: bool, is_quick: bool = False) -> Plan:
         job, sources = self.job, self._input.sources
-        if self._limit is not None:
+        if is_quick:
+            plan = draft_plan(job, sources, spool)
+        elif self._limit is not None:
+            self.refuse_trial_of_unfinished_input()
             plan = make_trial_plan(job, sources, spool, planning.workers(), self._limit)
-        elif may_defer and planning.should_plan_in_job(job, sources):
+        elif self._defers(may_defer):
             plan = draft_plan(job, sources, spool)
         else:
             plan = make_plan(job, sources, spool, planning.workers())
         self.require(plan.features)
-        if self.needs_files and "tools" in plan.features and not (job.tool_parser or job.tool_choice or job.program):
+        if needs_files(job) and "tools" in plan.features and not (job.tool_parser or job.tool_choice or job.program):
             log.info("Note: without tool_parser, the model's tool calls stay in generated_text.")
-        return msgspec.structs.replace(plan, hub_revisions=self._input.hub_revisions)
+        return structs.replace(plan, hub_revisions=self._input.hub_revisions)
 
-    def _model(self, plan: Plan, pinned: Model | None, with_weights: bool = True) -> Model:
-        models = {}
+    def _model(self, plan: Plan, with_weights: bool = True) -> Model:
+        models, pinned = {}, {name: self.pinned_model(name) for name in model_jobs(self.job)}
         for name, job in model_jobs(self.job).items():
             task = (job.task or "chat") if name else plan.task
             with naming(name):
-                own = pinned_part(pinned, name)
-                models[name] = resolve_model(job, own, task, with_weights) if needs_files(job) else Model(job.model)
-        model = msgspec.structs.replace(models.pop(MAIN), others=models)
+                has_files = needs_files(job)
+                models[name] = resolve_model(job, pinned[name], task, with_weights) if has_files else Model(job.model)
+        model = structs.replace(models.pop(MAIN), others=models)
         self.require(plan.features, model)
         return model
 
     def _work(self, model: Model, plan: Plan) -> dict[str, Any]:
-        return describe_work(self.job, model, plan, {key: hook.describe() for key, hook in self._hooks.items()})
+        return describe_work(self.job, model, plan, {key: hook.describe() for key, hook in self.hooks.items()})
 
     def _reopen(self, with_weights: bool = True) -> OpenRun:
-        folder, job = self.folder, self.job
-        manifest = folder.manifest
-        model = self._model(folder.plan, self.pinned_model(), with_weights)
-        sources, differences = self._input.sources, list[str]()
-        if not folder.plan.is_draft:
-            sources, differences = match_files(folder.plan.files, sources)
-        differences += work_differences(manifest.work, self._work(model, folder.plan))
+        folder, found = self.folder, self._input
+        model = self._model(folder.plan, with_weights and not self.without_engine)
+        before, now, differences = folder.manifest.work, self._work(model, folder.plan), list[str]()
+        if self.waits_for and not folder.plan.is_draft:
+            differences = [f"its input, the run {self.waits_for[0]}, is no longer finished"]
+        elif not folder.plan.is_draft:
+            files_now = match_files(folder.plan.files, found.sources)
+            found, differences = discover.Input(files_now.matched, found.roots), files_now.differences()
+        changed = changes.changed_keys(before, now) | ({"input"} if differences else set())
+        differences += work_differences(before, now)
         worked = [each for each in all_launches(folder) if any(a.counters().has_progress for a in each.attempts())]
-        if worked and (shrank := context_shrank(worked[-1].job, job)):
+        if worked and (shrank := context_shrank(worked[-1].job, self.job)):
             differences.append(shrank)
-        self._refuse_changes(differences)
-        return OpenRun(folder, job, self._given, sources, self._input.roots, model)
+        changes.refuse_changes(folder, differences, changed)
+        if with_weights:
+            changes.warn_of_edited_files(folder)
+        return self._open_run(folder, model, found)
 
-    def _refuse_changes(self, differences: list[str]) -> None:
-        if differences:
-            listed = "".join(f"\n  - {difference}" for difference in differences[:20])
-            raise JobError(
-                f"{self.folder.path} holds a run of other work, and resuming would mix their results:{listed}\n"
-                "Undo the change, choose another output, or pass --restart to move the old run aside."
-            )
 
-    def _move_aside(self) -> Path:
-        path = self.folder.path
-        conflict = ConcurrentCommandError(
-            f"Another command has just restarted the run at {path}. This one changed nothing."
-        )
-        try:
-            if liveness.confirmed_live_launches(self.folder):
-                raise HpcbatchError(f"The run at {path} is queued or running. First: hpcbatch cancel {path}")
-            with self._explaining():
-                return path.rename(self._aside)  # It fails if that holds anything.
-        except HpcbatchError:
-            if os.path.lexists(self._aside):
-                raise conflict from None
-            raise
-
-    def _undo(self, name: str, made: list[Path], aside: Path | None) -> None:
-        folder = self.folder
-        manifest = files.read_record(folder.manifest_file, Manifest)
-        if manifest and manifest.plan == name:
-            files.remove(folder.manifest_file)
-            made = [folder.data, folder.receipts, folder.answers, folder.work, folder.launches, folder.logs, *made]
-        self._remove_plan(name)
-        for each in made:
-            with contextlib.suppress(OSError):
-                each.rmdir()
-        if aside and not folder.path.exists():
-            aside.rename(folder.path)
-
-    def _remove_plan(self, name: str) -> None:
-        for is_draft in (False, True):
-            files.remove(self.folder.plan_file(name, is_draft))
-        shutil.rmtree(self.folder.spool(name), ignore_errors=True)
-        for key in HOOKS:
-            files.remove(self.folder.hook_file(name, key))
-
-    @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise HpcbatchError(
-                f"Cannot set up the run at {self.folder.path}: {error.strerror or error}"
-                f"{f' ({error.filename})' if error.filename else ''}. Choose an output folder that you can "
-                "write to, with free space."
-            ) from None
+def _has_failed(folder: RunFolder) -> bool:
+    """A launch without an engine fails if it meets a request after all. The next one then gets an engine."""
+    stops = (
+        attempt.stop() for each in all_launches(folder) if each.record.without_engine for attempt in each.attempts()
+    )
+    return any(stop and stop.reason == "failed" for stop in stops)

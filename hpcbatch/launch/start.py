@@ -1,4 +1,4 @@
-"""Checks a job, and starts it: in Slurm's queue, or in the foreground."""
+"""Starts a job: in Slurm's queue, or in the foreground."""
 
 import contextlib
 import dataclasses
@@ -8,58 +8,52 @@ from collections.abc import Callable, Sequence
 from hpcbatch.agent.stop_conditions import over_budget
 from hpcbatch.errors import HpcbatchError, JobError, RunStoppedError, log
 from hpcbatch.host import gpus as node_gpus
-from hpcbatch.inputs.planning.grouping import choose_grouping, describe_grouping
 from hpcbatch.launch import foreground
 from hpcbatch.launch.batch_script import BatchScript, earlier_launches, is_begun_by_own_array
-from hpcbatch.launch.checks.preflight import Check, Preflight
-from hpcbatch.launch.run_builder import ConcurrentCommandError, Draft, OpenRun, RunBuilder, output_folder
+from hpcbatch.launch.chain import Chain, open_chain
+from hpcbatch.launch.checks.preflight import Preflight, notes_on_reuse
+from hpcbatch.launch.output_folder import ConcurrentCommandError, output_folder
+from hpcbatch.launch.run_builder import Draft, OpenRun, RunBuilder
+from hpcbatch.slurm import chains, executor, liveness, steps
 from hpcbatch.slurm import commands as slurm
-from hpcbatch.slurm import executor, liveness, steps
 from hpcbatch.slurm.request import Request
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.layout import requested_gpus
+from hpcbatch.spec.mode import Mode
 from hpcbatch.spec.site import with_site
 from hpcbatch.store.commit import clean_up_finished
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, all_launches, gpu_hours
 
 
-def check_job(
-    job: Job, *, restart: bool, limit: int | None, fetch: bool = False, may_defer: bool = False
-) -> tuple[Check, str]:
-    """Return the check's result, and the sbatch script."""
-    builder = _open_for_slurm(job, restart, limit)
-    preflight = Preflight(builder)
-    with builder.dry_run(may_defer) as draft:
-        found = preflight.check_input(draft)
-        if grouping := draft.reader.plan.grouping or (
-            not builder.resumes and choose_grouping(builder.job, draft.reader)
-        ):
-            found.notes.append(f"{describe_grouping(grouping)} The run folder holds a copy of the input for that.")
-    if fetch:
-        builder.fetch_model(draft.reader.plan)
-    return found, preflight.script()
-
-
-def queue_job(job: Job, *, restart: bool, limit: int | None, alongside: bool, jobs: int) -> RunFolder:
+def queue_job(job: Job, mode: Mode, *, alongside: bool, jobs: int) -> RunFolder:
     if jobs < 1:
         raise JobError(f"--jobs takes a number of jobs, at least 1, not {jobs}.")
-    builder = _open_for_slurm(job, restart, limit)
-    if _is_finished(builder):
-        return builder.folder
+    with open_chain() as chain:
+        builder = open_for_slurm(job, mode, chain)
+        if not _is_finished(builder):
+            with builder.matched(may_defer=True):
+                _queue(builder, alongside, jobs)
+    return builder.folder
+
+
+def _queue(builder: RunBuilder, alongside: bool, jobs: int) -> None:
     preflight = Preflight(builder)
     executor.check_sbatch()
     with builder.opened(lambda draft: _log_prompts(preflight, draft), may_defer=True) as run:
         if _has_nothing_to_do(run):
-            return run.folder
+            return
         known = len(all_launches(run.folder))
         if not alongside:
             if live := _release_held(liveness.confirmed_live_launches(run.folder)):
-                if not any(slurm.is_held(each.reason) for each in live):
+                chains.register(run.folder, builder.waits_for)
+                if released := chains.release(run.folder):
+                    log.info("Released Slurm job %s, whose input is done.", ", ".join(released))
+                elif not any(slurm.is_held(each.reason) for each in live):
                     log.info("%s Nothing was queued. --alongside adds a job to it.", _already_live(live))
-                return run.folder
+                return
             executor.cancel_unrecorded_jobs(run.folder)
-        _log_plan(run, preflight)
+        _log_plan(run, preflight, is_new=not builder.resumes)
         for _ in range(jobs):
             launch = run.add_launch("slurm", preflight.layout.gpus_per_node, alongside=alongside or jobs > 1)
             known += 1
@@ -67,14 +61,13 @@ def queue_job(job: Job, *, restart: bool, limit: int | None, alongside: bool, jo
                 _refuse_concurrent_launch(launch, known)
             request = Request.for_run(run.job, run.folder.path, launch.path)
             log.info("Queued Slurm job %s: %s.", executor.queue_launch(launch).id, request.describe())
-    return run.folder
+    chains.release(run.folder)  # Its input may have finished meanwhile.
 
 
 def run_job(
     job: Job,
+    mode: Mode,
     *,
-    restart: bool,
-    limit: int | None,
     gpus: Sequence[int | str] | None,
     part: tuple[int, int] | None,
     requeue: bool,
@@ -82,49 +75,54 @@ def run_job(
     lost_a_race: bool = False,
 ) -> RunFolder:
     """`watch` gives the function to call while the job runs."""
-    if part and not lost_a_race and (restart or limit is not None or not job.rebalance):
+    if part and not lost_a_race and (mode.starts_afresh or not job.rebalance):
         raise JobError(
-            "--node-rank does not go with --restart, --limit or rebalance: false, since the machines start at "
-            "different times. Move the old run aside, or make the trial, with a command of its own."
+            "--node-rank does not go with --restart, --reuse, --limit or rebalance: false, since the machines start "
+            "at different times. Begin the new run, or make the trial, with a command of its own."
         )
     part = part or (slurm.array_part() if job.rebalance else None)
-    allocation, mask = _allocation_here(with_site(job), gpus)
-    folder = output_folder(job, limit)
-    earlier = earlier_launches(folder)
+    allocation, mask = allocation_here(with_site(job), gpus)
+    folder = output_folder(job, mode.limit)
+    continues, earlier = lost_a_race or continues_here(folder), earlier_launches(folder)
     for launch in earlier:
         launch.mark_ended()
-    continues = lost_a_race or bool(earlier) or is_begun_by_own_array(folder)
-    builder = RunBuilder(job, has_gpus=allocation.gpus > 0, restart=restart, limit=limit, continues=continues)
+    builder = RunBuilder(job, mode, has_gpus=allocation.gpus > 0, continues=continues)
     if _is_finished(builder):
         return builder.folder
-    preflight = Preflight(builder, allocation, [str(gpu) for gpu in gpus or ()])
     try:
-        # A hook's prompts cannot be previewed, and without a queue that needs no warning.
-        has_preview = not (job.preprocess or job.program)
-        with builder.opened((lambda draft: _log_prompts(preflight, draft)) if has_preview else None) as run:
-            if _has_nothing_to_do(run):
-                return run.folder
-            known = len(all_launches(run.folder))
-            if not part and (live := liveness.confirmed_live_launches(run.folder)):
-                raise HpcbatchError(f"{_already_live(live)} Wait for it, or: hpcbatch cancel {run.folder.path}")
-            _log_plan(run, preflight)
-            origin = earlier[-1].origin if earlier else None
-            launch = run.add_launch("here", allocation.gpus, alongside=bool(part), origin=origin, part=part)
-            if not part:
-                _refuse_concurrent_launch(launch, known + 1)
+        with builder.matched():
+            allocation = dataclasses.replace(allocation, gpus=0) if builder.without_engine else allocation
+            preflight = Preflight(builder, allocation, [str(gpu) for gpu in gpus or ()])
+            # A hook's prompts cannot be previewed, and without a queue that needs no warning.
+            has_preview = not (job.preprocess or job.program)
+            with builder.opened((lambda draft: _log_prompts(preflight, draft)) if has_preview else None) as run:
+                if _has_nothing_to_do(run):
+                    return run.folder
+                known = len(all_launches(run.folder))
+                if not part and (live := liveness.confirmed_live_launches(run.folder)):
+                    raise HpcbatchError(f"{_already_live(live)} Wait for it, or: hpcbatch cancel {run.folder.path}")
+                _log_plan(run, preflight, is_new=not builder.resumes)
+                origin = earlier[-1].origin if earlier else None
+                launch = run.add_launch("here", allocation.gpus, alongside=bool(part), origin=origin, part=part)
+                if not part:
+                    _refuse_concurrent_launch(launch, known + 1)
     except ConcurrentCommandError:
         if not part:
             raise
-        return run_job(
-            job, restart=False, limit=limit, gpus=gpus, part=part, requeue=requeue, watch=watch, lost_a_race=True
-        )
+        again = Mode(limit=mode.limit)
+        return run_job(job, again, gpus=gpus, part=part, requeue=requeue, watch=watch, lost_a_race=True)
     script = BatchScript.find() if requeue else None
     with script.handling_warnings() if script else contextlib.nullcontext():
         foreground.run_launch(launch, allocation, mask, script, watch(run.folder))
     return run.folder
 
 
-def _allocation_here(job: Job, chosen: Sequence[int | str] | None) -> tuple[steps.Allocation, dict[str, str]]:
+def continues_here(folder: RunFolder) -> bool:
+    """Whether this very command has begun the run, in an earlier start of its batch script or in its job array."""
+    return bool(earlier_launches(folder)) or is_begun_by_own_array(folder)
+
+
+def allocation_here(job: Job, chosen: Sequence[int | str] | None) -> tuple[steps.Allocation, dict[str, str]]:
     """Return the allocation, and the tasks' GPU mask. slurm.gpus_per_node is a ceiling, so 0 means no GPUs."""
     allocation, mask = steps.find_allocation(job), {}
     count = allocation.gpus
@@ -151,8 +149,8 @@ def cancel_run(folder: RunFolder) -> bool:
     return bool(live)
 
 
-def _open_for_slurm(job: Job, restart: bool, limit: int | None) -> RunBuilder:
-    return RunBuilder(job, has_gpus=requested_gpus(with_site(job)) > 0, restart=restart, limit=limit)
+def open_for_slurm(job: Job, mode: Mode, chain: Chain) -> RunBuilder:
+    return RunBuilder(job, mode, has_gpus=requested_gpus(with_site(job)) > 0, open_run=chain.opener(job))
 
 
 def _is_finished(builder: RunBuilder) -> bool:
@@ -166,6 +164,7 @@ def _is_finished(builder: RunBuilder) -> bool:
 def _has_nothing_to_do(run: OpenRun) -> bool:
     if run.folder.is_finished():
         clean_up_finished(run.folder)
+        chains.start_waiting_runs(run.folder)
         log.info("The run at %s is already finished.", run.folder.path)
         return True
     if stop := over_budget(gpu_hours(run.folder), run.job.max_gpu_hours):
@@ -207,15 +206,22 @@ def _log_prompts(preflight: Preflight, draft: Draft) -> None:
         log.info("Prompts in a sample: median %s tokens, longest %s.", f"{tokens['p50']:,}", f"{tokens['max']:,}")
 
 
-def _log_plan(run: OpenRun, preflight: Preflight) -> None:
+def _log_plan(run: OpenRun, preflight: Preflight, is_new: bool) -> None:
     plan, engine, layout = run.folder.plan, run.job.engine, preflight.layout
     done = len(run.folder.committed())
     size = "the job will plan the input" if plan.is_draft else f"{plan.rows:,} rows in {len(plan.shards):,} shards"
+    spread = f", each on {layout.nodes_per_rank} nodes" if layout.nodes_per_rank > 1 else ""
+    replicas = f"{layout.replicas} replica(s) of {engine.name}, tp {engine.tp} x pp {engine.pp}{spread}"
     log.info(
-        "%s: %s%s. %s replica(s) of %s, tp %s x pp %s%s.",
+        "%s: %s%s. %s.",
         *(run.folder.path, size, f", {done:,} of them done" if done else ""),
-        *(layout.replicas, engine.name, engine.tp, engine.pp),
-        f", each on {layout.nodes_per_rank} nodes" if layout.nodes_per_rank > 1 else "",
+        "No engine" if run.without_engine else replicas,
     )
-    for note in preflight.notes:
+    if is_new and (reuse := plan.reuse):
+        log.info(
+            "%s samples are kept, and %s are to be generated.",
+            f"{reuse.samples_reused:,}",
+            f"{reuse.samples_to_generate:,}",
+        )
+    for note in dict.fromkeys([*preflight.notes, *(notes_on_reuse(plan.reuse) if is_new and plan.reuse else ())]):
         log.info("Note: %s", note)

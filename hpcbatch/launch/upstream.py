@@ -18,7 +18,7 @@ def shards_of_run(path: Path) -> list[Source] | None:
     if not folder.is_finished():
         raise JobError(
             f"The input {path} is a run that is not finished: {len(folder.committed())} of {len(plan.shards)} shards "
-            f"are. Wait for it, resume it, or take what there is with: hpcbatch export {path} FILE --partial"
+            f"are. `submit` would wait for it. Or take what there is with: hpcbatch export {path} FILE --partial"
         )
     if odd := Results(folder, list(range(len(plan.shards)))).overflowing:
         raise JobError(
@@ -26,7 +26,7 @@ def shards_of_run(path: Path) -> list[Source] | None:
             f"Give the job this file instead: hpcbatch export {path} rows.parquet"
         )
     # Its rows still name their images from where its own input lay.
-    bases = {base for launch in all_launches(folder)[-1:] for base in launch.record.media.bases}
+    bases = {base for launch in all_launches(folder)[-1:] for base in launch.inputs.bases}
     base = Path(bases.pop()) if len(bases) == 1 else path
     kind: InputFormat = "parquet" if plan.output_format == "parquet" else "jsonl"
     paths = map(folder.shard_file, range(len(plan.shards)))

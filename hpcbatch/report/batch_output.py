@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from hpcbatch.errors import JobError
+from hpcbatch.report.selection import Selection
 from hpcbatch.spec.job import is_responses_url
 from hpcbatch.spec.results import SKIPPED
-from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.results import Results
 
 _OBJECTS = {"chat": "chat.completion", "complete": "text_completion"}
 _ECHOED = (
@@ -31,14 +30,19 @@ _UNCOUNTED = {
 }
 
 
-def batch_lines(folder: RunFolder, results: Results) -> Iterator[dict[str, Any]]:
+def batch_lines(selection: Selection) -> Iterator[dict[str, Any]]:
     """Outside a batch, a row that has no custom_id goes by its index."""
+    if selection.options.explode or selection.options.columns or selection.parts[0].constants:
+        raise JobError(
+            "OpenAI's Batch format has one fixed line for each row. Name one run, without --explode or --columns."
+        )
+    folder = selection.parts[0].results.folder
     plan, manifest = folder.plan, folder.manifest
     if plan.added.program_samples:
         raise JobError("A program's rows have no single answer for OpenAI's Batch format. Export them as JSON Lines.")
     prefix, run = plan.added.prefix, manifest.plan.removeprefix("plan-")
     created = int(datetime.fromisoformat(manifest.created).timestamp())
-    for record in results.records():
+    for record in selection.records():
         row = {name.removeprefix(prefix): record[name] for name in plan.added.names}
         name = f"{run}{row['row_index']:08x}"
         line = {

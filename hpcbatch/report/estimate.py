@@ -43,8 +43,9 @@ def estimate(folder: RunFolder) -> Estimate:
     # Measured as one file without its header and footer, which dominate a trial's tiny Parquet shards.
     rows = pa.concat_tables(measured) if plan.output_format == "parquet" else [row for each in measured for row in each]
     frame, whole = (sum(map(len, shard_files.encode([part], plan.output_format))) for part in (rows[:0], rows))
-    samples = itertools.chain.from_iterable(map(answers.read, sorted(folder.answers.glob("*.zst"))))
-    answer_bytes = sum(map(len, answers.encode(samples)))
+    paths = sorted(folder.answers.glob("*.zst"))
+    answer_bytes = sum(map(len, answers.encode(itertools.chain.from_iterable(map(answers.read, paths)))))
+    answer_bytes += len(answers.encode_conversations([c for path in paths for c in answers.read_conversations(path)]))
 
     launches = all_launches(folder)
     counters = sum((attempt.counters() for launch in launches for attempt in launch.attempts()), Counters())

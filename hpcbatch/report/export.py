@@ -1,67 +1,122 @@
-"""Writes a run's rows to one file, in input order and in bounded memory."""
+"""Writes the rows of a run, or of a sweep's runs, to one file: in input order, and in bounded memory."""
 
 import csv
 import io
+import itertools
 import re
-from collections.abc import Callable
+import tempfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hpcbatch.errors import JobError
-from hpcbatch.inputs.convert import parse_json, to_json
+from hpcbatch.errors import HpcbatchError, JobError, some_of
+from hpcbatch.inputs.convert import parse_json, to_json, to_table
+from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sorting import rebatch
 from hpcbatch.report.batch_output import batch_lines
+from hpcbatch.report.messages import TrainingRows
+from hpcbatch.report.selection import Options, Part, Selection
 from hpcbatch.report.target import refuse_protected_path, replacing
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.results import Results, checked_shards
+from hpcbatch.store.sweeps import read_sweep
 
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".jsonl.zst": "jsonl.zst", ".parquet": "parquet", ".csv": "csv"}
 _ROW_GROUP_BYTES = 64 << 20
+_RECORDS_AT_ONCE = 256
 _FORMULA = re.compile(r"[\t\r]|\s*([=@]|[-+](?!(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\Z))")
 
 
-def export(folder: RunFolder, target: Path, file_format: str | None, partial: bool, raw: bool) -> int:
+def export(folder: RunFolder, target: Path, file_format: str | None, options: Options, partial: bool, raw: bool) -> int:
     """Return the number of rows."""
-    suffix = next((suffix for suffix in _SUFFIXES if target.name.lower().endswith(suffix)), "")
-    file_format = file_format or _SUFFIXES.get(suffix, "")
-    if file_format not in (*_SUFFIXES.values(), "openai"):
+    by_suffix = next((kind for suffix, kind in _SUFFIXES.items() if target.name.lower().endswith(suffix)), None)
+    if (file_format := file_format or by_suffix) not in (*_SUFFIXES.values(), "openai", "messages"):
         raise JobError(
-            f"Cannot export to {target}: end its name in jsonl, jsonl.zst, parquet or csv, or give one of those or "
-            "openai as --format."
+            f"Cannot export to {target}: end its name in jsonl, jsonl.zst, parquet or csv, or give one of those, "
+            "messages or openai as --format."
         )
-    refuse_protected_path(folder, target)
-    shards = checked_shards(folder, partial)
-    source = Results(folder, shards, sort_in=target.parent)
-    writers: dict[str, Callable[[BinaryIO], None]] = {
-        "jsonl": lambda file: file.writelines(line + b"\n" for line in source.lines()),
-        "openai": lambda file: file.writelines(to_json(line) + b"\n" for line in batch_lines(folder, source)),
-        "jsonl.zst": lambda file: _write_zstd(source, file),
-        "parquet": lambda file: _write_parquet(source, file),
-        "csv": lambda file: _write_csv(source, file, raw),
-    }
+    if file_format == "messages" and by_suffix == "csv":
+        raise JobError("CSV cannot hold conversations. End the file's name in jsonl, jsonl.zst or parquet.")
+    parts = _parts(folder, partial, "--partial", target.parent, with_conversations=file_format == "messages")
+    for each in (folder, *(part.results.folder for part in parts)):
+        refuse_protected_path(each, target)
+    selection = Selection(parts, options)
     with replacing(target) as file:
-        writers[file_format](file)
-    return sum(folder.plan.shards[shard].rows for shard in shards)
+        if file_format == "messages":
+            count = _write_training_rows(TrainingRows(selection), file, by_suffix)
+        elif file_format == "openai":
+            count = _write_lines(map(to_json, batch_lines(selection)), file, is_compressed=False)
+        elif file_format == "parquet":
+            count = _write_parquet(selection.schema(), selection.tables(), file)
+        elif file_format == "csv":
+            count = _write_csv(selection, file, raw)
+        else:
+            count = _write_lines(selection.lines(), file, is_compressed=file_format == "jsonl.zst")
+    selection.log_omissions()
+    return count
 
 
-def _write_zstd(source: Results, file: BinaryIO) -> None:
-    with pa.CompressedOutputStream(file, "zstd") as stream:
-        for line in source.lines():
+def read_sweep_table(folder: RunFolder, columns: Sequence[str] | None, partial: bool) -> pa.Table:
+    with tempfile.TemporaryDirectory() as scratch:
+        options = Options(columns=[columns] if isinstance(columns, str) else columns)
+        selection = Selection(_parts(folder, partial, "partial=True", Path(scratch)), options)
+        return pa.concat_tables([selection.schema().empty_table(), *selection.tables()])
+
+
+def _parts(
+    folder: RunFolder, partial: bool, option: str, scratch: Path, with_conversations: bool = False
+) -> list[Part]:
+    def results(run: RunFolder) -> Results:
+        return Results(run, checked_shards(run, partial, option), scratch, with_conversations)
+
+    if (sweep := read_sweep(folder)) is None:
+        return [Part(results(folder))]
+    runs = [(member, run) for member, run in sweep.runs(folder) if run.committed()]
+    finished = [member.label for member, run in runs if run.is_finished()]
+    if (unfinished := [each.label for each in sweep.current if each.label not in finished]) and not (partial and runs):
+        raise HpcbatchError(
+            f"These runs of the sweep are not finished: {some_of(unfinished)}. Wait for them, or resume the sweep"
+            + (f", or pass {option}." if runs else ".")
+        )
+    return [Part(results(run), member.values) for member, run in runs]
+
+
+def _write_lines(lines: Iterable[bytes], file: BinaryIO, is_compressed: bool) -> int:
+    count = 0
+    with pa.CompressedOutputStream(file, "zstd") if is_compressed else file as stream:
+        for count, line in enumerate(lines, 1):  # noqa: B007
             stream.write(line + b"\n")
+    return count
 
 
-def _write_parquet(source: Results, file: BinaryIO) -> None:
-    schema = source.schema()
+def _write_parquet(schema: pa.Schema, tables: Iterable[pa.Table], file: BinaryIO) -> int:
+    count = 0
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
-        for table in rebatch(source.tables(schema), _ROW_GROUP_BYTES):
+        for table in rebatch(tables, _ROW_GROUP_BYTES):
             writer.write_table(table)
+            count += len(table)
             del table  # Else it stays in memory while the next is gathered.
+    return count
 
 
-def _write_csv(source: Results, file: BinaryIO, raw: bool) -> None:
+def _write_training_rows(rows: TrainingRows, file: BinaryIO, container: str | None) -> int:
+    if container == "parquet":
+        finder = SchemaFinder()
+        for row in rows:
+            finder.add(row)
+        schema, again = finder.schema(), iter(rows)
+        batches = iter(lambda: list(itertools.islice(again, _RECORDS_AT_ONCE)), [])
+        count = _write_parquet(schema, (to_table(batch, schema) for batch in batches), file)
+    else:
+        count = _write_lines(map(to_json, rows), file, is_compressed=container == "jsonl.zst")
+    rows.log_omissions()
+    return count
+
+
+def _write_csv(selection: Selection, file: BinaryIO, raw: bool) -> int:
     def cell(value: Any) -> str:
         if not isinstance(value, str):
             text = "" if value is None else to_json(value).decode()
@@ -71,8 +126,10 @@ def _write_csv(source: Results, file: BinaryIO, raw: bool) -> None:
         # A spreadsheet would run text that looks like a formula.
         return f"'{value}" if not raw and _FORMULA.match(value) else value
 
-    names = source.schema().names
+    names, count = selection.schema().names, 0
     with io.TextIOWrapper(file, "utf-8", "replace", newline="") as text:
         writer = csv.writer(text)
         writer.writerow(map(cell, names))
-        writer.writerows([cell(record.get(name)) for name in names] for record in source.records())
+        for count, record in enumerate(selection.records(), 1):  # noqa: B007
+            writer.writerow([cell(record.get(name)) for name in names])
+    return count

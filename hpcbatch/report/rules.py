@@ -14,7 +14,7 @@ class Rule:
     follows_others: bool = False  # it is also what the survivors of another fault say
 
 
-_FIX_FOR_CONTEXT = "Raise engine.tp, or lower engine.args.max_model_len, which takes --restart once a row is done."
+_FIX_FOR_CONTEXT = "Raise engine.tp, or lower engine.args.max_model_len, which takes --reuse once a row is done."
 _GPU_MEMORY = r"(CUDA|HIP)( error:)? out of memory|torch\.(cuda\.)?OutOfMemoryError"
 
 # Of the rules that match a line, the first holds.

@@ -1,7 +1,7 @@
 """The fields of `hpcbatch status --json`."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 State = Literal["queued", "running", "stopped", "failed", "done"]
 NodeState = Literal["starting", "loading", "working", "failed", "dead", "left"]
@@ -56,6 +56,25 @@ class Answer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SweepRun:
+    """One run of a sweep. Fields that `Status` has too mean the same."""
+
+    label: str
+    values: dict[str, Any]  # of the swept keys
+    path: str
+    state: State
+    rows_total: int
+    rows_done: int
+    rows_failed: int
+    rows_truncated: int
+    tokens_per_second: float | None
+    tokens_per_second_per_gpu: float | None
+    gpu_hours: float
+    estimated_hours: tuple[float, float] | None  # a finished trial's, for all rows: of GPUs, or else of one replica
+    column_means: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Status:
     path: str
     state: State
@@ -85,3 +104,6 @@ class Status:
     latest_answers: list[Answer]
     diagnoses: list[Diagnosis]  # the first real cause of a failure comes first
     warnings: list[str]  # nodes and replicas that the latest attempt did without
+    # Of the numeric and true/false columns that hooks or the program added, over the committed rows that have a value.
+    column_means: dict[str, float] = field(default_factory=dict)
+    sweep: list[SweepRun] = field(default_factory=list)  # for a sweep's folder. The other fields are then totals.

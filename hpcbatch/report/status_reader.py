@@ -10,6 +10,7 @@ from hpcbatch.agent.error_rate import commonest_error
 from hpcbatch.agent.stop_conditions import without_log
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.host.logs import last_error
+from hpcbatch.report import waiting
 from hpcbatch.report.eta import seconds_left
 from hpcbatch.report.faults import first_fault, relevant_attempts
 from hpcbatch.report.history import History, Snapshot, latest_of_each_launch
@@ -34,10 +35,13 @@ class StatusReader:
         self._history = History()
         self._live: list[liveness.LiveLaunch] = []
         self._unreachable: list[str] = []
+        self._inputs: dict[str, Status | None] = {}  # the runs that it waits for. None: it is gone.
 
     @property
     def has_live_launch(self) -> bool:
-        return bool(self._live or self._unreachable)
+        """A job that waits for a run which has stopped does not count, since it will not start by itself."""
+        is_stuck = any(each.kind == waiting.INPUT_STOPPED for each in self._waiting_diagnoses())
+        return bool(self._live or self._unreachable) and not is_stuck
 
     def read(self, ask: liveness.Ask | None = None) -> Status:
         # Slurm first: what a job wrote before it ended is then sure to be seen.
@@ -76,6 +80,17 @@ class StatusReader:
             self._live, self._unreachable = liveness.live_launches(self._folder, ask=ask), []
         except slurm.SlurmError as error:
             self._unreachable = [f"Slurm does not answer, so the state may be out of date. {error}"]
+        held = [each.launch for each in self._live if slurm.is_held_by_user(each.reason)]
+        paths = held[0].record.waits_for if held and self._folder.plan.is_draft else []
+        self._inputs = {
+            path: StatusReader(run).read() if (run := RunFolder(path)).holds_a_run() else None for path in paths
+        }
+
+    def _waiting_diagnoses(self) -> list[Diagnosis]:
+        own, inputs = str(self._folder.path), list(filter(None, self._inputs.values()))
+        if self._inputs and all(each and each.state == "done" for each in self._inputs.values()):
+            return [waiting.diagnose_missed_start(own)]
+        return waiting.diagnose_wait(own, inputs, [path for path, run in self._inputs.items() if run is None])
 
     def read_folder(self) -> Status:
         """Read the run folder, and reuse Slurm's last answer."""
@@ -128,8 +143,11 @@ class StatusReader:
             nodes=nodes,
             attempts=attempts,
             latest_answers=[Answer(row_index=row, text=text) for row, text in itertools.islice(answers, _ANSWERS)],
-            diagnoses=self._held() + (_diagnose(Facts(state, progress, last, shown), snapshots, live) if last else []),
+            diagnoses=self._held()
+            + self._waiting_diagnoses()
+            + (_diagnose(Facts(state, progress, last, shown), snapshots, live) if last else []),
             warnings=self._unreachable + list(dict.fromkeys(warnings)),
+            column_means=progress.column_means(),
         )
 
     def _held(self) -> list[Diagnosis]:
@@ -159,13 +177,15 @@ class StatusReader:
     def _state(self, progress: Progress, last: Launch | None) -> tuple[State, str | None]:
         plan = self._folder.plan
         if progress.shards_done == len(plan.shards) and not plan.is_draft:
-            if progress.errors.total() < max(1, plan.rows - progress.rows_skipped):
+            if not progress.has_only_failures(plan.rows):
                 return "done", None
             cause = commonest_error(progress.errors, progress.examples)
             return "failed", f"Every row failed. {cause}\nFix the job or its input, and use --restart."
         active = [each for each in self._live if not (each.state == "ending" and each.launch.is_cancelled())]
         if any(each.state != "queued" for each in active) or (self._unreachable and not active):
             return "running", "The job is planning the input." if plan.is_draft else None
+        if active and (inputs := list(filter(None, self._inputs.values()))):
+            return "queued", waiting.describe_wait(inputs)
         if active:
             reason = active[0].reason
             return "queued", f"Slurm's reason: {reason}" if reason not in (None, "None") else None
@@ -189,7 +209,8 @@ class StatusReader:
         return "stopped", stop.message if stop else f"The job was killed. Logs: {last.logs(attempt.number)}"
 
 
-def read_several(folders: list[RunFolder]) -> list[Status]:
+def ask_once(folders: list[RunFolder]) -> liveness.Ask:
+    """Ask Slurm about the jobs of all these runs at once. Return what repeats its answer."""
     jobs = []
     for folder in folders:
         with contextlib.suppress(HpcbatchError, OSError):
@@ -205,11 +226,7 @@ def read_several(folders: list[RunFolder]) -> list[Status]:
             raise answer
         return answer
 
-    found = []
-    for folder in folders:
-        with contextlib.suppress(HpcbatchError, OSError):  # `status RUN` says what is wrong with it.
-            found.append(StatusReader(folder).read(ask))
-    return found
+    return ask
 
 
 def _diagnose(facts: Facts, snapshots: list[Snapshot], live: list[Snapshot]) -> list[Diagnosis]:

@@ -14,13 +14,17 @@ from hpcbatch.store.launches import all_launches
 
 def refuse_protected_path(folder: RunFolder, target: Path) -> None:
     real = target.resolve()
+    if folder.sweep_file.exists():
+        if real == folder.sweep_file.resolve():
+            raise JobError(f"{target} is the sweep's own record. Choose another place.")
+        return
     if real.is_relative_to(folder.data.resolve()):
         raise JobError(f"{target} would lie among the run's shards, and double its rows. Export elsewhere.")
     own = [folder.manifest_file, folder.receipts, folder.work, folder.epochs, folder.retry, folder.launches]
-    own += [folder.answers, *folder.path.glob(f"{folder.manifest.plan}.*")]
+    own += [folder.answers, folder.waiting, *folder.path.glob(f"{folder.manifest.plan}.*")]
     if any(real.is_relative_to(path.resolve()) for path in own):
         raise JobError(f"{target} is, or would lie among, the run's own records. Choose another place.")
-    if any(real == Path(path).resolve() for launch in all_launches(folder)[-1:] for path in launch.record.inputs):
+    if any(real == Path(path).resolve() for launch in all_launches(folder)[-1:] for path in launch.inputs.paths):
         raise JobError(f"{target} is this run's input. Export to another file.")
 
 

@@ -36,7 +36,7 @@ def ending(attempt: AttemptStatus) -> str:
 
 def phase(status: Status) -> str:
     states = {node.state for node in status.nodes}
-    if status.state != "running" or "working" in states:
+    if status.state != "running" or "working" in states or status.sweep:
         return status.state
     phases = {"loading": "loading", "starting": "starting", "left": "ending"}
     return next((phases[state] for state in phases if state in states), "no node works" if states else "starting")
@@ -64,6 +64,7 @@ def figures(status: Status) -> dict[str, str]:
         "failed": rows(status.rows_failed, ": " + ", ".join(f"{n:,} {kind}" for kind, n in status.errors.items())),
         "skipped": rows(status.rows_skipped, ""),
         "truncated": rows(status.rows_truncated, " reached max_tokens"),
+        "means": ", ".join(f"{name} {mean:.4g}" for name, mean in status.column_means.items()),
         "cache": "" if status.cache_hit_rate is None else f"held {status.cache_hit_rate:.0%} of the prompt tokens",
     }
     return {name: text for name, text in found.items() if text}

@@ -70,6 +70,10 @@ def is_held(reason: str | None) -> bool:
     return bool(_HELD_BY_SLURM.search(reason or ""))
 
 
+def is_held_by_user(reason: str | None) -> bool:
+    return reason == "JobHeldUser"
+
+
 def queue(jobs: Collection[SlurmJob]) -> dict[SlurmJob, QueueEntry]:
     """Return the jobs that have not ended, with one call of squeue for each cluster."""
     groups: dict[str | None, list[SlurmJob]] = {}

@@ -13,6 +13,7 @@ import tenacity
 from submitit.slurm.slurm import _parse_node_list
 
 from hpcbatch.errors import JobError
+from hpcbatch.slurm import chains
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm.request import FORGET_CPU_COUNT, Request, requested_clusters, seconds_of_warning, setup_lines
 from hpcbatch.slurm.steps import SURVIVAL_OPTIONS, SURVIVAL_VARIABLES
@@ -29,7 +30,12 @@ _SECONDS_BETWEEN_CHECKS = 3
 
 class Executor(submitit.SlurmExecutor):
     def __init__(
-        self, request: Request, task: list[str], epilogue: list[str] | None = None, after: SlurmJob | None = None
+        self,
+        request: Request,
+        task: list[str],
+        epilogue: list[str] | None = None,
+        after: SlurmJob | None = None,
+        is_held: bool = False,
     ) -> None:
         """`task` and `epilogue` are Python's arguments: for each node, and for the batch script after the tasks.
 
@@ -45,6 +51,7 @@ class Executor(submitit.SlurmExecutor):
         # sbatch reads directives up to the first command, and of two the later wins.
         setup = [f"#SBATCH {option}" for option in resources.slurm.sbatch_args]
         setup += [f"#SBATCH --dependency=afterany:{after.id}"] if after else []  # The user's own has been met.
+        setup += ["#SBATCH --hold"] if is_held else []
         setup += ["ulimit -S -u hard  # Python's libraries start threads as they load.", *setup_lines(resources)]
         setup.append(FORGET_CPU_COUNT)
         options: dict[str, Any] = dict(request.options())
@@ -132,14 +139,14 @@ def check_sbatch() -> None:
         )
 
 
-def sbatch_script(job: Job, launch: Launch) -> str:
-    return _for_launch(job, launch, after=None).script()
+def sbatch_script(job: Job, launch: Launch, is_held: bool) -> str:
+    return _for_launch(job, launch, None, is_held).script()
 
 
 def queue_launch(launch: Launch, after: SlurmJob | None = None) -> SlurmJob:
     """If Slurm refuses it, the launch is removed."""
     try:
-        job = _for_launch(launch.job, launch, after).queue()
+        job = _for_launch(launch.job, launch, after, is_held=bool(chains.unfinished_inputs(launch))).queue()
     except slurm.NoAnswerError as error:
         if isinstance(error, slurm.UnreachableError):
             launch.remove()
@@ -161,10 +168,10 @@ def cancel_unrecorded_jobs(folder: RunFolder) -> None:
             slurm.cancel(slurm.jobs_with_script_in(launch.path, requested_clusters(launch.job.slurm)))
 
 
-def _for_launch(job: Job, launch: Launch, after: SlurmJob | None) -> Executor:
+def _for_launch(job: Job, launch: Launch, after: SlurmJob | None, is_held: bool) -> Executor:
     arguments = [str(launch.folder.path), str(launch.number)]
     task, epilogue = (["-m", f"hpcbatch.agent.{module}", *arguments] for module in ("main", "epilogue"))
-    return Executor(Request.for_run(job, launch.folder.path, launch.path), task, epilogue, after)
+    return Executor(Request.for_run(job, launch.folder.path, launch.path), task, epilogue, after, is_held)
 
 
 def hosts_and_index(in_step: bool) -> tuple[list[str], int]:

@@ -10,6 +10,9 @@ from collections.abc import Sequence
 import xxhash
 from msgspec import Struct
 
+from hpcbatch.spec import logprobs
+from hpcbatch.spec.results import Details, Sample
+
 
 class Chunk(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     row: int
@@ -27,6 +30,24 @@ class Chunk(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     @property
     def checksum(self) -> str:
         return xxhash.xxh3_64_hexdigest(self.after.encode() + array("i", self.token_ids).tobytes())
+
+
+def as_chunk(unfinished: Sample) -> Chunk:
+    """Leave out the last token. It may have ended the answer, and an engine looks for that only in new tokens."""
+    tokens, scores = (unfinished.token_ids or [])[:-1], unfinished.details and unfinished.details.logprobs
+    scores = logprobs.head(scores, len(tokens)) if isinstance(scores, bytes) else b""
+    return Chunk(unfinished.row, unfinished.number, 0, unfinished.request or "", tokens, scores, unfinished.call)
+
+
+def as_unfinished_sample(chunks: Sequence[Chunk]) -> Sample | None:
+    """Join the chunks of one sample or call."""
+    requests = sorted({chunk.after for chunk in chunks if chunk.start == 0})
+    chain = max((longest_chain(chunks, request) for request in requests), key=lambda each: each[-1].end, default=None)
+    if not chain:
+        return None
+    first, tokens = chain[0], [token for chunk in chain for token in chunk.token_ids]
+    details = Details(logprobs=b"".join(chunk.logprobs for chunk in chain) or None)
+    return Sample(first.row, first.number, details=details, request=first.after, token_ids=tokens, call=first.call)
 
 
 def longest_chain(chunks: Sequence[Chunk], request: str) -> list[Chunk]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -212,6 +213,30 @@ class Job(Resources):
     rebalance: bool = True
     """False keeps each node to its own share of the shards."""
 
+    sweep: dict[str, Annotated[list[JsonValue], Field(min_length=1)]] = {}
+    """Keys and their values, such as `{model: [a, b], sampling.temperature: [0, 0.7]}`. Each combination is [a run of
+    its own](changing.md#sweeps)."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _takes_what_is_swept(cls, settings: Any) -> Any:
+        """A required key may stand in the sweep alone."""
+        if not (isinstance(settings, dict) and isinstance(settings.get("sweep"), dict)):
+            return settings
+        sweep = dict(flattened(settings["sweep"]))
+        firsts = {key: sweep[key][0] for key in ("input", "model") if isinstance(sweep.get(key), list) and sweep[key]}
+        return firsts | settings | {"sweep": sweep}
+
+    @field_validator("sweep")
+    @classmethod
+    def _sweeps_distinct_values(cls, sweep: dict[str, list[JsonValue]]) -> dict[str, list[JsonValue]]:
+        for key, values in sweep.items():
+            if key.partition(".")[0] in ("output", "workdir", "sweep"):
+                raise ValueError(f"'{key}' cannot be swept")
+            for value in (value for position, value in enumerate(values) if value in values[:position]):
+                raise ValueError(f"{key} has the value {value!r} twice")
+        return sweep
+
     @field_validator(*HOOKS)
     @classmethod
     def _names_a_function(cls, hook: str | None) -> str | None:
@@ -225,6 +250,11 @@ class Job(Resources):
         for name in {engine.api_key_env for engine in engines} & self.env.keys():
             raise ValueError(f"env: is saved with the run, so it cannot hold {name}; export it in your shell")
         return self
+
+
+def flattened(nested: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in nested.items():
+        yield from flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
 
 
 def has_user_code(job: Job) -> bool:
@@ -267,6 +297,8 @@ def _explain(key: str, error: ErrorDetails) -> str:
     if error["type"] == "value_error":
         reason = error["msg"].removeprefix("Value error, ")
         return f"{key}: {reason}" if key else reason
+    if error["type"] == "list_type" and key.startswith("sweep."):
+        return f"{key}: a sweep takes a list of values, such as [{error['input']}, ...]."
     if error["type"] == "model_type":
         return f"{key}: it should hold keys and values, not {error['input']!r}."
     return f"{key}: {error['msg'].replace('Input', 'it', 1)}, not {error['input']!r}."

@@ -1,12 +1,14 @@
 """How replicas are laid over nodes and GPUs."""
 
+import itertools
 import math
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hpcbatch.errors import JobError
 from hpcbatch.spec.job import HOOKS, Job, Resources
-from hpcbatch.spec.models import MAIN, model_jobs, naming
+from hpcbatch.spec.loading import change_job
+from hpcbatch.spec.models import MAIN, key_of, model_jobs, naming
 from hpcbatch.spec.resources import EngineSettings
 
 _MEMORY_SHARES = ("gpu_memory_utilization", "mem_fraction_static")  # in vLLM and in SGLang
@@ -92,6 +94,14 @@ def requested_gpus(job: Job) -> int:
     if (engine.nodes or 1) > 1 and engine.name != "openai":
         return math.ceil(engine.size / (engine.nodes or 1))
     return sum(share.least(job.slurm.node_range[0]) for share in _shares(job))
+
+
+def without_gpus(job: Job) -> Job:
+    """Return the job as it runs when no engine is needed: on one node, with one replica of each model."""
+    changes: dict[str, Any] = {"slurm.nodes": 1, "slurm.gpus_per_node": 0, "slurm.mem_per_gpu": None}
+    for name, key in itertools.product(model_jobs(job), ("tp", "pp", "dp", "attention_dp", "nodes")):
+        changes[key_of(name, f"engine.{key}")] = None
+    return change_job(job, changes)
 
 
 def requested_cpus(job: Job) -> int:

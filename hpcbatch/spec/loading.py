@@ -11,7 +11,7 @@ import jinja2
 import yaml
 
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import Job, Resources, locate
+from hpcbatch.spec.job import Job, Resources, flattened, locate
 from hpcbatch.spec.models import key_of, model_job, naming
 from hpcbatch.spec.sampling import as_tool_choice, as_tools, schema_fault
 
@@ -100,7 +100,9 @@ def tidy_settings(settings: Mapping[str, Any], overrides: Mapping[str, Any] | No
         }
     for key, value in (overrides or {}).items():
         path = "engine.name" if key == "engine" and isinstance(value, str) else key
-        merged = _with_value(merged, path.split("."), value)
+        if isinstance(merged.get("sweep"), Mapping):  # A key that is set here is no longer swept.
+            merged["sweep"] = {name: values for name, values in flattened(merged["sweep"]) if name not in (key, path)}
+        merged = _with_value(merged, path.split(".", 1 if path.startswith("sweep.") else -1), value)
     return merged
 
 
@@ -171,6 +173,20 @@ def _with_value(settings: Any, path: list[str], value: Any) -> dict[str, Any]:
     if copy[name] is None:
         del copy[name]
     return copy
+
+
+def parse_sweep(assignment: str) -> tuple[str, list[Any]]:
+    key, equals, text = assignment.partition("=")
+    try:
+        values = yaml.load(f"[{text}]", _Loader) if key and equals and text else None
+    except yaml.YAMLError:
+        values = None
+    if not isinstance(values, list):
+        raise JobError(
+            f"--sweep takes KEY=VALUE,VALUE, such as --sweep engine.tp=1,2, not '{assignment}'. Put double quotes "
+            "around a value with commas or braces, or write the sweep in the job file."
+        )
+    return key, values
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:

@@ -8,7 +8,7 @@ from hpcbatch.errors import JobError
 from hpcbatch.spec.job import Job, ModelSettings
 
 MAIN = ""  # the name of the job's own model
-_NOT_INHERITED = {*ModelSettings.model_fields, "models", "system", "tools", "tool_choice"}
+_NOT_INHERITED = {*ModelSettings.model_fields, "models", "sweep", "system", "tools", "tool_choice"}
 
 
 def model_job(job: Job, name: str) -> Job:

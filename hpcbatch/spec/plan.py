@@ -69,6 +69,24 @@ class FullJob(Struct, frozen=True):
     spool_bytes: int
 
 
+class Reuse(Struct):
+    """What --reuse found in the old run."""
+
+    samples_reused: int = 0
+    samples_to_generate: int = 0
+    samples_continued: int = 0  # those to generate that go on from saved tokens or calls
+    not_kept: dict[str, int] = {}  # the old run's other samples, by reason
+    dimensions: int | None = None  # of the kept embeddings
+
+
+class Inputs(Struct, frozen=True):
+    """Where the plan's files lie."""
+
+    paths: list[str]
+    bases: list[str]  # for each: where its rows' relative paths start
+    roots: list[str]  # the input's own folders, which its rows may read from
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     task: Task
     output_format: OutputFormat
@@ -83,6 +101,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     whole: FullJob | None = None
     grouping: Grouping | None = None  # if set, the shards are not in input order
     is_draft: bool = False  # from the first rows, and saved without files and shards: the job is to plan the input
+    seed_salt: str = ""  # keeps the seeds apart from those of the runs that this one builds on
+    reuse: Reuse | None = None
+    inputs: Inputs | None = None  # for launches that were queued before their input existed
     files: list[InputFile]
     shards: list[Shard]
 
@@ -93,6 +114,10 @@ class Plan(Struct, frozen=True, kw_only=True):
 
 def checksum(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
+
+
+def short_key(data: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(data)
 
 
 def indexes_checksum(indexes: list[int]) -> str:

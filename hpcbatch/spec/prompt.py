@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from hpcbatch.spec.features import sampling_features
+from hpcbatch.spec.plan import checksum
 
 Messages = list[dict[str, Any]]
 Span = tuple[int, int]
@@ -30,6 +31,7 @@ class Image:
     source: str | bytes  # a path, a URL or the content; empty once it is loaded
     base: str = ""  # where a relative path starts
     trusted: bool = False  # hpcbatch listed the file; no row named it
+    origin: str | None = None  # its whole path or its URL, unless the input holds its bytes
     data: bytes = b""  # these three are set once it is loaded and found sound
     media_type: str = ""
     pixels: int = 0
@@ -50,7 +52,14 @@ class Prompt(Struct, gc=False):
     row_texts: Sequence[str] = ()  # what truncation may shorten, in order
     spans: Sequence[Span] = ()  # where those lie among the tokens
     truncated: bool = False
-    hash: str | None = None  # of its request, where the prepare stage can know that
+    hash: str = ""  # of its request, without its images' content. It is set before the prompt is tokenized.
+    max_tokens: int | None = None  # that the row or the job gives it
+
+    def request_hash(self, loaded: Sequence[Image]) -> str:
+        """`loaded` are its images."""
+        if not loaded:
+            return self.hash
+        return checksum("".join([self.hash, *(checksum(image.data) for image in loaded)]).encode())
 
     @property
     def forces_a_call(self) -> bool:

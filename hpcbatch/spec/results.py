@@ -1,9 +1,10 @@
 """The results of a row: its samples, errors and output columns."""
 
 import hashlib
+import re
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 ErrorKind = Literal[
     "malformed_row",
@@ -34,6 +35,10 @@ class Problem(Struct, frozen=True):
         # The message may quote a broken row, and must stay short and encodable.
         return Problem(self.kind, f"{location}: {self.message[:1000]}".encode(errors="replace").decode())
 
+    def moved_to(self, location: str) -> "Problem":
+        """Replace the location that `at` has added."""
+        return Problem(self.kind, re.sub(r"^.*?, \w+ \d+: ", "", self.message)).at(location)
+
 
 class ProblemError(Exception):
     """Raised where a row cannot be prepared. Its Problem becomes the row's error."""
@@ -61,7 +66,7 @@ class ToolCall(Struct, frozen=True):
 
 
 class Details(Struct, frozen=True, omit_defaults=True):
-    """What only some jobs ask for. Each field but the last two is an output column."""
+    """What only some jobs ask for. Each field but the last three is an output column."""
 
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
@@ -75,6 +80,7 @@ class Details(Struct, frozen=True, omit_defaults=True):
     num_calls: int | None = None
     returned: bytes | None = None  # a program's columns, pickled
     label: str | None = None  # what a program's call or step asked, in short
+    run_keys: tuple[int, int] | None = None  # of a call or step: `short_key` of its row's values, and of the first id
 
 
 class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -91,8 +97,19 @@ class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     details: Details | None = None
     request: str | None = None  # the hash of what the model was asked, without the seed and max_tokens
     seed: int | None = None
+    max_tokens: int | None = None  # that the row or the job gave it. A retry may have allowed more.
     token_ids: list[int] | None = None  # of a truncated answer that can be continued
     call: str = ""  # If set, this is not the sample itself, but the result of that call or step of its program.
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether it only holds the tokens from which an answer is to go on."""
+        return self.finish_reason is None and self.token_ids is not None
+
+    def unfinished(self) -> "Sample":
+        """Return the start of this truncated answer."""
+        details = self.details and Details(logprobs=self.details.logprobs)
+        return structs.replace(self, text=None, finish_reason=None, error=None, details=details)
 
     @property
     def size(self) -> int:
@@ -158,7 +175,7 @@ class Columns(Struct, frozen=True):
         return self.prefix + "other_columns"
 
 
-def sample_seed(job_seed: int, row: int, number: int | str) -> int:
+def sample_seed(job_seed: int | str, row: int, number: int | str) -> int:
     """Return 63 bits, which every engine takes. This is part of the run format: a resume must get the same seeds."""
     digest = hashlib.blake2b(f"{job_seed}/{row}/{number}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big") >> 1

@@ -26,6 +26,7 @@ class Row(Struct, gc=False):
     prompts: list[Prompt] = []  # one for each sample
     seeds: list[int | None] = []  # likewise
     program_input: dict[str, Any] | None = None  # in place of those two
+    program_key: int = 0  # identifies those values
     num_samples: int = 1
 
     # Set in the replica.

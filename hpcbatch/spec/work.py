@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import Job, ModelSettings
+from hpcbatch.spec.job import HOOKS, Job, ModelSettings
 from hpcbatch.spec.models import key_of, model_job
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.resources import BUILT_IN_ENGINES
@@ -36,6 +36,13 @@ WORK_KEYS = {
     *("system", "prompt", "chat_template_kwargs", "tools", "tool_choice", "tool_parser", "reasoning_parser"),
     *("return_token_ids", "dimensions", "on_overflow", "image_column", "explode", "keep_columns", "output_prefix"),
     "add_special_tokens",
+}
+
+
+# What decides an answer, beside its prompt and its sampling settings.
+_ANSWERING_KEYS = {
+    *("model", "lora", "task", "revision", "chat template", "engine.name", "sampling.seed"),
+    *("tool_parser", "reasoning_parser", "return_token_ids", "dimensions"),
 }
 
 
@@ -90,15 +97,30 @@ def describe_work(job: Job, model: Model, plan: Plan, hooks: dict[str, str]) -> 
     return {key: value for key, value in work.items() if value is not None}
 
 
-def work_differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    def show(value: Any) -> str:
-        return "unset" if value is None else repr(value)
+def answering_part(work: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the part of the work whose change voids every answer. It is part of each request's hash."""
+    part = {key: work[key] for key in sorted(work) if key in _ANSWERING_KEYS or key.startswith("engine.args.")}
+    if part.get("engine.name") in ("vllm", "sglang", "transformers"):  # They all run the model that the job names.
+        del part["engine.name"]
+    return part
 
-    return [
-        f"{key} was {show(before.get(key))}, and is now {show(now.get(key))}"
-        for key in before | now
-        if before.get(key) != now.get(key)
-    ]
+
+def work_differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [_difference(key, before.get(key), now.get(key)) for key in before | now if before.get(key) != now.get(key)]
+
+
+def _difference(key: str, old: Any, new: Any) -> str:
+    if key in HOOKS and not (old and new):
+        return f"the job {'now has a' if new else 'no longer has its'} {key} function"
+    if key in HOOKS:
+        old, new = (text.partition(" ")[0] for text in (old, new))  # The function's name comes first.
+        if old == new:
+            return f"the file of the {key} function was edited since this run began"
+    elif key.endswith("chat template"):
+        return f"the {key} has changed"
+    elif all(" with checksum " in str(text) for text in (old, new)) and key.rpartition(".")[2] in ("model", "lora"):
+        return f"{key}: the folder's weights, config or tokenizer are not those that this run began with"
+    return f"{key} was {'unset' if old is None else repr(old)}, and is now {'unset' if new is None else repr(new)}"
 
 
 def other_tokenizer(args: Mapping[str, Any]) -> Any:

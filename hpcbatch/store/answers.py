@@ -1,15 +1,28 @@
-"""The samples of a committed shard as the model gave them, before any hook. A retry starts from them."""
+"""What the model was asked in a committed shard, and its samples before any hook. A retry or --reuse starts here."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from hpcbatch.inputs.convert import parse_json, to_json
+from hpcbatch.spec.prompt import Messages
 from hpcbatch.spec.results import Sample
 from hpcbatch.store import files, journal
 
 _BLOCK_BYTES = 4 << 20
+_CONVERSATIONS = b"c"
+
+
+class Conversation(NamedTuple):
+    row: int
+    messages: Messages
+    tools: list[dict[str, Any]]
+    template_kwargs: dict[str, Any]
+    images: list[str | None]  # paths or URLs. None stands for bytes that the input holds.
 
 
 def encode(samples: Iterable[Sample]) -> Iterator[bytes]:
@@ -23,12 +36,31 @@ def encode(samples: Iterable[Sample]) -> Iterator[bytes]:
     yield pa.compress(journal.encode(block), "zstd", asbytes=True)
 
 
+def encode_conversations(conversations: list[Conversation]) -> bytes:
+    """Return one more frame of the file."""
+    if not conversations:
+        return b""
+    return bytes(pa.compress(journal.frame(_CONVERSATIONS + to_json(conversations)), "zstd", asbytes=True))
+
+
 def read(path: Path) -> Iterator[Sample]:
-    """Yield what can be read. Without a sample, a retry only generates it again."""
+    """Yield what can be read. A sample that is lost is only generated again."""
+    for line in _lines(path):
+        if isinstance(found := journal.decode(line), list):
+            yield from found
+        elif isinstance(found, Sample):
+            yield found
+
+
+def read_conversations(path: Path) -> Iterator[Conversation]:
+    for line in _lines(path):
+        if text := journal.unframe(line, [_CONVERSATIONS]):
+            yield from itertools.starmap(Conversation, parse_json(text[1:]))
+
+
+def _lines(path: Path) -> Iterator[bytes]:
     with files.ignoring_absence(), path.open("rb") as file, _ignoring_damage():
-        for line in files.lines(file, is_compressed=True):
-            if isinstance(samples := journal.decode(line), list):
-                yield from samples
+        yield from files.lines(file, is_compressed=True)
 
 
 @contextlib.contextmanager

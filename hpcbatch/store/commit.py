@@ -2,8 +2,8 @@
 
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -13,6 +13,9 @@ from hpcbatch.spec.results import Outcome
 from hpcbatch.store import files
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
+
+_MOST_SUMS = 50
+Sums = dict[str, tuple[float, int]]  # by column: the sum of its values, and their number
 
 
 class Receipt(Struct, frozen=True):
@@ -28,6 +31,7 @@ class Receipt(Struct, frozen=True):
     taken_over: bool  # the shard was in another rank's share
     epoch: int
     samples: int | None = None  # Format 1 lacks it.
+    sums: Sums | None = None  # of the numbers that the user's code added. Format 1 lacks it.
 
 
 class Publication(Protocol):
@@ -39,8 +43,25 @@ class Publication(Protocol):
 
     def outcomes(self) -> list[Outcome]: ...
 
+    def sums(self) -> Sums | None: ...
 
-def make_receipt(checksum: str, rows: list[Outcome], owner: Owner, taken_over: bool, epoch: int) -> Receipt:
+
+def add_up(rows: Iterable[Mapping[str, Any]], samples: str | None) -> Sums:
+    """`samples` names the column that lists what each run of a program returned."""
+    sums: Sums = {}
+    for row in rows:
+        listed = row.get(samples) if samples else None
+        for each in (row, *(each for each in listed if isinstance(each, dict))) if isinstance(listed, list) else (row,):
+            for name, value in each.items():
+                if isinstance(value, int | float) and abs(value) < 1e300 and (name in sums or len(sums) < _MOST_SUMS):
+                    total, count = sums.get(name, (0.0, 0))
+                    sums[name] = total + value, count + 1
+    return sums
+
+
+def make_receipt(
+    checksum: str, rows: list[Outcome], owner: Owner, taken_over: bool, epoch: int, sums: Sums | None = None
+) -> Receipt:
     errors = [row.error for row in rows if row.error]
     return Receipt(
         checksum=checksum,
@@ -55,6 +76,7 @@ def make_receipt(checksum: str, rows: list[Outcome], owner: Owner, taken_over: b
         taken_over=taken_over,
         epoch=epoch,
         samples=sum(row.samples for row in rows),
+        sums=sums,
     )
 
 
@@ -74,8 +96,8 @@ def commit(
             checksum = files.write_blocks(staged, publication.data)
             files.write_blocks(answers, publication.answers)
             files.rename(answers, folder.answers_file(shard, checksum))
-            receipt = make_receipt(checksum, publication.outcomes(), owner, taken_over, epoch)
-            files.replace(folder.receipts / f"{folder.shard_name(shard)}.{checksum}.json", files.encode(receipt))
+            receipt = make_receipt(checksum, publication.outcomes(), owner, taken_over, epoch, publication.sums())
+            files.replace(folder.receipt_file(shard, checksum), files.encode(receipt))
             files.sync_folder(folder.answers)
             files.sync_folder(folder.receipts)
             if files.link(staged, target) is None and not files.exists(target):
@@ -95,7 +117,7 @@ def drop_journals(folder: RunFolder, shard: int) -> None:
 def forget(folder: RunFolder, shard: int, checksum: str) -> None:
     """Remove the records of a file that the shard no longer has."""
     files.remove(folder.answers_file(shard, checksum))
-    files.remove(folder.receipts / f"{folder.shard_name(shard)}.{checksum}.json")
+    files.remove(folder.receipt_file(shard, checksum))
 
 
 def receipt_names(folder: RunFolder) -> dict[int, list[str]]:
@@ -131,7 +153,7 @@ def clean_up_finished(folder: RunFolder) -> None:
     """Remove what killed processes left behind. Only for a run whose shards are all committed."""
     for shard in folder.begun():
         folder.discard_work(shard)
-    for spent in (folder.retry, folder.caches):
+    for spent in (folder.retry, folder.caches, folder.reused()):
         shutil.rmtree(spent, ignore_errors=True)
     for subfolder in (folder.work, folder.receipts, folder.answers):
         for path in subfolder.glob(f"{files.TEMPORARY_PREFIX}*"):

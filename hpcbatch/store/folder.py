@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.spec.plan import Plan
+from hpcbatch.spec.sweep import SWEEP_FILE
 from hpcbatch.spec.work import Model
 from hpcbatch.store import files
 
@@ -32,6 +33,8 @@ class Manifest(Struct, frozen=True):
     work: dict[str, Any]
     model: Model
     hook_homes: dict[str, str] = {}  # where each hook's file lay, for the modules and files beside it
+    watched_files: dict[str, str] | None = None  # the checksums of the modules and other files that the job named
+    reuses: str | None = None  # the name of the old run beside this one, whose answers --reuse keeps
 
 
 class _Version(Struct):
@@ -52,7 +55,15 @@ class RunFolder:
         self.launches = self.path / "launches"
         self.logs = self.path / "logs"
         self.caches = self.path / "caches"
+        self.sweep_file = self.path / SWEEP_FILE  # if the folder holds a sweep's runs, and is none itself
+        self.waiting = self.path / "waiting"
         self._plan: Plan | None = None
+
+    def as_if(self, manifest: Manifest, plan: Plan) -> "RunFolder":
+        """Return the run as it will be once these are saved."""
+        folder = RunFolder(self.path)
+        folder.manifest, folder._plan = manifest, plan
+        return folder
 
     def holds_a_run(self) -> bool:
         return files.read_record(self.manifest_file, _Version) is not None
@@ -64,6 +75,9 @@ class RunFolder:
     @functools.cached_property
     def manifest(self) -> Manifest:
         version = files.read_record(self.manifest_file, _Version)
+        if version is None and self.sweep_file.exists():
+            example = f", such as {near}" if (near := self._run_nearby()) else ""
+            raise JobError(f"{self.path} holds a sweep. Name one of its runs{example}.")
         if version is None:
             hint = f"Did you mean {near}?" if (near := self._run_nearby()) else "Name the output folder of a job."
             raise JobError(f"There is no run at {self.path}. {hint} `hpcbatch status` lists your runs.")
@@ -85,7 +99,7 @@ class RunFolder:
         with contextlib.suppress(OSError):
             alike = difflib.get_close_matches(self.path.name, files.names_in(self.path.parent))
             inside = sorted(files.names_in(self.path))[:_MOST_LOOKS]
-            near = [self.path.parent, *(self.path.parent / name for name in alike), *(self.path / n for n in inside)]
+            near = [self.path.parent, *(self.path / n for n in inside), *(self.path.parent / name for name in alike)]
             return next((path for path in near if RunFolder(path).holds_a_run()), None)
         return None
 
@@ -97,6 +111,16 @@ class RunFolder:
 
     def spool(self, name: str | None = None) -> Path:
         return self.path / f"{name or self.manifest.plan}.spool"
+
+    def reused_run(self) -> "RunFolder | None":
+        old = RunFolder(self.path.with_name(self.manifest.reuses)) if self.manifest.reuses else None
+        return old if old and old.holds_a_run() else None
+
+    def reused(self, name: str | None = None) -> Path:
+        return self.path / f"{name or self.manifest.plan}.reused"
+
+    def reused_file(self, shard: int) -> Path:
+        return self.reused() / f"{shard}.zst"
 
     def save_plan(self, name: str, plan: Plan) -> None:
         """If several jobs complete a draft, the first one's plan wins."""
@@ -135,6 +159,9 @@ class RunFolder:
 
     def shard_file(self, shard: int) -> Path:
         return self.data / f"{self.shard_name(shard)}.{self.plan.output_format}"
+
+    def receipt_file(self, shard: int, checksum: str) -> Path:
+        return self.receipts / f"{self.shard_name(shard)}.{checksum}.json"
 
     def answers_file(self, shard: int, checksum: str) -> Path:
         """`checksum` is that of the shard's file."""

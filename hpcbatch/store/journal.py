@@ -5,7 +5,7 @@ import errno
 import os
 import threading
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,19 +77,25 @@ _DECODERS: dict[bytes, msgspec.json.Decoder[Any]] = {
 _to_json = msgspec.json.Encoder().encode
 
 
-def encode(record: Record) -> bytes:
+def frame(text: bytes) -> bytes:
     """The newline comes first, so that a torn record cannot take the next one with it."""
-    text = _MARKS.get(type(record), b"") + _to_json(record)
     return b"\n%08x %s" % (zlib.crc32(text), text)
 
 
-def decode(line: bytes) -> Record | None:
-    """Return None for a torn record."""
+def unframe(line: bytes, marks: Container[bytes]) -> bytes | None:
+    """Return None for a torn record, and for one whose first byte is not among `marks`."""
     line = line.strip(b"\n")
-    text, mark = line[9:], line[9:10]
-    if mark not in _DECODERS or line[:8] != b"%08x" % zlib.crc32(text):
+    return text if line[9:10] in marks and line[:8] == b"%08x" % zlib.crc32(text := line[9:]) else None
+
+
+def encode(record: Record) -> bytes:
+    return frame(_MARKS.get(type(record), b"") + _to_json(record))
+
+
+def decode(line: bytes) -> Record | None:
+    if (text := unframe(line, _DECODERS)) is None:
         return None
-    record: Record = _DECODERS[mark].decode(text[1:] if mark.isalpha() else text)
+    record: Record = _DECODERS[mark := text[:1]].decode(text[1:] if mark.isalpha() else text)
     return record
 
 

@@ -12,6 +12,7 @@ from msgspec import Struct, structs
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.spec.job import InputFormat, Job
 from hpcbatch.spec.models import model_job
+from hpcbatch.spec.plan import Inputs
 from hpcbatch.spec.work import Model
 from hpcbatch.store import files
 from hpcbatch.store.attempts import Attempt
@@ -36,7 +37,7 @@ class LaunchRecord(Struct, frozen=True):
     time: str
     job: dict[str, Any]
     given: dict[str, Any]  # the job without its site profile and its defaults, which a resume applies afresh
-    inputs: list[str]  # where the plan's files lie now
+    inputs: list[str]  # where the plan's files lie now; empty if it waits for them
     media: Media
     model: Model
     gpus_per_node: int
@@ -45,6 +46,8 @@ class LaunchRecord(Struct, frozen=True):
     origin: int | None = None  # the launch that the user made, if this one continues it
     part: tuple[int, int] | None = None  # its number among machines that share only the run folder, and their count
     unplanned: list[tuple[InputFormat, str | None]] = []  # for a draft: each input's format and upstream prefix
+    waits_for: list[str] = []  # the runs among its input that were not finished
+    without_engine: bool = False  # --reuse has left nothing to generate
 
 
 class SlurmJob(Struct, frozen=True):
@@ -77,6 +80,23 @@ class Launch:
     @functools.cached_property
     def job(self) -> Job:
         return Job(**self.record.job)
+
+    @classmethod
+    def unsaved(cls, folder: RunFolder, record: LaunchRecord) -> "Launch":
+        """Return a launch that is never started, so that a command can prepare rows as the job would."""
+        launch = cls(folder, 0)
+        launch.record = record
+        return launch
+
+    @property
+    def is_unsaved(self) -> bool:
+        return self.number == 0
+
+    @property
+    def inputs(self) -> Inputs:
+        record = self.record
+        found = self.folder.plan.inputs if record.waits_for else None
+        return found or Inputs(record.inputs, record.media.bases, record.media.roots)
 
     def for_model(self, name: str) -> "Launch":
         """Return the launch as it would be if that model of its program were the job's own."""

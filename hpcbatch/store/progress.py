@@ -1,10 +1,10 @@
 """Counts what a run has finished, from its receipts and journals."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from hpcbatch.store import epochs, files, journal
-from hpcbatch.store.commit import Receipt, read_receipt, receipt_names
+from hpcbatch.store.commit import Receipt, Sums, read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
 
 
@@ -22,6 +22,18 @@ class Progress:
     errors: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     commits: Counter[tuple[int, int, int, bool]] = field(default_factory=Counter)  # launch, attempt, rank, taken over
+    sums: list[Sums | None] = field(default_factory=list)  # of each committed shard
+
+    def column_means(self) -> dict[str, float]:
+        totals, counts = defaultdict[str, float](float), Counter[str]()
+        for sums in () if None in self.sums else filter(None, self.sums):
+            for name, (total, count) in sums.items():
+                totals[name] += total
+                counts[name] += count
+        return {name: total / counts[name] for name, total in totals.items()}
+
+    def has_only_failures(self, rows: int) -> bool:
+        return self.errors.total() >= max(1, rows - self.rows_skipped)
 
     def add(self, shard: Receipt | journal.Summary) -> None:
         self.rows_skipped += shard.skipped
@@ -60,6 +72,7 @@ class ProgressReader:
         for shard in sorted(committed & self._receipts.keys()):
             progress.add(receipt := self._receipts[shard])
             progress.samples_done += receipt.samples or receipt.rows * samples_a_row
+            progress.sums.append(receipt.sums)
             progress.tokens += receipt.generated_tokens
             progress.commits[*receipt.owner[:3], receipt.taken_over] += 1
         for shard, redo in past.redo.items():

@@ -11,12 +11,16 @@ import pyarrow.parquet as pq
 
 from hpcbatch.errors import HpcbatchError, JobError, suggest
 from hpcbatch.inputs.convert import fits, lift, parse_json, to_json, to_records, to_table
+from hpcbatch.inputs.edits import Edit, edit_json
 from hpcbatch.inputs.rows import take_rows
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sorting import sort_tables
-from hpcbatch.store import output, shard_files
+from hpcbatch.spec.plan import file_checksum
+from hpcbatch.store import answers, output, shard_files
 from hpcbatch.store.commit import verified_receipts
 from hpcbatch.store.folder import RunFolder
+
+CONVERSATION = "hpcbatch conversation"  # with `with_conversations`: the column that holds what was sent, as JSON text
 
 
 def checked_shards(folder: RunFolder, partial: bool, option: str = "--partial") -> list[int]:
@@ -57,17 +61,31 @@ def as_frame(table: pa.Table) -> Any:
 
 
 class Results:
-    def __init__(self, folder: RunFolder, shards: list[int], sort_in: Path | None = None) -> None:
+    def __init__(
+        self, folder: RunFolder, shards: list[int], sort_in: Path | None = None, with_conversations: bool = False
+    ) -> None:
         """Grouped rows are put back in input order if there is a folder to `sort_in`."""
+        self._with_conversations = with_conversations
         self._sort_in = sort_in if folder.plan.grouping else None
-        self._folder = folder
+        self.folder = folder
         self._shards = shards
-        self._added = folder.plan.added
+        self.added = folder.plan.added
         self._is_parquet = folder.plan.output_format == "parquet"
         self._has_overflow = self._is_parquet and bool(folder.manifest.hook_homes)
 
     def _stored(self) -> Iterator[shard_files.Content]:
-        return (shard_files.read_shard(self._folder, shard) for shard in self._shards)
+        for shard in self._shards:
+            content = shard_files.read_shard(self.folder, shard)
+            yield self._add_conversations(shard, content) if self._with_conversations else content
+
+    def _add_conversations(self, shard: int, content: shard_files.Content) -> shard_files.Content:
+        path = self.folder.answers_file(shard, file_checksum(str(self.folder.shard_file(shard))))
+        found = {each.row: to_json(tuple(each)).decode() for each in answers.read_conversations(path)}
+        keyed = self._keyed(content)
+        texts = [found.get(index) for index in keyed[0].to_pylist()]
+        if isinstance(content, list):
+            return [edit_json(row, Edit({CONVERSATION: text})) for row, text in zip(content, texts, strict=True)]
+        return content.append_column(CONVERSATION, pa.array(texts, pa.large_string()))
 
     def _contents(self) -> Iterator[shard_files.Content]:
         if self._sort_in is None:
@@ -76,7 +94,7 @@ class Results:
         return (table.remove_column(0) if self._is_parquet else table[1].to_pylist() for table in tables)
 
     def _keyed(self, content: shard_files.Content) -> pa.Table:
-        name = f"{self._added.prefix}row_index"
+        name = f"{self.added.prefix}row_index"
         if isinstance(content, list):
             indexes = [parse_json(line)[name] for line in content]
             return pa.table({"index": indexes, "line": pa.array(content, pa.large_binary())})
@@ -89,7 +107,7 @@ class Results:
         if isinstance(content, list):
             return [parse_json(line) for line in content]
         records = to_records(content)
-        return [lift(record, self._added.overflow) for record in records] if self._has_overflow else records
+        return [lift(record, self.added.overflow) for record in records] if self._has_overflow else records
 
     def records(self) -> Iterator[dict[str, Any]]:
         for content in self._contents():
@@ -110,9 +128,9 @@ class Results:
 
     @functools.cached_property
     def overflowing(self) -> set[str]:
-        name, names = self._added.overflow, set[str]()
+        name, names = self.added.overflow, set[str]()
         for shard in self._shards if self._has_overflow else ():
-            for record in to_records(pq.ParquetFile(self._folder.shard_file(shard)).read([name])):
+            for record in to_records(pq.ParquetFile(self.folder.shard_file(shard)).read([name])):
                 names.update(record[name] or ())
         return names
 
@@ -121,13 +139,13 @@ class Results:
         if self._is_parquet and self._shards:
             for record in self._records_as_stored() if self.overflowing else ():
                 finder.add({name: value for name, value in record.items() if name in self.overflowing})
-            stored = {field.name: field for field in pq.read_schema(self._folder.shard_file(self._shards[0]))}
+            stored = {field.name: field for field in pq.read_schema(self.folder.shard_file(self._shards[0]))}
             if self._has_overflow:
-                del stored[self._added.overflow]
+                del stored[self.added.overflow]
             return pa.schema((stored | {field.name: field for field in finder.schema()}).values())
-        prefix, skipped, sizes = self._added.prefix, set(self._added.names), set()
-        added = output.added_schema(self._added, None)
-        columns = self._added
+        prefix, skipped, sizes = self.added.prefix, set(self.added.names), set()
+        added = output.added_schema(self.added, None)
+        columns = self.added
         for record in self._records_as_stored():
             finder.add({name: value for name, value in record.items() if name not in skipped})
             samples = record.get(f"{prefix}samples") if "samples" in columns.optional else None

@@ -10,7 +10,8 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hpcbatch.inputs.convert import parse_json
+from hpcbatch.inputs.convert import lift, parse_json, to_records
+from hpcbatch.inputs.edits import json_fields
 from hpcbatch.spec.job import OutputFormat
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.results import Outcome
@@ -96,6 +97,18 @@ def read_outcomes(path: Path, plan: Plan) -> list[Outcome]:
         rows = itertools.chain.from_iterable(read_batches(path, plan.output_format))
         records = (_parse_some(row, names, samples if has_samples else None) for row in rows)
     return [output.outcome(record, plan.added) for record in records]
+
+
+def read_columns(path: Path, plan: Plan, names: list[str]) -> Iterator[dict[str, Any]]:
+    """Yield each row's values in those of the hooks' columns that it has."""
+    if plan.output_format == "parquet":
+        with path.open("rb") as file:
+            table = pq.ParquetFile(file).read([*names, plan.added.overflow])
+        records = (lift(record, plan.added.overflow) for record in to_records(table))
+        yield from ({name: record[name] for name in names if name in record} for record in records)
+        return
+    for fields in map(json_fields, itertools.chain.from_iterable(read_batches(path, plan.output_format))):
+        yield {name: parse_json(fields[name]) for name in names if name in fields}
 
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

@@ -61,9 +61,8 @@ def generated(
 
 def _checked(empty: Sample, values: list[Any], details: dict[str, Any], token_ids: list[int] | None = None) -> Sample:
     """A value of the wrong type must not reach the journal, where it would break every resume."""
-    fields = [empty.row, empty.number, *values, empty.of, details or None, empty.request, empty.seed, token_ids]
-    if empty.call:
-        fields.append(empty.call)
+    fields = [empty.row, empty.number, *values, empty.of, details or None]
+    fields += empty.request, empty.seed, empty.max_tokens, token_ids, empty.call
     is_plain = not (details or values[-1])  # The last value is the error.
     return msgspec.convert(fields if is_plain else msgspec.to_builtins(fields, builtin_types=[bytes]), Sample)
 

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -16,6 +16,7 @@ from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.spec.job import has_user_code
 from hpcbatch.spec.results import Outcome, Problem, Sample
 from hpcbatch.store import answers, epochs, files, output, shard_files
+from hpcbatch.store.commit import Receipt, Sums, add_up
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.shard_files import Batch
 from hpcbatch.worker.hooks import HookResult
@@ -59,6 +60,7 @@ class Assembly:
         for position, row in enumerate(shard.rows if hook_results else ()):
             if row.index in hook_results:
                 self._apply_postprocess(position, hook_results[row.index], edits)
+        self._edits = edits
         self._lines: list[bytes] = []
         if isinstance(shard.carried, list):
             self._lines = [edit_json(row, edits[n]) if n in edits else row for n, row in enumerate(shard.carried)]
@@ -73,11 +75,30 @@ class Assembly:
         return shard_files.encode(itertools.starmap(self._content, batches), self._plan.output_format)
 
     def outcomes(self) -> list[Outcome]:
-        """Call it, like the next two, after `data`."""
+        """Call it, like the next three, after `data`."""
         if (base := self._shard.base) is None:
             return list(self._outcomes.values())
         new = dict(zip(base.positions, self._outcomes.values(), strict=True))
         return [new.get(position, old) for position, old in enumerate(base.outcomes)]
+
+    def sums(self) -> Sums | None:
+        """Return None where a retry's shard has no sums from before."""
+        rows, samples = self._shard.rows, f"{self._prefix}samples" if self._plan.added.program_samples > 1 else None
+        added: Iterable[Values] = (
+            {name: value for name, value in edit.changed.items() if name not in (rows[position].values or ())}
+            for position, edit in self._edits.items()
+            if not self._outcomes[position].error
+        )
+        if (base := self._shard.base) and has_user_code(self._job):
+            folder, number = self._folder, self._shard.number
+            receipt = files.read_record(folder.receipt_file(number, base.checksum), Receipt)
+            if receipt is None or receipt.sums is None:
+                return None
+            names, redone = [*receipt.sums, *filter(None, [samples])], set(base.positions)
+            old = shard_files.read_columns(epochs.base_file(folder, number), self._plan, names)
+            kept = (row for n, row in enumerate(old) if n not in redone and not base.outcomes[n].error)
+            added = itertools.chain(added, kept)
+        return add_up(added, samples)
 
     def late_problems(self) -> list[Problem]:
         return [problem.at(self._shard.rows[position].location) for position, problem in self._late.items()]
@@ -90,11 +111,12 @@ class Assembly:
         samples = self._calls() if self._job.program else itertools.chain.from_iterable(map(self._samples_of, fitting))
         if self._plan.task == "embed" and not self._job.postprocess:  # The output has them, unchanged.
             samples = (structs.replace(sample, details=None) for sample in samples)
-        if (base := self._shard.base) is None:
-            return answers.encode(samples)
-        redone, old = {row.index for row in rows}, self._folder.answers_file(self._shard.number, base.checksum)
-        kept = (sample for sample in answers.read(old) if sample.row not in redone)
-        return answers.encode(itertools.chain(kept, samples))
+        if base := self._shard.base:
+            redone, old = {row.index for row in rows}, self._folder.answers_file(self._shard.number, base.checksum)
+            samples = itertools.chain((each for each in answers.read(old) if each.row not in redone), samples)
+            yield answers.encode_conversations([c for c in answers.read_conversations(old) if c.row not in redone])
+        yield self._shard.conversations
+        yield from answers.encode(samples)
 
     def _apply_postprocess(self, position: int, edit: HookResult, edits: dict[int, Edit]) -> None:
         if not isinstance(edit, Edit):

@@ -5,16 +5,18 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from msgspec import Struct, structs
 
 from hpcbatch.agent.protocol import Grant
 from hpcbatch.agent.replicas.in_flight import NO_ROW
-from hpcbatch.engines import Engine, EngineUnavailableError, Request, RowError
+from hpcbatch.engines import Engine, EngineConfig, EngineUnavailableError, Request, RowError
 from hpcbatch.engines.base import TransientRowError
 from hpcbatch.engines.registry import make_engine
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.features import CONTINUATION
+from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.prompt import Image, Prompt
 from hpcbatch.spec.results import Problem, ProblemError, Sample
 from hpcbatch.store.heartbeats import Counters
@@ -59,8 +61,21 @@ def _continues(engine: Engine) -> bool:
     return "features" in nearest and CONTINUATION in engine.features
 
 
+class _NoEngine(Engine):
+    """For a launch whose answers all exist already."""
+
+    async def generate(self, request: Request) -> NoReturn:
+        raise EngineUnavailableError(
+            "a request differs from the one that --reuse saw, and this job has no model. Resume the run to generate it"
+        )
+
+    embed = generate
+
+
 async def start_engine(launch: Launch, grant: Grant) -> Engine:
     job, model = launch.job, launch.record.model
+    if launch.record.without_engine:
+        return _NoEngine(EngineConfig(model=job.model))
     task = (job.task or "chat") if grant.model else launch.folder.plan.task
     engine = make_engine(job, model, task, grant.gpus, grant.args, nodes=grant.nodes, leader=grant.leader)
     await engine.start()
@@ -78,7 +93,7 @@ class ModelClient:
         self._columns = _DETAILS_OF_A_REPLY if job.program else frozenset(plan.added.optional)
         self._embeds = plan.task == "embed"
         self._continues = _continues(engine) and not self._embeds
-        self._images = ImageFeed(launch)
+        self.images = ImageFeed(launch)
         size = min(engine.max_in_flight, _MAX_IN_FLIGHT_WITH_IMAGES) if "images" in plan.features else None
         self.window = Window(job.engine.max_in_flight or size or engine.max_in_flight, in_flight_table)
         self._loop = asyncio.get_running_loop()
@@ -87,8 +102,8 @@ class ModelClient:
         self._in_flight: dict[int, _InFlight] = {}  # by slot, oldest first
         self._idle: list[tuple[asyncio.Task[None] | None, asyncio.Future[_InFlight]]] = []
         self._crashes: asyncio.Queue[Exception] = asyncio.Queue()
-        self._is_checked = self._is_generating = self._is_stopped = False
-        self.dimensions = job.dimensions
+        self._is_checked, self._is_generating, self._is_stopped = launch.record.without_engine, False, False
+        self.dimensions = job.dimensions or (plan.reuse.dimensions if plan.reuse else None)
         self.answers = 0
 
     def submit(self, calls: Iterable[Call]) -> None:
@@ -149,31 +164,41 @@ class ModelClient:
         return True
 
     async def _sample(self, entry: _InFlight) -> Sample:
-        call, tries = entry.call, 0
-        prompt = self._requests.fit(call.prompt)
-        if isinstance(prompt, Problem):
-            return Sample(call.row, call.number, error=prompt, of=call.of)
+        call = entry.call
+        try:
+            images = await self.images.load(call.prompt.images) if call.prompt.images else ()
+        except ProblemError as error:
+            return Sample(call.row, call.number, error=error.problem, of=call.of)
+        request_hash, limit = call.prompt.request_hash(images), call.prompt.max_tokens
+        empty = Sample(
+            call.row, call.number, of=call.of, request=request_hash, seed=call.seed, max_tokens=limit, call=call.id
+        )
+        if isinstance(prompt := self._requests.fit(call.prompt), Problem):
+            return structs.replace(empty, error=prompt)
+        tries = 0
         while True:
             try:
-                return await self._ask(entry, prompt, await self._images.load(prompt.images) if prompt.images else ())
+                return await self._ask(entry, prompt, images, empty)
             except ProblemError as error:
-                return Sample(call.row, call.number, error=error.problem, of=call.of)
+                return structs.replace(empty, error=error.problem)
             except RowError as error:
                 tries += 1
                 if tries == _TRIES or not isinstance(error, TransientRowError):
-                    return Sample(call.row, call.number, error=Problem(error.kind, str(error)), of=call.of)
+                    return structs.replace(empty, error=Problem(error.kind, str(error)))
 
-    async def _ask(self, entry: _InFlight, prompt: Prompt, images: Sequence[Image]) -> Sample:
-        call, request_hash = entry.call, prompt.hash or self._requests.hash(prompt, images)
+    async def _ask(self, entry: _InFlight, prompt: Prompt, images: Sequence[Image], empty: Sample) -> Sample:
+        call = entry.call
         request = self._requests.request(prompt, call.seed)
-        empty = Sample(call.row, call.number, of=call.of, request=request_hash, seed=call.seed, call=call.id)
         if self._embeds:
             return answers.embedded(await self._engine.embed(request), prompt, empty, self._columns, self.dimensions)
         if self._continues:
             limit, has_logprobs = request.sampling.get("max_tokens"), "logprobs" in request.sampling
-            request.partial = entry.answer = ChunkedAnswer(call, request_hash, limit, has_logprobs)
+            root = str(empty.request)
+            if prompt.truncated and prompt.token_ids:  # Another context or max_tokens would cut it elsewhere.
+                root = checksum(root.encode() + prompt.token_ids.tobytes())
+            request.partial = entry.answer = ChunkedAnswer(call, root, limit, has_logprobs)
         if images:
-            async with self._images.attached(request, images) as with_images:
+            async with self.images.attached(request, images) as with_images:
                 completion = await self._engine.generate(with_images)
         else:
             completion = await self._engine.generate(request)
@@ -185,15 +210,6 @@ class ModelClient:
             self._counters.cached_tokens += completion.num_cached_tokens
             self._counters.prompt_tokens += completion.num_input_tokens or 0
         return sample
-
-    def hash_of(self, prompt: Prompt) -> str | None:
-        """Return None if the prompt makes no request. It may read images, so call it off the event loop."""
-        if isinstance(fitted := self._requests.fit(prompt), Problem):
-            return None
-        try:
-            return fitted.hash or self._requests.hash(fitted, [self._images.load_one(image) for image in fitted.images])
-        except ProblemError:
-            return None
 
     def collect_tokens(self, save: bool) -> None:
         """Count the new tokens of all unfinished answers. With `save`, also hand them to `on_result`."""

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Literal
 
 import psutil
@@ -21,6 +22,7 @@ import psutil
 from hpcbatch.errors import JobError
 from hpcbatch.host.gpus import mask_for
 from hpcbatch.inputs.edits import Edit
+from hpcbatch.spec.job import Job, job_variables
 from hpcbatch.spec.results import Problem
 from hpcbatch.store.launches import Launch
 
@@ -29,9 +31,10 @@ _TRIES = 2  # A single crash may not be the row's fault.
 _SECONDS_BEFORE_GROWING = 2
 
 
-def hook_environment() -> dict[str, str]:
-    """The GPUs are the engine's, and each process counts as one CPU."""
-    return os.environ | mask_for([], os.environ) | {"OMP_NUM_THREADS": "1"}
+def surroundings(job: Job, is_in_job: bool) -> tuple[dict[str, str], Path | None]:
+    """Return the variables and the working folder for a user's code. It gets no GPU, and counts as one CPU."""
+    env = os.environ | ({} if is_in_job else job_variables(job))
+    return env | mask_for([], env) | {"OMP_NUM_THREADS": "1"}, job.workdir if job.workdir.is_dir() else None
 
 
 def kill_with_children(process: "subprocess.Popen[bytes]") -> int:
@@ -45,16 +48,19 @@ def kill_with_children(process: "subprocess.Popen[bytes]") -> int:
 
 
 class _Worker:
-    def __init__(self, arguments: list[str], hook_seconds: float, on_progress: Callable[[], None]) -> None:
+    def __init__(self, arguments: list[str], job: Job, is_in_job: bool, on_progress: Callable[[], None]) -> None:
         ours, theirs = socket.socketpair()
+        hook_seconds = job.timeouts.hook
         for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):  # A frozen process would block a large row for ever.
             ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(min(hook_seconds, 1e9)), 0))
         self._connection = Connection(ours.detach())
         self._on_progress = on_progress
         command = [sys.executable, "-P", "-m", "hpcbatch.worker.hook_worker", str(theirs.fileno()), *arguments]
-        env = hook_environment()
+        env, folder = surroundings(job, is_in_job)
         with theirs:
-            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=env)
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=env, cwd=folder
+            )
 
     def exchange(self, packed: bytes | None, seconds: float) -> Any:
         """Send a row, and return the reply. After a TimeoutError or ChildProcessError, the worker is gone."""
@@ -90,6 +96,7 @@ class HookPool:
     ) -> None:
         """With `grows`, it starts with one process, and adds more when rows pile up."""
         manifest, self._key, self._timeouts = launch.folder.manifest, key, launch.job.timeouts
+        self._job, self._is_in_job = launch.job, not launch.is_unsaved
         self._copy = launch.folder.hook_file(manifest.plan, key)
         self._arguments = [str(self._copy), manifest.hook_homes[key], getattr(launch.job, key).rpartition(":")[2]]
         self._on_progress = on_progress
@@ -115,14 +122,20 @@ class HookPool:
     def map(self, rows: list[dict[str, Any]]) -> list[HookResult]:
         return [future.result() for future in [self.submit(row.copy) for row in rows]]
 
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        while not self._idle.empty():
+            if worker := self._idle.get():
+                worker.end()
+
     def _start_worker(self) -> _Worker:
-        worker = _Worker(self._arguments, self._timeouts.hook, self._on_progress)
+        worker = _Worker(self._arguments, self._job, self._is_in_job, self._on_progress)
         try:
             failure = worker.exchange(None, self._timeouts.load)
         except (TimeoutError, ChildProcessError) as error:
             failure = str(error)
         if failure:
-            raise JobError(f"the {self._key} hook cannot be loaded: {failure}. Fix it, and use --restart")
+            raise JobError(f"the {self._key} hook cannot be loaded: {failure}. Fix it, and start the job with --reuse")
         return worker
 
     def _take_worker(self) -> _Worker | None:

@@ -12,10 +12,11 @@ from typing import Any
 from hpcbatch.engines import Request
 from hpcbatch.inputs.prompts.images import ImageLoader, decode
 from hpcbatch.spec.job import Job, locate
-from hpcbatch.spec.prompt import Image, Messages
+from hpcbatch.spec.plan import Inputs
+from hpcbatch.spec.prompt import Image, Messages, Prompt
 from hpcbatch.spec.results import ProblemError
 from hpcbatch.store import files
-from hpcbatch.store.launches import Launch, Media
+from hpcbatch.store.launches import Launch
 
 _PIXELS_IN_FLIGHT = 1_000_000_000  # 4 GB, decoded
 
@@ -24,14 +25,14 @@ class ImageReadError(Exception):
     """Wraps the file system's error, so that it is not taken for the engine's."""
 
 
-def image_loader(job: Job, media: Media) -> ImageLoader:
-    roots: list[str | Path] = [*media.roots, *(locate(job, root) for root in job.media_roots)]
+def image_loader(job: Job, inputs: Inputs) -> ImageLoader:
+    roots: list[str | Path] = [*inputs.roots, *(locate(job, root) for root in job.media_roots)]
     return ImageLoader(roots, job.allow_media_urls)
 
 
 class ImageFeed:
     def __init__(self, launch: Launch) -> None:
-        self._load = files.retrying(image_loader(launch.job, launch.record.media).load)
+        self._load = files.retrying(image_loader(launch.job, launch.inputs).load)
         self._seconds_to_load, self._loads = launch.job.timeouts.storage, 0
         self._pixels = 0
         self._freed = asyncio.Event()
@@ -47,6 +48,13 @@ class ImageFeed:
             return loading.result()
         except OSError as error:
             raise ImageReadError(error) from error
+
+    def hash_of(self, prompt: Prompt) -> str | None:
+        """Return the hash of its request, or None if an image is bad. It may read the disk."""
+        try:
+            return prompt.request_hash([self.load_one(image) for image in prompt.images])
+        except ProblemError:
+            return None
 
     def load_one(self, image: Image) -> Image:
         try:

@@ -8,24 +8,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from msgspec import structs
 
 from hpcbatch.engines.registry import unsupported
+from hpcbatch.inputs.convert import to_json
 from hpcbatch.inputs.edits import Edit, edit_json, edit_table
 from hpcbatch.inputs.prompts.builder import PromptBuilder
-from hpcbatch.inputs.prompts.images import without_image_bytes
+from hpcbatch.inputs.prompts.images import origin_of, without_image_bytes
 from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS
 from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.rows import pack_table
 from hpcbatch.spec.features import optional_columns
+from hpcbatch.spec.plan import short_key
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, ProblemError
 from hpcbatch.spec.row import Row
-from hpcbatch.store import epochs, files
+from hpcbatch.store import answers, epochs, files
 from hpcbatch.store.launches import Launch
 from hpcbatch.worker.hooks import HookPool
-from hpcbatch.worker.images import image_loader
+from hpcbatch.worker.images import ImageFeed
 from hpcbatch.worker.requests import RequestMaker, Tokenizer
 
 # Past this much, a shard's images are loaded by the replica, as their rows enter its window.
@@ -40,6 +43,7 @@ class PreparedShard:
     carried: list[bytes] | bytes  # the input columns for the output: JSON rows, or a packed table
     base: epochs.Base | None  # in a retry: the shard's earlier output
     probe: Prompt | None  # a harmless request, to check the engine with
+    conversations: bytes  # the rows' messages, encoded for the shard's file in answers/
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"rows": list(map(structs.astuple, self.rows))}  # Tuples pickle twice as fast.
@@ -53,7 +57,7 @@ class Preparer:
         self._launch, self._job, self._plan = launch, launch.job, launch.folder.plan
         job = self._job
         self._builder = PromptBuilder(job, self._plan)
-        self._reader = Reader(self._plan, [Path(path) for path in launch.record.inputs], launch.folder.spool())
+        self._reader = Reader(self._plan, [Path(path) for path in launch.inputs.paths], launch.folder.spool())
         self._hook = HookPool(launch, "preprocess", hook_processes, on_progress) if job.preprocess else None
         self._on_progress = on_progress
         self._requests = RequestMaker(job, launch.record.model, self._plan, context=None)
@@ -62,43 +66,70 @@ class Preparer:
             plain_name(name) for name in (*self._plan.image_columns, *CONVERSATION_COLUMNS, "prompt", "body")
         }
         self._refusals: dict[tuple[frozenset[str], bool], Problem | None] = {}
-        self._load_image = files.retrying(image_loader(job, launch.record.media).load)
+        self.images = ImageFeed(launch)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self._launch)
 
-    def prepare(self, shard: int) -> PreparedShard:
-        folder = self._launch.folder
-        base = epochs.read_base(folder, shard)
-        positions = base.positions if base else None
+    def close(self) -> None:
+        if self._hook:
+            self._hook.close()
+
+    def read(self, shard: int, positions: list[int] | None = None) -> tuple[list[Row], list[bytes] | pa.Table]:
+        """Return what `Reader.read_shard` does. The rows have their prompts, hashed and not yet tokenized."""
         rows, carried = files.retrying(self._reader.read_shard)(shard, positions)
+        self.add_prompts(rows)
+        return rows, carried
+
+    def add_prompts(self, rows: list[Row]) -> None:
         inputs = [row.values for row in rows]  # as they were before the hook
         if self._hook:
             self._preprocess(self._hook, [row for row in rows if row.values is not None])
-        raised_max_tokens = epochs.history(folder).max_tokens
-        for row in rows:
-            if self._job.program:
-                row.program_input = None if row.values is None else dict(row.values)
-            else:
-                self._add_prompts(row, raised_max_tokens.get(row.index))
+        is_program, count = bool(self._job.program), self._job.sampling.n
         for row, values in zip(rows, inputs, strict=True):
+            if row.values is not None and is_program:
+                row.program_input, row.program_key = dict(row.values), short_key(to_json(row.values))
+            elif row.values is not None:
+                self._add_prompts(row, row.values)
+            row.num_samples = len(row.prompts) or (count if row.problem or is_program else 1)
             row.values = values
         if with_images := [row for row in rows if row.prompts and row.prompts[0].images]:
             self._load_images(with_images)
+
+    def prepare(self, shard: int) -> PreparedShard:
+        folder = self._launch.folder
+        base = epochs.read_base(folder, shard)
+        rows, carried = self.read(shard, base.positions if base else None)
+        conversations = answers.encode_conversations(self._conversations(rows))
+        raised, seed = epochs.history(folder).max_tokens, self._requests.seed
+        for row in rows:
+            row.seeds = [seed(prompt, row.index, number) for number, prompt in enumerate(row.prompts)]
+            for prompt in row.prompts if row.index in raised else ():
+                prompt.sampling = prompt.sampling | {"max_tokens": raised[row.index]}
         self._tokenizer.tokenize(rows)
-        self._requests.identify(rows)
 
         edits = self._drop_image_bytes(rows)
         for row in rows:
-            row.num_samples = self._job.sampling.n if row.problem or self._job.program else len(row.prompts) or 1
+            for prompt in row.prompts:
+                prompt.row_texts = ()
             if not self._job.postprocess:
                 row.values = None
         if isinstance(carried, list):
             carried = [edit_json(line, edits[n]) if n in edits else line for n, line in enumerate(carried)]
         else:
             carried = pack_table(edit_table(carried, edits)[0])
-        return PreparedShard(shard, rows, carried, base, self._tokenizer.probe)
+        return PreparedShard(shard, rows, carried, base, self._tokenizer.probe, conversations)
+
+    def _conversations(self, rows: list[Row]) -> list[answers.Conversation]:
+        firsts = ((row.index, row.prompts[0]) for row in rows if row.prompts)
+        return [
+            answers.Conversation(
+                index, each.messages, each.tools, each.template_kwargs, [image.origin for image in each.images]
+            )
+            for index, each in firsts
+            if each.messages
+        ]
 
     def _preprocess(self, hook: HookPool, rows: list[Row]) -> None:
         for row, edit in zip(rows, hook.map([row.values or {} for row in rows]), strict=True):
@@ -119,12 +150,9 @@ class Preparer:
             else:
                 row.hook_columns = {key: value for key, value in new.items() if plain_name(key) in self._kept}
 
-    def _add_prompts(self, row: Row, max_tokens: int | None) -> None:
-        """`max_tokens` is what a retry has set for this row."""
-        if row.values is None:
-            return
+    def _add_prompts(self, row: Row, values: dict[str, Any]) -> None:
         try:
-            prompts = self._builder.prompts(row.values)
+            prompts = self._builder.prompts(values)
         except ProblemError as error:
             row.problem = error.problem
             return
@@ -134,8 +162,9 @@ class Preparer:
         row.problem = self._refusals[needs]
         if not row.problem:
             row.prompts = prompts
-        for prompt in prompts if max_tokens else ():
-            prompt.sampling = prompt.sampling | {"max_tokens": max_tokens}
+            for prompt in prompts:
+                if not prompt.hash:  # Samples share their prompt.
+                    self._requests.identify(prompt)
 
     def _refusal(self, features: frozenset[str], has_samples: bool) -> Problem | None:
         """Check what planning could not see, such as the settings that a hook gives a row."""
@@ -152,12 +181,15 @@ class Preparer:
             nonlocal room
             # The rows of a folder of images are our own listing, which may follow links to anywhere.
             listed = (row.values or {}).get("image") if self._reader.paths[row.file].is_dir() else None
-            prompt, base = row.prompts[0], self._launch.record.media.bases[row.file]
-            prompt.images = images = [replace(each, base=base, trusted=each.source == listed) for each in prompt.images]
+            prompt, base = row.prompts[0], self._launch.inputs.bases[row.file]
+            prompt.images = images = [
+                replace(each, base=base, trusted=each.source == listed, origin=origin_of(each.source, base))
+                for each in prompt.images
+            ]
             try:
                 for index, image in enumerate(images):
                     if room > 0:
-                        images[index] = loaded = self._load_image(image)
+                        images[index] = loaded = self.images.load_one(image)
                         room -= len(loaded.data)
             except ProblemError as error:
                 row.problem, row.prompts = error.problem, []

@@ -3,20 +3,20 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import msgspec
 from msgspec import structs
 
-from hpcbatch.spec import logprobs
-from hpcbatch.spec.chunks import Chunk
+from hpcbatch.spec.chunks import Chunk, as_chunk
 from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Sample
 from hpcbatch.spec.row import Row
 from hpcbatch.store import answers, epochs, files, journal
 from hpcbatch.store.claims import Owner
-from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.journal import HookRecord, Location
+from hpcbatch.store.launches import Launch
 from hpcbatch.worker.call import CallKey
 from hpcbatch.worker.preparer import PreparedShard
 
@@ -57,11 +57,20 @@ class LargeSamples:
                 yield self.reader.read(each) if isinstance(each, Location) else each
 
 
+def _for_a_retry(sample: Sample) -> Sample | None:
+    """Good samples stay, and truncated ones go on from their tokens."""
+    if sample.finish_reason == "length" and not sample.call:
+        return sample.unfinished() if sample.token_ids else None
+    return None if sample.error else sample
+
+
 class ShardRecords:
     """The constructor replays what earlier owners saved. It and `save` belong off the event loop."""
 
-    def __init__(self, folder: RunFolder, owner: Owner, shard: PreparedShard, hash_of: HashOf) -> None:
-        self._folder, self._shard = folder, shard
+    def __init__(self, launch: Launch, owner: Owner, shard: PreparedShard, hash_of: HashOf) -> None:
+        folder = self._folder = launch.folder
+        self._shard, self._hash_of = shard, hash_of
+        self._may_vary = bool(launch.job.preprocess)
         self.epoch = epochs.history(folder).number
         self._journal = journal.Journal(folder, shard.number, owner, self.epoch)
         self._rows = {row.index: row for row in shard.rows}
@@ -72,10 +81,13 @@ class ShardRecords:
         self.chunks: defaultdict[CallKey, list[Chunk]] = defaultdict(list)  # from earlier owners
         self.hook_results: dict[tuple[int, str], bytes] = {}  # likewise, by row and the checksum of its samples
         self._recovered: set[CallKey] = set()
-        self._replay(hash_of)
+        self._replay()
         self._owes_a_summary = self._summary != journal.Summary()  # The previous owner's may be half written.
+        self.kept_rows = 0  # that earlier answers made whole
         if shard.base:
-            self._keep_old_answers(shard.base, hash_of)
+            self._keep(folder.answers_file(shard.number, shard.base.checksum), _for_a_retry)
+        elif folder.plan.reuse:
+            self._keep(folder.reused_file(shard.number), lambda sample: sample)
 
     def _takes(self, sample: Sample) -> bool:
         """Return True once for each of the shard's samples. A hook may have set another n when one was made."""
@@ -85,17 +97,20 @@ class ShardRecords:
         self._recovered.add(key)
         return True
 
-    def _is_outdated(self, sample: Sample, hash_of: HashOf) -> bool:
-        """A preprocess hook that shuffles, say, has made another prompt, and the row's columns belong to that one."""
-        row = self._rows.get(sample.row)
-        if not (row and row.hook_columns) or sample.call:
+    def _answers_its_prompt(self, sample: Sample) -> bool:
+        prompts = self._rows[sample.row].prompts
+        return sample.number < len(prompts) and sample.request == self._hash_of(prompts[sample.number]) is not None
+
+    def _is_outdated(self, sample: Sample) -> bool:
+        """A preprocess hook that shuffles, say, has made another prompt, which is the one that the run will record."""
+        if not self._may_vary or sample.call or sample.row not in self._rows:
             return False
-        if not sample.request:
-            return row.program_input is not None  # Its replay costs nothing, if its calls are the same.
-        return sample.number >= len(row.prompts) or sample.request != hash_of(row.prompts[sample.number])
+        if not sample.request:  # A program's replay costs nothing, if its calls are the same.
+            return self._rows[sample.row].program_input is not None
+        return not self._answers_its_prompt(sample)
 
     @files.retrying
-    def _replay(self, hash_of: HashOf) -> None:
+    def _replay(self) -> None:
         since = epochs.history(self._folder).since.get(self._shard.number, 0)
         for record, location in journal.recover(self._folder, self._shard.number, since):
             if isinstance(record, HookRecord):
@@ -103,30 +118,28 @@ class ShardRecords:
             elif isinstance(record, Chunk) and (record.row, record.number, record.call) not in self._recovered:
                 self.chunks[record.row, record.number, record.call].append(record)
                 self._count(self._summary, record, None)
-            elif isinstance(record, Sample) and not self._is_outdated(record, hash_of) and self._takes(record):
+            elif isinstance(record, Sample) and not self._is_outdated(record) and self._takes(record):
                 self._count(self._summary, record, self._put(record, location))
 
     @files.retrying
-    def _keep_old_answers(self, base: epochs.Base, hash_of: HashOf) -> None:
-        """In a retry, good samples stay if their prompt is still the same. Truncated ones go on from their tokens."""
+    def _keep(self, path: Path, choose: Callable[[Sample], Sample | None]) -> None:
+        """Take the samples from before a retry or --reuse that the journals lack, if their prompts are the same."""
         unsaved_bytes = 0
-        for sample in filter(self._takes, answers.read(self._folder.answers_file(self._shard.number, base.checksum))):
-            if sample.token_ids and sample.request and not sample.call:
-                scores, count = sample.details and sample.details.logprobs, len(sample.token_ids) - 1
-                scores = logprobs.head(scores, count) if isinstance(scores, bytes) else b""
-                chunk = Chunk(sample.row, sample.number, 0, sample.request, sample.token_ids[:count], scores)
-                self.chunks[sample.row, sample.number, sample.call].append(chunk)
-            elif not sample.error and (sample.call or self._is_good(sample, hash_of)):
-                self.add(sample)
-                if (unsaved_bytes := unsaved_bytes + sample.size) > _MOST_UNSAVED_BYTES:
-                    self.save()
-                    unsaved_bytes = 0
-
-    def _is_good(self, sample: Sample, hash_of: HashOf) -> bool:
-        prompts = self._rows[sample.row].prompts
-        if sample.finish_reason == "length" or not (prompts and sample.request):
-            return False
-        return sample.request == hash_of(prompts[sample.number])
+        for sample in filter(None, map(choose, filter(self._takes, answers.read(path)))):
+            row = self._rows[sample.row]
+            if not (sample.call or self._answers_its_prompt(sample)):
+                continue
+            if sample.is_unfinished:
+                self.chunks[sample.row, sample.number, sample.call].append(as_chunk(sample))
+                if sample.seed is not None and not sample.call:
+                    row.seeds[sample.number] = sample.seed
+                continue
+            if sample.error and not sample.call:
+                sample = structs.replace(sample, error=sample.error.moved_to(row.location))
+            self.kept_rows += self.add(sample) is not None
+            if (unsaved_bytes := unsaved_bytes + sample.size) > _MOST_UNSAVED_BYTES:
+                self.save()
+                unsaved_bytes = 0
 
     def add(self, record: Sample | Chunk | HookRecord) -> Row | None:
         """Return the row, if this was its last sample."""

@@ -125,6 +125,7 @@ class Replica:
         writer = self._writers[claim.shard] = await self._store(self._shard_threads, self._open, claim, payload)
         has_suspects = any(row.max_concurrency for row in writer.shard.rows)
         await self._client.check_engine(writer.shard.probe, claim.shard, has_suspects)
+        self._counters.finished += writer.kept_rows
         self._commit_if_finished(writer)
         self._client.submit(list(self._calls(writer)))
         await (self._programs or self._client).wait_until_admitted()
@@ -197,7 +198,7 @@ class Replica:
 
     def _open(self, claim: Claim, payload: bytes) -> ShardWriter:
         return ShardWriter(
-            self._launch, self._grant.owner, claim, pickle.loads(payload), self._client.hash_of, self._hook
+            self._launch, self._grant.owner, claim, pickle.loads(payload), self._client.images.hash_of, self._hook
         )
 
     def _commit_if_finished(self, writer: ShardWriter) -> None:

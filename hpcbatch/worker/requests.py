@@ -13,11 +13,11 @@ from hpcbatch.engines.registry import engine_class
 from hpcbatch.inputs.convert import to_json
 from hpcbatch.spec.job import Job, Task
 from hpcbatch.spec.plan import Plan, checksum
-from hpcbatch.spec.prompt import Image, Prompt
+from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, sample_seed
 from hpcbatch.spec.row import Row
 from hpcbatch.spec.sampling import overridden
-from hpcbatch.spec.work import Model, effective_sampling
+from hpcbatch.spec.work import Model, answering_part, describe_work, effective_sampling
 from hpcbatch.store.launches import Launch
 from hpcbatch.worker import answers
 
@@ -48,7 +48,8 @@ class Tokenizer:
         for row in (row for row in rows if row.prompts):
             results = [encoded[id(prompt)] for prompt in row.prompts]
             row.problem = next((each for each in results if isinstance(each, Problem)), None)
-            row.prompts = [each for each in results if isinstance(each, Prompt) and not row.problem]
+            if not row.problem:  # Else the prompts stay, for the hashes of the failed samples.
+                row.prompts = [each for each in results if isinstance(each, Prompt)]
 
 
 class RequestMaker:
@@ -57,6 +58,8 @@ class RequestMaker:
         self._may_truncate = "prompt_truncated" in plan.added.optional
         self._sampling = effective_sampling(job, model)
         self._seed, _ = self._sampling.pop("seed"), self._sampling.pop("n")
+        self._salted_seed = f"{self._seed}+{plan.seed_salt}" if plan.seed_salt else self._seed
+        self._hashed_model = checksum(to_json(answering_part(describe_work(job, model, plan, {})))).encode()
         self._hashed_sampling = _hashed(self._sampling)
 
     def fit(self, prompt: Prompt) -> Prompt | Problem:
@@ -69,20 +72,27 @@ class RequestMaker:
             limit = context if self._embeds else context - max(1, min(wanted, context // 2))
             if len(tokens) > limit and (parts := truncation.keep(len(tokens), list(prompt.spans), limit)):
                 kept = sum((tokens[start:end] for start, end in parts), array("i"))
-                return structs.replace(prompt, token_ids=kept, truncated=True, hash=None)
+                return structs.replace(prompt, token_ids=kept, truncated=True)
         if len(tokens) <= (context if self._embeds else context - 1):  # An answer needs at least one token.
             return prompt
         fix = "the templates alone are too long" if self._may_truncate else "on_overflow: truncate would shorten it"
         room = "is more than" if self._embeds else "leaves no room for an answer in"
         return Problem("too_long", f"the prompt has {len(tokens)} tokens, which {room} a context of {context}; {fix}")
 
-    def identify(self, rows: list[Row]) -> None:
-        """Set the seeds and hashes in the prepare stage, which spares the engine's process that work."""
-        for row in rows:
-            for number, prompt in enumerate(row.prompts):
-                row.seeds.append(self.seed(prompt, row.index, number))
-                if not (prompt.hash or prompt.images):
-                    prompt.hash, prompt.row_texts = self.hash(prompt, ()), ()
+    def identify(self, prompt: Prompt) -> None:
+        """Hash all that decides an answer but max_tokens and a derived seed. This is part of the run format.
+
+        The hash is of the messages and not their tokens, so that a chat template which prints the date voids nothing.
+        """
+        own = prompt.sampling
+        sampling = _hashed(self._sampling_of(prompt)) if own else self._hashed_sampling
+        tools = [prompt.tools, prompt.tool_choice, prompt.parallel_tool_calls] if prompt.tools else []
+        options = prompt.template_kwargs, prompt.dimensions, prompt.add_special_tokens, own.get("seed")
+        tokens = prompt.token_ids.tobytes() if prompt.token_ids else b""
+        prompt.hash = checksum(
+            b"".join([self._hashed_model, sampling, to_json([prompt.messages, prompt.text, tools, options]), tokens])
+        )
+        prompt.max_tokens = own.get("max_tokens") or self._sampling.get("max_tokens")
 
     def seed(self, prompt: Prompt, row: int, number: int, call: str = "") -> int | None:
         own = prompt.sampling.get("seed")
@@ -90,7 +100,7 @@ class RequestMaker:
             return None
         if own is not None:
             return int((own + number) % 2**63)
-        return sample_seed(self._seed, row, f"{number}/{call}" if call else number)
+        return sample_seed(self._salted_seed, row, f"{number}/{call}" if call else number)
 
     def request(self, prompt: Prompt, seed: int | None) -> Request:
         sampling = self._sampling_of(prompt)
@@ -119,14 +129,6 @@ class RequestMaker:
         if prompt.token_ids and prompt.forces_a_call:
             own["json_schema"] = answers.schema_of_call(prompt)
         return overridden(self._sampling, own) if own else dict(self._sampling)
-
-    def hash(self, prompt: Prompt, images: Sequence[Image]) -> str:
-        """Hash all that decides an answer, but for its seed and max_tokens. This is part of the run format."""
-        sampling = _hashed(self._sampling_of(prompt)) if prompt.sampling or prompt.tools else self._hashed_sampling
-        tools = [prompt.tools, prompt.tool_choice, prompt.parallel_tool_calls] if prompt.tools else []
-        pictures = [checksum(image.data) for image in images] if images else []
-        rest = to_json([prompt.messages, prompt.text, tools, prompt.template_kwargs, prompt.dimensions, pictures])
-        return checksum(sampling + rest + (prompt.token_ids.tobytes() if prompt.token_ids else b""))
 
 
 def _hashed(sampling: dict[str, Any]) -> bytes:

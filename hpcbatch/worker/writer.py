@@ -44,7 +44,8 @@ class ShardWriter:
         self._launch, self._folder, self._owner, self.claim, self.shard = launch, launch.folder, owner, claim, shard
         self._added = launch.folder.plan.added
         self.is_retry = shard.base is not None
-        self._records = ShardRecords(self._folder, owner, shard, hash_of)
+        self._records = ShardRecords(launch, owner, shard, hash_of)
+        self.kept_rows = self._records.kept_rows
         self._writing = threading.Lock()
         self._is_committed = False
         self._hook = hook
@@ -61,7 +62,10 @@ class ShardWriter:
         """Yield a call for each sample that the row lacks, or the sample itself if it needs no engine."""
         for number in row.missing_samples():
             if row.problem:
-                yield Sample(row.index, number, error=row.problem.at(row.location), of=row.num_samples)
+                failed = Sample(row.index, number, error=row.problem.at(row.location), of=row.num_samples)
+                if row.prompts and not (prompt := row.prompts[number]).images:
+                    failed = msgspec.structs.replace(failed, request=prompt.hash, max_tokens=prompt.max_tokens)
+                yield failed
             elif not row.prompts:
                 yield Sample(row.index, number, finish_reason=SKIPPED, of=row.num_samples)
             else:

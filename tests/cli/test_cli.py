@@ -10,7 +10,8 @@ import pytest
 from support import questions, snapshot, write_model
 
 import hpcbatch
-from hpcbatch.launch.run_builder import ConcurrentCommandError, RunBuilder
+from hpcbatch.launch.output_folder import ConcurrentCommandError
+from hpcbatch.launch.run_builder import RunBuilder
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.work import context_shrank
 
@@ -69,7 +70,7 @@ def test_a_folder_that_is_no_run(project, cli, command):
 
 def test_a_run_that_a_rival_has_just_created_is_left_in_place(project):
     project.write(questions(3))
-    late = RunBuilder(project.job, has_gpus=False, restart=False, limit=None)
+    late = RunBuilder(project.job, has_gpus=False)
     project.run_without_ray()
     before = snapshot(project.out)
     with pytest.raises(ConcurrentCommandError), late.opened():
@@ -112,7 +113,7 @@ def test_flags_alone_make_a_job(project, cli):
         (["--model", "other"], "model was 'none', and is now 'other'"),
         (["--set", "engine.args.dtype=float16"], "engine.args.dtype was unset"),
         (["--set", "format=parquet"], "format was 'jsonl'"),
-        (["--input", "other.jsonl"], "the input file rows.jsonl has other content, or is gone"),
+        (["--input", "other.jsonl"], "the input file rows.jsonl is gone"),
         (["--input", "rows.jsonl", "other.jsonl"], "the input has a new file"),
     ],
 )

@@ -194,7 +194,7 @@ def test_a_folder_of_images(project):
     project.write(**job | {"input": "moved"})
     project.create_run()
     (moved / "new.png").write_bytes(picture("red"))
-    with pytest.raises(JobError, match="has other content"):
+    with pytest.raises(JobError, match="my pictures is gone"):
         project.create_run()
     (moved / "metadata.csv").write_text("file_name,label\ndeep/b.webp,sea\n")
     assert texts(project.results(**job | {"input": "moved", "prompt": "{{ label }}"})) == ["[blue] sea"]

@@ -175,6 +175,7 @@ def test_an_image_whose_reading_hangs_stops_the_node_and_blames_no_row(project, 
     (project.path / "red.png").write_bytes(picture("red"))
     project.write([{"q": "What?", "image": "red.png"}], engine=ECHO, timeouts={"storage": 0.2})
     release = threading.Event()
+    monkeypatch.setattr("hpcbatch.worker.preparer._IMAGE_BYTES_AHEAD", 0)
     monkeypatch.setattr("hpcbatch.worker.images.ImageFeed.load_one", lambda self, image: release.wait(60))
     monkeypatch.setattr("hpcbatch.worker.replica.input_failure", lambda error: release.set() or error)
     with pytest.raises(NodeStoppedError, match=r"timeouts\.storage"):

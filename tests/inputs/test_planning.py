@@ -22,6 +22,7 @@ from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.scan import BlockScanner
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sources import Source
+from hpcbatch.launch.late_planning import complete_draft
 from hpcbatch.launch.run_builder import RunBuilder
 
 LINES = [b'{"q": "a"}', b'{"q": "b", "late": 1}', b"", b"  ", b"{broken", b'{"q": "c"}\r', b' {"q": "d"}', b"{} {}"]
@@ -134,7 +135,7 @@ def test_shards_are_sized_by_their_samples_and_tokens():
 
 
 def defer(project):
-    with RunBuilder(project.job, has_gpus=False, restart=False, limit=None).opened(may_defer=True) as run:
+    with RunBuilder(project.job, has_gpus=False).opened(may_defer=True) as run:
         launch = run.add_launch("here", 0)
     launch.mark_ended()
     return launch
@@ -150,7 +151,7 @@ def test_a_draft_is_no_finished_run_and_completes_to_the_usual_plan(project, cli
     assert "still to plan" in cli("export", "out", "rows.csv", "--partial", code=1)
     assert hpcbatch.check(project.job).rows == 50
 
-    planning._complete_draft(launch)
+    complete_draft(launch)
     assert launch.folder.plan.rows == run.status().rows_total == 50
     assert texts(project.exported(project.run_without_ray().path)) == [f"Q: question {n}" for n in range(50)]
 

@@ -10,6 +10,7 @@ from support import ECHO, questions
 from hpcbatch import HpcbatchError
 from hpcbatch.launch.retry import begin_retry
 from hpcbatch.launch.run_builder import RunBuilder
+from hpcbatch.spec.mode import Mode
 from hpcbatch.store.epochs import Retry
 
 
@@ -58,7 +59,7 @@ def test_of_two_restarts_one_makes_the_new_run_and_the_other_says_so(project):
     old = project.results(rows=questions(3))
 
     def prepare():
-        opening = RunBuilder(project.job, has_gpus=False, restart=True, limit=None)
+        opening = RunBuilder(project.job, Mode(restart=True), has_gpus=False)
 
         def restart():
             with opening.opened() as run:

@@ -46,6 +46,8 @@ def flags_of(command):
 
 
 def json_fields(path, kind):
+    if path.startswith("check.sweep."):  # It repeats the whole.
+        return
     if dataclasses.is_dataclass(kind) or (inspect.isclass(kind) and issubclass(kind, msgspec.Struct)):
         for name, inner in typing.get_type_hints(kind).items():
             yield f"{path}.{name}"

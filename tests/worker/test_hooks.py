@@ -133,7 +133,7 @@ def after(row):
     project.write(questions(12), format="parquet", shard_rows=4, **hooks)
     project.create_run()
     write_hooks(project, source.replace("upper", "lower"))
-    assert "postprocess was 'after in a file with checksum" in project.cli("run", code=2)
+    assert "the file of the postprocess function was edited" in project.cli("run", code=2)
 
     script = "import hpcbatch; hpcbatch.run(hpcbatch.Run('out').job)"
     project.program = [sys.executable]

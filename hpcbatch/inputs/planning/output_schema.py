@@ -13,7 +13,7 @@ from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, is_message
 from hpcbatch.inputs.prompts.templates import Template, plain_name
 from hpcbatch.spec.features import job_features, optional_columns, refuse_unused_keys
 from hpcbatch.spec.job import ENDPOINTS, Job, OutputFormat, Task, has_user_code
-from hpcbatch.spec.plan import InputFile, Plan, Shard
+from hpcbatch.spec.plan import InputFile, Plan, Shard, checksum
 from hpcbatch.spec.results import Columns
 from hpcbatch.spec.sampling import CONSTRAINTS
 
@@ -25,6 +25,13 @@ def wanted_columns(job: Job) -> set[str]:
     return {plain_name(name) for name in named} | (
         set() if job.prompt else {*_PROMPT_COLUMNS, *CONVERSATION_COLUMNS, "text"}
     )
+
+
+def named_columns(job: Job) -> set[str]:
+    """Return the columns without which the job would be refused."""
+    named = {name for template in _templates(job).values() for name in template.columns}
+    named |= {*(job.image_column or ()), *(job.keep_columns or ()), *filter(None, [job.explode, job.group_by])}
+    return named if job.prompt or job.preprocess or job.program else named | {"prompt"}
 
 
 def _templates(job: Job) -> dict[str, Template]:
@@ -84,9 +91,20 @@ def settle(
         features=sorted(features),
         text_is_prompt=text_is_prompt,
         is_batch=is_batch,
+        seed_salt=_seed_salt(columns, files),
         files=files,
         shards=shards,
     )
+
+
+def _seed_salt(columns: list[str], files: list[InputFile]) -> str:
+    """With the seeds of the run that made the input, the same prompts would get the same answers again.
+
+    The column also tells an export of a run.
+    """
+    if not any(name.endswith("num_generated_tokens") for name in columns):
+        return ""
+    return checksum("".join(file.checksum for file in files).encode())
 
 
 def _batch_task(job: Job, stats: InputStats) -> Task:

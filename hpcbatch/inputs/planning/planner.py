@@ -4,6 +4,7 @@ import os
 import random
 import tempfile
 from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,8 @@ def draft_plan(job: Job, sources: list[Source], spool: Path) -> Plan:
     try:
         return msgspec.structs.replace(output_schema.settle(job, stats, output_format, files, shards), is_draft=True)
     except JobError as error:
+        if runs := [source.stands_for for source in sources if source.stands_for]:
+            raise JobError(f"{error}\nThis goes by the columns that the run {runs[0]} will have.") from None
         raise JobError(f"{error}\nOnly the first rows were read. To read all, set plan_in_job: false.") from None
 
 
@@ -90,8 +93,8 @@ def make_plan(job: Job, sources: list[Source], spool: Path, workers: int) -> Pla
 def _prove_types(plan: Plan, stats: InputStats, sources: list[Source], spool: Path) -> None:
     """Where files differ in a column's type, only their values show whether the common type holds them."""
     schema = pa.ipc.read_schema(pa.py_buffer(plan.schema)) if plan.schema else pa.schema([])
-    fields = (field for own in stats.schemas for field in own if field.name in schema.names)
-    if not (differing := {field.name for field in fields if field.type != schema.field(field.name).type}):
+    fields = (each for own in stats.schemas for each in own if each.name in schema.names)
+    if not (differing := {each.name for each in fields if each.type != schema.field(each.name).type}):
         return
     paths, common = [source.path for source in sources], pa.schema([schema.field(name) for name in differing])
     for piece in (piece for shard in plan.shards for piece in shard.pieces):
@@ -130,8 +133,22 @@ def make_trial_plan(job: Job, sources: list[Source], spool: Path, workers: int, 
         return msgspec.structs.replace(whole, shards=sharder.finish(), whole=FullJob(whole.rows, spooled_bytes(whole)))
 
 
-def match_files(planned: list[InputFile], sources: list[Source]) -> tuple[list[Source], list[str]]:
-    """Match the planned files to the current ones by content. Return them in plan order, and the differences."""
+@dataclass
+class MatchedFiles:
+    matched: list[Source] = field(default_factory=list)  # in plan order
+    missing: list[str] = field(default_factory=list)  # the names of planned files whose content is not there
+    unplanned: list[Source] = field(default_factory=list)
+
+    def differences(self) -> list[str]:
+        old, new = set(map(os.path.basename, self.missing)), {source.path.name for source in self.unplanned}
+        return [
+            *(f"the input file {n} {'was edited' if os.path.basename(n) in new else 'is gone'}" for n in self.missing),
+            *(f"the input has a new file, {each.path}" for each in self.unplanned if each.path.name not in old),
+        ]
+
+
+def match_files(planned: list[InputFile], sources: list[Source]) -> MatchedFiles:
+    """Match the planned files to the current ones by content."""
     unchanged = {_stamp(file): file for file in planned}
     # Files that cannot be told apart by name, size and time have to be hashed.
     ambiguous = {key for file in planned if unchanged[key := _stamp(file)].checksum != file.checksum}
@@ -142,15 +159,14 @@ def match_files(planned: list[InputFile], sources: list[Source]) -> tuple[list[S
             key = (source.path.name, stat.st_size, stat.st_mtime_ns)
             known = None if key in ambiguous or source.images else unchanged.get(key)
             by_content[known.checksum if known else source.checksum()].append(source)
-    matched, differences = [], []
+    found = MatchedFiles()
     for file in planned:
         if by_content[file.checksum]:
-            matched.append(by_content[file.checksum].pop(0))
+            found.matched.append(by_content[file.checksum].pop(0))
         else:
-            differences.append(f"the input file {file.name} has other content, or is gone")
-    if not differences:
-        differences = [f"the input has a new file, {new.path}" for extra in by_content.values() for new in extra]
-    return matched, differences
+            found.missing.append(file.name)
+    found.unplanned = [source for rest in by_content.values() for source in rest]
+    return found
 
 
 def _stamp(file: InputFile) -> tuple[str, int, int]:

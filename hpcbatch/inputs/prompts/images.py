@@ -72,6 +72,15 @@ def is_inline(source: str | bytes) -> bool:
     return isinstance(source, bytes) or bool(_INLINE.match(source))
 
 
+def origin_of(source: str | bytes, base: str) -> str | None:
+    """Return the image's URL or its whole path. None if the source is the image itself."""
+    if isinstance(source, bytes) or is_inline(source):
+        return None
+    if source.startswith("file://"):
+        source = urllib.parse.unquote(urllib.parse.urlsplit(source).path)
+    return source if _URL.match(source) else os.path.join(base, source)
+
+
 def without_image_bytes(value: Any) -> Any:
     """Bytes become null, and a data URI ends at its comma."""
     if isinstance(value, list):
@@ -116,10 +125,8 @@ class ImageLoader:
                 return _fetch(source)
             except (OSError, ValueError, http.client.HTTPException) as error:
                 raise ProblemError("bad_image", f"cannot be fetched: {describe(error)}") from None
-        if source.startswith("file://"):
-            source = urllib.parse.unquote(urllib.parse.urlsplit(source).path)
         try:
-            return self._read_file(os.path.join(image.base, source), image.trusted)
+            return self._read_file(str(origin_of(source, image.base)), image.trusted)
         except (OSError, ValueError) as error:
             if isinstance(error, OSError) and error.errno not in _ROWS_FAULT:
                 raise

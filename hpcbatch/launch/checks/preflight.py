@@ -5,13 +5,15 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from msgspec import structs
 
 from hpcbatch.engines.models.resolve import model_outline
 from hpcbatch.engines.models.shape import Shape, read_shape
 from hpcbatch.engines.registry import engine_packages
-from hpcbatch.errors import JobError, log
+from hpcbatch.errors import JobError, log, some_of
 from hpcbatch.host import disk
 from hpcbatch.host import gpus as node_gpus
 from hpcbatch.launch.checks import host_memory, sizing
@@ -25,7 +27,8 @@ from hpcbatch.slurm.steps import Allocation
 from hpcbatch.spec.job import Job, job_variables
 from hpcbatch.spec.layout import Layout, fit_job, requested_gpus
 from hpcbatch.spec.models import MAIN, key_of, model_job, model_jobs, naming
-from hpcbatch.spec.work import effective_sampling, pinned_part
+from hpcbatch.spec.plan import Reuse
+from hpcbatch.spec.work import effective_sampling
 from hpcbatch.store.launches import Launch, all_launches
 
 _PERCENTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
@@ -57,6 +60,9 @@ class Check:
     request: str
     notes: list[str]
     models: dict[str, dict[str, Any]] = field(default_factory=dict)  # model, engine, replicas, tp, pp, gpus
+    samples_reused: int | None = None  # these two with --reuse
+    samples_to_generate: int | None = None
+    sweep: "dict[str, Check]" = field(default_factory=dict)  # for a sweep: by run. The rest is then the first run's.
 
 
 class Preflight:
@@ -71,11 +77,11 @@ class Preflight:
         self.notes: list[str] = []
         for name, job in model_jobs(builder.job).items():
             with self._gathering(), naming(name):
-                found = check_software(job, job.engine.name, engine_packages(job))
+                found = check_software(job, job.engine.name, [] if builder.without_engine else engine_packages(job))
                 self.notes += [note for note in found if note not in self.notes]
         with self._gathering():
             self._check_output()
-        for name in model_jobs(builder.job):
+        for name in () if builder.without_engine else model_jobs(builder.job):
             with self._gathering(), naming(name):
                 self._check_model(name)
         self._shape = self._shapes.get(MAIN)
@@ -118,7 +124,7 @@ class Preflight:
         has_gpus = self._gpus > 0 and job.engine.name != "openai"
         memory = self._gpu_memory() if has_gpus and needs_files(job) else None
         if needs_files(job):
-            folder, saved_bytes = model_outline(job, pinned_part(builder.pinned_model(), name))
+            folder, saved_bytes = model_outline(job, builder.pinned_model(name))
             shape = self._shapes[name] = read_shape(folder, job.engine.args, saved_bytes)
         if job.engine.tp == "auto":
             splits = has_gpus and job.engine.name != "transformers"
@@ -179,7 +185,8 @@ class Preflight:
     def script(self) -> str:
         builder = self._builder
         earlier = all_launches(builder.folder) if builder.resumes else []
-        return executor.sbatch_script(builder.job, Launch(builder.folder, earlier[-1].number + 1 if earlier else 1))
+        launch = Launch(builder.folder, earlier[-1].number + 1 if earlier else 1)
+        return executor.sbatch_script(builder.job, launch, is_held=bool(builder.waits_for))
 
     def _request(self) -> Request:
         return Request.for_run(self._builder.job, self._builder.folder.path, self._builder.folder.path)
@@ -199,9 +206,11 @@ class Preflight:
             else:
                 kinds = partitions.node_kinds(self._builder.job.slurm) if "partition" in str(error) else []
                 names = ", ".join(dict.fromkeys(kind.partition for kind in kinds))
-                raise JobError(
-                    slurm.explain_refusal(str(error)) + (f" The partitions: {names}." if names else "")
-                ) from None
+                hint = f" The partitions: {names}." if names else ""
+                if self._builder.without_engine:
+                    hint += " Nothing is left to generate, so it asks for no GPU. Choose a --partition for CPU jobs, "
+                    hint += "or use `hpcbatch run --reuse`."
+                raise JobError(slurm.explain_refusal(str(error)) + hint) from None
 
     def _fitting_nodes_are_down(self) -> bool:
         request, settings = self._request(), self._builder.job.slurm
@@ -211,7 +220,13 @@ class Preflight:
 
     def check_input(self, draft: Draft) -> Check:
         job, plan, layout = self._builder.job, draft.reader.plan, self.layout
-        seen = preview_rows(job, draft, self._builder.needs_files, self.notes)
+        if waits_for := self._builder.waits_for:
+            plan = structs.replace(plan, shards=[])  # Its rows are placeholders.
+            draft = replace(draft, reader=replace(draft.reader, plan=plan))
+            self.notes.append(f"The job will wait for {some_of([*map(str, waits_for)])}, and hold no nodes meanwhile.")
+        seen = preview_rows(job, draft, needs_files(job), self.notes)
+        reuse = None if self._builder.resumes else plan.reuse
+        self.notes += notes_on_reuse(reuse) if reuse else []
         lengths = sorted(each for each in seen.lengths if isinstance(each, int))
         context = self._shape.context if self._shape else None
         overflowing = sum(length >= context + (plan.task == "embed") for length in lengths) if context else 0
@@ -241,7 +256,18 @@ class Preflight:
             request=self._request().describe(),
             notes=self.notes,
             models={name: _describe_model(model_job(job, name), own) for name, own in layout.others.items()},
+            samples_reused=reuse.samples_reused if reuse else None,
+            samples_to_generate=reuse.samples_to_generate if reuse else None,
         )
+
+
+def notes_on_reuse(reuse: Reuse) -> list[str]:
+    notes = [f"{count:,} old answers are not kept: {reason}." for reason, count in reuse.not_kept.items()]
+    if reuse.samples_continued:
+        notes.append(f"{reuse.samples_continued:,} of the samples to generate go on from what the old run has saved.")
+    if not reuse.samples_to_generate:
+        notes.append("Nothing is left to generate, so the job takes no GPU and loads no model.")
+    return notes
 
 
 def _describe_model(job: Job, layout: Layout) -> dict[str, Any]:

@@ -12,10 +12,10 @@ from hpcbatch.inputs.planning.unused_columns import unused_column_notes
 from hpcbatch.launch.run_builder import Draft
 from hpcbatch.spec.job import Job, locate
 from hpcbatch.spec.models import model_job
+from hpcbatch.spec.plan import Inputs
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem
 from hpcbatch.spec.site import uses_other_python
-from hpcbatch.store.launches import Media
 from hpcbatch.worker.programs.preview import first_request
 from hpcbatch.worker.programs.protocol import Setup
 
@@ -23,6 +23,8 @@ from hpcbatch.worker.programs.protocol import Setup
 def preview_rows(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str]) -> Preview:
     if job.program:
         return _preview_program(job, draft, notes)
+    if not draft.reader.plan.shards:
+        return Preview(None, [])
     if job.preprocess:
         notes.append("The prompts were not looked at, as the preprocess hook makes them. Try --limit 10.")
         return Preview(None, [])
@@ -60,7 +62,7 @@ def _preview_program(job: Job, draft: Draft, notes: list[str]) -> Preview:
         return Preview(None, [])
     reader, path = draft.reader, str(locate(job, str(job.program).rpartition(":")[0]))
     rows = reader.read_shard(0, [0])[0] if reader.plan.shards and not job.preprocess else []
-    setup = Setup(job, reader.plan, draft.model, Media([], []), [], path, path, most_steps=1, is_preview=True)
+    setup = Setup(job, reader.plan, draft.model, Inputs([], [], []), path, path, most_steps=1, is_preview=True)
     with ThreadPoolExecutor(1) as thread:  # A notebook's own event loop is running.
         found = thread.submit(asyncio.run, first_request(setup, rows[0].values if rows else None)).result()
     if isinstance(found, Problem):

@@ -17,7 +17,7 @@ from hpcbatch.spec.results import SKIPPED, Details, Problem, Sample
 from hpcbatch.worker import hook_worker
 from hpcbatch.worker.programs import protocol
 from hpcbatch.worker.programs.llm import ReplicaLLM, Shared
-from hpcbatch.worker.programs.protocol import Answer, Beat, Finished, Ready, Setup, Start
+from hpcbatch.worker.programs.protocol import Abort, Answer, Beat, Finished, Ready, Setup, Start
 from hpcbatch.worker.programs.watchdog import Watchdog, current_run, line_among
 
 
@@ -39,6 +39,9 @@ class Host:
             if isinstance(message, Answer):
                 if llm := self._llms.get(message.run):
                     llm.take(message)
+            elif isinstance(message, Abort):
+                if llm := self._llms.get(message.run):
+                    llm.abort("it was stopped")
             else:
                 self._tasks[message.run] = asyncio.create_task(self._run(message))
         beating.cancel()

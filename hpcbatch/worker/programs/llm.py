@@ -38,7 +38,7 @@ class Shared:
         files.set_retry_seconds(setup.job.timeouts.storage)
         self.setup, self.writer, self.steps = setup, writer, Steps(setup)
         self.models = {name: CallPrompts(setup, name) for name in (MAIN, *setup.job.models)}
-        self.load_image = files.retrying(image_loader(setup.job, setup.media).load)
+        self.load_image = files.retrying(image_loader(setup.job, setup.inputs).load)
 
 
 class ReplicaLLM(LLM):
@@ -75,9 +75,8 @@ class ReplicaLLM(LLM):
         except ProblemError as error:
             await asyncio.sleep(0)  # A program may try again and again.
             raise CallError(error.problem.kind, error.problem.message) from None
-        # The request's hash leaves out these two, and they make another call.
-        rest = prompt.sampling.get("max_tokens"), prompt.sampling.get("seed")
-        call = self._identify(to_json([model, prompt.hash, *rest]))
+        # The request's hash leaves out max_tokens, which makes another call.
+        call = self._identify(to_json([model, prompt.request_hash(prompt.images), prompt.max_tokens]))
         seed = prompts.requests.seed(prompt, self._start.row, self._start.number, call)
         sample = await self._exchange(Ask(self._start.run, call, _label(request), prompt, seed, model))
         assert sample
@@ -105,8 +104,8 @@ class ReplicaLLM(LLM):
     def _load(self, image: Image) -> Image:
         """The rows of a folder of images are our own listing, which may follow links to anywhere."""
         setup, file = self._shared.setup, self._start.file
-        is_listed = image.source == self._row.get("image") and os.path.isdir(setup.inputs[file])
-        return self._shared.load_image(replace(image, base=setup.media.bases[file], trusted=is_listed))
+        is_listed = image.source == self._row.get("image") and os.path.isdir(setup.inputs.paths[file])
+        return self._shared.load_image(replace(image, base=setup.inputs.bases[file], trusted=is_listed))
 
     def _identify(self, request: bytes) -> str:
         """Return the call's id. A counter would not do, since the order under `gather` varies. It is in the format."""

@@ -15,6 +15,7 @@ from msgspec import structs
 
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.models import MAIN
+from hpcbatch.spec.plan import short_key
 from hpcbatch.spec.results import STEP, Details, Problem, Sample
 from hpcbatch.spec.row import Row
 from hpcbatch.store.launches import Launch
@@ -44,6 +45,11 @@ class _Run:
     steps: dict[str, str] = field(default_factory=dict)  # the labels of those that are running
     max_concurrency: int | None = None  # after a crash: the most runs that may be in a process with it
     slot: int = 0  # in the suspects' window
+    first_call: str = ""  # its id
+
+    def describe(self, details: Details | None, label: str) -> Details:
+        keys = self.row.program_key, short_key(self.first_call.encode())
+        return structs.replace(details or Details(), label=label, run_keys=keys)
 
 
 @dataclass(eq=False)
@@ -59,8 +65,7 @@ def setup_of(launch: Launch) -> Setup:
         job=job,
         plan=structs.replace(folder.plan, files=[], shards=[]),
         model=record.model,
-        media=record.media,
-        inputs=record.inputs,
+        inputs=launch.inputs,
         source=str(folder.hook_file(folder.manifest.plan, "program")),
         home=folder.manifest.hook_homes["program"],
         most_steps=math.ceil(job.max_steps_in_flight / (job.program_cpus or 1)),
@@ -131,9 +136,8 @@ class ProgramPool:
         if isinstance(result, Chunk):
             return self._on_result(run.writer, result)
         ask, _ = run.calls.pop(call.id)
-        if result.request:
-            details = structs.replace(result.details or Details(), label=ask.label)
-            self._on_result(run.writer, structs.replace(result, details=details))
+        if result.finish_reason:
+            self._on_result(run.writer, structs.replace(result, details=run.describe(result.details, ask.label)))
         return self._answer(run, call.id, result)
 
     async def stop(self) -> None:
@@ -223,7 +227,7 @@ class ProgramPool:
         elif isinstance(message, Finished):
             self._finish(run, message.sample)
         elif message.call in run.steps:
-            details = Details(label=run.steps.pop(message.call))
+            details = run.describe(None, run.steps.pop(message.call))
             self._steps -= 1
             if message.result is not None:
                 row, text = run.row, message.result
@@ -234,6 +238,7 @@ class ProgramPool:
 
     async def _take_ask(self, run: _Run, ask: Ask) -> None:
         self._starting.discard(run)
+        run.first_call = run.first_call or ask.call
         writer, row, key = run.writer, run.row, (run.row.index, run.number, ask.call)
         if saved := writer.saved_call(key):
             self._answer(

@@ -13,7 +13,7 @@ _SECONDS = 30
 
 async def first_request(setup: Setup, values: dict[str, Any] | None) -> Ask | Problem | None:
     """Return None if the program asks for nothing, or there is no row. Raise if it cannot be loaded."""
-    process = ProgramProcess(setup)
+    process = ProgramProcess(setup, is_in_job=False)
     try:
         await process.load()
         if values is None:

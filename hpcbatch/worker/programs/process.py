@@ -13,9 +13,8 @@ from typing import Any
 from msgspec import Struct
 
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import job_variables
 from hpcbatch.spec.prompt import Prompt
-from hpcbatch.worker.hooks import hook_environment, kill_with_children
+from hpcbatch.worker.hooks import kill_with_children, surroundings
 from hpcbatch.worker.programs import protocol
 from hpcbatch.worker.programs.protocol import Setup
 
@@ -23,7 +22,7 @@ _SECONDS_TO_DUMP = 2
 
 
 class ProgramProcess:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, is_in_job: bool = True) -> None:
         self._setup = setup
         self._socket, theirs = socket.socketpair()
         # Both outlast a crash: the run whose code is on the event loop, and the stacks at the end.
@@ -31,9 +30,8 @@ class ProgramProcess:
         self._marker.truncate(protocol.NUMBER.size)
         shared = [each.fileno() for each in (theirs, self._marker, self._dump)]
         command = [sys.executable, "-P", "-m", "hpcbatch.worker.programs.host", *map(str, shared)]
-        folder = setup.job.workdir if setup.job.workdir.is_dir() else None
-        env = {"PYTHONHASHSEED": "0"}  # So that a set has the same order in a replay.
-        env |= hook_environment() | (job_variables(setup.job) if setup.is_preview else {})
+        env, folder = surroundings(setup.job, is_in_job)
+        env.setdefault("PYTHONHASHSEED", "0")  # So that a set has the same order in a replay.
         with theirs:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=shared, env=env, cwd=folder

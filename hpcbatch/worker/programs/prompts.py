@@ -48,11 +48,11 @@ class CallPrompts:
         return prompt
 
     def encode(self, prompt: Prompt) -> Prompt:
-        """Its images must be loaded."""
+        self.requests.identify(prompt)
         [encoded] = self._encode([prompt])
         if isinstance(encoded, Problem):
             raise ProblemError(encoded.kind, encoded.message)
-        encoded.hash, encoded.row_texts = self.requests.hash(encoded, encoded.images), ()
+        encoded.row_texts = ()
         return encoded
 
 

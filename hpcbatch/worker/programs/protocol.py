@@ -9,11 +9,10 @@ from typing import Any
 from msgspec import Struct
 
 from hpcbatch.spec.job import Job
-from hpcbatch.spec.plan import Plan
+from hpcbatch.spec.plan import Inputs, Plan
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Sample
 from hpcbatch.spec.work import Model
-from hpcbatch.store.launches import Media
 
 NUMBER = struct.Struct("q")
 SECONDS_BETWEEN_BEATS = 0.5
@@ -24,8 +23,7 @@ class Setup(Struct, frozen=True):
     job: Job
     plan: Plan
     model: Model
-    media: Media
-    inputs: list[str]
+    inputs: Inputs
     source: str  # the file to run
     home: str  # where the user's own copy of it lies
     most_steps: int  # at once
@@ -44,6 +42,10 @@ class Answer(Struct, frozen=True):
     run: int
     call: str
     sample: Sample | None  # None: the step has no saved result, and is to be run
+
+
+class Abort(Struct, frozen=True):
+    run: int
 
 
 class Ready(Struct, frozen=True):

@@ -1,0 +1,273 @@
+"""A run, or a sweep of runs, as an object."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError
+from hpcbatch.report.faults import is_known
+from hpcbatch.report.status import Status
+from hpcbatch.report.status_reader import StatusReader
+from hpcbatch.report.sweep import SweepReader
+from hpcbatch.report.waiting import INPUT_STOPPED
+from hpcbatch.slurm import chains, liveness
+from hpcbatch.slurm import commands as slurm
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.loading import change_job
+from hpcbatch.spec.mode import Mode
+from hpcbatch.store import epochs
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import all_launches
+from hpcbatch.store.sweeps import read_sweep
+
+# What needs Arrow, submitit or the engines is imported where it is used, so that `status` starts at once.
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from hpcbatch.report.estimate import Estimate
+    from hpcbatch.store.verify import Verification
+
+OnProgress = Callable[[Status], None]
+
+
+def run_here(
+    job: Job,
+    mode: Mode,
+    on_progress: OnProgress | None,
+    gpus: Sequence[int | str] | None = None,
+    part: tuple[int, int] | None = None,
+    requeue: bool = False,
+) -> None:
+    """Run one job that is no sweep. Raise unless it is then done."""
+    from hpcbatch.launch import start
+
+    def watch(folder: RunFolder) -> Callable[[], None]:
+        reader, due = StatusReader(folder), 0.0
+
+        def show() -> None:
+            nonlocal due
+            if on_progress and (began := time.monotonic()) >= due:
+                try:
+                    status = reader.read_folder() if due else reader.read()
+                except OSError:  # The job itself waits for the file system to come back.
+                    return
+                due = began + 20 * (time.monotonic() - began)  # A large run's folder takes a while to read.
+                on_progress(status)
+
+        return show
+
+    status = StatusReader(start.run_job(job, mode, gpus=gpus, part=part, requeue=requeue, watch=watch)).read()
+    if on_progress:
+        on_progress(status)
+    _require_done(status)
+
+
+def _require_done(status: Status) -> None:
+    if status.state == "failed":
+        fixes = [f"{each.cause} {each.fix}\n{each.command or ''}" for each in status.diagnoses if is_known(each)]
+        raise RunFailedError("\n".join([f"The run failed. {status.message}", *fixes]).rstrip())
+    for stuck in (each for each in status.diagnoses if each.kind == INPUT_STOPPED):
+        raise RunStoppedError(f"{stuck.cause} {stuck.fix}\n{stuck.command}")
+    if status.state in ("queued", "running"):
+        raise RunStoppedError(f"It stopped here with {status.rows_done:,} rows done, and goes on in another job.")
+    if status.state != "done":
+        raise RunStoppedError(
+            f"The run stopped with {status.rows_done:,} of {status.rows_total:,} rows done. {status.message}\n"
+            f"To go on, repeat the command, or: hpcbatch resume {status.path}"
+        )
+
+
+class Run:
+    """A run folder: the `output` of a job. For a job with a sweep, it stands for all of that sweep's runs."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = RunFolder(path)
+        self._sweep = read_sweep(self._folder)
+        if not self._sweep:
+            self._folder.manifest  # noqa: B018  Refuses what is no run, here rather than later.
+        self._reader = SweepReader(self._folder) if self._sweep else StatusReader(self._folder)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    @property
+    def runs(self) -> "dict[str, Run]":
+        """A sweep's runs, by label. It is empty for an ordinary run."""
+        found = self._sweep.runs(self._folder) if self._sweep else []
+        return {member.label: Run(folder.path) for member, folder in found}
+
+    @property
+    def job(self) -> Job:
+        """The job as it was last started, without its site profile. Its hooks are the run's own copies."""
+        return self._job(with_edits=False)
+
+    def _job(self, with_edits: bool) -> Job:
+        manifest, launches = self._folder.manifest, all_launches(self._folder)
+        if not launches:
+            raise JobError(f"The run at {self.path} was never started. Repeat its `submit` or `run` command.")
+        job, hooks = Job(**launches[-1].record.given), {}
+        for key, home in manifest.hook_homes.items():
+            file = home if with_edits and os.path.exists(home) else self._folder.hook_file(manifest.plan, key)
+            hooks[key] = f"{file}:{getattr(job, key).rpartition(':')[2]}"
+        return change_job(job, {"output": self.path, **hooks})
+
+    def _members(self, overrides: Mapping[str, Any] | None) -> "list[Run]":
+        swept = {key for member in (self._sweep.current if self._sweep else ()) for key in member.values}
+        for key in (key for key in overrides or {} if key in swept or key.partition(".")[0] == "sweep"):
+            raise JobError(f"To change what is swept ({key}), repeat the submit or run command with the new values.")
+        return list(self.runs.values()) if self._sweep else [self]
+
+    def status(self) -> Status:
+        return self._reader.read()
+
+    def wait(self, *, timeout: float | None = None, on_progress: OnProgress | None = None) -> Status:
+        """Wait until no job of the run is left. Raise RunFailedError or RunStoppedError unless it is done."""
+        began = time.monotonic()
+        for status in self._reader.watch():
+            if on_progress:
+                on_progress(status)
+            if timeout is not None and self._reader.has_live_launch and time.monotonic() - began > timeout:
+                raise TimeoutError(f"The run at {self.path} is still {status.state} after {timeout:g} s.")
+        _require_done(status)
+        return status
+
+    def resume(
+        self,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        reuse: bool = False,
+        alongside: bool = False,
+        jobs: int = 1,
+        on_progress: OnProgress | None = None,
+    ) -> "Run":
+        """Queue what is left. `overrides` maps dotted keys to values: `{"slurm.nodes": 2}`.
+
+        A run that never used Slurm, on a machine without it, goes on here instead, as `run` does. With `reuse`, the
+        job starts as a new run, with its input and its hooks as they are now.
+        """
+        for member in self._members(overrides):
+            member._resume(overrides or {}, reuse, alongside, jobs, on_progress)
+        return Run(self.path) if reuse else self
+
+    def _resume(
+        self, overrides: Mapping[str, Any], reuse: bool, alongside: bool, jobs: int, on_progress: OnProgress | None
+    ) -> None:
+        from hpcbatch.launch import changes, start
+
+        folder, job = self._folder, change_job(self._job(with_edits=reuse), overrides)
+        if not reuse:
+            changes.refuse_edited_hooks(folder, job, overrides.keys())
+            if not overrides and self.status().state == "done" and not epochs.outdated_shards(folder):
+                changes.refuse_new_input(folder, job)
+                changes.warn_of_edited_files(folder)
+                return chains.start_waiting_runs(folder)
+        elif folder.plan.whole:
+            raise JobError("--reuse does not go with a trial. Repeat the command with --limit.")
+        if not slurm.is_installed() and all(each.record.kind == "here" for each in all_launches(folder)):
+            return run_here(job, Mode(reuse=reuse), on_progress)
+        start.queue_job(job, Mode(reuse=reuse), alongside=alongside, jobs=jobs)
+        return None
+
+    def retry(
+        self,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        failed: bool = False,
+        truncated: bool = False,
+        max_tokens: int | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> "Run":
+        """Redo those rows of a finished run. `max_tokens` holds for them alone.
+
+        It starts as `resume` does, except that what last ran on this machine, outside Slurm, runs here again.
+        """
+        for member in self._members(overrides):
+            member._retry(overrides or {}, epochs.Retry(failed, truncated, max_tokens), on_progress)
+        return self
+
+    def _retry(self, overrides: Mapping[str, Any], retry: epochs.Retry, on_progress: OnProgress | None) -> None:
+        from hpcbatch.launch.changes import refuse_edited_hooks
+        from hpcbatch.launch.retry import begin_retry
+
+        job = change_job(self.job, overrides)
+        refuse_edited_hooks(self._folder, job, overrides.keys())
+        if not begin_retry(self._folder, job, retry):
+            return
+        last = all_launches(self._folder)[-1].record
+        ran_here = last.kind == "here" and last.launcher.host == socket.gethostname() and not last.launcher.allocation
+        if ran_here and not any(key.startswith("slurm") for key in overrides):
+            run_here(job, Mode(), on_progress)
+        else:
+            self.resume(overrides, on_progress=on_progress)
+
+    def estimate(self) -> "Estimate":
+        """Estimate the whole job from this finished trial."""
+        from hpcbatch.report.estimate import estimate
+
+        return estimate(self._folder)
+
+    def cancel(self) -> bool:
+        """Stop the run, and keep it from continuing itself. False if nothing was queued or running."""
+        from hpcbatch.launch import start
+
+        folders = (
+            [run for _, run in self._sweep.runs(self._folder, all_members=True)] if self._sweep else [self._folder]
+        )
+        return sum(map(start.cancel_run, folders)) > 0
+
+    def export(
+        self,
+        file: str | os.PathLike[str],
+        *,
+        format: str | None = None,
+        partial: bool = False,
+        raw: bool = False,
+        explode: str | None = None,
+        where: str | None = None,
+        columns: Sequence[str] | None = None,
+        head: int | None = None,
+    ) -> int:
+        """Write the rows to one file, in input order, and return their number. The last four apply in their order."""
+        from hpcbatch.report.export import export
+        from hpcbatch.report.selection import Options
+
+        options = Options(explode, where, [columns] if isinstance(columns, str) else columns, head)
+        return export(self._folder, Path(file).expanduser().absolute(), format, options, partial, raw)
+
+    def to_arrow(self, columns: Sequence[str] | None = None, *, partial: bool = False) -> "pa.Table":
+        """All rows, in input order and in memory, with the types that a Parquet export has."""
+        from hpcbatch.report.export import read_sweep_table
+        from hpcbatch.store.results import read_table
+
+        return (read_sweep_table if self._sweep else read_table)(self._folder, columns, partial)
+
+    def to_pandas(self, columns: Sequence[str] | None = None, *, partial: bool = False) -> Any:
+        """The same as a DataFrame."""
+        from hpcbatch.store.results import as_frame
+
+        return as_frame(self.to_arrow(columns, partial=partial))
+
+    def report(self, file: str | os.PathLike[str]) -> None:
+        """Write one HTML file about the run, which needs no network."""
+        from hpcbatch.report.page import write_report
+
+        write_report(self._folder, self.status(), Path(file).expanduser().absolute())
+
+    def verify(self, *, repair: bool = False) -> "Verification":
+        """Check every shard's checksum and rows. With `repair`, the damaged ones become pending again."""
+        from hpcbatch.store import verify
+
+        epoch = self._folder.epoch()
+        if repair and liveness.confirmed_live_launches(self._folder):
+            raise HpcbatchError(f"A live run cannot be repaired. Wait for it, or: hpcbatch cancel {self.path}")
+        found = verify.verify(self._folder)
+        if repair and found.damaged:
+            verify.repair(self._folder, list(found.damaged), epoch)
+        return found

@@ -1,0 +1,92 @@
+"""Checks jobs without starting them. A later job is checked against what the earlier ones will make."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+
+from hpcbatch.errors import log
+from hpcbatch.inputs.planning.grouping import choose_grouping, describe_grouping
+from hpcbatch.launch.chain import Chain, open_chain
+from hpcbatch.launch.checks.preflight import Check, Preflight
+from hpcbatch.launch.output_folder import output_folder, refuse_if_live
+from hpcbatch.launch.run_builder import Draft, RunBuilder
+from hpcbatch.launch.several import Stage
+from hpcbatch.launch.start import allocation_here, continues_here, open_for_slurm
+from hpcbatch.spec.mode import Mode
+from hpcbatch.spec.site import with_site
+
+
+def check_stages(
+    stages: list[Stage], mode: Mode, fetch: bool = False, may_defer: bool = False
+) -> list[dict[str, tuple[Check, str]]]:
+    """Return each run's check and sbatch script, by its label."""
+    found: list[dict[str, tuple[Check, str]]] = [{} for _ in stages]
+    with open_chain() as chain:
+        for stage, checks in zip(stages, found, strict=True):
+            for label, job in stage.jobs.items():
+                with stage.naming(label, is_alone=len(stages) == 1):
+                    checks[label] = _check_job(open_for_slurm(job, mode, chain), chain, fetch, may_defer)
+    return found
+
+
+def _check_job(builder: RunBuilder, chain: Chain, fetch: bool, may_defer: bool) -> tuple[Check, str]:
+    with builder.matched(may_defer, is_dry=True):
+        preflight = Preflight(builder)
+        with builder.dry_run(may_defer) as draft:
+            found = preflight.check_input(draft)
+            may_group = not (builder.resumes or builder.waits_for)
+            if grouping := draft.reader.plan.grouping or (may_group and choose_grouping(builder.job, draft.reader)):
+                found.notes.append(f"{describe_grouping(grouping)} The run folder holds a copy of the input for that.")
+            _expect(chain, builder, draft)
+    if fetch:
+        builder.fetch_model(draft.reader.plan)
+    return found, preflight.script()
+
+
+def check_ahead(stages: list[Stage], mode: Mode, here: bool, gpus: Sequence[int | str] | None = None) -> None:
+    """Check several runs from their first rows, so that none starts if a later one is wrong."""
+    if len(stages) == 1 and not stages[0].sweep:
+        return
+    runs = [(stage, label, job) for stage in stages for label, job in stage.jobs.items()]
+    with open_chain() as chain, _quietly():
+        for stage, label, job in runs:
+            with stage.naming(label, is_alone=False):
+                if here:
+                    allocation = allocation_here(with_site(job), gpus)[0]
+                    continues = continues_here(output_folder(job, mode.limit))
+                    open_run = chain.opener(job)
+                    builder = RunBuilder(
+                        job, mode, has_gpus=allocation.gpus > 0, continues=continues, open_run=open_run
+                    )
+                else:
+                    builder = open_for_slurm(job, mode, chain)
+                if builder.replaces_a_run:
+                    refuse_if_live(builder.folder)
+                # --reuse may turn out to need no GPU.
+                needs_nodes = not ((builder.resumes and builder.folder.is_finished()) or (here and mode.reuse))
+                preflight = Preflight(builder, allocation if here else None) if needs_nodes else None
+                with builder.dry_run(is_quick=True) as draft:
+                    if preflight:
+                        preflight.check_input(draft)
+                    _expect(chain, builder, draft)
+                if not here and mode.limit is not None:
+                    builder.refuse_trial_of_unfinished_input()
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Each job says its notes when it starts."""
+
+    def is_a_warning(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO
+
+    log.addFilter(is_a_warning)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_a_warning)
+
+
+def _expect(chain: Chain, builder: RunBuilder, draft: Draft) -> None:
+    if not (builder.resumes and builder.folder.is_finished()):
+        chain.expect(builder.folder, draft.reader, [hook.source for hook in builder.hooks.values()])

@@ -1,0 +1,54 @@
+"""Completes a draft plan on the job's first node. The agent runs this module, with a file to write a failure to."""
+
+import sys
+from pathlib import Path
+
+from msgspec import structs
+
+from hpcbatch.agent.planning import workers
+from hpcbatch.engines.registry import unsupported
+from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.inputs.discover import find_input
+from hpcbatch.inputs.planning.grouping import group_rows
+from hpcbatch.inputs.planning.planner import make_plan
+from hpcbatch.inputs.reader import Reader
+from hpcbatch.inputs.sources import Source
+from hpcbatch.launch.upstream import shards_of_run
+from hpcbatch.reuse.matching import match
+from hpcbatch.store import files
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import Launch
+
+
+def complete_draft(launch: Launch) -> None:
+    folder, job, record = launch.folder, launch.job, launch.record
+    draft, inputs = folder.plan, launch.inputs
+    if record.waits_for:
+        found = find_input(job, shards_of_run, draft.hub_revisions)
+        sources, inputs = found.sources, found.locations()
+    else:
+        listed = zip(record.inputs, record.media.bases, record.unplanned, strict=True)
+        sources = [
+            Source(Path(path), kind, Path(base), upstream_prefix=prefix) for path, base, (kind, prefix) in listed
+        ]
+    plan = make_plan(job, sources, folder.spool(), workers())
+    if plan.task != draft.task:
+        raise JobError(f"its first rows ask for the task {draft.task}, and later ones for {plan.task}. Split it.")
+    if reason := unsupported(job, plan.features, record.model):
+        raise JobError(reason)
+    plan = group_rows(job, Reader(plan, [each.path for each in sources], folder.spool()), workers())
+    plan = structs.replace(plan, hub_revisions=draft.hub_revisions, inputs=inputs)
+    if name := folder.manifest.reuses:
+        if (old := folder.reused_run()) is None:
+            raise JobError(f"--reuse needs the old run {name}, which is gone. Put it back, or use --restart.")
+        plan = match(old, Launch.unsaved(folder.as_if(folder.manifest, plan), record), workers())
+    folder.save_plan(folder.manifest.plan, plan)
+
+
+if __name__ == "__main__":
+    try:
+        complete_draft(Launch(RunFolder(sys.argv[1]), int(sys.argv[2])))
+    except HpcbatchError as error:
+        Path(sys.argv[3]).write_text(str(error))
+    except OSError as error:
+        Path(sys.argv[3]).write_text(files.explain_storage_fault(error))

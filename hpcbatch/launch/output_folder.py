@@ -1,0 +1,134 @@
+"""The job's output folder: whether it may be used, moving its old run aside, and undoing a creation."""
+
+import contextlib
+import itertools
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from hpcbatch.errors import HpcbatchError, JobError, some_of
+from hpcbatch.slurm import liveness
+from hpcbatch.spec.job import HOOKS, Job, locate
+from hpcbatch.store import files
+from hpcbatch.store.folder import Manifest, RunFolder
+from hpcbatch.store.sweeps import read_sweep
+
+
+class ConcurrentCommandError(HpcbatchError):
+    """Another command created the run first."""
+
+
+def output_folder(job: Job, limit: int | None) -> RunFolder:
+    output = os.path.abspath(locate(job, job.output))
+    return RunFolder(output if limit is None else f"{output}.trial")
+
+
+@contextlib.contextmanager
+def explaining(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HpcbatchError(
+            f"Cannot set up the run at {folder.path}: {error.strerror or error}"
+            f"{f' ({error.filename})' if error.filename else ''}. Choose an output folder that you can "
+            "write to, with free space."
+        ) from None
+
+
+def refuse_foreign_files(folder: RunFolder) -> None:
+    path = folder.path
+    with explaining(folder):
+        if path.exists() and not path.is_dir():
+            raise JobError(f"The output {path} is a file. 'output' names a folder, which hpcbatch creates.")
+        if folder.sweep_file.exists():
+            raise JobError(f"The output folder {path} holds a sweep, and this job has none. Choose another output.")
+        # In this order, since another command may make it a run at any moment.
+        if path.is_dir() and (names := folder.foreign_files()) and not folder.holds_a_run():
+            raise JobError(
+                f"The output folder {path} holds other files ({some_of(names, 3)}), and no run. "
+                "Choose a new or empty folder."
+            )
+
+
+def refuse_if_live(folder: RunFolder) -> None:
+    if liveness.confirmed_live_launches(folder):
+        raise HpcbatchError(f"The run at {folder.path} is queued or running. First: hpcbatch cancel {folder.path}")
+
+
+def remove_trial(folder: RunFolder) -> None:
+    """A new trial replaces the last one, whether that was a single run or a sweep."""
+    sweep = read_sweep(folder)
+    for run in [run for _, run in sweep.runs(folder, all_members=True)] if sweep else [folder]:
+        refuse_if_live(run)
+        if run.plan.whole is None:
+            raise JobError(f"{run.path} holds a whole run, and no trial. Move it away, or choose another output.")
+    if sweep and not sweep.is_trial:
+        raise JobError(f"{folder.path} holds a whole sweep, and no trial. Move it away, or choose another output.")
+    shutil.rmtree(folder.path)
+
+
+def next_place_aside(folder: RunFolder) -> Path:
+    names = (Path(f"{folder.path}.old-{number}") for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def latest_run_aside(folder: RunFolder) -> RunFolder | None:
+    prefix = f"{folder.path.name}.old-"
+    names = (name for name in files.names_in(folder.path.parent) if name.startswith(prefix))
+    runs = (RunFolder(folder.path.with_name(name)) for name in names)
+    return max((run for run in runs if run.holds_a_run()), key=lambda run: run.manifest.created, default=None)
+
+
+def move_aside(folder: RunFolder, aside: Path) -> Path:
+    try:
+        refuse_if_live(folder)
+        with explaining(folder):
+            return folder.path.rename(aside)  # It fails if that holds anything.
+    except HpcbatchError:
+        if os.path.lexists(aside):
+            raise ConcurrentCommandError(
+                f"Another command has just restarted the run at {folder.path}. This one changed nothing."
+            ) from None
+        raise
+
+
+@contextlib.contextmanager
+def staging_beside(folder: RunFolder) -> Iterator[RunFolder]:
+    """Yield a folder on the same file system. Those that killed commands have left go once this one has succeeded."""
+    prefix = f"{folder.path.name}.new-"
+    with explaining(folder):
+        (path := folder.path.with_name(prefix + secrets.token_hex(4))).mkdir()
+    try:
+        yield RunFolder(path)
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+    for name in files.names_in(folder.path.parent):
+        if name.startswith(prefix) and len(name) == len(path.name):
+            with contextlib.suppress(OSError):
+                if not (left := RunFolder(path.with_name(name))).foreign_files():
+                    shutil.rmtree(left.path)
+
+
+def undo_creation(folder: RunFolder, plan: str, made: list[Path], aside: Path | None) -> None:
+    """`made` are the folders that did not exist before."""
+    manifest = files.read_record(folder.manifest_file, Manifest)
+    if manifest and manifest.plan == plan:
+        files.remove(folder.manifest_file)
+        made = [folder.data, folder.receipts, folder.answers, folder.work, folder.launches, folder.logs, *made]
+    remove_plan(folder, plan)
+    for each in made:
+        with contextlib.suppress(OSError):
+            each.rmdir()
+    if aside and not folder.path.exists():
+        aside.rename(folder.path)
+
+
+def remove_plan(folder: RunFolder, name: str) -> None:
+    for is_draft in (False, True):
+        files.remove(folder.plan_file(name, is_draft))
+    for tree in (folder.spool(name), folder.reused(name)):
+        shutil.rmtree(tree, ignore_errors=True)
+    for key in HOOKS:
+        files.remove(folder.hook_file(name, key))

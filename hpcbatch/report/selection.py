@@ -1,0 +1,167 @@
+"""The rows that an export takes: of one run or of a sweep, after --explode, --where, --columns and --head."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from hpcbatch.errors import JobError, log, suggest
+from hpcbatch.inputs.convert import conform, parse_json, to_json, to_records, to_table
+from hpcbatch.inputs.explode import explode
+from hpcbatch.inputs.rows import Rows, take_rows
+from hpcbatch.inputs.schema_finder import SchemaFinder
+from hpcbatch.report.where import Where
+from hpcbatch.store.results import Results
+
+_BATCH_BYTES = 8 << 20
+_LINES_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Options:
+    explode: str | None = None
+    where: str | None = None
+    columns: Sequence[str] | None = None
+    head: int | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """One run's rows."""
+
+    results: Results
+    constants: dict[str, Any] = field(default_factory=dict)  # its values in a sweep
+
+
+class Selection:
+    """Each method goes through the rows afresh."""
+
+    def __init__(self, parts: list[Part], options: Options) -> None:
+        if options.head is not None and options.head < 0:
+            raise JobError(f"--head takes a number of rows, not {options.head}.")
+        self.parts, self.options = parts, options
+        self._where = None if options.where is None else Where(options.where)
+        self._without_items = 0
+
+    def lines(self) -> Iterator[bytes]:
+        """Without options, a run's JSON rows stay exactly as they were written."""
+        if self.options == Options() and not any(part.constants for part in self.parts):
+            return itertools.chain.from_iterable(part.results.lines() for part in self.parts)
+        return map(to_json, self.records())
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        names = self.options.columns
+        rows = itertools.islice((record for _, record in self.whole_records()), self.options.head)
+        return rows if names is None else ({name: row.get(name) for name in names} for row in rows)
+
+    def whole_records(self) -> Iterator[tuple[Part, dict[str, Any]]]:
+        """Yield the rows before --columns and --head."""
+        seen: dict[str, None] = {}
+        wanted, count, self._without_items = self._where or self.options.columns or self.options.explode, 0, 0
+        for part in self.parts:
+            for record in self._exploded_records(part):
+                if wanted and not seen.keys() >= record.keys():
+                    seen |= dict.fromkeys(record)
+                record |= self.constants(part)
+                if self._where is None or self._where.holds(record):
+                    if (count := count + 1) == self.options.head:
+                        self._check_names(seen, is_sure=False)
+                    yield part, record
+        self._check_names(seen, is_sure=True)
+
+    def _check_names(self, seen: Iterable[str], is_sure: bool) -> None:
+        """A JSON row may lack a column that later rows have."""
+        known = [*seen, *self.constants(self.parts[0])]
+        missing = [name for name in self.options.columns or () if name not in known]
+        missing += self._where.unknown_columns(known) if self._where else []
+        if missing and not is_sure:
+            self._check_names(self._whole_schema.names, is_sure=True)
+        elif missing and seen:
+            raise JobError(f"The results have no column '{missing[0]}'. {suggest(missing[0], known)}")
+        elif self._without_items and not seen:
+            name = str(self.options.explode)
+            raise JobError(f"--explode: no row has a list in '{name}'. {suggest(name, self._schemas[0].names)}")
+
+    def log_omissions(self) -> None:
+        if self._without_items:
+            log.info(
+                "Note: %s rows have no items in '%s', and are left out.",
+                f"{self._without_items:,}",
+                self.options.explode,
+            )
+
+    def _exploded_records(self, part: Part) -> Iterator[dict[str, Any]]:
+        if self.options.explode is None:
+            yield from part.results.records()
+            return
+        lines = part.results.lines()
+        while batch := list(itertools.islice(lines, _LINES_AT_ONCE)):
+            for rows in self._explode(part, Rows(batch, [0] * len(batch))):
+                yield from map(parse_json, rows.data)
+
+    def _explode(self, part: Part, rows: Rows) -> Iterator[Rows]:
+        columns = part.results.added
+        for each in explode(
+            rows, str(self.options.explode), None if columns.program_samples else columns.prefix, _BATCH_BYTES
+        ):
+            self._without_items += len(each.problems)
+            yield each.take([position for position in range(len(each)) if position not in each.problems])
+
+    def constants(self, part: Part) -> dict[str, Any]:
+        return {self._swept_names[key]: value for key, value in part.constants.items()}
+
+    @functools.cached_property
+    def _swept_names(self) -> dict[str, str]:
+        """A swept key gives way to a column of the same name."""
+        taken = {name for part in self.parts if part.constants for name in next(part.results.records(), {})}
+        return {key: f"sweep.{key}" if key in taken else key for key in self.parts[0].constants}
+
+    @functools.cached_property
+    def _schemas(self) -> list[pa.Schema]:
+        return [part.results.schema() for part in self.parts]
+
+    @functools.cached_property
+    def _constants_table(self) -> pa.Table:
+        finder, rows = SchemaFinder(), [self.constants(part) for part in self.parts]
+        for row in rows:
+            finder.add(row)
+        return to_table(rows, finder.schema())
+
+    def _part_tables(self, position: int) -> Iterator[pa.Table]:
+        part, constants = self.parts[position], self._constants_table
+        for whole in part.results.tables(self._schemas[position]):
+            rows = [Rows(whole, [0] * len(whole))]
+            for each in self._explode(part, rows[0]) if self.options.explode else rows:
+                table: pa.Table = each.data
+                for column, values in zip(constants.schema, constants.columns, strict=True):
+                    table = table.append_column(column, values.take(pa.array([position] * len(table), pa.int64())))
+                yield table
+
+    @functools.cached_property
+    def _whole_schema(self) -> pa.Schema:
+        firsts = (next(self._part_tables(position), None) for position in range(len(self.parts)))
+        if self.options.explode is None and not self.parts[0].constants:
+            return self._schemas[0]
+        schemas = [table.schema for table in firsts if table is not None] or self._schemas
+        try:
+            return pa.unify_schemas(schemas, promote_options="permissive")
+        except pa.ArrowException as error:
+            raise JobError(f"The sweep's runs differ in a column's type: {error}. Export them as JSON Lines.") from None
+
+    def schema(self) -> pa.Schema:
+        whole = self._whole_schema
+        self._check_names(whole.names, is_sure=True)
+        return whole if self.options.columns is None else pa.schema(map(whole.field, self.options.columns))
+
+    def tables(self) -> Iterator[pa.Table]:
+        schema, room, self._without_items = self.schema(), self.options.head, 0
+        for table in itertools.chain.from_iterable(map(self._part_tables, range(len(self.parts)))):
+            if where := self._where:
+                records = to_records(table.select(where.columns_among(table.column_names)))
+                table = take_rows(table, [n for n in range(len(table)) if where.holds(records[n] if records else {})])
+            yield table[:room] if table.schema == schema else conform(table[:room], schema)
+            if room is not None and (room := room - len(table)) <= 0:
+                return

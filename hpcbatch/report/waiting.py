@@ -1,0 +1,41 @@
+"""What `status` says of a run that waits for its input."""
+
+import shlex
+
+from hpcbatch.report.status import Diagnosis, Status
+from hpcbatch.report.wording import percent
+
+INPUT_STOPPED = "input_stopped"  # the kind of a diagnosis: the run will not start by itself
+
+
+def describe_wait(inputs: list[Status]) -> str:
+    states = (f"{run.path} ({run.state}, {percent(run.rows_done / max(1, run.rows_total))} done)" for run in inputs)
+    return f"It holds no nodes, and waits for {' and '.join(states)}."
+
+
+def diagnose_wait(own: str, inputs: list[Status], gone: list[str]) -> list[Diagnosis]:
+    """`gone` are the paths that no longer hold a run."""
+    found = [each for run in inputs for each in run.diagnoses if each.kind == INPUT_STOPPED]
+    for run in (run for run in inputs if run.state in ("failed", "stopped")):
+        found.append(
+            Diagnosis(
+                kind=INPUT_STOPPED,
+                cause=f"The input run {run.path} has {run.state}, so this one cannot start.",
+                evidence=run.message,
+                fix="Resume that run. This one starts when it is done.",
+                command=f"hpcbatch resume {shlex.quote(run.path)}",
+            )
+        )
+    for path in gone:
+        cause, fix = f"The input run {path} is gone.", "Cancel this run, and submit both jobs again."
+        found.append(Diagnosis(kind=INPUT_STOPPED, cause=cause, fix=fix, command=f"hpcbatch cancel {shlex.quote(own)}"))
+    return found
+
+
+def diagnose_missed_start(own: str) -> Diagnosis:
+    return Diagnosis(
+        kind="not_released",
+        cause="Its input is done, and its Slurm job is still held.",
+        fix="If that lasts for more than a minute, resume the run, which releases the job.",
+        command=f"hpcbatch resume {shlex.quote(own)}",
+    )

@@ -1,0 +1,78 @@
+"""The Jinja expression of `export --where`. As in SQL, a comparison with a null is false."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jinja2
+import jinja2.meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from hpcbatch.errors import JobError, describe
+from hpcbatch.inputs.prompts.templates import look_up, plain_name
+
+_WHOLE_ROW = "row"
+
+
+class _Null(jinja2.ChainableUndefined):
+    def _false(self, other: object) -> bool:
+        return False
+
+    def _same(self, *others: object) -> "_Null":
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return other is None
+
+    def __ne__(self, other: object) -> bool:
+        return other is not None
+
+    __hash__ = jinja2.ChainableUndefined.__hash__
+    __lt__ = __le__ = __gt__ = __ge__ = _false  # type: ignore[assignment]
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _same  # type: ignore[assignment]
+    __call__ = __neg__ = __abs__ = _same  # type: ignore[assignment]
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """`parsed.items` is the row's value, where Jinja would take the dict's method."""
+        return (
+            self.getitem(obj, attribute)
+            if isinstance(obj, dict) and attribute in obj
+            else super().getattr(obj, attribute)
+        )
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        return _Null() if (value := super().getitem(obj, argument)) is None else value
+
+
+_JINJA = _Environment(undefined=_Null)
+_JINJA.globals = {}
+_JINJA.tests["none"] = lambda value: value is None or isinstance(value, jinja2.Undefined)
+
+
+class Where:
+    def __init__(self, source: str) -> None:
+        try:
+            self._evaluate = _JINJA.compile_expression(source)
+            self._names = jinja2.meta.find_undeclared_variables(_JINJA.parse(f"{{{{ {source} }}}}"))
+        except jinja2.TemplateSyntaxError as error:
+            raise JobError(
+                f"--where is not a valid expression: {error.message}. Write it without braces, as in: "
+                "score >= 4 and finish_reason == 'stop'"
+            ) from None
+
+    def unknown_columns(self, known: Iterable[str]) -> list[str]:
+        plain = {_WHOLE_ROW, *map(plain_name, known)}
+        return sorted(name for name in self._names if plain_name(name) not in plain)
+
+    def columns_among(self, known: list[str]) -> list[str]:
+        plain = set(map(plain_name, self._names))
+        return [name for name in known if _WHOLE_ROW in plain or plain_name(name) in plain]
+
+    def holds(self, row: dict[str, Any]) -> bool:
+        values = {name: value for name in self._names if (value := look_up(row, name)) is not None}
+        try:
+            return bool(self._evaluate(**{_WHOLE_ROW: row} | values))
+        except Exception as error:  # An expression can raise anything on one row's values.
+            shown = ", ".join(f"{name} is {value!r:.60}" for name, value in values.items())
+            raise JobError(f"--where fails on a row in which {shown or 'all is null'}: {describe(error)}.") from None

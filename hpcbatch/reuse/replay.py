@@ -1,0 +1,64 @@
+"""Runs a program on saved calls alone, to see where it would need a model. No step is run."""
+
+import asyncio
+import pickle
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from hpcbatch.spec.results import Sample
+from hpcbatch.spec.row import Row
+from hpcbatch.store.launches import Launch
+from hpcbatch.worker.call import CallKey, Key
+from hpcbatch.worker.programs.pool import setup_of
+from hpcbatch.worker.programs.process import ProgramProcess
+from hpcbatch.worker.programs.protocol import Abort, Answer, Ask, Finished, Start
+
+_RUNS_AT_ONCE = 64
+
+
+class Replayer:
+    def __init__(self, launch: Launch) -> None:
+        self._setup = setup_of(launch)
+        self._process: ProgramProcess | None = None
+        self._thread, self._runner = ThreadPoolExecutor(1), asyncio.Runner()  # A notebook has an event loop running.
+        self._serial = 0
+
+    def first_misses(self, rows: list[Row], saved: Mapping[CallKey, Sample]) -> dict[Key, str]:
+        """Return the id of the first call or step that is not saved, for each run that does not finish."""
+        return self._thread.submit(self._runner.run, self._replay(rows, saved)).result()
+
+    def close(self) -> None:
+        if self._process:
+            self._thread.submit(self._process.close)
+        self._thread.submit(self._runner.close)
+        self._thread.shutdown()
+
+    async def _replay(self, rows: list[Row], saved: Mapping[CallKey, Sample]) -> dict[Key, str]:
+        waiting = deque((row, number) for row in rows for number in range(row.num_samples))
+        running: dict[int, Key] = {}
+        misses: dict[Key, str] = {}
+        while waiting or running:
+            if self._process is None:
+                self._process = ProgramProcess(self._setup, is_in_job=False)
+                await self._process.load()
+            while waiting and len(running) < _RUNS_AT_ONCE:
+                (row, number), self._serial = waiting.popleft(), self._serial + 1
+                running[self._serial] = row.index, number
+                self._process.send(Start(self._serial, row.index, number, row.file, pickle.dumps(row.program_input)))
+            message = await self._process.receive(2 * self._setup.job.timeouts.block)
+            if message is None:  # The job will find the run that kills its process.
+                misses = dict.fromkeys(running.values(), "") | misses
+                running.clear()
+                self._process.close()
+                self._process = None
+            elif isinstance(message, Finished):
+                del running[message.run]
+            elif isinstance(message, Ask):
+                key = running[message.run]
+                if (call := saved.get((*key, message.call))) and not call.is_unfinished:
+                    self._process.send(Answer(message.run, message.call, call))
+                else:
+                    misses.setdefault(key, message.call)
+                    self._process.send(Abort(message.run))
+        return misses

@@ -1,0 +1,115 @@
+import csv
+import json
+
+import pyarrow.parquet as pq
+import pytest
+from fake_engine import Echo
+from support import ECHO, questions, wait_until
+
+import hpcbatch
+
+GRADER = (
+    "def grade(row):\n    return row | {'words': len(row['generated_text'].split()), 'is_even': row['id'] % 2 == 0}"
+)
+
+
+def status(cli, run="out"):
+    return json.loads(cli("status", run, "--json"))
+
+
+@pytest.mark.parametrize("output_format", ["jsonl", "parquet"])
+def test_a_sweep_is_compared_and_exported(project, quick_cli, monkeypatch, output_format):
+    (project.path / "grade.py").write_text(GRADER)
+    job = {"engine": ECHO, "model": None, "postprocess": "grade.py:grade", "format": output_format, "max_error_rate": 1}
+    project.write(questions(4, REFUSE=[3]), **job, input="**/*.jsonl", sweep={"model": ["org/a", "other/a"]})
+    (project.path / "trace").rmdir()
+    quick_cli("run", "--sweep", "max_tokens=2")
+    said = quick_cli("run", "--sweep", "sampling.max_tokens=2,9")
+    assert len(Echo.requests) == 8, "only the new combinations"
+    labels = ["model-a_max_tokens-2", "model-a_max_tokens-9", "model-a_max_tokens-2_2", "model-a_max_tokens-9_2"]
+    assert list(hpcbatch.Run("out").runs) == labels
+    assert [line.split() for line in said.splitlines() if line.startswith(("run ", labels[1] + " "))][-2:] == [
+        ["run", "state", "done", "truncated", "errors", "mean", "words", "mean", "is_even"],
+        [labels[1], "done", "100%", "0%", "1", "3", "0.6667"],
+    ]
+    found = status(quick_cli)
+    assert (found["state"], found["rows_done"], found["rows_failed"], found["rows_truncated"]) == ("done", 16, 4, 6)
+    assert found["sweep"][2]["values"] == {"model": "other/a", "sampling.max_tokens": 2}
+    assert [run.path for run in hpcbatch.recent_runs()] == [str(project.out)]
+
+    monkeypatch.setenv("FAKE_LENIENT", "1")
+    quick_cli("retry", "out", "--failed")
+    assert status(quick_cli)["sweep"][1]["column_means"] == {"words": 3.25, "is_even": 0.5}
+    assert "repeat the submit" in quick_cli("resume", "out", "--model", "x", code=2)
+    assert "Name one of its runs, such as" in quick_cli("verify", "out", code=2)
+
+    where = ["--where", "id == 1 and sampling_max_tokens > 2", "--columns", "model,words"]
+    for name in ("a.csv", "a.parquet", "a.ndjson"):
+        assert "Wrote 2 rows" in quick_cli("export", "out", name, *where)
+    expected = [{"model": "org/a", "words": 3}, {"model": "other/a", "words": 3}]
+    assert pq.read_table("a.parquet").to_pylist() == expected
+    assert list(map(json.loads, (project.path / "a.ndjson").read_text().splitlines())) == expected
+    assert [row["model"] for row in csv.DictReader((project.path / "a.csv").open())] == ["org/a", "other/a"]
+    assert hpcbatch.Run("out").to_pandas()["sampling.max_tokens"].tolist() == ([2] * 4 + [9] * 4) * 2
+
+
+def test_trials_of_a_sweep_replace_single_ones_and_back(project, quick_cli):
+    project.write([{"prompt": "a"}, {"prompt": "b"}], engine=ECHO, prompt=None)
+    sweep = ["--sweep", 'prompt="{{ prompt }}?","{{ prompt }}!"']
+    for flags in ([], sweep, sweep):
+        said = quick_cli("run", "--limit", "1", *flags)
+    assert "hours for all rows" in said and status(quick_cli, "out.trial")["sweep"][1]["label"] == "prompt-2"
+    assert [row["sweep.prompt"][-1] for row in project.exported("out.trial")] == ["?", "!"]
+    quick_cli("run", "--limit", "1")
+    assert len(project.exported("out.trial")) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--sweep", "sampling.temprature=0,1"], "Did you mean 'temperature'"),
+        (["--sweep", "engine.tp=1,1"], "has the value 1 twice"),
+        (["--sweep", "engine.tp"], "takes KEY=VALUE,VALUE"),
+        (["--sweep", "output=a,b"], "cannot be swept"),
+        (["--set", "sweep.model=a"], "takes a list of values"),
+        (["--sweep", 'prompt="{{ q }}","{{ typo }}"'], "out/prompt-2: The template uses 'typo'"),
+        (["--sweep", "engine.tp=1,8", "--gpus-per-node", "2"], "out/tp-8: tp 8 x pp 1 does not fit"),
+    ],
+)
+def test_a_wrong_sweep_starts_nothing(project, quick_cli, flags, message):
+    project.write(questions(1))
+    assert message in quick_cli("submit", *flags, code=2) and not project.out.exists()
+
+
+def test_a_sweep_and_a_single_run_do_not_share_a_folder(project, quick_cli):
+    project.write(questions(1), engine=ECHO, sweep={"sampling": {"temperature": [0, 1]}})
+    assert list(json.loads(quick_cli("check", "--json"))["sweep"]) == ["temperature-0", "temperature-1"]
+    quick_cli("run")
+    assert "holds a sweep" in quick_cli("run", "--temperature", "0.5", code=2)
+    assert "is a sweep" in quick_cli("run", "--temperature", "0.5", "--input", "out", "--output", "b", code=2)
+    quick_cli("run", "--temperature", "0.5", "--output", "b")
+    assert "holds a single run" in quick_cli("run", "--output", "b", code=2)
+
+
+@pytest.mark.cluster
+@pytest.mark.slow
+def test_a_sweep_of_layouts_is_cancelled_and_resumed_as_one(project, cluster):
+    project.write_gated(20, shard_rows=5)
+    project.cli("submit", "--sweep", "engine.tp=1,2")
+    wait_until(lambda: project.status()["rows_done"] == 38, "both runs to work")
+    assert "not finished" in project.cli("export", "out", "all.jsonl", code=1)
+    project.cli("cancel", "out")
+    cluster.wait_until_idle()
+    assert project.status()["state"] == "stopped"
+    project.open_gate()
+    assert "GPU-hours" in project.cli("resume", "out", "--wait")
+    assert [row["engine.tp"] for row in project.exported()] == [1] * 20 + [2] * 20
+    assert {len(event["gpus"].split(",")) for event in project.events("start")} == {1, 2}
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_run_goes_on_after_a_run_of_the_sweep_has_failed(project):
+    project.write(questions(2))
+    said = project.cli("run", "--sweep", f"engine=fake_engine:Unloadable,{ECHO}", code=1)
+    assert "no room" in said and [run["state"] for run in project.status()["sweep"]] == ["failed", "done"]

@@ -1,0 +1,75 @@
+"""Runs docs/recipes.md as it is written, with real models."""
+
+import csv
+import json
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+from conftest import fetch
+from support import MODEL, ROOT
+
+PAGE = (ROOT / "docs/recipes.md").read_text()
+EXAMPLES = ROOT / "examples/recipes"
+
+
+def test_the_page_shows_the_example_files():
+    shown = dict(re.findall(r"(?ms)^```\w+\n# (\S+)\n(.*?)^```", PAGE))
+    assert shown == {path.name: path.read_text() for path in EXAMPLES.glob("*.*")}
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("way", ["without Ray", pytest.param("whole", marks=[pytest.mark.ray, pytest.mark.slow])])
+def test_the_recipes(project, request, way):
+    import datasets
+    from transformers import AutoTokenizer
+
+    sed, model = shutil.which("sed"), fetch(MODEL)
+    programs = {"sed": sed, "cp": shutil.which("cp")}
+    cli = project.cli if way == "whole" else request.getfixturevalue("quick_cli")
+    shutil.copytree(EXAMPLES, project.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("runs"))
+
+    def follow(heading):
+        [block] = re.findall(r"(?ms)^```sh\n(.*?)^```", PAGE.partition(f"## {heading}\n")[2].partition("\n## ")[0])
+        said = ""
+        for program, *words in (shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines()):
+            said += (
+                cli(*words)
+                if program == "hpcbatch"
+                else subprocess.check_output([programs[program], *words], text=True)
+            )
+        return said
+
+    def answers():
+        return {
+            row["question"]: [each["generated_text"] for each in row["samples"]]
+            for row in project.exported("runs/solve")
+        }
+
+    follow("Rejection sampling into a training file")
+    first, correct = answers(), sum(sum(row["correct"]) for row in project.exported("runs/solve"))
+    train = datasets.load_dataset("json", data_files="train.jsonl", cache_dir="cache")["train"]
+    assert 0 < correct == len(train)
+    for question, answer in train["messages"]:
+        assert answer["content"] in first[question["content"].removesuffix(" Answer with the number.")]
+    text = AutoTokenizer.from_pretrained(model).apply_chat_template(train[0]["messages"], tokenize=False)
+    assert text.endswith(f"assistant\n{train[0]['messages'][1]['content']}<|im_end|>\n")
+
+    assert "8 samples are kept, and 0 are" in follow("Fix a grader")
+    assert answers() == first and "[-1:]" in next(project.path.glob("runs/solve/*.postprocess.py")).read_text()
+    assert "8 samples are kept, and 4 are" in follow("Add data")
+    assert "12 samples are kept, and 6 are" in follow("Top up samples")
+    assert all(answers()[question][:4] == first[question] for question in first)
+
+    assert "mean pass_at_1" in follow("pass@k across two models")
+    scores = list(csv.DictReader((project.path / "scores.csv").open()))
+    for run in json.loads(cli("status", "runs/models", "--json"))["sweep"]:
+        own = [float(row["pass_at_1"]) for row in scores if row["model"] == run["values"]["model"]]
+        assert len(own) == 3 and run["column_means"]["pass_at_1"] == pytest.approx(sum(own) / 3)
+
+    follow("Generate, then judge")
+    verdicts = [json.loads(line) for line in (project.path / "verdicts.jsonl").read_text().splitlines()]
+    assert len(verdicts) == 6 and all(row["judge_generated_text"] for row in verdicts)
+    assert len(re.findall(r"(?m)^## ", PAGE)) == 6
