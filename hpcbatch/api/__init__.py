@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, overload
 
-from hpcbatch.api.runs import OnProgress, Run, run_here
-from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, log
+from hpcbatch.api.runs import OnProgress, Run, do_each, run_here
+from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.report.status import Status
 from hpcbatch.report.status_reader import StatusReader, ask_once
 from hpcbatch.report.sweep import SweepReader
@@ -71,7 +72,6 @@ def submit(
         stage.save()
         for each in stage.jobs.values():
             start.queue_job(each, mode, alongside=alongside, jobs=jobs)
-        stage.remember()
     runs = [Run(stage.folder.path) for stage in stages]
     return runs if isinstance(job, list | tuple) else runs[0]
 
@@ -158,19 +158,8 @@ def run(
     checking.check_ahead(stages, mode, here=True, gpus=gpus)
     for stage in stages:
         stage.save()
-        failures = []
-        for label, each in stage.jobs.items():
-            try:
-                run_here(each, mode, on_progress, gpus=gpus, part=part, requeue=requeue)
-            except RunFailedError as error:
-                if not label:
-                    raise
-                failures.append(f"{label}: {error}")
-                log.info("%s has failed. The sweep goes on with its other runs.", label)
-            finally:
-                stage.remember()
-        if failures:
-            raise RunFailedError("\n".join([*failures, f"To compare the others: hpcbatch status {stage.folder.path}"]))
+        work = functools.partial(run_here, mode=mode, on_progress=on_progress, gpus=gpus, part=part, requeue=requeue)
+        do_each(stage.folder, {label: functools.partial(work, each) for label, each in stage.jobs.items()})
     runs = [Run(stage.folder.path) for stage in stages]
     return runs if isinstance(job, list | tuple) else runs[0]
 

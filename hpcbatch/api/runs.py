@@ -1,5 +1,6 @@
 """A run, or a sweep of runs, as an object."""
 
+import functools
 import os
 import socket
 import time
@@ -7,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError
+from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError, log, some_of
 from hpcbatch.report.faults import is_known
 from hpcbatch.report.status import Status
 from hpcbatch.report.status_reader import StatusReader
@@ -65,6 +66,21 @@ def run_here(
     _require_done(status)
 
 
+def do_each(folder: RunFolder, tasks: Mapping[str, Callable[[], None]]) -> None:
+    """Do the task of each of a sweep's runs, also after one has failed. An ordinary run's label is empty."""
+    failures = []
+    for label, task in tasks.items():
+        try:
+            task()
+        except RunFailedError as error:
+            if not label:
+                raise
+            failures.append(f"{label}: {error}")
+            log.info("%s has failed. The sweep goes on with its other runs.", label)
+    if failures:
+        raise RunFailedError("\n".join([*failures, f"To compare the others: hpcbatch status {folder.path}"]))
+
+
 def _require_done(status: Status) -> None:
     if status.state == "failed":
         fixes = [f"{each.cause} {each.fix}\n{each.command or ''}" for each in status.diagnoses if is_known(each)]
@@ -118,11 +134,17 @@ class Run:
             hooks[key] = f"{file}:{getattr(job, key).rpartition(':')[2]}"
         return change_job(job, {"output": self.path, **hooks})
 
-    def _members(self, overrides: Mapping[str, Any] | None) -> "list[Run]":
-        swept = {key for member in (self._sweep.current if self._sweep else ()) for key in member.values}
+    def _each(self, method: Callable[..., None], overrides: Mapping[str, Any] | None, *arguments: Any) -> None:
+        """Call the method on this run, or on each run of this sweep."""
+        sweep = self._sweep or read_sweep(RunFolder(self.path.parent))
+        swept = {key for member in (sweep.current if sweep else ()) for key in member.values}
         for key in (key for key in overrides or {} if key in swept or key.partition(".")[0] == "sweep"):
             raise JobError(f"To change what is swept ({key}), repeat the submit or run command with the new values.")
-        return list(self.runs.values()) if self._sweep else [self]
+        runs = self.runs if self._sweep else {"": self}
+        tasks = {label: functools.partial(method, run, overrides or {}, *arguments) for label, run in runs.items()}
+        do_each(self._folder, tasks)
+        if self._sweep and (unmade := [each.label for each in self._sweep.current if each.label not in runs]):
+            raise JobError(f"{some_of(unmade)} was never started. For that, repeat the sweep's submit or run command.")
 
     def status(self) -> Status:
         return self._reader.read()
@@ -152,8 +174,7 @@ class Run:
         A run that never used Slurm, on a machine without it, goes on here instead, as `run` does. With `reuse`, the
         job starts as a new run, with its input and its hooks as they are now.
         """
-        for member in self._members(overrides):
-            member._resume(overrides or {}, reuse, alongside, jobs, on_progress)
+        self._each(Run._resume, overrides, reuse, alongside, jobs, on_progress)
         return Run(self.path) if reuse else self
 
     def _resume(
@@ -170,6 +191,8 @@ class Run:
                 return chains.start_waiting_runs(folder)
         elif folder.plan.whole:
             raise JobError("--reuse does not go with a trial. Repeat the command with --limit.")
+        else:
+            changes.refuse_edited_settings(folder)
         if not slurm.is_installed() and all(each.record.kind == "here" for each in all_launches(folder)):
             return run_here(job, Mode(reuse=reuse), on_progress)
         start.queue_job(job, Mode(reuse=reuse), alongside=alongside, jobs=jobs)
@@ -188,8 +211,7 @@ class Run:
 
         It starts as `resume` does, except that what last ran on this machine, outside Slurm, runs here again.
         """
-        for member in self._members(overrides):
-            member._retry(overrides or {}, epochs.Retry(failed, truncated, max_tokens), on_progress)
+        self._each(Run._retry, overrides, epochs.Retry(failed, truncated, max_tokens), on_progress)
         return self
 
     def _retry(self, overrides: Mapping[str, Any], retry: epochs.Retry, on_progress: OnProgress | None) -> None:

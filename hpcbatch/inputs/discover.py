@@ -60,7 +60,7 @@ class _Finder:
                 found.hub_revisions[pattern] = snapshot.name
                 found.roots |= {snapshot, snapshot.parent.parent / "blobs"}
             else:
-                files = self._unfinished_run(pattern) or list(self._expand(pattern))
+                files = [*self._expand(pattern), *self._unfinished_runs(pattern)]
             real = [(os.path.realpath(file), file) for file in files]
             if not (real := [(path, file) for path, file in real if not self._own.match(path)]):
                 raise JobError(
@@ -109,10 +109,13 @@ class _Finder:
             self._stand_ins |= {shard.path: shard for shard in shards or () if shard.stands_for}
         return self._runs[folder]
 
-    def _unfinished_run(self, pattern: str) -> list[Path]:
-        """Return its stand-in, if the pattern names such a run or its data. That may not exist yet."""
-        path = os.path.abspath(locate(self._job, pattern))
-        folders = dict.fromkeys([path, re.sub(r"/data(/[^/]*[*?][^/]*)?$", "", path)])
+    def _unfinished_runs(self, pattern: str) -> list[Path]:
+        """Return the stand-ins of those that the pattern names, or whose data it names. They may have no file yet."""
+        run = re.sub(r"/data(/[^/]*[*?][^/]*)?/?$", "", pattern)
+        matches = (
+            glob.glob(os.path.expanduser(run), root_dir=self._job.workdir, recursive=True) if run != pattern else []
+        )
+        folders = dict.fromkeys(os.path.abspath(locate(self._job, each)) for each in (pattern, run, *sorted(matches)))
         found = (self._run_at(Path(each)) for each in folders if not self._own.match(os.path.realpath(each)))
         return [file for shards in found for file in shards or () if file in self._stand_ins]
 

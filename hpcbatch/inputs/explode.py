@@ -10,6 +10,8 @@ from hpcbatch.inputs.edits import json_fields, json_items, json_object
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.spec.results import Problem
 
+_HOOK_FAILED = "postprocess_failed"  # This error is the row's and no sample's, so each of its samples keeps it.
+
 
 def index_column(column: str) -> str:
     return f"{column.removesuffix('s')}_index"
@@ -43,6 +45,10 @@ def _explode_json(rows: Rows, column: str, prefix: str | None, most_bytes: int) 
             else:
                 own = json_fields(item) if item.startswith(b"{") else {column: item}
                 own = {(prefix or "") + name: value for name, value in own.items()}
+                if prefix is not None and _HOOK_FAILED in fields.get(f"{prefix}error", b"")[:40].decode(
+                    errors="ignore"
+                ):
+                    own.pop(f"{prefix}error", None)
                 shadowed = {f"parent_{name}": fields[name] for name in own if name in fields and prefix is None}
                 data.append(json_object(fields | shadowed | own | {index_column(column): b"%d" % index}))
             batch.lines.append(rows.lines[position])
@@ -80,6 +86,11 @@ def _explode_table(rows: Rows, column: str, prefix: str | None, most_bytes: int)
         for field, values in zip(fields, picked.flatten() if is_struct else [picked], strict=True):
             if prefix is None and field.name in table.column_names and field.name != column:
                 batch.data = batch.data.rename_columns({field.name: f"parent_{field.name}"})  # type: ignore[union-attr]
+            if prefix is not None and field.name == "error":
+                of_row = batch.data[f"{prefix}error"].combine_chunks()  # type: ignore[call-overload]
+                values = pc.if_else(
+                    pc.equal(pc.struct_field(of_row, "kind"), _HOOK_FAILED).fill_null(False), of_row, values
+                )
             batch.data = _with(batch.data, field.with_name((prefix or "") + field.name).with_nullable(True), values)
         batch.data = _with(batch.data, pa.field(index_column(column), pa.int64()), indexes)
         batch.problems = {n: _no_items(column) for n, pick in enumerate(picks) if pick is None} | batch.problems

@@ -88,7 +88,12 @@ class Chain:
         if isinstance(carried, list):
             # A column that is null in all rows would count as absent.
             added = {name: "" if value is None and "error" not in name else value for name, value in added.items()}
-            rows = [parse_json(line) | added for line in carried]
+            if job.explode in added and added[job.explode] == "":
+                added[job.explode] = [""]
+            sparse = {name: "" for name in outline.plan.columns if name not in outline.plan.left_out}
+            if job.explode in sparse:
+                sparse[job.explode] = [""]  # type: ignore[assignment]
+            rows = [sparse | parse_json(line) | added for line in carried]
             more = self._hook_columns(job, run, outline, {name for row in rows for name in row})
             file.write_bytes(b"".join(to_json(row | more) + b"\n" for row in rows))
             return
@@ -100,11 +105,15 @@ class Chain:
         pq.write_table(table, file)
 
     def _hook_columns(self, job: Job, run: Path, outline: _Outline, known: set[str]) -> dict[str, Any]:
-        """Return placeholders for the columns that the job names, and that the run's own code may add."""
-        if not outline.code:
+        """Return placeholders for the columns that the job names, and that the run's code or a list's items may add."""
+        prefix = outline.plan.added.prefix
+        has_unknown_items = job.explode not in (None, f"{prefix}samples") and isinstance(outline.carried, list)
+        if not (outline.code or has_unknown_items):
             return {}
         words, plain = set(re.findall(r"\w+", outline.code)), set(map(plain_name, known))
         missing = sorted(name for name in named_columns(job) if plain_name(name) not in plain)
+        if not outline.code:
+            return dict.fromkeys((name for name in missing if name != job.explode), "")
         for name in (name for name in missing if plain_name(name) not in map(plain_name, words)):
             note = f"Note: the job uses the column '{name}', which the code of {run} would have to add. "
             if note not in self._said:

@@ -2,7 +2,7 @@
 
 import contextlib
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.progress import ProgressReader
 
 _AFTER_THE_MODEL = {"postprocess", "keep_columns", "output_prefix", "format"}
+_REPEAT = "repeat the submit or run command with --reuse"
 _MORE_OF_THE_SAME = {"sampling.n", "sampling.max_tokens"}
 
 
@@ -53,7 +54,10 @@ def _offer(folder: RunFolder, changed: set[str]) -> str:
         kept = f"the {count:,} answers where they fit the new limits, and generates only what is missing"
     else:
         kept = f"those of the {count:,} answers whose prompts are unchanged"
-    return f"Pass --reuse to submit, run or resume. That keeps {kept}. `hpcbatch check --reuse` counts them first."
+    return (
+        f"Repeat the command with --reuse (for retry, use resume). That keeps {kept}. "
+        "`hpcbatch check --reuse` counts them first."
+    )
 
 
 def refuse_edited_hooks(folder: RunFolder, job: Job, overridden: Collection[str]) -> None:
@@ -78,12 +82,20 @@ def refuse_new_input(folder: RunFolder, job: Job) -> None:
     refuse_changes(folder, found.differences() if found.unplanned else [], {"input"})
 
 
-def warn_of_edited_files(folder: RunFolder) -> None:
+def edited_files(folder: RunFolder) -> Iterator[str]:
     for path, checksum in (folder.manifest.watched_files or {}).items():
         with contextlib.suppress(OSError):
             if file_checksum(path) != checksum:
-                log.warning(
-                    "Warning: %s was edited since this run began. To bring all rows up to date, repeat the submit or "
-                    "run command with --reuse.",
-                    path,
-                )
+                yield path
+
+
+def warn_of_edited_files(folder: RunFolder) -> None:
+    for path in edited_files(folder):
+        log.warning("Warning: %s was edited since this run began. To bring all rows up to date, %s.", path, _REPEAT)
+
+
+def refuse_edited_settings(folder: RunFolder) -> None:
+    """For `resume --reuse`, whose job has the old content of the files that settings named."""
+    for path in (path for path in edited_files(folder) if not path.endswith(".py")):
+        raise JobError(f"{path} was edited, and resume has only its old content. To use the new one, {_REPEAT}.")
+    log.info("Note: resume takes the run's last settings. After editing the job file, %s.", _REPEAT)

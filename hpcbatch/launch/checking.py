@@ -44,7 +44,7 @@ def _check_job(builder: RunBuilder, chain: Chain, fetch: bool, may_defer: bool) 
 
 
 def check_ahead(stages: list[Stage], mode: Mode, here: bool, gpus: Sequence[int | str] | None = None) -> None:
-    """Check several runs from their first rows, so that none starts if a later one is wrong."""
+    """Check several runs at once, so that none starts if a later one is wrong."""
     if len(stages) == 1 and not stages[0].sweep:
         return
     runs = [(stage, label, job) for stage in stages for label, job in stage.jobs.items()]
@@ -65,12 +65,10 @@ def check_ahead(stages: list[Stage], mode: Mode, here: bool, gpus: Sequence[int 
                 # --reuse may turn out to need no GPU.
                 needs_nodes = not ((builder.resumes and builder.folder.is_finished()) or (here and mode.reuse))
                 preflight = Preflight(builder, allocation if here else None) if needs_nodes else None
-                with builder.dry_run(is_quick=True) as draft:
+                with builder.dry_run(may_defer=True) as draft:
                     if preflight:
                         preflight.check_input(draft)
                     _expect(chain, builder, draft)
-                if not here and mode.limit is not None:
-                    builder.refuse_trial_of_unfinished_input()
 
 
 @contextlib.contextmanager

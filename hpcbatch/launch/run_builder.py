@@ -114,6 +114,9 @@ class RunBuilder:
             self._old = RunFolder(self.folder.path) if self._found_a_run else output.latest_run_aside(self.folder)
         self._staged: RunFolder | None = None  # holds the plan's files once they are matched
         self._watched = watched_files(job)
+        if self._old:  # After a resume, the job has the content of its settings' files, and no longer their names.
+            before, edited = self._old.manifest.watched_files or {}, set(changes.edited_files(self._old))
+            self._watched |= {path: before[path] for path in before.keys() - edited if not path.endswith(".py")}
         self._given = inline_files(
             change_job(job, {"engine.name": self._engine_name(job, has_gpus), "output": self.folder.path})
         )
@@ -174,13 +177,6 @@ class RunBuilder:
         if reason := unsupported(self.job, features, model):
             raise JobError(reason)
 
-    def refuse_trial_of_unfinished_input(self) -> None:
-        if self.waits_for:
-            raise JobError(
-                f"--limit needs the input's rows, and the run {self.waits_for[0]} is not finished. To try a whole "
-                "chain, use `hpcbatch run` with all its job files."
-            )
-
     def _engine_name(self, job: Job, has_gpus: bool) -> str:
         if job.engine.name != "auto":
             return job.engine.name
@@ -219,8 +215,7 @@ class RunBuilder:
             yield
 
     @contextlib.contextmanager
-    def dry_run(self, may_defer: bool = False, is_quick: bool = False) -> Iterator[Draft]:
-        """With `is_quick`, a new run is planned from its first rows only."""
+    def dry_run(self, may_defer: bool = False) -> Iterator[Draft]:
         if stage := self._staged:
             yield self._draft(stage.plan, stage.spool())
             return
@@ -230,7 +225,7 @@ class RunBuilder:
                 yield Draft(Reader(folder.plan, [each.path for each in run.input.sources], folder.spool()), run.model)
                 return
         with tempfile.TemporaryDirectory() as spool:
-            yield self._draft(self._plan(Path(spool), may_defer, is_quick), Path(spool))
+            yield self._draft(self._plan(Path(spool), may_defer), Path(spool))
 
     def fetch_model(self, plan: Plan) -> None:
         self._model(plan)
@@ -320,12 +315,9 @@ class RunBuilder:
     def _defers(self, may_defer: bool) -> bool:
         return bool(self.waits_for) or (may_defer and planning.should_plan_in_job(self.job, self._input.sources))
 
-    def _plan(self, spool: Path, may_defer: bool, is_quick: bool = False) -> Plan:
+    def _plan(self, spool: Path, may_defer: bool) -> Plan:
         job, sources = self.job, self._input.sources
-        if is_quick:
-            plan = draft_plan(job, sources, spool)
-        elif self._limit is not None:
-            self.refuse_trial_of_unfinished_input()
+        if self._limit is not None and not self.waits_for:
             plan = make_trial_plan(job, sources, spool, planning.workers(), self._limit)
         elif self._defers(may_defer):
             plan = draft_plan(job, sources, spool)

@@ -30,13 +30,9 @@ class Stage:
             if self.sweep.is_trial and self.folder.holds_a_run():
                 output.remove_trial(self.folder)
             save_sweep(self.folder, self.sweep)
+        recent.remember(self.folder)
         if others := [each.label for each, _ in self.sweep.runs(self.folder, all_members=True) if not each.is_current]:
             log.info("Note: the sweep no longer includes %s. Those folders stay as they are.", some_of(others))
-
-    def remember(self) -> None:
-        """`status` lists a sweep in place of its runs."""
-        if self.sweep:
-            recent.remember(self.folder)
 
     @contextlib.contextmanager
     def naming(self, label: str, is_alone: bool) -> Iterator[None]:

@@ -150,7 +150,13 @@ def cancel_run(folder: RunFolder) -> bool:
 
 
 def open_for_slurm(job: Job, mode: Mode, chain: Chain) -> RunBuilder:
-    return RunBuilder(job, mode, has_gpus=requested_gpus(with_site(job)) > 0, open_run=chain.opener(job))
+    builder = RunBuilder(job, mode, has_gpus=requested_gpus(with_site(job)) > 0, open_run=chain.opener(job))
+    if builder.waits_for and mode.limit is not None:
+        raise JobError(
+            f"--limit needs the input's rows, and the run {builder.waits_for[0]} is not finished. To try a whole "
+            "chain, use `hpcbatch run` with all its job files."
+        )
+    return builder
 
 
 def _is_finished(builder: RunBuilder) -> bool:

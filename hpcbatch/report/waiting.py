@@ -4,6 +4,9 @@ import shlex
 
 from hpcbatch.report.status import Diagnosis, Status
 from hpcbatch.report.wording import percent
+from hpcbatch.slurm import chains
+from hpcbatch.store import files
+from hpcbatch.store.folder import RunFolder
 
 INPUT_STOPPED = "input_stopped"  # the kind of a diagnosis: the run will not start by itself
 
@@ -26,6 +29,11 @@ def diagnose_wait(own: str, inputs: list[Status], gone: list[str]) -> list[Diagn
                 command=f"hpcbatch resume {shlex.quote(run.path)}",
             )
         )
+    for run in inputs:
+        if run.state in ("queued", "running") and not files.is_listed(chains.note_in(run.path, RunFolder(own))):
+            cause = f"The input run {run.path} was deleted and made anew, and does not know that this one waits."
+            fix, command = "Resume this run, which tells it.", f"hpcbatch resume {shlex.quote(own)}"
+            found.append(Diagnosis(kind=INPUT_STOPPED, cause=cause, fix=fix, command=command))
     for path in gone:
         cause, fix = f"The input run {path} is gone.", "Cancel this run, and submit both jobs again."
         found.append(Diagnosis(kind=INPUT_STOPPED, cause=cause, fix=fix, command=f"hpcbatch cancel {shlex.quote(own)}"))

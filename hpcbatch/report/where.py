@@ -1,10 +1,12 @@
 """The Jinja expression of `export --where`. As in SQL, a comparison with a null is false."""
 
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import Any
 
 import jinja2
 import jinja2.meta
+import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from hpcbatch.errors import JobError, describe
@@ -71,8 +73,12 @@ class Where:
 
     def holds(self, row: dict[str, Any]) -> bool:
         values = {name: value for name in self._names if (value := look_up(row, name)) is not None}
+        if _WHOLE_ROW in self._names:
+            values.setdefault(_WHOLE_ROW, row)
+        # Times are ISO 8601 text, as in JSON, so that they can be compared with text.
+        values = msgspec.to_builtins(values, builtin_types=[Decimal], enc_hook=str)
         try:
-            return bool(self._evaluate(**{_WHOLE_ROW: row} | values))
+            return bool(self._evaluate(**values))
         except Exception as error:  # An expression can raise anything on one row's values.
             shown = ", ".join(f"{name} is {value!r:.60}" for name, value in values.items())
             raise JobError(f"--where fails on a row in which {shown or 'all is null'}: {describe(error)}.") from None

@@ -23,7 +23,7 @@ from hpcbatch.reuse.pairing import NEW, OLD, PAIR, Records, make_key, pair
 from hpcbatch.reuse.replay import Replayer
 from hpcbatch.reuse.rules import UNASKED, Rules
 from hpcbatch.spec.plan import Plan, Reuse, checksum, short_key
-from hpcbatch.spec.results import Sample
+from hpcbatch.spec.results import STEP, Sample
 from hpcbatch.spec.row import Row
 from hpcbatch.spec.work import answering_part, work_differences
 from hpcbatch.store import answers, files, journal
@@ -81,6 +81,7 @@ def _match(shards: "_Shards", workers: int, is_dry: bool) -> Reuse:
             kept.add(number, data)
         total.samples_reused += counts.samples_reused
         total.samples_continued += counts.samples_continued
+        total.steps_reused += counts.steps_reused
         total.dimensions = total.dimensions or counts.dimensions
         not_kept.update(counts.not_kept)
         paired += counts.samples_reused + counts.samples_continued + sum(counts.not_kept.values())
@@ -182,6 +183,7 @@ class _Shards:
             if self._was_program:
                 counts.samples_continued += 1
                 for call in filter(self._rules.keeps_call, units[position]):
+                    counts.steps_reused += call.finish_reason == STEP
                     keys = make_key(key, -call.number), make_key(second_key, -call.number)
                     details = call.details and structs.replace(call.details, run_keys=keys)
                     handed[target].append(structs.replace(call, row=row, of=count, details=details))

@@ -41,7 +41,9 @@ class OldRun:
         is_whole = (
             self._launch.job.program or len({each.row for each in samples}) == self._folder.plan.shards[shard].rows
         )
-        return [each for each in samples if each.request or each.call] if is_whole else None
+        if not is_whole or any(map(_lacks_its_request, samples)):
+            return None
+        return [each for each in samples if each.request or each.call]
 
     def samples(self, shard: int, not_kept: Counter[str]) -> list[Sample]:
         """Each has its request's hash, or is a program's call. The others are counted in `not_kept`, by reason."""
@@ -53,7 +55,7 @@ class OldRun:
         samples = [each for each in found.values() if each.request or each.call]
         if self._launch.job.program:  # A replay of the calls makes its samples again.
             return [each for each in samples if each.call]
-        unknown = [each for each in found.values() if not each.request and each.finish_reason not in (None, SKIPPED)]
+        unknown = list(filter(_lacks_its_request, found.values()))
         return samples + (self._rebuilder.identify(shard, unknown, not_kept) if unknown else [])
 
     def _all(self, shard: int, not_kept: Counter[str]) -> Iterator[Sample]:
@@ -83,6 +85,11 @@ class OldRun:
         if self._needs_output:
             return samples_in_output(self._launch, path, saved, (), not_kept)
         return saved + samples_in_output(self._launch, path, [], {each.row for each in saved}, not_kept)
+
+
+def _lacks_its_request(sample: Sample) -> bool:
+    """It is an answer from a journal of format 1, or was read back from the output."""
+    return not (sample.request or sample.call) and sample.finish_reason not in (None, SKIPPED)
 
 
 def _is_answered(sample: Sample) -> bool:

@@ -15,21 +15,23 @@ _FAILED = "they are errors, which the new settings may cure"
 
 @dataclass(frozen=True)
 class Rules:
-    has_same_engine: bool
+    would_fail_alike: bool
     has_same_context: bool
     truncates: bool
     has_same_program: bool
 
     @classmethod
     def between(cls, old: Launch, new: Launch) -> "Rules":
-        engines, manifests = (old.job.engine, new.job.engine), (old.folder.manifest, new.folder.manifest)
+        jobs, manifests = (old.job, new.job), (old.folder.manifest, new.folder.manifest)
 
         def are_same(values: list[object]) -> bool:
             return values[0] == values[1]
 
         return cls(
-            has_same_engine=are_same([(each.name, each.url, each.args) for each in engines]),
-            has_same_context=are_same([each.job.engine.args.get(context_key(each.job)) for each in (old, new)]),
+            would_fail_alike=are_same(
+                [(job.engine.name, job.engine.url, job.engine.args, job.on_overflow) for job in jobs]
+            ),
+            has_same_context=are_same([job.engine.args.get(context_key(job)) for job in jobs]),
             truncates=new.job.on_overflow == "truncate",
             has_same_program=are_same([(each.work.get("program"), each.watched_files) for each in manifests]),
         )
@@ -47,7 +49,7 @@ class Rules:
         if sample.is_unfinished:
             return sample
         if sample.finish_reason is None:
-            return sample if self.has_same_engine and limit == before else _FAILED
+            return sample if self.would_fail_alike and limit == before else _FAILED
         # An answer that a retry made longer than max_tokens stays, unless max_tokens was lowered.
         is_lowered = limit is not None and (before is None or limit < before)
         if sample.finish_reason != "length":

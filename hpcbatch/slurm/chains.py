@@ -27,12 +27,16 @@ def _is_done(folder: RunFolder) -> bool:
     return is_finished and not ProgressReader(folder).read().has_only_failures(folder.plan.rows)
 
 
+def note_in(input_run: Path | str, waiting: RunFolder) -> Path:
+    return RunFolder(input_run).waiting / checksum(os.fsencode(waiting.path))
+
+
 def register(folder: RunFolder, inputs: list[Path]) -> None:
     """Leave a note in each input run. Call `release` after queueing, since they may finish meanwhile."""
     for path in inputs:
         try:
-            files.make_folder(notes := RunFolder(path).waiting)
-            files.replace(notes / checksum(name := os.fsencode(folder.path)), name)
+            files.make_folder(RunFolder(path).waiting)
+            files.replace(note_in(path, folder), os.fsencode(folder.path))
         except OSError as error:
             raise JobError(
                 f"To wait for the run {path}, hpcbatch must write to it: {error.strerror}. "

@@ -75,6 +75,7 @@ class Reuse(Struct):
     samples_reused: int = 0
     samples_to_generate: int = 0
     samples_continued: int = 0  # those to generate that go on from saved tokens or calls
+    steps_reused: int = 0  # of a program
     not_kept: dict[str, int] = {}  # the old run's other samples, by reason
     dimensions: int | None = None  # of the kept embeddings
 
@@ -101,6 +102,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     whole: FullJob | None = None
     grouping: Grouping | None = None  # if set, the shards are not in input order
     is_draft: bool = False  # from the first rows, and saved without files and shards: the job is to plan the input
+    columns: list[str] = []  # the input's, for a job that is checked against this run before it is done
     seed_salt: str = ""  # keeps the seeds apart from those of the runs that this one builds on
     reuse: Reuse | None = None
     inputs: Inputs | None = None  # for launches that were queued before their input existed

@@ -11,7 +11,7 @@ from hpcbatch.errors import JobError
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.loading import change_job
 
-SWEEP_FILE = "sweep.json"
+SWEEP_FILE = "hpcbatch-sweep.json"
 _MOST_RUNS = 256
 _MOST_CHARACTERS = 40
 _MOST_IN_A_LABEL = 150

@@ -1,6 +1,7 @@
 """A claimed shard's samples and saved tokens: in its rows, and in its journal."""
 
 import copy
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -57,9 +58,10 @@ class LargeSamples:
                 yield self.reader.read(each) if isinstance(each, Location) else each
 
 
-def _for_a_retry(sample: Sample) -> Sample | None:
-    """Good samples stay, and truncated ones go on from their tokens."""
-    if sample.finish_reason == "length" and not sample.call:
+def _for_a_retry(retry: epochs.Retry | None, sample: Sample) -> Sample | None:
+    """Good samples stay. Truncated ones go on from their tokens, unless only the failed ones are to be redone."""
+    wants_more = retry is None or retry.truncated or retry.max_tokens or sample.error
+    if sample.finish_reason == "length" and wants_more and not sample.call:
         return sample.unfinished() if sample.token_ids else None
     return None if sample.error else sample
 
@@ -85,7 +87,9 @@ class ShardRecords:
         self._owes_a_summary = self._summary != journal.Summary()  # The previous owner's may be half written.
         self.kept_rows = 0  # that earlier answers made whole
         if shard.base:
-            self._keep(folder.answers_file(shard.number, shard.base.checksum), _for_a_retry)
+            past = epochs.history(folder)
+            choose = functools.partial(_for_a_retry, past.epochs[past.since[shard.number] - 1].retry)
+            self._keep(folder.answers_file(shard.number, shard.base.checksum), choose)
         elif folder.plan.reuse:
             self._keep(folder.reused_file(shard.number), lambda sample: sample)
 

@@ -41,6 +41,7 @@ def test_a_sweep_is_compared_and_exported(project, quick_cli, monkeypatch, outpu
     quick_cli("retry", "out", "--failed")
     assert status(quick_cli)["sweep"][1]["column_means"] == {"words": 3.25, "is_even": 0.5}
     assert "repeat the submit" in quick_cli("resume", "out", "--model", "x", code=2)
+    assert "repeat the submit" in quick_cli("resume", f"out/{labels[0]}", "--reuse", "--model", "x", code=2)
     assert "Name one of its runs, such as" in quick_cli("verify", "out", code=2)
 
     where = ["--where", "id == 1 and sampling_max_tokens > 2", "--columns", "model,words"]

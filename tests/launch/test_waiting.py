@@ -44,6 +44,22 @@ def test_a_later_prompt_is_checked_against_the_columns_to_come(project, quick_cl
     assert "column 'verdikt'" in quick_cli("check", write_job(project, prompt="{{ verdikt }}"))
 
 
+def test_a_chain_may_use_a_rare_column_and_the_items_of_an_answer(project, quick_cli):
+    rows = [{"q": 'SAY=[{"word": "a"}]'}] * 30 + [{"q": 'SAY=[{"word": "b"}]', "hint": "!"}]
+    project.write(rows, engine=ECHO, sampling={"json_schema": {"type": "array"}})
+    quick_cli("run", FIRST, write_job(project, explode="parsed", prompt="{{ word }}{% if hint %}{{ hint }}{% endif %}"))
+    assert texts(project.exported("judged"), "j_") == ["a"] * 30 + ["b!"]
+
+
+def test_a_glob_waits_for_a_run_that_has_no_shard_yet(project, quick_cli):
+    project.write(questions(2), engine=ECHO)
+    quick_cli("run", "--output", "out2")
+    project.create_run()
+    write_job(project, input="out*/data/*.jsonl")
+    assert f"will wait for {project.out}," in quick_cli("check", "judge.yaml")
+    assert "not finished" in quick_cli("run", "judge.yaml", code=2)
+
+
 def test_run_takes_the_jobs_in_turn_and_a_trial_takes_the_trial_before(project, quick_cli):
     project.write(questions(6), engine=ECHO)
     files = FIRST, write_job(project)

@@ -1,7 +1,9 @@
 """export's options, and its training files."""
 
+import datetime
 import json
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support import ECHO, data_uri, picture, questions
@@ -77,6 +79,19 @@ def test_messages_are_what_was_sent_even_when_the_input_is_gone(project, quick_c
         assert (system, user["role"]) == ({"role": "system", "content": f"Be {row['id']}."}, "user")
         assert answer == {"role": "assistant", "content": f"{system['content']} | {user['content']}"}
     assert exported("a.parquet", format="messages", explode="samples", columns=["id"]) == found
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize("output_format", ["jsonl", "parquet"])
+def test_samples_keep_their_rows_hook_error_and_dates_compare_as_text(project, output_format, name):
+    (project.path / "hooks.py").write_text("hook = lambda row: row | {'score': 1 // row['id']}")
+    rows = [row | {"day": datetime.date(2024, 1, 1 + row["id"])} for row in questions(3)]
+    pq.write_table(pa.Table.from_pylist(rows), "rows.parquet")
+    project.results(input="rows.parquet", format=output_format, sampling={"n": 2}, postprocess="hooks.py:hook")
+    assert [row["id"] for row in exported(name, explode="samples", where="not error")] == [1, 1, 2, 2]
+    assert len(exported(name, explode="samples", format="messages")) == 4
+    for options, count in (({}, 1), ({"explode": "samples"}, 2)):
+        assert [row["id"] for row in exported(name, where="day == '2024-01-02'", **options)] == [1] * count
 
 
 def test_messages_with_a_begun_answer_and_with_images(project):

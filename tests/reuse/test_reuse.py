@@ -45,7 +45,7 @@ def test_edited_reordered_and_repeated_rows_pay_only_for_the_difference(project,
     project.write([{"q": q, "new": 1} for q in "xfaedaaab"], sampling={"n": 3}, **job)
     said = quick_cli("run", code=2)
     assert "rows.jsonl was edited" in said and "sampling.n was 2, and is now 3" in said
-    assert "Pass --reuse" in said and "those of the 16 answers whose prompts are unchanged" in said
+    assert "with --reuse" in said and "those of the 16 answers whose prompts are unchanged" in said
     assert counts(quick_cli) == (14, 13) and snapshot(project.out) == before
     said = quick_cli("run", "--reuse")
     assert "14 samples are kept, and 13 are to be generated" in said and "2 old answers are not kept" in said
@@ -224,7 +224,7 @@ def test_a_finished_run_tells_of_new_input_files_and_edited_modules(project, qui
     quick_cli("run")
     (project.path / "rows2.jsonl").write_text('{"q": "more"}')
     said = quick_cli("resume", "out", code=2)
-    assert "the input has a new file" in said and "rows2.jsonl" in said and "Pass --reuse" in said
+    assert "the input has a new file" in said and "rows2.jsonl" in said and "with --reuse" in said
     quick_cli("resume", "out", "--reuse")
     assert asked() == ["Q: more"] and len(project.exported()) == 3
 
@@ -235,6 +235,37 @@ def test_a_finished_run_tells_of_new_input_files_and_edited_modules(project, qui
     for path in project.path.glob("rows*.jsonl"):
         path.unlink()
     assert "Done: 3 rows" in quick_cli("resume", "out")
+
+
+def test_resume_does_not_pass_an_edited_schema_off_as_reused(project, quick_cli):
+    (project.path / "schema.json").write_text("{}")
+    project.write([{"q": "SAY=1"}], engine=ECHO, sampling={"json_schema": "schema.json"})
+    quick_cli("run")
+    assert "last settings" in quick_cli("resume", "out", "--reuse")
+    (project.path / "schema.json").write_text('{"type": "integer"}')
+    assert "schema.json was edited" in quick_cli("resume", "out", "--reuse", code=2)
+    assert "0 samples are kept, and 1 are" in quick_cli("run", "--reuse")
+
+
+def test_a_retry_of_a_failed_hook_keeps_a_truncated_answer(project, quick_cli):
+    write_hook(project, 'row | {"gold": open("gold.txt").read()}')
+    project.write(questions(1), engine=ECHO, postprocess="hooks.py:hook", sampling={"max_tokens": 1})
+    quick_cli("run", code=1)
+    (project.path / "gold.txt").write_text("4")
+    quick_cli("retry", "out", "--failed")
+    assert [(row["gold"], row["finish_reason"]) for row in project.exported()] == [("4", "length")] and not asked()
+
+
+@pytest.mark.model
+def test_a_prompt_that_was_too_long_is_tried_again_once_it_may_be_truncated(project, quick_cli, model):
+    engine = {"name": "fake_engine:TokenEcho", "args": {"max_model_len": 64}}
+    project.write([{"q": "short"}, {"q": "long " * 99}], engine=engine, model=str(model), max_error_rate=1)
+    quick_cli("run")
+    assert "2 samples are kept" in quick_cli("run", "--reuse") and texts(project.exported())[1] == "too_long"
+    for kept in (1, 2):
+        assert f"{kept} samples are kept" in quick_cli("run", "--reuse", "--set", "on_overflow=truncate")
+        assert [row["prompt_truncated"] for row in project.exported()] == [False, True]
+    assert counts(quick_cli, "--set", "on_overflow=truncate", "--set", "engine.args.max_model_len=90") == (1, 1)
 
 
 def test_a_second_round_over_a_run_or_its_export_draws_other_seeds(project, quick_cli):
@@ -316,7 +347,7 @@ def test_a_program_keeps_its_unchanged_calls(project, quick_cli, monkeypatch):
     said, new = run(with_step, None, "--reuse")
     assert "6 of the samples to generate go on" in said and len(asked()) == 6 and all("#" in each for each in asked())
     said, same = run(with_step, [{"q": "c"}, {"q": "b", "gold": 1}], "--reuse")
-    assert "2 samples are kept, and 2 are" in said and same[1] == new[0]
+    assert "2 samples are kept, and 2 are" in said and "2 steps keep their old results" in said and same[1] == new[0]
     assert len((project.path / "steps.log").read_text().splitlines()) == 8
     _, changed = run(with_step.replace('"?"', '"!"'), None, "--reuse")
     assert all("! #" in answer for row in changed for answer in row) and len(asked()) == 4

@@ -91,6 +91,7 @@ def settle(
         features=sorted(features),
         text_is_prompt=text_is_prompt,
         is_batch=is_batch,
+        columns=columns,
         seed_salt=_seed_salt(columns, files),
         files=files,
         shards=shards,

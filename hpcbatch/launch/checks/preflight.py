@@ -265,6 +265,11 @@ def notes_on_reuse(reuse: Reuse) -> list[str]:
     notes = [f"{count:,} old answers are not kept: {reason}." for reason, count in reuse.not_kept.items()]
     if reuse.samples_continued:
         notes.append(f"{reuse.samples_continued:,} of the samples to generate go on from what the old run has saved.")
+    if reuse.steps_reused:
+        notes.append(
+            f"{reuse.steps_reused:,} steps keep their old results, as the program is unchanged. If a file or a service "
+            "that they read has changed, edit the program's file in any way, and use --reuse again."
+        )
     if not reuse.samples_to_generate:
         notes.append("Nothing is left to generate, so the job takes no GPU and loads no model.")
     return notes
