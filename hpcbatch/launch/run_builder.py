@@ -112,6 +112,11 @@ class RunBuilder:
         self._old: RunFolder | None = None  # whose answers are to be reused
         if mode.reuse and not self.resumes:  # A command that was killed may have moved it aside already.
             self._old = RunFolder(self.folder.path) if self._found_a_run else output.latest_run_aside(self.folder)
+        self._old_models = {  # Read now, as that run will move.
+            name: (each, pinned_part(last.folder.manifest.model, name))
+            for last in (all_launches(run_with_answers(self._old))[-1:] if self._old else ())
+            for name, each in model_jobs(last.job).items()
+        }
         self._staged: RunFolder | None = None  # holds the plan's files once they are matched
         self._watched = watched_files(job)
         if self._old:  # After a resume, the job has the content of its settings' files, and no longer their names.
@@ -156,12 +161,10 @@ class RunBuilder:
     def pinned_model(self, name: str) -> Model | None:
         """Return that model of the job as the run, or the run to reuse, has it."""
         job = model_job(self.job, name)
-        for last in all_launches(run_with_answers(self._old))[-1:] if self._old else ():
-            before = model_jobs(last.job).get(name)
-            is_same = before and all(
-                getattr(before, k) == getattr(job, k) for k in ("model", "revision", "lora", "task")
-            )
-            return pinned_part(last.folder.manifest.model, name) if is_same else None
+        if self._old:
+            before, pinned = self._old_models.get(name, (None, None))
+            keys = "model", "revision", "lora", "task"
+            return pinned if before and all(getattr(before, key) == getattr(job, key) for key in keys) else None
         if not self.resumes:
             return None
         work, pinned, key = (

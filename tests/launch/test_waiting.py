@@ -1,13 +1,17 @@
 """Chains: jobs whose input is a run that is not finished."""
 
+import asyncio
 import json
 
 import pytest
 import yaml
-from fake_engine import answer_to
-from support import ECHO, FAKE, questions, texts, unbroken, wait_until
+from fake_engine import Echo, answer_to
+from support import ECHO, FAKE, questions, texts, unbroken, wait_until, work_through
 
 import hpcbatch
+from hpcbatch.launch.late_planning import complete_draft
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import Launch
 
 JUDGE = {"input": "out", "output": "judged", "model": "none", "engine": ECHO, "output_prefix": "j_"}
 FIRST = "hpcbatch.yaml"
@@ -72,6 +76,22 @@ def test_run_takes_the_jobs_in_turn_and_a_trial_takes_the_trial_before(project, 
     assert quick_cli("run", *files, "--reuse").count("6 samples are kept, and 1 are") == 2
     assert "cannot be one" in quick_cli("run", *files, "--output", "x", code=2)
     assert "Two of the jobs" in quick_cli("run", FIRST, FIRST, code=2)
+
+
+def test_a_finished_chain_is_queued_again_with_reuse(project, quick_cli):
+    project.write(questions(3), engine=ECHO)
+    quick_cli("run", FIRST, write_job(project))
+    project.program_stub("sbatch", "echo $$")
+    project.write(questions(4), engine=ECHO)
+    quick_cli("submit", FIRST, "judge.yaml", "--reuse")
+    assert "#SBATCH --hold" in (project.path / "judged/launches/0001/job_submission.sh").read_text()
+
+    asyncio.run(work_through(Launch(project.folder, 1)))
+    complete_draft(judge := Launch(RunFolder("judged"), 1))
+    Echo.requests.clear()
+    asyncio.run(work_through(judge))
+    assert texts(project.exported("judged"), "j_") == [f"Judge Q: question {n}" for n in range(4)]
+    assert len(Echo.requests) == 1
 
 
 def held(cluster, run):

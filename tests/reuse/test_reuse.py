@@ -268,6 +268,20 @@ def test_a_prompt_that_was_too_long_is_tried_again_once_it_may_be_truncated(proj
     assert counts(quick_cli, "--set", "on_overflow=truncate", "--set", "engine.args.max_model_len=90") == (1, 1)
 
 
+@pytest.mark.model
+def test_the_new_run_keeps_the_old_runs_revision(project, quick_cli, model):
+    repository = project.path / "cache/models--lab--model"
+    for revision in "ab":
+        shutil.copytree(model, repository / "snapshots" / (revision * 40), copy_function=os.symlink)
+    (repository / "refs").mkdir()
+    project.write(questions(2), engine="fake_engine:TokenEcho", model="lab/model", env={"HF_HUB_CACHE": "cache"})
+    for revision, flags in (("a", []), ("b", ["--reuse"])):
+        (repository / "refs/main").write_text(revision * 40)
+        quick_cli("run", *flags)
+    assert project.folder.manifest.model.revision == "a" * 40 and not Echo.requests
+    assert counts(quick_cli, "--set", f"revision={'b' * 40}") == (0, 2)
+
+
 def test_a_second_round_over_a_run_or_its_export_draws_other_seeds(project, quick_cli):
     project.write(questions(4), engine=SEEDED)
     quick_cli("run")
