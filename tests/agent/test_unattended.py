@@ -202,7 +202,7 @@ def test_three_attempts_without_progress_end_the_run(project, cluster):
     cluster.wait_until_idle()
     status = project.status()
     assert status["state"] == "failed" and project.stops() == ["time_limit", "time_limit", "failed"]
-    assert status["message"].startswith("3 attempts in a row finished no row. The last: The job reached its time limit")
+    assert status["message"].startswith("3 attempts in a row finished no row, and saved no token. The last: The job")
 
 
 @slow
