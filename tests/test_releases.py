@@ -99,7 +99,6 @@ def test_an_unfinished_run_resumes_from_its_journals(thaw, name, left):
         *((name, 0) for name in ("jsonl", "parquet", "samples", "grouped")),
         ("killed", 4),
         ("retrying", 2),
-        pytest.param("tokens", 0, marks=pytest.mark.model),
     ],
 )
 def test_reuse_keeps_the_answers_whose_requests_can_be_rebuilt(thaw, quick_cli, name, left):
@@ -124,11 +123,22 @@ def test_reuse_takes_the_rows_from_the_output_if_the_input_was_edited(thaw, quic
     assert asked(old) == ["Q: query 3"]
 
 
-def test_reuse_says_which_answers_it_cannot_be_sure_of(thaw, quick_cli):
-    thaw("hooks")
+@pytest.mark.parametrize(
+    ("name", "count", "reason"),
+    [
+        ("hooks", 11, "postprocess hook may have changed their text"),
+        # Its engine has counted characters.
+        pytest.param("tokens", 12, "no longer have the same tokens", marks=pytest.mark.model),
+    ],
+)
+def test_reuse_says_which_answers_it_cannot_be_sure_of(thaw, quick_cli, name, count, reason):
+    thaw(name)
     said = quick_cli("check", "--reuse")
-    assert "0 samples are kept, and 11 are" in said and "11 old answers are not kept" in said
-    assert "postprocess hook may have changed their text" in said
+    assert (
+        f"0 samples are kept, and {count} are" in said
+        and f"{count} old answers are not kept" in said
+        and reason in said
+    )
 
 
 @pytest.mark.cluster

@@ -279,6 +279,8 @@ def test_the_new_run_keeps_the_old_runs_revision(project, quick_cli, model):
         (repository / "refs/main").write_text(revision * 40)
         quick_cli("run", *flags)
     assert project.folder.manifest.model.revision == "a" * 40 and not Echo.requests
+    shutil.rmtree(project.out / "answers")
+    assert counts(quick_cli) == (2, 0), "the rebuilt prompts have the same tokens"
     assert counts(quick_cli, "--set", f"revision={'b' * 40}") == (0, 2)
 
 
