@@ -20,7 +20,7 @@ import zlib
 from pathlib import Path
 from typing import ClassVar
 
-from hpcbatch.engines import Completion, Embedding, Engine, Logprob, RowError, TokenLogprobs, ToolCall
+from hpcbatch.engines import Completion, Embedding, Engine, Logprob, RowError, Scores, TokenLogprobs, ToolCall
 from hpcbatch.engines.models.tokenizer_files import load_tokenizer
 from hpcbatch.spec.features import ALL_FEATURES
 
@@ -236,6 +236,10 @@ class Echo(Engine):
     async def embed(self, request):
         self.requests.append(request)
         return Embedding([3.0, 4.0, float(len(request.text))], 2)
+
+    async def classify(self, request):
+        self.requests.append(request)
+        return Scores([len(request.document or request.text)], 2)
 
 
 def describe(content):

@@ -48,6 +48,7 @@ ROOT = Path(__file__).resolve().parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 FAKE = "fake_engine:FakeEngine"
 STREAMING = "fake_engine:Streaming"
 ECHO = "fake_engine:Echo"
@@ -61,6 +62,15 @@ CPU_VLLM = {
     "shard_rows": 2,
 }
 CPU_ARGS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 256}
+ON_THE_CPU = {
+    "vllm": CPU_ARGS,
+    "sglang": {
+        "dtype": "float32",
+        "attention_backend": "torch_native",
+        "max_total_tokens": 2048,
+        "context_length": 256,
+    },
+}
 QUESTIONS = [json.loads(line) for line in (ROOT / "examples/questions.jsonl").read_text().splitlines()]
 
 
@@ -339,6 +349,15 @@ async def work_through(launch, shards=None):
                 await asyncio.sleep(0.001)
         while replica._writers:
             await asyncio.sleep(0.01)
+
+
+def run_on_the_cpu(project, engine, *arguments, code=0, **args):
+    project.env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+    if "kv_cache_memory_bytes" not in args:
+        project.env["VLLM_CPU_KVCACHE_SPACE"] = "1"
+    settings = [f"--set=engine.args.{key}={json.dumps(value)}" for key, value in (ON_THE_CPU[engine] | args).items()]
+    project.cli("run", *arguments, "--engine", engine, *settings, code=code)
+    project.assert_nothing_is_left()
 
 
 def texts(rows, prefix=""):

@@ -9,6 +9,7 @@ from hpcbatch.engines.base import (
     PartialAnswer,
     Request,
     RowError,
+    Scores,
 )
 from hpcbatch.spec.results import Logprob, TokenLogprobs, ToolCall
 
@@ -22,6 +23,7 @@ __all__ = [
     "PartialAnswer",
     "Request",
     "RowError",
+    "Scores",
     "TokenLogprobs",
     "ToolCall",
 ]

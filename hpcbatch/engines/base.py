@@ -55,8 +55,10 @@ class Request:
     sampling: Mapping[str, Any]  # the job's sampling keys that have a value, without n and seed
     seed: int | None  # None only where the job or the row says `seed: random`
     messages: Sequence[Mapping[str, Any]] = ()  # images are image_url parts with data URIs
-    text: str | None = None  # in place of `messages`, for the tasks complete and embed
+    text: str | None = None  # in place of `messages`, for a task without a chat template
+    document: str | None = None  # with `text`: the second text of a pair
     token_ids: Sequence[int] = ()  # in place of both, if the engine takes token ids
+    token_type_ids: Sequence[int] = ()  # with the token ids of a pair: 1 for the document's, if the model takes that
     images: Sequence[Any] = ()  # with token ids: a PIL image in RGB for each placeholder among them
     tools: Sequence[Mapping[str, Any]] = ()
     tool_choice: str = "auto"  # or none, required, or a tool's name
@@ -83,6 +85,12 @@ class Completion:
 @dataclass(frozen=True, slots=True)
 class Embedding:
     vector: Sequence[float]
+    num_input_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    values: Sequence[float]  # the head's logits. An engine that takes text gives one finished score instead.
     num_input_tokens: int | None = None
 
 
@@ -151,6 +159,10 @@ class Engine:
     async def embed(self, request: Request) -> Embedding:
         """Called in place of `generate` for the task embed."""
         raise EngineUnavailableError(f"{type(self).__name__} has no embed() method. Give it one.")
+
+    async def classify(self, request: Request) -> Scores:
+        """Called in place of `generate` for the tasks classify and score."""
+        raise EngineUnavailableError(f"{type(self).__name__} has no classify() method. Give it one.")
 
     async def follow(self) -> None:
         """With the feature "nodes", runs in place of all the rest on the replica's other nodes, until it is killed."""

@@ -14,7 +14,16 @@ from typing import Any, TypeVar
 import aiohttp
 
 from hpcbatch.engines import openai_format
-from hpcbatch.engines.base import Completion, Embedding, Engine, EngineUnavailableError, Request, RowError, refusal
+from hpcbatch.engines.base import (
+    Completion,
+    Embedding,
+    Engine,
+    EngineUnavailableError,
+    Request,
+    RowError,
+    Scores,
+    refusal,
+)
 from hpcbatch.errors import describe
 from hpcbatch.spec.job import ENDPOINTS
 
@@ -30,7 +39,7 @@ class OpenAIEngine(Engine):
     max_in_flight = 64
     # Only what OpenAI's own API has, or rejects: a server may drop any other field in silence.
     features = frozenset(
-        {"chat", "complete", "embed", "images", "json_schema", "logprobs", "logit_bias"}
+        {"chat", "complete", "embed", "score", "images", "json_schema", "logprobs", "logit_bias"}
         | {"tools", "tool_parser", "reasoning_parser", "chat_template_kwargs"}
     )
 
@@ -54,6 +63,16 @@ class OpenAIEngine(Engine):
     async def embed(self, request: Request) -> Embedding:
         return await self._post(
             self._base_url + ENDPOINTS["embed"], {"input": request.text}, openai_format.read_embedding
+        )
+
+    async def classify(self, request: Request) -> Scores:
+        """This is vLLM's endpoint. OpenAI's own API has none."""
+
+        def read(reply: Any) -> Scores:
+            return Scores([float(reply["data"][0]["score"])], (reply.get("usage") or {}).get("prompt_tokens"))
+
+        return await self._post(
+            self._base_url + ENDPOINTS["score"], {"text_1": request.text, "text_2": request.document}, read
         )
 
     async def _post(self, url: str, fields: dict[str, Any], read: Callable[[Any], T]) -> T:

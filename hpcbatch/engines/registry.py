@@ -140,6 +140,8 @@ def unsupported(job: Job, features: Iterable[str], model: Model | None = None) -
 def _features_of(name: str, workdir: Path) -> frozenset[str]:
     engine = engine_class(name, workdir)
     features = frozenset(engine.features) | (TOKENIZER_FEATURES if engine.takes_token_ids else frozenset())
+    if engine.takes_token_ids and features >= {"complete", "prompt_logprobs"}:
+        features |= {"loglikelihood"}
     # With token ids, a call is forced through a schema.
     return (
         features | {"tool_choice"} if ("json_schema" if engine.takes_token_ids else "tools") in features else features

@@ -17,6 +17,8 @@ from hpcbatch.engines.base import (
     EngineUnavailableError,
     PartialAnswer,
     Request,
+    RowError,
+    Scores,
     TransientRowError,
     begin_answer,
     check_vocabulary,
@@ -25,6 +27,7 @@ from hpcbatch.engines.base import (
 from hpcbatch.engines.models.resolve import lora_rank
 from hpcbatch.errors import suggest
 from hpcbatch.spec.features import ALL_FEATURES, CONTINUATION
+from hpcbatch.spec.job import POOLING
 from hpcbatch.spec.results import Logprob, TokenLogprobs, ToolCall
 from hpcbatch.spec.sampling import CONSTRAINTS
 
@@ -42,7 +45,7 @@ _CONTEXT_TOKENS = 5  # of the prompt, after which SGLang decodes an answer
 
 class SglangEngine(Engine):
     takes_token_ids = True
-    features = ALL_FEATURES - {"thinking_token_budget", "repetition_detection"} | {CONTINUATION}
+    features = ALL_FEATURES - {"thinking_token_budget", "repetition_detection", "score"} | {CONTINUATION}
 
     async def start(self) -> None:
         os.environ.setdefault("SGLANG_FORCE_STREAM_INTERVAL", str(_TOKENS_BETWEEN_REPORTS))
@@ -82,7 +85,7 @@ class SglangEngine(Engine):
             args |= {"nnodes": config.nodes, "node_rank": config.node_rank, "dist_init_addr": f"{address}:{port}"}
         if not config.gpus:
             args |= {"device": "cpu", "mem_fraction_static": 0.5}  # Its own guess is for GPUs, and can be negative.
-        if config.task == "embed":
+        if config.task in POOLING:
             # It would reuse or split a prefix even where tokens attend to later ones, and give wrong vectors.
             args |= {"is_embedding": True, "disable_radix_cache": True, "chunked_prefill_size": -1}
         if config.reasoning_parser:
@@ -177,6 +180,12 @@ class SglangEngine(Engine):
         check_vocabulary(request, self._manager.model_config.vocab_size)
         output = await self._served(self._llm.async_encode(input_ids=list(request.token_ids), lora_path=self._lora))
         return Embedding(output["embedding"], len(request.token_ids))
+
+    async def classify(self, request: Request) -> Scores:
+        """For a model with a classification head, SGLang's embedding is the head's output."""
+        if request.token_type_ids:
+            raise RowError("SGLang cannot tell the two texts of a pair apart; use vllm or transformers")
+        return Scores((await self.embed(request)).vector, len(request.token_ids))
 
     async def _served(self, call: Awaitable[dict[str, Any]]) -> dict[str, Any]:
         try:

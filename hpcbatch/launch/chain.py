@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from hpcbatch.errors import JobError, log, suggest
 from hpcbatch.inputs.convert import parse_json, to_json
 from hpcbatch.inputs.discover import OpenRun, find_input
-from hpcbatch.inputs.planning.output_schema import named_columns
+from hpcbatch.inputs.planning.output_schema import named_columns, with_head
 from hpcbatch.inputs.planning.planner import draft_plan
 from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.reader import Reader
@@ -79,7 +79,9 @@ class Chain:
         self._visiting.add(folder.path)
         sources = find_input(launch.job, self.opener(launch.job), folder.plan.hub_revisions).sources
         self._visiting.remove(folder.path)
-        plan = draft_plan(launch.job, sources, spool := self._scratch / secrets.token_hex(4))
+        plan = with_head(
+            draft_plan(launch.job, sources, spool := self._scratch / secrets.token_hex(4)), manifest.model.head
+        )
         return _outline(Reader(plan, [each.path for each in sources], spool), code)
 
     def _write(self, job: Job, run: Path, outline: _Outline, file: Path) -> None:

@@ -15,13 +15,15 @@ from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.sources import data_files, format_by_name
 from hpcbatch.launch.upstream import shards_of_run
 from hpcbatch.slurm import partitions
-from hpcbatch.spec.job import Job
+from hpcbatch.spec.features import optional_columns
+from hpcbatch.spec.job import GENERATING, Job
 from hpcbatch.spec.loading import build_job, given_settings
 from hpcbatch.spec.resources import SlurmSettings
 from hpcbatch.spec.results import Columns
 from hpcbatch.spec.site import with_site
 
 _MODELS = {"text": "Qwen/Qwen3-8B", "images": "Qwen/Qwen3-VL-8B-Instruct"}
+_MODELS |= {"classify": "HuggingFaceFW/fineweb-edu-classifier", "score": "BAAI/bge-reranker-v2-m3"}
 _LIKELY_COLUMNS = ("question", "instruction", "problem", "query", "text", "input", "content")
 _USUAL_HOURS = 4
 _SECTIONS = ("sampling", "engine", "slurm")
@@ -77,17 +79,28 @@ def _about_the_data(job: Job) -> dict[str, Entry]:
         template = f"{{{{ {column if column.isidentifier() else f'row[{names[column]!r}]'} }}}}"
         asks_of_images = seen.image_columns and column not in _LIKELY_COLUMNS[:4]
         prompt = "Describe this image." if asks_of_images else template, "EDIT: what to ask about each row, in Jinja"
-    clashes = seen.columns.keys() & set(Columns().names)
+    generates = {job.task or "chat", *filter(None, seen.batch_tasks)} <= set(GENERATING)
+    may_be_added = Columns(optional=optional_columns({"score" if job.task == "classify" else str(job.task)}, False))
+    clashes = seen.columns.keys() & set(may_be_added.names)
+    for_task: dict[str, Entry] = {}
+    if job.task == "score" and not seen.batch_tasks and "document" not in names:
+        others = (name for name in seen.text_lengths if f" {plain_name(name)} " not in str(prompt[0]))
+        longest = plain_name(max(others, key=seen.text_lengths.__getitem__, default="document"))
+        for_task["document"] = f"{{{{ {longest} }}}}", "EDIT: what is scored against the prompt"
+    if job.task == "loglikelihood":
+        lists = (name for name, value in seen.first_row.items() if isinstance(value, list))
+        for_task["choices"] = names.get("choices") or next(lists, "choices"), "the column with the list of choices"
     listed = ", ".join(list(names)[:12]) + (", ..." if len(names) > 12 else "")
     return {
         "input": (_relative(job.input, job.workdir), f"{len(sources):,} file(s), with the columns {listed}"),
         "output": (job.output, "on a file system that the nodes share"),
-        "model": (_MODELS["images" if has_images else "text"], "a Hub name or a folder"),
+        "model": (_MODELS.get(job.task or "") or _MODELS["images" if has_images else "text"], "a Hub name or a folder"),
         "system": (None, "a system message"),
         "prompt": prompt,
+        **for_task,
         **({"output_prefix": ("new_", f"the input already has {min(clashes)}")} if clashes else {}),
         "env": (None, "variables for the job, as in {NAME: value}"),
-        "sampling.max_tokens": (None if "embed" in (job.task, *seen.batch_tasks) else 1024, "the longest answer"),
+        "sampling.max_tokens": (1024 if generates else None, "the longest answer"),
         "sampling.temperature": (None, "by default the model's own; 0 is greedy"),
     }
 

@@ -10,6 +10,7 @@ from hpcbatch.engines.registry import unsupported
 from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.inputs.discover import find_input
 from hpcbatch.inputs.planning.grouping import group_rows
+from hpcbatch.inputs.planning.output_schema import with_head
 from hpcbatch.inputs.planning.planner import make_plan
 from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.sources import Source
@@ -31,7 +32,7 @@ def complete_draft(launch: Launch) -> None:
         sources = [
             Source(Path(path), kind, Path(base), upstream_prefix=prefix) for path, base, (kind, prefix) in listed
         ]
-    plan = make_plan(job, sources, folder.spool(), workers())
+    plan = with_head(make_plan(job, sources, folder.spool(), workers()), record.model.head)
     if plan.task != draft.task:
         raise JobError(f"its first rows ask for the task {draft.task}, and later ones for {plan.task}. Split it.")
     if reason := unsupported(job, plan.features, record.model):

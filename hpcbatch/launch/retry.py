@@ -5,7 +5,7 @@ from hpcbatch.errors import HpcbatchError, JobError, log
 from hpcbatch.launch.checks.software import check_software
 from hpcbatch.launch.run_builder import RunBuilder
 from hpcbatch.slurm import liveness
-from hpcbatch.spec.job import Job
+from hpcbatch.spec.job import GENERATING, Job
 from hpcbatch.store import epochs, shard_files
 from hpcbatch.store.commit import verified_receipts
 from hpcbatch.store.epochs import Epoch, Redo, Retry
@@ -17,7 +17,7 @@ def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
     """Return whether there is anything to redo."""
     if not (retry.failed or retry.truncated):
         raise JobError("Say which rows to redo: --failed, --truncated or both.")
-    if retry.max_tokens is not None and (retry.max_tokens < 1 or folder.plan.task == "embed"):
+    if retry.max_tokens is not None and (retry.max_tokens < 1 or folder.plan.task not in GENERATING):
         raise JobError("--max-tokens takes a number of tokens, at least 1, for a run that generates text.")
     if job.program and (retry.truncated or retry.max_tokens):
         raise JobError("A program deals with its truncated calls itself, by reply.finish_reason. Use --failed alone.")

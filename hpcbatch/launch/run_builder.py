@@ -17,6 +17,7 @@ from hpcbatch.engines.registry import check_engine, engine_class, unsupported
 from hpcbatch.errors import JobError, log
 from hpcbatch.inputs import discover
 from hpcbatch.inputs.planning.grouping import group_rows
+from hpcbatch.inputs.planning.output_schema import with_head
 from hpcbatch.inputs.planning.planner import draft_plan, make_plan, make_trial_plan, match_files
 from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.spool import sweep
@@ -327,6 +328,8 @@ class RunBuilder:
         else:
             plan = make_plan(job, sources, spool, planning.workers())
         self.require(plan.features)
+        if plan.task == "classify":
+            plan = with_head(plan, self._model(plan, with_weights=False).head)
         if needs_files(job) and "tools" in plan.features and not (job.tool_parser or job.tool_choice or job.program):
             log.info("Note: without tool_parser, the model's tool calls stay in generated_text.")
         return structs.replace(plan, hub_revisions=self._input.hub_revisions)

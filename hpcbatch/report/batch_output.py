@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from hpcbatch.errors import JobError
+from hpcbatch.inputs.prompts.batch import documents_of
 from hpcbatch.report.selection import Selection
-from hpcbatch.spec.job import is_responses_url
+from hpcbatch.spec.job import ENDPOINTS, is_rerank_url, is_responses_url
 from hpcbatch.spec.results import SKIPPED
 
 _OBJECTS = {"chat": "chat.completion", "complete": "text_completion"}
@@ -40,6 +41,8 @@ def batch_lines(selection: Selection) -> Iterator[dict[str, Any]]:
     plan, manifest = folder.plan, folder.manifest
     if plan.added.program_samples:
         raise JobError("A program's rows have no single answer for OpenAI's Batch format. Export them as JSON Lines.")
+    if plan.task not in ENDPOINTS:
+        raise JobError(f"OpenAI's Batch format has no answer for the task {plan.task}. Export the rows as JSON Lines.")
     prefix, run = plan.added.prefix, manifest.plan.removeprefix("plan-")
     created = int(datetime.fromisoformat(manifest.created).timestamp())
     for record in selection.records():
@@ -57,6 +60,10 @@ def batch_lines(selection: Selection) -> Iterator[dict[str, Any]]:
         samples, asked = row.get("samples") or [row], _request_body(record) if plan.is_batch else {}
         if plan.task == "embed":
             body = _embeddings(samples, asked.get("encoding_format") == "base64")
+        elif plan.task == "score":
+            body = {"id": f"score-{name}", "created": created} | _scores(
+                samples, asked, is_rerank_url(record.get("url"))
+            )
         elif plan.is_batch and is_responses_url(record.get("url")):
             body = _response(samples[0], asked, name, created)
         else:
@@ -85,6 +92,22 @@ def _embeddings(samples: list[dict[str, Any]], as_base64: bool) -> dict[str, Any
         "data": [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)],
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
+
+
+def _scores(samples: list[dict[str, Any]], asked: dict[str, Any], is_rerank: bool) -> dict[str, Any]:
+    """Return the body of vLLM's score or rerank answer."""
+    tokens = sum(sample["num_input_tokens"] or 0 for sample in samples)
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    if not is_rerank:
+        data = [{"index": index, "object": "score", "score": sample["score"]} for index, sample in enumerate(samples)]
+        return {"object": "list", "data": data, "usage": usage}
+    results = [{"index": index, "relevance_score": sample["score"]} for index, sample in enumerate(samples)]
+    for result, text in zip(
+        results, documents_of(asked) if asked and asked.get("return_documents") is not False else (), strict=False
+    ):
+        result["document"] = {"text": text}
+    results.sort(key=lambda result: -result["relevance_score"])
+    return {"results": results[: asked.get("top_n") or None], "usage": usage}
 
 
 def _completions(samples: list[dict[str, Any]], is_chat: bool, name: str, samples_a_prompt: int) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from hpcbatch.store.launches import all_launches
 from hpcbatch.store.results import Results
 
 _ANSWERS = 3
+_ANSWER_COLUMNS = ("generated_text", "tool_calls", "embedding", "predicted_label", "score", "loglikelihoods")
 _BYTES_TO_MEASURE = 64 << 20
 
 
@@ -73,7 +74,7 @@ def estimate(folder: RunFolder) -> Estimate:
 def _some_answers(folder: RunFolder) -> dict[int, str]:
     prefix, found = folder.plan.added.prefix, {}
     for record in Results(folder, sorted(folder.committed())).records():
-        shown = (record.get(prefix + name) for name in ("generated_text", "tool_calls", "embedding"))
+        shown = (record.get(prefix + name) for name in _ANSWER_COLUMNS)
         if folder.plan.added.program_samples and record[f"{prefix}finish_reason"] == "stop":
             # What the program returned follows the input's columns.
             shown = (record[name] for name in reversed(record) if name not in folder.plan.added.names)

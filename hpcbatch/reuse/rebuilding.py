@@ -23,7 +23,7 @@ from hpcbatch.worker.preparer import Preparer
 from hpcbatch.worker.requests import Tokenizer
 
 _LACKING = "the old run has no record of them in answers/, and "
-_PROGRAM = _LACKING + "a program's output does not show its calls"
+_SUMMED = _LACKING + "the output does not show a row's single requests"
 _POSTPROCESS = _LACKING + "its postprocess hook may have changed their text"
 _PREPROCESS = _LACKING + "its preprocess hook may not make the same prompts again"
 _INPUT = _LACKING + "their input rows have changed, or are gone"
@@ -42,8 +42,8 @@ def samples_in_output(
             row: dict[str, Any] = {name.removeprefix(plan.added.prefix): record.get(name) for name in plan.added.names}
             if row["row_index"] in skipped:
                 continue
-            if job.program:
-                not_kept[_PROGRAM] += job.sampling.n
+            if job.program or plan.task == "loglikelihood":
+                not_kept[_SUMMED] += job.sampling.n
                 continue
             # A hook may not change `samples`, and one that failed has changed nothing.
             has_failed = (row["error"] or {}).get("kind") == "postprocess_failed"

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import Job, Task
+from hpcbatch.spec.job import GENERATING, POOLING, Job, Task
 from hpcbatch.spec.sampling import CONSTRAINTS
 
 _IN_SAMPLING = frozenset(
@@ -15,9 +15,7 @@ _IN_JOB = frozenset(
     {"lora", "chat_template", "chat_template_kwargs", "tools", "tool_parser", "reasoning_parser", "return_token_ids"}
     | {"on_overflow", "add_special_tokens"}
 )
-ALL_FEATURES = (
-    _IN_SAMPLING | _IN_JOB | {"chat", "complete", "embed", "images", "prompt_token_ids", "nodes", "attention_dp"}
-)
+ALL_FEATURES = _IN_SAMPLING | _IN_JOB | {*GENERATING, *POOLING, "images", "prompt_token_ids", "nodes", "attention_dp"}
 # No job needs this one, and an engine must name it itself: it has to go on from the tokens in Request.partial.
 CONTINUATION = "continuation"
 # hpcbatch does these itself, for any engine that takes token ids.
@@ -28,10 +26,14 @@ TOKENIZER_FEATURES = frozenset(
 _CHAT_KEYS = ("system", "chat_template", "chat_template_kwargs", "tools", "tool_choice", "tool_parser")
 _NOT_WITH_A_PROGRAM = {"prompt", "on_overflow", "return_token_ids"}
 _ONLY_WITH_A_PROGRAM = {"models", "max_calls", "max_rows_in_flight", "max_steps_in_flight"}
+_CHOICE_KEYS = ("choices", "choice_separator")
 _UNUSED_KEYS: dict[Task, tuple[str, ...]] = {
-    "chat": ("dimensions", "add_special_tokens"),
-    "complete": ("dimensions", *_CHAT_KEYS),
-    "embed": ("reasoning_parser", *_CHAT_KEYS),
+    "chat": ("dimensions", "add_special_tokens", "document", *_CHOICE_KEYS),
+    "complete": ("dimensions", "document", *_CHAT_KEYS, *_CHOICE_KEYS),
+    "embed": ("reasoning_parser", "document", *_CHAT_KEYS, *_CHOICE_KEYS),
+    "classify": ("dimensions", "reasoning_parser", "tools", "tool_choice", "tool_parser", *_CHOICE_KEYS),
+    "score": ("dimensions", "reasoning_parser", *_CHAT_KEYS, *_CHOICE_KEYS),
+    "loglikelihood": ("dimensions", "reasoning_parser", "return_token_ids", "document", *_CHAT_KEYS),
 }
 
 
@@ -55,8 +57,10 @@ def optional_columns(features: Collection[str], has_samples: bool) -> list[str]:
         "logprobs": {"logprobs"},
         "prompt_logprobs": {"prompt_logprobs"},
         "input_token_ids": {"return_token_ids"},
-        "generated_token_ids": set() if "embed" in features else {"return_token_ids"},
+        "generated_token_ids": {"return_token_ids"} if set(POOLING).isdisjoint(features) else set(),
         "embedding": {"embed"},
+        "score": {"score"},  # The model's head decides those of classify.
+        **{name: {"loglikelihood"} for name in ("loglikelihoods", "choice_tokens", "best_choice")},
         "prompt_truncated": {"on_overflow"},
     }
     columns = [name for name, needed in needs.items() if needed.intersection(features)]
@@ -65,12 +69,12 @@ def optional_columns(features: Collection[str], has_samples: bool) -> list[str]:
 
 def refuse_unused_keys(job: Job, task: Task) -> None:
     given = job.model_dump(exclude_defaults=True)
-    if job.program and task == "embed":
-        raise JobError("A program generates text, and the task is embed. Remove one of them.")
+    if job.program and task not in GENERATING:
+        raise JobError(f"A program generates text, and the task is {task}. Remove one of them.")
     for key in given.keys() & (_NOT_WITH_A_PROGRAM if job.program else _ONLY_WITH_A_PROGRAM):
         raise JobError(f"A job {'with' if job.program else 'without'} a program has no use for '{key}'. Remove it.")
     unused = [key for key in _UNUSED_KEYS[task] if key in given]
-    if task == "embed":
+    if task not in GENERATING:
         unused += [f"sampling.{key}" for key in given.get("sampling", {})]
     if unused:
         raise JobError(f"The task is {task}, which has no use for '{unused[0]}'. Remove it, or change 'task'.")

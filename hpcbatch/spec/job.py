@@ -25,14 +25,26 @@ from hpcbatch.spec.section import Section, Text, Texts
 
 OutputFormat = Literal["jsonl", "jsonl.zst", "parquet"]
 InputFormat = Literal["jsonl", "json", "csv", "parquet", "arrow", "text", "webdataset", "images"]
-Task = Literal["chat", "complete", "embed"]
-ENDPOINTS: dict[Task, str] = {"chat": "/chat/completions", "complete": "/completions", "embed": "/embeddings"}
+Task = Literal["chat", "complete", "embed", "classify", "score", "loglikelihood"]
+GENERATING: tuple[Task, ...] = ("chat", "complete")
+POOLING: tuple[Task, ...] = ("embed", "classify", "score")  # One forward pass gives the result.
+ENDPOINTS: dict[Task, str] = {
+    "chat": "/chat/completions",
+    "complete": "/completions",
+    "embed": "/embeddings",
+    "score": "/score",
+}
 HOOKS = ("preprocess", "postprocess", "program")  # the keys that name a user's function
 
 
 def is_responses_url(url: object) -> bool:
     """Whether a Batch line is for OpenAI's Responses API. Its task is chat."""
     return str(url).rstrip("/").endswith("/responses")
+
+
+def is_rerank_url(url: object) -> bool:
+    """Whether a Batch line is for vLLM's rerank API. Its task is score."""
+    return str(url).rstrip("/").endswith("/rerank")
 
 
 class ReadSettings(Section):
@@ -129,18 +141,25 @@ class Job(Resources):
     lora: Text | None = None
     """A LoRA adapter: a Hub name or a folder."""
     task: Task | None = None
-    """`chat`, `complete` (no chat template) or `embed`. See [Tasks](tasks.md). Default: `chat`, or what a Batch file's
-    `url` says."""
+    """`chat`, `complete` (no chat template), `embed`, `classify`, `score` or `loglikelihood`. See [Tasks](tasks.md).
+    Default: `chat`, or what a Batch file's `url` says."""
     system: str | None = None
     """The system message, also a template. A row's own system message wins."""
     prompt: str | None = None
     """A Jinja template over the row. Default: the row's `messages`, else its `prompt`."""
+    document: str | None = None
+    """For `score`, a second template: what is scored against `prompt`. With `classify`, the second text of a pair.
+    Default: for `score`, the row's `document`."""
+    choices: Text | None = None
+    """For `loglikelihood`: the column that lists the texts which may follow the prompt. Default: `choices`."""
+    choice_separator: str | None = None
+    """What stands between the prompt and a choice. Default: a space, unless there is white space already."""
     chat_template: Text | None = None
     """A Jinja file, or the template itself. Default: the model's."""
     chat_template_kwargs: dict[str, JsonValue] = {}
     """Its arguments, such as `{enable_thinking: false}` or `{continue_final_message: true}`."""
     add_special_tokens: bool = True
-    """For `complete` and `embed`. Set it to false if your text already starts with the BOS token."""
+    """For a prompt that takes no chat template. Set it to false if your text already starts with the BOS token."""
     tools: list[dict[str, JsonValue]] | Text | None = None
     """A list of tools in OpenAI's shape, or a JSON or YAML file with one."""
     tool_choice: Text | None = None

@@ -193,7 +193,14 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
     key, equals, text = assignment.partition("=")
     if not key or not equals:
         raise JobError(f"--set takes KEY=VALUE, such as --set sampling.top_p=0.9, not '{assignment}'.")
-    takes_text = key in ("prompt", "system", "chat_template", "sampling.regex") or key.startswith("env.")
+    takes_text = key in (
+        "prompt",
+        "system",
+        "document",
+        "choice_separator",
+        "chat_template",
+        "sampling.regex",
+    ) or key.startswith("env.")
     if takes_text and text not in ("", "null"):
         return key, text
     try:

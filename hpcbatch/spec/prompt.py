@@ -37,6 +37,11 @@ class Image:
     pixels: int = 0
 
 
+class Choices(Struct, frozen=True):
+    context: str  # the prompt without a choice
+    endings: list[str]  # all choices of the row, each with its separator
+
+
 class Prompt(Struct, gc=False):
     messages: Messages | None = None  # each image is a part {"type": "image"}
     text: str | None = None
@@ -52,6 +57,11 @@ class Prompt(Struct, gc=False):
     row_texts: Sequence[str] = ()  # what truncation may shorten, in order
     spans: Sequence[Span] = ()  # where those lie among the tokens
     truncated: bool = False
+    document: str | None = None  # the second text of a pair
+    token_types: "array[int] | None" = None  # of a pair: 1 for the document's tokens, if the model tells them apart
+    choices: Choices | None = None
+    choice_tokens: int = 0  # how many tokens at its end are scored
+    reserved_tokens: int = 0  # by which the row's longest choice is longer, so that all are truncated alike
     hash: str = ""  # of its request, without its images' content. It is set before the prompt is tokenized.
     max_tokens: int | None = None  # that the row or the job gives it
 

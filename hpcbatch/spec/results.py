@@ -74,6 +74,10 @@ class Details(Struct, frozen=True, omit_defaults=True):
     logprobs: bytes | list[TokenLogprobs] | None = None  # packed, see logprobs.py. Format 1 has the list.
     generated_token_ids: list[int] | None = None
     embedding: bytes | None = None  # little-endian float32
+    predicted_label: str | None = None
+    probabilities: dict[str, float] | None = None
+    score: float | None = None  # For loglikelihood, each sample is one choice, and this is its sum.
+    choice_tokens: int | None = None
     prompt_logprobs: bytes | list[TokenLogprobs] | None = None
     input_token_ids: list[int] | None = None
     prompt_truncated: bool | None = None
@@ -160,6 +164,7 @@ class Columns(Struct, frozen=True):
     optional: list[str] = []  # fields of Details, and "samples"
     parsed_schema: dict[str, Any] | None = None  # if one JSON Schema describes `parsed` in every row
     program_samples: int = 0  # how often a program runs for each row
+    labels: list[str] = []  # of a classifier
 
     @property
     def standard(self) -> list[str]:

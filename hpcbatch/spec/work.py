@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -35,7 +35,7 @@ _MODEL_KEYS = set(ModelSettings.model_fields)
 WORK_KEYS = {
     *("system", "prompt", "chat_template_kwargs", "tools", "tool_choice", "tool_parser", "reasoning_parser"),
     *("return_token_ids", "dimensions", "on_overflow", "image_column", "explode", "keep_columns", "output_prefix"),
-    "add_special_tokens",
+    *("add_special_tokens", "document", "choices", "choice_separator"),
 }
 
 
@@ -44,6 +44,17 @@ _ANSWERING_KEYS = {
     *("model", "lora", "task", "revision", "chat template", "engine.name", "sampling.seed"),
     *("tool_parser", "reasoning_parser", "return_token_ids", "dimensions"),
 }
+
+
+Activation = Literal["none", "softmax", "sigmoid", "tanh"]
+
+
+class Head(Struct, frozen=True):
+    """Of a model for classify or score."""
+
+    labels: list[str]  # one for each output
+    activation: Activation
+    pad_token: int | None = None
 
 
 class Model(Struct, frozen=True):
@@ -56,6 +67,7 @@ class Model(Struct, frozen=True):
     sampling_defaults: dict[str, Any] = {}
     lacks: list[str] = []  # engine features that this model, or its chat template, cannot serve
     lora: "Model | None" = None
+    head: Head | None = None
     others: "dict[str, Model]" = {}  # a program's, by name
 
     def named(self, name: str) -> "Model":

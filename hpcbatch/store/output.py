@@ -41,6 +41,11 @@ _TYPES = {
     "error": pa.struct({"kind": pa.string(), "message": pa.string()}),
     "tool_calls": pa.list_(pa.struct({"name": pa.string(), "arguments": pa.string()})),
     "prompt_truncated": pa.bool_(),
+    "predicted_label": pa.string(),
+    "score": pa.float64(),
+    "loglikelihoods": pa.list_(pa.float64()),
+    "choice_tokens": pa.list_(pa.int64()),
+    "best_choice": pa.int64(),
 }
 _NOT_IN_SAMPLES = ("row_index", "prompt_logprobs", "input_token_ids", "prompt_truncated", "samples")
 _JSON_SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
@@ -51,6 +56,7 @@ _NO_DETAILS = Details()
 def added_schema(columns: Columns, dimensions: int | None) -> pa.Schema:
     """Embeddings of unknown `dimensions` are lists of any length."""
     types = _TYPES | {"embedding": pa.list_(pa.float32(), dimensions or -1), "parsed": _type_of(columns.parsed_schema)}
+    types["probabilities"] = pa.struct(dict.fromkeys(columns.labels, pa.float64()))
     fields = [
         pa.field(name, pa.string(), metadata=JSON_TEXT) if types[name] is None else pa.field(name, types[name])
         for name in (*columns.standard, *columns.optional)
@@ -78,6 +84,9 @@ def added_values(samples: list[Sample], columns: Columns) -> dict[str, Any]:
         return _sample_values(samples[0], [])
     if columns.program_samples:
         return {columns.prefix + name: value for name, value in _program_values(samples).items()}
+    if "loglikelihoods" in columns.optional:
+        values = _choice_values(samples)
+        return {columns.prefix + name: values[name] for name in (*columns.standard, *columns.optional)}
     each = [_sample_values(sample, columns.optional) for sample in samples]
     values = each[0] | {"error": msgspec.to_builtins(row_error(samples))}
     if "samples" in columns.optional:
@@ -85,6 +94,18 @@ def added_values(samples: list[Sample], columns: Columns) -> dict[str, Any]:
     if "prompt_truncated" in values:
         values["prompt_truncated"] = any(one["prompt_truncated"] for one in each)
     return {columns.prefix + name: value for name, value in values.items()} if columns.prefix else values
+
+
+def _choice_values(samples: list[Sample]) -> dict[str, Any]:
+    """Each sample is one choice. If one has failed, the row has no result."""
+    values = _sample_values(next((sample for sample in samples if sample.error), samples[0]), [])
+    values |= dict.fromkeys(("loglikelihoods", "choice_tokens", "best_choice"))
+    details = [sample.details or _NO_DETAILS for sample in samples]
+    if None not in (scores := [each.score for each in details]):
+        values["loglikelihoods"], values["choice_tokens"] = scores, [each.choice_tokens for each in details]
+        values["best_choice"] = int(np.argmax(scores))  # type: ignore[arg-type]
+        values["num_input_tokens"] = sum(sample.input_tokens or 0 for sample in samples)
+    return values | {"prompt_truncated": any(each.prompt_truncated for each in details)}
 
 
 def _program_values(samples: list[Sample]) -> dict[str, Any]:

@@ -4,21 +4,28 @@ import functools
 import json
 import math
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from hpcbatch.engines import Completion, Embedding, EngineUnavailableError, Request
+from hpcbatch.engines import Completion, Embedding, EngineUnavailableError, Request, Scores
 from hpcbatch.spec.logprobs import pack
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Logprob, ProblemError, Sample, TokenLogprobs, ToolCall
 from hpcbatch.spec.sampling import CONSTRAINTS
+from hpcbatch.spec.work import Activation, Head
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity. OpenAI's API uses this too.
 _CONSTRAINTS = frozenset(CONSTRAINTS)
 _COSTLY = frozenset({"json_schema", "logprobs", "prompt_logprobs"})
+_ACTIVATIONS: dict[Activation, Callable[[Any], Any]] = {
+    "none": lambda logits: logits,
+    "softmax": lambda logits: np.exp(logits - np.logaddexp.reduce(logits)),
+    "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
+    "tanh": np.tanh,
+}
 
 
 def takes_long(request: Request) -> bool:
@@ -182,3 +189,37 @@ def embedded(
         raise EngineUnavailableError(
             f"embed() must return an Embedding of numbers, not {answer!r:.200} ({error})"
         ) from None
+
+
+def classified(answer: Scores, prompt: Prompt, empty: Sample, columns: Collection[str], head: Head | None) -> Sample:
+    """Without a head, the engine has given a finished score."""
+    head = head or Head(["score"], "none")
+    try:
+        logits = np.asarray(answer.values, "f8").reshape(len(head.labels))
+        if not np.isfinite(logits).all():
+            raise ProblemError("bad_output", "the model's output is not finite; try another dtype in engine.args")
+        values, details = _ACTIVATIONS[head.activation](logits).tolist(), _prompt_details(prompt, empty, columns)
+        if len(values) == 1:
+            details["score"] = values[0]
+        else:
+            details["predicted_label"] = head.labels[int(logits.argmax())]
+            details["probabilities"] = dict(zip(head.labels, values, strict=True))
+        return _checked(empty, [None, "stop", answer.num_input_tokens, 0, None], details)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise EngineUnavailableError(
+            f"classify() must return Scores with {len(head.labels)} number(s), not {answer!r:.200} ({error})"
+        ) from None
+
+
+def scored_choice(answer: Completion, prompt: Prompt, empty: Sample) -> Sample:
+    tokens, entries = prompt.token_ids or (), answer.prompt_logprobs or []
+    if len(entries) != len(tokens):
+        raise EngineUnavailableError(f"generate() gave {len(entries)} prompt logprobs for {len(tokens)} tokens")
+    logprobs = [_storable(entry)[2] for entry in entries[-prompt.choice_tokens :]]
+    if None in logprobs:
+        raise ProblemError("bad_output", "a logprob of the choice is not a number; try another dtype in engine.args")
+    details = _prompt_details(prompt, empty, ()) | {
+        "score": math.fsum(filter(None, logprobs)),
+        "choice_tokens": len(logprobs),
+    }
+    return _checked(empty, [None, "stop", len(tokens), 0, None], details)

@@ -16,6 +16,7 @@ from hpcbatch.engines.base import TransientRowError
 from hpcbatch.engines.registry import make_engine
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.features import CONTINUATION
+from hpcbatch.spec.job import GENERATING, POOLING
 from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.prompt import Image, Prompt
 from hpcbatch.spec.results import Problem, ProblemError, Sample
@@ -69,7 +70,7 @@ class _NoEngine(Engine):
             "a request differs from the one that --reuse saw, and this job has no model. Resume the run to generate it"
         )
 
-    embed = generate
+    embed = classify = generate
 
 
 async def start_engine(launch: Launch, grant: Grant) -> Engine:
@@ -91,8 +92,9 @@ class ModelClient:
         self._engine, self._counters, self._on_result = engine, counters, on_result
         self._requests = RequestMaker(job, launch.record.model, plan, engine.context_length)
         self._columns = _DETAILS_OF_A_REPLY if job.program else frozenset(plan.added.optional)
-        self._embeds = plan.task == "embed"
-        self._continues = _continues(engine) and not self._embeds
+        self._task, self._head = plan.task, launch.record.model.head
+        self._embeds, self._generates = plan.task == "embed", plan.task in GENERATING
+        self._continues = _continues(engine) and self._generates
         self.images = ImageFeed(launch)
         size = min(engine.max_in_flight, _MAX_IN_FLIGHT_WITH_IMAGES) if "images" in plan.features else None
         self.window = Window(job.engine.max_in_flight or size or engine.max_in_flight, in_flight_table)
@@ -156,7 +158,7 @@ class ModelClient:
             return False
         self._leave(entry)  # Not after a crash: the supervisor reads which rows were in the engine.
         self.answers += 1
-        tokens = (sample.input_tokens if self._embeds else sample.generated_tokens) or 0
+        tokens = (sample.generated_tokens if self._generates else sample.input_tokens) or 0
         self._counters.tokens += entry.answer.count_new_tokens(tokens) if entry.answer else tokens
         if sample.error and not entry.call.id:  # A program's row gets its location if the program fails.
             sample = structs.replace(sample, error=sample.error.at(entry.call.location))
@@ -191,6 +193,10 @@ class ModelClient:
         request = self._requests.request(prompt, call.seed)
         if self._embeds:
             return answers.embedded(await self._engine.embed(request), prompt, empty, self._columns, self.dimensions)
+        if self._task == "loglikelihood":
+            return answers.scored_choice(await self._engine.generate(request), prompt, empty)
+        if not self._generates:
+            return answers.classified(await self._engine.classify(request), prompt, empty, self._columns, self._head)
         if self._continues:
             limit, has_logprobs = request.sampling.get("max_tokens"), "logprobs" in request.sampling
             root = str(empty.request)
@@ -300,6 +306,9 @@ class ModelClient:
         slot = self.window.enter(shard, NO_ROW)  # So that the supervisor notices a hang.
         if self._embeds:
             await self._learn_dimensions(self._requests.request(probe, 0))
+        elif self._task in POOLING:
+            with contextlib.suppress(RowError):
+                await self._engine.classify(self._requests.request(probe, 0))
         elif not isinstance(self._requests.fit(probe), Problem):
             length = {"max_tokens": 16, "min_tokens": None} | ({"ignore_eos": True} if probe.token_ids else {})
             with contextlib.suppress(RowError):  # A refusal is an answer too.

@@ -156,7 +156,7 @@ class Preparer:
         except ProblemError as error:
             row.problem = error.problem
             return
-        needs = frozenset(prompts[0].features()), len(prompts) > 1
+        needs = frozenset(prompts[0].features()), len(prompts) > 1 and not prompts[0].choices
         if needs not in self._refusals:
             self._refusals[needs] = self._refusal(*needs)
         row.problem = self._refusals[needs]

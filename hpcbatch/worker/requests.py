@@ -8,12 +8,13 @@ from msgspec import structs
 
 from hpcbatch.engines import Request
 from hpcbatch.engines.models import truncation
-from hpcbatch.engines.models.tokenizer import make_encoder
+from hpcbatch.engines.models.tokenizer import Encoder, make_encoder
 from hpcbatch.engines.registry import engine_class
 from hpcbatch.inputs.convert import to_json
-from hpcbatch.spec.job import Job, Task
+from hpcbatch.inputs.prompts.choices import with_choice_tokens
+from hpcbatch.spec.job import POOLING, Job, Task
 from hpcbatch.spec.plan import Plan, checksum
-from hpcbatch.spec.prompt import Prompt
+from hpcbatch.spec.prompt import Choices, Prompt
 from hpcbatch.spec.results import Problem, sample_seed
 from hpcbatch.spec.row import Row
 from hpcbatch.spec.sampling import overridden
@@ -27,6 +28,7 @@ _PROBE = "Count from one to twenty, in words."
 def make_probe(task: Task, encode: Callable[[list[Prompt]], Sequence[Prompt | Problem]]) -> Prompt | None:
     """Return a harmless request, if the chat template takes one."""
     probe = Prompt(messages=[{"role": "user", "content": _PROBE}]) if task == "chat" else Prompt(text=_PROBE)
+    probe.document = _PROBE if task == "score" else None
     [encoded] = encode([probe])
     return encoded if isinstance(encoded, Prompt) else None
 
@@ -47,17 +49,28 @@ class Tokenizer:
         encoded = dict(zip(distinct, self._encoder.encode(list(distinct.values())), strict=True))
         for row in (row for row in rows if row.prompts):
             results = [encoded[id(prompt)] for prompt in row.prompts]
+            if (choices := row.prompts[0].choices) and all(isinstance(each, Prompt) for each in results):
+                results = self._mark_choices(self._encoder, choices, results)  # type: ignore[arg-type]
             row.problem = next((each for each in results if isinstance(each, Problem)), None)
             if not row.problem:  # Else the prompts stay, for the hashes of the failed samples.
                 row.prompts = [each for each in results if isinstance(each, Prompt)]
 
+    def _mark_choices(self, encoder: Encoder, choices: Choices, prompts: list[Prompt]) -> list[Prompt | Problem]:
+        [context] = encoder.encode([Prompt(text=choices.context, add_special_tokens=prompts[0].add_special_tokens)])
+        if isinstance(context, Problem):
+            return [context]
+        return with_choice_tokens(prompts, context.token_ids or (), encoder.tokenizer.eos_token_id)
+
 
 class RequestMaker:
     def __init__(self, job: Job, model: Model, plan: Plan, context: int | None) -> None:
-        self._context, self._embeds = context, plan.task == "embed"
+        self._context, self._pools = context, plan.task in POOLING
+        self._pad_token = model.head.pad_token if model.head else None
         self._may_truncate = "prompt_truncated" in plan.added.optional
         self._sampling = effective_sampling(job, model)
         self._seed, _ = self._sampling.pop("seed"), self._sampling.pop("n")
+        if plan.task == "loglikelihood":  # Engines score a prompt only on the way to generating a token.
+            self._sampling = {"max_tokens": 1, "prompt_logprobs": 0, "temperature": 0}
         self._salted_seed = f"{self._seed}+{plan.seed_salt}" if plan.seed_salt else self._seed
         self._hashed_model = checksum(to_json(answering_part(describe_work(job, model, plan, {})))).encode()
         self._hashed_sampling = _hashed(self._sampling)
@@ -67,16 +80,23 @@ class RequestMaker:
         context, tokens = self._context, prompt.token_ids
         if tokens is None or context is None:
             return prompt
+        if tokens[-1] == self._pad_token and not prompt.token_types:
+            # transformers' heads skip padding at the end, which may be the EOS token. Other engines would not.
+            tokens = tokens[: max((end for end, token in enumerate(tokens, 1) if token != self._pad_token), default=1)]
+            prompt = structs.replace(prompt, token_ids=tokens)
         if self._may_truncate:
             wanted = prompt.sampling.get("max_tokens") or self._sampling.get("max_tokens") or context // 4
-            limit = context if self._embeds else context - max(1, min(wanted, context // 2))
+            limit = context if self._pools else context - max(1, min(wanted, context // 2)) - prompt.reserved_tokens
             if len(tokens) > limit and (parts := truncation.keep(len(tokens), list(prompt.spans), limit)):
-                kept = sum((tokens[start:end] for start, end in parts), array("i"))
-                return structs.replace(prompt, token_ids=kept, truncated=True)
-        if len(tokens) <= (context if self._embeds else context - 1):  # An answer needs at least one token.
+                kept, types = (
+                    each and sum((each[start:end] for start, end in parts), array("i"))
+                    for each in (tokens, prompt.token_types)
+                )
+                return structs.replace(prompt, token_ids=kept, token_types=types, truncated=True)
+        if len(tokens) <= (context if self._pools else context - 1):  # An answer needs at least one token.
             return prompt
         fix = "the templates alone are too long" if self._may_truncate else "on_overflow: truncate would shorten it"
-        room = "is more than" if self._embeds else "leaves no room for an answer in"
+        room = "is more than" if self._pools else "leaves no room for an answer in"
         return Problem("too_long", f"the prompt has {len(tokens)} tokens, which {room} a context of {context}; {fix}")
 
     def identify(self, prompt: Prompt) -> None:
@@ -87,7 +107,9 @@ class RequestMaker:
         own = prompt.sampling
         sampling = _hashed(self._sampling_of(prompt)) if own else self._hashed_sampling
         tools = [prompt.tools, prompt.tool_choice, prompt.parallel_tool_calls] if prompt.tools else []
-        options = prompt.template_kwargs, prompt.dimensions, prompt.add_special_tokens, own.get("seed")
+        options: tuple[Any, ...] = prompt.template_kwargs, prompt.dimensions, prompt.add_special_tokens, own.get("seed")
+        if prompt.document is not None or prompt.choices:  # A choice's first token depends on the other choices too.
+            options += prompt.document, prompt.choices
         tokens = prompt.token_ids.tobytes() if prompt.token_ids else b""
         prompt.hash = checksum(
             b"".join([self._hashed_model, sampling, to_json([prompt.messages, prompt.text, tools, options]), tokens])
@@ -104,7 +126,7 @@ class RequestMaker:
 
     def request(self, prompt: Prompt, seed: int | None) -> Request:
         sampling = self._sampling_of(prompt)
-        if (context := self._context) and prompt.token_ids and not self._embeds:
+        if (context := self._context) and prompt.token_ids and not self._pools:
             sampling["max_tokens"] = min(sampling.get("max_tokens", context), context - len(prompt.token_ids))
         if sampling.get("min_tokens", 0) > sampling.get("max_tokens", 2**63):
             sampling["min_tokens"] = sampling["max_tokens"]
@@ -113,7 +135,9 @@ class RequestMaker:
             seed=seed,
             messages=prompt.messages or (),
             text=prompt.text,
+            document=prompt.document,
             token_ids=prompt.token_ids or (),
+            token_type_ids=prompt.token_types or (),
             tools=prompt.tools,
             tool_choice=prompt.tool_choice,
             parallel_tool_calls=prompt.parallel_tool_calls,

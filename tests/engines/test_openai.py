@@ -214,3 +214,13 @@ def test_a_program_uses_both_endpoints(project, server):
         "/v1/completions",
         "/v1/chat/completions",
     ]
+
+
+def test_score_goes_to_vllms_endpoint(project, server):
+    server.script = [(200, json.dumps({"data": [{"score": 0.25}], "usage": {"prompt_tokens": 7}}), {})]
+    job = {"task": "score", "document": "{{ id }}", "engine": {"name": "openai", "url": server.url}}
+    [row] = project.results(rows=questions(1), **job)
+    assert (row["score"], row["num_input_tokens"], server.seen[0][1]) == (0.25, 7, "/v1/score")
+    assert server.seen[0][3] == {"model": "none", "text_1": "Q: question 0", "text_2": "0"}
+    for task in ("classify", "loglikelihood"):
+        assert f"cannot do '{task}'" in project.refusal(**job | {"task": task, "document": None})

@@ -136,6 +136,24 @@ def test_batches_of_completions_and_of_embeddings(project):
     assert struct.unpack("<2f", base64.b64decode(packed["data"][0]["embedding"])) == pytest.approx((0.6, 0.8))
 
 
+def test_a_batch_of_vllms_score_and_rerank_requests(project):
+    lines = [
+        request("one", "/v1/score", text_1="q", text_2="four"),
+        request("each", "/score", queries=["q", "r"], documents=["a", "bb"]),
+        request("ranked", "/v1/rerank", query="q", documents=["bb", "a", "ccc"], top_n=2),
+        request("odd", "/v1/score", text_1=["q", "r"], text_2=["a", "b", "c"]),
+    ]
+    *good, odd = batch_output(project, lines, max_error_rate=1)
+    one, each, ranked = (line["response"]["body"] for line in good)
+    assert one["data"] == [{"index": 0, "object": "score", "score": 4}] and each["usage"]["total_tokens"] == 4
+    assert [(asked.text, asked.document) for asked in Echo.requests[1:3]] == [("q", "a"), ("r", "bb")]
+    assert ranked["results"] == [
+        {"index": 2, "relevance_score": 3, "document": {"text": "ccc"}},
+        {"index": 0, "relevance_score": 2, "document": {"text": "bb"}},
+    ]
+    assert "2 queries for 3 documents" in odd["error"]["message"]
+
+
 @pytest.mark.parametrize(
     ("second", "message"),
     [
@@ -148,7 +166,7 @@ def test_a_batch_that_one_job_cannot_serve(project, second, message):
     assert message in project.refusal(rows=[asking("a", "a"), second], prompt=None)
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "examples").glob("*.yaml")))
+@pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "examples").glob("*.yaml")} - {"choices"}))
 def test_each_example_runs_on_an_echo(project, examples, name):
     def run(example, **overrides):
         job = hpcbatch.load_job(f"{example}.yaml", {"engine": {"name": ECHO}, "on_overflow": None} | overrides)

@@ -93,3 +93,13 @@ def test_without_data(project, cli):
     (project.path / "rows.jsonl").write_text("\n")
     assert "has no rows that can be read" in cli("init", code=2)
     assert not (project.path / "hpcbatch.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("task", "key", "value"), [("score", "document", "{{ passage }}"), ("loglikelihood", "choices", "endings")]
+)
+def test_init_fills_in_what_a_task_needs(project, cli, task, key, value):
+    (project.path / "rows.jsonl").write_text('{"query": "Why?", "passage": "Because of this.", "endings": ["a", "b"]}')
+    cli("init", "--set", f"task={task}")
+    job = project.job
+    assert (getattr(job, key), job.task, job.prompt, job.sampling.max_tokens) == (value, task, "{{ query }}", None)

@@ -23,10 +23,18 @@ def check_task(job: Job, folder: Path, task: Task) -> None:
     config = read_json(folder / "config.json")
     name = next(iter(config.get("architectures") or ()), "")
     is_embedder = bool(embedding_modules(folder, "Pooling"))
+    if task in ("classify", "score"):
+        if "ForSequenceClassification" not in name:
+            raise JobError(
+                f"{job.model} is no sequence classifier ({name or 'its config names no architecture'}), so the task "
+                f"{task} would give random scores. Choose a classifier, a reward model or a reranker."
+            )
+        return
     if _SCORING_HEAD.search(name) and not (task == "embed" and is_embedder):
         wanted = "an embedding model" if task == "embed" else "a language model that generates text"
         raise JobError(
-            f"{job.model} is a classifier or scorer ({name}), and cannot do the task {task}. Choose {wanted}."
+            f"{job.model} is a classifier or scorer ({name}), and cannot do the task {task}. Choose {wanted}"
+            + (", or set task: classify or task: score." if "ForSequenceClassification" in name else ".")
         )
     if task == "embed":
         return

@@ -16,8 +16,9 @@ from hpcbatch.engines.models.fetching import (
     read_json,
     weight_bytes,
 )
+from hpcbatch.engines.models.head import read_head
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import Job, Task
+from hpcbatch.spec.job import GENERATING, Job, Task
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.work import Model, other_tokenizer
@@ -73,8 +74,16 @@ def resolve_model(job: Job, pinned: Model | None = None, task: Task = "chat", wi
             f"{job.model} pools by the mean, and SGLang would take one token's state instead, which gives other "
             "embeddings. Use --engine vllm or transformers."
         )
-    generation = {} if task == "embed" else read_json(folder / "generation_config.json")
-    template = _chat_template(job, folder) if task == "chat" else None
+    if task == "score" and all(
+        re.search(f"['\"]{role}['\"]", str(saved_template(folder))) for role in ("query", "document")
+    ):
+        raise JobError(
+            f"{job.model} joins the query and the document by a chat template of its own. Write that text out in "
+            "`prompt`, and set task: classify."
+        )
+    generation = read_json(folder / "generation_config.json") if task in GENERATING else {}
+    may_chat = task == "chat" or (task == "classify" and (job.chat_template or saved_template(folder)))
+    template = _chat_template(job, folder) if may_chat else None
     lacks = [] if takes_images(folder, job.engine.args) else ["images"]
     if template and "tools" not in template and not is_rendered_by_vllm(job, folder):
         lacks.append("tools")
@@ -86,6 +95,7 @@ def resolve_model(job: Job, pinned: Model | None = None, task: Task = "chat", wi
         sampling_defaults={key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None},
         lacks=lacks,
         lora=_adapter(job, pinned.lora if pinned else None) if job.lora else None,
+        head=read_head(job, folder, task) if task in ("classify", "score") else None,
     )
 
 

@@ -49,11 +49,21 @@ class Encoder:
     def encode(self, prompts: list[Prompt]) -> list[Prompt | Problem]:
         results: list[Prompt | Problem] = list(prompts)
         batch: list[_Pending] = []
+        pairs: list[Any] = []
         size = 0
         for position, prompt in enumerate(prompts):
             if prompt.token_ids is not None:
                 continue
             try:
+                if prompt.document is not None:
+                    pairs.append(
+                        (
+                            position,
+                            prompt,
+                            *(self._within_limit(prompt, text) for text in (prompt.text or "", prompt.document)),
+                        )
+                    )
+                    continue
                 rendered = prompt.text or "" if prompt.messages is None else self._chat(prompt, prompt.messages)
                 if isinstance(rendered, str):
                     batch.append((position, prompt, *self._within_limit(prompt, rendered)))
@@ -66,7 +76,21 @@ class Encoder:
                 self._tokenize(batch, results)
                 batch, size = [], 0
         self._tokenize(batch, results)
+        for position, *pair in pairs:
+            results[position] = self._pair(*pair)
         return results
+
+    def _pair(self, prompt: Prompt, first: tuple[str, list[Span]], second: tuple[str, list[Span]]) -> Prompt | Problem:
+        """Each side is a text, and the parts of it that truncation may shorten."""
+        options = {"return_offsets_mapping": self._truncates, "return_attention_mask": False, "verbose": False}
+        encoded = self.tokenizer([first[0]], [second[0]], add_special_tokens=prompt.add_special_tokens, **options)
+        spans = []
+        for side, (_, parts) in enumerate((first, second) if self._truncates else ()):
+            owned = zip(encoded["offset_mapping"][0], encoded.sequence_ids(0), strict=True)
+            spans += truncation.token_spans(parts, [offset if owner == side else (0, 0) for offset, owner in owned])
+        [types] = encoded.get("token_type_ids", [()])
+        prompt = replace(prompt, document=None, token_types=array("i", types) if any(types) else None)
+        return _tokenized(prompt, encoded["input_ids"][0], spans)
 
     def _tokenize(self, pending: list[_Pending], results: list[Prompt | Problem]) -> None:
         options = {}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hpcbatch.engines.base import Completion, Embedding, Engine, Request, check_vocabulary
+from hpcbatch.engines.base import Completion, Embedding, Engine, Request, Scores, check_vocabulary
 from hpcbatch.engines.models.fetching import read_json
 from hpcbatch.engines.models.tokenizer_files import load_tokenizer
 from hpcbatch.spec.features import CONTINUATION
@@ -17,12 +17,23 @@ _Batch = list[tuple[Request, Callable[[Any], object]]]  # with the function that
 class TransformersEngine(Engine):
     takes_token_ids = True
     features = frozenset(
-        {"chat", "complete", "embed", "lora", "return_token_ids", "logprobs", "prompt_logprobs", CONTINUATION}
+        {
+            "chat",
+            "complete",
+            "embed",
+            "classify",
+            "score",
+            "lora",
+            "return_token_ids",
+            "logprobs",
+            "prompt_logprobs",
+            CONTINUATION,
+        }
         | {"logit_bias", "min_tokens", "stop_token_ids", "skip_special_tokens", "include_stop_str_in_output"}
     )
 
     async def start(self) -> None:
-        from transformers import AutoModel, AutoModelForCausalLM
+        from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
         from hpcbatch.engines.transformers.pooling import Pooling
 
@@ -32,16 +43,26 @@ class TransformersEngine(Engine):
         options |= {key: value for key, value in args.items() if key not in _OWN_ARGS}
         self._tokenizer = load_tokenizer(self.config.model, args)
         self._pooling = Pooling(folder) if self.config.task == "embed" else None
-        self._model = (AutoModel if self._pooling else AutoModelForCausalLM).from_pretrained(folder, **options)
+        self._classifies = self.config.task in ("classify", "score")
+        kind = (
+            AutoModelForSequenceClassification
+            if self._classifies
+            else AutoModel
+            if self._pooling
+            else AutoModelForCausalLM
+        )
+        self._model = kind.from_pretrained(folder, **options)
         if self.config.lora:
             from peft import PeftModel
 
             self._model = PeftModel.from_pretrained(self._model, self.config.lora).merge_and_unload()
         if self.config.gpus and "device_map" not in options:
             self._model.to("cuda")
-        eos = None if self._pooling else self._model.generation_config.eos_token_id
+        eos = None if self._pooling or self._classifies else self._model.generation_config.eos_token_id
         self._eos = {*(eos if isinstance(eos, list) else [eos]), self._tokenizer.eos_token_id} - {None}
         positions = getattr(self._model.config.get_text_config(), "max_position_embeddings", 2048)
+        if self._classifies:  # RoBERTa's config counts two positions that no token can have.
+            positions = min(positions, self._tokenizer.model_max_length)
         trained = read_json(folder / "sentence_bert_config.json").get("max_seq_length")
         self.context_length = args.get("max_model_len") or trained or positions
         self._batch_size = args.get("batch_size", 16)
@@ -57,6 +78,9 @@ class TransformersEngine(Engine):
 
     async def embed(self, request: Request) -> Embedding:
         return Embedding(await self._queue(request), len(request.token_ids))
+
+    async def classify(self, request: Request) -> Scores:
+        return Scores(await self._queue(request), len(request.token_ids))
 
     async def _queue(self, request: Request) -> Any:
         check_vocabulary(request, self._model.get_input_embeddings().num_embeddings)
@@ -91,9 +115,14 @@ class TransformersEngine(Engine):
                         answer.set_exception(error)
 
     def _run(self, batch: _Batch) -> None:
-        if self._pooling is None:
+        from hpcbatch.engines.transformers.classifying import logits_of
+
+        if self._classifies:
+            vectors = logits_of(self._model, [request for request, _ in batch])
+        elif self._pooling:
+            vectors = self._pooling.embed(self._model, [request.token_ids for request, _ in batch])
+        else:
             return self._decode(batch)
-        vectors = self._pooling.embed(self._model, [request.token_ids for request, _ in batch])
         self._steps += 1
         for (_, report), vector in zip(batch, vectors, strict=True):
             report(vector)

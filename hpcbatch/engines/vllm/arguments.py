@@ -11,6 +11,7 @@ from hpcbatch.engines.base import EngineConfig, EngineUnavailableError
 from hpcbatch.engines.models.resolve import lora_rank
 from hpcbatch.engines.models.tokenizer_files import corrected_tokenizer
 from hpcbatch.errors import suggest
+from hpcbatch.spec.job import POOLING
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM takes no others
 _MAMBA_BLOCKS = r"exceeds available Mamba cache blocks \((?P<blocks>\d+)\)"
@@ -53,7 +54,7 @@ def _defaults(config: EngineConfig) -> dict[str, Any]:
         "disable_log_stats": True,
         "seed": config.leader[1] if config.leader else secrets.randbits(31),
     }
-    if config.task == "embed":
+    if config.task in POOLING:
         args["runner"] = "pooling"
     elif not config.gpus:  # There vLLM crashes on a request that has a seed and is prefilled in chunks.
         args["enable_chunked_prefill"] = False

@@ -16,6 +16,7 @@ from hpcbatch.engines.base import (
     Engine,
     Request,
     RowError,
+    Scores,
     TransientRowError,
     begin_answer,
     refusal,
@@ -198,6 +199,16 @@ class VllmEngine(Engine):
         prompt, params = await self._prompt(request), self._pooling_params(task="embed")
         output = await self._last(self._llm.encode(prompt, params, str(next(self._ids)), lora_request=self._lora))
         return Embedding(output.outputs.data.float().numpy(), len(request.token_ids))
+
+    async def classify(self, request: Request) -> Scores:
+        params = self._pooling_params(task="classify", use_activation=False)
+        if request.token_type_ids:
+            from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
+
+            params.extra_kwargs = {"compressed_token_type_ids": compress_token_type_ids(list(request.token_type_ids))}
+        prompt = await self._prompt(request)
+        output = await self._last(self._llm.encode(prompt, params, str(next(self._ids)), lora_request=self._lora))
+        return Scores(output.outputs.data.float().flatten().tolist(), len(request.token_ids))
 
     def _sampling_values(self, sampling: Mapping[str, Any]) -> dict[str, Any]:
         values = {key: value for key, value in sampling.items() if key not in CONSTRAINTS}

@@ -19,7 +19,7 @@ from hpcbatch.inputs.reader import Reader, values_of
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.sorting import sort_tables
 from hpcbatch.inputs.spool import Spool
-from hpcbatch.spec.job import Job
+from hpcbatch.spec.job import GENERATING, Job
 from hpcbatch.spec.plan import Grouping, Plan, Shard, indexes_checksum
 from hpcbatch.spec.results import Problem
 
@@ -41,7 +41,7 @@ def choose_grouping(job: Job, reader: Reader) -> Grouping | None:
     if job.group_by:
         return Grouping(job.group_by)
     # Embeddings and transformers use no prefix cache, and the prompts of a hook or a program cannot be foreseen.
-    if plan.task == "embed" or job.engine.name == "transformers" or job.preprocess or job.program:
+    if plan.task not in GENERATING or job.engine.name == "transformers" or job.preprocess or job.program:
         return None
     return prefixes.find_shared_prefixes(job, reader)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from msgspec import structs
 
 from hpcbatch.errors import JobError, log, suggest
 from hpcbatch.inputs.convert import with_json_text
@@ -16,13 +17,14 @@ from hpcbatch.spec.job import ENDPOINTS, Job, OutputFormat, Task, has_user_code
 from hpcbatch.spec.plan import InputFile, Plan, Shard, checksum
 from hpcbatch.spec.results import Columns
 from hpcbatch.spec.sampling import CONSTRAINTS
+from hpcbatch.spec.work import Head
 
 _PROMPT_COLUMNS = {"messages", "prompt", "prompt_token_ids"}
 
 
 def wanted_columns(job: Job) -> set[str]:
     named = {name for template in _templates(job).values() for name in template.columns} | set(job.image_column or ())
-    return {plain_name(name) for name in named} | (
+    return {plain_name(name) for name in named | _task_columns(job)} | (
         set() if job.prompt else {*_PROMPT_COLUMNS, *CONVERSATION_COLUMNS, "text"}
     )
 
@@ -31,11 +33,22 @@ def named_columns(job: Job) -> set[str]:
     """Return the columns without which the job would be refused."""
     named = {name for template in _templates(job).values() for name in template.columns}
     named |= {*(job.image_column or ()), *(job.keep_columns or ()), *filter(None, [job.explode, job.group_by])}
+    named |= _task_columns(job)
     return named if job.prompt or job.preprocess or job.program else named | {"prompt"}
 
 
+def _task_columns(job: Job) -> set[str]:
+    if job.task == "loglikelihood":
+        return {job.choices or "choices"}
+    return {"document"} if job.task == "score" and job.document is None else set()
+
+
 def _templates(job: Job) -> dict[str, Template]:
-    return {key: Template(key, source) for key in ("prompt", "system") if (source := getattr(job, key)) is not None}
+    return {
+        key: Template(key, source)
+        for key in ("prompt", "system", "document")
+        if (source := getattr(job, key)) is not None
+    }
 
 
 def settle(
@@ -45,6 +58,8 @@ def settle(
     is_batch = bool(stats.batch_tasks) and not job.program
     task = _batch_task(job, stats) if is_batch else job.task or "chat"
     refuse_unused_keys(job, task)
+    if is_batch and job.document is not None:
+        raise JobError("The lines of a Batch file have their own documents. Remove 'document'.")
     if job.explode and index_column(job.explode) not in columns:
         raise JobError(f"explode: no row has a list in '{job.explode}'. {suggest(job.explode, columns)}")
     if job.group_by and plain_name(job.group_by) not in map(plain_name, columns):
@@ -55,6 +70,9 @@ def settle(
         _check_prompt(job, stats, task, text_is_prompt, bool(image_columns))
 
     asked = stats.features - (set() if task == "chat" else {"images", "tools", "chat_template_kwargs"})
+    ignores_row_settings = task in ("classify", "score", "loglikelihood")
+    if ignores_row_settings:
+        asked &= {"prompt_token_ids"}
     if job.program:  # It decides what its rows' columns mean.
         asked &= {"images"}
     features = job_features(job, task) | asked | ({"images"} if image_columns else set())
@@ -65,7 +83,7 @@ def settle(
     for key in () if "tools" in features or job.program else ("tool_choice", "tool_parser"):
         if getattr(job, key):
             raise JobError(f"{key} is set, but neither the job nor any row has 'tools'. Add them, or remove the key.")
-    optional = optional_columns(features, stats.has_samples)
+    optional = optional_columns(features, stats.has_samples and (is_batch or not ignores_row_settings))
     added = Columns(job.output_prefix, optional, None if asked.intersection(CONSTRAINTS) else _parsed_schema(job))
     if job.program:
         added = Columns(job.output_prefix, ["num_calls"], program_samples=job.sampling.n)
@@ -75,12 +93,7 @@ def settle(
         taken.append(added.overflow)
     if added.program_samples > 1:
         taken.append(f"{added.prefix}samples")
-    for name in taken:
-        if name in columns and name not in left_out:
-            raise JobError(
-                f"The input has a column '{name}', which the output would overwrite. Give the added "
-                "columns other names with output_prefix, for example: --set output_prefix=new_"
-            )
+    _refuse_clashes(taken, columns, left_out)
     return Plan(
         task=task,
         output_format=output_format,
@@ -98,6 +111,25 @@ def settle(
     )
 
 
+def _refuse_clashes(added: list[str], columns: list[str], left_out: list[str]) -> None:
+    for name in (name for name in added if name in columns and name not in left_out):
+        raise JobError(
+            f"The input has a column '{name}', which the output would overwrite. Give the added "
+            "columns other names with output_prefix, for example: --set output_prefix=new_"
+        )
+
+
+def with_head(plan: Plan, head: Head | None) -> Plan:
+    """Add the columns of the task classify, which depend on the model."""
+    if plan.task != "classify":
+        return plan
+    labels = head.labels if head and len(head.labels) > 1 else []
+    names = ["predicted_label", "probabilities"] if labels else ["score"]
+    added = structs.replace(plan.added, optional=[*names, *plan.added.optional], labels=labels)
+    _refuse_clashes(added.names, plan.columns, plan.left_out)
+    return structs.replace(plan, added=added)
+
+
 def _seed_salt(columns: list[str], files: list[InputFile]) -> str:
     """With the seeds of the run that made the input, the same prompts would get the same answers again.
 
@@ -111,7 +143,7 @@ def _seed_salt(columns: list[str], files: list[InputFile]) -> str:
 def _batch_task(job: Job, stats: InputStats) -> Task:
     found = [task for task, _ in stats.batch_tasks.most_common() if task]
     if not found:
-        urls = ", ".join(f"/v1{path}" for path in (*ENDPOINTS.values(), "/responses"))
+        urls = ", ".join(f"/v1{path}" for path in (*ENDPOINTS.values(), "/responses", "/rerank"))
         raise JobError(f"The input is an OpenAI Batch file, but no line's url is one of: {urls}. Convert it to one.")
     if len(found) > 1 or job.task not in (None, found[0]):
         tasks = " and ".join(sorted({*found, job.task or found[0]}))
@@ -158,15 +190,27 @@ def _check_prompt(job: Job, stats: InputStats, task: Task, text_is_prompt: bool,
     for name in sorted(name for template in templates.values() for name in template.columns):
         if plain_name(name) not in plain:
             raise JobError(f"The template uses '{name}', but no row has that column. {suggest(name, columns)}{hint}")
+    for name in (name for name in _task_columns(job) if plain_name(name) not in plain):
+        fix = (
+            "Name the column with the list of choices in 'choices'"
+            if task != "score"
+            else "Set 'document' to a template"
+        )
+        raise JobError(f"The task {task} needs the column '{name}', which no row has. {fix}. {suggest(name, columns)}")
+    may_chat = task == "chat" or (task == "classify" and job.document is None)
     example = f"{{{{ {plain_name(next(iter(columns), 'question'))} }}}}"
-    usable = _PROMPT_COLUMNS - ({"messages"} if task != "chat" else set()) | ({"text"} if text_is_prompt else set())
-    if job.prompt is None and not plain & usable and not (task == "chat" and stats.conversation_columns()):
+    usable = _PROMPT_COLUMNS - (set() if may_chat else {"messages"}) | ({"text"} if text_is_prompt else set())
+    if job.prompt is None and not plain & usable and not (may_chat and stats.conversation_columns()):
         raise JobError(
             f"The job has no 'prompt', and no row has a '{'messages' if task == 'chat' else 'text'}' or 'prompt' "
             f"column. Add a template, such as --prompt '{'Describe this image.' if has_images else example}'. "
             f"The columns are: {', '.join(columns[:30]) or 'none'}.{hint}"
         )
-    if job.prompt is not None and columns and not (has_images or any(each.variables for each in templates.values())):
+    if (
+        job.prompt is not None
+        and columns
+        and not (has_images or _task_columns(job) or any(each.variables for each in templates.values()))
+    ):
         raise JobError(
             f"The prompt uses no column, so every row would get the same one. Write a column with double "
             f"braces: {example}."
@@ -190,7 +234,7 @@ def _left_out(job: Job, stats: InputStats, is_batch: bool) -> list[str]:
         return [name for name in stats.columns if name in stats.byte_columns]
     kept = {_column(job, stats, "keep_columns", name) for name in job.keep_columns}
     if is_batch:  # The export needs them.
-        kept |= {"custom_id", "url"} if stats.has_responses else {"custom_id"}
+        kept |= {"custom_id", "url"} if stats.needs_url else {"custom_id"}
     return [name for name in stats.columns if name not in kept]
 
 

@@ -19,7 +19,7 @@ from hpcbatch.inputs.scan import BlockScanner
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sources import Source
 from hpcbatch.spec.features import sampling_features
-from hpcbatch.spec.job import Job, Task, is_responses_url
+from hpcbatch.spec.job import Job, Task, is_rerank_url, is_responses_url
 from hpcbatch.spec.results import ProblemError
 
 
@@ -35,7 +35,7 @@ class InputStats:
         self.byte_columns: set[str] = set()  # image columns that hold bytes
         self.batch_tasks: Counter[Task | None] = Counter()
         self.batch_models: set[str] = set()
-        self.has_responses = False  # Batch lines for the Responses API
+        self.needs_url = False  # Batch lines whose url decides the shape of the export
         self.first_row: dict[str, Any] = {}
         self._job = job
         self._is_upstream = all(source.upstream_prefix is not None for source in sources)
@@ -59,7 +59,7 @@ class InputStats:
         self.byte_columns |= later.byte_columns
         self.batch_tasks += later.batch_tasks
         self.batch_models |= later.batch_models
-        self.has_responses |= later.has_responses
+        self.needs_url |= later.needs_url
         self.first_row = self.first_row or later.first_row
 
     def conversation_columns(self) -> list[str]:
@@ -170,7 +170,7 @@ class InputStats:
         if "custom_id" not in self.columns or not isinstance(line["body"], dict):
             return
         self.batch_tasks[task := batch.task_of(line)] += 1
-        self.has_responses |= is_responses_url(line.get("url"))
+        self.needs_url |= is_responses_url(line.get("url")) or is_rerank_url(line.get("url"))
         if (model := line["body"].get("model")) and len(self.batch_models) < 10:
             self.batch_models.add(str(model))
         if task:

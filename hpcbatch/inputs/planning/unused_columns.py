@@ -8,7 +8,7 @@ from hpcbatch.inputs.planning.output_schema import wanted_columns
 from hpcbatch.inputs.prompts.images import looks_like_image
 from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, as_turns, is_message
 from hpcbatch.inputs.prompts.templates import plain_name
-from hpcbatch.spec.job import Job
+from hpcbatch.spec.job import GENERATING, Job
 from hpcbatch.spec.plan import Plan
 
 _SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
@@ -20,7 +20,7 @@ _SAMPLING_COLUMNS = (
 
 def unused_column_notes(job: Job, plan: Plan, values: dict[str, Any]) -> Iterator[str]:
     """`values` holds one value of each column."""
-    if plan.is_batch or plan.task == "embed":
+    if plan.is_batch or plan.task not in GENERATING:
         return
     wanted = wanted_columns(job)
     unused = {name: value for name, value in values.items() if plain_name(name) not in wanted}

@@ -4,7 +4,7 @@ from typing import Any
 
 from hpcbatch.errors import suggest
 from hpcbatch.inputs.prompts.responses import as_chat_body
-from hpcbatch.spec.job import ENDPOINTS, Task, is_responses_url
+from hpcbatch.spec.job import ENDPOINTS, Task, is_rerank_url, is_responses_url
 from hpcbatch.spec.results import ProblemError
 from hpcbatch.spec.sampling import Sampling
 
@@ -21,6 +21,7 @@ _TEMPLATE_KWARGS = ("reasoning_effort", "verbosity", "continue_final_message", "
 # Older and other names, from OpenAI's API and vLLM's.
 _RENAMED = {"functions": "tools", "max_completion_tokens": "max_tokens"}
 _RENAMED |= {"guided_json": "json_schema", "guided_choice": "choice", "guided_regex": "regex"}
+_QUERY_KEYS, _DOCUMENT_KEYS = ("query", "queries", "text_1", "data_1"), ("documents", "items", "text_2", "data_2")
 _PROMPT_KEYS: dict[Task, str] = {"chat": "messages", "complete": "prompt", "embed": "input"}
 
 
@@ -28,6 +29,8 @@ def task_of(line: dict[str, Any]) -> Task | None:
     url, body = line.get("url"), line.get("body")
     if is_responses_url(url):
         return "chat"
+    if is_rerank_url(url):
+        return "score"
     if url is None and isinstance(body, dict):
         return next((task for task, key in _PROMPT_KEYS.items() if body.get(key) is not None), None)
     return next((task for task, path in ENDPOINTS.items() if str(url).rstrip("/").endswith(path)), None)
@@ -39,6 +42,8 @@ def unpack(line: dict[str, Any], task: Task) -> list[dict[str, Any]]:
     if task_of(line) != task:
         raise ProblemError("bad_prompt", f"the url is {line.get('url')!r}, and this batch is for /v1{ENDPOINTS[task]}")
     body = {key: value for key, value in line["body"].items() if value is not None and key not in _WITHOUT_EFFECT}
+    if task == "score":
+        return _pairs(body)
     if is_responses_url(line.get("url")):
         body = as_chat_body(body)
     body |= {_RENAMED[key]: body.pop(key) for key in body.keys() & _RENAMED.keys()}
@@ -52,6 +57,30 @@ def unpack(line: dict[str, Any], task: Task) -> list[dict[str, Any]]:
         template_kwargs = template_kwargs | {key: body.pop(key) for key in _TEMPLATE_KWARGS if key in body}
     row |= {"chat_template_kwargs": template_kwargs, "sampling_params": _sampling(body, task)}
     return [row | {"prompt_token_ids" if isinstance(prompt, list) else "prompt": prompt} for prompt in prompts]
+
+
+def _pairs(body: dict[str, Any]) -> list[dict[str, Any]]:
+    """One query goes with each document. Several go with as many documents, one by one."""
+    sides: list[Any] = [
+        next((body.pop(key) for key in keys if key in body), None) for keys in (_QUERY_KEYS, _DOCUMENT_KEYS)
+    ]
+    queries, documents = ([side] if isinstance(side, str) else side for side in sides)
+    for key in body.keys() - {"top_n", "return_documents"}:  # Those two are for the export.
+        raise ProblemError("bad_prompt", f"the parameter '{key}' cannot be honoured")
+    if not all(
+        isinstance(side, list) and side and all(isinstance(text, str) for text in side) for side in (queries, documents)
+    ):
+        raise ProblemError("bad_prompt", "the body needs a query and documents, each a text or a list of texts")
+    if len(queries) not in (1, len(documents)):
+        raise ProblemError("bad_prompt", f"the body has {len(queries)} queries for {len(documents)} documents")
+    return [{"prompt": queries[n % len(queries)], "document": text} for n, text in enumerate(documents)]
+
+
+def documents_of(body: dict[str, Any]) -> list[str]:
+    return [
+        pair["document"]
+        for pair in _pairs({key: body[key] for key in (*_QUERY_KEYS, *_DOCUMENT_KEYS) if body.get(key)})
+    ]
 
 
 def _prompts(given: Any) -> list[Any]:

@@ -4,15 +4,18 @@ import re
 from array import array
 from typing import Any
 
+from msgspec.structs import replace
+
 from hpcbatch.inputs.convert import is_encodable
 from hpcbatch.inputs.prompts import batch, images
+from hpcbatch.inputs.prompts.choices import prompts_for_choices
 from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, as_turns, place_images, read_messages, texts_of
 from hpcbatch.inputs.prompts.overrides import PER_RUN_SETTINGS, row_sampling, structured, without_nulls
 from hpcbatch.inputs.prompts.templates import Template, look_up, plain_name
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.prompt import Image, Messages, Prompt
-from hpcbatch.spec.results import ProblemError
+from hpcbatch.spec.results import ErrorKind, ProblemError
 from hpcbatch.spec.sampling import as_tool_choice, as_tools
 
 USUAL_IMAGE_COLUMNS = ("image", "images")
@@ -25,14 +28,15 @@ class PromptBuilder:
         self._plan = plan
         self._template = None if job.prompt is None else Template("prompt", job.prompt)
         self._system = None if job.system is None else Template("system", job.system)
+        self._document = None if job.document is None else Template("document", job.document)
         self._own_roles = set(re.findall(r"""['"](\w+)['"]""", job.chat_template or ""))
         # A program puts its images into its messages itself.
         self._adds_images = bool(plan.image_columns or job.preprocess) and not job.program
         self._needs_images = self._adds_images and bool(plan.image_columns and (self._template or job.image_column))
 
     def prompts(self, row: dict[str, Any]) -> list[Prompt]:
-        prompts = []
-        for fields in batch.unpack(row, self._plan.task) if self._plan.is_batch else [row]:
+        prompts, task = [], self._plan.task
+        for fields in batch.unpack(row, task) if self._plan.is_batch else [row]:
             settings = {name: value for key, value in fields.items() if (name := plain_name(key)) in _SETTINGS}
             prompt = Prompt(sampling=row_sampling(settings.pop("sampling_params", None)))
             prompt.add_special_tokens = self._job.add_special_tokens
@@ -41,15 +45,36 @@ class PromptBuilder:
             content, prompt.row_texts = self._template.render(row) if self._template else self._own_content(fields)
             if isinstance(content, array):
                 prompt.token_ids, prompt.spans = content, [(0, len(content))]
-            elif self._plan.task == "chat":
+            elif task == "chat" or isinstance(content, list):
                 self._fill_chat(prompt, content, row, settings)
             else:
                 prompt.text = content
+            if task in ("classify", "score"):
+                self._fill_for_a_head(prompt, fields)
             is_simple = isinstance(content, str) and not self._system
             if not is_encodable(content if is_simple else "".join(texts_of(prompt.messages or []))):
                 raise ProblemError("bad_prompt", "the text holds half of a Unicode surrogate pair")
+            if task == "loglikelihood":
+                return prompts_for_choices(self._job, replace(prompt, sampling={}), row)
             prompts += [prompt] * prompt.sampling.get("n", self._job.sampling.n)
         return prompts
+
+    def _fill_for_a_head(self, prompt: Prompt, row: dict[str, Any]) -> None:
+        prompt.sampling = {}  # The row's may be meant for another job.
+        if prompt.messages is not None:  # A reward model reads a finished conversation.
+            prompt.template_kwargs = {"add_generation_prompt": False} | prompt.template_kwargs
+        elif self._system or self._job.chat_template or self._job.chat_template_kwargs:
+            raise ProblemError("bad_prompt", "the job has settings for messages, and the row's prompt is plain text")
+        if self._document:
+            prompt.document, printed = self._document.render(row)
+            prompt.row_texts = [*prompt.row_texts, *printed]
+        elif self._plan.task == "score":
+            if not isinstance(document := look_up(row, "document"), str):
+                kind: ErrorKind = "missing_column" if document is None else "bad_prompt"
+                raise ProblemError(kind, f"'document' should be text, not {document!r:.80}")
+            prompt.document, prompt.row_texts = document, [*prompt.row_texts, document]
+        if prompt.document is not None and not (prompt.text is not None and is_encodable(prompt.document)):
+            raise ProblemError("bad_prompt", "the prompt and the document of a pair must both be plain Unicode text")
 
     def for_call(
         self, messages: Messages | None, text: str | list[int] | None, settings: dict[str, Any], row: dict[str, Any]
@@ -70,7 +95,7 @@ class PromptBuilder:
         return prompt
 
     def _own_content(self, row: dict[str, Any]) -> tuple[Any, list[str]]:
-        is_chat = self._plan.task == "chat"
+        is_chat = self._plan.task == "chat" or (self._plan.task == "classify" and not self._document)
         if is_chat and (messages := structured(look_up(row, "messages"), "messages")):
             return as_turns(messages), []
         for column in ("prompt", "text") if self._plan.text_is_prompt else ("prompt",):

@@ -24,7 +24,7 @@ from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import executor, partitions
 from hpcbatch.slurm.request import Request
 from hpcbatch.slurm.steps import Allocation
-from hpcbatch.spec.job import Job, job_variables
+from hpcbatch.spec.job import GENERATING, POOLING, Job, job_variables
 from hpcbatch.spec.layout import Layout, fit_job, requested_gpus
 from hpcbatch.spec.models import MAIN, key_of, model_job, model_jobs, naming
 from hpcbatch.spec.plan import Reuse
@@ -229,7 +229,7 @@ class Preflight:
         self.notes += notes_on_reuse(reuse) if reuse else []
         lengths = sorted(each for each in seen.lengths if isinstance(each, int))
         context = self._shape.context if self._shape else None
-        overflowing = sum(length >= context + (plan.task == "embed") for length in lengths) if context else 0
+        overflowing = sum(length >= context + (plan.task in POOLING) for length in lengths) if context else 0
         judge_rows(job, seen, overflowing, context, self.notes)
         if len(plan.shards) < layout.replicas and not plan.is_draft:
             self.notes.append(f"Only {len(plan.shards)} of the {layout.replicas} replicas will get any rows.")
@@ -239,7 +239,7 @@ class Preflight:
             model=job.model,
             revision=draft.model.revision,
             engine=job.engine.name,
-            sampling={} if plan.task == "embed" else effective_sampling(job, draft.model),
+            sampling=effective_sampling(job, draft.model) if plan.task in GENERATING else {},
             first_prompt=seen.first,
             rows_sampled=len(seen.lengths),
             prompt_tokens={

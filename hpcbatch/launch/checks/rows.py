@@ -108,4 +108,4 @@ def _spelled_out(prompt: Prompt) -> str:
         return content if isinstance(content, str) else " ".join(part.get("text", "[image]") for part in content or ())
 
     lines = (f"{message['role']}: {text(message.get('content'))}" for message in prompt.messages or ())
-    return prompt.text or "\n".join(lines)
+    return "\n".join(filter(None, [prompt.text, prompt.document, *lines]))
