@@ -101,6 +101,7 @@ def test_an_unfinished_run_resumes_from_its_journals(thaw, name, left):
         ("retrying", 2),
     ],
 )
+@pytest.mark.lengthy
 def test_reuse_keeps_the_answers_whose_requests_can_be_rebuilt(thaw, quick_cli, name, left):
     old = thaw(name)
     before, rows = snapshot(old.out), (old.path / "rows.jsonl").read_text().splitlines(keepends=True)

@@ -53,6 +53,7 @@ def test_a_resume_is_judged_as_part_of_the_whole_run():
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_300_bad_rows_that_come_first_do_not_fail_a_run_of_20000(project):
     project.write([{"id": n} for n in range(300)] + questions(19_700))
     assert "300 failed" in project.cli("run")

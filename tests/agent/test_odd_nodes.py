@@ -13,6 +13,7 @@ slow = pytest.mark.slow
 
 
 @pytest.mark.cluster
+@pytest.mark.slow
 def test_a_user_who_is_not_root_on_a_cramped_site(guest, usual_site):
     """From init to export. The nodes have a small /dev/shm, and the login shell low limits and a long TMPDIR."""
     rows = guest.write_gated(1000)

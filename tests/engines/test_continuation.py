@@ -7,8 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from support import IMAGE_MODEL, MODEL, ROOT, picture
-from test_real_engines import IMITATION, ON_THE_CPU, TOOLS, asking
+from support import IMAGE_MODEL, MODEL, ON_THE_CPU, ROOT, picture
+from test_real_engines import IMITATION, TOOLS, asking
 
 pytestmark = pytest.mark.model
 CALL = '<think>Hm.</think><tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
@@ -60,10 +60,8 @@ def assert_exact(found, again=(), numbers=True):
             assert each["made"] < from_the_start, name
 
 
-@pytest.mark.parametrize(
-    "engine",
-    [pytest.param("transformers", marks=pytest.mark.slow), "vllm", pytest.param("sglang", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["transformers", "vllm", "sglang"])
 def test_an_answer_cut_anywhere_is_that_of_an_unbroken_run(project, request, engine):
     request.getfixturevalue("model" if engine == "transformers" else engine)
     rows = {

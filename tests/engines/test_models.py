@@ -104,6 +104,7 @@ def test_the_transformers_engine_against_plain_generate(model):
 
 @pytest.mark.model
 @pytest.mark.ray
+@pytest.mark.slow
 def test_auto_takes_transformers_without_gpus_and_works_offline(project, model):
     project.env["HF_HUB_OFFLINE"] = "1"
     (project.path / "rows.csv").write_text("prompt\nWhat is the capital of France?\n")

@@ -170,7 +170,12 @@ def test_loglikelihoods(project, model, results):
 
 
 @pytest.mark.parametrize(
-    ("name", "column"), [("classify", "predicted_label"), ("rerank", "score"), ("choices", "best_choice")]
+    ("name", "column"),
+    [
+        ("classify", "predicted_label"),
+        ("rerank", "score"),
+        pytest.param("choices", "best_choice", marks=pytest.mark.slow),
+    ],
 )
 def test_an_example_is_checked_tried_reported_and_reused(project, examples, quick_cli, name, column):
     (project.path / "more.py").write_text(f"hook = lambda row: row | {{'copy': row['{column}']}}")

@@ -8,6 +8,7 @@ from support import ECHO, questions, wait_until
 
 import hpcbatch
 
+pytestmark = pytest.mark.lengthy
 GRADER = (
     "def grade(row):\n    return row | {'words': len(row['generated_text'].split()), 'is_even': row['id'] % 2 == 0}"
 )

@@ -13,6 +13,7 @@ from hpcbatch.launch.late_planning import complete_draft
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
 
+pytestmark = pytest.mark.lengthy
 JUDGE = {"input": "out", "output": "judged", "model": "none", "engine": ECHO, "output_prefix": "j_"}
 FIRST = "hpcbatch.yaml"
 

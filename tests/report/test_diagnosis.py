@@ -202,6 +202,7 @@ def test_no_more_tokens_are_offered_than_the_context_holds(project):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_real_sigbus_in_an_engines_child_is_named_though_the_run_recovers(project):
     project.env["FAKE_SIGBUS_ONCE"] = str(project.path / "mapped")
     project.write(questions(50))

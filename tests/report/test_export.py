@@ -84,6 +84,7 @@ def peak_of_export(run, target):
 
 
 @pytest.mark.lengthy
+@pytest.mark.slow
 def test_an_export_holds_little_of_a_large_run(project):
     size = 300 << 20
     with (project.path / "rows.jsonl").open("w") as file:

@@ -10,6 +10,7 @@ from support import ECHO, data_uri, picture, questions
 
 import hpcbatch
 
+pytestmark = pytest.mark.lengthy
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 
 

@@ -17,6 +17,8 @@ import hpcbatch
 from hpcbatch.reuse import pairing
 from hpcbatch.spec.results import sample_seed
 
+pytestmark = pytest.mark.lengthy
+
 
 def counts(cli, *flags):
     found = json.loads(cli("check", "--reuse", "--json", *flags))
@@ -298,7 +300,6 @@ def test_a_second_round_over_a_run_or_its_export_draws_other_seeds(project, quic
     assert project.exported("again") == project.exported("b")
 
 
-@pytest.mark.lengthy
 def test_a_kill_at_any_step_loses_nothing(project, quick_cli, monkeypatch):
     rows = project.write(questions(4), engine=SEEDED, shard_rows=2)
     quick_cli("run")
@@ -344,7 +345,6 @@ async def solve(row, llm):
 """
 
 
-@pytest.mark.lengthy
 def test_a_program_keeps_its_unchanged_calls(project, quick_cli, monkeypatch):
     def run(source, rows, *flags):
         (project.path / "solve.py").write_text(source)

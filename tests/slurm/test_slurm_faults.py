@@ -92,6 +92,7 @@ def test_more_preemptions_than_slurm_requeues_for(project, prolog_cluster):
     assert project.stops() == ["terminated", "terminated", "done"]
 
 
+@pytest.mark.slow
 def test_an_sbatch_that_times_out_leaves_exactly_one_job(project, cluster):
     real, rows = shutil.which("sbatch"), project.write(questions(10), slurm={"sbatch_args": "--hold"})
     plain = f'[[ $1 != --test-only ]] || exec {real} "$@"'

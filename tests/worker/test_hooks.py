@@ -264,6 +264,7 @@ def after(row):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_slow_grader_gets_rows_as_they_finish_and_its_results_survive_a_stop(project):
     def graded():
         path = project.path / "graded"

@@ -139,6 +139,7 @@ def test_each_sample_comes_once_whatever_the_borrower_does(project, monkeypatch,
 
 
 @pytest.mark.cluster
+@pytest.mark.slow
 def test_other_nodes_share_the_last_shard_and_then_go_back_to_slurm(project, cluster):
     project.env |= {"FAKE_STEP": "0.1", "FAKE_SLOTS": "4", "FAKE_HURRY": str(project.path / "hurry")}
     given = questions(40, **{"TOKENS=100000": [0], "TOKENS=150": range(1, 40)})

@@ -287,6 +287,7 @@ def saved_tokens(project):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_long_answers_outlast_a_stop_and_a_kill_and_status_shows_them_advance(project):
     project.env |= {"FAKE_STEP": "0.05", "FAKE_HURRY": str(project.path / "hurry")}
     rows = project.write(long_rows(4, 5000), engine=STREAMING, sampling={"max_tokens": 6000})

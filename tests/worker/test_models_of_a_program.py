@@ -92,6 +92,7 @@ def test_every_model_is_checked_and_is_part_of_the_work(project):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_judge_on_its_own_gpus_outlasts_a_poison_row_and_a_stop(project):
     project.env |= {"CUDA_VISIBLE_DEVICES": "4,5,6", "FAKE_STEP": "0.05", "FAKE_HURRY": str(project.path / "hurry")}
     judge = {"engine": {"name": STREAMING, "tp": 2, "max_in_flight": 2}}

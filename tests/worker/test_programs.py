@@ -337,6 +337,7 @@ def test_steps_that_differ_in_anything_have_different_hashes():
 
 @pytest.mark.ray
 @pytest.mark.model
+@pytest.mark.slow
 def test_a_trial_on_a_real_model_with_a_slow_program(project, model):
     source = """
 async def solve(row, llm):

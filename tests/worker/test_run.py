@@ -81,6 +81,7 @@ def test_kill_9_of_everything_then_the_same_command(project):
     assert len(project.events("answer")) - 1200 <= recent < 600
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_exits_75_and_a_killed_task_leaves_no_process(project):
     project.env["FAKE_CHILD"] = "1"
     rows = project.write(questions(100, WAIT=[50, 60]), shard_rows=100)
@@ -104,6 +105,7 @@ def test_ctrl_c_saves_and_exits_75_and_a_killed_task_leaves_no_process(project):
     assert project.exported() == unbroken(rows) and len(project.events("answer")) == 100
 
 
+@pytest.mark.slow
 def test_too_many_errors_stop_the_run_until_they_are_accepted(project):
     project.write([{"q": "a"} if index % 2 else {} for index in range(5000)])
     said = project.cli("run", code=1)
@@ -184,6 +186,7 @@ def test_an_engine_that_dies_on_everything_blames_no_row(project):
     assert project.exported() == unbroken(rows)
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_resumably(project):
     project.out.mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400k", "tmpfs", project.out]).returncode:
