@@ -34,7 +34,8 @@ def measure(count):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         local.write_rows(folder / "rows.jsonl", rows(range(count), edited=False))
-        job = local.write_job(folder, engine={"name": "simulated_engines:Instant"}, order="input")
+        engine = {"name": "simulated_engines:Instant", "args": {"report": str(folder / "report.json")}}
+        job = local.write_job(folder, engine=engine, order="input")
         local.watch([*local.HPCBATCH, "run", job])
         local.write_rows(folder / "rows.jsonl", rows(random.Random(0).sample(range(count), count), edited=True))
         seconds, peaks = local.watch([sys.executable, "-c", MATCH, job, count - count // 100])
