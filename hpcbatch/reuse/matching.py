@@ -5,6 +5,7 @@ It lists both sides' keys, pairs them, and then goes through the old shards agai
 
 import contextlib
 import functools
+import gc
 import itertools
 import os
 import shutil
@@ -109,6 +110,18 @@ def _publish(kept: Path, folder: RunFolder) -> None:
         shutil.rmtree(kept)
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A shard's rows hold no cycles, and looking through them would take a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class _Shards:
     """The work on one shard of either run. Each worker process gets a copy."""
 
@@ -151,6 +164,7 @@ class _Shards:
             runs[call.row, call.number].append(call)
         return list(runs.values())
 
+    @_without_garbage_collection()
     def old_keys(self, shard: int) -> tuple[Records, Counter[str]]:
         units = self._units(shard, not_kept := Counter[str]())
         keys = map(_keys_of_run if self._was_program else _keys_of_sample, units)
@@ -159,6 +173,7 @@ class _Shards:
     def _program_rows(self, shard: int) -> list[Row]:
         return [row for row in self._preparer.read(shard)[0] if row.program_input is not None]
 
+    @_without_garbage_collection()
     def new_keys(self, shard: int) -> Records:
         records = []
         if self.new.job.program:
@@ -176,6 +191,7 @@ class _Shards:
                     records.append((make_key(request, number), 0, shard, row.index, row.num_samples, limit))
         return np.array(records, NEW)
 
+    @_without_garbage_collection()
     def hand_over(self, shard: int) -> Handed:
         pairs, counts = np.frombuffer(self.pairs.read(shard), PAIR).tolist(), Reuse()
         units, handed = self._units(shard, Counter()) if pairs else [], defaultdict(list)

@@ -95,7 +95,8 @@ def test_a_retry_that_cannot_start_undoes_nothing(project):
 @pytest.mark.cluster
 def test_a_trial_and_then_a_retry_on_the_cluster(project, cluster):
     rows = questions(400, **{"is long": range(0, 400, 2)})
-    project.write(rows, engine=ECHO, sampling={"max_tokens": 3}, slurm={"gpus_per_node": 2})
+    # The estimate leaves out what each file costs by itself, which shows only in tiny shards.
+    project.write(rows, engine=ECHO, sampling={"max_tokens": 3}, slurm={"gpus_per_node": 2}, shard_rows=40)
     said = project.cli("submit", "--limit", 40, "--wait")
     tried = project.exported(project.path / "out.trial")
     share = sum(row["id"] % 2 == 0 for row in tried) / 40
