@@ -89,12 +89,8 @@ class Chain:
         added = output.added_values([Sample(0, 0, "", "stop", 0, 0)], columns)
         if isinstance(carried, list):
             # A column that is null in all rows would count as absent.
-            added = {name: "" if value is None and "error" not in name else value for name, value in added.items()}
-            if job.explode in added and added[job.explode] == "":
-                added[job.explode] = [""]
-            sparse = {name: "" for name in outline.plan.columns if name not in outline.plan.left_out}
-            if job.explode in sparse:
-                sparse[job.explode] = [""]  # type: ignore[assignment]
+            added |= _placeholders(job, [name for name in added if added[name] in (None, "") and "error" not in name])
+            sparse = _placeholders(job, [name for name in outline.plan.columns if name not in outline.plan.left_out])
             rows = [sparse | parse_json(line) | added for line in carried]
             more = self._hook_columns(job, run, outline, {name for row in rows for name in row})
             file.write_bytes(b"".join(to_json(row | more) + b"\n" for row in rows))
@@ -121,13 +117,17 @@ class Chain:
             if note not in self._said:
                 self._said.add(note)
                 log.info("%sThat code does not name it. %s", note, suggest(name, sorted(known)))
-        return {name: [""] if name == job.explode else "" for name in missing}
+        return _placeholders(job, missing)
 
 
 @contextlib.contextmanager
 def open_chain() -> Iterator[Chain]:
     with tempfile.TemporaryDirectory() as scratch:
         yield Chain(Path(scratch))
+
+
+def _placeholders(job: Job, names: list[str]) -> dict[str, Any]:
+    return {name: [""] if name == job.explode else "" for name in names}
 
 
 def _outline(reader: Reader, code: list[bytes]) -> _Outline:

@@ -1,6 +1,5 @@
 """A run's rows as training data: the conversation as it was sent, with the answer appended."""
 
-import contextlib
 import itertools
 import json
 from collections import Counter
@@ -9,7 +8,7 @@ from typing import Any
 
 from hpcbatch.errors import JobError, log
 from hpcbatch.report.selection import Part, Selection
-from hpcbatch.spec.prompt import Messages, parts_of
+from hpcbatch.spec.prompt import Messages, parts_of, text_of, with_parsed_arguments
 from hpcbatch.spec.results import SKIPPED
 from hpcbatch.store.answers import Conversation
 from hpcbatch.store.results import CONVERSATION
@@ -91,12 +90,7 @@ def _training_row(part: Part, sent: Conversation, row: dict[str, Any], has_more_
 
 def _with_parsed_calls(message: dict[str, Any]) -> dict[str, Any]:
     """Chat templates take a call's arguments as an object."""
-    calls = []
-    for call in message.get("tool_calls") or ():
-        arguments = call["function"]["arguments"]
-        with contextlib.suppress(ValueError):
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    calls = [with_parsed_arguments(call) for call in message.get("tool_calls") or ()]
     return message | {"tool_calls": calls} if calls else dict(message)
 
 
@@ -104,4 +98,4 @@ def _uniform(messages: Messages, has_images: bool) -> Messages:
     """An image model's template takes lists of parts, and a text model's takes text, joined as for the prompt."""
     if has_images or any(part["type"] != "text" for message in messages for part in parts_of(message)):
         return [message | {"content": parts_of(message)} for message in messages]
-    return [message | {"content": "\n".join(part["text"] for part in parts_of(message))} for message in messages]
+    return [message | {"content": text_of(message)} for message in messages]

@@ -1,5 +1,6 @@
 """What the engine is asked for one sample, on its way from a row to a request."""
 
+import contextlib
 import json
 from array import array
 from collections.abc import Sequence
@@ -18,6 +19,18 @@ Span = tuple[int, int]
 def parts_of(message: dict[str, Any]) -> list[dict[str, Any]]:
     content = message.get("content", [])
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def text_of(message: dict[str, Any]) -> str:
+    return "\n".join(part["text"] for part in parts_of(message))
+
+
+def with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """Text that is no JSON stays as it is."""
+    arguments = call["function"]["arguments"]
+    with contextlib.suppress(ValueError, RecursionError):
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 def with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Applies a Jinja chat template to messages in the shape that vLLM gives them."""
 
-import contextlib
 import json
 import re
 from collections.abc import Iterable
@@ -8,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from hpcbatch.spec.prompt import Messages, parts_of, with_text_arguments
+from hpcbatch.spec.prompt import Messages, parts_of, text_of, with_parsed_arguments, with_text_arguments
 from hpcbatch.spec.template_limits import StepBudget
 
 _PROBE = "a probe of the template"
@@ -93,11 +92,7 @@ def _developer_as_system(messages: Messages) -> Messages:
     others = [message for message in messages if message["role"] not in ("system", "developer")]
     if instructions == messages[:1]:
         return [instructions[0] | {"role": "system"}, *others]
-    return [{"role": "system", "content": "\n\n".join(filter(None, map(_text_of, instructions)))}, *others]
-
-
-def _text_of(message: dict[str, Any]) -> str:
-    return "\n".join(part["text"] for part in parts_of(message))
+    return [{"role": "system", "content": "\n\n".join(filter(None, map(text_of, instructions)))}, *others]
 
 
 def _shape(message: dict[str, Any], traits: _Traits) -> dict[str, Any]:
@@ -108,9 +103,11 @@ def _shape(message: dict[str, Any], traits: _Traits) -> dict[str, Any]:
     # As in vLLM, a template that can take parts gets them, except from a tool.
     role = "system" if message["role"] == "developer" else message["role"]
     needs_parts = has_images or role in traits.roles_with_parts or (traits.roles_with_parts and not traits.takes_text)
-    shaped = with_both_reasoning_keys(message) | {"content": parts if needs_parts else _text_of(message)}
+    shaped = with_both_reasoning_keys(message) | {"content": parts if needs_parts else text_of(message)}
     if calls := message.get("tool_calls"):
-        shaped["tool_calls"] = [_with_arguments(call, traits.takes_parsed_arguments) for call in calls]
+        # Most templates expect a call's arguments as an object, and some as JSON text.
+        convert = with_parsed_arguments if traits.takes_parsed_arguments else with_text_arguments
+        shaped["tool_calls"] = [convert(call) for call in calls]
     return shaped
 
 
@@ -118,13 +115,3 @@ def with_both_reasoning_keys(message: dict[str, Any]) -> dict[str, Any]:
     """Templates differ in which of the two they read."""
     reasoning = message.get("reasoning", message.get("reasoning_content"))
     return message if reasoning is None else message | {"reasoning": reasoning, "reasoning_content": reasoning}
-
-
-def _with_arguments(call: dict[str, Any], parsed: bool) -> dict[str, Any]:
-    """Most templates expect an object, and some JSON text. Text that is no JSON stays as it is."""
-    arguments = call["function"]["arguments"]
-    if not parsed:
-        return with_text_arguments(call)
-    with contextlib.suppress(ValueError, RecursionError):
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    return call | {"function": call["function"] | {"arguments": arguments}}
