@@ -11,6 +11,7 @@ from hpcbatch.errors import CallError, HpcbatchError, JobError, RunFailedError, 
 if TYPE_CHECKING:
     from hpcbatch.api import Run, check, recent_runs, run, sbatch_script, submit
     from hpcbatch.launch.checks.preflight import Check
+    from hpcbatch.processor import Processor
     from hpcbatch.program import LLM, FunctionCall, ProgramRequest, Reply, ScriptedRun, run_scripted
     from hpcbatch.report.estimate import Estimate
     from hpcbatch.report.status import Status
@@ -27,6 +28,7 @@ __all__ = [
     "HpcbatchError",
     "Job",
     "JobError",
+    "Processor",
     "ProgramRequest",
     "Reply",
     "Run",
@@ -50,6 +52,7 @@ _HOMES = {
     "Estimate": "report.estimate",
     "Job": "spec.job",
     "load_job": "spec.loading",
+    "Processor": "processor",
     "Status": "report.status",
     "Verification": "store.verify",
 }

@@ -7,7 +7,6 @@ import functools
 import io
 import json
 import os
-import pickle
 import re
 import shutil
 import signal
@@ -40,6 +39,7 @@ from hpcbatch.store.attempts import Start
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import ProgressReader
+from hpcbatch.worker.client import EngineLoader
 from hpcbatch.worker.lending import Peers
 from hpcbatch.worker.preparer import Preparer
 from hpcbatch.worker.replica import Replica
@@ -307,7 +307,7 @@ async def running_replica(launch, shards):
     attempt, own = launch.attempt(0), Launch(launch.folder, launch.number)
     if launch.job.engine.name == FAKE:
         own.job = change_job(launch.job, {"engine.name": ECHO})
-    preparer = Preparer(launch)
+    preparer, loader = Preparer(launch), EngineLoader()
     with (
         tempfile.TemporaryDirectory() as scratch,
         mock.patch.multiple("hpcbatch.worker.replica", SECONDS_BETWEEN_POLLS=0.005, _SECONDS_BETWEEN_SAVES=0.05),
@@ -316,15 +316,15 @@ async def running_replica(launch, shards):
         supervisor = ReplicaSupervisor(node, Followers(node))
         dispatcher = Dispatcher(node, lambda owner: owner.launch != launch.number)
         agent = AgentServer(supervisor, dispatcher, lambda: None)
-        replica = await Replica.start(own, agent, agent.register(os.getpid(), 0, []), 1, Peers("alone", None))
+        replica = await Replica.start(own, agent, agent.register(os.getpid(), 0, []), 1, Peers("alone", None), loader)
 
         async def run():
-            await replica.run()
+            await replica.run(loader)
             if agent.failure:
                 raise NodeStoppedError(agent.failure)
 
         async def hand_over(shard):
-            payload = pickle.dumps(preparer.prepare(shard))
+            payload = preparer.prepare(shard).pack()
             while dispatcher.is_free(shard):
                 if await replica.submit(None, 1):
                     await replica.submit((shard, payload), 0)

@@ -21,11 +21,11 @@ LEVELS = [
     {"reuse"},
     {"launch"},
     {"api"},
-    {"cli"},
+    {"cli", "processor"},
 ]
 LEVEL_OF = {package: level for level, packages in enumerate(LEVELS) for package in packages}
-HOMES = {"ray": "worker", "submitit": "slurm"}
-HOMES |= dict.fromkeys(("vllm", "sglang", "peft", "torch", "transformers"), "engines")
+HOMES = {"ray": {"worker", "processor"}, "submitit": {"slurm"}}
+HOMES |= {name: {"engines"} for name in ("vllm", "sglang", "peft", "torch", "transformers")}
 PATHS = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in ROOT.glob("hpcbatch/**/*.py")
@@ -56,7 +56,7 @@ def test_every_package_has_a_level():
 def test_a_package_imports_only_what_it_may(package):
     for module in (module for module in PATHS if package_of(module) == package):
         for name in imports_of(module):
-            assert HOMES.get(name.partition(".")[0], package) == package, f"{module} imports {name}"
+            assert package in HOMES.get(name.partition(".")[0], {package}), f"{module} imports {name}"
             if name in PATHS and package_of(name) != package:
                 assert LEVEL_OF[package_of(name)] < LEVEL_OF[package], f"{module} imports {name}"
 

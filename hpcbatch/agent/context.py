@@ -7,6 +7,9 @@ from functools import cached_property
 from pathlib import Path
 
 from hpcbatch.agent.clock import AwakeClock
+from hpcbatch.agent.protocol import Setup
+from hpcbatch.host import machine
+from hpcbatch.host.rpc import Address
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.layout import Layout, fit_job
 from hpcbatch.store.attempts import Attempt, Start, Stop
@@ -33,6 +36,18 @@ class Node:
     @cached_property
     def layout(self) -> Layout:
         return fit_job(self.job, len(self.start.all_hosts), self.launch.record.gpus_per_node)
+
+    def setup(self, agent: Address) -> Setup:
+        return Setup(
+            run=str(self.launch.folder.path),
+            launch=self.launch.number,
+            rank=self.rank,
+            replicas=self.layout.replicas_on(self.rank),
+            gpus_per_replica=self.layout.gpus_per_replica,
+            cpus=machine.usable_cpus(),
+            agent=agent,
+            servers=[each.model for each in self.layout.placements(self.rank) if each.model],
+        )
 
     def log(self, name: str) -> Path:
         return self.launch.log(self.attempt.number, f"{socket.gethostname()}-{name}")

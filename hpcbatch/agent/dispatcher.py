@@ -33,7 +33,7 @@ class Dispatcher:
         self._taken: set[int] = set()  # by other ranks, as far as is known since the last refresh
         self._next_listing = 0.0
         self.pending = set(start.pending)
-        self._fair_share = sum(self._rows)
+        self._fair_share: float = sum(self._rows)
         self.replicas = 1
 
     def refresh(self, replicas: int, held_elsewhere: set[int]) -> None:
@@ -88,3 +88,18 @@ class Dispatcher:
     def held(self) -> list[int]:
         # Without the lock, which a slow claim may hold for longer than the heartbeat can wait.
         return [shard for shard, owner in self._granted.copy().items() if not self._is_dead(owner)]
+
+
+class StreamDispatcher(Dispatcher):
+    """For shards that come and go, and that no plan lists."""
+
+    def add(self, shard: int) -> None:
+        self._fair_share = math.inf
+        self.pending.add(shard)
+
+    def remove(self, shard: int) -> None:
+        with self._lock:
+            self.pending.discard(shard)
+            self._taken.discard(shard)
+            self._holders.pop(shard, None)
+            self._granted.pop(shard, None)

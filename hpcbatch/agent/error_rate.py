@@ -8,7 +8,7 @@ from hpcbatch.store.attempts import Stop
 from hpcbatch.store.heartbeats import Counters
 
 SECTIONS = 8
-_ROWS_BEFORE_JUDGING = 200
+ROWS_BEFORE_JUDGING = 200
 _ROWS_TO_JUDGE_A_SECTION = 10
 
 
@@ -34,7 +34,7 @@ class ErrorRate:
         return samples + [shard for shard in share if shard not in samples]
 
     def is_high(self, counters: Counters) -> bool:
-        return counters.started >= _ROWS_BEFORE_JUDGING and counters.failed > self._limit * counters.started
+        return counters.started >= ROWS_BEFORE_JUDGING and counters.failed > self._limit * counters.started
 
     def check(self, counters: Counters, failed_in_run: int = 0) -> Stop | None:
         """Stop a run that has passed the limit, or is bound to: most sections are over it, and so is their sum."""

@@ -1,6 +1,7 @@
 """The agent's main loop on a rank, and its shutdown."""
 
 import contextlib
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -10,11 +11,14 @@ from hpcbatch.agent.context import Node
 from hpcbatch.agent.dispatcher import Dispatcher
 from hpcbatch.agent.heartbeat import Publisher
 from hpcbatch.agent.peers import ACTIVE, SECONDS_TO_FLUSH, Peers, next_poll
+from hpcbatch.agent.protocol import DRIVER_VARIABLE
 from hpcbatch.agent.ray_runtime import HeadLostError, NodeFailedError, RayRuntime
 from hpcbatch.agent.replicas.followers import Followers
+from hpcbatch.agent.replicas.resident import ResidentRuntime
 from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
-from hpcbatch.agent.server import AgentServer, serve
+from hpcbatch.agent.server import AgentServer
 from hpcbatch.errors import describe
+from hpcbatch.host import rpc
 from hpcbatch.polling import wait_for
 from hpcbatch.store import files
 from hpcbatch.store.attempts import IDLE, Stop
@@ -50,7 +54,12 @@ class NodeAgent:
         self._dispatcher = Dispatcher(node, self._is_dead)
         self._error_rate = self._dispatcher.error_rate
         self._server = AgentServer(self._supervisor, self._dispatcher, self._check_errors, self._lenders_elsewhere)
-        self._ray = RayRuntime(node, serve(self._server), self._peers, self._supervisor)
+        address = rpc.serve(self._server)
+        self._ray = (
+            ResidentRuntime(node, address)
+            if DRIVER_VARIABLE in os.environ
+            else RayRuntime(node, address, self._peers, self._supervisor)
+        )
         self._publisher = Publisher(node, self._heartbeat, self._save_heartbeat)
 
     def work(self) -> Stop:

@@ -4,18 +4,15 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from hpcbatch.host.rpc import Address
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import Launch
 
 SECONDS_BETWEEN_POLLS = 0.3
+DRIVER_VARIABLE = "HPCBATCH_DRIVER"  # the address of a resident driver
 ReplicaState = Literal["loading", "working", "flushed", "closed"]
-
-
-class AgentAddress(Struct, frozen=True):
-    socket: str
-    key: bytes
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -25,7 +22,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     replicas: int
     gpus_per_replica: int
     cpus: int
-    agent: AgentAddress
+    agent: Address
     servers: list[str] = []  # the model of each replica that serves one of a program's other models
 
     @property

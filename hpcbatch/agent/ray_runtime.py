@@ -9,12 +9,12 @@ import msgspec
 
 from hpcbatch.agent.context import Node
 from hpcbatch.agent.peers import ACTIVE, Peers
-from hpcbatch.agent.protocol import AgentAddress, Setup
 from hpcbatch.agent.ray_node import RayNode
 from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
 from hpcbatch.errors import HpcbatchError
-from hpcbatch.host import logs, machine
+from hpcbatch.host import logs
 from hpcbatch.host.process_tree import ProcessTree
+from hpcbatch.host.rpc import Address
 from hpcbatch.store.attempts import Head
 
 _START_TRIES = 2
@@ -31,18 +31,9 @@ class HeadLostError(HpcbatchError):
 
 
 class RayRuntime:
-    def __init__(self, node: Node, agent: AgentAddress, peers: Peers, supervisor: ReplicaSupervisor) -> None:
+    def __init__(self, node: Node, agent: Address, peers: Peers, supervisor: ReplicaSupervisor) -> None:
         self._node, self._peers, self._supervisor, self._clock = node, peers, supervisor, node.clock
-        self._setup = Setup(
-            run=str(node.launch.folder.path),
-            launch=node.launch.number,
-            rank=node.rank,
-            replicas=node.layout.replicas_on(node.rank),
-            gpus_per_replica=node.layout.gpus_per_replica,
-            cpus=machine.usable_cpus(),
-            agent=agent,
-            servers=[each.model for each in node.layout.placements(node.rank) if each.model],
-        )
+        self._setup = node.setup(agent)
         self._ray: RayNode | None = None
         self._driver: ProcessTree | None = None
         self._ray_started = self._driver_started = 0.0

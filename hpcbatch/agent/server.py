@@ -1,21 +1,17 @@
-"""Answers the calls of the processes under Ray, on a local socket that requires a key.
+"""Answers the calls of the processes under Ray.
 
 They are not Ray calls, because the agent has to keep working when Ray is dead or frozen.
 """
 
-import os
 import random
-import secrets
-import sys
-import threading
 from collections.abc import Callable
-from multiprocessing.managers import BaseManager
 from typing import Literal, cast
 
 from hpcbatch.agent.dispatcher import Dispatcher
-from hpcbatch.agent.protocol import AgentAddress, Claim, Grant, Report, Setup, ShardRequest
+from hpcbatch.agent.protocol import Claim, Grant, Report, Setup, ShardRequest
 from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
 from hpcbatch.errors import describe
+from hpcbatch.host import rpc
 from hpcbatch.store import files
 from hpcbatch.store.attempts import Stop
 from hpcbatch.store.claims import Owner
@@ -103,18 +99,5 @@ def input_failure(error: Exception) -> str | OSError:
     return f"cannot prepare the input: {describe(error)}"
 
 
-def serve(server: AgentServer) -> AgentAddress:
-    # An abstract socket has no path, so TMPDIR cannot make it too long.
-    address = f"\0hpcbatch-{secrets.token_hex(8)}" if sys.platform == "linux" else None
-    key = secrets.token_bytes(32)
-    BaseManager.register("agent", lambda: server)
-    listener = BaseManager(address, key).get_server()
-    threading.Thread(target=listener.serve_forever, name="server", daemon=True).start()
-    return AgentAddress(os.fsdecode(listener.address), key)  # type: ignore[arg-type]
-
-
 def connect(setup: Setup) -> AgentServer:
-    BaseManager.register("agent")
-    client = BaseManager(setup.agent.socket, setup.agent.key)
-    client.connect()
-    return cast(AgentServer, client.agent())  # type: ignore[attr-defined]
+    return cast(AgentServer, rpc.connect(setup.agent))

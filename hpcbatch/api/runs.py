@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
     from hpcbatch.report.estimate import Estimate
     from hpcbatch.store.verify import Verification
+    from hpcbatch.worker.resident.handle import Resident
 
 OnProgress = Callable[[Status], None]
 
@@ -41,6 +42,7 @@ def run_here(
     gpus: Sequence[int | str] | None = None,
     part: tuple[int, int] | None = None,
     requeue: bool = False,
+    resident: "Resident | None" = None,
 ) -> None:
     """Run one job that is no sweep. Raise unless it is then done."""
     from hpcbatch.launch import start
@@ -60,7 +62,8 @@ def run_here(
 
         return show
 
-    status = StatusReader(start.run_job(job, mode, gpus=gpus, part=part, requeue=requeue, watch=watch)).read()
+    folder = start.run_job(job, mode, gpus=gpus, part=part, requeue=requeue, watch=watch, resident=resident)
+    status = StatusReader(folder).read()
     if on_progress:
         on_progress(status)
     _require_done(status)

@@ -53,11 +53,16 @@ def engine_class(name: str, workdir: Path) -> type[Engine]:
     return found
 
 
-def make_engine(
+def make_engine(job: Job, *settings: Any, **multi_node: Any) -> Engine:
+    """It takes the arguments of `engine_config`."""
+    return engine_class(job.engine.name, job.workdir)(engine_config(job, *settings, **multi_node))
+
+
+def engine_config(
     job: Job, model: Model, task: Task, gpus: int, more_args: Mapping[str, Any] | None = None, **multi_node: Any
-) -> Engine:
+) -> EngineConfig:
     """`more_args` are added to the job's. `multi_node` holds EngineConfig's fields for a replica that spans nodes."""
-    config = EngineConfig(
+    return EngineConfig(
         model=model.location,
         gpus=gpus,
         task=task,
@@ -67,7 +72,6 @@ def make_engine(
         **job.model_dump(include={"reasoning_parser", "tool_parser"}),
         **multi_node,
     )
-    return engine_class(job.engine.name, job.workdir)(config)
 
 
 def engine_packages(job: Job) -> list[str]:

@@ -43,6 +43,7 @@ class _Finder:
     def __init__(self, job: Job, open_run: OpenRun) -> None:
         self._job = job
         self._open_run = open_run
+        self._base = Path(os.path.abspath(locate(job, job.media_base))) if job.media_base else None
         self._runs: dict[Path, dict[Path, Source] | None] = {}
         self._found = Input()
         self._seen: set[str] = set()
@@ -90,7 +91,7 @@ class _Finder:
             elif (kind := self._job.read.format or format_by_name(file.name)) == "images":
                 pictures.append(file)
             elif kind:
-                self._found.sources.append(Source(file, kind, file.parent))
+                self._found.sources.append(Source(file, kind, self._base or file.parent))
             else:
                 raise JobError(
                     f"Cannot tell the format of {file} from its name. Set read.format to jsonl, json, csv, parquet, "

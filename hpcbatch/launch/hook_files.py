@@ -3,13 +3,16 @@
 import ast
 import contextlib
 import importlib.util
+import inspect
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from hpcbatch.errors import JobError, suggest
+from hpcbatch.errors import JobError, describe, suggest
+from hpcbatch.launch.callables import FINGERPRINT_LINE, as_source
 from hpcbatch.spec.job import HOOKS, Job, locate
 from hpcbatch.spec.models import model_jobs
 from hpcbatch.spec.plan import checksum, file_checksum
@@ -17,18 +20,23 @@ from hpcbatch.spec.plan import checksum, file_checksum
 
 @dataclass(frozen=True)
 class HookFile:
-    path: Path
+    path: Path  # A callable's does not exist.
     function: str
     source: bytes
+    modules: Sequence[Path] = ()  # the user's own, which a callable uses
 
     def describe(self) -> str:
+        if self.source.startswith(FINGERPRINT_LINE):
+            return f"{self.function} with the fingerprint {self.source.split(maxsplit=3)[2].decode()}"
         return f"{self.function} in a file with checksum {checksum(self.source)}"
 
 
 def read_hooks(job: Job) -> dict[str, HookFile]:
     hooks = {}
     for key in HOOKS:
-        if named := getattr(job, key):
+        if callable(named := getattr(job, key)):
+            hooks[key] = _from_a_callable(job, key, named)
+        elif named:
             file, _, function = named.rpartition(":")
             try:
                 hooks[key] = HookFile(locate(job, file), function, locate(job, file).read_bytes())
@@ -39,13 +47,26 @@ def read_hooks(job: Job) -> dict[str, HookFile]:
     return hooks
 
 
-def watched_files(job: Job) -> dict[str, str]:
+def _from_a_callable(job: Job, key: str, function: Callable[..., Any]) -> HookFile:
+    if key != "program" and inspect.iscoroutinefunction(function):
+        raise JobError(f"{key}: a hook is a plain function, and this one is async. Remove `async`, or use `program`.")
+    try:
+        return HookFile(job.workdir / f"<{key}>.py", "function", *as_source(function))
+    except Exception as error:  # Pickling runs the objects' own code.
+        raise JobError(
+            f"{key}: the function runs in other processes, and it uses a value that cannot be sent there: "
+            f"{describe(error)}. Create that value inside the function, or in a helper with @functools.cache."
+        ) from None
+
+
+def watched_files(job: Job, hooks: dict[str, HookFile]) -> dict[str, str]:
     """Return the checksums of the files that the job names for its settings, and of the modules beside its hooks."""
     jobs = model_jobs(job).values()
     named = [value for each in jobs for value in (each.chat_template, each.tools, each.sampling.json_schema)]
     paths = {locate(job, value) for value in named if isinstance(value, str) and os.path.isfile(locate(job, value))}
-    for hook in read_hooks(job).values():
-        unread, folders = [hook.path], (hook.path.parent, job.workdir)
+    for hook in hooks.values():
+        unread, folders = [hook.path, *hook.modules], (hook.path.parent, job.workdir)
+        paths.update(hook.modules)
         while unread:
             found = set(_imported_files(unread.pop(), folders)) - paths - {hook.path}
             paths |= found
@@ -54,7 +75,7 @@ def watched_files(job: Job) -> dict[str, str]:
 
 
 def _imported_files(path: Path, folders: tuple[Path, ...]) -> Iterator[Path]:
-    with contextlib.suppress(SyntaxError, ValueError):
+    with contextlib.suppress(SyntaxError, ValueError, FileNotFoundError):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if not isinstance(node, ast.Import | ast.ImportFrom):
                 continue

@@ -23,7 +23,7 @@ from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.spool import sweep
 from hpcbatch.launch import changes
 from hpcbatch.launch import output_folder as output
-from hpcbatch.launch.hook_files import check_hook, read_hooks, watched_files
+from hpcbatch.launch.hook_files import HookFile, check_hook, read_hooks, watched_files
 from hpcbatch.launch.upstream import shards_of_run
 from hpcbatch.reuse.matching import match, run_with_answers
 from hpcbatch.slurm import chains, liveness
@@ -47,6 +47,7 @@ _RESUME = Mode()
 class Draft:
     reader: Reader
     model: Model
+    hooks: dict[str, HookFile]
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,12 @@ class RunBuilder:
             for name, each in model_jobs(last.job).items()
         }
         self._staged: RunFolder | None = None  # holds the plan's files once they are matched
-        self._watched = watched_files(job)
+        self.hooks = read_hooks(job)
+        job = change_job(
+            job,
+            {key: f"{each.path}:{each.function}" for key, each in self.hooks.items() if callable(getattr(job, key))},
+        )
+        self._watched = watched_files(job, self.hooks)
         if self._old:  # After a resume, the job has the content of its settings' files, and no longer their names.
             before, edited = self._old.manifest.watched_files or {}, set(changes.edited_files(self._old))
             self._watched |= {path: before[path] for path in before.keys() - edited if not path.endswith(".py")}
@@ -127,12 +133,11 @@ class RunBuilder:
             change_job(job, {"engine.name": self._engine_name(job, has_gpus), "output": self.folder.path})
         )
         self.job = job = with_site(self._given)
-        self.hooks = read_hooks(job)
         for key, hook in {} if self.resumes else self.hooks.items():
             check_hook(job, key, hook, sees_packages=not uses_other_python(job))
-        for root in job.media_roots:
-            if not locate(job, root).is_dir():
-                raise JobError(f"media_roots: there is no folder at {locate(job, root)}.")
+        for key, root in [*(("media_roots", root) for root in job.media_roots), ("media_base", job.media_base)]:
+            if root and not locate(job, root).is_dir():
+                raise JobError(f"{key}: there is no folder at {locate(job, root)}.")
         self._input = discover.find_input(job, open_run, self.folder.plan.hub_revisions if self.resumes else {})
         for name, each in model_jobs(job).items():
             with naming(name):
@@ -226,7 +231,8 @@ class RunBuilder:
         if self.resumes:
             folder, run = self.folder, self._reopen(with_weights=False)
             if not folder.plan.is_draft:
-                yield Draft(Reader(folder.plan, [each.path for each in run.input.sources], folder.spool()), run.model)
+                paths = [each.path for each in run.input.sources]
+                yield Draft(Reader(folder.plan, paths, folder.spool()), run.model, self.hooks)
                 return
         with tempfile.TemporaryDirectory() as spool:
             yield self._draft(self._plan(Path(spool), may_defer), Path(spool))
@@ -235,7 +241,7 @@ class RunBuilder:
         self._model(plan)
 
     def _draft(self, plan: Plan, spool: Path) -> Draft:
-        return Draft(self._reader(plan, spool), self._model(plan, with_weights=False))
+        return Draft(self._reader(plan, spool), self._model(plan, with_weights=False), self.hooks)
 
     def _reader(self, plan: Plan, spool: Path) -> Reader:
         return Reader(plan, [each.path for each in self._input.sources], spool)

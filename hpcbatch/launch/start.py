@@ -24,6 +24,7 @@ from hpcbatch.spec.site import with_site
 from hpcbatch.store.commit import clean_up_finished
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, all_launches, gpu_hours
+from hpcbatch.worker.resident.handle import Resident
 
 
 def queue_job(job: Job, mode: Mode, *, alongside: bool, jobs: int) -> RunFolder:
@@ -73,8 +74,9 @@ def run_job(
     requeue: bool,
     watch: Callable[[RunFolder], Callable[[], None]],
     lost_a_race: bool = False,
+    resident: Resident | None = None,
 ) -> RunFolder:
-    """`watch` gives the function to call while the job runs."""
+    """`watch` gives the function to call while the job runs. With `resident`, that takes the place of Ray."""
     if part and not lost_a_race and (mode.starts_afresh or not job.rebalance):
         raise JobError(
             "--node-rank does not go with --restart, --reuse, --limit or rebalance: false, since the machines start "
@@ -94,7 +96,7 @@ def run_job(
             allocation = dataclasses.replace(allocation, gpus=0) if builder.without_engine else allocation
             preflight = Preflight(builder, allocation, [str(gpu) for gpu in gpus or ()])
             # A hook's prompts cannot be previewed, and without a queue that needs no warning.
-            has_preview = not (job.preprocess or job.program)
+            has_preview = not (job.preprocess or job.program or (resident and resident.has_loaded))
             with builder.opened((lambda draft: _log_prompts(preflight, draft)) if has_preview else None) as run:
                 if _has_nothing_to_do(run):
                     return run.folder
@@ -111,6 +113,9 @@ def run_job(
             raise
         again = Mode(limit=mode.limit)
         return run_job(job, again, gpus=gpus, part=part, requeue=requeue, watch=watch, lost_a_race=True)
+    if resident and not builder.without_engine:
+        resident.connect()
+        mask, resident.has_loaded = mask | resident.variables, True
     script = BatchScript.find() if requeue else None
     with script.handling_warnings() if script else contextlib.nullcontext():
         foreground.run_launch(launch, allocation, mask, script, watch(run.folder))

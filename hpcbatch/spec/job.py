@@ -21,7 +21,7 @@ from pydantic_core import ErrorDetails
 from hpcbatch.errors import JobError, suggest
 from hpcbatch.spec.resources import ContainerSettings, EngineSettings, NodeSettings, SlurmSettings, Timeouts
 from hpcbatch.spec.sampling import Sampling
-from hpcbatch.spec.section import Section, Text, Texts
+from hpcbatch.spec.section import Function, Section, Text, Texts
 
 OutputFormat = Literal["jsonl", "jsonl.zst", "parquet"]
 InputFormat = Literal["jsonl", "json", "csv", "parquet", "arrow", "text", "webdataset", "images"]
@@ -177,6 +177,8 @@ class Job(Resources):
     image_column: Texts | Literal[False] | None = None
     """One column or a list of them, or `false` to send no column's images. Default: `image` or `images`, if it holds
     images."""
+    media_base: Text | None = None
+    """The folder where the rows' relative paths start. Default: that of the row's file."""
     media_roots: Texts = []
     """Folders beside the input's own that rows may read images from."""
     allow_media_urls: bool = False
@@ -185,15 +187,15 @@ class Job(Resources):
     """A list column. Each of its items becomes a row."""
     keep_columns: Texts | None = None
     """The input columns that the output carries. Default: all, without image bytes."""
-    preprocess: Text | None = None
-    """A [hook](hooks.md) before the model, as `file.py:function`."""
-    postprocess: Text | None = None
+    preprocess: Function | None = None
+    """A [hook](hooks.md) before the model, as `file.py:function`, or in Python any callable."""
+    postprocess: Function | None = None
     """A hook after the model."""
     preprocess_cpus: PositiveInt | None = None
     """The hook's processes for each replica. If set, `submit` asks for that many more CPUs. Default: 1."""
     postprocess_cpus: PositiveInt | None = None
     """Likewise for `postprocess`. Default: more as long as rows wait, up to the replica's share of the node's CPUs."""
-    program: Text | None = None
+    program: Function | None = None
     """An async function that makes [all of a row's calls](programs.md), as `file.py:function`. In place of `prompt`."""
     models: dict[Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")], ModelSettings] = {}
     """[More models](programs.md#more-models) for the program, by name."""
@@ -255,13 +257,6 @@ class Job(Resources):
             for value in (value for position, value in enumerate(values) if value in values[:position]):
                 raise ValueError(f"{key} has the value {value!r} twice")
         return sweep
-
-    @field_validator(*HOOKS)
-    @classmethod
-    def _names_a_function(cls, hook: str | None) -> str | None:
-        if hook is not None and not re.fullmatch(r".+\.py:\w+", hook):
-            raise ValueError(f"'{hook}' names no function; write it as hooks.py:clean")
-        return hook
 
     @model_validator(mode="after")
     def _holds_no_key(self) -> Self:

@@ -124,6 +124,8 @@ def work_differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 def _difference(key: str, old: Any, new: Any) -> str:
     if key in HOOKS and not (old and new):
         return f"the job {'now has a' if new else 'no longer has its'} {key} function"
+    if key in HOOKS and " fingerprint " in old + new:
+        return f"the {key} function, or a value that it uses, has changed"
     if key in HOOKS:
         old, new = (text.partition(" ")[0] for text in (old, new))  # The function's name comes first.
         if old == new:

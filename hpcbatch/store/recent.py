@@ -20,6 +20,11 @@ def remember(folder: RunFolder) -> None:
             files.remove(old)
 
 
+def forget(folder: RunFolder) -> None:
+    with contextlib.suppress(OSError, RuntimeError):
+        files.remove(_home() / checksum(os.fsencode(folder.path)))
+
+
 def remembered() -> list[RunFolder]:
     return [RunFolder(os.fsdecode(path)) for note in _notes() if (path := files.read(note))]
 

@@ -189,10 +189,12 @@ class Assembly:
 
     def _hook_schema(self, rows: list[Values], taken: list[str]) -> pa.Schema:
         path = self._folder.hook_schema
-        if not (packed := files.is_listed(path) and files.read(path)):
+        if self._shard.has_own_columns or not (packed := files.is_listed(path) and files.read(path)):
             finder = SchemaFinder()
             for row in rows:
                 finder.add({key: row[key] for key in row if key not in (*taken, self._plan.added.overflow)})
+            if self._shard.has_own_columns:
+                return finder.schema()
             packed = bytes(finder.schema().serialize())
             if not files.create(path, packed):
                 packed = files.read(path) or packed

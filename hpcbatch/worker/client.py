@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -73,14 +74,21 @@ class _NoEngine(Engine):
     embed = classify = generate
 
 
-async def start_engine(launch: Launch, grant: Grant) -> Engine:
-    job, model = launch.job, launch.record.model
-    if launch.record.without_engine:
-        return _NoEngine(EngineConfig(model=job.model))
-    task = (job.task or "chat") if grant.model else launch.folder.plan.task
-    engine = make_engine(job, model, task, grant.gpus, grant.args, nodes=grant.nodes, leader=grant.leader)
-    await engine.start()
-    return engine
+class EngineLoader:
+    async def load(self, launch: Launch, grant: Grant) -> Engine:
+        job, model = launch.job, launch.record.model
+        if launch.record.without_engine:
+            return _NoEngine(EngineConfig(model=job.model))
+        task = (job.task or "chat") if grant.model else launch.folder.plan.task
+        engine = make_engine(job, model, task, grant.gpus, grant.args, nodes=grant.nodes, leader=grant.leader)
+        await engine.start()
+        return engine
+
+    async def unload(self, engine: Engine) -> None:
+        try:
+            await engine.close()
+        except Exception:
+            traceback.print_exc()
 
 
 class ModelClient:

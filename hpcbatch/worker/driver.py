@@ -18,10 +18,9 @@ import ray.data
 from hpcbatch.agent.protocol import SECONDS_BETWEEN_POLLS, Setup
 from hpcbatch.agent.ray_node import RANK_LABEL
 from hpcbatch.agent.server import connect
-from hpcbatch.worker.prepare_stage import PrepareStage, bundles
+from hpcbatch.worker.prepare_stage import SHARDS_AHEAD, PrepareStage, bundles
 from hpcbatch.worker.replica_actor import ReplicaActor
 
-_SHARDS_AHEAD = 3  # prepared shards that wait for each replica
 _PREPARER_CPUS = 0.02  # Ray only counts CPUs, and a job with one CPU must still place every actor.
 _EXCHANGES_AT_ONCE = 2  # with replicas that borrow calls
 _SECONDS_TO_CLOSE = 60
@@ -62,7 +61,7 @@ def drive(setup: Setup) -> None:
 
 def _run_pipeline(setup: Setup, replicas: list[Any], own: list[int], others: list[int]) -> None:
     """Return once every one of these shards is done or held, here or on another node."""
-    calls = math.ceil(_SHARDS_AHEAD * setup.replicas / setup.preparers)
+    calls = math.ceil(SHARDS_AHEAD * setup.replicas / setup.preparers)
     pool = ray.data.ActorPoolStrategy(
         size=setup.preparers,
         max_tasks_in_flight_per_actor=calls,

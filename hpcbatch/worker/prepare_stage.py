@@ -1,13 +1,14 @@
 """The Ray Data stage: it prepares each shard that is still free, and hands it to the first replica with room."""
 
 import contextlib
+import functools
 import logging
 import math
 import os
-import pickle
 import queue
 import tempfile
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,14 @@ import pyarrow as pa
 
 from hpcbatch.agent.protocol import Setup, ShardRequest
 from hpcbatch.agent.replicas.environment import cache_variables, enter_job_environment, tune_gc
-from hpcbatch.agent.server import connect, input_failure
+from hpcbatch.agent.server import AgentServer, connect, input_failure
 from hpcbatch.host import machine
 from hpcbatch.inputs.reader import InputChangedError
 from hpcbatch.store.attempts import Stop
-from hpcbatch.worker.preparer import Preparer
+from hpcbatch.worker.preparer import Payload, PreparedShard, Preparer
 
+Submit = Callable[..., Future[ShardRequest | None]]  # calls a replica's `submit`
+SHARDS_AHEAD = 3  # prepared shards that wait for each replica
 _MOST_ROUNDS = 16
 _LEAST_SHARDS_A_BUNDLE = 8
 _SECONDS_TO_SUBMIT = 5  # After that, the replica may be frozen, and must not hold up the others.
@@ -39,34 +42,49 @@ def bundles(own: list[int], others: list[int], calls: int) -> list[list[int]]:
 
 
 class PrepareStage:
-    """Several calls run at once, and each holds at most one prepared shard. Ray may repeat a call."""
+    """Several calls run at once. Ray may repeat a call."""
 
     def __init__(self, setup: Setup, replicas: list[Any]) -> None:
-        launch, self._agent = setup.open_launch(), connect(setup)
-        self._agent.note_pipeline()
+        launch, agent = setup.open_launch(), connect(setup)
+        agent.note_pipeline()
         enter_job_environment(launch)
         os.environ.update(cache_variables(Path(tempfile.gettempdir(), f"cache-prepare-{os.getpid()}")))
         machine.lower_priority()
         hook_processes = math.ceil((launch.job.preprocess_cpus or 1) * setup.replicas / setup.preparers)
-        self._preparer = Preparer(launch, hook_processes, self._agent.note_progress)
-        self._preparing, self._next_in_line = threading.Lock(), threading.Lock()
-        self._replies: queue.SimpleQueue[tuple[Any, Future[ShardRequest | None]]] = queue.SimpleQueue()
-        for replica in replicas:
-            self._call(replica)
+        preparer = Preparer(launch, hook_processes, agent.note_progress)
+        # Ray repeats a call after a replica's restart.
+        submits = [
+            functools.partial(lambda each, *offer: each.submit.remote(*offer).future(), each) for each in replicas
+        ]
+        self._feeder = ShardFeeder(agent, preparer.prepare, [*submits])
         tune_gc()
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         for shard in batch["shards"][0].as_py():
-            if payload := self._prepare(shard):
-                self._hand_over(shard, payload)
+            self._feeder.feed(shard)
         return batch
 
-    def _prepare(self, shard: int) -> bytes | None:
+
+class ShardFeeder:
+    """Several threads may call `feed`. Each holds at most one prepared shard."""
+
+    def __init__(self, agent: AgentServer, prepare: Callable[[int], PreparedShard], replicas: list[Submit]) -> None:
+        self._agent, self._prepare_shard = agent, prepare
+        self._preparing, self._next_in_line = threading.Lock(), threading.Lock()
+        self._replies: queue.SimpleQueue[tuple[Submit, Future[ShardRequest | None]]] = queue.SimpleQueue()
+        for replica in replicas:
+            self._call(replica)
+
+    def feed(self, shard: int) -> None:
+        if payload := self._prepare(shard):
+            self._hand_over(shard, payload)
+
+    def _prepare(self, shard: int) -> Payload | None:
         """Return None if the shard is not free. If it cannot be prepared, also tell the agent to stop the node."""
         try:
             with self._preparing:
                 if self._agent.is_free(shard):
-                    return pickle.dumps(self._preparer.prepare(shard), pickle.HIGHEST_PROTOCOL)
+                    return self._prepare_shard(shard).pack()
         except InputChangedError as error:
             self._agent.fail(Stop("failed", str(error)))
         except Exception as error:  # Raising would end the driver, and the replicas before they have saved.
@@ -74,7 +92,7 @@ class PrepareStage:
             self._agent.fail(input_failure(error))
         return None
 
-    def _hand_over(self, shard: int, payload: bytes) -> None:
+    def _hand_over(self, shard: int, payload: Payload) -> None:
         """Offer the shard until somebody holds it, or the node stops."""
         while self._agent.is_free(shard):
             with self._next_in_line:
@@ -88,7 +106,7 @@ class PrepareStage:
             else:
                 self._call(replica)
 
-    def _replica_with_room(self, shard: int) -> tuple[Any, ShardRequest] | None:
+    def _replica_with_room(self, shard: int) -> tuple[Submit, ShardRequest] | None:
         while True:
             with contextlib.suppress(queue.Empty):
                 replica, reply = self._replies.get(timeout=1)
@@ -98,8 +116,8 @@ class PrepareStage:
             if not self._agent.is_free(shard):
                 return None
 
-    def _call(self, replica: Any, *offer: int | bytes) -> Future[ShardRequest | None]:
-        """Each replica has one call under way, or its reply in the queue. Ray repeats the call after a restart."""
-        reply: Future[ShardRequest | None] = replica.submit.remote(*offer).future()
+    def _call(self, replica: Submit, *offer: int | Payload) -> Future[ShardRequest | None]:
+        """Each replica has one call under way, or its reply in the queue."""
+        reply = replica(*offer)
         reply.add_done_callback(lambda reply: self._replies.put((replica, reply)))
         return reply

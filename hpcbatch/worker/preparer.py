@@ -2,11 +2,12 @@
 
 import functools
 import itertools
+import pickle
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from msgspec import structs
@@ -36,6 +37,13 @@ _IMAGE_BYTES_AHEAD = 128 << 20
 _IMAGE_THREADS = 4
 
 
+class Payload(NamedTuple):
+    """A replica unpickles a shard only once it has claimed it, and off its event loop."""
+
+    rows: int
+    pickled: bytes
+
+
 @dataclass
 class PreparedShard:
     number: int
@@ -44,6 +52,10 @@ class PreparedShard:
     base: epochs.Base | None  # in a retry: the shard's earlier output
     probe: Prompt | None  # a harmless request, to check the engine with
     conversations: bytes  # the rows' messages, encoded for the shard's file in answers/
+    has_own_columns: bool = False  # Its hooks' columns need not be those of the other shards.
+
+    def pack(self) -> Payload:
+        return Payload(len(self.rows), pickle.dumps(self, pickle.HIGHEST_PROTOCOL))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"rows": list(map(structs.astuple, self.rows))}  # Tuples pickle twice as fast.
@@ -54,19 +66,22 @@ class PreparedShard:
 
 class Preparer:
     def __init__(self, launch: Launch, hook_processes: int = 1, on_progress: Callable[[], None] = lambda: None) -> None:
-        self._launch, self._job, self._plan = launch, launch.job, launch.folder.plan
+        self._launch, self._job = launch, launch.job
         job = self._job
-        self._builder = PromptBuilder(job, self._plan)
-        self._reader = Reader(self._plan, [Path(path) for path in launch.inputs.paths], launch.folder.spool())
+        self.use(Reader(launch.folder.plan, [Path(path) for path in launch.inputs.paths], launch.folder.spool()))
         self._hook = HookPool(launch, "preprocess", hook_processes, on_progress) if job.preprocess else None
         self._on_progress = on_progress
         self._requests = RequestMaker(job, launch.record.model, self._plan, context=None)
         self._kept = None if job.keep_columns is None else {plain_name(name) for name in job.keep_columns}
+        self._refusals: dict[tuple[frozenset[str], bool], Problem | None] = {}
+        self.images = ImageFeed(launch)
+
+    def use(self, reader: Reader) -> None:
+        """Take the next shards from this input."""
+        self._reader, self._plan, self._builder = reader, reader.plan, PromptBuilder(self._job, reader.plan)
         self._image_holders = {
             plain_name(name) for name in (*self._plan.image_columns, *CONVERSATION_COLUMNS, "prompt", "body")
         }
-        self._refusals: dict[tuple[frozenset[str], bool], Problem | None] = {}
-        self.images = ImageFeed(launch)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -24,10 +24,11 @@ from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import ProgressReader
 from hpcbatch.worker.assembly import knows_hook_columns
 from hpcbatch.worker.call import Call
-from hpcbatch.worker.client import LOOKS_BETWEEN_SAVES, SECONDS_BETWEEN_LOOKS, ModelClient, start_engine
+from hpcbatch.worker.client import LOOKS_BETWEEN_SAVES, SECONDS_BETWEEN_LOOKS, EngineLoader, ModelClient
 from hpcbatch.worker.hooks import HookPool
 from hpcbatch.worker.images import ImageReadError
 from hpcbatch.worker.lending import Borrower, Exchange, Lender, Peers, Reply
+from hpcbatch.worker.preparer import Payload
 from hpcbatch.worker.programs.pool import ProgramPool, load_processes
 from hpcbatch.worker.programs.process import ProgramProcess
 from hpcbatch.worker.writer import ShardWriter
@@ -80,17 +81,18 @@ class Replica:
         self._shard_threads = ThreadPoolExecutor(_MAX_WAITING_COMMITS, "shard")
 
     @classmethod
-    async def start(cls, launch: Launch, agent: AgentServer, grant: Grant, cpus: int, peers: Peers) -> Self:
+    async def start(
+        cls, launch: Launch, agent: AgentServer, grant: Grant, cpus: int, peers: Peers, loader: EngineLoader
+    ) -> Self:
         job, hook = launch.job, None
         if job.postprocess:
             processes = job.postprocess_cpus or cpus
             hook = HookPool(launch, "postprocess", processes, agent.note_progress, grows=not job.postprocess_cpus)
             hook.check()
         programs = await load_processes(launch) if job.program else []
-        engine = await start_engine(launch, grant)
-        return cls(launch, agent, grant, engine, hook, peers, programs)
+        return cls(launch, agent, grant, await loader.load(launch, grant), hook, peers, programs)
 
-    async def run(self) -> None:
+    async def run(self, loader: EngineLoader) -> None:
         """Work until the agent says stop, and save the results. If the engine crashed, raise its error after that."""
         crash = None
         try:
@@ -113,11 +115,13 @@ class Replica:
             await self._call(self._agent.fail, input_failure(crash.args[0]))
         elif crash:
             raise crash
-        try:
-            await self._engine.close()
-        except Exception:
-            traceback.print_exc()
+        await loader.unload(self._engine)
         await self._call(self._agent.report, self._report("closed"))
+
+    def close(self) -> None:
+        """Call it after `run`, if the process goes on."""
+        if self._hook:
+            self._hook.close()
 
     async def _step(self) -> None:
         """Take one claimed shard, and return when all of its rows are in the window."""
@@ -171,15 +175,15 @@ class Replica:
     async def exchange(self, message: Exchange) -> Reply:
         return self._lender.exchange(message)
 
-    async def submit(self, offer: tuple[int, bytes] | None, seconds: float) -> ShardRequest | None:
+    async def submit(self, offer: tuple[int, Payload] | None, seconds: float) -> ShardRequest | None:
         """Claim the offered shard, if there is room. Then wait up to `seconds` for room, and ask for the next.
 
-        An offer is a shard's number and its pickled PreparedShard.
+        An offer is a shard's number and its content.
         """
         async with self._claiming:
             if offer and self._has_room() and (claim := await self._call(self._agent.claim, self._report(), offer[0])):
-                self._queued[claim.shard] = self._launch.folder.plan.shards[claim.shard].rows
-                self._claimed.put_nowait((claim, offer[1]))
+                self._queued[claim.shard] = offer[1].rows
+                self._claimed.put_nowait((claim, offer[1].pickled))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while True:
@@ -213,7 +217,7 @@ class Replica:
         for call in writer.hook_calls.values():
             if not call.done():
                 await asyncio.wait([asyncio.wrap_future(call)])
-        if not writer.has_an_answer() and self._deferred < _MAX_DEFERRED_COMMITS:
+        if not (writer.has_an_answer() or writer.shard.has_own_columns) and self._deferred < _MAX_DEFERRED_COMMITS:
             await self._wait_for_hook_columns()
         async with self._large_commit if writer.has_large_samples else contextlib.nullcontext():
             late_problems = await self._store(self._shard_threads, writer.commit, self._client.dimensions)

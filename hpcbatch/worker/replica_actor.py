@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import threading
 import time
 import traceback
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,7 +22,9 @@ from hpcbatch.errors import HpcbatchError, describe
 from hpcbatch.host.process_tree import ignore_slurm_signals
 from hpcbatch.spec.models import MAIN
 from hpcbatch.store import files
+from hpcbatch.worker.client import EngineLoader
 from hpcbatch.worker.lending import SECONDS_TO_ANSWER, Exchange, Peers
+from hpcbatch.worker.preparer import Payload
 from hpcbatch.worker.programs.model_server import Delivery, ModelServer, Order
 from hpcbatch.worker.replica import Replica
 
@@ -36,39 +39,54 @@ class ReplicaActor:
 
     def __init__(self, setup: Setup, index: int, names: list[str]) -> None:
         """`names` are those of all this node's replicas in Ray: first of the job's own model, and then the servers."""
-        models = [MAIN] * setup.replicas + setup.servers
-        servers = {
-            model: [name for name, own in zip(names, models, strict=True) if own == model] for model in setup.servers
-        }
-        self._peers = Peers(names[index], _send, servers)
-        self._launch, self._agent = setup.open_launch().for_model(models[index]), connect(setup)
-        enter_job_environment(self._launch)
+        self._prepare_process(EngineLoader())
+        self._join(setup, index, names, [str(gpu).strip() for gpu in ray.get_gpu_ids()])
+
+    def _prepare_process(self, loader: EngineLoader) -> None:
         # The engine's children join this group, so the supervisor finds them even after their parent has died.
         with contextlib.suppress(PermissionError):  # It leads a session, and so a group, already.
             os.setpgid(0, 0)
         ignore_slurm_signals()
+        self._loader, self._loop = loader, asyncio.new_event_loop()
         self._replica: Replica | ModelServer | None = None
-        self._loaded, self._closed = threading.Event(), threading.Event()
-        gpus = [str(gpu).strip() for gpu in ray.get_gpu_ids()]
+
+    def _join(self, setup: Setup, index: int, names: list[str], gpus: list[str]) -> None:
+        models = [MAIN] * setup.replicas + setup.servers
+        servers = {
+            model: [name for name, own in zip(names, models, strict=True) if own == model] for model in setup.servers
+        }
+        self._peers = Peers(names[index], functools.partial(_send, self._call_peer), servers)
+        self._launch, self._agent = setup.open_launch().for_model(models[index]), connect(setup)
+        enter_job_environment(self._launch)
+        self._replica, self._loaded, self._closed = None, threading.Event(), threading.Event()
         while (grant := self._agent.register(os.getpid(), index, gpus)) == "wait":
             time.sleep(SECONDS_BETWEEN_POLLS)
         if grant == "retired":
             return
+        self._on_engine_thread(functools.partial(self._run, self._enter(grant), max(1, setup.cpus // setup.replicas)))
+        self._loaded.wait()  # The supervisor kills this process after timeouts.load.
+
+    def _enter(self, grant: Grant) -> Grant:
         os.environ.update(grant.env)
         with files.open_log(Path(grant.log)) as log:
             for stream in (1, 2):
                 os.dup2(log.fileno(), stream)
-        self._loop = asyncio.new_event_loop()
-        cpus = max(1, setup.cpus // setup.replicas)
-        threading.Thread(target=self._run, args=(grant, cpus), name="engine", daemon=True).start()
-        self._loaded.wait()  # The supervisor kills this process after timeouts.load.
+        return grant
 
-    def submit(self, shard: int | None = None, payload: bytes = b"") -> ShardRequest | None:
+    def _on_engine_thread(self, work: Callable[[], None]) -> None:
+        threading.Thread(target=work, name="engine", daemon=True).start()
+
+    def _call_peer(self, name: str, message: Exchange | Order) -> Any:
+        # Not repeated after a restart: the new process knows nothing of the loans.
+        method = ray.get_actor(name).exchange.options(max_task_retries=0)
+        return ray.get(method.remote(message), timeout=SECONDS_TO_ANSWER)
+
+    def submit(self, shard: int | None = None, payload: Payload | None = None) -> ShardRequest | None:
         """Offer a prepared shard, or none. Return within a few seconds, with a request if the replica has room."""
         if not isinstance(self._replica, Replica):
             time.sleep(_SECONDS_A_REQUEST)
             return None
-        call = self._replica.submit(None if shard is None else (shard, payload), _SECONDS_A_REQUEST)
+        call = self._replica.submit(None if shard is None or payload is None else (shard, payload), _SECONDS_A_REQUEST)
         return asyncio.run_coroutine_threadsafe(call, self._loop).result()
 
     def exchange(self, message: Any) -> Any:
@@ -92,7 +110,7 @@ class ReplicaActor:
         self._replica = replica
         self._loaded.set()
         try:
-            self._loop.run_until_complete(replica.run())
+            self._loop.run_until_complete(replica.run(self._loader))
         except BaseException as error:
             self._die(grant, error, is_final=isinstance(error, EngineUnavailableError))
         self._closed.set()
@@ -101,8 +119,8 @@ class ReplicaActor:
     def _start(self, grant: Grant, cpus: int) -> Awaitable[Replica | ModelServer]:
         """No method here may be async, or Ray would run the actor on an event loop of its own."""
         if grant.model:
-            return ModelServer.start(self._launch, self._agent, grant)
-        return Replica.start(self._launch, self._agent, grant, cpus, self._peers)
+            return ModelServer.start(self._launch, self._agent, grant, self._loader)
+        return Replica.start(self._launch, self._agent, grant, cpus, self._peers, self._loader)
 
     def _die(self, grant: Grant, error: BaseException, is_final: bool) -> NoReturn:
         """Tell the agent why, and exit. Ray then restarts the actor."""
@@ -114,13 +132,8 @@ class ReplicaActor:
             os._exit(1)
 
 
-async def _send(name: str, message: Exchange | Order) -> Any:
-    def call() -> Any:
-        # Not repeated after a restart: the new process knows nothing of the loans.
-        method = ray.get_actor(name).exchange.options(max_task_retries=0)
-        return ray.get(method.remote(message), timeout=SECONDS_TO_ANSWER)
-
+async def _send(call: Callable[[str, Any], Any], name: str, message: Exchange | Order) -> Any:
     try:
-        return await asyncio.wait_for(asyncio.to_thread(call), SECONDS_TO_ANSWER)
+        return await asyncio.wait_for(asyncio.to_thread(call, name, message), SECONDS_TO_ANSWER)
     except (RayError, ValueError, TimeoutError):  # ValueError: no actor has that name any more.
         return None

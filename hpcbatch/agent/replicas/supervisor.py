@@ -87,7 +87,7 @@ class ReplicaSupervisor:
         if own_gpus:  # After a restart, Ray may have given it another replica's.
             own_gpus = sorted(own_gpus, key=visible.index)
             index = visible.index(own_gpus[0]) // len(own_gpus)
-        elif self._slots[index].placement.model:  # Ray knows only the GPUs of the job's own model.
+        else:  # Ray assigns only the GPUs of the job's own model, and a resident replica has no Ray.
             own_gpus = [visible[position] for position in self._slots[index].placement.gpus]
         with self._lock:
             slot, serial, attempt = self._slots[index], self.serials_issued, self._node.attempt

@@ -1,8 +1,10 @@
 """Checks a sample of the rows. Findings are appended to `notes`."""
 
 import asyncio
+import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from hpcbatch.engines.models.preview import Preview, preview
@@ -10,7 +12,7 @@ from hpcbatch.errors import HpcbatchError
 from hpcbatch.inputs.planning.sample import sample_rows
 from hpcbatch.inputs.planning.unused_columns import unused_column_notes
 from hpcbatch.launch.run_builder import Draft
-from hpcbatch.spec.job import Job, locate
+from hpcbatch.spec.job import Job
 from hpcbatch.spec.models import model_job
 from hpcbatch.spec.plan import Inputs
 from hpcbatch.spec.prompt import Prompt
@@ -60,10 +62,13 @@ def _preview_program(job: Job, draft: Draft, notes: list[str]) -> Preview:
     if uses_other_python(job):
         notes.append("The program was not imported, as the nodes use another Python. Try --limit 10.")
         return Preview(None, [])
-    reader, path = draft.reader, str(locate(job, str(job.program).rpartition(":")[0]))
+    reader, program = draft.reader, draft.hooks["program"]
     rows = reader.read_shard(0, [0])[0] if reader.plan.shards and not job.preprocess else []
-    setup = Setup(job, reader.plan, draft.model, Inputs([], [], []), path, path, most_steps=1, is_preview=True)
-    with ThreadPoolExecutor(1) as thread:  # A notebook's own event loop is running.
+    # On a thread, since a notebook's own event loop is running.
+    with tempfile.NamedTemporaryFile(suffix=".py") as copy, ThreadPoolExecutor(1) as thread:
+        Path(copy.name).write_bytes(program.source)
+        paths = copy.name, str(program.path)
+        setup = Setup(job, reader.plan, draft.model, Inputs([], [], []), *paths, most_steps=1, is_preview=True)
         found = thread.submit(asyncio.run, first_request(setup, rows[0].values if rows else None)).result()
     if isinstance(found, Problem):
         notes.append(f"The program fails on the first row: {found.message}")

@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import itertools
 import time
-import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -23,7 +22,7 @@ from hpcbatch.spec.results import Sample
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import Launch
 from hpcbatch.worker.call import Call, CallKey
-from hpcbatch.worker.client import LOOKS_BETWEEN_SAVES, SECONDS_BETWEEN_LOOKS, ModelClient, start_engine
+from hpcbatch.worker.client import LOOKS_BETWEEN_SAVES, SECONDS_BETWEEN_LOOKS, EngineLoader, ModelClient
 
 _SECONDS_OF_SILENCE = 60  # after which a caller's calls are dropped
 
@@ -60,10 +59,10 @@ class ModelServer:
         self._orders: asyncio.Queue[tuple[_Session, Order]] = asyncio.Queue()
 
     @classmethod
-    async def start(cls, launch: Launch, agent: AgentServer, grant: Grant) -> Self:
-        return cls(launch, agent, grant, await start_engine(launch, grant))
+    async def start(cls, launch: Launch, agent: AgentServer, grant: Grant, loader: EngineLoader) -> Self:
+        return cls(launch, agent, grant, await loader.load(launch, grant))
 
-    async def run(self) -> None:
+    async def run(self, loader: EngineLoader) -> None:
         """Work until the agent says stop. The callers can still fetch their results after that."""
         works = self._keep_reporting, self._keep_collecting, self._keep_admitting, self._client.raise_on_crash
         tasks = [asyncio.create_task(work()) for work in works]
@@ -74,10 +73,7 @@ class ModelServer:
         await asyncio.to_thread(self._agent.report, self._report("flushed"))
         for task in done:
             task.result()
-        try:
-            await self._engine.close()
-        except Exception:
-            traceback.print_exc()
+        await loader.unload(self._engine)
         await asyncio.to_thread(self._agent.report, self._report("closed"))
 
     async def exchange(self, order: Order) -> Delivery | None:

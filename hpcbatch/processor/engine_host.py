@@ -1,0 +1,111 @@
+"""The Ray actor that holds one replica's GPUs on the caller's cluster, and has a resident driver use them."""
+
+import collections
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from hpcbatch.errors import RunFailedError
+from hpcbatch.host import rpc
+from hpcbatch.launch.checks.preflight import Preflight
+from hpcbatch.launch.run_builder import RunBuilder
+from hpcbatch.processor import tables
+from hpcbatch.slurm.steps import Allocation
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.loading import change_job
+from hpcbatch.store import recent
+from hpcbatch.store.launches import Launch
+from hpcbatch.worker.resident.handle import Resident
+
+_ROWS_A_SHARD = 1 << 30  # So that a batch is one shard, unless it passes a shard's limit in bytes.
+
+
+class Work(NamedTuple):
+    """One execution of one dataset."""
+
+    name: str
+    job: Job
+    callables: dict[str, bytes]  # the source of each hook that was given as one
+
+
+class EngineHost:
+    def __init__(self, gpus: int) -> None:
+        self._gpus = gpus
+        self._resident: Resident | None = None
+        self._launch: Launch | None = None
+        self._name, self._batches = "", 0  # of the current work, and how many of its batches are here
+        self._changed = threading.Condition()
+        self._admitted: dict[tuple[str, int], threading.Event] = collections.defaultdict(threading.Event)
+
+    def is_ready(self) -> bool:
+        return True
+
+    def wait_until_admitted(self, name: str, first_row: int) -> None:
+        """Return once the replica has taken that batch, or it has failed."""
+        with self._changed:
+            admitted = self._admitted[name, first_row]
+        admitted.wait()
+        del self._admitted[name, first_row]
+
+    def process(self, work: Work, batch: pa.Table, first_row: int) -> pa.Table:
+        with self._changed:
+            admitted = self._admitted[work.name, first_row]
+            self._changed.wait_for(lambda: work.name == self._name or not self._batches)
+            try:
+                driver, launch, scratch = self._enter(work, batch)
+            except BaseException:
+                admitted.set()
+                raise
+            self._batches += 1
+        try:
+            file = tables.write_input(batch, Path(tempfile.mkdtemp(dir=scratch)))
+            shards = driver.start_batch(file, first_row)
+            admitted.set()
+            return pa.concat_tables(map(driver.result_of, shards), promote_options="permissive")
+        except (RunFailedError, *rpc.GONE) as error:
+            raise self._give_up(launch, error) from None
+        finally:
+            admitted.set()
+            with self._changed:
+                self._batches -= 1
+                self._changed.notify_all()
+
+    def _enter(self, work: Work, batch: pa.Table) -> tuple[Any, Launch, Path]:
+        """The first batch of a work gets the checks of any run, and settles the added columns."""
+        resident = self._resident = self._resident or Resident(work.job.node.scratch)
+        if work.name != self._name or not self._launch:
+            folder = Path(tempfile.mkdtemp(dir=resident.scratch))
+            changes = {"input": tables.write_input(batch, folder), "output": folder / "run", "engine.dp": 1}
+            changes |= {"format": "parquet", "shard_rows": _ROWS_A_SHARD, "order": "input", "group_by": None}
+            for key, source in work.callables.items():
+                (folder / f"{key}.py").write_bytes(source)
+                changes[key] = f"{folder / key}.py:function"
+            builder = RunBuilder(change_job(work.job, changes), has_gpus=self._gpus > 0)
+            preflight = Preflight(builder, Allocation(1, self._gpus, needs_srun=False))
+            with builder.opened() as run:
+                launch = run.add_launch("here", preflight.layout.gpus_per_node)
+            recent.forget(launch.folder)
+            self._driver = resident.connect()
+            if self._launch:
+                self._driver.end()
+                shutil.rmtree(self._launch.folder.path.parent, ignore_errors=True)
+            self._driver.begin_stream(str(launch.folder.path), launch.number)
+            self._name, self._launch = work.name, launch
+        return self._driver, self._launch, resident.scratch
+
+    def _give_up(self, launch: Launch, error: Exception) -> RunFailedError:
+        """Free the GPUs, and keep the logs."""
+        with self._changed:
+            if self._resident and self._launch is launch:
+                logs = shutil.copytree(
+                    launch.folder.logs, tempfile.mkdtemp(prefix="hpcbatch-logs-"), dirs_exist_ok=True
+                )
+                cause = str(error) if isinstance(error, RunFailedError) else "The process that feeds the engine died."
+                self._failure = RunFailedError(cause.replace(str(launch.folder.logs), logs))
+                self._resident.close()
+                self._resident = self._launch = None
+            return self._failure

@@ -1,0 +1,116 @@
+"""Makes a run of in-memory data, and runs it with this machine's resident engines."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from tqdm import tqdm
+
+from hpcbatch.api.runs import OnProgress, run_here
+from hpcbatch.errors import JobError, RunFailedError, RunStoppedError
+from hpcbatch.launch.output_folder import explaining, output_folder
+from hpcbatch.processor import kinds, tables
+from hpcbatch.report.status import Status
+from hpcbatch.report.wording import phase
+from hpcbatch.slurm.steps import find_allocation
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.loading import change_job
+from hpcbatch.spec.mode import Mode
+from hpcbatch.spec.plan import file_checksum
+from hpcbatch.spec.site import uses_other_python, with_site
+from hpcbatch.store import recent
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.results import read_table
+from hpcbatch.worker.resident.handle import Resident
+
+
+class LocalEngines:
+    def __init__(self) -> None:
+        self._resident: Resident | None = None
+
+    def close(self) -> None:
+        if self._resident:
+            self._resident.close()
+        self._resident = None
+
+    def process(
+        self, job: Job, data: Any, output: str | os.PathLike[str] | None, mode: Mode, on_progress: OnProgress | None
+    ) -> Any:
+        table, restore = kinds.as_table(data)
+        site = with_site(job)
+        # On other nodes or in a container, each call is a job of its own, in a folder that those can see.
+        is_here = not (uses_other_python(site) or find_allocation(site).needs_srun)
+        if is_here and not self._resident:
+            self._resident = Resident(site.node.scratch)
+        with contextlib.ExitStack() as stack:
+            output = output or stack.enter_context(_scratch_output(None if is_here else job.workdir))
+            job = change_job(job, {"output": output})
+            folder = output_folder(job, None)
+            job = change_job(job, {"input": stack.enter_context(_saved_input(table, folder))})
+            try:
+                run_here(job, mode, on_progress or stack.enter_context(_progress_bar()), resident=self._resident)
+            except JobError:  # It was refused before it began, so the engines are as they were.
+                raise
+            except BaseException:
+                self.close()
+                raise
+            return restore(data, tables.join(job, table, read_table(folder, None, partial=False)))
+
+
+@contextlib.contextmanager
+def _scratch_output(parent: Path | None) -> Iterator[Path]:
+    """After a failure it stays, with the logs and the answers so far."""
+    scratch, stays = Path(tempfile.mkdtemp(prefix="hpcbatch-", dir=parent)), False
+    try:
+        yield scratch / "run"
+    except (RunFailedError, RunStoppedError) as error:
+        if stays := isinstance(error, RunFailedError):
+            raise RunFailedError(
+                f"{error}\nTo keep the answers so far, repeat the call with output='{scratch}/run'."
+            ) from None
+        raise RunStoppedError("The run was stopped. With `output`, repeating the call would resume it.") from None
+    finally:
+        if not stays:
+            recent.forget(RunFolder(scratch / "run"))
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _saved_input(table: pa.Table, folder: RunFolder) -> Iterator[Path]:
+    """Save the table beside the run, under its checksum. So other data cannot overwrite what the run began with."""
+    parent = Path(f"{folder.path}.input")
+    with explaining(folder):
+        parent.mkdir(parents=True, exist_ok=True)
+        staged = Path(tempfile.mkdtemp(dir=parent))
+        home = parent / file_checksum(str(tables.write_input(table, staged)))[:12]
+        is_new = not home.exists()
+        staged.rename(home) if is_new else shutil.rmtree(staged)
+    try:
+        yield home / tables.INPUT_NAME
+    except JobError:
+        if is_new:
+            shutil.rmtree(home)
+        with contextlib.suppress(OSError):
+            parent.rmdir()
+        raise
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[OnProgress]:
+    """tqdm's text bar needs no widgets in a notebook."""
+    with contextlib.ExitStack() as stack:
+        bars: list[Any] = []
+
+        def show(status: Status) -> None:
+            if not bars:
+                bars.append(stack.enter_context(tqdm(total=status.rows_total, initial=status.rows_done, unit="row")))
+            bars[0].n = status.rows_done
+            bars[0].set_postfix_str(f"{status.rows_failed:,} failed" if status.rows_failed else "", refresh=False)
+            bars[0].set_description(phase(status))
+
+        yield show

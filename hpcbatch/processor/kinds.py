@@ -1,0 +1,104 @@
+"""Turns each kind of in-memory data into an Arrow table, and a result back into that kind."""
+
+import contextlib
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.inputs.convert import to_records, to_table
+from hpcbatch.inputs.schema_finder import SchemaFinder
+from hpcbatch.processor.tables import Joined
+from hpcbatch.store.results import as_frame
+from hpcbatch.worker.hook_worker import storable
+
+Restore = Callable[[Any, Joined], Any]  # from the caller's data and the result
+
+
+def as_table(data: Any) -> tuple[pa.Table, Restore]:
+    table, restore = _convert(data)
+    for name in (name for name, count in Counter(table.column_names).items() if count > 1):
+        raise JobError(f"The data has several columns named '{name}'. Rename all but one.")
+    if not (len(table) and table.num_columns):
+        raise JobError("The data has no rows, or no columns.")
+    return table, restore
+
+
+def _convert(data: Any) -> tuple[pa.Table, Restore]:
+    if isinstance(data, pa.Table):
+        return data, lambda _, joined: joined.table
+    if isinstance(data, pd.DataFrame):
+        return _side_by_side([_from_series(str(name), series) for name, series in data.items()]), _to_frame
+    if "datasets" in sys.modules and isinstance(data, sys.modules["datasets"].Dataset):
+        return data.with_format("arrow")[:], _to_dataset
+    if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
+        names = dict.fromkeys(name for row in data for name in row)
+        return _side_by_side([_from_values(str(name), [row.get(name) for row in data]) for name in names]), _to_list
+    kind = "a list with other items than dicts" if isinstance(data, list) else f"a {type(data).__name__}"
+    raise JobError(
+        "A Processor takes a Ray Dataset, a pandas DataFrame, an Arrow table, one split of a `datasets` Dataset or "
+        f"a list of dicts, and not {kind}. For texts, pass [{{'prompt': text}} for text in texts]."
+    )
+
+
+def _side_by_side(columns: list[pa.Table]) -> pa.Table:
+    return pa.table([each[0] for each in columns], schema=pa.schema([each.field(0) for each in columns]))
+
+
+def _from_series(name: str, series: Any) -> pa.Table:
+    if not pd.api.types.is_object_dtype(series):
+        with contextlib.suppress(pa.ArrowException, TypeError):
+            return pa.table({name: pa.array(series, from_pandas=True)})
+    return _from_values(name, [None if is_null else each for each, is_null in zip(series, series.isna(), strict=True)])
+
+
+def _from_values(name: str, values: Sequence[Any]) -> pa.Table:
+    """Arrow's own guess would turn text beside bytes into bytes, so it only gets scalars of one type."""
+    kinds = {type(value) for value in values if value is not None}
+    if len(kinds) == 1 and pd.api.types.is_scalar(next(value for value in values if value is not None)):
+        with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
+            return pa.table({name: pa.array(values)})
+    try:
+        rows = [{name: value} for value in storable({name: values})[name]]
+    except (HpcbatchError, TypeError, ValueError, RecursionError) as error:
+        raise JobError(f"The column '{name}' cannot be sent to the model: {error}. Drop it, or convert it.") from None
+    finder = SchemaFinder()
+    for row in rows:
+        finder.add(row)
+    return to_table(rows, finder.schema())
+
+
+def _to_frame(frame: Any, joined: Joined) -> Any:
+    source = frame if joined.positions is None else frame.iloc[joined.positions]
+    labels, new = {str(label): label for label in frame.columns}, as_frame(joined.new.replace_schema_metadata())
+    for field in joined.new.schema:
+        if field.metadata:  # It holds JSON text.
+            new[field.name] = pd.Series(
+                [row[field.name] for row in to_records(joined.new.select([field.name]))], dtype=object
+            )
+    own = source.reset_index(drop=True)
+    columns = [own[labels[name]] if name in joined.unchanged else new[name] for name in joined.table.column_names]
+    result = pd.concat(columns, axis=1).set_axis(source.index)
+    result.attrs = frame.attrs
+    return result
+
+
+def _to_list(rows: Sequence[Mapping[Any, Any]], joined: Joined) -> list[dict[Any, Any]]:
+    sources = rows if joined.positions is None else [rows[position] for position in joined.positions]
+    unchanged = set(joined.unchanged)
+    return [
+        {key: value for key, value in row.items() if str(key) in unchanged} | new
+        for row, new in zip(sources, to_records(joined.new), strict=True)
+    ]
+
+
+def _to_dataset(dataset: Any, joined: Joined) -> Any:
+    import datasets
+
+    features = datasets.Features.from_arrow_schema(joined.table.schema)
+    features.update({name: dataset.features[name] for name in joined.unchanged})
+    return datasets.Dataset(joined.table, datasets.DatasetInfo(features=features), dataset.split)

@@ -1,0 +1,58 @@
+"""Hands an Arrow table to a run, and lines the run's results up with it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hpcbatch.inputs.convert import to_json, to_records
+from hpcbatch.inputs.rows import take_rows
+from hpcbatch.spec.job import Job
+
+INPUT_NAME = "rows.arrow"
+_ROWS_A_BATCH = 1024
+
+
+def write_input(table: pa.Table, folder: Path) -> Path:
+    """Equal tables give equal files, however they are chunked, so that a resume knows its input again."""
+    table = table.replace_schema_metadata()
+    with pa.ipc.new_stream(str(path := folder / INPUT_NAME), table.schema) as file:
+        for start in range(0, len(table), _ROWS_A_BATCH):
+            file.write_table(table[start : start + _ROWS_A_BATCH].combine_chunks())
+    return path
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The result. Where a column is unchanged, the caller's own stands in, with the type that it had."""
+
+    table: pa.Table
+    unchanged: list[str]
+    positions: list[int] | None  # with `explode`: each row's position in the input
+
+    @property
+    def new(self) -> pa.Table:
+        return self.table.drop_columns(self.unchanged)
+
+
+def join(job: Job, source: pa.Table, results: pa.Table) -> Joined:
+    positions = None
+    if job.explode:  # A row without items becomes one error row.
+        counts = pc.list_value_length(source[job.explode]).fill_null(0).to_numpy().clip(min=1)
+        positions = np.repeat(np.arange(len(source)), counts).tolist()
+        source = take_rows(source, positions)
+        source = source.drop_columns(job.explode) if job.explode not in results.column_names else source
+    # A run leaves the bytes of images out of its files. The caller still has them.
+    kept = [name for name in source.column_names if name in results.column_names or job.keep_columns is None]
+    may_differ = results.column_names if job.postprocess or job.explode else ()
+    unchanged = [name for name in kept if name not in may_differ or _text_of(source, name) == _text_of(results, name)]
+    owners = {name: source if name in unchanged else results for name in (*kept, *results.column_names)}
+    schema = pa.schema([owner.field(name) for name, owner in owners.items()])
+    return Joined(pa.table([owner[name] for name, owner in owners.items()], schema=schema), unchanged, positions)
+
+
+def _text_of(table: pa.Table, name: str) -> bytes:
+    """Parquet gives some types back as others, and NaN does not equal itself."""
+    return to_json(to_records(table.select([name])))

@@ -1,0 +1,116 @@
+"""Feeds one replica with batches that no plan lists. Each becomes shards of a scratch run, and leaves it when done."""
+
+import itertools
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import pyarrow as pa
+from msgspec import structs
+
+from hpcbatch.agent.context import Node
+from hpcbatch.agent.dispatcher import StreamDispatcher
+from hpcbatch.agent.replicas.followers import Followers
+from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
+from hpcbatch.agent.server import AgentServer
+from hpcbatch.errors import RunFailedError
+from hpcbatch.host import rpc
+from hpcbatch.inputs.planning.planner import make_plan
+from hpcbatch.inputs.reader import Reader
+from hpcbatch.inputs.sources import Source
+from hpcbatch.polling import wait_for
+from hpcbatch.spec.plan import Plan, file_checksum
+from hpcbatch.store import commit, files
+from hpcbatch.store.attempts import Start, Stop
+from hpcbatch.store.launches import Launch, timestamp
+from hpcbatch.store.results import Results
+from hpcbatch.worker.prepare_stage import ShardFeeder, Submit
+from hpcbatch.worker.preparer import PreparedShard, Preparer
+
+_SECONDS_BETWEEN_CHECKS = 0.1
+_SECONDS_TO_STOP = 10
+
+
+class Stream:
+    """It stands in for the agent too: the supervisor restarts the engine, and finds the rows that crash it."""
+
+    def __init__(self, launch: Launch, scratch: Path, other_failure: Callable[[], str | None]) -> None:
+        self._launch, self._folder, self._other_failure = launch, launch.folder, other_failure
+        start = Start(timestamp(), [socket.gethostname()], launch.record.gpus_per_node, [])
+        node = Node(launch, launch.attempt(0), start, 0, Path(tempfile.mkdtemp(dir=scratch)))
+        self._supervisor = supervisor = ReplicaSupervisor(node, Followers(node))
+        self._dispatcher = StreamDispatcher(node, lambda owner: owner.serial not in supervisor.serials()[1])
+        self._agent = AgentServer(supervisor, self._dispatcher, lambda: None)
+        self.setup = node.setup(rpc.serve(self._agent))
+        self._preparer = Preparer(launch, launch.job.preprocess_cpus or 1)
+        self._numbers = itertools.count()
+        self._sources: dict[int, tuple[Reader, int]] = {}  # by shard: its batch, and its number in that batch's plan
+
+    def connect(self, replica: Submit) -> None:
+        self._feeder = ShardFeeder(self._agent, self._prepare, [replica])
+
+    def supervise(self, is_over: threading.Event) -> None:
+        while not is_over.wait(_SECONDS_BETWEEN_CHECKS):
+            self._supervisor.poll()
+            if not self._supervisor.usable_slots:
+                self._agent.fail(self._supervisor.retirements[0])
+
+    def start_batch(self, file: Path, first_row: int) -> list[int]:
+        """Return its shards, once the replica has room for them. The file must be alone in its folder."""
+        spool = file.with_name("spool")
+        plan = make_plan(self._launch.job, [Source(file, "arrow", file.parent)], spool, workers=1)
+        reader = Reader(self._renumbered(plan, first_row), [file], spool)
+        shards = [next(self._numbers) for _ in plan.shards]
+        self._sources |= {shard: (reader, own) for own, shard in enumerate(shards)}
+        for shard in shards:
+            self._dispatcher.add(shard)
+            self._feeder.feed(shard)
+        return shards
+
+    def _renumbered(self, plan: Plan, first_row: int) -> Plan:
+        """A row's index decides its seed. All batches get the columns of the first."""
+        shards = [
+            structs.replace(
+                shard, pieces=[structs.replace(each, first_row=first_row + each.first_row) for each in shard.pieces]
+            )
+            for shard in plan.shards
+        ]
+        return structs.replace(plan, shards=shards, added=self._folder.plan.added)
+
+    def _prepare(self, shard: int) -> PreparedShard:
+        reader, own = self._sources[shard]
+        self._preparer.use(reader)
+        prepared = self._preparer.prepare(own)
+        prepared.number, prepared.has_own_columns = shard, True
+        return prepared
+
+    def result_of(self, shard: int) -> pa.Table:
+        file = self._folder.shard_file(shard)
+        while not file.exists():
+            if failure := self._agent.failure or self._other_failure():
+                raise RunFailedError(failure.message if isinstance(failure, Stop) else f"The run failed: {failure}")
+            self._feeder.feed(shard)  # It is free again if its replica has died.
+            time.sleep(_SECONDS_BETWEEN_CHECKS)
+        self._dispatcher.remove(shard)
+        results = Results(self._folder, [shard])
+        [table] = results.tables(results.schema())
+        reader, own = self._sources[shard]
+        for index, name in enumerate(table.column_names):
+            is_of_a_hook = name not in (*reader.plan.columns, *reader.plan.added.names)
+            if is_of_a_hook and table[index].null_count == len(table):  # Another batch may give it any type.
+                table = table.set_column(index, name, pa.nulls(len(table)))
+        commit.forget(self._folder, shard, file_checksum(str(file)))
+        files.remove(file)
+        if own == len(reader.plan.shards) - 1:  # The caller asks for them in order.
+            shutil.rmtree(reader.spool.parent)
+        del self._sources[shard]
+        return table
+
+    def close(self) -> None:
+        self._agent.fail("it was stopped")
+        wait_for(lambda: not self._supervisor.any_in("working", "flushed"), _SECONDS_TO_STOP)
+        self._preparer.close()
