@@ -7,6 +7,7 @@ are no part of the work. A prompt that holds CRASH, RAISE, HANG or REFUSE does t
 import asyncio
 import base64
 import io
+import itertools
 import json
 import math
 import os
@@ -241,12 +242,37 @@ class Echo(Engine):
         self.requests.append(request)
         return Scores([len(request.document or request.text)], 2)
 
+    async def transcribe(self, request):
+        self.requests.append(request)
+        if (heard := pitches(request.audio[0].samples, request.audio[0].sample_rate)) == setting("DEAF", "-"):
+            raise RowError("not this one")
+        return Completion(f" {heard}", "stop", 4, 1)
+
+
+class Seeing(Echo):
+    features = Echo.features - {"audio"}
+
+
+def pitches(samples, rate):
+    """Name each tone between two pauses, to the nearest 100 Hz."""
+    import numpy as np
+
+    steps = samples[: len(samples) // (rate // 20) * (rate // 20)].reshape(-1, rate // 20)
+    runs = (list(run) for is_loud, run in itertools.groupby(steps, lambda step: step.std() > 0.05) if is_loud)
+    return " ".join(str(round(int(abs(np.fft.rfft(run[len(run) // 2])).argmax()) * 20, -2)) for run in runs)
+
 
 def describe(content):
-    """An image stands as the colour of its corner."""
-    if isinstance(content, str):
-        return content
-    return " ".join(part.get("text") or colour_of(part["image_url"]["url"]) for part in content)
+    """An image stands as the colour of its corner, and audio as its pitches."""
+    return content if isinstance(content, str) else " ".join(map(describe_part, content))
+
+
+def describe_part(part):
+    if "input_audio" in part:
+        import soundfile
+
+        return f"<{pitches(*soundfile.read(io.BytesIO(base64.b64decode(part['input_audio']['data']))))}>"
+    return part.get("text") or colour_of(part["image_url"]["url"])
 
 
 def colour_of(uri):

@@ -39,8 +39,8 @@ from hpcbatch.store.attempts import Start
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import ProgressReader
-from hpcbatch.worker.client import EngineLoader
 from hpcbatch.worker.lending import Peers
+from hpcbatch.worker.model.client import EngineLoader
 from hpcbatch.worker.preparer import Preparer
 from hpcbatch.worker.replica import Replica
 

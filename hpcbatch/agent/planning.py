@@ -25,7 +25,7 @@ def workers() -> int:
 
 
 def should_plan_in_job(job: Job, sources: list[Source]) -> bool:
-    if any(source.images for source in sources):  # They are listed already, which is most of the work.
+    if any(source.media for source in sources):  # They are listed already, which is most of the work.
         return False
     if job.plan_in_job is not None:
         return job.plan_in_job

@@ -1,6 +1,7 @@
 """Engines. To bring your own, subclass `Engine` and name it in the job as `package.module:Class`."""
 
 from hpcbatch.engines.base import (
+    Audio,
     Completion,
     Embedding,
     Engine,
@@ -14,6 +15,7 @@ from hpcbatch.engines.base import (
 from hpcbatch.spec.results import Logprob, TokenLogprobs, ToolCall
 
 __all__ = [
+    "Audio",
     "Completion",
     "Embedding",
     "Engine",

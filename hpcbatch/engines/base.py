@@ -1,5 +1,6 @@
 """The protocol between a replica and its engine. It knows nothing of Ray or Slurm."""
 
+import io
 import operator
 import re
 from collections.abc import Mapping, Sequence
@@ -48,18 +49,32 @@ class PartialAnswer:
         del self.token_ids[count:]
 
 
+@dataclass(frozen=True, slots=True)
+class Audio:
+    samples: Any  # a NumPy array of float32, with one channel
+    sample_rate: int
+
+    def wav(self) -> bytes:
+        import soundfile
+
+        soundfile.write(file := io.BytesIO(), self.samples.clip(-1, 1), self.sample_rate, "PCM_16", format="WAV")
+        return file.getvalue()
+
+
 @dataclass(kw_only=True, slots=True)  # Frozen, these two would take several times as long to make.
 class Request:
     """One sample of one row."""
 
     sampling: Mapping[str, Any]  # the job's sampling keys that have a value, without n and seed
     seed: int | None  # None only where the job or the row says `seed: random`
-    messages: Sequence[Mapping[str, Any]] = ()  # images are image_url parts with data URIs
+    messages: Sequence[Mapping[str, Any]] = ()  # Images are image_url parts with data URIs, and audio is input_audio.
     text: str | None = None  # in place of `messages`, for a task without a chat template
     document: str | None = None  # with `text`: the second text of a pair
     token_ids: Sequence[int] = ()  # in place of both, if the engine takes token ids
     token_type_ids: Sequence[int] = ()  # with the token ids of a pair: 1 for the document's, if the model takes that
     images: Sequence[Any] = ()  # with token ids: a PIL image in RGB for each placeholder among them
+    audio: Sequence[Audio] = ()  # likewise, or the one window that is to be transcribed
+    language: str | None = None  # of that window, if the job names it
     tools: Sequence[Mapping[str, Any]] = ()
     tool_choice: str = "auto"  # or none, required, or a tool's name
     parallel_tool_calls: bool = True
@@ -124,7 +139,7 @@ def check_vocabulary(request: Request, size: int) -> None:
     """Refuse a token id outside the vocabulary, on which some engines crash."""
     sampling = request.sampling
     named = [*map(int, sampling.get("logit_bias", ())), *sampling.get("stop_token_ids", ())]
-    if (largest := max(max(request.token_ids), *named, 0)) >= size:
+    if (largest := max(max(request.token_ids, default=0), *named, 0)) >= size:
         raise RowError(f"the token id {largest} is outside the model's vocabulary of {size}")
 
 
@@ -163,6 +178,10 @@ class Engine:
     async def classify(self, request: Request) -> Scores:
         """Called in place of `generate` for the tasks classify and score."""
         raise EngineUnavailableError(f"{type(self).__name__} has no classify() method. Give it one.")
+
+    async def transcribe(self, request: Request) -> Completion:
+        """Called in place of `generate` for the task transcribe. The text or the token ids are what came before."""
+        raise EngineUnavailableError(f"{type(self).__name__} has no transcribe() method. Give it one.")
 
     async def follow(self) -> None:
         """With the feature "nodes", runs in place of all the rest on the replica's other nodes, until it is killed."""

@@ -1,4 +1,4 @@
-"""Any server with OpenAI's chat completions, completions or embeddings API."""
+"""Any server with OpenAI's chat completions, completions, embeddings or transcriptions API."""
 
 import asyncio
 import contextlib
@@ -29,6 +29,7 @@ from hpcbatch.spec.job import ENDPOINTS
 
 T = TypeVar("T")
 
+_TRANSCRIPTIONS = "/audio/transcriptions"
 _ROW_STATUSES = (400, 413, 422)
 _BUSY_STATUSES = (408, 409, 425, 429, 502, 503, 504)
 _LONGEST_BACKOFF = 60
@@ -39,13 +40,14 @@ class OpenAIEngine(Engine):
     max_in_flight = 64
     # Only what OpenAI's own API has, or rejects: a server may drop any other field in silence.
     features = frozenset(
-        {"chat", "complete", "embed", "score", "images", "json_schema", "logprobs", "logit_bias"}
+        {"chat", "complete", "embed", "score", "transcribe", "images", "audio"}
+        | {"json_schema", "logprobs", "logit_bias"}
         | {"tools", "tool_parser", "reasoning_parser", "chat_template_kwargs"}
     )
 
     async def start(self) -> None:
         config = self.config
-        self._base_url = str(config.url).rstrip("/").removesuffix(ENDPOINTS[config.task])
+        self._base_url = str(config.url).rstrip("/").removesuffix(ENDPOINTS.get(config.task, _TRANSCRIPTIONS))
         self._key = os.environ.get(config.api_key_env, "").strip()
         self._resume_at = 0.0
         self._dialect = openai_format.Dialect()
@@ -75,6 +77,12 @@ class OpenAIEngine(Engine):
             self._base_url + ENDPOINTS["score"], {"text_1": request.text, "text_2": request.document}, read
         )
 
+    async def transcribe(self, request: Request) -> Completion:
+        fields = {"file": request.audio[0].wav(), "language": request.language, "response_format": "json"}
+        fields |= {"prompt": request.text and request.text.strip(), "temperature": request.sampling.get("temperature")}
+        fields["max_completion_tokens"] = request.sampling.get("max_tokens")  # This one is vLLM's.
+        return await self._post(self._base_url + _TRANSCRIPTIONS, fields, openai_format.read_transcript)
+
     async def _post(self, url: str, fields: dict[str, Any], read: Callable[[Any], T]) -> T:
         args = self.config.args
         body = {"model": self.config.model, **fields, **args.get("extra_body", {})}
@@ -88,7 +96,7 @@ class OpenAIEngine(Engine):
                 await asyncio.sleep(pause)
             sent = self._dialect.adapt(body)
             try:
-                async with self._session.post(url, json=sent) as response:
+                async with self._session.post(url, **_content_of(sent)) as response:
                     status, text = response.status, await response.text(errors="replace")
                     # It holds for all requests: the limit that it speaks of is the account's.
                     self._resume_at = max(self._resume_at, time.monotonic() + _retry_after(response.headers))
@@ -123,6 +131,15 @@ class OpenAIEngine(Engine):
 
     async def close(self) -> None:
         await self._session.close()
+
+
+def _content_of(body: dict[str, Any]) -> dict[str, Any]:
+    """A file goes in a form, which can be sent only once."""
+    if not isinstance(body.get("file"), bytes):
+        return {"json": body}
+    form = aiohttp.FormData({name: str(value) for name, value in body.items() if name != "file"})
+    form.add_field("file", body["file"], filename="audio.wav", content_type="audio/wav")
+    return {"data": form}
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:

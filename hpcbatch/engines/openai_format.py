@@ -120,3 +120,8 @@ def _logprobs(given: Any) -> list[TokenLogprobs]:
 def read_embedding(reply: Any) -> Embedding:
     vector = [float(value) for value in reply["data"][0]["embedding"]]
     return Embedding(vector, (reply.get("usage") or {}).get("prompt_tokens"))
+
+
+def read_transcript(reply: Any) -> Completion:
+    usage = reply.get("usage") or {}
+    return Completion(reply["text"], "stop", usage.get("input_tokens"), usage.get("output_tokens"))

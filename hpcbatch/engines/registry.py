@@ -34,6 +34,7 @@ _PARSER_TABLES = {
 _VLLM_MAX_LOGPROBS = 20
 _MODEL_LACKS = {
     "images": "it is no image model. Choose one that is, or send the text alone with image_column: false",
+    "audio": "it is no audio model. Choose one that is, or a Whisper model with task: transcribe",
     "tools": "its chat template does not use them. Choose another model, or set chat_template",
 }
 

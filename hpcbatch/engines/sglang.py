@@ -45,7 +45,8 @@ _CONTEXT_TOKENS = 5  # of the prompt, after which SGLang decodes an answer
 
 class SglangEngine(Engine):
     takes_token_ids = True
-    features = ALL_FEATURES - {"thinking_token_budget", "repetition_detection", "score"} | {CONTINUATION}
+    features = ALL_FEATURES - {"thinking_token_budget", "repetition_detection", "score", "audio", "transcribe"}
+    features |= {CONTINUATION}
 
     async def start(self) -> None:
         os.environ.setdefault("SGLANG_FORCE_STREAM_INTERVAL", str(_TOKENS_BETWEEN_REPORTS))

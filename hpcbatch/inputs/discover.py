@@ -10,8 +10,8 @@ from pathlib import Path
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs import hub
-from hpcbatch.inputs.sources import Source, data_files, format_by_name
-from hpcbatch.spec.job import Job, locate
+from hpcbatch.inputs.sources import MEDIA_FORMATS, Source, data_files, format_by_name
+from hpcbatch.spec.job import InputFormat, Job, locate, wants_audio
 from hpcbatch.spec.plan import Inputs
 from hpcbatch.spec.sweep import SWEEP_FILE
 
@@ -22,7 +22,7 @@ OpenRun = Callable[[Path], list[Source] | None]
 @dataclass
 class Input:
     sources: list[Source] = field(default_factory=list)
-    roots: set[Path] = field(default_factory=set)  # the folders that its rows may read images from
+    roots: set[Path] = field(default_factory=set)  # the folders that its rows may read media from
     hub_revisions: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -66,7 +66,7 @@ class _Finder:
             if not (real := [(path, file) for path, file in real if not self._own.match(path)]):
                 raise JobError(
                     f"No input at {locate(self._job, pattern)}. 'input' takes files, globs or folders outside the "
-                    "output folder: of JSON, Parquet, CSV, Arrow, text, WebDataset tars or images."
+                    "output folder: of JSON, Parquet, CSV, Arrow, text, WebDataset tars, images or audio."
                 )
             # The Hub's cache stores equal files once, and they are still different rows.
             self._add(
@@ -81,27 +81,27 @@ class _Finder:
         return is_new
 
     def _add(self, files: list[Path], pattern: str) -> None:
-        pictures = []
+        media: dict[InputFormat, list[Path]] = {}
         for file in files:
             if file in self._stand_ins:
                 self._found.sources.append(self._stand_ins[file])
             elif file.parent.name == "data" and (shards := self._run_at(file.parent.parent)):
                 self._found.sources += [shards[file]] if file in shards else []
                 self._add([path for path in shards.keys() & self._stand_ins if self._is_new(str(path))], pattern)
-            elif (kind := self._job.read.format or format_by_name(file.name)) == "images":
-                pictures.append(file)
+            elif (kind := self._job.read.format or format_by_name(file.name)) in MEDIA_FORMATS:
+                media.setdefault(kind, []).append(file)
             elif kind:
                 self._found.sources.append(Source(file, kind, self._base or file.parent))
             else:
                 raise JobError(
                     f"Cannot tell the format of {file} from its name. Set read.format to jsonl, json, csv, parquet, "
-                    "arrow, text, webdataset or images."
+                    "arrow, text, webdataset, images or audio."
                 )
-        if pictures:
+        for kind, listed in media.items():
             named = Path(os.path.abspath(locate(self._job, pattern)))
-            folder = named if named.is_dir() else Path(os.path.commonpath({file.parent for file in pictures}))
-            names = [str(file.relative_to(folder)) for file in pictures]
-            self._found.sources.append(Source(folder, "images", folder, names))
+            folder = named if named.is_dir() else Path(os.path.commonpath({file.parent for file in listed}))
+            names = [str(file.relative_to(folder)) for file in listed]
+            self._found.sources.append(Source(folder, kind, folder, names))
 
     def _run_at(self, folder: Path) -> dict[Path, Source] | None:
         if folder not in self._runs:
@@ -136,7 +136,7 @@ class _Finder:
 
     def _choose(self, names: list[str]) -> list[str]:
         if (forced := self._job.read.format) is None:
-            return data_files(names)
+            return data_files(names, wants_audio(self._job))
         kind = "jsonl" if forced == "json" else forced
         return [name for name in names if format_by_name(name) == kind] or names
 
@@ -157,7 +157,7 @@ class _Finder:
             for name, entry in sorted(entries.items()):
                 if entry.is_dir():
                     yield from () if name.startswith("_") else self._walk(Path(entry.path), (*above, real))
-                elif entry.is_file() and not (name.startswith("_") and format_by_name(name) != "images"):
+                elif entry.is_file() and not (name.startswith("_") and format_by_name(name) not in MEDIA_FORMATS):
                     yield entry.path
 
 

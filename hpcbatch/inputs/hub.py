@@ -9,7 +9,7 @@ import urllib.parse
 from pathlib import Path
 
 from hpcbatch.errors import JobError, describe
-from hpcbatch.inputs.sources import data_files, format_by_name
+from hpcbatch.inputs.sources import MEDIA_FORMATS, data_files, format_by_name
 from hpcbatch.spec.job import Job, hub_cache
 
 _ADDRESS = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/(?:convert/\w+|pr/\d+)|[^/]+))?/?(.*)")
@@ -79,7 +79,7 @@ def _choose(address: str, names: list[str], path: str) -> list[str]:
     if not chosen:
         raise JobError(f"{address} has no data files. Check the path after the data set's name.")
     splits = {match[1]: name for name in reversed(chosen) if (match := _SPLIT.search(name.lower()))}
-    folders = {posixpath.dirname(name) for name in chosen if format_by_name(name) != "images"}
+    folders = {posixpath.dirname(name) for name in chosen if format_by_name(name) not in MEDIA_FORMATS}
     if not glob.has_magic(path) and (len(splits) > 1 or (not path and len(folders) > 1)):
         parts = ", ".join(sorted(splits if len(splits) > 1 else folders)[:10])
         start = address.removesuffix("/").removesuffix(path).rstrip("/")

@@ -12,18 +12,19 @@ from hpcbatch.errors import JobError
 from hpcbatch.inputs.discover import find_input
 from hpcbatch.inputs.planning.head import InputHead
 from hpcbatch.inputs.prompts.templates import plain_name
-from hpcbatch.inputs.sources import data_files, format_by_name
+from hpcbatch.inputs.sources import MEDIA_FORMATS, data_files, format_by_name
 from hpcbatch.launch.upstream import shards_of_run
 from hpcbatch.slurm import partitions
 from hpcbatch.spec.features import optional_columns
 from hpcbatch.spec.job import GENERATING, Job
-from hpcbatch.spec.loading import build_job, given_settings
+from hpcbatch.spec.loading import build_job, change_job, given_settings
 from hpcbatch.spec.resources import SlurmSettings
 from hpcbatch.spec.results import Columns
 from hpcbatch.spec.site import with_site
 
 _MODELS = {"text": "Qwen/Qwen3-8B", "images": "Qwen/Qwen3-VL-8B-Instruct"}
 _MODELS |= {"classify": "HuggingFaceFW/fineweb-edu-classifier", "score": "BAAI/bge-reranker-v2-m3"}
+_MODELS |= {"transcribe": "openai/whisper-large-v3-turbo"}
 _LIKELY_COLUMNS = ("question", "instruction", "problem", "query", "text", "input", "content")
 _USUAL_HOURS = 4
 _SECTIONS = ("sampling", "engine", "slurm")
@@ -53,7 +54,9 @@ def _find_data(folder: Path) -> list[str]:
         names = [path.name for path in sorted(where.glob("[!.]*")) if path.is_file()]
         # Beside code, a lone text file is more likely a list of requirements than data.
         names = [
-            name for name in data_files(names) if where != folder or format_by_name(name) not in ("text", "images")
+            name
+            for name in data_files(names)
+            if where != folder or format_by_name(name) not in ("text", *MEDIA_FORMATS)
         ]
         if names:
             suffix = Counter(name[name.index(".") :] for name in names).most_common(1)[0][0]
@@ -70,7 +73,13 @@ def _about_the_data(job: Job) -> dict[str, Entry]:
     names = {plain_name(name): name for name in seen.columns}
     has_images = bool(seen.image_columns) or "images" in seen.features
     prompt: Entry
-    if seen.batch_tasks or names.keys() & {"messages", "prompt"} or seen.conversation_columns():
+    for_task: dict[str, Entry] = {}
+    if seen.is_audio and job.task is None and job.prompt is None:
+        job, for_task["task"] = change_job(job, {"task": "transcribe"}), ("transcribe", "as the input is audio")
+    if job.task == "transcribe":
+        prompt = None, "names and spellings that the model should expect"
+        for_task["language"] = None, "such as en; by default it is detected"
+    elif seen.batch_tasks or names.keys() & {"messages", "prompt"} or seen.conversation_columns():
         prompt = None, "not needed: the rows have their own"
     else:
         texts = {plain_name(name): length for name, length in seen.text_lengths.items()}
@@ -82,7 +91,6 @@ def _about_the_data(job: Job) -> dict[str, Entry]:
     generates = {job.task or "chat", *filter(None, seen.batch_tasks)} <= set(GENERATING)
     may_be_added = Columns(optional=optional_columns({"score" if job.task == "classify" else str(job.task)}, False))
     clashes = seen.columns.keys() & set(may_be_added.names)
-    for_task: dict[str, Entry] = {}
     if job.task == "score" and not seen.batch_tasks and "document" not in names:
         others = (name for name in seen.text_lengths if f" {plain_name(name)} " not in str(prompt[0]))
         longest = plain_name(max(others, key=seen.text_lengths.__getitem__, default="document"))

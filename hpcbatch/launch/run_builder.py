@@ -333,7 +333,7 @@ class RunBuilder:
             plan = draft_plan(job, sources, spool)
         else:
             plan = make_plan(job, sources, spool, planning.workers())
-        self.require(plan.features)
+        self.require(_required_features(plan))
         if plan.task == "classify":
             plan = with_head(plan, self._model(plan, with_weights=False).head)
         if needs_files(job) and "tools" in plan.features and not (job.tool_parser or job.tool_choice or job.program):
@@ -348,7 +348,7 @@ class RunBuilder:
                 has_files = needs_files(job)
                 models[name] = resolve_model(job, pinned[name], task, with_weights) if has_files else Model(job.model)
         model = structs.replace(models.pop(MAIN), others=models)
-        self.require(plan.features, model)
+        self.require(_required_features(plan), model)
         return model
 
     def _work(self, model: Model, plan: Plan) -> dict[str, Any]:
@@ -372,6 +372,11 @@ class RunBuilder:
         if with_weights:
             changes.warn_of_edited_files(folder)
         return self._open_run(folder, model, found)
+
+
+def _required_features(plan: Plan) -> set[str]:
+    """Audio in some rows' messages does not stop a job. Where the model takes none, they become error rows."""
+    return set(plan.features) - (set() if plan.audio_columns else {"audio"})
 
 
 def _has_failed(folder: RunFolder) -> bool:

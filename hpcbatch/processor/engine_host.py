@@ -21,6 +21,7 @@ from hpcbatch.store import recent
 from hpcbatch.store.launches import Launch
 from hpcbatch.worker.resident.handle import Resident
 
+_LINES_OF_A_LOG = 60
 _ROWS_A_SHARD = 1 << 30  # So that a batch is one shard, unless it passes a shard's limit in bytes.
 
 
@@ -98,14 +99,13 @@ class EngineHost:
         return self._driver, self._launch, resident.scratch
 
     def _give_up(self, launch: Launch, error: Exception) -> RunFailedError:
-        """Free the GPUs, and keep the logs."""
+        """Free the GPUs. The log goes with the scratch folder, so the error quotes its end."""
         with self._changed:
             if self._resident and self._launch is launch:
-                logs = shutil.copytree(
-                    launch.folder.logs, tempfile.mkdtemp(prefix="hpcbatch-logs-"), dirs_exist_ok=True
-                )
                 cause = str(error) if isinstance(error, RunFailedError) else "The process that feeds the engine died."
-                self._failure = RunFailedError(cause.replace(str(launch.folder.logs), logs))
+                cause, _, log = cause.partition(" Log: ")
+                lines = Path(log).read_text(errors="replace").splitlines()[-_LINES_OF_A_LOG:] if log else []
+                self._failure = RunFailedError("\n".join([cause + (" Its log ends with:" if lines else ""), *lines]))
                 self._resident.close()
                 self._resident = self._launch = None
             return self._failure

@@ -73,18 +73,22 @@ def _training_row(part: Part, sent: Conversation, row: dict[str, Any], has_more_
     if calls := row.get("tool_calls"):
         answer["tool_calls"] = [{"type": "function", "function": call} for call in calls]
     features = part.results.folder.plan.features
-    found: dict[str, Any] = {"messages": _uniform([*messages, _with_parsed_calls(answer)], "images" in features)}
+    found: dict[str, Any] = {
+        "messages": _uniform([*messages, _with_parsed_calls(answer)], bool({"images", "audio"} & {*features}))
+    }
     if "tools" in features or sent.tools:
         found["tools"] = sent.tools
     if options or "chat_template_kwargs" in features:
         found["chat_template_kwargs"] = options
-    if None in sent.images and not has_more_columns:
+    if None in (*sent.images, *sent.audio) and not has_more_columns:
         raise JobError(
-            "The run's images are bytes inside its input, which it did not copy. Add --columns with the column that "
-            "holds them, or one that identifies the row."
+            "The run's images or recordings are bytes inside its input, which it did not copy. Add --columns with the "
+            "column that holds them, or one that identifies the row."
         )
     if "images" in features or sent.images:
         found["images"] = sent.images
+    if "audio" in features or sent.audio:
+        found["audio"] = sent.audio
     return found
 
 
@@ -94,8 +98,8 @@ def _with_parsed_calls(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"tool_calls": calls} if calls else dict(message)
 
 
-def _uniform(messages: Messages, has_images: bool) -> Messages:
+def _uniform(messages: Messages, has_media: bool) -> Messages:
     """An image model's template takes lists of parts, and a text model's takes text, joined as for the prompt."""
-    if has_images or any(part["type"] != "text" for message in messages for part in parts_of(message)):
+    if has_media or any(part["type"] != "text" for message in messages for part in parts_of(message)):
         return [message | {"content": parts_of(message)} for message in messages]
     return [message | {"content": text_of(message)} for message in messages]

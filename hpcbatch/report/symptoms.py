@@ -27,6 +27,7 @@ _MORE_TOKENS = 4
 _FIXES_FOR_ROWS = {
     "too_long": "Raise engine.args.{context}, and redo them.",
     "bad_image": "Put the images right, and redo them.",
+    "bad_audio": "Put the recordings right, and redo them.",
     "program_failed": "If a limit or a tool was the cause, put that right, and redo them.",
     "engine_crash": "If the engine lacked memory, give it more, and redo them.",
     "engine_hang": "If they only need more time, raise timeouts.stall, and redo them.",

@@ -183,10 +183,10 @@ class _Shards:
                     keys = row.program_key, short_key(firsts.get((row.index, number), "").encode())
                     records.append((*(make_key(key, number) for key in keys), shard, row.index, row.num_samples, 0))
             return np.array(records, NEW)
-        hash_of = self._preparer.images.hash_of
+        hash_of = self._preparer.media.hash_of
         for row in self._preparer.read(shard)[0]:
             for number, prompt in enumerate(row.prompts):
-                if request := hash_of(prompt) if prompt.images else prompt.hash:
+                if request := hash_of(prompt) if prompt.attachments else prompt.hash:
                     limit = min(prompt.max_tokens or 0, 2**63 - 1)
                     records.append((make_key(request, number), 0, shard, row.index, row.num_samples, limit))
         return np.array(records, NEW)

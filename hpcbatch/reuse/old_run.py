@@ -13,7 +13,7 @@ from hpcbatch.spec.results import SKIPPED, Sample
 from hpcbatch.store import answers, epochs, files, journal
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.call import CallKey
+from hpcbatch.worker.model.call import CallKey
 
 _DAMAGED = "their file in data/ is not as it was written"
 

@@ -19,8 +19,8 @@ from hpcbatch.spec.row import Row
 from hpcbatch.store import epochs, shard_files
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.results import Results
+from hpcbatch.worker.model.requests import Tokenizer
 from hpcbatch.worker.preparer import Preparer
-from hpcbatch.worker.requests import Tokenizer
 
 _LACKING = "the old run has no record of them in answers/, and "
 _SUMMED = _LACKING + "the output does not show a row's single requests"
@@ -42,7 +42,7 @@ def samples_in_output(
             row: dict[str, Any] = {name.removeprefix(plan.added.prefix): record.get(name) for name in plan.added.names}
             if row["row_index"] in skipped:
                 continue
-            if job.program or plan.task == "loglikelihood":
+            if job.program or plan.task in ("loglikelihood", "transcribe"):
                 not_kept[_SUMMED] += job.sampling.n
                 continue
             # A hook may not change `samples`, and one that failed has changed nothing.
@@ -110,12 +110,12 @@ class RequestRebuilder:
             row = rows.get(sample.row)
             if row is None or sample.number >= len(row.prompts):
                 not_kept[_INPUT] += 1
-            elif any(image.origin for image in row.prompts[sample.number].images):
+            elif any(image.origin for image in row.prompts[sample.number].attachments):
                 not_kept[_IMAGES] += 1
             elif not self._has_same_tokens(row, sample):
                 not_kept[_TOKENS] += 1
             else:
-                request = self._preparer.images.hash_of(prompt := row.prompts[sample.number])
+                request = self._preparer.media.hash_of(prompt := row.prompts[sample.number])
                 found.append(structs.replace(sample, request=request, max_tokens=prompt.max_tokens))
         return found
 
@@ -124,7 +124,9 @@ class RequestRebuilder:
         prompt = row.prompts[sample.number]
         if self._tokenizer is None or row.problem:
             return False
-        is_countable = prompt.token_ids and not (prompt.images or (sample.details and sample.details.prompt_truncated))
+        is_countable = prompt.token_ids and not (
+            prompt.attachments or (sample.details and sample.details.prompt_truncated)
+        )
         return not is_countable or len(prompt.token_ids or ()) == sample.input_tokens
 
     def _rows(self, shard: int) -> list[Row]:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from hpcbatch.spec.results import Sample
 from hpcbatch.spec.row import Row
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.call import CallKey, Key
+from hpcbatch.worker.model.call import CallKey, Key
 from hpcbatch.worker.programs.pool import setup_of
 from hpcbatch.worker.programs.process import ProgramProcess
 from hpcbatch.worker.programs.protocol import Abort, Answer, Ask, Finished, Start

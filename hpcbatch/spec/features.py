@@ -16,6 +16,8 @@ _IN_JOB = frozenset(
     | {"on_overflow", "add_special_tokens"}
 )
 ALL_FEATURES = _IN_SAMPLING | _IN_JOB | {*GENERATING, *POOLING, "images", "prompt_token_ids", "nodes", "attention_dp"}
+ALL_FEATURES |= {"audio", "transcribe"}
+MEDIA_FEATURES = frozenset({"images", "audio", "transcribe"})
 # No job needs this one, and an engine must name it itself: it has to go on from the tokens in Request.partial.
 CONTINUATION = "continuation"
 # hpcbatch does these itself, for any engine that takes token ids.
@@ -34,7 +36,14 @@ _UNUSED_KEYS: dict[Task, tuple[str, ...]] = {
     "classify": ("dimensions", "reasoning_parser", "tools", "tool_choice", "tool_parser", *_CHOICE_KEYS),
     "score": ("dimensions", "reasoning_parser", *_CHAT_KEYS, *_CHOICE_KEYS),
     "loglikelihood": ("dimensions", "reasoning_parser", "return_token_ids", "document", *_CHAT_KEYS),
+    "transcribe": (
+        *("dimensions", "reasoning_parser", "return_token_ids", "document", "add_special_tokens", "lora"),
+        *_CHAT_KEYS,
+        *_CHOICE_KEYS,
+    ),
 }
+_USED_ONLY_BY = {"audio_column": ("chat", "transcribe"), "language": ("transcribe",)}
+_TRANSCRIBING_SETTINGS = ("temperature", "max_tokens", "seed")
 
 
 def sampling_features(sampling: Mapping[str, Any]) -> set[str]:
@@ -61,6 +70,7 @@ def optional_columns(features: Collection[str], has_samples: bool) -> list[str]:
         "embedding": {"embed"},
         "score": {"score"},  # The model's head decides those of classify.
         **{name: {"loglikelihood"} for name in ("loglikelihoods", "choice_tokens", "best_choice")},
+        "audio_seconds": {"transcribe"},
         "prompt_truncated": {"on_overflow"},
     }
     columns = [name for name, needed in needs.items() if needed.intersection(features)]
@@ -74,7 +84,9 @@ def refuse_unused_keys(job: Job, task: Task) -> None:
     for key in given.keys() & (_NOT_WITH_A_PROGRAM if job.program else _ONLY_WITH_A_PROGRAM):
         raise JobError(f"A job {'with' if job.program else 'without'} a program has no use for '{key}'. Remove it.")
     unused = [key for key in _UNUSED_KEYS[task] if key in given]
+    unused += [key for key, tasks in _USED_ONLY_BY.items() if key in given and task not in tasks]
     if task not in GENERATING:
-        unused += [f"sampling.{key}" for key in given.get("sampling", {})]
+        used = _TRANSCRIBING_SETTINGS if task == "transcribe" else ()
+        unused += [f"sampling.{key}" for key in given.get("sampling", {}) if key not in used]
     if unused:
         raise JobError(f"The task is {task}, which has no use for '{unused[0]}'. Remove it, or change 'task'.")

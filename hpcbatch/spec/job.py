@@ -24,8 +24,8 @@ from hpcbatch.spec.sampling import Sampling
 from hpcbatch.spec.section import Function, Section, Text, Texts
 
 OutputFormat = Literal["jsonl", "jsonl.zst", "parquet"]
-InputFormat = Literal["jsonl", "json", "csv", "parquet", "arrow", "text", "webdataset", "images"]
-Task = Literal["chat", "complete", "embed", "classify", "score", "loglikelihood"]
+InputFormat = Literal["jsonl", "json", "csv", "parquet", "arrow", "text", "webdataset", "images", "audio"]
+Task = Literal["chat", "complete", "embed", "classify", "score", "loglikelihood", "transcribe"]
 GENERATING: tuple[Task, ...] = ("chat", "complete")
 POOLING: tuple[Task, ...] = ("embed", "classify", "score")  # One forward pass gives the result.
 ENDPOINTS: dict[Task, str] = {
@@ -51,8 +51,8 @@ class ReadSettings(Section):
     """How to read the input. These are detected unless you set them."""
 
     format: InputFormat | None = None
-    """`jsonl`, `json`, `csv`, `parquet`, `arrow`, `text`, `webdataset` or `images`: for files whose names do not tell,
-    or to choose among a folder's files."""
+    """`jsonl`, `json`, `csv`, `parquet`, `arrow`, `text`, `webdataset`, `images` or `audio`: for files whose names do
+    not tell, or to choose among a folder's files."""
     encoding: str | None = None
     """Any encoding that Python knows."""
     delimiter: str | None = Field(None, min_length=1, max_length=1)
@@ -141,8 +141,8 @@ class Job(Resources):
     lora: Text | None = None
     """A LoRA adapter: a Hub name or a folder."""
     task: Task | None = None
-    """`chat`, `complete` (no chat template), `embed`, `classify`, `score` or `loglikelihood`. See [Tasks](tasks.md).
-    Default: `chat`, or what a Batch file's `url` says."""
+    """`chat`, `complete` (no chat template), `embed`, `classify`, `score`, `loglikelihood` or `transcribe`. See
+    [Tasks](tasks.md). Default: `chat`, or what a Batch file's `url` says."""
     system: str | None = None
     """The system message, also a template. A row's own system message wins."""
     prompt: str | None = None
@@ -177,16 +177,21 @@ class Job(Resources):
     image_column: Texts | Literal[False] | None = None
     """One column or a list of them, or `false` to send no column's images. Default: `image` or `images`, if it holds
     images."""
+    audio_column: Texts | None = None
+    """The column with a row's [audio](tasks.md#audio), or a list of them. Default: for `transcribe`, `audio` or another
+    usual name."""
+    language: Text | None = None
+    """For `transcribe`: the spoken language, as a code such as `en`. Default: detected in each window."""
     media_base: Text | None = None
     """The folder where the rows' relative paths start. Default: that of the row's file."""
     media_roots: Texts = []
-    """Folders beside the input's own that rows may read images from."""
+    """Folders beside the input's own that rows may read images and audio from."""
     allow_media_urls: bool = False
-    """Lets rows name images by `http` and `https` URLs."""
+    """Lets rows name images and audio by `http` and `https` URLs."""
     explode: Text | None = None
     """A list column. Each of its items becomes a row."""
     keep_columns: Texts | None = None
-    """The input columns that the output carries. Default: all, without image bytes."""
+    """The input columns that the output carries. Default: all, without the bytes of images and audio."""
     preprocess: Function | None = None
     """A [hook](hooks.md) before the model, as `file.py:function`, or in Python any callable."""
     postprocess: Function | None = None
@@ -269,6 +274,10 @@ class Job(Resources):
 def flattened(nested: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in nested.items():
         yield from flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+
+
+def wants_audio(job: Job) -> bool:
+    return job.task == "transcribe" or bool(job.audio_column)
 
 
 def has_user_code(job: Job) -> bool:

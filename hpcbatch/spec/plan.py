@@ -103,6 +103,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     grouping: Grouping | None = None  # if set, the shards are not in input order
     is_draft: bool = False  # from the first rows, and saved without files and shards: the job is to plan the input
     columns: list[str] = []  # the input's, for a job that is checked against this run before it is done
+    audio_columns: list[str] = []
     seed_salt: str = ""  # keeps the seeds apart from those of the runs that this one builds on
     reuse: Reuse | None = None
     inputs: Inputs | None = None  # for launches that were queued before their input existed

@@ -5,7 +5,7 @@ import json
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -14,6 +14,7 @@ from hpcbatch.spec.plan import checksum
 
 Messages = list[dict[str, Any]]
 Span = tuple[int, int]
+MediaKind = Literal["image", "audio"]
 
 
 def parts_of(message: dict[str, Any]) -> list[dict[str, Any]]:
@@ -39,15 +40,33 @@ def with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": json.dumps(arguments, ensure_ascii=False, default=str)}}
 
 
+class Recording(NamedTuple):
+    """A recording, or a window of one."""
+
+    rate: int
+    start: int  # in frames
+    end: int
+    loudness: Any = None  # of a whole recording, over time
+
+    @property
+    def seconds(self) -> float:
+        return (self.end - self.start) / self.rate
+
+
 @dataclass(slots=True)
-class Image:
-    source: str | bytes  # a path, a URL or the content; empty once it is loaded
+class Attachment:
+    source: str | bytes  # a path, a URL or the content; empty once `data` has that
+    kind: MediaKind = "image"
     base: str = ""  # where a relative path starts
     trusted: bool = False  # hpcbatch listed the file; no row named it
     origin: str | None = None  # its whole path or its URL, unless the input holds its bytes
-    data: bytes = b""  # these three are set once it is loaded and found sound
-    media_type: str = ""
+
+    # Set once it is loaded and found sound.
+    digest: str = ""
+    data: bytes = b""  # A recording's file is not held in memory.
+    media_type: str = ""  # these two for an image
     pixels: int = 0
+    recording: Recording | None = None
 
 
 class Choices(Struct, frozen=True):
@@ -56,10 +75,10 @@ class Choices(Struct, frozen=True):
 
 
 class Prompt(Struct, gc=False):
-    messages: Messages | None = None  # each image is a part {"type": "image"}
+    messages: Messages | None = None  # each attachment is a part {"type": "image"} or {"type": "audio"}
     text: str | None = None
     token_ids: "array[int] | None" = None
-    images: Sequence[Image] = ()
+    attachments: Sequence[Attachment] = ()
     sampling: dict[str, Any] = {}  # the row's own values
     tools: list[dict[str, Any]] = []
     tool_choice: str = "auto"
@@ -75,25 +94,26 @@ class Prompt(Struct, gc=False):
     choices: Choices | None = None
     choice_tokens: int = 0  # how many tokens at its end are scored
     reserved_tokens: int = 0  # by which the row's longest choice is longer, so that all are truncated alike
-    hash: str = ""  # of its request, without its images' content. It is set before the prompt is tokenized.
+    hash: str = ""  # of its request, without its attachments' content. It is set before the prompt is tokenized.
     max_tokens: int | None = None  # that the row or the job gives it
 
-    def request_hash(self, loaded: Sequence[Image]) -> str:
-        """`loaded` are its images."""
+    def request_hash(self, loaded: Sequence[Attachment]) -> str:
+        """`loaded` are its attachments."""
         if not loaded:
             return self.hash
-        return checksum("".join([self.hash, *(checksum(image.data) for image in loaded)]).encode())
+        return checksum("".join([self.hash, *(each.digest for each in loaded)]).encode())
 
     @property
     def forces_a_call(self) -> bool:
         return bool(self.tools) and self.tool_choice not in ("auto", "none")
 
     def features(self) -> set[str]:
-        is_plain = not (self.images or self.tools or self.template_kwargs or self.token_ids or self.sampling)
+        is_plain = not (self.attachments or self.tools or self.template_kwargs or self.token_ids or self.sampling)
         if is_plain and self.add_special_tokens:
             return set()
         asked = {
-            "images": self.images,
+            "images": any(each.kind == "image" for each in self.attachments),
+            "audio": self.messages and any(each.kind == "audio" for each in self.attachments),
             "tools": self.tools,
             "tool_choice": self.forces_a_call,
             "chat_template_kwargs": self.template_kwargs,

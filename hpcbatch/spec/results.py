@@ -12,6 +12,7 @@ ErrorKind = Literal[
     "missing_column",
     "bad_prompt",
     "bad_image",
+    "bad_audio",
     "too_long",
     "refused",
     "bad_output",
@@ -78,6 +79,7 @@ class Details(Struct, frozen=True, omit_defaults=True):
     probabilities: dict[str, float] | None = None
     score: float | None = None  # For loglikelihood, each sample is one choice, and this is its sum.
     choice_tokens: int | None = None
+    audio_seconds: float | None = None  # For transcribe, each sample is one window of the recording.
     prompt_logprobs: bytes | list[TokenLogprobs] | None = None
     input_token_ids: list[int] | None = None
     prompt_truncated: bool | None = None

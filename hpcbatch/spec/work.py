@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import HOOKS, Job, ModelSettings
+from hpcbatch.spec.job import HOOKS, Job, ModelSettings, Task
 from hpcbatch.spec.models import key_of, model_job
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.resources import BUILT_IN_ENGINES
@@ -35,14 +35,14 @@ _MODEL_KEYS = set(ModelSettings.model_fields)
 WORK_KEYS = {
     *("system", "prompt", "chat_template_kwargs", "tools", "tool_choice", "tool_parser", "reasoning_parser"),
     *("return_token_ids", "dimensions", "on_overflow", "image_column", "explode", "keep_columns", "output_prefix"),
-    *("add_special_tokens", "document", "choices", "choice_separator"),
+    *("add_special_tokens", "document", "choices", "choice_separator", "audio_column", "language"),
 }
 
 
 # What decides an answer, beside its prompt and its sampling settings.
 _ANSWERING_KEYS = {
     *("model", "lora", "task", "revision", "chat template", "engine.name", "sampling.seed"),
-    *("tool_parser", "reasoning_parser", "return_token_ids", "dimensions"),
+    *("tool_parser", "reasoning_parser", "return_token_ids", "dimensions", "language"),
 }
 
 
@@ -57,6 +57,16 @@ class Head(Struct, frozen=True):
     pad_token: int | None = None
 
 
+class AudioInput(Struct, frozen=True):
+    """What a model takes. The defaults are for one whose files hpcbatch does not read."""
+
+    rate: int = 16_000
+    seconds: float | None = None  # at once
+
+    def limit(self, task: Task) -> float:
+        return self.seconds or (30 if task == "transcribe" else 1200)
+
+
 class Model(Struct, frozen=True):
     """The job's model, pinned."""
 
@@ -68,6 +78,7 @@ class Model(Struct, frozen=True):
     lacks: list[str] = []  # engine features that this model, or its chat template, cannot serve
     lora: "Model | None" = None
     head: Head | None = None
+    audio: AudioInput = AudioInput()
     others: "dict[str, Model]" = {}  # a program's, by name
 
     def named(self, name: str) -> "Model":

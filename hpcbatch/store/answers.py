@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ class Conversation(NamedTuple):
     tools: list[dict[str, Any]]
     template_kwargs: dict[str, Any]
     images: list[str | None]  # paths or URLs. None stands for bytes that the input holds.
+    audio: Sequence[str | None] = ()  # likewise
 
 
 def encode(samples: Iterable[Sample]) -> Iterator[bytes]:

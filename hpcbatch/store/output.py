@@ -5,6 +5,7 @@ import itertools
 import json
 import operator
 import pickle
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,12 +44,14 @@ _TYPES = {
     "prompt_truncated": pa.bool_(),
     "predicted_label": pa.string(),
     "score": pa.float64(),
+    "audio_seconds": pa.float64(),
     "loglikelihoods": pa.list_(pa.float64()),
     "choice_tokens": pa.list_(pa.int64()),
     "best_choice": pa.int64(),
 }
 _NOT_IN_SAMPLES = ("row_index", "prompt_logprobs", "input_token_ids", "prompt_truncated", "samples")
 _JSON_SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
+_UNSPACED = re.compile("[\u3000-\u30ff\u4e00-\u9fff\uff00-\uffef]")
 _COLON = ord(":")
 _NO_DETAILS = Details()
 
@@ -84,8 +87,8 @@ def added_values(samples: list[Sample], columns: Columns) -> dict[str, Any]:
         return _sample_values(samples[0], [])
     if columns.program_samples:
         return {columns.prefix + name: value for name, value in _program_values(samples).items()}
-    if "loglikelihoods" in columns.optional:
-        values = _choice_values(samples)
+    if "loglikelihoods" in columns.optional or "audio_seconds" in columns.optional:
+        values = _choice_values(samples) if "loglikelihoods" in columns.optional else _window_values(samples)
         return {columns.prefix + name: values[name] for name in (*columns.standard, *columns.optional)}
     each = [_sample_values(sample, columns.optional) for sample in samples]
     values = each[0] | {"error": msgspec.to_builtins(row_error(samples))}
@@ -106,6 +109,30 @@ def _choice_values(samples: list[Sample]) -> dict[str, Any]:
         values["best_choice"] = int(np.argmax(scores))  # type: ignore[arg-type]
         values["num_input_tokens"] = sum(sample.input_tokens or 0 for sample in samples)
     return values | {"prompt_truncated": any(each.prompt_truncated for each in details)}
+
+
+def _window_values(samples: list[Sample]) -> dict[str, Any]:
+    """Each sample is one window of a recording. If one has failed, the row has no transcript."""
+    values = _sample_values(next((sample for sample in samples if sample.error), samples[0]), [])
+    details = [sample.details or _NO_DETAILS for sample in samples]
+    values |= {"audio_seconds": None, "prompt_truncated": any(each.prompt_truncated for each in details)}
+    if values["generated_text"] is None:
+        return values
+    return values | {
+        "generated_text": _joined([sample.text for sample in samples if sample.text]),
+        "finish_reason": next((sample.finish_reason for sample in samples if sample.finish_reason != "stop"), "stop"),
+        "num_input_tokens": sum(sample.input_tokens or 0 for sample in samples),
+        "num_generated_tokens": sum(sample.generated_tokens or 0 for sample in samples),
+        "audio_seconds": round(sum(each.audio_seconds or 0 for each in details), 3),
+    }
+
+
+def _joined(texts: list[str]) -> str:
+    """Chinese and Japanese put no space between words."""
+    pieces = texts[:1]
+    for before, text in itertools.pairwise(texts):
+        pieces += ["" if _UNSPACED.match(before[-1]) and _UNSPACED.match(text) else " ", text]
+    return "".join(pieces)
 
 
 def _program_values(samples: list[Sample]) -> dict[str, Any]:

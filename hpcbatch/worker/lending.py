@@ -15,8 +15,8 @@ from msgspec import Struct
 
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.results import Sample
-from hpcbatch.worker.call import Call, Key
-from hpcbatch.worker.client import ModelClient, OnResult
+from hpcbatch.worker.model.call import Call, Key
+from hpcbatch.worker.model.client import ModelClient, OnResult
 
 SECONDS_TO_ANSWER = 5
 _SECONDS_A_LEASE = 15

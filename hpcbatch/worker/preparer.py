@@ -15,13 +15,14 @@ from msgspec import structs
 from hpcbatch.engines.registry import unsupported
 from hpcbatch.inputs.convert import to_json
 from hpcbatch.inputs.edits import Edit, edit_json, edit_table
+from hpcbatch.inputs.prompts import audio
 from hpcbatch.inputs.prompts.builder import PromptBuilder
-from hpcbatch.inputs.prompts.images import origin_of, without_image_bytes
+from hpcbatch.inputs.prompts.media import origin_of, without_media_bytes
 from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS
 from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.rows import pack_table
-from hpcbatch.spec.features import optional_columns
+from hpcbatch.spec.features import MEDIA_FEATURES, optional_columns
 from hpcbatch.spec.plan import short_key
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, ProblemError
@@ -29,12 +30,12 @@ from hpcbatch.spec.row import Row
 from hpcbatch.store import answers, epochs, files
 from hpcbatch.store.launches import Launch
 from hpcbatch.worker.hooks import HookPool
-from hpcbatch.worker.images import ImageFeed
-from hpcbatch.worker.requests import RequestMaker, Tokenizer
+from hpcbatch.worker.model.media import MediaFeed
+from hpcbatch.worker.model.requests import RequestMaker, Tokenizer
 
 # Past this much, a shard's images are loaded by the replica, as their rows enter its window.
 _IMAGE_BYTES_AHEAD = 128 << 20
-_IMAGE_THREADS = 4
+_MEDIA_THREADS = 4
 
 
 class Payload(NamedTuple):
@@ -74,13 +75,14 @@ class Preparer:
         self._requests = RequestMaker(job, launch.record.model, self._plan, context=None)
         self._kept = None if job.keep_columns is None else {plain_name(name) for name in job.keep_columns}
         self._refusals: dict[tuple[frozenset[str], bool], Problem | None] = {}
-        self.images = ImageFeed(launch)
+        self.media = MediaFeed(launch)
 
     def use(self, reader: Reader) -> None:
         """Take the next shards from this input."""
         self._reader, self._plan, self._builder = reader, reader.plan, PromptBuilder(self._job, reader.plan)
-        self._image_holders = {
-            plain_name(name) for name in (*self._plan.image_columns, *CONVERSATION_COLUMNS, "prompt", "body")
+        self._media_columns = {*self._plan.image_columns, *self._plan.audio_columns}
+        self._media_holders = {
+            plain_name(name) for name in (*self._media_columns, *CONVERSATION_COLUMNS, "prompt", "body")
         }
 
     @functools.cached_property
@@ -109,8 +111,8 @@ class Preparer:
                 self._add_prompts(row, row.values)
             row.num_samples = len(row.prompts) or (count if row.problem or is_program else 1)
             row.values = values
-        if with_images := [row for row in rows if row.prompts and row.prompts[0].images]:
-            self._load_images(with_images)
+        if with_media := [row for row in rows if row.prompts and row.prompts[0].attachments]:
+            self._load_media(with_media)
 
     def prepare(self, shard: int) -> PreparedShard:
         folder = self._launch.folder
@@ -124,7 +126,7 @@ class Preparer:
                 prompt.sampling = prompt.sampling | {"max_tokens": raised[row.index]}
         self._tokenizer.tokenize(rows)
 
-        edits = self._drop_image_bytes(rows)
+        edits = self._drop_media_bytes(rows)
         for row in rows:
             for prompt in row.prompts:
                 prompt.row_texts = ()
@@ -139,9 +141,7 @@ class Preparer:
     def _conversations(self, rows: list[Row]) -> list[answers.Conversation]:
         firsts = ((row.index, row.prompts[0]) for row in rows if row.prompts)
         return [
-            answers.Conversation(
-                index, each.messages, each.tools, each.template_kwargs, [image.origin for image in each.images]
-            )
+            answers.Conversation(index, each.messages, each.tools, each.template_kwargs, *_origins(each))
             for index, each in firsts
             if each.messages
         ]
@@ -161,7 +161,7 @@ class Preparer:
                 row.values.pop("messages", None)  # They would win over the prompt that the hook made of them.
             row.values |= edit.changed
             if self._kept is None:
-                row.hook_columns = without_image_bytes({k: v for k, v in new.items() if not isinstance(v, bytes)})
+                row.hook_columns = without_media_bytes({k: v for k, v in new.items() if not isinstance(v, bytes)})
             else:
                 row.hook_columns = {key: value for key, value in new.items() if plain_name(key) in self._kept}
 
@@ -189,41 +189,60 @@ class Preparer:
             return Problem("refused", f"the row's settings need the column '{column}'; ask for the same in the job")
         return None
 
-    def _load_images(self, rows: list[Row]) -> None:
+    def _load_media(self, rows: list[Row]) -> None:
         room = _IMAGE_BYTES_AHEAD
 
         def load(row: Row) -> None:
             nonlocal room
-            # The rows of a folder of images are our own listing, which may follow links to anywhere.
-            listed = (row.values or {}).get("image") if self._reader.paths[row.file].is_dir() else None
+            # The rows of a folder of media are our own listing, which may follow links to anywhere.
+            listed = row.values or {} if self._reader.paths[row.file].is_dir() else {}
             prompt, base = row.prompts[0], self._launch.inputs.bases[row.file]
-            prompt.images = images = [
-                replace(each, base=base, trusted=each.source == listed, origin=origin_of(each.source, base))
-                for each in prompt.images
+            prompt.attachments = found = [
+                replace(
+                    each, base=base, trusted=each.source == listed.get(each.kind), origin=origin_of(each.source, base)
+                )
+                for each in prompt.attachments
             ]
             try:
-                for index, image in enumerate(images):
+                if self._plan.task == "transcribe":
+                    self._split_into_windows(row)
+                for index, each in enumerate(found if self._plan.task != "transcribe" else ()):
                     if room > 0:
-                        images[index] = loaded = self.images.load_one(image)
+                        found[index] = loaded = self.media.load_one(each)
                         room -= len(loaded.data)
             except ProblemError as error:
                 row.problem, row.prompts = error.problem, []
             self._on_progress()
 
-        with ThreadPoolExecutor(_IMAGE_THREADS, "images") as threads:
+        with ThreadPoolExecutor(_MEDIA_THREADS, "media") as threads:
             list(threads.map(load, rows))
 
-    def _drop_image_bytes(self, rows: list[Row]) -> dict[int, Edit]:
+    def _split_into_windows(self, row: Row) -> None:
+        """Each window is a sample. So the windows run side by side, and a stop loses none that is finished."""
+        [prompt], seconds = row.prompts, self._launch.record.model.audio.limit("transcribe")
+        windows = audio.windows(self.media.load_one(prompt.attachments[0]), seconds)
+        row.prompts, row.num_samples = [structs.replace(prompt, attachments=[each]) for each in windows], len(windows)
+
+    def _drop_media_bytes(self, rows: list[Row]) -> dict[int, Edit]:
         """Take them out of the rows' values. Return the same change for the carried columns, by position."""
         edits, left_out = {}, self._plan.left_out
-        for position, row in enumerate(rows if "images" in self._plan.features else ()):
+        for position, row in enumerate(() if MEDIA_FEATURES.isdisjoint(self._plan.features) else rows):
             if (values := row.values) is None:
                 continue
-            holders = (key for key in values if plain_name(key) in self._image_holders and key not in left_out)
-            changed = {key: light for key in holders if (light := without_image_bytes(values[key])) != values[key]}
+            holders = (key for key in values if plain_name(key) in self._media_holders and key not in left_out)
+            changed = {key: light for key in holders if (light := without_media_bytes(values[key])) != values[key]}
             if changed and self._kept is None:
                 edits[position] = Edit(changed)
                 values |= changed
-            for key in values.keys() & self._plan.image_columns & set(left_out):
-                values[key] = without_image_bytes(values[key])
+            for key in values.keys() & self._media_columns & set(left_out):
+                values[key] = without_media_bytes(values[key])
         return edits
+
+
+def _origins(prompt: Prompt) -> tuple[list[str | None], list[str | None]]:
+    """Return those of its images, and those of its recordings."""
+    if not (found := prompt.attachments):
+        return [], []
+    return [each.origin for each in found if each.kind == "image"], [
+        each.origin for each in found if each.kind == "audio"
+    ]

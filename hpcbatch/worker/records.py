@@ -18,7 +18,7 @@ from hpcbatch.store import answers, epochs, files, journal
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.journal import HookRecord, Location
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.call import CallKey
+from hpcbatch.worker.model.call import CallKey
 from hpcbatch.worker.preparer import PreparedShard
 
 HashOf = Callable[[Prompt], str | None]  # Returns the hash of the request that a prompt would make.

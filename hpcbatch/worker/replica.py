@@ -23,11 +23,11 @@ from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import ProgressReader
 from hpcbatch.worker.assembly import knows_hook_columns
-from hpcbatch.worker.call import Call
-from hpcbatch.worker.client import LOOKS_BETWEEN_SAVES, SECONDS_BETWEEN_LOOKS, EngineLoader, ModelClient
 from hpcbatch.worker.hooks import HookPool
-from hpcbatch.worker.images import ImageReadError
 from hpcbatch.worker.lending import Borrower, Exchange, Lender, Peers, Reply
+from hpcbatch.worker.model.call import Call
+from hpcbatch.worker.model.client import LOOKS_BETWEEN_SAVES, SECONDS_BETWEEN_LOOKS, EngineLoader, ModelClient
+from hpcbatch.worker.model.media import MediaReadError
 from hpcbatch.worker.preparer import Payload
 from hpcbatch.worker.programs.pool import ProgramPool, load_processes
 from hpcbatch.worker.programs.process import ProgramProcess
@@ -111,7 +111,7 @@ class Replica:
         except BaseExceptionGroup as errors:
             crash = next((error for error in errors.exceptions if not isinstance(error, _StopError)), None)
         await self._flush()
-        if isinstance(crash, ImageReadError):  # Neither the engine nor the row is at fault.
+        if isinstance(crash, MediaReadError):  # Neither the engine nor the row is at fault.
             await self._call(self._agent.fail, input_failure(crash.args[0]))
         elif crash:
             raise crash
@@ -202,7 +202,7 @@ class Replica:
 
     def _open(self, claim: Claim, payload: bytes) -> ShardWriter:
         return ShardWriter(
-            self._launch, self._grant.owner, claim, pickle.loads(payload), self._client.images.hash_of, self._hook
+            self._launch, self._grant.owner, claim, pickle.loads(payload), self._client.media.hash_of, self._hook
         )
 
     def _commit_if_finished(self, writer: ShardWriter) -> None:

@@ -22,8 +22,8 @@ from hpcbatch.errors import HpcbatchError, describe
 from hpcbatch.host.process_tree import ignore_slurm_signals
 from hpcbatch.spec.models import MAIN
 from hpcbatch.store import files
-from hpcbatch.worker.client import EngineLoader
 from hpcbatch.worker.lending import SECONDS_TO_ANSWER, Exchange, Peers
+from hpcbatch.worker.model.client import EngineLoader
 from hpcbatch.worker.preparer import Payload
 from hpcbatch.worker.programs.model_server import Delivery, ModelServer, Order
 from hpcbatch.worker.replica import Replica

@@ -22,8 +22,8 @@ from hpcbatch.store.claims import Owner
 from hpcbatch.store.commit import drop_journals
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.suspects import suspects
-from hpcbatch.worker.call import Call, CallKey
 from hpcbatch.worker.hooks import HookPool, HookResult
+from hpcbatch.worker.model.call import Call, CallKey
 from hpcbatch.worker.preparer import PreparedShard
 from hpcbatch.worker.publish import FinishedShard
 from hpcbatch.worker.records import HashOf, ShardRecords
@@ -63,7 +63,7 @@ class ShardWriter:
         for number in row.missing_samples():
             if row.problem:
                 failed = Sample(row.index, number, error=row.problem.at(row.location), of=row.num_samples)
-                if row.prompts and not (prompt := row.prompts[number]).images:
+                if row.prompts and not (prompt := row.prompts[number]).attachments:
                     failed = msgspec.structs.replace(failed, request=prompt.hash, max_tokens=prompt.max_tokens)
                 yield failed
             elif not row.prompts:

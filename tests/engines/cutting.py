@@ -20,8 +20,8 @@ from hpcbatch.spec.chunks import Chunk
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.call import Call
-from hpcbatch.worker.client import ModelClient
+from hpcbatch.worker.model.call import Call
+from hpcbatch.worker.model.client import ModelClient
 from hpcbatch.worker.preparer import Preparer
 
 

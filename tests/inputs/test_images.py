@@ -15,7 +15,8 @@ from fake_engine import Echo
 from PIL import Image
 from support import ECHO, NodeStoppedError, data_uri, picture, serving, texts
 
-from hpcbatch.inputs.prompts.images import ImageLoader, decode
+from hpcbatch.inputs.prompts.images import decode
+from hpcbatch.inputs.prompts.media import MediaLoader
 from hpcbatch.store import files
 from hpcbatch.worker import preparer
 
@@ -49,7 +50,7 @@ def test_the_ways_in_which_a_row_names_an_image(project, monkeypatch, bytes_ahea
         {"messages": [{"role": "user", "content": "no picture"}]},
         showing("gone.png"),
         chat({"type": "image"}),
-        chat({"type": "input_audio"}),
+        chat({"type": "video"}),
     ]
     found = results(project, rows, shard_rows=20)
     assert texts(found) == [
@@ -78,7 +79,7 @@ def test_a_failing_disk_stops_the_node_and_is_not_blamed_on_the_engine_or_a_row(
     monkeypatch.setattr(preparer, "_IMAGE_BYTES_AHEAD", 0)
     monkeypatch.setattr(files, "_retry_seconds", 0)
     with monkeypatch.context() as patch, pytest.raises(NodeStoppedError, match="Input/output error"):
-        patch.setattr(ImageLoader, "_read_file", fail)
+        patch.setattr(MediaLoader, "_allowed_file", fail)
         results(project, [showing("red.png")])
     project.run_without_ray()
     assert texts(project.exported()) == ["See [red]"]
@@ -88,7 +89,7 @@ def test_a_prepared_shard_holds_a_bounded_amount_of_images(project, monkeypatch)
     monkeypatch.setattr(preparer, "_IMAGE_BYTES_AHEAD", 10 * len(picture("red")))
     results(project, [showing("red.png")] * 100, shard_rows=100)
     prepared = preparer.Preparer(project.create_run()).prepare(0)
-    assert 10 <= sum(bool(row.prompts[0].images[0].data) for row in prepared.rows) < 20
+    assert 10 <= sum(bool(row.prompts[0].attachments[0].data) for row in prepared.rows) < 20
 
 
 @pytest.mark.parametrize("kind", ["bytes", "struct", "uri"])
@@ -123,7 +124,7 @@ def test_rows_read_only_under_the_inputs_folder_and_the_media_roots(project):
 
 def test_urls_are_fetched_only_where_the_job_allows_it(project, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("hpcbatch.inputs.prompts.images._fetch.retry.sleep", lambda seconds: None)
+    monkeypatch.setattr("hpcbatch.inputs.prompts.media._fetch.retry.sleep", lambda seconds: None)
     asked = []
 
     class Pictures(BaseHTTPRequestHandler):
@@ -176,7 +177,7 @@ def test_an_image_whose_reading_hangs_stops_the_node_and_blames_no_row(project, 
     project.write([{"q": "What?", "image": "red.png"}], engine=ECHO, timeouts={"storage": 0.2})
     release = threading.Event()
     monkeypatch.setattr("hpcbatch.worker.preparer._IMAGE_BYTES_AHEAD", 0)
-    monkeypatch.setattr("hpcbatch.worker.images.ImageFeed.load_one", lambda self, image: release.wait(60))
+    monkeypatch.setattr("hpcbatch.worker.model.media.MediaFeed.load_one", lambda self, image: release.wait(60))
     monkeypatch.setattr("hpcbatch.worker.replica.input_failure", lambda error: release.set() or error)
     with pytest.raises(NodeStoppedError, match=r"timeouts\.storage"):
         project.run_without_ray()

@@ -106,8 +106,7 @@ def test_a_block_keeps_the_engine_and_faults_are_rows_or_clear_errors(project):
     assert said["errors"] == {"q0 ": None, "q1 ": None, "q2 CRASH": "engine_crash", "q3 ": None, "q4 ": None}
     assert "no row has that column" in said["no_column"] and "max_error_rate" in said["too_many"]
     assert said["after_the_block"] == 2 and "failed to start: MemoryError: no room" in said["no_load"]
-    with open(re.search(r"Log: (\S+\.log)", said["no_load"])[1]) as log:
-        assert "chatter from the engine" in log.read()
+    assert "chatter from the engine" in said["no_load"]
 
 
 @pytest.mark.cluster

@@ -13,9 +13,9 @@ from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.results import sample_seed
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.worker import lending
-from hpcbatch.worker.call import Call
-from hpcbatch.worker.client import ModelClient
 from hpcbatch.worker.lending import Borrower, Lender, Peers
+from hpcbatch.worker.model.call import Call
+from hpcbatch.worker.model.client import ModelClient
 from hpcbatch.worker.preparer import Preparer
 
 pytestmark = pytest.mark.lengthy

@@ -23,7 +23,7 @@ from hpcbatch.store.attempts import TIME_LIMIT, Start
 from hpcbatch.store.epochs import Retry
 from hpcbatch.store.heartbeats import Counters, Heartbeat, Throughput
 from hpcbatch.store.progress import Progress, ProgressReader
-from hpcbatch.worker.call import Call, ChunkedAnswer
+from hpcbatch.worker.model.call import Call, ChunkedAnswer
 from hpcbatch.worker.publish import FinishedShard
 
 

@@ -6,7 +6,7 @@ import pytest
 from fake_engine import Echo
 from support import MODEL, questions, running_replica, texts
 
-from hpcbatch.worker import requests
+from hpcbatch.worker.model import requests
 from hpcbatch.worker.preparer import Preparer
 
 

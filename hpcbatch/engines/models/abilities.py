@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcbatch.engines.models.fetching import embedding_modules, read_json
+from hpcbatch.engines.models.speech import WHISPER
 from hpcbatch.errors import JobError
 from hpcbatch.spec.job import Job, Task
 from hpcbatch.spec.resources import BUILT_IN_ENGINES
@@ -23,6 +24,15 @@ def check_task(job: Job, folder: Path, task: Task) -> None:
     config = read_json(folder / "config.json")
     name = next(iter(config.get("architectures") or ()), "")
     is_embedder = bool(embedding_modules(folder, "Pooling"))
+    if (task == "transcribe") != (name == WHISPER):
+        raise JobError(
+            f"{job.model} is a Whisper model, which only transcribes. Set task: transcribe."
+            if name == WHISPER
+            else f"The task transcribe takes a Whisper model, and {job.model} is none ({name}). An audio language "
+            "model takes the task chat with audio_column. Any server with a transcription API takes --engine openai."
+        )
+    if task == "transcribe":
+        return
     if task in ("classify", "score"):
         if "ForSequenceClassification" not in name:
             raise JobError(

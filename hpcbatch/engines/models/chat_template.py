@@ -97,12 +97,12 @@ def _developer_as_system(messages: Messages) -> Messages:
 
 def _shape(message: dict[str, Any], traits: _Traits) -> dict[str, Any]:
     parts = parts_of(message)
-    has_images = any(part["type"] != "text" for part in parts)
-    if has_images and not traits.roles_with_parts:
-        raise ValueError("it has no place for images; set chat_template to one that takes a list of parts")
+    has_media = any(part["type"] != "text" for part in parts)
+    if has_media and not traits.roles_with_parts:
+        raise ValueError("it has no place for images or audio; set chat_template to one that takes a list of parts")
     # As in vLLM, a template that can take parts gets them, except from a tool.
     role = "system" if message["role"] == "developer" else message["role"]
-    needs_parts = has_images or role in traits.roles_with_parts or (traits.roles_with_parts and not traits.takes_text)
+    needs_parts = has_media or role in traits.roles_with_parts or (traits.roles_with_parts and not traits.takes_text)
     shaped = with_both_reasoning_keys(message) | {"content": parts if needs_parts else text_of(message)}
     if calls := message.get("tool_calls"):
         # Most templates expect a call's arguments as an object, and some as JSON text.

@@ -17,10 +17,12 @@ from hpcbatch.engines.models.fetching import (
     weight_bytes,
 )
 from hpcbatch.engines.models.head import read_head
+from hpcbatch.engines.models.speech import audio_input, check_language, takes_audio
 from hpcbatch.errors import JobError
 from hpcbatch.spec.job import GENERATING, Job, Task
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.plan import checksum
+from hpcbatch.spec.resources import BUILT_IN_ENGINES
 from hpcbatch.spec.work import Model, other_tokenizer
 
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -81,10 +83,13 @@ def resolve_model(job: Job, pinned: Model | None = None, task: Task = "chat", wi
             f"{job.model} joins the query and the document by a chat template of its own. Write that text out in "
             "`prompt`, and set task: classify."
         )
+    if task == "transcribe" and job.engine.name in BUILT_IN_ENGINES:
+        check_language(job, folder)
     generation = read_json(folder / "generation_config.json") if task in GENERATING else {}
     may_chat = task == "chat" or (task == "classify" and (job.chat_template or saved_template(folder)))
     template = _chat_template(job, folder) if may_chat else None
     lacks = [] if takes_images(folder, job.engine.args) else ["images"]
+    lacks += [] if takes_audio(folder) else ["audio"]
     if template and "tools" not in template and not is_rendered_by_vllm(job, folder):
         lacks.append("tools")
     return Model(
@@ -96,6 +101,7 @@ def resolve_model(job: Job, pinned: Model | None = None, task: Task = "chat", wi
         lacks=lacks,
         lora=_adapter(job, pinned.lora if pinned else None) if job.lora else None,
         head=read_head(job, folder, task) if task in ("classify", "score") else None,
+        audio=audio_input(folder),
     )
 
 

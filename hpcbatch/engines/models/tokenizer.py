@@ -52,7 +52,8 @@ class Encoder:
         pairs: list[Any] = []
         size = 0
         for position, prompt in enumerate(prompts):
-            if prompt.token_ids is not None:
+            is_audio_alone = prompt.attachments and prompt.text is None and prompt.messages is None
+            if prompt.token_ids is not None or is_audio_alone:
                 continue
             try:
                 if prompt.document is not None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +12,24 @@ from hpcbatch.engines.models.tokenizer_files import load_tokenizer
 from hpcbatch.spec.features import CONTINUATION
 
 _OWN_ARGS = ("batch_size", "max_model_len", "tokenizer", "download_dir")
+_MODEL_CLASSES = {"embed": "AutoModel", "transcribe": "AutoModelForSpeechSeq2Seq"}
+_MODEL_CLASSES |= dict.fromkeys(("classify", "score"), "AutoModelForSequenceClassification")
 _Batch = list[tuple[Request, Callable[[Any], object]]]  # with the function that takes each one's answer
 
 
 class TransformersEngine(Engine):
     takes_token_ids = True
     features = frozenset(
-        {
-            "chat",
-            "complete",
-            "embed",
-            "classify",
-            "score",
-            "lora",
-            "return_token_ids",
-            "logprobs",
-            "prompt_logprobs",
-            CONTINUATION,
-        }
+        {"chat", "complete", "embed", "classify", "score", "transcribe", CONTINUATION}
+        | {"lora", "return_token_ids", "logprobs", "prompt_logprobs"}
         | {"logit_bias", "min_tokens", "stop_token_ids", "skip_special_tokens", "include_stop_str_in_output"}
     )
 
     async def start(self) -> None:
-        from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+        import transformers
 
         from hpcbatch.engines.transformers.pooling import Pooling
+        from hpcbatch.engines.transformers.transcribing import Transcribing
 
         args, folder = self.config.args, Path(self.config.model)
         # Half precision is slow on most CPUs.
@@ -44,13 +38,8 @@ class TransformersEngine(Engine):
         self._tokenizer = load_tokenizer(self.config.model, args)
         self._pooling = Pooling(folder) if self.config.task == "embed" else None
         self._classifies = self.config.task in ("classify", "score")
-        kind = (
-            AutoModelForSequenceClassification
-            if self._classifies
-            else AutoModel
-            if self._pooling
-            else AutoModelForCausalLM
-        )
+        self._transcribing = Transcribing(folder) if self.config.task == "transcribe" else None
+        kind = getattr(transformers, _MODEL_CLASSES.get(self.config.task, "AutoModelForCausalLM"))
         self._model = kind.from_pretrained(folder, **options)
         if self.config.lora:
             from peft import PeftModel
@@ -65,6 +54,8 @@ class TransformersEngine(Engine):
             positions = min(positions, self._tokenizer.model_max_length)
         trained = read_json(folder / "sentence_bert_config.json").get("max_seq_length")
         self.context_length = args.get("max_model_len") or trained or positions
+        if self._transcribing:
+            self.context_length = self._transcribing.whisper.longest_context
         self._batch_size = args.get("batch_size", 16)
         self.max_in_flight = 2 * self._batch_size
         self._steps = 0
@@ -81,6 +72,11 @@ class TransformersEngine(Engine):
 
     async def classify(self, request: Request) -> Scores:
         return Scores(await self._queue(request), len(request.token_ids))
+
+    async def transcribe(self, request: Request) -> Completion:
+        assert self._transcribing
+        answer: Completion = await self._queue(request)
+        return replace(answer, text=self._transcribing.whisper.text(self._tokenizer, answer.token_ids or ()))
 
     async def _queue(self, request: Request) -> Any:
         check_vocabulary(request, self._model.get_input_embeddings().num_embeddings)
@@ -121,6 +117,9 @@ class TransformersEngine(Engine):
             vectors = logits_of(self._model, [request for request, _ in batch])
         elif self._pooling:
             vectors = self._pooling.embed(self._model, [request.token_ids for request, _ in batch])
+        elif self._transcribing:
+            states, requests = self._transcribing.listen(self._model, [request for request, _ in batch])
+            return self._decode([(new, report) for new, (_, report) in zip(requests, batch, strict=True)], states)
         else:
             return self._decode(batch)
         self._steps += 1
@@ -128,8 +127,11 @@ class TransformersEngine(Engine):
             report(vector)
         return None
 
-    def _decode(self, batch: _Batch) -> None:
-        """Not `model.generate`, which has one random generator, and one end, for the whole batch."""
+    def _decode(self, batch: _Batch, encoded: Any = None) -> None:
+        """Not `model.generate`, which has one random generator, and one end, for the whole batch.
+
+        `encoded` holds the encoder's states, for a model that has one.
+        """
         import torch
 
         from hpcbatch.engines.transformers.decoding import Decoding
@@ -149,14 +151,14 @@ class TransformersEngine(Engine):
                 if row.wants_prompt_logprobs:
                     row.score_prompt(self._model(input_ids=torch.tensor([row.tokens], device=device)).logits[0])
             while True:
-                output = self._model(
-                    input_ids=tokens,
-                    attention_mask=mask,
-                    position_ids=positions,
-                    past_key_values=cache,
-                    use_cache=True,
-                    logits_to_keep=1,
-                )
+                inputs = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
+                if encoded is None:
+                    inputs["logits_to_keep"] = 1
+                else:
+                    inputs = {f"decoder_{name}": each for name, each in inputs.items()} | {
+                        "encoder_outputs": (encoded,)
+                    }
+                output = self._model(**inputs, past_key_values=cache, use_cache=True)
                 self._steps += 1
                 for row, logits in zip(rows, output.logits[:, -1], strict=True):
                     row.step(logits)
@@ -166,6 +168,7 @@ class TransformersEngine(Engine):
                 cache, keep = output.past_key_values, torch.tensor(going, device=device)
                 if len(going) < len(rows):
                     cache.reorder_cache(keep)
+                    encoded = None if encoded is None else encoded[keep]
                 rows = [rows[index] for index in going]
                 tokens = torch.tensor([row.tokens[-1:] for row in rows], device=device)
                 mask = torch.nn.functional.pad(mask[keep], (0, 1), value=1)

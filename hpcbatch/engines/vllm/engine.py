@@ -8,6 +8,7 @@ import itertools
 import time
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from hpcbatch.engines.base import (
@@ -21,6 +22,7 @@ from hpcbatch.engines.base import (
     begin_answer,
     refusal,
 )
+from hpcbatch.engines.models.speech import Whisper
 from hpcbatch.engines.vllm.arguments import engine_args
 from hpcbatch.engines.vllm.continuation import REPETITION, UnfinishedAnswers, to_logprobs
 from hpcbatch.engines.vllm.detokenizer import detokenize
@@ -67,6 +69,9 @@ class VllmEngine(Engine):
         self._client_error = getattr(vllm.exceptions, "VLLMClientError", ValueError)  # ValueError in 0.26
         self._dead_error = EngineDeadError
         self.context_length = self._llm.model_config.max_model_len
+        if self.config.task == "transcribe":
+            self._whisper = Whisper(Path(self.config.model))
+            self.context_length = self._whisper.longest_context
         # Half as many again wait in its queue, so that a free slot is filled in the very next step.
         sequences = self._llm.vllm_config.scheduler_config.max_num_seqs * self.config.attention_dp
         self.max_in_flight = sequences * 3 // 2
@@ -210,6 +215,25 @@ class VllmEngine(Engine):
         output = await self._last(self._llm.encode(prompt, params, str(next(self._ids)), lora_request=self._lora))
         return Scores(output.outputs.data.float().flatten().tolist(), len(request.token_ids))
 
+    async def transcribe(self, request: Request) -> Completion:
+        whisper, language = self._whisper, self._whisper.languages.get(request.language or "")
+        if language is None and whisper.languages:
+            one_of = {"max_tokens": 1, "temperature": 0, "allowed_token_ids": list(whisper.languages.values())}
+            [language] = (await self._listen(request, [whisper.start], one_of)).token_ids
+        tokens = whisper.prompt(request.token_ids, language)
+        answer = await self._listen(request, tokens, whisper.sampling(request.sampling, tokens))
+        text = whisper.text(self._llm.renderer.tokenizer, answer.token_ids)
+        return Completion(text, answer.finish_reason, len(tokens), len(answer.token_ids))
+
+    async def _listen(self, request: Request, tokens: list[int], sampling: dict[str, Any]) -> Any:
+        heard = {"prompt_token_ids": [0], "multi_modal_data": _media_of(request)}
+        prompt = await self._processed({"encoder_prompt": heard, "decoder_prompt": {"prompt_token_ids": tokens}})
+        params = self._params(**sampling, seed=request.seed, output_kind=self._final_only, detokenize=False)
+        [answer] = (await self._last(self._llm.generate(prompt, params, str(next(self._ids))))).outputs
+        if answer.finish_reason in ("abort", "error"):
+            raise TransientRowError(f"vLLM ended the request with '{answer.finish_reason}'; see the replica's log")
+        return answer
+
     def _sampling_values(self, sampling: Mapping[str, Any]) -> dict[str, Any]:
         values = {key: value for key, value in sampling.items() if key not in CONSTRAINTS}
         for key in sampling.keys() & CONSTRAINTS:
@@ -225,12 +249,16 @@ class VllmEngine(Engine):
         return values
 
     async def _prompt(self, request: Request) -> Any:
-        if not request.images:
+        if not (request.images or request.audio):
             return self._tokens_input(list(request.token_ids))
-        prompt = {"prompt_token_ids": list(request.token_ids), "multi_modal_data": {"image": list(request.images)}}
+        return await self._processed(
+            {"prompt_token_ids": list(request.token_ids), "multi_modal_data": _media_of(request)}
+        )
+
+    async def _processed(self, prompt: dict[str, Any]) -> Any:
         try:
             return await self._llm.renderer.process_for_engine_async(prompt, time.time())
-        except (RuntimeError, IndexError, AssertionError) as error:  # How it says that placeholders and images differ.
+        except (RuntimeError, IndexError, AssertionError) as error:  # How it says that placeholders and media differ.
             raise refusal(error) from error
 
     async def _last(self, outputs: AsyncIterator[Any]) -> Any:
@@ -249,3 +277,8 @@ class VllmEngine(Engine):
 
     async def close(self) -> None:
         self._llm.shutdown()
+
+
+def _media_of(request: Request) -> dict[str, list[Any]]:
+    media = {"image": list(request.images), "audio": [(each.samples, each.sample_rate) for each in request.audio]}
+    return {kind: items for kind, items in media.items() if items}

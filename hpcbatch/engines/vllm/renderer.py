@@ -36,6 +36,8 @@ class VllmRenderer:
         return list(prompt["prompt_token_ids"]) if "prompt_token_ids" in prompt else str(prompt["prompt"])
 
     def _shape(self, message: dict[str, Any]) -> dict[str, Any]:
+        if any(part["type"] == "audio" for part in parts_of(message)):
+            raise ValueError("audio needs a Jinja template; set chat_template, or engine.args.tokenizer_mode: hf")
         if any(part["type"] != "text" for part in parts_of(message)):
             if self._is_mistral:
                 raise ValueError("images do not go with Mistral's own format; set engine.args.tokenizer_mode: hf")

@@ -16,9 +16,11 @@ from hpcbatch.inputs.formats.jsonl_ranges import cut_range
 from hpcbatch.inputs.formats.plain import cut_text
 from hpcbatch.inputs.planning import output_schema
 from hpcbatch.inputs.planning.sharder import Sharder
+from hpcbatch.inputs.prompts.media import ERROR_KINDS
 from hpcbatch.inputs.rows import numbered
-from hpcbatch.inputs.sources import Source
+from hpcbatch.inputs.sources import MEDIA_FORMATS, Source
 from hpcbatch.spec.job import Job
+from hpcbatch.spec.prompt import MediaKind
 from hpcbatch.spec.results import Problem
 
 _FILES_TO_ESTIMATE_BY = 32
@@ -29,14 +31,14 @@ def estimate_rows(sources: list[Source]) -> int:
     sizes = []
     for source in sources:
         with reading(source.path):
-            sizes.append(len(source.images) or source.path.stat().st_size)
+            sizes.append(len(source.media) or source.path.stat().st_size)
     by_size = sorted(range(len(sources)), key=sizes.__getitem__, reverse=True)
     step = -(-len(sources) // _FILES_TO_ESTIMATE_BY)
     rows = 0
     for peers in (by_size[start : start + step] for start in range(0, len(sources), step)):
         source = sources[peers[0]]
         with reading(source.path):
-            own = len(source.images) or counters.get(source.format, text.estimate_lines)(source.path)
+            own = len(source.media) or counters.get(source.format, text.estimate_lines)(source.path)
         rows += own * sum(sizes[peer] for peer in peers) // max(1, sizes[peers[0]])
     return rows
 
@@ -45,8 +47,8 @@ def cut_source(job: Job, source: Source, sharder: Sharder) -> str:
     """Return the file's encoding."""
     path, kind = source.path, source.format
     binary = {"parquet": parquet.cut_parquet, "arrow": arrow.cut_arrow, "webdataset": webdataset.cut_tar}
-    if kind in (*binary, "images"):
-        binary[kind](path, sharder) if kind in binary else _cut_images(source.images, sharder)
+    if kind in (*binary, *MEDIA_FORMATS):
+        binary[kind](path, sharder) if kind in binary else _cut_listing(source.media, MEDIA_FORMATS[kind], sharder)
         return "utf-8"
     encoding = _encoding(job, source)
     if kind == "csv":
@@ -83,13 +85,14 @@ def _has_plain_lines(source: Source, encoding: str) -> bool:
     return not text.compression(source.path) and "\n".encode(encoding) == b"\n"
 
 
-def _cut_images(names: list[str], sharder: Sharder) -> None:
-    sharder.stats.image_columns.add("image")
+def _cut_listing(names: list[str], column: MediaKind, sharder: Sharder) -> None:
+    if column == "image":
+        sharder.stats.image_columns.add(column)
     step = sharder.shard_rows
     for start in range(0, len(names), step):
         some = names[start : start + step]
-        rows = numbered(pa.table({"image": [name.encode(errors="replace").decode() for name in some]}), start + 1)
-        odd = Problem("bad_image", "the file's name is not UTF-8; rename it")
+        rows = numbered(pa.table({column: [name.encode(errors="replace").decode() for name in some]}), start + 1)
+        odd = Problem(ERROR_KINDS[column], "the file's name is not UTF-8; rename it")
         rows.problems = {position: odd for position, name in enumerate(some) if not is_encodable(name)}
         sharder.add_spooled(rows)
 

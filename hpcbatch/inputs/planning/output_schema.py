@@ -9,7 +9,8 @@ from msgspec import structs
 from hpcbatch.errors import JobError, log, suggest
 from hpcbatch.inputs.convert import with_json_text
 from hpcbatch.inputs.explode import index_column
-from hpcbatch.inputs.planning.stats import InputStats
+from hpcbatch.inputs.planning.stats import InputStats, is_audio_member
+from hpcbatch.inputs.prompts.builder import USUAL_AUDIO_COLUMNS
 from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, is_message
 from hpcbatch.inputs.prompts.templates import Template, plain_name
 from hpcbatch.spec.features import job_features, optional_columns, refuse_unused_keys
@@ -34,13 +35,14 @@ def named_columns(job: Job) -> set[str]:
     named = {name for template in _templates(job).values() for name in template.columns}
     named |= {*(job.image_column or ()), *(job.keep_columns or ()), *filter(None, [job.explode, job.group_by])}
     named |= _task_columns(job)
-    return named if job.prompt or job.preprocess or job.program else named | {"prompt"}
+    has_own_prompt = job.prompt or job.preprocess or job.program or job.task == "transcribe"
+    return named if has_own_prompt else named | {"prompt"}
 
 
 def _task_columns(job: Job) -> set[str]:
     if job.task == "loglikelihood":
         return {job.choices or "choices"}
-    return {"document"} if job.task == "score" and job.document is None else set()
+    return {"document"} if job.task == "score" and job.document is None else set(job.audio_column or ())
 
 
 def _templates(job: Job) -> dict[str, Template]:
@@ -64,18 +66,19 @@ def settle(
         raise JobError(f"explode: no row has a list in '{job.explode}'. {suggest(job.explode, columns)}")
     if job.group_by and plain_name(job.group_by) not in map(plain_name, columns):
         raise JobError(f"group_by: no row has the column '{job.group_by}'. {suggest(job.group_by, columns)}")
-    image_columns = _image_columns(job, stats, task)
+    image_columns, audio_columns = _image_columns(job, stats, task), _audio_columns(job, stats, task)
     text_is_prompt = task != "chat" or [plain_name(name) for name in columns] == ["text"]
     if not (job.preprocess or job.program or is_batch):  # A hook can make any column.
-        _check_prompt(job, stats, task, text_is_prompt, bool(image_columns))
+        _check_prompt(job, stats, task, text_is_prompt, bool(image_columns or audio_columns))
 
-    asked = stats.features - (set() if task == "chat" else {"images", "tools", "chat_template_kwargs"})
-    ignores_row_settings = task in ("classify", "score", "loglikelihood")
+    asked = stats.features - (set() if task == "chat" else {"images", "audio", "tools", "chat_template_kwargs"})
+    ignores_row_settings = task in ("classify", "score", "loglikelihood", "transcribe")
     if ignores_row_settings:
-        asked &= {"prompt_token_ids"}
+        asked &= set() if task == "transcribe" else {"prompt_token_ids"}
     if job.program:  # It decides what its rows' columns mean.
-        asked &= {"images"}
+        asked &= {"images", "audio"}
     features = job_features(job, task) | asked | ({"images"} if image_columns else set())
+    features |= {"audio"} if audio_columns and task == "chat" else set()
     if not (job.prompt or job.program) and {plain_name(name) for name in columns} & _PROMPT_COLUMNS == {
         "prompt_token_ids"
     }:
@@ -101,6 +104,7 @@ def settle(
         schema=_carried_schema(stats, left_out) if output_format == "parquet" else None,
         left_out=left_out,
         image_columns=image_columns,
+        audio_columns=audio_columns,
         features=sorted(features),
         text_is_prompt=text_is_prompt,
         is_batch=is_batch,
@@ -162,6 +166,8 @@ def _batch_task(job: Job, stats: InputStats) -> Task:
 
 def _image_columns(job: Job, stats: InputStats, task: Task) -> list[str]:
     if job.image_column is None:
+        if task == "transcribe":
+            return []
         found = [name for name in stats.columns if name in stats.image_columns]
     else:
         found = [_column(job, stats, "image_column", name) for name in job.image_column or ()]
@@ -173,6 +179,22 @@ def _image_columns(job: Job, stats: InputStats, task: Task) -> list[str]:
     return found
 
 
+def _audio_columns(job: Job, stats: InputStats, task: Task) -> list[str]:
+    """A chat job sends a table's audio only if it names the column, which may be there for another job."""
+    if job.audio_column:
+        return [_column(job, stats, "audio_column", name) for name in job.audio_column]
+    if stats.is_audio and task not in ("chat", "transcribe"):
+        raise JobError(f"The input is audio, which the task {task} cannot take. Set task: transcribe.")
+    if not (stats.is_audio or task == "transcribe"):
+        return []
+    usual = [name for usual in USUAL_AUDIO_COLUMNS for name in stats.columns if plain_name(name) == usual]
+    if found := list(filter(is_audio_member, stats.columns)) or usual[:1] or (["audio"] if job.preprocess else []):
+        return found
+    raise JobError(
+        f"The task transcribe finds no audio. Name its column in audio_column. {suggest('audio', stats.columns)}"
+    )
+
+
 def _column(job: Job, stats: InputStats, key: str, name: str) -> str:
     matches = [name] if name in stats.columns else [c for c in stats.columns if plain_name(c) == plain_name(name)]
     if not (matches or job.preprocess):
@@ -180,7 +202,7 @@ def _column(job: Job, stats: InputStats, key: str, name: str) -> str:
     return matches[0] if matches else name
 
 
-def _check_prompt(job: Job, stats: InputStats, task: Task, text_is_prompt: bool, has_images: bool) -> None:
+def _check_prompt(job: Job, stats: InputStats, task: Task, text_is_prompt: bool, has_media: bool) -> None:
     columns, templates = list(stats.columns), _templates(job)
     plain = {plain_name(column) for column in columns}
     lists = [name for name, value in stats.first_row.items() if isinstance(value, list) and _holds_rows(value)]
@@ -197,19 +219,23 @@ def _check_prompt(job: Job, stats: InputStats, task: Task, text_is_prompt: bool,
             else "Set 'document' to a template"
         )
         raise JobError(f"The task {task} needs the column '{name}', which no row has. {fix}. {suggest(name, columns)}")
+    if task == "transcribe":  # It needs no prompt.
+        return
+    if stats.is_audio and job.prompt is None:
+        raise JobError("The input is audio, and the job has no 'prompt'. Set task: transcribe, or ask about each file.")
     may_chat = task == "chat" or (task == "classify" and job.document is None)
     example = f"{{{{ {plain_name(next(iter(columns), 'question'))} }}}}"
     usable = _PROMPT_COLUMNS - (set() if may_chat else {"messages"}) | ({"text"} if text_is_prompt else set())
     if job.prompt is None and not plain & usable and not (may_chat and stats.conversation_columns()):
         raise JobError(
             f"The job has no 'prompt', and no row has a '{'messages' if task == 'chat' else 'text'}' or 'prompt' "
-            f"column. Add a template, such as --prompt '{'Describe this image.' if has_images else example}'. "
+            f"column. Add a template, such as --prompt '{'Describe this image.' if stats.image_columns else example}'. "
             f"The columns are: {', '.join(columns[:30]) or 'none'}.{hint}"
         )
     if (
         job.prompt is not None
         and columns
-        and not (has_images or _task_columns(job) or any(each.variables for each in templates.values()))
+        and not (has_media or _task_columns(job) or any(each.variables for each in templates.values()))
     ):
         raise JobError(
             f"The prompt uses no column, so every row would get the same one. Write a column with double "

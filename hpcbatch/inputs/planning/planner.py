@@ -27,7 +27,8 @@ from hpcbatch.spec.job import Job, OutputFormat
 from hpcbatch.spec.plan import FullJob, InputFile, Plan
 
 # One job's input must be of one family, since their rows are typed in different ways.
-_FAMILIES = {"jsonl": "JSON", "json": "JSON", "webdataset": "WebDataset", "images": "images", "text": "text"}
+_FAMILIES = {"jsonl": "JSON", "json": "JSON", "webdataset": "WebDataset", "text": "text"}
+_FAMILIES |= {"images": "images", "audio": "audio"}
 _TABLES = "Parquet, Arrow or CSV"
 _ROWS_FOR_A_DRAFT = 10_000
 
@@ -157,7 +158,7 @@ def match_files(planned: list[InputFile], sources: list[Source]) -> MatchedFiles
         with reading(source.path):
             stat = source.path.stat()
             key = (source.path.name, stat.st_size, stat.st_mtime_ns)
-            known = None if key in ambiguous or source.images else unchanged.get(key)
+            known = None if key in ambiguous or source.media else unchanged.get(key)
             by_content[known.checksum if known else source.checksum()].append(source)
     found = MatchedFiles()
     for file in planned:

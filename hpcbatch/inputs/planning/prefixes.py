@@ -34,7 +34,7 @@ def prompt_bytes(builder: PromptBuilder, row: dict[str, Any]) -> bytes:
         return b""
     if prompt.messages is None:
         return prompt.token_ids.tobytes() if prompt.token_ids else (prompt.text or "").encode()
-    images = (xxhash.xxh3_64_digest(to_json(image.source)).ljust(_BYTES_FOR_AN_IMAGE) for image in prompt.images)
+    images = (xxhash.xxh3_64_digest(to_json(image.source)).ljust(_BYTES_FOR_AN_IMAGE) for image in prompt.attachments)
     parts = (part for message in prompt.messages for part in parts_of(message))
     return to_json(prompt.tools) + b"\n".join(
         each["text"].encode() if "text" in each else next(images) for each in parts

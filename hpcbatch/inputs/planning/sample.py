@@ -7,7 +7,7 @@ from typing import Any
 from hpcbatch.inputs.prompts.builder import PromptBuilder
 from hpcbatch.inputs.reader import Reader
 from hpcbatch.spec.job import Job
-from hpcbatch.spec.prompt import Image, Prompt
+from hpcbatch.spec.prompt import Attachment, Prompt
 from hpcbatch.spec.results import Problem, ProblemError
 
 _ROWS = 1000
@@ -37,7 +37,7 @@ def sample_rows(job: Job, reader: Reader) -> RowSample:
             except ProblemError as error:
                 prompt = error.problem
             if isinstance(prompt, Prompt):
-                prompt.images = [Image("")] * len(prompt.images)  # Only their number matters here.
+                prompt.attachments = [Attachment("", each.kind) for each in prompt.attachments]  # Content is large.
                 room -= len(prompt.text or str(prompt.messages))
             if prompt is not None:
                 found.prompts.append(prompt.at(row.location) if isinstance(prompt, Problem) else prompt)

@@ -9,9 +9,9 @@ import msgspec
 import pyarrow as pa
 
 from hpcbatch.inputs.convert import parse_json, to_records
-from hpcbatch.inputs.prompts import batch, images
-from hpcbatch.inputs.prompts.builder import USUAL_IMAGE_COLUMNS
-from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, has_images, may_have_images
+from hpcbatch.inputs.prompts import audio, batch, images, media
+from hpcbatch.inputs.prompts.builder import USUAL_AUDIO_COLUMNS, USUAL_IMAGE_COLUMNS
+from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, may_have_other_media, media_features
 from hpcbatch.inputs.prompts.overrides import PER_RUN_SETTINGS, row_sampling, structured
 from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.rows import Rows
@@ -19,8 +19,13 @@ from hpcbatch.inputs.scan import BlockScanner
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sources import Source
 from hpcbatch.spec.features import sampling_features
-from hpcbatch.spec.job import Job, Task, is_rerank_url, is_responses_url
+from hpcbatch.spec.job import Job, Task, is_rerank_url, is_responses_url, wants_audio
 from hpcbatch.spec.results import ProblemError
+
+
+def is_audio_member(column: str) -> bool:
+    """A WebDataset's columns are named after their files' endings."""
+    return column.rpartition(".")[2] in audio.SUFFIXES
 
 
 class InputStats:
@@ -32,7 +37,8 @@ class InputStats:
         self.features: set[str] = set()
         self.has_samples = job.sampling.n > 1
         self.image_columns: set[str] = set()
-        self.byte_columns: set[str] = set()  # image columns that hold bytes
+        self.byte_columns: set[str] = set()  # image and audio columns that hold bytes
+        self.is_audio = any(source.format == "audio" for source in sources)
         self.batch_tasks: Counter[Task | None] = Counter()
         self.batch_models: set[str] = set()
         self.needs_url = False  # Batch lines whose url decides the shape of the export
@@ -42,6 +48,7 @@ class InputStats:
         has_file_names = all(source.path.name.startswith("metadata.") for source in sources)  # beside images
         named = job.image_column or ([*USUAL_IMAGE_COLUMNS, "file_name"] if has_file_names else USUAL_IMAGE_COLUMNS)
         self._image_names = {plain_name(name) for name in named}
+        self._audio_names = {plain_name(name) for name in job.audio_column or USUAL_AUDIO_COLUMNS}
         self._roles: dict[str, str] = {}  # of the columns whose values matter
         self._scanner: BlockScanner | None = None
 
@@ -86,8 +93,8 @@ class InputStats:
 
     def _could_tell_more(self, name: str, role: str, block: bytes) -> bool:
         if role == "messages":
-            return "images" not in self.features and may_have_images(block)
-        return role != "member" and role not in self.features and name not in self.image_columns
+            return may_have_other_media(block, self.features)
+        return role not in ("member", "audio") and role not in self.features and name not in self.image_columns
 
     def see(self, row: dict[str, Any]) -> None:
         self._scanner = None
@@ -116,6 +123,8 @@ class InputStats:
             if role in ("image", "member") and "binary" in kind:
                 self.image_columns.add(field.name)
                 self.byte_columns.add(field.name)
+            elif role == "audio":
+                self.byte_columns |= {field.name} if re.search("binary|float|double", kind) else set()
             elif role and (role != "messages" or not re.search(r"\b(content|value): (large_)?string", kind)):
                 watched.append(field.name)
         return [*watched, "url"] if "body" in watched and "url" in schema.names else watched
@@ -129,7 +138,9 @@ class InputStats:
         uses_rows = self._job.prompt is None
         for name in names:
             self.columns[name] = None
-            if plain_name(name) in self._image_names:
+            if wants_audio(self._job) and (plain_name(name) in self._audio_names or is_audio_member(name)):
+                self._roles[name] = "audio"
+            elif plain_name(name) in self._image_names:
                 self._roles[name] = "image"
             elif name.rpartition(".")[2] in images.SUFFIXES:
                 self._roles[name] = "member"
@@ -147,12 +158,13 @@ class InputStats:
             if not (value := row.get(name)):
                 continue
             if role == "messages":
-                if "images" not in self.features and has_images(value):
-                    self.features.add("images")
+                self.features |= media_features(value)
+            elif role == "audio":
+                self.byte_columns |= {name} if isinstance(value, bytes) else set()
             elif role in ("image", "member"):
                 if isinstance(value, bytes):
                     self.byte_columns.add(name)
-                if isinstance(value, bytes) or (role == "image" and images.looks_like_image(value)):
+                if isinstance(value, bytes) or (role == "image" and media.looks_like_image(value)):
                     self.image_columns.add(name)
             else:
                 with contextlib.suppress(ProblemError):  # An error row, when its shard is read.
@@ -176,7 +188,7 @@ class InputStats:
         if task:
             rows = batch.unpack(line, task)
             self.has_samples |= len(rows) > 1
-            self.features |= {"images"} if has_images(rows[0].get("messages")) else set()
+            self.features |= media_features(rows[0].get("messages"))
             self.features |= {"prompt_token_ids"} & rows[0].keys()
             for name in ("sampling_params", "tools", "chat_template_kwargs"):
                 self._see_setting(name, rows[0].get(name))

@@ -5,7 +5,7 @@ from typing import Any
 
 from hpcbatch.errors import some_of
 from hpcbatch.inputs.planning.output_schema import wanted_columns
-from hpcbatch.inputs.prompts.images import looks_like_image
+from hpcbatch.inputs.prompts.media import looks_like_audio, looks_like_image
 from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, as_turns, is_message
 from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.spec.job import GENERATING, Job
@@ -37,6 +37,9 @@ def unused_column_notes(job: Job, plan: Plan, values: dict[str, Any]) -> Iterato
     if job.image_column is None and "images" not in plan.features:
         for name in (name for name, value in unused.items() if looks_like_image(value, strictly=True)):
             yield f"The column '{name}' holds images, which are not sent. To send them, set image_column: {name}."
+    if not plan.audio_columns:
+        for name in (name for name, value in unused.items() if looks_like_audio(value)):
+            yield f"The column '{name}' holds audio, which is not sent. To send it, set audio_column: {name}."
     has_prompt = any(plain_name(name) == "prompt" for name in values)
     if job.prompt is None and has_prompt and "messages" not in map(plain_name, values):
         for name, value in values.items():

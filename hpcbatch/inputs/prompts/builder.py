@@ -7,18 +7,19 @@ from typing import Any
 from msgspec.structs import replace
 
 from hpcbatch.inputs.convert import is_encodable
-from hpcbatch.inputs.prompts import batch, images
+from hpcbatch.inputs.prompts import batch, media
 from hpcbatch.inputs.prompts.choices import prompts_for_choices
-from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, as_turns, place_images, read_messages, texts_of
+from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, as_turns, place, read_messages, texts_of
 from hpcbatch.inputs.prompts.overrides import PER_RUN_SETTINGS, row_sampling, structured, without_nulls
 from hpcbatch.inputs.prompts.templates import Template, look_up, plain_name
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Plan
-from hpcbatch.spec.prompt import Image, Messages, Prompt
+from hpcbatch.spec.prompt import Attachment, MediaKind, Messages, Prompt, parts_of
 from hpcbatch.spec.results import ErrorKind, ProblemError
 from hpcbatch.spec.sampling import as_tool_choice, as_tools
 
 USUAL_IMAGE_COLUMNS = ("image", "images")
+USUAL_AUDIO_COLUMNS = ("audio", "audio_filepath", "audio_path", "audio_file", "file_name", "wav", "file", "path")
 _SETTINGS = (*PER_RUN_SETTINGS, "tools", "tool_choice")
 
 
@@ -30,12 +31,17 @@ class PromptBuilder:
         self._system = None if job.system is None else Template("system", job.system)
         self._document = None if job.document is None else Template("document", job.document)
         self._own_roles = set(re.findall(r"""['"](\w+)['"]""", job.chat_template or ""))
-        # A program puts its images into its messages itself.
-        self._adds_images = bool(plan.image_columns or job.preprocess) and not job.program
-        self._needs_images = self._adds_images and bool(plan.image_columns and (self._template or job.image_column))
+        # A program puts its images and audio into its messages itself.
+        self._adds_media = bool(plan.image_columns or plan.audio_columns or job.preprocess) and not job.program
+        self._needed: dict[MediaKind, list[str]] = {  # the columns of which every row must fill one
+            "image": plan.image_columns if self._template or job.image_column else [],
+            "audio": plan.audio_columns,
+        }
 
     def prompts(self, row: dict[str, Any]) -> list[Prompt]:
         prompts, task = [], self._plan.task
+        if task == "transcribe":
+            return [self._for_a_recording(row)]
         for fields in batch.unpack(row, task) if self._plan.is_batch else [row]:
             settings = {name: value for key, value in fields.items() if (name := plain_name(key)) in _SETTINGS}
             prompt = Prompt(sampling=row_sampling(settings.pop("sampling_params", None)))
@@ -58,6 +64,20 @@ class PromptBuilder:
                 return prompts_for_choices(self._job, replace(prompt, sampling={}), row)
             prompts += [prompt] * prompt.sampling.get("n", self._job.sampling.n)
         return prompts
+
+    def _for_a_recording(self, row: dict[str, Any]) -> Prompt:
+        """The preparer makes one such prompt for each window."""
+        if len(found := self._from_columns(row, "audio")) != 1:
+            kind: ErrorKind = "bad_audio" if found else "missing_column"
+            raise ProblemError(kind, f"the row has {len(found)} recordings in '{self._plan.audio_columns[0]}', not one")
+        prompt = Prompt(attachments=found)
+        if self._template:
+            text, prompt.row_texts = self._template.render(row)
+            if not is_encodable(text):
+                raise ProblemError("bad_prompt", "the text holds half of a Unicode surrogate pair")
+            if text.strip():  # Whisper takes it for the transcript so far, which starts with a space.
+                prompt.text, prompt.add_special_tokens = f" {text.strip()}", False
+        return prompt
 
     def _fill_for_a_head(self, prompt: Prompt, row: dict[str, Any]) -> None:
         prompt.sampling = {}  # The row's may be meant for another job.
@@ -106,7 +126,7 @@ class PromptBuilder:
         if tokens := structured(look_up(row, "prompt_token_ids"), "prompt_token_ids"):
             if not (isinstance(tokens, list) and all(type(token) is int and 0 <= token < 2**31 for token in tokens)):
                 raise ProblemError("bad_prompt", "'prompt_token_ids' should be a list of token ids")
-            if self._system or self._column_images(row):
+            if self._system or self._from_columns(row, "image"):
                 raise ProblemError("bad_prompt", "token ids are the whole prompt, and take no system message or image")
             return array("i", tokens), []
         for column in CONVERSATION_COLUMNS[1:] if is_chat else ():
@@ -116,21 +136,17 @@ class PromptBuilder:
 
     def _fill_chat(self, prompt: Prompt, content: Any, row: dict[str, Any], settings: dict[str, Any]) -> None:
         messages: Messages = [{"role": "user", "content": content}]
-        sources: list[str | bytes] = []
+        sources: list[Attachment] = []
         if not isinstance(content, str):
             messages, sources = read_messages(content, self._own_roles)
             prompt.row_texts = texts_of(messages)
-        if not sources and self._adds_images:
-            sources = self._column_images(row)
-        if not sources and self._needs_images:
-            raise ProblemError("missing_column", f"the row has no image in '{self._plan.image_columns[0]}'")
-        if sources or not isinstance(content, str):
-            messages = place_images(messages, len(sources))
+        if self._adds_media or not isinstance(content, str):
+            messages, prompt.attachments = self._with_media(messages, sources, row)
         if self._system and messages[0]["role"] not in ("system", "developer"):
             system, printed = self._system.render(row)
             messages = [{"role": "system", "content": system}, *messages]
             prompt.row_texts = [*printed, *prompt.row_texts]
-        prompt.messages, prompt.images = messages, tuple(map(Image, sources))
+        prompt.messages = messages
 
         if not (settings or self._job.chat_template_kwargs or self._job.tools):
             return
@@ -151,11 +167,27 @@ class PromptBuilder:
         except ValueError as error:
             raise ProblemError("bad_prompt", str(error)) from None
 
-    def _column_images(self, row: dict[str, Any]) -> list[str | bytes]:
-        values = [look_up(row, column) for column in self._plan.image_columns]
-        if not values and self._job.preprocess and self._job.image_column is None:
-            values = list(filter(images.looks_like_image, map(row.get, USUAL_IMAGE_COLUMNS)))
-        return images.sources_in(values)
+    def _with_media(
+        self, messages: Messages, named: list[Attachment], row: dict[str, Any]
+    ) -> tuple[Messages, list[Attachment]]:
+        """Return the attachments in the order of their parts. The row's columns count if the messages name none."""
+        by_kind = {}
+        for kind, needed in self._needed.items():
+            found = [each for each in named if each.kind == kind]
+            if not found and self._adds_media and not (found := self._from_columns(row, kind)) and needed:
+                raise ProblemError("missing_column", f"the row has no {kind} in '{needed[0]}'")
+            messages, by_kind[kind] = place(messages, kind, len(found)), iter(found)
+        if not (named or self._adds_media):
+            return messages, []
+        parts = (part for message in messages for part in parts_of(message))
+        return messages, [next(by_kind[part["type"]]) for part in parts if part["type"] != "text"]
+
+    def _from_columns(self, row: dict[str, Any], kind: MediaKind) -> list[Attachment]:
+        columns = self._plan.image_columns if kind == "image" else self._plan.audio_columns
+        values = [look_up(row, column) for column in columns]
+        if kind == "image" and not values and self._job.preprocess and self._job.image_column is None:
+            values = list(filter(media.looks_like_image, map(row.get, USUAL_IMAGE_COLUMNS)))
+        return media.attachments_in(values, kind)
 
 
 def _apply_batch_fields(prompt: Prompt, fields: dict[str, Any]) -> None:

@@ -1,17 +1,16 @@
-"""Brings a row's messages into OpenAI's shape, from the shapes that data sets use, and takes their images out."""
+"""Brings a row's messages into OpenAI's shape, from the shapes that data sets use, and takes their media out."""
 
 import json
 import re
 from collections.abc import Collection
 from typing import Any
 
-from hpcbatch.inputs.prompts.images import sources_in
+from hpcbatch.inputs.prompts.media import ERROR_KINDS, attachments_in
 from hpcbatch.inputs.prompts.overrides import without_nulls
-from hpcbatch.spec.prompt import Messages, parts_of
+from hpcbatch.spec.prompt import Attachment, MediaKind, Messages, parts_of
 from hpcbatch.spec.results import ProblemError
 
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
-IMAGE_PART = {"type": "image"}
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
 _ROLES = {
@@ -21,9 +20,12 @@ _ROLES = {
     **{role: role for role in ("system", "developer")},
 }
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
-_IMAGE_TYPES = ("image_url", "image", "input_image")
-_END_OF_IMAGE_TYPE = re.compile(rb'image(_url)?"')
-_MARKER = "<image>"  # as in LLaVA's data sets
+_MEDIA_TYPES: dict[str, MediaKind] = {
+    **dict.fromkeys(("image_url", "image", "input_image"), "image"),
+    **dict.fromkeys(("audio_url", "audio", "input_audio"), "audio"),
+}
+_FEATURES: dict[MediaKind, str] = {"image": "images", "audio": "audio"}
+_END_OF_A_TYPE = {"images": re.compile(rb'image(_url)?"'), "audio": re.compile(rb'audio(_url)?"')}
 
 
 def as_turns(given: Any) -> list[Any]:
@@ -39,8 +41,8 @@ def is_message(value: Any) -> bool:
     return isinstance(value, dict) and any(isinstance(value.get(key), str) for key in _ROLE_KEYS)
 
 
-def read_messages(given: list[Any], own_roles: Collection[str] = ()) -> tuple[Messages, list[str | bytes]]:
-    """Return the messages with a bare part in each image's place, and the sources that those parts named.
+def read_messages(given: list[Any], own_roles: Collection[str] = ()) -> tuple[Messages, list[Attachment]]:
+    """Return the messages with a bare part in each attachment's place, and the attachments that those parts named.
 
     `own_roles` are those that the job's own chat template names. They are not renamed.
     """
@@ -49,7 +51,7 @@ def read_messages(given: list[Any], own_roles: Collection[str] = ()) -> tuple[Me
     # Arrow gives each object the keys of all the others, as nulls. So do the JSON files that are exported from it.
     is_padded = all(isinstance(each, dict) and "tool_calls" in each for each in given)
     messages: Messages = []
-    sources: list[str | bytes] = []
+    sources: list[Attachment] = []
     unanswered: list[str] = []  # the ids of tool calls
     for number, each in enumerate(given, 1):
         try:
@@ -67,7 +69,7 @@ def read_messages(given: list[Any], own_roles: Collection[str] = ()) -> tuple[Me
     return messages, sources
 
 
-def _read_message(given: Any, own_roles: Collection[str], sources: list[str | bytes]) -> dict[str, Any]:
+def _read_message(given: Any, own_roles: Collection[str], sources: list[Attachment]) -> dict[str, Any]:
     if not is_message(given):
         raise ValueError(f"should be an object with a role and content, not {given!r:.80}")
     message = {key: value for key, value in given.items() if value is not None}
@@ -88,11 +90,11 @@ def _read_message(given: Any, own_roles: Collection[str], sources: list[str | by
     return {"role": role, **message}
 
 
-def _read_content(content: Any, role: str, sources: list[str | bytes]) -> str | list[dict[str, Any]]:
+def _read_content(content: Any, role: str, sources: list[Attachment]) -> str | list[dict[str, Any]]:
     if isinstance(content, str | None):
         return content or ""
     parts = content if isinstance(content, list) else [content]
-    is_data = not all(isinstance(part, dict) and part.get("type") in _TEXT_TYPES + _IMAGE_TYPES for part in parts)
+    is_data = not all(isinstance(part, dict) and part.get("type") in (*_TEXT_TYPES, *_MEDIA_TYPES) for part in parts)
     if (role == "tool" and is_data and not _are_texts(content)) or isinstance(content, int | float):
         return _json_text(content)
     return [_read_part(part, sources) for part in parts]
@@ -106,18 +108,18 @@ def _json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _read_part(part: Any, sources: list[str | bytes]) -> dict[str, Any]:
+def _read_part(part: Any, sources: list[Attachment]) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     kind = part.get("type") or "text" if isinstance(part, dict) else None
     if kind in _TEXT_TYPES and isinstance(text := part.get("refusal") or part.get("text"), str):
         return {"type": "text", "text": text}
-    if kind not in _IMAGE_TYPES:
-        raise ValueError(f"has a part that is not of the type text or image_url: {part!r:.100}")
-    named = next(filter(None, (part.get(key) for key in ("image_url", "image", "url", "path"))), None)
-    sources += sources_in(named)[:1]
+    if (media := _MEDIA_TYPES.get(str(kind))) is None:
+        raise ValueError(f"has a part that is not of the type text, image_url or input_audio: {part!r:.100}")
+    named = next(filter(None, (part.get(key) for key in (f"{media}_url", media, "input_audio", "url", "path"))), None)
+    sources += attachments_in(named, media)[:1]
     detail = named.get("detail") if isinstance(named, dict) else part.get("detail")
-    return IMAGE_PART | {"detail": detail} if detail else IMAGE_PART
+    return {"type": media, "detail": detail} if detail else {"type": media}
 
 
 def _read_calls(given: Any, message_number: int, is_padded: bool) -> list[dict[str, Any]]:
@@ -144,34 +146,39 @@ def _read_calls(given: Any, message_number: int, is_padded: bool) -> list[dict[s
     return found
 
 
-def has_images(messages: Any) -> bool:
+def media_features(messages: Any) -> set[str]:
     contents = (each.get(key) for each in as_turns(messages) if isinstance(each, dict) for key in _CONTENT_KEYS)
     parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
-    return any(isinstance(part, dict) and part.get("type") in _IMAGE_TYPES for part in parts)
+    kinds = (_MEDIA_TYPES.get(str(part.get("type"))) for part in parts if isinstance(part, dict))
+    return {_FEATURES[kind] for kind in kinds if kind}
 
 
-def may_have_images(json_text: bytes) -> bool:
-    return bool(_END_OF_IMAGE_TYPE.search(json_text))
+def may_have_other_media(json_text: bytes, known_features: Collection[str]) -> bool:
+    return any(name not in known_features and pattern.search(json_text) for name, pattern in _END_OF_A_TYPE.items())
 
 
 def texts_of(messages: Messages) -> list[str]:
     return [part["text"] for message in messages for part in parts_of(message) if part["type"] == "text"]
 
 
-def place_images(messages: Messages, count: int) -> Messages:
-    """Give each image a part: an existing one, else one at a marker in the text, else one first in the user's turn."""
-    places = sum(part["type"] == "image" for message in messages for part in parts_of(message))
+def place(messages: Messages, kind: MediaKind, count: int) -> Messages:
+    """Give each a part: an existing one, else one at a marker in the text, else one first in the user's turn."""
+    places = sum(part["type"] == kind for message in messages for part in parts_of(message))
     if places == count:
         return messages
     if places:
-        raise ProblemError("bad_image", f"the messages have places for {places} image(s), and the row has {count}")
-    if sum(text.count(_MARKER) for text in texts_of(messages)) == count:
-        return [message | {"content": _split_at_markers(parts_of(message))} for message in messages]
+        what = "image(s)" if kind == "image" else "recording(s)"
+        raise ProblemError(ERROR_KINDS[kind], f"the messages have places for {places} {what}, and the row has {count}")
+    if sum(text.count(f"<{kind}>") for text in texts_of(messages)) == count:  # as in LLaVA's data sets
+        return [message | {"content": _split_at_markers(parts_of(message), kind)} for message in messages]
     turn = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
-    first = messages[turn] | {"content": [*[IMAGE_PART] * count, *parts_of(messages[turn])]}
+    first = messages[turn] | {"content": [*[{"type": kind}] * count, *parts_of(messages[turn])]}
     return [*messages[:turn], first, *messages[turn + 1 :]]
 
 
-def _split_at_markers(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    pieces = (piece for part in parts for piece in re.split(f"({_MARKER})\n?", part["text"]) if piece)
-    return [IMAGE_PART if piece == _MARKER else {"type": "text", "text": piece} for piece in pieces]
+def _split_at_markers(parts: list[dict[str, Any]], kind: MediaKind) -> list[dict[str, Any]]:
+    def split(text: str) -> list[dict[str, Any]]:
+        pieces = filter(None, re.split(f"(<{kind}>)\n?", text))
+        return [{"type": kind} if piece == f"<{kind}>" else {"type": "text", "text": piece} for piece in pieces]
+
+    return [piece for part in parts for piece in (split(part["text"]) if "text" in part else [part])]

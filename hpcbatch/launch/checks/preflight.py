@@ -12,7 +12,7 @@ from msgspec import structs
 
 from hpcbatch.engines.models.resolve import model_outline
 from hpcbatch.engines.models.shape import Shape, read_shape
-from hpcbatch.engines.registry import engine_packages
+from hpcbatch.engines.registry import engine_packages, unsupported
 from hpcbatch.errors import JobError, log, some_of
 from hpcbatch.host import disk
 from hpcbatch.host import gpus as node_gpus
@@ -225,6 +225,8 @@ class Preflight:
             draft = replace(draft, reader=replace(draft.reader, plan=plan))
             self.notes.append(f"The job will wait for {some_of([*map(str, waits_for)])}, and hold no nodes meanwhile.")
         seen = preview_rows(job, draft, needs_files(job), self.notes)
+        if reason := unsupported(job, {"audio"} & set(plan.features), draft.model):
+            self.notes.append(f"The rows with audio will be error rows. {reason}")
         reuse = None if self._builder.resumes else plan.reuse
         self.notes += notes_on_reuse(reuse) if reuse else []
         lengths = sorted(each for each in seen.lengths if isinstance(each, int))

@@ -15,7 +15,7 @@ from hpcbatch.launch.run_builder import Draft
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.models import model_job
 from hpcbatch.spec.plan import Inputs
-from hpcbatch.spec.prompt import Prompt
+from hpcbatch.spec.prompt import Prompt, parts_of
 from hpcbatch.spec.results import Problem
 from hpcbatch.spec.site import uses_other_python
 from hpcbatch.worker.programs.preview import first_request
@@ -40,11 +40,11 @@ def preview_rows(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str]) 
             "write a second one after it. To continue that message, set chat_template_kwargs: "
             "{continue_final_message: true}. To replace it, drop it in a preprocess hook."
         )
-    if has_tokenizer and prompts:
+    if has_tokenizer and prompts and draft.reader.plan.task != "transcribe":
         try:
             seen = preview(job, draft.model.location, prompts)
-            if any(each.images for each in prompts):
-                notes.append("The token counts leave out the images' own.")
+            if any(each.attachments for each in prompts):
+                notes.append("The token counts leave out those of the images and the audio.")
             if seen.doubled_bos:
                 fix = "Remove it from the text" if draft.reader.plan.task == "chat" else "Set add_special_tokens: false"
                 notes.append(
@@ -108,9 +108,9 @@ def judge_rows(job: Job, seen: Preview, overflowing: int, context: int | None, n
 
 
 def _spelled_out(prompt: Prompt) -> str:
+    def text(message: dict[str, Any]) -> str:
+        return " ".join(part.get("text", f"[{part['type']}]") for part in parts_of(message))
 
-    def text(content: Any) -> str:
-        return content if isinstance(content, str) else " ".join(part.get("text", "[image]") for part in content or ())
-
-    lines = (f"{message['role']}: {text(message.get('content'))}" for message in prompt.messages or ())
-    return "\n".join(filter(None, [prompt.text, prompt.document, *lines]))
+    lines = [f"{message['role']}: {text(message)}" for message in prompt.messages or ()]
+    alone = [] if lines else [f"[{each.kind}]" for each in prompt.attachments]
+    return "\n".join(filter(None, [prompt.text, prompt.document, *lines, *alone]))

@@ -18,10 +18,10 @@ from hpcbatch.program import LLM, FunctionCall, ProgramRequest, Reply
 from hpcbatch.spec import logprobs
 from hpcbatch.spec.models import MAIN
 from hpcbatch.spec.plan import checksum
-from hpcbatch.spec.prompt import Image
+from hpcbatch.spec.prompt import Attachment
 from hpcbatch.spec.results import Details, ProblemError, Sample
 from hpcbatch.store import files
-from hpcbatch.worker.images import image_loader
+from hpcbatch.worker.model.media import media_loader
 from hpcbatch.worker.programs import protocol
 from hpcbatch.worker.programs.prompts import CallPrompts
 from hpcbatch.worker.programs.protocol import Answer, Ask, Done, Setup, Start
@@ -38,7 +38,7 @@ class Shared:
         files.set_retry_seconds(setup.job.timeouts.storage)
         self.setup, self.writer, self.steps = setup, writer, Steps(setup)
         self.models = {name: CallPrompts(setup, name) for name in (MAIN, *setup.job.models)}
-        self.load_image = files.retrying(image_loader(setup.job, setup.inputs).load)
+        self.load_media = files.retrying(media_loader(setup.job, setup.inputs).load)
 
 
 class ReplicaLLM(LLM):
@@ -69,14 +69,14 @@ class ReplicaLLM(LLM):
         prompts, model = self._prompts_of(request.model), request.model or MAIN
         try:
             prompt = prompts.build(request, self._row if prompts.job.system else {})
-            if prompt.images and not self._shared.setup.is_preview:
-                prompt.images = await asyncio.to_thread(lambda: list(map(self._load, prompt.images)))
+            if prompt.attachments and not self._shared.setup.is_preview:
+                prompt.attachments = await asyncio.to_thread(lambda: list(map(self._load, prompt.attachments)))
             prompt = prompts.encode(prompt)
         except ProblemError as error:
             await asyncio.sleep(0)  # A program may try again and again.
             raise CallError(error.problem.kind, error.problem.message) from None
         # The request's hash leaves out max_tokens, which makes another call.
-        call = self._identify(to_json([model, prompt.request_hash(prompt.images), prompt.max_tokens]))
+        call = self._identify(to_json([model, prompt.request_hash(prompt.attachments), prompt.max_tokens]))
         seed = prompts.requests.seed(prompt, self._start.row, self._start.number, call)
         sample = await self._exchange(Ask(self._start.run, call, _label(request), prompt, seed, model))
         assert sample
@@ -101,11 +101,11 @@ class ReplicaLLM(LLM):
             self._end_wait()
             self._send(Done(self._start.run, call, result))
 
-    def _load(self, image: Image) -> Image:
-        """The rows of a folder of images are our own listing, which may follow links to anywhere."""
+    def _load(self, given: Attachment) -> Attachment:
+        """The rows of a folder of media are our own listing, which may follow links to anywhere."""
         setup, file = self._shared.setup, self._start.file
-        is_listed = image.source == self._row.get("image") and os.path.isdir(setup.inputs.paths[file])
-        return self._shared.load_image(replace(image, base=setup.inputs.bases[file], trusted=is_listed))
+        is_listed = given.source == self._row.get(given.kind) and os.path.isdir(setup.inputs.paths[file])
+        return self._shared.load_media(replace(given, base=setup.inputs.bases[file], trusted=is_listed))
 
     def _identify(self, request: bytes) -> str:
         """Return the call's id. A counter would not do, since the order under `gather` varies. It is in the format."""

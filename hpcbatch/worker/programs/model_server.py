@@ -21,8 +21,8 @@ from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Sample
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.call import Call, CallKey
-from hpcbatch.worker.client import LOOKS_BETWEEN_SAVES, SECONDS_BETWEEN_LOOKS, EngineLoader, ModelClient
+from hpcbatch.worker.model.call import Call, CallKey
+from hpcbatch.worker.model.client import LOOKS_BETWEEN_SAVES, SECONDS_BETWEEN_LOOKS, EngineLoader, ModelClient
 
 _SECONDS_OF_SILENCE = 60  # after which a caller's calls are dropped
 

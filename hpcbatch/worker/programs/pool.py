@@ -20,13 +20,13 @@ from hpcbatch.spec.results import STEP, Details, Problem, Sample
 from hpcbatch.spec.row import Row
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.suspects import retry_concurrency, suspects
-from hpcbatch.worker.call import Call
-from hpcbatch.worker.client import ModelClient
 from hpcbatch.worker.lending import Peers
+from hpcbatch.worker.model.call import Call
+from hpcbatch.worker.model.client import ModelClient
+from hpcbatch.worker.model.window import Window
 from hpcbatch.worker.programs.process import ProgramProcess
 from hpcbatch.worker.programs.protocol import Answer, Ask, Beat, Done, Finished, Setup, Start
 from hpcbatch.worker.programs.remote_model import RemoteModel
-from hpcbatch.worker.window import Window
 from hpcbatch.worker.writer import ShardWriter
 
 _RUNS_A_SLOT = 8  # of the engine's window

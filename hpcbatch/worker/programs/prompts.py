@@ -12,8 +12,8 @@ from hpcbatch.program import ProgramRequest
 from hpcbatch.spec.models import model_job
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, ProblemError
+from hpcbatch.worker.model.requests import RequestMaker, make_probe
 from hpcbatch.worker.programs.protocol import Setup
-from hpcbatch.worker.requests import RequestMaker, make_probe
 
 
 class CallPrompts:

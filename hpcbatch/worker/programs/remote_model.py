@@ -12,9 +12,9 @@ from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Sample
 from hpcbatch.store.suspects import Suspect
-from hpcbatch.worker.call import Call, CallKey
-from hpcbatch.worker.client import OnResult
 from hpcbatch.worker.lending import Peers
+from hpcbatch.worker.model.call import Call, CallKey
+from hpcbatch.worker.model.client import OnResult
 from hpcbatch.worker.programs.model_server import Delivery, Order
 
 _SECONDS_BETWEEN_ORDERS = 0.04

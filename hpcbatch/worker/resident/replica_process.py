@@ -17,7 +17,7 @@ from hpcbatch.agent.replicas.environment import cache_variables
 from hpcbatch.engines import Engine
 from hpcbatch.host import rpc
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.client import EngineLoader
+from hpcbatch.worker.model.client import EngineLoader
 from hpcbatch.worker.replica import Replica
 from hpcbatch.worker.replica_actor import ReplicaActor
 

@@ -223,3 +223,15 @@ def scored_choice(answer: Completion, prompt: Prompt, empty: Sample) -> Sample:
         "choice_tokens": len(logprobs),
     }
     return _checked(empty, [None, "stop", len(tokens), 0, None], details)
+
+
+def transcribed(answer: Completion, prompt: Prompt, empty: Sample) -> Sample:
+    [window] = [each.recording for each in prompt.attachments if each.recording]
+    details = _prompt_details(prompt, empty, ()) | {"audio_seconds": window.seconds}
+    try:
+        counts = answer.num_input_tokens, answer.num_generated_tokens
+        return _checked(empty, [_clean(answer.text).strip(), answer.finish_reason, *counts, None], details)
+    except (AttributeError, TypeError, msgspec.ValidationError) as error:
+        raise EngineUnavailableError(
+            f"transcribe() must return a Completion of text and integers, not {answer!r:.200} ({error})"
+        ) from None

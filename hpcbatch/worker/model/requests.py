@@ -4,9 +4,10 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from msgspec import structs
 
-from hpcbatch.engines import Request
+from hpcbatch.engines import Audio, Request
 from hpcbatch.engines.models import truncation
 from hpcbatch.engines.models.tokenizer import Encoder, make_encoder
 from hpcbatch.engines.registry import engine_class
@@ -20,7 +21,7 @@ from hpcbatch.spec.row import Row
 from hpcbatch.spec.sampling import overridden
 from hpcbatch.spec.work import Model, answering_part, describe_work, effective_sampling
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker import answers
+from hpcbatch.worker.model import answers
 
 _PROBE = "Count from one to twenty, in words."
 
@@ -64,7 +65,8 @@ class Tokenizer:
 
 class RequestMaker:
     def __init__(self, job: Job, model: Model, plan: Plan, context: int | None) -> None:
-        self._context, self._pools = context, plan.task in POOLING
+        self._context, self._language, self._audio_rate = context, job.language, model.audio.rate
+        self._fills_context = plan.task in (*POOLING, "transcribe")  # The prompt need leave no room for an answer.
         self._pad_token = model.head.pad_token if model.head else None
         self._may_truncate = "prompt_truncated" in plan.added.optional
         self._sampling = effective_sampling(job, model)
@@ -86,17 +88,19 @@ class RequestMaker:
             prompt = structs.replace(prompt, token_ids=tokens)
         if self._may_truncate:
             wanted = prompt.sampling.get("max_tokens") or self._sampling.get("max_tokens") or context // 4
-            limit = context if self._pools else context - max(1, min(wanted, context // 2)) - prompt.reserved_tokens
+            limit = (
+                context if self._fills_context else context - max(1, min(wanted, context // 2)) - prompt.reserved_tokens
+            )
             if len(tokens) > limit and (parts := truncation.keep(len(tokens), list(prompt.spans), limit)):
                 kept, types = (
                     each and sum((each[start:end] for start, end in parts), array("i"))
                     for each in (tokens, prompt.token_types)
                 )
                 return structs.replace(prompt, token_ids=kept, token_types=types, truncated=True)
-        if len(tokens) <= (context if self._pools else context - 1):  # An answer needs at least one token.
+        if len(tokens) <= (context if self._fills_context else context - 1):  # An answer needs at least one token.
             return prompt
         fix = "the templates alone are too long" if self._may_truncate else "on_overflow: truncate would shorten it"
-        room = "is more than" if self._pools else "leaves no room for an answer in"
+        room = "is more than" if self._fills_context else "leaves no room for an answer in"
         return Problem("too_long", f"the prompt has {len(tokens)} tokens, which {room} a context of {context}; {fix}")
 
     def identify(self, prompt: Prompt) -> None:
@@ -126,7 +130,7 @@ class RequestMaker:
 
     def request(self, prompt: Prompt, seed: int | None) -> Request:
         sampling = self._sampling_of(prompt)
-        if (context := self._context) and prompt.token_ids and not self._pools:
+        if (context := self._context) and prompt.token_ids and not self._fills_context:
             sampling["max_tokens"] = min(sampling.get("max_tokens", context), context - len(prompt.token_ids))
         if sampling.get("min_tokens", 0) > sampling.get("max_tokens", 2**63):
             sampling["min_tokens"] = sampling["max_tokens"]
@@ -136,6 +140,7 @@ class RequestMaker:
             messages=prompt.messages or (),
             text=prompt.text,
             document=prompt.document,
+            language=self._language,
             token_ids=prompt.token_ids or (),
             token_type_ids=prompt.token_types or (),
             tools=prompt.tools,
@@ -143,6 +148,11 @@ class RequestMaker:
             parallel_tool_calls=prompt.parallel_tool_calls,
             chat_template_kwargs=prompt.template_kwargs,
         )
+
+    def silence(self) -> Request:
+        """Return a harmless request for the task transcribe."""
+        second = Audio(np.zeros(self._audio_rate, "float32"), self._audio_rate)
+        return Request(sampling={"temperature": 0, "max_tokens": 4}, seed=0, audio=[second], language=self._language)
 
     def _sampling_of(self, prompt: Prompt) -> dict[str, Any]:
         if not (prompt.sampling or prompt.tools):

@@ -8,7 +8,7 @@ from hpcbatch.engines import Completion, EngineUnavailableError, PartialAnswer, 
 from hpcbatch.spec import logprobs as packed
 from hpcbatch.spec.chunks import Chunk, longest_chain
 from hpcbatch.spec.prompt import Prompt
-from hpcbatch.worker.answers import pack_logprobs
+from hpcbatch.worker.model.answers import pack_logprobs
 
 Key = tuple[int, int]  # a row's index, and a sample's number
 CallKey = tuple[int, int, str]  # the same, and a call's id. That is empty for the sample itself.

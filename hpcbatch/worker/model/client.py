@@ -16,26 +16,25 @@ from hpcbatch.engines import Engine, EngineConfig, EngineUnavailableError, Reque
 from hpcbatch.engines.base import TransientRowError
 from hpcbatch.engines.registry import make_engine
 from hpcbatch.spec.chunks import Chunk
-from hpcbatch.spec.features import CONTINUATION
-from hpcbatch.spec.job import GENERATING, POOLING
+from hpcbatch.spec.features import CONTINUATION, MEDIA_FEATURES
+from hpcbatch.spec.job import GENERATING
 from hpcbatch.spec.plan import checksum
-from hpcbatch.spec.prompt import Image, Prompt
+from hpcbatch.spec.prompt import Attachment, Prompt
 from hpcbatch.spec.results import Problem, ProblemError, Sample
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker import answers
-from hpcbatch.worker.call import Call, ChunkedAnswer
-from hpcbatch.worker.images import ImageFeed
-from hpcbatch.worker.requests import RequestMaker
-from hpcbatch.worker.window import Window
+from hpcbatch.worker.model.call import Call, ChunkedAnswer
+from hpcbatch.worker.model.media import MediaFeed
+from hpcbatch.worker.model.requests import RequestMaker
+from hpcbatch.worker.model.tasks import HANDLERS
+from hpcbatch.worker.model.window import Window
 
 SECONDS_BETWEEN_LOOKS = 1.5  # at the tokens of unfinished answers
 LOOKS_BETWEEN_SAVES = 3
 _TRIES = 3  # for a request that a healthy engine ends with an error
-_MAX_IN_FLIGHT_WITH_IMAGES = 256  # Each request holds its images in memory.
+_MAX_IN_FLIGHT_WITH_MEDIA = 256  # Each request holds its images or audio in memory.
 _LOOKS_UNTIL_QUEUED = 3  # A request without new tokens for so long is waiting inside the engine.
 _LEAST_ROOM = 64
-_DETAILS_OF_A_REPLY = frozenset({"reasoning", "tool_calls", "parsed", "logprobs", "prompt_logprobs"})
 _SECONDS_BETWEEN_CHECKS = 0.01
 
 OnResult = Callable[[Call, Sample | Chunk], None]
@@ -71,7 +70,7 @@ class _NoEngine(Engine):
             "a request differs from the one that --reuse saw, and this job has no model. Resume the run to generate it"
         )
 
-    embed = classify = generate
+    embed = classify = transcribe = generate
 
 
 class EngineLoader:
@@ -99,12 +98,12 @@ class ModelClient:
         job, plan = launch.job, launch.folder.plan
         self._engine, self._counters, self._on_result = engine, counters, on_result
         self._requests = RequestMaker(job, launch.record.model, plan, engine.context_length)
-        self._columns = _DETAILS_OF_A_REPLY if job.program else frozenset(plan.added.optional)
-        self._task, self._head = plan.task, launch.record.model.head
-        self._embeds, self._generates = plan.task == "embed", plan.task in GENERATING
-        self._continues = _continues(engine) and self._generates
-        self.images = ImageFeed(launch)
-        size = min(engine.max_in_flight, _MAX_IN_FLIGHT_WITH_IMAGES) if "images" in plan.features else None
+        self._task = HANDLERS[plan.task](launch, engine, self._requests, counters)
+        self._continues = _continues(engine) and plan.task in GENERATING
+        self.media = MediaFeed(launch)
+        size = (
+            None if MEDIA_FEATURES.isdisjoint(plan.features) else min(engine.max_in_flight, _MAX_IN_FLIGHT_WITH_MEDIA)
+        )
         self.window = Window(job.engine.max_in_flight or size or engine.max_in_flight, in_flight_table)
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[Call] = deque()
@@ -113,8 +112,11 @@ class ModelClient:
         self._idle: list[tuple[asyncio.Task[None] | None, asyncio.Future[_InFlight]]] = []
         self._crashes: asyncio.Queue[Exception] = asyncio.Queue()
         self._is_checked, self._is_generating, self._is_stopped = launch.record.without_engine, False, False
-        self.dimensions = job.dimensions or (plan.reuse.dimensions if plan.reuse else None)
         self.answers = 0
+
+    @property
+    def dimensions(self) -> int | None:
+        return self._task.dimensions
 
     def submit(self, calls: Iterable[Call]) -> None:
         self._waiting += calls
@@ -166,7 +168,7 @@ class ModelClient:
             return False
         self._leave(entry)  # Not after a crash: the supervisor reads which rows were in the engine.
         self.answers += 1
-        tokens = (sample.generated_tokens if self._generates else sample.input_tokens) or 0
+        tokens = (sample.input_tokens if self._task.counts_input else sample.generated_tokens) or 0
         self._counters.tokens += entry.answer.count_new_tokens(tokens) if entry.answer else tokens
         if sample.error and not entry.call.id:  # A program's row gets its location if the program fails.
             sample = structs.replace(sample, error=sample.error.at(entry.call.location))
@@ -176,10 +178,10 @@ class ModelClient:
     async def _sample(self, entry: _InFlight) -> Sample:
         call = entry.call
         try:
-            images = await self.images.load(call.prompt.images) if call.prompt.images else ()
+            media = await self.media.load(call.prompt.attachments) if call.prompt.attachments else ()
         except ProblemError as error:
             return Sample(call.row, call.number, error=error.problem, of=call.of)
-        request_hash, limit = call.prompt.request_hash(images), call.prompt.max_tokens
+        request_hash, limit = call.prompt.request_hash(media), call.prompt.max_tokens
         empty = Sample(
             call.row, call.number, of=call.of, request=request_hash, seed=call.seed, max_tokens=limit, call=call.id
         )
@@ -188,7 +190,7 @@ class ModelClient:
         tries = 0
         while True:
             try:
-                return await self._ask(entry, prompt, images, empty)
+                return await self._ask(entry, prompt, media, empty)
             except ProblemError as error:
                 return structs.replace(empty, error=error.problem)
             except RowError as error:
@@ -196,34 +198,19 @@ class ModelClient:
                 if tries == _TRIES or not isinstance(error, TransientRowError):
                     return structs.replace(empty, error=Problem(error.kind, str(error)))
 
-    async def _ask(self, entry: _InFlight, prompt: Prompt, images: Sequence[Image], empty: Sample) -> Sample:
+    async def _ask(self, entry: _InFlight, prompt: Prompt, media: Sequence[Attachment], empty: Sample) -> Sample:
         call = entry.call
         request = self._requests.request(prompt, call.seed)
-        if self._embeds:
-            return answers.embedded(await self._engine.embed(request), prompt, empty, self._columns, self.dimensions)
-        if self._task == "loglikelihood":
-            return answers.scored_choice(await self._engine.generate(request), prompt, empty)
-        if not self._generates:
-            return answers.classified(await self._engine.classify(request), prompt, empty, self._columns, self._head)
         if self._continues:
             limit, has_logprobs = request.sampling.get("max_tokens"), "logprobs" in request.sampling
             root = str(empty.request)
             if prompt.truncated and prompt.token_ids:  # Another context or max_tokens would cut it elsewhere.
                 root = checksum(root.encode() + prompt.token_ids.tobytes())
             request.partial = entry.answer = ChunkedAnswer(call, root, limit, has_logprobs)
-        if images:
-            async with self.images.attached(request, images) as with_images:
-                completion = await self._engine.generate(with_images)
-        else:
-            completion = await self._engine.generate(request)
-        logprobs = entry.answer.whole_logprobs(completion) if entry.answer else None
-        given = completion, prompt, request, empty, self._columns, logprobs
-        is_slow = answers.takes_long(request)
-        sample = await asyncio.to_thread(answers.generated, *given) if is_slow else answers.generated(*given)
-        if isinstance(completion.num_cached_tokens, int):
-            self._counters.cached_tokens += completion.num_cached_tokens
-            self._counters.prompt_tokens += completion.num_input_tokens or 0
-        return sample
+        if not media:
+            return await self._task.ask(request, prompt, empty)
+        async with self.media.attached(request, media) as with_media:
+            return await self._task.ask(with_media, prompt, empty)
 
     def collect_tokens(self, save: bool) -> None:
         """Count the new tokens of all unfinished answers. With `save`, also hand them to `on_result`."""
@@ -304,28 +291,13 @@ class ModelClient:
     async def check_engine(self, probe: Prompt | None, shard: int, has_suspects: bool) -> None:
         """Send a harmless request once, before the first suspect row or the first embedding.
 
-        A crash on a suspect proves nothing unless the engine could answer something else, in several steps. And every
-        Parquet shard needs the size of the embeddings, also one in which all rows fail.
+        A crash on a suspect proves nothing unless the engine could answer something else, in several steps.
         """
-        if self._is_checked or not (probe and (self._embeds or has_suspects)):
+        if self._is_checked or not (probe and (self._task.always_probes or has_suspects)):
             return
         while not self.window.has_room():
             await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
         slot = self.window.enter(shard, NO_ROW)  # So that the supervisor notices a hang.
-        if self._embeds:
-            await self._learn_dimensions(self._requests.request(probe, 0))
-        elif self._task in POOLING:
-            with contextlib.suppress(RowError):
-                await self._engine.classify(self._requests.request(probe, 0))
-        elif not isinstance(self._requests.fit(probe), Problem):
-            length = {"max_tokens": 16, "min_tokens": None} | ({"ignore_eos": True} if probe.token_ids else {})
-            with contextlib.suppress(RowError):  # A refusal is an answer too.
-                await self._engine.generate(self._requests.request(structs.replace(probe, sampling=length), 0))
+        await self._task.probe(probe)
         self.window.leave(slot)
         self._is_checked = True
-
-    async def _learn_dimensions(self, request: Request) -> None:
-        size = len((await self._engine.embed(request)).vector)
-        if (self.dimensions or 0) > size:
-            raise EngineUnavailableError(f"dimensions is {self.dimensions}, and the model has only {size}. Lower it")
-        self.dimensions = self.dimensions or size

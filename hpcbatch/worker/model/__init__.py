@@ -1,0 +1,1 @@
+"""The model client: from a prompt to a request, through the engine, and to a sample."""
