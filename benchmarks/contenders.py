@@ -1,7 +1,7 @@
 """The ways to feed vLLM that throughput.py compares. Each runs in a process of its own, on a folder with:
 
 settings.json (model, task, engine arguments), warm-up.jsonl and rows.jsonl. It leaves NAME.json there, with when it
-was warm, when it had the last answer, and the tokens that it generated or the vectors that it got.
+was warm, when it had the last answer, and the tokens that it generated or the results that it got.
 """
 
 import asyncio
@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import hpcbatch
 from hpcbatch.engines import Request
 from hpcbatch.engines.models.chat_template import TemplateRenderer
 from hpcbatch.engines.models.tokenizer import Encoder
@@ -35,12 +36,13 @@ def bare(folder, settings):
         adapt_to_toolchain()  # The same kernels as hpcbatch's, on a node that may have no compiler.
     from vllm import LLM, SamplingParams
 
-    embeds = settings["task"] == "embed"
-    llm = LLM(settings["model"], **settings["args"], **({"runner": "pooling"} if embeds else {}))
+    task = settings["task"]
+    llm = LLM(settings["model"], **settings["args"], **({} if task == "chat" else {"runner": "pooling"}))
 
     def answer(rows):
-        if embeds:
-            return len(llm.embed([row["prompt"] for row in rows], use_tqdm=False))
+        if task != "chat":
+            texts = [[row[name] for row in rows] for name in rows[0]]  # the prompts, and for score the documents
+            return len(getattr(llm, task)(*texts, use_tqdm=False))
         params = [SamplingParams(temperature=TEMPERATURE, **row["sampling_params"]) for row in rows]
         return sum(len(each.outputs[0].token_ids) for each in llm.chat([*map(_messages, rows)], params, use_tqdm=False))
 
@@ -55,10 +57,9 @@ def bare(folder, settings):
 
 
 def ray_data_llm(folder, settings, tuned):
-    import ray.data
     from ray.data.llm import build_processor, vLLMEngineProcessorConfig
 
-    embeds, args, gate = settings["task"] == "embed", settings["args"], folder / "gate"
+    embeds, args = settings["task"] == "embed", settings["args"]
     options = {"task_type": "embed", "chat_template_stage": False, "detokenize_stage": False} if embeds else {}
     if tuned:
         options |= {"batch_size": 64, "max_concurrent_batches": 64}
@@ -71,6 +72,30 @@ def ray_data_llm(folder, settings, tuned):
         if embeds:
             return {"prompt": row["prompt"]}
         return {"messages": _messages(row), "sampling_params": {"temperature": TEMPERATURE, **row["sampling_params"]}}
+
+    processor = build_processor(
+        vLLMEngineProcessorConfig(model_source=settings["model"], engine_kwargs=args, **options),
+        preprocess=ask,
+        postprocess=lambda row: {"warms": row["warms"], "work": 1 if embeds else row["num_generated_tokens"]},
+    )
+    return _through_a_dataset(folder, processor, lambda batch: batch["work"])
+
+
+def processor(folder, settings):
+    chats = settings["task"] == "chat"
+    made = hpcbatch.Processor(
+        model=settings["model"],
+        task=settings["task"],
+        engine={"name": "vllm", "dp": 1, "args": settings["args"]},
+        **({"sampling": {"temperature": TEMPERATURE}} if chats else {}),
+    )
+    return _through_a_dataset(folder, made, lambda batch: batch["num_generated_tokens"] + (not chats))
+
+
+def _through_a_dataset(folder, apply, work_of):
+    import ray.data
+
+    gate = folder / "gate"
 
     def wait_at_the_gate(batch):
         while not (batch["warms"].all() or gate.exists()):
@@ -85,14 +110,9 @@ def ray_data_llm(folder, settings, tuned):
     )
     timed = ray.data.from_items(rows, override_num_blocks=1).map_batches(wait_at_the_gate, batch_size=None)
     dataset = ray.data.from_items(warm_up, override_num_blocks=1).union(timed.repartition(target_num_rows_per_block=64))
-    processor = build_processor(
-        vLLMEngineProcessorConfig(model_source=settings["model"], engine_kwargs=args, **options),
-        preprocess=ask,
-        postprocess=lambda row: {"warms": row["warms"], "work": 1 if embeds else row["num_generated_tokens"]},
-    )
     result, warmed = {"work": 0}, 0
-    for batch in processor(dataset).iter_batches(batch_size=None, prefetch_batches=0):
-        result["work"] += int(batch["work"][~batch["warms"]].sum())
+    for batch in apply(dataset).iter_batches(batch_size=None, prefetch_batches=0):
+        result["work"] += int(work_of(batch)[~batch["warms"]].sum())
         result["done"] = time.time()
         if (warmed := warmed + batch["warms"].sum()) == len(warm_up) and not gate.exists():
             gate.touch()
@@ -105,9 +125,9 @@ class WarmVllm(VllmEngine):
 
     async def start(self):
         await super().start()
-        folder, embeds = Path(self.config.model).parent, self.config.task == "embed"
+        folder, task = Path(self.config.model).parent, self.config.task
         rows = _read(folder / "warm-up.jsonl")
-        prompts = [Prompt(text=row["prompt"]) if embeds else Prompt(messages=_messages(row)) for row in rows]
+        prompts = [Prompt(messages=_messages(row)) if task == "chat" else Prompt(text=row["prompt"]) for row in rows]
         encoded = Encoder(TemplateRenderer(load_tokenizer(self.config.model, {}))).encode(prompts)
         requests = (
             Request(
@@ -117,7 +137,7 @@ class WarmVllm(VllmEngine):
             )
             for row, prompt in zip(rows, encoded, strict=True)
         )
-        await asyncio.gather(*map(self.embed if embeds else self.generate, requests))
+        await asyncio.gather(*map({"chat": self.generate, "embed": self.embed}.get(task, self.classify), requests))
         # Few cores start replicas one after another. So the timing begins when all are warm.
         (folder / f"warm-{os.getpid()}").touch()
         while len(list(folder.glob("warm-[0-9]*"))) < int(os.environ.get("WARM_REPLICAS", 1)):
@@ -128,5 +148,6 @@ class WarmVllm(VllmEngine):
 if __name__ == "__main__":
     name, place = sys.argv[1], Path(sys.argv[2])
     given = json.loads((place / "settings.json").read_text())
-    found = bare(place, given) if name == "bare" else ray_data_llm(place, given, tuned=name == "ray-tuned")
+    ours = {"bare": bare, "processor": processor}
+    found = ours[name](place, given) if name in ours else ray_data_llm(place, given, tuned=name == "ray-tuned")
     (place / f"{name}.json").write_text(json.dumps(found))

@@ -43,15 +43,16 @@ def write_questions(folder, count):
     return folder / "rows.jsonl"
 
 
-def instant_job(folder):
+def instant_job(folder, task="chat"):
     shutil.rmtree(folder / "out", ignore_errors=True)
     engine = {"name": "simulated_engines:Instant", "args": {"report": str(folder / "report.json")}}
-    return local.write_job(folder, prompt="Answer: {{ question }}", engine=engine)
+    more = {"document": "{{ source }}"} if task == "score" else {}
+    return local.write_job(folder, task=task, prompt="Answer: {{ question }}", engine=engine, **more)
 
 
-def run_instantly(folder):
+def run_instantly(folder, task="chat"):
     """The seconds from the first request to the last commit, and the peaks of memory."""
-    _, peaks = local.watch([*local.HPCBATCH, "run", instant_job(folder)])
+    _, peaks = local.watch([*local.HPCBATCH, "run", instant_job(folder, task)])
     return local.last_commit(folder / "out") - json.loads((folder / "report.json").read_text())["first_request"], peaks
 
 
@@ -69,14 +70,16 @@ def slots(folder, options):
 
 def rows(folder, options):
     path = write_questions(folder, count := options.rows or 1_000_000)
-    ours, theirs = [], []
+    rates = {name: [] for name in (*options.tasks, "ray.data")}
     for _ in range(options.repeats):
-        ours.append(count / run_instantly(folder)[0])
+        for task in options.tasks:
+            rates[task].append(count / run_instantly(folder, task)[0])
         with local.ray_environment() as env, tempfile.TemporaryDirectory(dir=folder) as target:
             local.watch([sys.executable, "-c", RAY_DATA_COPY, path, target], env)
-            theirs.append(count / float(Path(target, "seconds").read_text()))
-    own, other = statistics.median(ours), statistics.median(theirs)
-    print(f"{count:,} rows: hpcbatch {own:,.0f} rows/s, ray.data {other:,.0f} rows/s, ratio {own / other:.2f}")
+            rates["ray.data"].append(count / float(Path(target, "seconds").read_text()))
+    for name, own in rates.items():
+        rate, theirs = statistics.median(own), statistics.median(rates["ray.data"])
+        print(f"{name}: {rate:,.0f} rows/s ({min(own):,.0f} to {max(own):,.0f}), {rate / theirs:.2f} of ray.data")
 
 
 def planning(folder, options):
@@ -125,6 +128,7 @@ if __name__ == "__main__":
     parser.add_argument("measures", nargs="*", default=list(MEASURES), help=f"of: {', '.join(MEASURES)}")
     parser.add_argument("--rows", type=int, help="in place of each measure's own number")
     parser.add_argument("--repeats", type=int, default=3, help="for slots, rows and planning; the median is shown")
+    parser.add_argument("--tasks", nargs="+", default=["chat", "embed", "classify", "score"], help="for rows")
     given = parser.parse_args()
     for name in given.measures:
         with tempfile.TemporaryDirectory() as place:

@@ -1,24 +1,46 @@
 """Engines that only take time. Each leaves what it saw in the file that its argument `report` names."""
 
 import asyncio
+import itertools
 import json
 import time
 from pathlib import Path
 
-from hpcbatch.engines import Completion, Engine
+import numpy as np
+
+from hpcbatch.engines import Completion, Embedding, Engine, Scores
 
 ANSWER = "word " * 40
 
 
 class Instant(Engine):
+    """Its embeddings have 384 numbers, as those of small models do."""
+
     max_in_flight = 1536
+    features = frozenset({"chat", "embed", "classify", "score"})
     first_request = None
+
+    async def start(self):
+        self.vectors = itertools.cycle(np.random.default_rng(0).standard_normal((10_007, 384), "float32"))
+
+    def note_start(self):
+        self.first_request = time.time()
+        Path(self.config.args["report"]).write_text(json.dumps({"first_request": self.first_request}))
 
     async def generate(self, request):
         if self.first_request is None:
-            self.first_request = time.time()
-            Path(self.config.args["report"]).write_text(json.dumps({"first_request": self.first_request}))
+            self.note_start()
         return Completion(ANSWER, "stop", 100, 40)
+
+    async def pool(self, requests):
+        if self.first_request is None:
+            self.note_start()
+        if self.config.task == "embed":
+            return [Embedding(next(self.vectors), 100) for _ in requests]
+        return [Scores([0.5], 100) for _ in requests]
+
+    async def embed(self, request):
+        return Embedding(next(self.vectors), 100)
 
 
 class Slots(Engine):

@@ -1,4 +1,4 @@
-"""The same rows through bare vLLM, ray.data.llm and hpcbatch: on one GPU, a simulated one, or vLLM's CPU build."""
+"""The same rows through bare vLLM, ray.data.llm, Processor and a run: on a GPU, a simulated one, or a CPU."""
 
 import argparse
 import json
@@ -27,14 +27,19 @@ ON_A_GPU = {
     "long-sliding": ("8b-sliding", workloads.long_answers, 700, 2000),
     "documents": ("8b", workloads.documents, 2400, 3000),
     "embeddings": ("bert-large", workloads.short_texts, 100_000, 30),
+    "classify": ("bert-large-head", workloads.short_texts, 100_000, 30),
+    "score": ("bert-large-head", workloads.pairs, 100_000, 30),
 }
 ON_THE_CPU = {
     "chat": ("10m", workloads.chat, 640, 30),
     "documents": ("10m", workloads.documents, 320, 800),
     "embeddings": ("bert-mini", workloads.short_texts, 6400, 30),
+    "classify": ("bert-mini-head", workloads.short_texts, 6400, 30),
+    "score": ("bert-mini-head", workloads.pairs, 6400, 30),
 }
-CONTEXTS = {workloads.short_texts: 512, workloads.long_answers: 10_240}
-CONTENDERS = ("bare", "ray", "ray-tuned", "hpcbatch")
+CONTEXTS = {workloads.short_texts: 512, workloads.pairs: 512, workloads.long_answers: 10_240}
+CONTENDERS = ("bare", "ray", "ray-tuned", "processor", "hpcbatch")
+TASKS = {"embeddings": "embed", "classify": "classify", "score": "score"}  # The other workloads are chat.
 WARM_UP_ROWS = 64  # whole batches for ray.data.llm, which would wait for more
 SIMGPU = local.HERE.parent / "tests/simgpu"
 SHARED_CACHES = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
@@ -83,16 +88,15 @@ def write_job(folder, settings):
     return local.write_job(folder, **job, engine={"name": "contenders:WarmVllm", "dp": 1, "args": settings["args"]})
 
 
-def prepare(folder, workload, has_gpu, scale):
-    """Write the model and the rows. Return the settings, and the tokens or vectors that the rows ask for."""
+def prepare(folder, workload, has_gpu, scale, task="chat"):
+    """Write the model and the rows. Return the settings, and the tokens or results that the rows ask for."""
     shape, make_rows, count, length = workload
     rows = make_rows(round(count * scale), length)
     local.write_rows(folder / "rows.jsonl", rows)
     local.write_rows(folder / "warm-up.jsonl", warm_up_rows(make_rows, length))
-    embeds = make_rows is workloads.short_texts
     settings = {
         "model": str(workloads.write_model(folder / "model", shape)),
-        "task": "embed" if embeds else "chat",
+        "task": task,
         "gpus": int(has_gpu),
         "args": {"load_format": "dummy", "max_model_len": CONTEXTS.get(make_rows, 4608)}
         | ({} if has_gpu else CPU_ARGS),
@@ -100,17 +104,17 @@ def prepare(folder, workload, has_gpu, scale):
         "tuned_args": {"max_num_seqs": 1024 if has_gpu else 256, "max_num_batched_tokens": 16_384 if has_gpu else 4608},
     }
     (folder / "settings.json").write_text(json.dumps(settings))
-    return settings, len(rows) if embeds else sum(row["sampling_params"]["max_tokens"] for row in rows)
+    return settings, sum(row["sampling_params"]["max_tokens"] for row in rows) if task == "chat" else len(rows)
 
 
 def warm_up_rows(make_rows, length):
     return make_rows(WARM_UP_ROWS, 10 if make_rows is workloads.long_answers else length // 4, seed=1)
 
 
-def compare(folder, workload, has_gpu, options):
-    settings, work = prepare(folder, workload, has_gpu, options.scale)
-    runs = {name: [] for name in options.contenders}
-    for name in options.contenders * options.repeats:
+def compare(folder, workload, task, has_gpu, options):
+    settings, work = prepare(folder, workload, has_gpu, options.scale, task)
+    runs = {name: [] for name in options.contenders if task in ("chat", "embed") or not name.startswith("ray")}
+    for name in [*runs] * options.repeats:
         runs[name].append(found := measure(name, folder, settings))
         if found["work"] != work:
             raise RuntimeError(f"{name} did {found['work']} of {work} units of work")
@@ -119,7 +123,7 @@ def compare(folder, workload, has_gpu, options):
     for name, own in runs.items():
         slowest, fastest = (work / pick(each["seconds"] for each in own) for pick in (max, min))
         line = f"  {name:<10} {rates[name]:>9,.0f} ({slowest:,.0f} to {fastest:,.0f})"
-        line += " rows/s" if settings["task"] == "embed" else " tokens/s"
+        line += " tokens/s" if task == "chat" else " rows/s"
         line += f"  {rates[name] / rates['bare']:.3f} of bare" if "bare" in rates else ""
         line += f"  start-up {statistics.median(each['start_up'] for each in own):.0f} s"
         if "gpu_idle" in own[0]:
@@ -150,13 +154,13 @@ def main():
     has_gpu = set_up(options.simulate)
     known = dict(ON_A_GPU if has_gpu else ON_THE_CPU)
     if options.simulate:
-        del known["embeddings"]  # The simulated GPU only generates.
+        known = {name: each for name, each in known.items() if name not in TASKS}  # The simulated GPU only generates.
     for name in options.workloads or known:
         if name not in known:
             parser.error(f"here the workloads are: {', '.join(known)}")
         print(name + (f", simulated at speed {options.simulate:g}" if options.simulate else ""), flush=True)
         with tempfile.TemporaryDirectory() as folder:
-            compare(Path(folder), known[name], has_gpu, options)
+            compare(Path(folder), known[name], TASKS.get(name, "chat"), has_gpu, options)
 
 
 if __name__ == "__main__":

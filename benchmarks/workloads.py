@@ -9,6 +9,7 @@ QWEN = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "max_posit
 _SLIDING = {"use_sliding_window": True, "sliding_window": 1024}
 _SLIDING["layer_types"] = (["sliding_attention"] * 3 + ["full_attention"]) * 8
 BERT = {"architectures": ["BertModel"], "model_type": "bert", "max_position_embeddings": 512, "vocab_size": 30_522}
+_HEAD = {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "score"}}
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 
 
@@ -24,6 +25,8 @@ SHAPES = {
     "10m": _shape(LLAMA, 4, 384, 1024, 6, 2, vocab_size=8192, tie_word_embeddings=True),
     "bert-large": _shape(BERT, 24, 1024, 4096, 16),
     "bert-mini": _shape(BERT, 4, 256, 1024, 4),
+    "bert-large-head": _shape(BERT, 24, 1024, 4096, 16, **_HEAD),
+    "bert-mini-head": _shape(BERT, 4, 256, 1024, 4, **_HEAD),
 }
 _TEMPLATE = "{% for message in messages %}{{ message.role }} {{ message.content }} {% endfor %}assistant"
 _WORDS = 8000
@@ -81,3 +84,8 @@ def documents(count, words, seed=0):
 def short_texts(count, median, seed=0):
     chance = random.Random(seed)
     return [{"prompt": text(chance, heavy_tailed(chance, median, 500))} for _ in range(count)]
+
+
+def pairs(count, median, seed=0):
+    chance = random.Random(seed)
+    return [{"prompt": text(chance, 8), "document": row["prompt"]} for row in short_texts(count, median, seed + 10)]

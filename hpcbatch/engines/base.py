@@ -179,6 +179,10 @@ class Engine:
         """Called in place of `generate` for the tasks classify and score."""
         raise EngineUnavailableError(f"{type(self).__name__} has no classify() method. Give it one.")
 
+    async def pool(self, requests: Sequence[Request]) -> Sequence[Embedding | Scores | None]:
+        """Optional: what `embed` or `classify` would return for each. One that gets None is then sent to those."""
+        return [None] * len(requests)
+
     async def transcribe(self, request: Request) -> Completion:
         """Called in place of `generate` for the task transcribe. The text or the token ids are what came before."""
         raise EngineUnavailableError(f"{type(self).__name__} has no transcribe() method. Give it one.")

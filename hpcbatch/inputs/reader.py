@@ -40,23 +40,22 @@ class Reader:
     ) -> tuple[list[Row], list[bytes] | pa.Table]:
         """Return the rows, and the input columns that the output carries, ready for its format."""
         schema = pa.ipc.read_schema(pa.py_buffer(self.plan.schema)) if self.plan.schema else None
-        rows, lines, tables = [], [], []
+        rows, lines, tables = list[Row](), [], []
         for raw in self.read_pieces(shard, positions):
             values, is_json = values_of(raw), isinstance(raw.data, list)
             if schema is not None:
                 tables.append(convert.to_table(values, schema) if is_json else convert.conform(raw.data, schema))
             else:
                 lines += _as_json(raw, values, set(self.plan.left_out))
-            for position, number in enumerate(raw.files):
-                file = self.plan.files[number]
-                row = Row(
-                    raw.indexes[position], number, f"{file.name}, {raw.unit} {raw.lines[position]}", values[position]
-                )
-                if position in raw.problems:
-                    row.values, row.problem = None, raw.problems[position]
-                elif file.upstream_prefix is not None:
-                    apply_upstream(row, values[position], file.upstream_prefix)
-                rows.append(row)
+            starts = {number: f"{self.plan.files[number].name}, {raw.unit} " for number in set(raw.files)}
+            locations = [f"{starts[number]}{line}" for number, line in zip(raw.files, raw.lines, strict=True)]
+            rows += (made := list(map(Row, raw.indexes, raw.files, locations, values)))
+            for position, problem in raw.problems.items():
+                made[position].values, made[position].problem = None, problem
+            if any(self.plan.files[number].upstream_prefix is not None for number in starts):
+                for row in made:
+                    if row.values is not None and (prefix := self.plan.files[row.file].upstream_prefix) is not None:
+                        apply_upstream(row, row.values, prefix)
         return rows, lines if schema is None else pa.concat_tables(tables)
 
     def read_pieces(self, shard: int, positions: Sequence[int] | None = None) -> Iterator[Rows]:

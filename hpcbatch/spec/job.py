@@ -224,7 +224,8 @@ class Job(Resources):
     shard_rows: PositiveInt | None = None
     """Rows in a shard, which also ends at 64 MB. Large default shards give way to ones of a quarter the size for the
     last 15% of the input, so that replicas finish together. Read once, when the run is planned. Default: half the
-    square root of the number of samples, fewer for long answers and logprobs, and at most about 7,000 shards."""
+    square root of the number of samples, fewer for long answers and logprobs, more for `embed`, `classify` and `score`,
+    and at most about 7,000 shards."""
     order: Literal["auto", "input"] = "auto"
     """`auto` [groups rows](input.md#grouping-by-prefix) whose prompts start alike. `input` never groups. Read once."""
     group_by: Text | None = None

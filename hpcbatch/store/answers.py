@@ -14,6 +14,7 @@ from hpcbatch.spec.results import Sample
 from hpcbatch.store import files, journal
 
 _BLOCK_BYTES = 4 << 20
+_SMALL_SAMPLES_A_BLOCK = 512
 _CONVERSATIONS = b"c"
 
 
@@ -26,18 +27,27 @@ class Conversation(NamedTuple):
     audio: Sequence[str | None] = ()  # likewise
 
 
-def encode(samples: Iterable[Sample]) -> Iterator[bytes]:
+def encode(samples: Iterable[Sample], are_small: bool = False) -> Iterator[bytes]:
     """Yield the file's content: zstd frames, each with a journal record that lists samples."""
+    for block in _blocks_by_count(iter(samples)) if are_small else _blocks_by_size(samples):
+        yield pa.compress(journal.encode(block), "zstd", asbytes=True)
+
+
+def _blocks_by_count(samples: Iterator[Sample]) -> Iterator[list[Sample]]:
+    return iter(lambda: list(itertools.islice(samples, _SMALL_SAMPLES_A_BLOCK)), [])
+
+
+def _blocks_by_size(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
     block, size = [], 0
     for sample in samples:
         block.append(sample)
         if (size := size + sample.size) > _BLOCK_BYTES:
-            yield pa.compress(journal.encode(block), "zstd", asbytes=True)
+            yield block
             block, size = [], 0
-    yield pa.compress(journal.encode(block), "zstd", asbytes=True)
+    yield block
 
 
-def encode_conversations(conversations: list[Conversation]) -> bytes:
+def encode_conversations(conversations: Sequence[tuple[Any, ...]]) -> bytes:
     """Return one more frame of the file."""
     if not conversations:
         return b""

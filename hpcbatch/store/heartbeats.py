@@ -44,9 +44,9 @@ class Counters(Struct):
         """Error rows may never have reached the engine."""
         return bool(self.finished > self.failed or self.answered or self.saved_tokens)
 
-    def count_start(self, section: int) -> None:
-        self.started += 1
-        self.started_by_section[section] = self.started_by_section.get(section, 0) + 1
+    def count_start(self, section: int, rows: int = 1) -> None:
+        self.started += rows
+        self.started_by_section[section] = self.started_by_section.get(section, 0) + rows
 
     def count_failure(self, problem: Problem, section: int) -> None:
         self.errors[problem.kind] = self.errors.get(problem.kind, 0) + 1

@@ -1,5 +1,6 @@
 """Writes and reads the file of a finished shard, a batch of rows at a time."""
 
+import functools
 import io
 import itertools
 from collections.abc import Iterable, Iterator
@@ -51,7 +52,7 @@ def _json_blocks(rows: Batch) -> Iterator[bytes]:
 def _parquet_blocks(tables: Iterator[pa.Table]) -> Iterator[bytes]:
     """Each table becomes a row group."""
     sink, table = io.BytesIO(), next(tables)
-    with pq.ParquetWriter(sink, table.schema, compression="zstd") as writer:
+    with pq.ParquetWriter(sink, table.schema, **_parquet_options(table.schema)) as writer:
         while table is not None:
             writer.write_table(table)
             yield sink.getvalue()
@@ -60,6 +61,21 @@ def _parquet_blocks(tables: Iterator[pa.Table]) -> Iterator[bytes]:
             del table  # Before the next is made.
             table = next(tables, None)
     yield sink.getvalue()
+
+
+@functools.lru_cache(16)
+def _parquet_options(schema: pa.Schema) -> dict[str, Any]:
+    """Embeddings hardly compress, and trying would take most of a commit's time."""
+    vectors = [f"{field.name}.list.element" for field in schema if _holds_vectors(field.type)]
+    if not vectors:
+        return {"compression": "zstd"}
+    pq.write_table(schema.empty_table(), sink := io.BytesIO())
+    others = [column.path for column in pq.ParquetFile(sink).schema if column.path not in vectors]
+    return {"compression": dict.fromkeys(others, "zstd"), "use_dictionary": others, "write_statistics": others}
+
+
+def _holds_vectors(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_fixed_size_list(kind) and pa.types.is_float32(kind.value_type))
 
 
 def as_read(table: pa.Table) -> pa.Table:

@@ -19,12 +19,14 @@ from hpcbatch.store import answers, epochs, files, output, shard_files
 from hpcbatch.store.commit import Receipt, Sums, add_up
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.shard_files import Batch
+from hpcbatch.worker import flat_output
 from hpcbatch.worker.hooks import HookResult
-from hpcbatch.worker.preparer import PreparedShard
+from hpcbatch.worker.prepared import PreparedShard
 from hpcbatch.worker.records import LargeSamples
 
 Values = dict[str, Any]
 
+_FLAT_ROWS_A_BATCH = 4096  # At most 8 kB a sample, they make a batch of 32 MB.
 # Receipts and retries depend on these columns, so a hook may not change them.
 _PROTECTED = ("row_index", "error", "finish_reason", "num_input_tokens", "num_generated_tokens", "samples")
 
@@ -61,6 +63,11 @@ class Assembly:
             if row.index in hook_results:
                 self._apply_postprocess(position, hook_results[row.index], edits)
         self._edits = edits
+        is_plain = not (large.places or has_user_code(self._job) or shard.base) and flat_output.are_flat(
+            self._plan.added
+        )
+        samples = [sample for row in shard.rows for sample in row.samples] if is_plain else []
+        self._flat = samples if len(samples) == len(shard.rows) else []
         self._lines: list[bytes] = []
         if isinstance(shard.carried, list):
             self._lines = [edit_json(row, edits[n]) if n in edits else row for n, row in enumerate(shard.carried)]
@@ -71,11 +78,15 @@ class Assembly:
     def data(self) -> Iterator[bytes]:
         if base := self._shard.base:
             return shard_files.encode(self._spliced(base), self._plan.output_format)
+        if self._flat:
+            return shard_files.encode(self._flat_batches(), self._plan.output_format)
         batches = self._batches(range(len(self._shard.rows)))
         return shard_files.encode(itertools.starmap(self._content, batches), self._plan.output_format)
 
     def outcomes(self) -> list[Outcome]:
         """Call it, like the next three, after `data`."""
+        if self._flat:
+            return flat_output.outcomes(self._flat, self._plan.added)
         if (base := self._shard.base) is None:
             return list(self._outcomes.values())
         new = dict(zip(base.positions, self._outcomes.values(), strict=True))
@@ -108,7 +119,8 @@ class Assembly:
         rows, unfit = self._shard.rows, {n for n, problem in self._late.items() if problem.kind == "bad_output"}
         fitting = [row for n, row in enumerate(rows) if n not in unfit] if unfit else rows
         # A replay of a program's calls gives its samples again.
-        samples = self._calls() if self._job.program else itertools.chain.from_iterable(map(self._samples_of, fitting))
+        own = self._calls() if self._job.program else itertools.chain.from_iterable(map(self._samples_of, fitting))
+        samples: Iterable[Sample] = self._flat or own
         if self._plan.task == "embed" and not self._job.postprocess:  # The output has them, unchanged.
             samples = (structs.replace(sample, details=None) for sample in samples)
         if base := self._shard.base:
@@ -116,7 +128,7 @@ class Assembly:
             samples = itertools.chain((each for each in answers.read(old) if each.row not in redone), samples)
             yield answers.encode_conversations([c for c in answers.read_conversations(old) if c.row not in redone])
         yield self._shard.conversations
-        yield from answers.encode(samples)
+        yield from answers.encode(samples, are_small=bool(self._flat))
 
     def _apply_postprocess(self, position: int, edit: HookResult, edits: dict[int, Edit]) -> None:
         if not isinstance(edit, Edit):
@@ -136,6 +148,15 @@ class Assembly:
             if field.name in edit.changed and not convert.fits(edit.changed[field.name], field):
                 return Problem("postprocess_failed", f"'{field.name}' holds {field.type}; add a column of its own")
         return None
+
+    def _flat_batches(self) -> Iterator[Batch]:
+        for start in range(0, len(self._flat), _FLAT_ROWS_A_BATCH):
+            part = slice(start, start + _FLAT_ROWS_A_BATCH)
+            values = flat_output.by_column(self._flat[part], self._plan.added)
+            if self._lines:
+                yield flat_output.as_lines(self._lines[part], values, self._plan.added)
+            else:
+                yield _side_by_side([self._carried[part], flat_output.as_table(values, self._added, self._prefix)])
 
     def _batches(self, positions: range) -> Iterator[tuple[range, list[Values]]]:
         """Yield runs of rows, with the values of their added columns."""
@@ -175,9 +196,7 @@ class Assembly:
         if self._lines:
             return [output.join_json(*pair, self._plan.added) for pair in zip(self._lines[part], added, strict=True)]
         tables = [self._carried[part], output.added_table(added, self._added, self._prefix)]
-        tables += [table[part] for table in self._of_hooks]
-        fields = [field for table in tables for field in table.schema]
-        return pa.table([column for table in tables for column in table.columns], pa.schema(fields))
+        return _side_by_side(tables + [table[part] for table in self._of_hooks])
 
     def _hook_tables(self, values: dict[int, Values]) -> list[pa.Table]:
         """Return the hooks' typed columns, and the column for what those cannot hold."""
@@ -216,6 +235,11 @@ class Assembly:
             if len(old):
                 yield old
                 first += len(old)
+
+
+def _side_by_side(tables: list[pa.Table]) -> pa.Table:
+    fields = [field for table in tables for field in table.schema]
+    return pa.table([column for table in tables for column in table.columns], pa.schema(fields))
 
 
 def _replace_rows(old: shard_files.Content, places: list[int], new: Batch) -> Batch:

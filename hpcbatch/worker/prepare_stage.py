@@ -21,7 +21,8 @@ from hpcbatch.agent.server import AgentServer, connect, input_failure
 from hpcbatch.host import machine
 from hpcbatch.inputs.reader import InputChangedError
 from hpcbatch.store.attempts import Stop
-from hpcbatch.worker.preparer import Payload, PreparedShard, Preparer
+from hpcbatch.worker.prepared import Payload, PreparedShard
+from hpcbatch.worker.preparer import Preparer
 
 Submit = Callable[..., Future[ShardRequest | None]]  # calls a replica's `submit`
 SHARDS_AHEAD = 3  # prepared shards that wait for each replica

@@ -1,13 +1,11 @@
 """Reads a shard, and gives each row its prompts. It saves nothing, so Ray may repeat it."""
 
 import functools
-import itertools
-import pickle
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 from msgspec import structs
@@ -32,37 +30,11 @@ from hpcbatch.store.launches import Launch
 from hpcbatch.worker.hooks import HookPool
 from hpcbatch.worker.model.media import MediaFeed
 from hpcbatch.worker.model.requests import RequestMaker, Tokenizer
+from hpcbatch.worker.prepared import PreparedShard
 
 # Past this much, a shard's images are loaded by the replica, as their rows enter its window.
 _IMAGE_BYTES_AHEAD = 128 << 20
 _MEDIA_THREADS = 4
-
-
-class Payload(NamedTuple):
-    """A replica unpickles a shard only once it has claimed it, and off its event loop."""
-
-    rows: int
-    pickled: bytes
-
-
-@dataclass
-class PreparedShard:
-    number: int
-    rows: list[Row]
-    carried: list[bytes] | bytes  # the input columns for the output: JSON rows, or a packed table
-    base: epochs.Base | None  # in a retry: the shard's earlier output
-    probe: Prompt | None  # a harmless request, to check the engine with
-    conversations: bytes  # the rows' messages, encoded for the shard's file in answers/
-    has_own_columns: bool = False  # Its hooks' columns need not be those of the other shards.
-
-    def pack(self) -> Payload:
-        return Payload(len(self.rows), pickle.dumps(self, pickle.HIGHEST_PROTOCOL))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"rows": list(map(structs.astuple, self.rows))}  # Tuples pickle twice as fast.
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, rows=list(itertools.starmap(Row, state["rows"])))
 
 
 class Preparer:
@@ -121,7 +93,10 @@ class Preparer:
         conversations = answers.encode_conversations(self._conversations(rows))
         raised, seed = epochs.history(folder).max_tokens, self._requests.seed
         for row in rows:
-            row.seeds = [seed(prompt, row.index, number) for number, prompt in enumerate(row.prompts)]
+            if len(row.prompts) == 1:  # A comprehension would take longer than the hash.
+                row.seeds = [seed(row.prompts[0], row.index, 0)]
+            else:
+                row.seeds = [seed(prompt, row.index, number) for number, prompt in enumerate(row.prompts)]
             for prompt in row.prompts if row.index in raised else ():
                 prompt.sampling = prompt.sampling | {"max_tokens": raised[row.index]}
         self._tokenizer.tokenize(rows)
@@ -138,12 +113,12 @@ class Preparer:
             carried = pack_table(edit_table(carried, edits)[0])
         return PreparedShard(shard, rows, carried, base, self._tokenizer.probe, conversations)
 
-    def _conversations(self, rows: list[Row]) -> list[answers.Conversation]:
-        firsts = ((row.index, row.prompts[0]) for row in rows if row.prompts)
+    def _conversations(self, rows: list[Row]) -> list[tuple[Any, ...]]:
+        """Return the fields of each row's `answers.Conversation`."""
+        firsts = [(row.index, row.prompts[0]) for row in rows if row.prompts and row.prompts[0].messages]
         return [
-            answers.Conversation(index, each.messages, each.tools, each.template_kwargs, *_origins(each))
+            (index, each.messages, each.tools, each.template_kwargs, *(_origins(each) if each.attachments else ((),)))
             for index, each in firsts
-            if each.messages
         ]
 
     def _preprocess(self, hook: HookPool, rows: list[Row]) -> None:
@@ -171,10 +146,11 @@ class Preparer:
         except ProblemError as error:
             row.problem = error.problem
             return
-        needs = frozenset(prompts[0].features()), len(prompts) > 1 and not prompts[0].choices
-        if needs not in self._refusals:
-            self._refusals[needs] = self._refusal(*needs)
-        row.problem = self._refusals[needs]
+        has_samples = len(prompts) > 1 and not prompts[0].choices
+        if (features := prompts[0].features()) or has_samples:
+            if (needs := (frozenset(features), has_samples)) not in self._refusals:
+                self._refusals[needs] = self._refusal(*needs)
+            row.problem = self._refusals[needs]
         if not row.problem:
             row.prompts = prompts
             for prompt in prompts:
@@ -241,8 +217,7 @@ class Preparer:
 
 def _origins(prompt: Prompt) -> tuple[list[str | None], list[str | None]]:
     """Return those of its images, and those of its recordings."""
-    if not (found := prompt.attachments):
-        return [], []
+    found = prompt.attachments
     return [each.origin for each in found if each.kind == "image"], [
         each.origin for each in found if each.kind == "audio"
     ]

@@ -15,7 +15,7 @@ from hpcbatch.store.commit import commit
 from hpcbatch.store.launches import Launch
 from hpcbatch.worker.assembly import Assembly
 from hpcbatch.worker.hooks import HookResult
-from hpcbatch.worker.preparer import PreparedShard
+from hpcbatch.worker.prepared import PreparedShard
 from hpcbatch.worker.records import LargeSamples
 
 # The checksum of the file, if this owner wrote one, and the problems that rows got after their samples were finished.

@@ -19,7 +19,7 @@ from hpcbatch.store.claims import Owner
 from hpcbatch.store.journal import HookRecord, Location
 from hpcbatch.store.launches import Launch
 from hpcbatch.worker.model.call import CallKey
-from hpcbatch.worker.preparer import PreparedShard
+from hpcbatch.worker.prepared import PreparedShard
 
 HashOf = Callable[[Prompt], str | None]  # Returns the hash of the request that a prompt would make.
 
@@ -58,6 +58,12 @@ class LargeSamples:
                 yield self.reader.read(each) if isinstance(each, Location) else each
 
 
+def _is_large(sample: Sample) -> bool:
+    """In memory, an embedding takes a quarter of its size in the output."""
+    embedding = sample.details and sample.details.embedding
+    return (sample.size - 3 * len(embedding) if embedding else sample.size) > _LARGE_SAMPLE_BYTES
+
+
 def _for_a_retry(retry: epochs.Retry | None, sample: Sample) -> Sample | None:
     """Good samples stay. Truncated ones go on from their tokens, unless only the failed ones are to be redone."""
     wants_more = retry is None or retry.truncated or retry.max_tokens or sample.error
@@ -75,7 +81,7 @@ class ShardRecords:
         self._may_vary = bool(launch.job.preprocess)
         self.epoch = epochs.history(folder).number
         self._journal = journal.Journal(folder, shard.number, owner, self.epoch)
-        self._rows = {row.index: row for row in shard.rows}
+        self.rows = {row.index: row for row in shard.rows}
         self.large = LargeSamples()
         self._unsaved: list[tuple[Sample | Chunk | HookRecord, Row | None]] = []  # with the row, if it was its last
         self._summary = journal.Summary()
@@ -95,22 +101,22 @@ class ShardRecords:
 
     def _takes(self, sample: Sample) -> bool:
         """Return True once for each of the shard's samples. A hook may have set another n when one was made."""
-        row, key = self._rows.get(sample.row), (sample.row, sample.number, sample.call)
+        row, key = self.rows.get(sample.row), (sample.row, sample.number, sample.call)
         if row is None or sample.of != row.num_samples or key in self._recovered:
             return False
         self._recovered.add(key)
         return True
 
     def _answers_its_prompt(self, sample: Sample) -> bool:
-        prompts = self._rows[sample.row].prompts
+        prompts = self.rows[sample.row].prompts
         return sample.number < len(prompts) and sample.request == self._hash_of(prompts[sample.number]) is not None
 
     def _is_outdated(self, sample: Sample) -> bool:
         """A preprocess hook that shuffles, say, has made another prompt, which is the one that the run will record."""
-        if not self._may_vary or sample.call or sample.row not in self._rows:
+        if not self._may_vary or sample.call or sample.row not in self.rows:
             return False
         if not sample.request:  # A program's replay costs nothing, if its calls are the same.
-            return self._rows[sample.row].program_input is not None
+            return self.rows[sample.row].program_input is not None
         return not self._answers_its_prompt(sample)
 
     @files.retrying
@@ -130,7 +136,7 @@ class ShardRecords:
         """Take the samples from before a retry or --reuse that the journals lack, if their prompts are the same."""
         unsaved_bytes = 0
         for sample in filter(None, map(choose, filter(self._takes, answers.read(path)))):
-            row = self._rows[sample.row]
+            row = self.rows[sample.row]
             if not (sample.call or self._answers_its_prompt(sample)):
                 continue
             if sample.is_unfinished:
@@ -151,15 +157,22 @@ class ShardRecords:
         self._unsaved.append((record, row))
         return row
 
+    def add_whole_rows(self, samples: list[Sample]) -> list[Row]:
+        rows = [self.rows[sample.row] for sample in samples]
+        for row, sample in zip(rows, samples, strict=True):
+            row.samples = [self.large.put(sample, sample) if _is_large(sample) else sample]
+        self._unsaved += list(zip(samples, rows, strict=True))
+        return rows
+
     def _put(self, sample: Sample, where: Sample | Location) -> Row | None:
         if self.chunks:
             self.chunks.pop((sample.row, sample.number, sample.call), None)
         if sample.call:
             self.large.places[sample.row, sample.number, sample.call] = where
             return None
-        if sample.size > _LARGE_SAMPLE_BYTES:
+        if _is_large(sample):
             sample = self.large.put(sample, where)
-        row = self._rows[sample.row]
+        row = self.rows[sample.row]
         return row if row.add(sample) else None
 
     def _count(self, summary: journal.Summary, record: Sample | Chunk | HookRecord, whole: Row | None) -> None:

@@ -7,7 +7,7 @@ import pickle
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -28,7 +28,7 @@ from hpcbatch.worker.lending import Borrower, Exchange, Lender, Peers, Reply
 from hpcbatch.worker.model.call import Call
 from hpcbatch.worker.model.client import LOOKS_BETWEEN_SAVES, SECONDS_BETWEEN_LOOKS, EngineLoader, ModelClient
 from hpcbatch.worker.model.media import MediaReadError
-from hpcbatch.worker.preparer import Payload
+from hpcbatch.worker.prepared import Payload
 from hpcbatch.worker.programs.pool import ProgramPool, load_processes
 from hpcbatch.worker.programs.process import ProgramProcess
 from hpcbatch.worker.writer import ShardWriter
@@ -61,7 +61,8 @@ class Replica:
     ) -> None:
         self._launch, self._agent, self._grant, self._engine, self._hook = launch, agent, grant, engine, hook
         self._counters = Counters()
-        self._client = ModelClient(launch, engine, Path(grant.in_flight_table), self._counters, self._take_result)
+        table = Path(grant.in_flight_table)
+        self._client = ModelClient(launch, engine, table, self._counters, self._take_result, self._take_batch)
         self._name = peers.own_name
         self._lender, self._borrower = Lender(self._client, self._take_result), Borrower(self._client, peers)
         self._programs: ProgramPool | None = None
@@ -131,25 +132,41 @@ class Replica:
         await self._client.check_engine(writer.shard.probe, claim.shard, has_suspects)
         self._counters.finished += writer.kept_rows
         self._commit_if_finished(writer)
-        self._client.submit(list(self._calls(writer)))
+        self._client.submit(self._calls(writer))
         await (self._programs or self._client).wait_until_admitted()
         del self._queued[claim.shard]
 
-    def _calls(self, writer: ShardWriter) -> Iterator[Call]:
-        """Yield the calls that the shard needs, and finish the samples that need none."""
+    def _calls(self, writer: ShardWriter) -> list[Call]:
+        """Return the calls that the shard needs, and finish the samples that need none."""
+        calls: list[Call] = []
+        started = 0
         for row in writer.shard.rows:
+            if row.prompts and not (row.problem or row.samples):
+                started += 1
+                calls += writer.all_calls(row)
+                continue
             # Skipped rows, and the rows of a retry, say nothing about the job's error rate.
             is_tried = is_failure(row.problem) if row.problem else row.prompts or row.program_input is not None
-            if is_tried and len(row.samples) < row.num_samples and not writer.is_retry:
-                self._counters.count_start(writer.claim.section)
+            started += bool(is_tried) and len(row.samples) < row.num_samples
             if self._programs and row.program_input is not None and not row.problem:
                 self._programs.submit(writer, row)
                 continue
             for each in writer.missing(row):
-                if isinstance(each, Call):
-                    yield each
-                else:
-                    self._add(writer, each)
+                calls.append(each) if isinstance(each, Call) else self._add(writer, each)
+        if started and not writer.is_retry:
+            self._counters.count_start(writer.claim.section, started)
+        return calls
+
+    def _take_batch(self, shard: int, samples: list[Sample]) -> None:
+        writer, sound = self._writers[shard], [sample for sample in samples if not sample.error]
+        for sample in (sample for sample in samples if sample.error) if len(sound) < len(samples) else ():
+            self._add(writer, writer.located(sample))
+        if sound:
+            self._counters.answered += len(sound)
+            self._counters.finished += len(sound)
+            self._latest += [(each.row, each.text[:_CHARACTERS_SHOWN]) for each in sound[-_ANSWERS_SHOWN:] if each.text]
+            writer.add_whole_rows(sound)
+            self._commit_if_finished(writer)
 
     def _take_result(self, call: Call, result: Sample | Chunk) -> None:
         if call.lender:

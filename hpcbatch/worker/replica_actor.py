@@ -24,7 +24,7 @@ from hpcbatch.spec.models import MAIN
 from hpcbatch.store import files
 from hpcbatch.worker.lending import SECONDS_TO_ANSWER, Exchange, Peers
 from hpcbatch.worker.model.client import EngineLoader
-from hpcbatch.worker.preparer import Payload
+from hpcbatch.worker.prepared import Payload
 from hpcbatch.worker.programs.model_server import Delivery, ModelServer, Order
 from hpcbatch.worker.replica import Replica
 

@@ -24,7 +24,7 @@ from hpcbatch.store.launches import Launch
 from hpcbatch.store.suspects import suspects
 from hpcbatch.worker.hooks import HookPool, HookResult
 from hpcbatch.worker.model.call import Call, CallKey
-from hpcbatch.worker.preparer import PreparedShard
+from hpcbatch.worker.prepared import PreparedShard
 from hpcbatch.worker.publish import FinishedShard
 from hpcbatch.worker.records import HashOf, ShardRecords
 
@@ -58,6 +58,15 @@ class ShardWriter:
             elif (row.prompts or row.program_input is not None) and (suspect := found.get(row.index)):
                 row.problem, row.max_concurrency = suspect.problem, suspect.max_concurrency
 
+    def all_calls(self, row: Row) -> list[Call]:
+        """For a row with prompts, and without a sample or a problem. It is the usual case of `missing`."""
+        prompts, row.prompts = row.prompts, []
+        if len(prompts) > 1 or self._records.chunks:
+            return [self.call(row, number, prompt, row.seeds[number]) for number, prompt in enumerate(prompts)]
+        return [
+            Call(self.shard.number, row.index, 0, 1, row.location, prompts[0], row.seeds[0], row.max_concurrency, [])
+        ]
+
     def missing(self, row: Row) -> Iterator[Call | Sample]:
         """Yield a call for each sample that the row lacks, or the sample itself if it needs no engine."""
         for number in row.missing_samples():
@@ -89,6 +98,19 @@ class ShardWriter:
         if row := self._records.add(result):
             self._finish(row)
         return row
+
+    def add_whole_rows(self, samples: list[Sample]) -> None:
+        """Each sample is its row's only one."""
+        rows = self._records.add_whole_rows(samples)
+        if self._hook:
+            for row in rows:
+                self._finish(row)
+        else:
+            self.unfinished_rows -= len(rows)
+
+    def located(self, failed: Sample) -> Sample:
+        location = self._records.rows[failed.row].location
+        return msgspec.structs.replace(failed, error=failed.error and failed.error.at(location))
 
     def _finish(self, row: Row) -> None:
         """Send the row to the hook, unless the journal has its result for these very samples."""

@@ -6,7 +6,7 @@ import copy
 import inspect
 import itertools
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -201,19 +201,43 @@ class VllmEngine(Engine):
         )
 
     async def embed(self, request: Request) -> Embedding:
-        prompt, params = await self._prompt(request), self._pooling_params(task="embed")
-        output = await self._last(self._llm.encode(prompt, params, str(next(self._ids)), lora_request=self._lora))
-        return Embedding(output.outputs.data.float().numpy(), len(request.token_ids))
+        return Embedding(await self._encode(request), len(request.token_ids))
 
     async def classify(self, request: Request) -> Scores:
+        return Scores(await self._encode(request), len(request.token_ids))
+
+    async def _encode(self, request: Request) -> Any:
+        outputs = self._llm.encode(*self._to_pool(request), str(next(self._ids)), lora_request=self._lora)
+        return _numbers(await self._last(outputs))
+
+    async def pool(self, requests: Sequence[Request]) -> list[Embedding | Scores | None]:
+        """Do what `encode` does, without a generator for each. A request that fails meets its error again there."""
+        kind: Any = Embedding if self.config.task == "embed" else Scores
+        queues, answers = {}, list[Any]([None] * len(requests))
+        try:
+            for at, request in enumerate(requests):
+                with contextlib.suppress(Exception):
+                    name, given = str(next(self._ids)), self._to_pool(request)
+                    queues[at] = await self._llm.add_request(name, *given, lora_request=self._lora)
+            for at in reversed(list(queues)):  # The last ends last, so this task wakes once.
+                with contextlib.suppress(Exception):
+                    output = queues[at].get_nowait() or await queues[at].get()
+                    answers[at] = kind(_numbers(output), len(requests[at].token_ids))
+        except asyncio.CancelledError:
+            await self._llm.abort([each.request_id for each in queues.values()], internal=True)
+            raise
+        return answers
+
+    def _to_pool(self, request: Request) -> tuple[Any, Any]:
+        prompt = self._tokens_input(list(request.token_ids))
+        if self.config.task == "embed":
+            return prompt, self._pooling_params(task="embed")
         params = self._pooling_params(task="classify", use_activation=False)
         if request.token_type_ids:
             from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
 
             params.extra_kwargs = {"compressed_token_type_ids": compress_token_type_ids(list(request.token_type_ids))}
-        prompt = await self._prompt(request)
-        output = await self._last(self._llm.encode(prompt, params, str(next(self._ids)), lora_request=self._lora))
-        return Scores(output.outputs.data.float().flatten().tolist(), len(request.token_ids))
+        return prompt, params
 
     async def transcribe(self, request: Request) -> Completion:
         whisper, language = self._whisper, self._whisper.languages.get(request.language or "")
@@ -277,6 +301,10 @@ class VllmEngine(Engine):
 
     async def close(self) -> None:
         self._llm.shutdown()
+
+
+def _numbers(output: Any) -> Any:
+    return output.outputs.data.float().numpy().ravel()
 
 
 def _media_of(request: Request) -> dict[str, list[Any]]:

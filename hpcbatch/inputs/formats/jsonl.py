@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from hpcbatch.inputs.convert import is_encodable, parse_json
 from hpcbatch.inputs.formats import text
 from hpcbatch.inputs.planning.sharder import Sharder
@@ -14,6 +16,7 @@ from hpcbatch.spec.results import Problem, ProblemError
 
 MAX_NESTING = 200
 _BLANK = b" \t\r\n\x0b\x0c\x1a"  # 1a ends a file on DOS
+_decode_object = msgspec.json.Decoder(dict).decode
 
 
 def spool_jsonl(path: Path, encoding: str, sharder: Sharder) -> None:
@@ -33,11 +36,26 @@ def spool_rows(texts: Iterable[tuple[int, bytes | None]], sharder: Sharder) -> N
 
 
 def read_lines(data: bytes, first_line: int, encoding: str, positions: Sequence[int] | None) -> Rows:
+    if positions is None and encoding == "utf-8" and (usual := _read_usual_lines(data, first_line)):
+        return usual
     filled = [(line, number) for number, line in enumerate(map(clean, data.split(b"\n")), first_line) if line]
     rows = Rows([], [])
     for line, number in filled if positions is None else map(filled.__getitem__, positions):
         rows.parsed.append(append_row(rows, line, number, encoding))
     return rows
+
+
+def _read_usual_lines(data: bytes, first_line: int) -> Rows | None:
+    """Return None unless every line is an object that `read_row` would leave as it is."""
+    if b"\r" in data or b"\\ud" in data or b"\\uD" in data:
+        return None
+    lines = [line.strip() for line in data.removesuffix(b"\n").split(b"\n")]
+    if any(line.count(b"[") + line.count(b"{") > MAX_NESTING for line in lines if len(line) > 2 * MAX_NESTING):
+        return None
+    try:
+        return Rows(lines, list(range(first_line, first_line + len(lines))), parsed=list(map(_decode_object, lines)))
+    except (ValueError, msgspec.DecodeError):
+        return None
 
 
 def append_row(rows: Rows, line: bytes, number: int, encoding: str) -> dict[str, Any]:

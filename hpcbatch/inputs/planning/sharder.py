@@ -8,7 +8,7 @@ from hpcbatch.inputs.explode import explode
 from hpcbatch.inputs.planning.stats import InputStats
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.spool import Spool
-from hpcbatch.spec.job import Job
+from hpcbatch.spec.job import POOLING, Job
 from hpcbatch.spec.plan import Piece, PieceKind, Shard
 
 T = TypeVar("T")
@@ -17,6 +17,7 @@ MAX_SHARD_BYTES = 64 << 20
 _SHARE_IN_LARGE_SHARDS = 0.85
 _MOST_LARGE_SHARDS = 4500
 _TOKENS_A_SHARD = 4_000_000  # if all answers reach max_tokens
+_POOLED_FOR_AN_ANSWER = 4  # A pooled row is done so fast that a shard's fixed cost would count.
 _USUAL_TOKENS = 1024  # of an answer, without max_tokens
 
 
@@ -43,7 +44,8 @@ def shard_sizes(job: Job, total_rows: int) -> ShardSizes:
         return ShardSizes(job.shard_rows, job.shard_rows)
     sampling = job.sampling
     tokens = (sampling.max_tokens or _USUAL_TOKENS) * (1 if sampling.logprobs is None else 2 + sampling.logprobs)
-    samples = min(max(4, math.sqrt(total_rows * sampling.n) / 2), _TOKENS_A_SHARD / tokens)
+    scale = _POOLED_FOR_AN_ANSWER if job.task in POOLING else 1
+    samples = min(max(4, scale * math.sqrt(total_rows * sampling.n) / 2), _TOKENS_A_SHARD / tokens)
     rows = max(1, round(samples / sampling.n), math.ceil(total_rows / _MOST_LARGE_SHARDS))
     return ShardSizes(rows, max(rows // 4, min(rows, 1000)), round(total_rows * _SHARE_IN_LARGE_SHARDS))
 

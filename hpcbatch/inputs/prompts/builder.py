@@ -12,7 +12,7 @@ from hpcbatch.inputs.prompts.choices import prompts_for_choices
 from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, as_turns, place, read_messages, texts_of
 from hpcbatch.inputs.prompts.overrides import PER_RUN_SETTINGS, row_sampling, structured, without_nulls
 from hpcbatch.inputs.prompts.templates import Template, look_up, plain_name
-from hpcbatch.spec.job import Job
+from hpcbatch.spec.job import GENERATING, POOLING, Job
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.prompt import Attachment, MediaKind, Messages, Prompt, parts_of
 from hpcbatch.spec.results import ErrorKind, ProblemError
@@ -20,6 +20,8 @@ from hpcbatch.spec.sampling import as_tool_choice, as_tools
 
 USUAL_IMAGE_COLUMNS = ("image", "images")
 USUAL_AUDIO_COLUMNS = ("audio", "audio_filepath", "audio_path", "audio_file", "file_name", "wav", "file", "path")
+_HALF_A_PAIR = "the text holds half of a Unicode surrogate pair"
+_MOST_KNOWN_COLUMNS = 10_000
 _SETTINGS = (*PER_RUN_SETTINGS, "tools", "tool_choice")
 
 
@@ -38,8 +40,36 @@ class PromptBuilder:
             "audio": plan.audio_columns,
         }
 
+        has_more = job.system or job.tools or job.chat_template_kwargs or self._adds_media or plan.is_batch
+        self._is_simple = job.prompt is not None and not has_more and plan.task in (*GENERATING, *POOLING)
+        self._other_columns: set[str] = set()  # that are known to hold no settings
+
+    def _lacks_settings(self, row: dict[str, Any]) -> bool:
+        if self._other_columns.issuperset(row):
+            return True
+        if len(self._other_columns) < _MOST_KNOWN_COLUMNS:
+            self._other_columns.update(key for key in row if plain_name(key) not in _SETTINGS)
+        return False
+
+    def _simple_prompts(self, row: dict[str, Any]) -> list[Prompt]:
+        """What `prompts` returns for a template alone, in half of the time."""
+        assert self._template
+        text, printed = self._template.render(row)
+        if not (text.isascii() or is_encodable(text)):
+            raise ProblemError("bad_prompt", _HALF_A_PAIR)
+        prompt, task = Prompt(row_texts=printed, add_special_tokens=self._job.add_special_tokens), self._plan.task
+        if task == "chat":
+            prompt.messages = [{"role": "user", "content": text}]
+        else:
+            prompt.text = text
+        if task in ("classify", "score"):
+            self._fill_for_a_head(prompt, row)
+        return [prompt] * self._job.sampling.n
+
     def prompts(self, row: dict[str, Any]) -> list[Prompt]:
         prompts, task = [], self._plan.task
+        if self._is_simple and self._lacks_settings(row):
+            return self._simple_prompts(row)
         if task == "transcribe":
             return [self._for_a_recording(row)]
         for fields in batch.unpack(row, task) if self._plan.is_batch else [row]:
@@ -59,7 +89,7 @@ class PromptBuilder:
                 self._fill_for_a_head(prompt, fields)
             is_simple = isinstance(content, str) and not self._system
             if not is_encodable(content if is_simple else "".join(texts_of(prompt.messages or []))):
-                raise ProblemError("bad_prompt", "the text holds half of a Unicode surrogate pair")
+                raise ProblemError("bad_prompt", _HALF_A_PAIR)
             if task == "loglikelihood":
                 return prompts_for_choices(self._job, replace(prompt, sampling={}), row)
             prompts += [prompt] * prompt.sampling.get("n", self._job.sampling.n)
@@ -74,7 +104,7 @@ class PromptBuilder:
         if self._template:
             text, prompt.row_texts = self._template.render(row)
             if not is_encodable(text):
-                raise ProblemError("bad_prompt", "the text holds half of a Unicode surrogate pair")
+                raise ProblemError("bad_prompt", _HALF_A_PAIR)
             if text.strip():  # Whisper takes it for the transcript so far, which starts with a space.
                 prompt.text, prompt.add_special_tokens = f" {text.strip()}", False
         return prompt
@@ -111,7 +141,7 @@ class PromptBuilder:
         else:
             prompt.token_ids = array("i", text)
         if not is_encodable(prompt.text or "".join(texts_of(prompt.messages or []))):
-            raise ProblemError("bad_prompt", "the text holds half of a Unicode surrogate pair")
+            raise ProblemError("bad_prompt", _HALF_A_PAIR)
         return prompt
 
     def _own_content(self, row: dict[str, Any]) -> tuple[Any, list[str]]:

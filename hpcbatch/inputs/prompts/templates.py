@@ -71,6 +71,20 @@ def look_up(row: dict[str, Any], name: str) -> Any:
     return next((value for key, value in row.items() if value is not None and plain_name(key) == plain), None)
 
 
+def _as_a_pattern(tree: jinja2.nodes.Template) -> tuple[str, list[str]]:
+    """Most templates are only text and `{{ name }}`, which `str.format` fills in much faster. Others give no names."""
+    pattern, names = "", list[str]()
+    for block in tree.body:
+        for node in block.nodes if isinstance(block, jinja2.nodes.Output) else [block]:
+            if isinstance(node, jinja2.nodes.TemplateData):
+                pattern += node.data.replace("{", "{{").replace("}", "}}")
+            elif isinstance(node, jinja2.nodes.Name) and node.name != "self":
+                pattern, names = pattern + "{}", [*names, node.name]
+            else:
+                return "", []
+    return pattern, names
+
+
 class Template:
     def __init__(self, key: str, source: str) -> None:
         try:
@@ -84,6 +98,7 @@ class Template:
                 f"'{key}' is not a valid template: {error.message} (line {error.lineno}). Write a column as "
                 "{{ name }}, and put literal braces between {% raw %} and {% endraw %}."
             ) from None
+        self._pattern, self._names = _as_a_pattern(tree)
         self.columns = self.variables - {_WHOLE_ROW, *_HELPERS}
         for item in tree.find_all(jinja2.nodes.Getitem):  # row["Question (en)"]
             if getattr(item.node, "name", None) == _WHOLE_ROW and isinstance(getattr(item.arg, "value", None), str):
@@ -91,6 +106,10 @@ class Template:
 
     def render(self, row: dict[str, Any]) -> tuple[str, list[str]]:
         """Return the text, and what each {{ }} put in it."""
+        if self._names:
+            texts = [text for name in self._names if type(text := row.get(name)) is str]
+            if len(texts) == len(self._names):
+                return self._pattern.format(*texts), texts
         values = {name: value for name in self.variables if (value := look_up(row, name)) is not None}
         values.setdefault(_WHOLE_ROW, row)
         printed: list[str] = []

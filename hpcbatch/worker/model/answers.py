@@ -4,28 +4,20 @@ import functools
 import json
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
-import numpy as np
 
-from hpcbatch.engines import Completion, Embedding, EngineUnavailableError, Request, Scores
+from hpcbatch.engines import Completion, EngineUnavailableError, Request
 from hpcbatch.spec.logprobs import pack
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Logprob, ProblemError, Sample, TokenLogprobs, ToolCall
 from hpcbatch.spec.sampling import CONSTRAINTS
-from hpcbatch.spec.work import Activation, Head
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity. OpenAI's API uses this too.
 _CONSTRAINTS = frozenset(CONSTRAINTS)
 _COSTLY = frozenset({"json_schema", "logprobs", "prompt_logprobs"})
-_ACTIVATIONS: dict[Activation, Callable[[Any], Any]] = {
-    "none": lambda logits: logits,
-    "softmax": lambda logits: np.exp(logits - np.logaddexp.reduce(logits)),
-    "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
-    "tanh": np.tanh,
-}
 
 
 def takes_long(request: Request) -> bool:
@@ -81,7 +73,7 @@ def _clean(text: str) -> str:
 def _details(
     answer: Completion, prompt: Prompt, empty: Sample, columns: Collection[str], logprobs: bytes | None
 ) -> dict[str, Any]:
-    details = _prompt_details(prompt, empty, columns)
+    details = prompt_details(prompt, empty, columns)
     if "reasoning" in columns and answer.reasoning:
         details["reasoning"] = _clean(answer.reasoning)
     if "tool_calls" in columns and answer.tool_calls:
@@ -104,7 +96,7 @@ def pack_logprobs(entries: Sequence[TokenLogprobs]) -> bytes:
     return pack(storable)
 
 
-def _prompt_details(prompt: Prompt, empty: Sample, columns: Collection[str]) -> dict[str, Any]:
+def prompt_details(prompt: Prompt, empty: Sample, columns: Collection[str]) -> dict[str, Any]:
     details: dict[str, Any] = {"prompt_truncated": True} if prompt.truncated else {}
     if "input_token_ids" in columns and empty.number == 0:
         details["input_token_ids"] = list(prompt.token_ids or ())
@@ -173,44 +165,6 @@ def _forced_calls(value: Any, tool_choice: str) -> list[ToolCall]:
     return [ToolCall(call["name"], _clean(json.dumps(call["arguments"], ensure_ascii=False))) for call in calls]
 
 
-def embedded(
-    answer: Embedding, prompt: Prompt, empty: Sample, columns: Collection[str], dimensions: int | None
-) -> Sample:
-    try:
-        vector = np.asarray(answer.vector, "<f4").reshape(len(answer.vector))
-        size = prompt.dimensions or dimensions or len(vector)
-        if len(vector) < size or not np.isfinite(vector).all():
-            raise ProblemError("bad_output", f"the embedding is not {size} finite numbers")
-        if len(vector) > size:
-            vector = vector[:size] / (np.linalg.norm(vector[:size]) or 1)
-        details = _prompt_details(prompt, empty, columns) | {"embedding": vector.astype("<f4").tobytes()}
-        return _checked(empty, [None, "stop", answer.num_input_tokens, 0, None], details)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise EngineUnavailableError(
-            f"embed() must return an Embedding of numbers, not {answer!r:.200} ({error})"
-        ) from None
-
-
-def classified(answer: Scores, prompt: Prompt, empty: Sample, columns: Collection[str], head: Head | None) -> Sample:
-    """Without a head, the engine has given a finished score."""
-    head = head or Head(["score"], "none")
-    try:
-        logits = np.asarray(answer.values, "f8").reshape(len(head.labels))
-        if not np.isfinite(logits).all():
-            raise ProblemError("bad_output", "the model's output is not finite; try another dtype in engine.args")
-        values, details = _ACTIVATIONS[head.activation](logits).tolist(), _prompt_details(prompt, empty, columns)
-        if len(values) == 1:
-            details["score"] = values[0]
-        else:
-            details["predicted_label"] = head.labels[int(logits.argmax())]
-            details["probabilities"] = dict(zip(head.labels, values, strict=True))
-        return _checked(empty, [None, "stop", answer.num_input_tokens, 0, None], details)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise EngineUnavailableError(
-            f"classify() must return Scores with {len(head.labels)} number(s), not {answer!r:.200} ({error})"
-        ) from None
-
-
 def scored_choice(answer: Completion, prompt: Prompt, empty: Sample) -> Sample:
     tokens, entries = prompt.token_ids or (), answer.prompt_logprobs or []
     if len(entries) != len(tokens):
@@ -218,7 +172,7 @@ def scored_choice(answer: Completion, prompt: Prompt, empty: Sample) -> Sample:
     logprobs = [_storable(entry)[2] for entry in entries[-prompt.choice_tokens :]]
     if None in logprobs:
         raise ProblemError("bad_output", "a logprob of the choice is not a number; try another dtype in engine.args")
-    details = _prompt_details(prompt, empty, ()) | {
+    details = prompt_details(prompt, empty, ()) | {
         "score": math.fsum(filter(None, logprobs)),
         "choice_tokens": len(logprobs),
     }
@@ -227,7 +181,7 @@ def scored_choice(answer: Completion, prompt: Prompt, empty: Sample) -> Sample:
 
 def transcribed(answer: Completion, prompt: Prompt, empty: Sample) -> Sample:
     [window] = [each.recording for each in prompt.attachments if each.recording]
-    details = _prompt_details(prompt, empty, ()) | {"audio_seconds": window.seconds}
+    details = prompt_details(prompt, empty, ()) | {"audio_seconds": window.seconds}
     try:
         counts = answer.num_input_tokens, answer.num_generated_tokens
         return _checked(empty, [_clean(answer.text).strip(), answer.finish_reason, *counts, None], details)

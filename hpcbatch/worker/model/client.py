@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import traceback
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,14 +20,15 @@ from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.features import CONTINUATION, MEDIA_FEATURES
 from hpcbatch.spec.job import GENERATING
 from hpcbatch.spec.plan import checksum
-from hpcbatch.spec.prompt import Attachment, Prompt
+from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, ProblemError, Sample
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import Launch
+from hpcbatch.worker.model.batches import Batcher, OnBatch, takes_batches
 from hpcbatch.worker.model.call import Call, ChunkedAnswer
 from hpcbatch.worker.model.media import MediaFeed
 from hpcbatch.worker.model.requests import RequestMaker
-from hpcbatch.worker.model.tasks import HANDLERS
+from hpcbatch.worker.model.tasks import HANDLERS, PoolingHandler
 from hpcbatch.worker.model.window import Window
 
 SECONDS_BETWEEN_LOOKS = 1.5  # at the tokens of unfinished answers
@@ -62,6 +64,13 @@ def _continues(engine: Engine) -> bool:
     return "features" in nearest and CONTINUATION in engine.features
 
 
+def _saved_answer(call: Call, prompt: Prompt, request: Request, root: str) -> ChunkedAnswer:
+    """`root` is the request's hash."""
+    if prompt.truncated and prompt.token_ids:  # Another context or max_tokens would cut it elsewhere.
+        root = checksum(root.encode() + prompt.token_ids.tobytes())
+    return ChunkedAnswer(call, root, request.sampling.get("max_tokens"), "logprobs" in request.sampling)
+
+
 class _NoEngine(Engine):
     """For a launch whose answers all exist already."""
 
@@ -92,9 +101,15 @@ class EngineLoader:
 
 class ModelClient:
     def __init__(
-        self, launch: Launch, engine: Engine, in_flight_table: Path, counters: Counters, on_result: OnResult
+        self,
+        launch: Launch,
+        engine: Engine,
+        in_flight_table: Path,
+        counters: Counters,
+        on_result: OnResult,
+        on_batch: OnBatch | None = None,
     ) -> None:
-        """`on_result` gets each call's chunks of tokens, and at last its sample."""
+        """`on_result` gets each call's chunks of tokens, and at last its sample, unless `on_batch` gets that."""
         job, plan = launch.job, launch.folder.plan
         self._engine, self._counters, self._on_result = engine, counters, on_result
         self._requests = RequestMaker(job, launch.record.model, plan, engine.context_length)
@@ -113,6 +128,13 @@ class ModelClient:
         self._crashes: asyncio.Queue[Exception] = asyncio.Queue()
         self._is_checked, self._is_generating, self._is_stopped = launch.record.without_engine, False, False
         self.answers = 0
+        self._on_batch = on_batch
+        self._finished: defaultdict[int, list[Sample]] = defaultdict(list)  # by shard, until the event loop's next turn
+        self._batcher: Batcher | None = None
+        # The lines of a Batch file each choose the size of their embeddings.
+        if on_batch and isinstance(self._task, PoolingHandler) and takes_batches(engine) and not plan.is_batch:
+            finish = functools.partial(self._finish_batch, on_batch)
+            self._batcher = Batcher(engine, self._task, self._requests, self.window, finish, self._start)
 
     @property
     def dimensions(self) -> int | None:
@@ -134,16 +156,33 @@ class ModelClient:
 
     def _admit(self) -> None:
         while self._waiting and self.window.has_room(self._waiting[0].max_concurrency) and not self._is_stopped:
-            call = self._waiting.popleft()
-            slot = self.window.enter(call.shard, call.row, call.max_concurrency)
-            entry = self._in_flight[slot] = _InFlight(call, slot)
-            if self._idle:
-                entry.task, next_entry = self._idle.pop()
-                next_entry.set_result(entry)
+            if self._batcher and self._batcher.takes(self._waiting[0]) and not self.window.has_suspects:
+                if (task := self._batcher.start(self._waiting)) is None:
+                    break
+                task.add_done_callback(self._note_end)
             else:
-                entry.task = self._loop.create_task(self._keep_serving(entry))
+                call = self._waiting.popleft()
+                self._start(call, self.window.enter(call.shard, call.row, call.max_concurrency))
         if not self._waiting:
             self._admitted.set()
+
+    def _start(self, call: Call, slot: int) -> None:
+        entry = self._in_flight[slot] = _InFlight(call, slot)
+        if self._idle:
+            entry.task, next_entry = self._idle.pop()
+            next_entry.set_result(entry)
+        else:
+            entry.task = self._loop.create_task(self._keep_serving(entry))
+
+    def _finish_batch(self, on_batch: OnBatch, shard: int, samples: list[Sample]) -> None:
+        self.answers += len(samples)
+        self._counters.tokens += sum([sample.input_tokens or 0 for sample in samples])
+        on_batch(shard, samples)
+        self._admit()
+
+    def _note_end(self, batch: asyncio.Task[None]) -> None:
+        if not batch.cancelled() and isinstance(error := batch.exception(), Exception):
+            self._crashes.put_nowait(error)
 
     def _leave(self, entry: _InFlight) -> None:
         del self._in_flight[entry.slot]
@@ -170,18 +209,31 @@ class ModelClient:
         self.answers += 1
         tokens = (sample.input_tokens if self._task.counts_input else sample.generated_tokens) or 0
         self._counters.tokens += entry.answer.count_new_tokens(tokens) if entry.answer else tokens
+        if self._on_batch and (call := entry.call).of == 1 and not (call.id or call.lender):
+            if not self._finished:
+                self._loop.call_soon(self._deliver)
+            self._finished[call.shard].append(sample)
+            return True
         if sample.error and not entry.call.id:  # A program's row gets its location if the program fails.
             sample = structs.replace(sample, error=sample.error.at(entry.call.location))
         self._on_result(entry.call, sample)
         return True
 
-    async def _sample(self, entry: _InFlight) -> Sample:
-        call = entry.call
+    def _deliver(self) -> None:
+        """An engine's step ends many answers, and they are cheaper to record together."""
         try:
-            media = await self.media.load(call.prompt.attachments) if call.prompt.attachments else ()
+            while self._on_batch and self._finished:
+                self._on_batch(*self._finished.popitem())
+        except Exception as error:
+            self._crashes.put_nowait(error)
+
+    async def _sample(self, entry: _InFlight) -> Sample:
+        call, media = entry.call, entry.call.prompt.attachments
+        try:
+            media = media and await self.media.load(media)
         except ProblemError as error:
             return Sample(call.row, call.number, error=error.problem, of=call.of)
-        request_hash, limit = call.prompt.request_hash(media), call.prompt.max_tokens
+        request_hash, limit = call.prompt.request_hash(media) if media else call.prompt.hash, call.prompt.max_tokens
         empty = Sample(
             call.row, call.number, of=call.of, request=request_hash, seed=call.seed, max_tokens=limit, call=call.id
         )
@@ -190,27 +242,19 @@ class ModelClient:
         tries = 0
         while True:
             try:
-                return await self._ask(entry, prompt, media, empty)
+                request = self._requests.request(prompt, call.seed)
+                if self._continues:
+                    request.partial = entry.answer = _saved_answer(call, prompt, request, request_hash)
+                if not media:
+                    return await self._task.ask(request, prompt, empty)
+                async with self.media.attached(request, media) as with_media:
+                    return await self._task.ask(with_media, prompt, empty)
             except ProblemError as error:
                 return structs.replace(empty, error=error.problem)
             except RowError as error:
                 tries += 1
                 if tries == _TRIES or not isinstance(error, TransientRowError):
                     return structs.replace(empty, error=Problem(error.kind, str(error)))
-
-    async def _ask(self, entry: _InFlight, prompt: Prompt, media: Sequence[Attachment], empty: Sample) -> Sample:
-        call = entry.call
-        request = self._requests.request(prompt, call.seed)
-        if self._continues:
-            limit, has_logprobs = request.sampling.get("max_tokens"), "logprobs" in request.sampling
-            root = str(empty.request)
-            if prompt.truncated and prompt.token_ids:  # Another context or max_tokens would cut it elsewhere.
-                root = checksum(root.encode() + prompt.token_ids.tobytes())
-            request.partial = entry.answer = ChunkedAnswer(call, root, limit, has_logprobs)
-        if not media:
-            return await self._task.ask(request, prompt, empty)
-        async with self.media.attached(request, media) as with_media:
-            return await self._task.ask(with_media, prompt, empty)
 
     def collect_tokens(self, save: bool) -> None:
         """Count the new tokens of all unfinished answers. With `save`, also hand them to `on_result`."""
@@ -234,11 +278,11 @@ class ModelClient:
 
     def stop(self) -> None:
         self._is_stopped = True
+        self._deliver()
         with contextlib.suppress(Exception):  # The engine may have crashed.
             self.collect_tokens(save=True)
-        for task in filter(
-            None, [*(entry.task for entry in self._in_flight.values()), *(each[0] for each in self._idle)]
-        ):
+        tasks = [*(entry.task for entry in self._in_flight.values()), *(each[0] for each in self._idle)]
+        for task in filter(None, [*tasks, *(self._batcher.tasks if self._batcher else ())]):
             task.cancel()
 
     async def raise_on_crash(self) -> None:

@@ -67,6 +67,7 @@ class RequestMaker:
     def __init__(self, job: Job, model: Model, plan: Plan, context: int | None) -> None:
         self._context, self._language, self._audio_rate = context, job.language, model.audio.rate
         self._fills_context = plan.task in (*POOLING, "transcribe")  # The prompt need leave no room for an answer.
+        self._pools = plan.task in POOLING
         self._pad_token = model.head.pad_token if model.head else None
         self._may_truncate = "prompt_truncated" in plan.added.optional
         self._sampling = effective_sampling(job, model)
@@ -121,6 +122,8 @@ class RequestMaker:
         prompt.max_tokens = own.get("max_tokens") or self._sampling.get("max_tokens")
 
     def seed(self, prompt: Prompt, row: int, number: int, call: str = "") -> int | None:
+        if self._pools:  # Nothing is drawn.
+            return 0
         own = prompt.sampling.get("seed")
         if (self._seed if own is None else own) == "random":
             return None
@@ -129,10 +132,10 @@ class RequestMaker:
         return sample_seed(self._salted_seed, row, f"{number}/{call}" if call else number)
 
     def request(self, prompt: Prompt, seed: int | None) -> Request:
-        sampling = self._sampling_of(prompt)
+        sampling = self._sampling_of(prompt) if prompt.sampling or prompt.tools else self._sampling.copy()
         if (context := self._context) and prompt.token_ids and not self._fills_context:
             sampling["max_tokens"] = min(sampling.get("max_tokens", context), context - len(prompt.token_ids))
-        if sampling.get("min_tokens", 0) > sampling.get("max_tokens", 2**63):
+        if "min_tokens" in sampling and sampling["min_tokens"] > sampling.get("max_tokens", 2**63):
             sampling["min_tokens"] = sampling["max_tokens"]
         return Request(
             sampling=sampling,
@@ -155,8 +158,6 @@ class RequestMaker:
         return Request(sampling={"temperature": 0, "max_tokens": 4}, seed=0, audio=[second], language=self._language)
 
     def _sampling_of(self, prompt: Prompt) -> dict[str, Any]:
-        if not (prompt.sampling or prompt.tools):
-            return self._sampling.copy()
         own = dict(prompt.sampling)
         own.pop("n", None)
         own.pop("seed", None)

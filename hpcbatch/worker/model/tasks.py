@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from typing import Any
 
 from msgspec import structs
 
@@ -11,7 +12,7 @@ from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, Sample
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.model import answers
+from hpcbatch.worker.model import answers, pooling
 from hpcbatch.worker.model.call import ChunkedAnswer
 from hpcbatch.worker.model.requests import RequestMaker
 
@@ -55,11 +56,19 @@ class _Generating(TaskHandler):
         return sample
 
 
-class _Embedding(TaskHandler):
+class PoolingHandler(TaskHandler):
+    def samples(self, given: list[Any], prompts: list[Prompt], empties: list[Sample]) -> list[Sample]:
+        raise NotImplementedError
+
+
+class _Embedding(PoolingHandler):
     always_probes = True  # Every Parquet shard needs the size of the embeddings, also one in which all rows fail.
 
     async def ask(self, request: Request, prompt: Prompt, empty: Sample) -> Sample:
-        return answers.embedded(await self._engine.embed(request), prompt, empty, self._columns, self.dimensions)
+        return self.samples([await self._engine.embed(request)], [prompt], [empty])[0]
+
+    def samples(self, given: list[Any], prompts: list[Prompt], empties: list[Sample]) -> list[Sample]:
+        return pooling.embedded(given, prompts, empties, self._columns, self.dimensions)
 
     async def probe(self, prompt: Prompt) -> None:
         size = len((await self._engine.embed(self._requests.request(prompt, 0))).vector)
@@ -68,9 +77,12 @@ class _Embedding(TaskHandler):
         self.dimensions = self.dimensions or size
 
 
-class _Classifying(TaskHandler):
+class _Classifying(PoolingHandler):
     async def ask(self, request: Request, prompt: Prompt, empty: Sample) -> Sample:
-        return answers.classified(await self._engine.classify(request), prompt, empty, self._columns, self._head)
+        return self.samples([await self._engine.classify(request)], [prompt], [empty])[0]
+
+    def samples(self, given: list[Any], prompts: list[Prompt], empties: list[Sample]) -> list[Sample]:
+        return pooling.classified(given, prompts, empties, self._columns, self._head)
 
     async def probe(self, prompt: Prompt) -> None:
         with contextlib.suppress(RowError):

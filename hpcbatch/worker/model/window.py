@@ -45,6 +45,28 @@ class Window:
         if len(self._free) == self.size:
             self._busy_seconds += now
 
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._limits)
+
+    def enter_all(self, shard: int, rows: list[int]) -> list[int]:
+        """For rows that are no suspects. There must be at least one."""
+        self._slot_seconds -= len(rows) * (now := monotonic())
+        if len(self._free) == self.size:
+            self._busy_seconds -= now
+        slots, self._free = self._free[-len(rows) :], self._free[: -len(rows)]
+        for slot, row in zip(slots, rows, strict=True):
+            self._table.fill(slot, False, shard, row)
+        return slots
+
+    def leave_all(self, slots: list[int]) -> None:
+        for slot in slots:
+            self._table.clear(slot)
+        self._free += slots
+        self._slot_seconds += len(slots) * (now := monotonic())
+        if slots and len(self._free) == self.size:
+            self._busy_seconds += now
+
     def seconds(self) -> Counters:
         """Return how long the window has held any request, and the same weighted by how full it was."""
         held, now = self.size - len(self._free), monotonic()

@@ -29,7 +29,8 @@ from hpcbatch.store.attempts import Start, Stop
 from hpcbatch.store.launches import Launch, timestamp
 from hpcbatch.store.results import Results
 from hpcbatch.worker.prepare_stage import ShardFeeder, Submit
-from hpcbatch.worker.preparer import PreparedShard, Preparer
+from hpcbatch.worker.prepared import PreparedShard
+from hpcbatch.worker.preparer import Preparer
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 _SECONDS_TO_STOP = 10
