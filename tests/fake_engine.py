@@ -297,3 +297,32 @@ class TokenEcho(Engine):
         text = self.tokenizer.decode(list(request.token_ids))
         said = text.partition("SAY=")[2].partition("<|im_end|>")[0]
         return Completion(said or text, "stop", len(request.token_ids), 1, token_ids=[7])
+
+
+class OneByOne(Echo):
+    async def embed(self, request):
+        return Embedding(self.numbers(request), len(request.text))
+
+    async def classify(self, request):
+        return Scores(self.numbers(request)[:1], len(request.text))
+
+    def numbers(self, request):
+        if "CRASH" in request.text:
+            os._exit(9)
+        if "REFUSE" in request.text:
+            raise RowError("not this one")
+        return [math.nan if "NAN" in request.text else zlib.crc32(request.text.encode()) / 2**32, 3.0, 4.0]
+
+
+class Batching(OneByOne):
+    sizes: ClassVar[list] = []
+
+    async def pool(self, requests):
+        self.sizes.append(len(requests))
+        ask = self.embed if self.config.task == "embed" else self.classify
+        return [None if "REFUSE" in request.text else await ask(request) for request in requests]
+
+
+class Doubling(Batching):
+    async def embed(self, request):
+        return Embedding([2 * number for number in self.numbers(request)])

@@ -34,7 +34,7 @@ class Processor:
     def __init__(self, **settings: Any) -> None:
         _refuse_job_keys(settings)
         self._job = build_job({"input": "-", "output": "-", "media_base": "."} | settings, {})
-        self._is_open = False
+        self._has_workdir, self._is_open = "workdir" in settings, False
         self._local = LocalEngines()
         self._on_ray: Any = None
         self._lock = threading.RLock()
@@ -90,7 +90,7 @@ class Processor:
 
     def _job_with(self, settings: Mapping[str, Any]) -> Job:
         _refuse_job_keys(settings)
-        changes = dict(settings)
+        changes: dict[str, Any] = ({} if self._has_workdir else {"workdir": os.getcwd()}) | dict(settings)
         for section in (each for each in _MERGED_SECTIONS if isinstance(changes.get(each), Mapping)):
             changes |= {f"{section}.{key}": value for key, value in changes.pop(section).items()}
         return change_job(self._job, changes)

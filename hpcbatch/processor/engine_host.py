@@ -20,6 +20,7 @@ from hpcbatch.spec.loading import change_job
 from hpcbatch.store import recent
 from hpcbatch.store.launches import Launch
 from hpcbatch.worker.resident.handle import Resident
+from hpcbatch.worker.resident.stream import for_batch
 
 _LINES_OF_A_LOG = 60
 _ROWS_A_SHARD = 1 << 30  # So that a batch is one shard, unless it passes a shard's limit in bytes.
@@ -85,7 +86,7 @@ class EngineHost:
             for key, source in work.callables.items():
                 (folder / f"{key}.py").write_bytes(source)
                 changes[key] = f"{folder / key}.py:function"
-            builder = RunBuilder(change_job(work.job, changes), has_gpus=self._gpus > 0)
+            builder = RunBuilder(change_job(for_batch(work.job, batch), changes), has_gpus=self._gpus > 0)
             preflight = Preflight(builder, Allocation(1, self._gpus, needs_srun=False))
             with builder.opened() as run:
                 launch = run.add_launch("here", preflight.layout.gpus_per_node)

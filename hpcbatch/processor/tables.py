@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hpcbatch.inputs.convert import to_json, to_records
+from hpcbatch.inputs.prompts.media import without_media_bytes
 from hpcbatch.inputs.rows import take_rows
 from hpcbatch.spec.job import Job
 
@@ -47,12 +48,15 @@ def join(job: Job, source: pa.Table, results: pa.Table) -> Joined:
     # A run leaves the bytes of images out of its files. The caller still has them.
     kept = [name for name in source.column_names if name in results.column_names or job.keep_columns is None]
     may_differ = results.column_names if job.postprocess or job.explode else ()
-    unchanged = [name for name in kept if name not in may_differ or _text_of(source, name) == _text_of(results, name)]
+    unchanged = [name for name in kept if name not in may_differ or _is_same(source, results, name)]
     owners = {name: source if name in unchanged else results for name in (*kept, *results.column_names)}
     schema = pa.schema([owner.field(name) for name, owner in owners.items()])
     return Joined(pa.table([owner[name] for name, owner in owners.items()], schema=schema), unchanged, positions)
 
 
-def _text_of(table: pa.Table, name: str) -> bytes:
-    """Parquet gives some types back as others, and NaN does not equal itself."""
-    return to_json(to_records(table.select([name])))
+def _is_same(source: pa.Table, results: pa.Table, name: str) -> bool:
+    """Compare them as JSON, since Parquet gives some types back as others, and NaN does not equal itself."""
+    pairs = zip(*(to_records(each.select([name])) for each in (source, results)), strict=True)
+    return all(
+        (text := to_json(new)) == to_json(old) or text == to_json(without_media_bytes(old)) for old, new in pairs
+    )

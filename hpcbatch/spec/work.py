@@ -36,6 +36,7 @@ WORK_KEYS = {
     *("system", "prompt", "chat_template_kwargs", "tools", "tool_choice", "tool_parser", "reasoning_parser"),
     *("return_token_ids", "dimensions", "on_overflow", "image_column", "explode", "keep_columns", "output_prefix"),
     *("add_special_tokens", "document", "choices", "choice_separator", "audio_column", "language"),
+    "media_base",
 }
 
 

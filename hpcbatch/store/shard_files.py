@@ -69,7 +69,7 @@ def _parquet_options(schema: pa.Schema) -> dict[str, Any]:
     vectors = [f"{field.name}.list.element" for field in schema if _holds_vectors(field.type)]
     if not vectors:
         return {"compression": "zstd"}
-    pq.write_table(schema.empty_table(), sink := io.BytesIO())
+    pq.ParquetWriter(sink := io.BytesIO(), schema).close()
     others = [column.path for column in pq.ParquetFile(sink).schema if column.path not in vectors]
     return {"compression": dict.fromkeys(others, "zstd"), "use_dictionary": others, "write_statistics": others}
 

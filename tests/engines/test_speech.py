@@ -60,7 +60,7 @@ def test_the_example_from_init_to_a_report(project, examples, quick_cli, model):
     quick_cli("run", "transcribe.yaml", "--limit", 2, "--set", "language=en", "--max-tokens", 2)
     assert [row["finish_reason"] for row in project.exported("runs/transcribe.trial")] == ["length"] * 2
     quick_cli("report", "runs/transcribe.trial", "report.html")
-    assert "She" in (project.path / "report.html").read_text()
+    assert "It was" in (project.path / "report.html").read_text()
 
 
 @pytest.fixture

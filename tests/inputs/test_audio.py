@@ -95,10 +95,11 @@ def test_tables_and_tars_name_or_hold_their_audio(project, monkeypatch):
     monkeypatch.setattr(audio, "MAX_HOURS", 4 / 3600)
     values = ["a.wav", "../outside.wav", "gone.wav", "http://127.0.0.1:1/a.wav", "long.wav", None, ["a.wav"] * 2, 5]
     values += [base64.b64encode(saved(tones(400), "FLAC")).decode(), {"array": [*tones(500)], "sampling_rate": 16000}]
-    lines = "".join(json.dumps({"audio_filepath": value, "image": "a.png"}) + "\n" for value in values)
+    values += [{"array": [-9000, 9000], "sampling_rate": 16000}]
+    lines = "".join(json.dumps({"audio_filepath": value, "image": "a.png", "mp3": "x"}) + "\n" for value in values)
     rows = project.results("data/rows.jsonl", lines, **JOB)
     bad = ["bad_audio"] * 3
-    assert texts(rows) == ["300", *bad, "too_large", "missing_column", *bad[:2], "400", "500"]
+    assert texts(rows) == ["300", *bad, "too_large", "missing_column", *bad[:2], "400", "500", "bad_audio"]
     assert "media_roots" in rows[1]["error"]["message"] and "allow_media_urls" in rows[3]["error"]["message"]
     assert rows[8]["audio_filepath"] == "", "the output leaves the bytes out"
 

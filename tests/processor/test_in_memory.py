@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from PIL import Image
-from support import CPU_ARGS, ECHO, FAKE, MODEL, picture, questions, texts, unbroken, wait_until
+from support import CPU_ARGS, ECHO, FAKE, MODEL, data_uri, picture, questions, texts, unbroken, wait_until
 
 import hpcbatch
 
@@ -78,6 +78,7 @@ def test_each_kind_comes_back_as_that_kind(project):
         (project.path / "red.png").write_bytes(picture("red"))
         green = Image.new("RGB", (8, 8), "green")
         assert answer([{"q": "a", "image": green}])[0]["image"] is green
+        assert answer([{"q": "a", "image": data_uri("red")}], postprocess=dict)[0]["image"] == data_uri("red")
         rows = [{"q": "a", "image": "red.png", "on": datetime.date(2020, 1, 2)}, {"q": "b", "image": "/etc/x.png"}]
         result = answer(rows, prompt="{{ q }} {{ on }}")
         assert texts(result) == ["[red] a 2020-01-02", "missing_column"] and "on" not in result[1]

@@ -90,12 +90,15 @@ with processor(engine={"name": "fake_engine:FakeEngine", "max_in_flight": 1}, sh
     errors = {row["q"]: row["error"] and row["error"]["kind"] for row in answer(rows(5, at2="CRASH")).take_all()}
     no_column = failure(answer(rows(1), prompt="{{ question }}"))
     too_many = failure(answer(rows(300), prompt="{{ q }} REFUSE", shard_rows=100))
+    blank = ray.data.from_items([{"q": "a", "image": None}])
+    [no_image] = answer(blank, prompt="Describe it.", engine={"name": "fake_engine:Echo"}).take_all()
     later = answer(rows(2))
 wait_until_free()
 after_the_block = len(later.take_all())
 no_load = failure(processor(env={"FAKE_START_ERROR": "no room"})(rows(2)))
 wait_until_free()
-save(**{name: globals()[name] for name in "texts loads errors no_column too_many after_the_block no_load".split()})
+names = "texts loads errors no_column too_many after_the_block no_load no_image"
+save(**{name: globals()[name] for name in names.split()})
 """
 
 
@@ -104,6 +107,7 @@ def test_a_block_keeps_the_engine_and_faults_are_rows_or_clear_errors(project):
     said = run_script(project, FAULTS)
     assert [text[:4] for text in said["texts"]] == [" 0qa", " 0qb"] and said["loads"] == 1
     assert said["errors"] == {"q0 ": None, "q1 ": None, "q2 CRASH": "engine_crash", "q3 ": None, "q4 ": None}
+    assert said["no_image"]["error"]["kind"] == "missing_column"
     assert "no row has that column" in said["no_column"] and "max_error_rate" in said["too_many"]
     assert said["after_the_block"] == 2 and "failed to start: MemoryError: no room" in said["no_load"]
     assert "chatter from the engine" in said["no_load"]

@@ -207,7 +207,8 @@ class VllmEngine(Engine):
         return Scores(await self._encode(request), len(request.token_ids))
 
     async def _encode(self, request: Request) -> Any:
-        outputs = self._llm.encode(*self._to_pool(request), str(next(self._ids)), lora_request=self._lora)
+        prompt, params = await self._prompt(request), self._params_to_pool(request)
+        outputs = self._llm.encode(prompt, params, str(next(self._ids)), lora_request=self._lora)
         return _numbers(await self._last(outputs))
 
     async def pool(self, requests: Sequence[Request]) -> list[Embedding | Scores | None]:
@@ -217,7 +218,7 @@ class VllmEngine(Engine):
         try:
             for at, request in enumerate(requests):
                 with contextlib.suppress(Exception):
-                    name, given = str(next(self._ids)), self._to_pool(request)
+                    name, given = str(next(self._ids)), (await self._prompt(request), self._params_to_pool(request))
                     queues[at] = await self._llm.add_request(name, *given, lora_request=self._lora)
             for at in reversed(list(queues)):  # The last ends last, so this task wakes once.
                 with contextlib.suppress(Exception):
@@ -228,16 +229,15 @@ class VllmEngine(Engine):
             raise
         return answers
 
-    def _to_pool(self, request: Request) -> tuple[Any, Any]:
-        prompt = self._tokens_input(list(request.token_ids))
+    def _params_to_pool(self, request: Request) -> Any:
         if self.config.task == "embed":
-            return prompt, self._pooling_params(task="embed")
+            return self._pooling_params(task="embed")
         params = self._pooling_params(task="classify", use_activation=False)
         if request.token_type_ids:
             from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
 
             params.extra_kwargs = {"compressed_token_type_ids": compress_token_type_ids(list(request.token_type_ids))}
-        return prompt, params
+        return params
 
     async def transcribe(self, request: Request) -> Completion:
         whisper, language = self._whisper, self._whisper.languages.get(request.language or "")
@@ -252,6 +252,7 @@ class VllmEngine(Engine):
     async def _listen(self, request: Request, tokens: list[int], sampling: dict[str, Any]) -> Any:
         heard = {"prompt_token_ids": [0], "multi_modal_data": _media_of(request)}
         prompt = await self._processed({"encoder_prompt": heard, "decoder_prompt": {"prompt_token_ids": tokens}})
+        prompt["decoder_prompt"]["prompt_token_ids"] = tokens  # vLLM has put a start token before the earlier text.
         params = self._params(**sampling, seed=request.seed, output_kind=self._final_only, detokenize=False)
         [answer] = (await self._last(self._llm.generate(prompt, params, str(next(self._ids))))).outputs
         if answer.finish_reason in ("abort", "error"):

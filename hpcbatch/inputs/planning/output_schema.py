@@ -188,7 +188,8 @@ def _audio_columns(job: Job, stats: InputStats, task: Task) -> list[str]:
     if not (stats.is_audio or task == "transcribe"):
         return []
     usual = [name for usual in USUAL_AUDIO_COLUMNS for name in stats.columns if plain_name(name) == usual]
-    if found := list(filter(is_audio_member, stats.columns)) or usual[:1] or (["audio"] if job.preprocess else []):
+    members = [name for name in stats.columns if is_audio_member(name) and "__key__" in stats.columns]
+    if found := members or usual[:1] or (["audio"] if job.preprocess else []):
         return found
     raise JobError(
         f"The task transcribe finds no audio. Name its column in audio_column. {suggest('audio', stats.columns)}"

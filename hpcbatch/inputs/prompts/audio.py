@@ -23,6 +23,7 @@ _STEPS_OF_A_PAUSE = 3
 _SHARE_SEARCHED = 1 / 3  # of a window, at its end, for a pause
 _LEAST_STEPS = 20  # of the last window. A model invents words for a very short one.
 _MOST_TAG_BYTES = 8 << 10  # after the audio of a compressed file
+_LOUDEST = 4  # A lossy decoder may go somewhat past 1.
 _REENCODE = "Convert it, as with: ffmpeg -i FILE out.flac"
 
 
@@ -105,7 +106,9 @@ def from_array(samples: Any, rate: Any) -> bytes:
     import soundfile
 
     try:  # Not as WAV, whose header for floats holds the time, and would change the request's hash.
-        soundfile.write(file := io.BytesIO(), np.asarray(samples, "float32").T, rate, "FLOAT", format="AU")
+        soundfile.write(file := io.BytesIO(), array := np.asarray(samples, "float32").T, rate, "FLOAT", format="AU")
     except (TypeError, ValueError, RuntimeError):
         raise ProblemError("bad_audio", "decoded audio needs numbers in 'array', and a 'sampling_rate'") from None
+    if np.abs(array).max(initial=0) > _LOUDEST:
+        raise ProblemError("bad_audio", "decoded audio lies between -1 and 1; divide 16-bit samples by 32768")
     return file.getvalue()

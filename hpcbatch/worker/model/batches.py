@@ -41,7 +41,7 @@ class Batcher:
 
     @staticmethod
     def takes(call: Call) -> bool:
-        return call.of == 1 and not (call.max_concurrency or call.lender)
+        return call.of == 1 and not (call.max_concurrency or call.lender or call.prompt.attachments)
 
     def start(self, waiting: deque[Call]) -> asyncio.Task[None] | None:
         """Take the next batch from the queue. Return None if the window has no room for it."""

@@ -20,9 +20,13 @@ from hpcbatch.agent.server import AgentServer
 from hpcbatch.errors import RunFailedError
 from hpcbatch.host import rpc
 from hpcbatch.inputs.planning.planner import make_plan
+from hpcbatch.inputs.prompts.builder import USUAL_IMAGE_COLUMNS
+from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.sources import Source
 from hpcbatch.polling import wait_for
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.plan import Plan, file_checksum
 from hpcbatch.store import commit, files
 from hpcbatch.store.attempts import Start, Stop
@@ -34,6 +38,14 @@ from hpcbatch.worker.preparer import Preparer
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 _SECONDS_TO_STOP = 10
+
+
+def for_batch(job: Job, batch: pa.Table) -> Job:
+    """Planning finds a column of images by its values. A batch without any must not be sent as text alone."""
+    if job.image_column is not None or job.prompt is None or job.task not in (None, "chat"):
+        return job
+    named = (name for name in batch.column_names if plain_name(name) in USUAL_IMAGE_COLUMNS)
+    return change_job(job, {"image_column": [name for name in named if batch[name].null_count == len(batch)] or None})
 
 
 class Stream:
@@ -63,7 +75,9 @@ class Stream:
     def start_batch(self, file: Path, first_row: int) -> list[int]:
         """Return its shards, once the replica has room for them. The file must be alone in its folder."""
         spool = file.with_name("spool")
-        plan = make_plan(self._launch.job, [Source(file, "arrow", file.parent)], spool, workers=1)
+        with pa.memory_map(str(file)) as source:
+            job = for_batch(self._launch.job, pa.ipc.open_stream(source).read_all())
+        plan = make_plan(job, [Source(file, "arrow", file.parent)], spool, workers=1)
         reader = Reader(self._renumbered(plan, first_row), [file], spool)
         shards = [next(self._numbers) for _ in plan.shards]
         self._sources |= {shard: (reader, own) for own, shard in enumerate(shards)}
