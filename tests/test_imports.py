@@ -21,7 +21,9 @@ LEVELS = [
     {"reuse"},
     {"launch"},
     {"api"},
-    {"cli", "processor"},
+    {"processor"},
+    {"__init__"},
+    {"cli"},
 ]
 LEVEL_OF = {package: level for level, packages in enumerate(LEVELS) for package in packages}
 HOMES = {"ray": {"worker", "processor"}, "submitit": {"slurm"}}
@@ -45,11 +47,11 @@ def imports_of(module):
 
 
 def package_of(module):
-    return [*module.split("."), "api"][1]
+    return [*module.split("."), "__init__"][1]
 
 
 def test_every_package_has_a_level():
-    assert {path.stem for path in ROOT.glob("hpcbatch/[a-z]*")} == {*LEVEL_OF, "py"}
+    assert {path.stem for path in ROOT.glob("hpcbatch/[a-z]*")} == {*LEVEL_OF, "py"} - {"__init__"}
 
 
 @pytest.mark.parametrize("package", sorted(LEVEL_OF))

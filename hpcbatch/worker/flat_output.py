@@ -29,6 +29,8 @@ def by_column(samples: list[Sample], columns: Columns) -> dict[str, list[Any]]:
     problems = [error and msgspec.to_builtins(error) for error in errors]
     values = dict(zip(STANDARD_COLUMNS, map(list, (rows, texts, reasons, inputs, generated, problems)), strict=True))
     values |= {name: [each and getattr(each, name) for each in details] for name in columns.optional}
+    if "prompt_truncated" in values:
+        values["prompt_truncated"] = list(map(bool, values["prompt_truncated"]))
     return {columns.prefix + name: column for name, column in values.items()}
 
 

@@ -68,6 +68,7 @@ def audio_model(project, model):
     """Qwen2-Audio's architecture, tiny and with random weights."""
     import torch
     import transformers
+    from safetensors.torch import load_file, save_file
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"]})
@@ -83,6 +84,8 @@ def audio_model(project, model):
     made = transformers.Qwen2AudioForConditionalGeneration(config).eval()
     made.save_pretrained(project.path / "model")
     processor.save_pretrained(project.path / "model")
+    weights = load_file(file := project.path / "model/model.safetensors")  # transformers saves them under other names.
+    save_file({name.replace(".model.model.", ".model."): each for name, each in weights.items()}, file)
     return made, processor
 
 

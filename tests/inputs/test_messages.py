@@ -188,7 +188,10 @@ def test_the_json_feature_of_datasets(project, output_format):
         ("Hi", "message 2 should be an object with a role and content, not 'Hi'"),
         (says("user", None), "message 2 (role 'user') has no content"),
         ({"role": "assistant", "body": "Hi"}, "message 2 (role 'assistant') has no content"),
-        (says("user", [{"type": "input_audio"}]), "message 2 has a part that is not of the type text or image_url"),
+        (
+            says("user", [{"type": "video"}]),
+            "message 2 has a part that is not of the type text, image_url or input_audio",
+        ),
         (says("assistant", "", tool_calls=[{"id": "c"}]), "message 2 has a tool call without a function's name"),
     ],
 )

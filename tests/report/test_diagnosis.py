@@ -182,13 +182,12 @@ def test_a_busy_program_is_named_only_while_the_engine_waits(project, program, f
     assert [each.kind for each in diagnoses()] == found
 
 
-def test_truncation_comes_with_the_command_that_cures_it(project, cli, monkeypatch):
+def test_truncation_comes_with_the_command_that_cures_it(project, cli, quick_cli):
     project.results(rows=questions(100, **{"is long": range(38)}), engine=ECHO, sampling={"max_tokens": 3})
     [found] = diagnoses()
     assert found.cause == "38% of answers hit max_tokens."
     assert "hpcbatch retry out --truncated --max-tokens 12\n" in cli("status", "out")
-    monkeypatch.setattr("hpcbatch.api.run", lambda job, **options: project.run_without_ray())
-    cli(*shlex.split(found.command)[1:])
+    quick_cli(*shlex.split(found.command)[1:])
     assert diagnoses() == [] and hpcbatch.Run("out").status().rows_truncated == 0
     cli("report", "out", "report.html")
     assert "38 truncated rows, with max_tokens 12" in (project.path / "report.html").read_text()

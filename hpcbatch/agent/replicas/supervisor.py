@@ -88,7 +88,7 @@ class ReplicaSupervisor:
             own_gpus = sorted(own_gpus, key=visible.index)
             index = visible.index(own_gpus[0]) // len(own_gpus)
         else:  # Ray assigns only the GPUs of the job's own model, and a resident replica has no Ray.
-            own_gpus = [visible[position] for position in self._slots[index].placement.gpus]
+            own_gpus = [gpu for position, gpu in enumerate(visible) if position in self._slots[index].placement.gpus]
         with self._lock:
             slot, serial, attempt = self._slots[index], self.serials_issued, self._node.attempt
             if slot.retired_for or self.stopping:
