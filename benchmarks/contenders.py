@@ -89,10 +89,13 @@ def processor(folder, settings):
         engine={"name": "vllm", "dp": 1, "args": settings["args"]},
         **({"sampling": {"temperature": TEMPERATURE}} if chats else {}),
     )
-    return _through_a_dataset(folder, made, lambda batch: batch["num_generated_tokens"] + (not chats))
+    # Ray Data holds rows back until they fill a batch, so the warm-up must be one.
+    return _through_a_dataset(
+        folder, made, lambda batch: batch["num_generated_tokens"] + (not chats), 4 if chats else 32
+    )
 
 
-def _through_a_dataset(folder, apply, work_of):
+def _through_a_dataset(folder, apply, work_of, warm_ups=1):
     import ray.data
 
     gate = folder / "gate"
@@ -108,6 +111,7 @@ def _through_a_dataset(folder, apply, work_of):
     warm_up, rows = (
         [row | {"warms": name != "rows"} for row in _read(folder / f"{name}.jsonl")] for name in ("warm-up", "rows")
     )
+    warm_up *= warm_ups
     timed = ray.data.from_items(rows, override_num_blocks=1).map_batches(wait_at_the_gate, batch_size=None)
     dataset = ray.data.from_items(warm_up, override_num_blocks=1).union(timed.repartition(target_num_rows_per_block=64))
     result, warmed = {"work": 0}, 0
