@@ -78,7 +78,7 @@ def ray_data_llm(folder, settings, tuned):
         preprocess=ask,
         postprocess=lambda row: {"warms": row["warms"], "work": 1 if embeds else row["num_generated_tokens"]},
     )
-    return _through_a_dataset(folder, processor, lambda batch: batch["work"])
+    return _through_a_dataset(folder, processor, lambda batch: batch["work"], rows_a_block=64)
 
 
 def processor(folder, settings):
@@ -89,13 +89,12 @@ def processor(folder, settings):
         engine={"name": "vllm", "dp": 1, "args": settings["args"]},
         **({"sampling": {"temperature": TEMPERATURE}} if chats else {}),
     )
-    # Ray Data holds rows back until they fill a batch, so the warm-up must be one.
-    return _through_a_dataset(
-        folder, made, lambda batch: batch["num_generated_tokens"] + (not chats), 4 if chats else 32
-    )
+    # Ray Data holds rows back until they fill one of the processor's batches, so the warm-up must be one.
+    warm_ups = 4 if chats else 32
+    return _through_a_dataset(folder, made, lambda batch: batch["num_generated_tokens"] + (not chats), warm_ups)
 
 
-def _through_a_dataset(folder, apply, work_of, warm_ups=1):
+def _through_a_dataset(folder, apply, work_of, warm_ups=1, rows_a_block=None):
     import ray.data
 
     gate = folder / "gate"
@@ -113,7 +112,8 @@ def _through_a_dataset(folder, apply, work_of, warm_ups=1):
     )
     warm_up *= warm_ups
     timed = ray.data.from_items(rows, override_num_blocks=1).map_batches(wait_at_the_gate, batch_size=None)
-    dataset = ray.data.from_items(warm_up, override_num_blocks=1).union(timed.repartition(target_num_rows_per_block=64))
+    timed = timed.repartition(target_num_rows_per_block=rows_a_block) if rows_a_block else timed
+    dataset = ray.data.from_items(warm_up, override_num_blocks=1).union(timed)
     result, warmed = {"work": 0}, 0
     for batch in apply(dataset).iter_batches(batch_size=None, prefetch_batches=0):
         result["work"] += int(work_of(batch)[~batch["warms"]].sum())

@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,6 +47,12 @@ def lower_priority() -> None:
     for thread in psutil.Process().threads():
         with contextlib.suppress(OSError):  # The thread has ended.
             os.setpriority(os.PRIO_PROCESS, thread.id, niceness)
+
+
+def lower_thread_priority() -> None:
+    """The same for this thread alone, in a process that also starts engines. Only Linux can do that."""
+    if sys.platform == "linux":
+        os.nice(_HELPER_NICENESS)
 
 
 def allocated_memory() -> int:

@@ -79,11 +79,11 @@ def apply(job: Job, dataset: Any, demand: Demand, kept: KeptHosts | None) -> Any
     wanted = _BATCHES_A_REPLICA * demand.replicas
     usual = _POOLED_ROWS_A_BATCH if job.task in POOLING else math.ceil(_SAMPLES_A_BATCH / job.sampling.n)
     rows, batches = job.shard_rows or usual * math.ceil(wanted / _MOST_BATCHES), min(wanted, _MOST_BATCHES)
-    # Ray Data passes the batches of one block one after another, so each batch must be a block.
+    # Ray Data passes the batches of one block one after another, so each block is one batch.
     dataset = dataset.repartition(target_num_rows_per_block=rows).map_batches(
         ProcessorStage,
         fn_constructor_args=(job, callables, demand, kept.hosts if kept else []),
-        batch_size=rows,
+        batch_size=None,
         batch_format="pyarrow",
         num_cpus=0,
         compute=ray.data.ActorPoolStrategy(

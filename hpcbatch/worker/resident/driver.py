@@ -113,7 +113,8 @@ class Driver:
             for replica in self._replicas:
                 replica.has_joined.wait()
             feeder = ShardFeeder(agent, preparer.prepare, [each.submit for each in self._replicas[: setup.replicas]])
-            with ThreadPoolExecutor(SHARDS_AHEAD * setup.replicas, "feed") as threads, contextlib.suppress(*rpc.GONE):
+            threads = ThreadPoolExecutor(SHARDS_AHEAD * setup.replicas, "feed", machine.lower_thread_priority)
+            with threads, contextlib.suppress(*rpc.GONE):
                 while not self._is_over.is_set() and (free := agent.free_shards()):
                     list(threads.map(feeder.feed, [*free[0], *free[1]]))
                     self._is_over.wait(_SECONDS_BETWEEN_CHECKS)

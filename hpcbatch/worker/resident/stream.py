@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
@@ -18,7 +19,7 @@ from hpcbatch.agent.replicas.followers import Followers
 from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
 from hpcbatch.agent.server import AgentServer
 from hpcbatch.errors import RunFailedError
-from hpcbatch.host import rpc
+from hpcbatch.host import machine, rpc
 from hpcbatch.inputs.planning.planner import make_plan
 from hpcbatch.inputs.prompts.builder import USUAL_IMAGE_COLUMNS
 from hpcbatch.inputs.prompts.templates import plain_name
@@ -60,6 +61,7 @@ class Stream:
         self._agent = AgentServer(supervisor, self._dispatcher, lambda: None)
         self.setup = node.setup(rpc.serve(self._agent))
         self._preparer = Preparer(launch, launch.job.preprocess_cpus or 1)
+        self._thread = ThreadPoolExecutor(1, "prepare", machine.lower_thread_priority)
         self._numbers = itertools.count()
         self._sources: dict[int, tuple[Reader, int]] = {}  # by shard: its batch, and its number in that batch's plan
 
@@ -99,7 +101,7 @@ class Stream:
     def _prepare(self, shard: int) -> PreparedShard:
         reader, own = self._sources[shard]
         self._preparer.use(reader)
-        prepared = self._preparer.prepare(own)
+        prepared = self._thread.submit(self._preparer.prepare, own).result()
         prepared.number, prepared.has_own_columns = shard, True
         return prepared
 
