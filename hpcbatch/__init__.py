@@ -1,4 +1,4 @@
-"""Run a language model over a data set on a Slurm cluster, and finish.
+"""Run a language model over a data set on a Slurm cluster.
 
 The names here, and those of `hpcbatch.engines`, are the public API. Every other module is private.
 """

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import shlex
 from collections.abc import Iterable
 
 log = logging.getLogger("hpcbatch")
@@ -45,6 +46,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"There are: {', '.join(names[:30]) or 'none'}{', ...' if len(names) > 30 else ''}."
+
+
+def quoted(path: object) -> str:
+    """For a path in a command that a message suggests."""
+    return shlex.quote(str(path))
 
 
 def some_of(names: list[str], most: int = 4) -> str:

@@ -1,4 +1,4 @@
-"""Runs docs/recipes.md as it is written, with real models."""
+"""Runs docs/recipes.md and docs/tutorial.md as they are written, with real models."""
 
 import csv
 import json
@@ -8,6 +8,7 @@ import shutil
 import subprocess
 
 import pytest
+import yaml
 from conftest import fetch
 from support import MODEL, ROOT
 
@@ -73,3 +74,19 @@ def test_the_recipes(project, request, way):
     verdicts = [json.loads(line) for line in (project.path / "verdicts.jsonl").read_text().splitlines()]
     assert len(verdicts) == 6 and all(row["judge_generated_text"] for row in verdicts)
     assert len(re.findall(r"(?m)^## ", PAGE)) == 6
+
+
+@pytest.mark.model
+def test_the_tutorial_without_a_cluster(project, quick_cli):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    (project.path / "data").mkdir()
+    shutil.copy(ROOT / "examples/questions.jsonl", project.path / "data")
+    for language, block in re.findall(r"(?ms)^```(sh|yaml)\n(.*?)^```", page):
+        if language == "yaml":
+            drafted = yaml.safe_load((file := project.path / "hpcbatch.yaml").read_text())
+            file.write_text(yaml.safe_dump(drafted | yaml.safe_load(block.replace("256", "12"))))
+        block = block.replace("Qwen/Qwen3-8B", MODEL).replace(" --wait", "").replace(" --nodes 4", "")
+        for command in re.findall(r"(?m)^hpcbatch (.*)", block.replace("submit", "run").replace("1024", "16")):
+            quick_cli(*shlex.split(command, comments=True))
+    first = (project.path / "answers.jsonl").read_text().splitlines()[0]
+    assert json.loads(first) == json.loads(re.findall(r"(?ms)^```json\n(.*?)^```", page)[-1])

@@ -1,5 +1,6 @@
 """What a release offered stays: its public names, its run folders, and its queued jobs. See releases/freeze.py."""
 
+import bz2
 import json
 import shutil
 import sys
@@ -157,3 +158,13 @@ def test_a_job_that_was_queued_before_the_upgrade_starts(thaw, cluster):
     assert old.exported() == expected(old), old.logs()
     # The script also calls a module of ours once the tasks have ended.
     assert "No module named" not in old.logs() and "Traceback" not in old.logs()
+
+
+def test_a_format_1_run_resumes_beside_files_that_it_could_not_read(thaw, quick_cli):
+    old = thaw("jsonl")
+    (old.path / "data").mkdir()
+    (old.path / "rows.jsonl").rename(old.path / "data/rows.jsonl")
+    (old.path / "data/more.jsonl.bz2").write_bytes(bz2.compress(b'{"q": "new"}'))
+    old.folder.shard_file(1).unlink()
+    quick_cli("verify", "out", "--repair")
+    assert "1 .jsonl.bz2" in quick_cli("run", "--input", "data") and old.exported() == expected(old)

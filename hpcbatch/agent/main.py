@@ -40,7 +40,7 @@ def main(run: str, launch_number: str, attempt_number: str | None = None, mode: 
         return 1
     files.set_retry_seconds(launch.job.timeouts.storage)
     if launch.record.kind == "slurm" and (job := slurm.surrounding_job()) and not launch.adopt(job):
-        logs.say(f"Job {job.id} is not the job of {launch.path}, and leaves.")
+        logs.say(f"Job {job.id} does not belong to {launch.path}, and leaves.")
         return RunStoppedError.exit_code
     attempt = launch.attempt(int(attempt_number or slurm.restart_count()))
     os.environ.update(job_variables(launch.job))
@@ -61,7 +61,7 @@ def main(run: str, launch_number: str, attempt_number: str | None = None, mode: 
 def _work(launch: Launch, attempt: Attempt, hosts: list[str], index: int, signals: Signals) -> Stop:
     layout = fit_job(launch.job, len(hosts), launch.record.gpus_per_node)
     if index >= layout.ranks * layout.nodes_per_rank:
-        return Stop("done", "It is spare: too few nodes are left for another replica.")
+        return Stop("done", "It is not used, as too few nodes are left for another replica.")
     if is_first := attempt.begin(_start(launch, hosts, layout)):
         continuation.open_attempt(launch, attempt)
     if (start := wait_for(attempt.start, launch.job.timeouts.join)) is None:

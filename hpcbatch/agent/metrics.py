@@ -59,7 +59,8 @@ class Metrics:
             self.incidents = [*self.incidents, incident][:_MOST_INCIDENTS]
 
     def note_totals(self, counters: Counters) -> None:
-        point, recent = Point(self.seconds(), counters.finished, counters.tokens), self._recent
+        rows = max(self._recent[-1].rows, counters.finished - counters.awaiting_hook)
+        point, recent = Point(self.seconds(), rows, counters.tokens), self._recent
         if not (counters.started or counters.finished or counters.busy_seconds):  # Start-up does not count.
             recent.clear()
             self._before_work = self._last_progress = point

@@ -79,7 +79,7 @@ class RayRuntime:
         elif not self._driver.is_running():
             self._restart("the Ray Data pipeline", self._driver.log, self._stop_driver)
         elif self._clock() - max(self._driver_started, self._supervisor.ray_worked_at) > self._node.job.timeouts.join:
-            cause = "it brought no replica, or no shard, in time (timeouts.join)"
+            cause = "it started no replica, or delivered no shard, in time (timeouts.join)"
             self._restart("the Ray Data pipeline", self._driver.log, self._stop_driver, cause)
 
     def _may_become_head(self, rank: int) -> bool:

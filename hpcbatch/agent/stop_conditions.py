@@ -26,5 +26,5 @@ def over_budget(spent_gpu_hours: float, max_gpu_hours: float | None) -> Stop | N
     return Stop(
         "budget",
         f"The run has used {spent_gpu_hours:.3g} GPU-hours, and max_gpu_hours is {max_gpu_hours:g}. "
-        "To go on, resume with a higher one: --set max_gpu_hours=N",
+        "To continue, resume with a higher one: --set max_gpu_hours=N",
     )

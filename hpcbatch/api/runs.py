@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError, log, some_of
+from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError, log, quoted, some_of
 from hpcbatch.report.faults import is_known
 from hpcbatch.report.status import Status
 from hpcbatch.report.status_reader import StatusReader
@@ -79,9 +79,18 @@ def do_each(folder: RunFolder, tasks: Mapping[str, Callable[[], None]]) -> None:
             if not label:
                 raise
             failures.append(f"{label}: {error}")
-            log.info("%s has failed. The sweep goes on with its other runs.", label)
+            log.info("%s has failed. The sweep continues with its other runs.", label)
     if failures:
-        raise RunFailedError("\n".join([*failures, f"To compare the others: hpcbatch status {folder.path}"]))
+        raise RunFailedError("\n".join([*failures, f"To compare the others: hpcbatch status {quoted(folder.path)}"]))
+
+
+def _say_where(here: bool) -> None:
+    if not here:
+        log.info("This goes to Slurm's queue. --here would run it on this machine.")
+    elif slurm.is_installed():
+        log.info("This runs on this machine, as the run last did. --queue would send it to Slurm.")
+    else:
+        log.info("This runs on this machine, which has no Slurm. On a cluster, --queue would send it there.")
 
 
 def _require_done(status: Status) -> None:
@@ -91,11 +100,11 @@ def _require_done(status: Status) -> None:
     for stuck in (each for each in status.diagnoses if each.kind == INPUT_STOPPED):
         raise RunStoppedError(f"{stuck.cause} {stuck.fix}\n{stuck.command}")
     if status.state in ("queued", "running"):
-        raise RunStoppedError(f"It stopped here with {status.rows_done:,} rows done, and goes on in another job.")
+        raise RunStoppedError(f"It stopped here with {status.rows_done:,} rows done, and continues in another job.")
     if status.state != "done":
         raise RunStoppedError(
             f"The run stopped with {status.rows_done:,} of {status.rows_total:,} rows done. {status.message}\n"
-            f"To go on, repeat the command, or: hpcbatch resume {status.path}"
+            f"To continue, repeat the command, or: hpcbatch resume {quoted(status.path)}"
         )
 
 
@@ -170,18 +179,27 @@ class Run:
         reuse: bool = False,
         alongside: bool = False,
         jobs: int = 1,
+        here: bool | None = None,
         on_progress: OnProgress | None = None,
     ) -> "Run":
-        """Queue what is left. `overrides` maps dotted keys to values: `{"slurm.nodes": 2}`.
+        """Go on with what is left. `overrides` maps dotted keys to values: `{"slurm.nodes": 2}`.
 
-        A run that never used Slurm, on a machine without it, goes on here instead, as `run` does. With `reuse`, the
-        job starts as a new run, with its input and its hooks as they are now.
+        `here=True` runs it on this machine, and `here=False` queues it. By default it is queued, unless it never used
+        Slurm and this machine has none. With `reuse`, it starts as a new run, with today's input and hooks.
         """
-        self._each(Run._resume, overrides, reuse, alongside, jobs, on_progress)
+        if here and (alongside or jobs != 1):
+            raise JobError("--alongside and --jobs queue Slurm jobs, so they do not go with --here.")
+        self._each(Run._resume, overrides, reuse, alongside, jobs, here, on_progress)
         return Run(self.path) if reuse else self
 
     def _resume(
-        self, overrides: Mapping[str, Any], reuse: bool, alongside: bool, jobs: int, on_progress: OnProgress | None
+        self,
+        overrides: Mapping[str, Any],
+        reuse: bool,
+        alongside: bool,
+        jobs: int,
+        here: bool | None,
+        on_progress: OnProgress | None,
     ) -> None:
         from hpcbatch.launch import changes, start
 
@@ -196,7 +214,10 @@ class Run:
             raise JobError("--reuse does not go with a trial. Repeat the command with --limit.")
         else:
             changes.refuse_edited_settings(folder)
-        if not slurm.is_installed() and all(each.record.kind == "here" for each in all_launches(folder)):
+        if here is None:
+            here = not slurm.is_installed() and all(each.record.kind == "here" for each in all_launches(folder))
+            _say_where(here)
+        if here:
             return run_here(job, Mode(reuse=reuse), on_progress)
         start.queue_job(job, Mode(reuse=reuse), alongside=alongside, jobs=jobs)
         return None
@@ -208,16 +229,19 @@ class Run:
         failed: bool = False,
         truncated: bool = False,
         max_tokens: int | None = None,
+        here: bool | None = None,
         on_progress: OnProgress | None = None,
     ) -> "Run":
         """Redo those rows of a finished run. `max_tokens` holds for them alone.
 
-        It starts as `resume` does, except that what last ran on this machine, outside Slurm, runs here again.
+        `here` is as for `resume`. By default, a run that last ran on this machine, outside Slurm, runs here again.
         """
-        self._each(Run._retry, overrides, epochs.Retry(failed, truncated, max_tokens), on_progress)
+        self._each(Run._retry, overrides, epochs.Retry(failed, truncated, max_tokens), here, on_progress)
         return self
 
-    def _retry(self, overrides: Mapping[str, Any], retry: epochs.Retry, on_progress: OnProgress | None) -> None:
+    def _retry(
+        self, overrides: Mapping[str, Any], retry: epochs.Retry, here: bool | None, on_progress: OnProgress | None
+    ) -> None:
         from hpcbatch.launch.changes import refuse_edited_hooks
         from hpcbatch.launch.retry import begin_retry
 
@@ -227,10 +251,12 @@ class Run:
             return
         last = all_launches(self._folder)[-1].record
         ran_here = last.kind == "here" and last.launcher.host == socket.gethostname() and not last.launcher.allocation
-        if ran_here and not any(key.startswith("slurm") for key in overrides):
+        if here is None and ran_here and not any(key.startswith("slurm") for key in overrides):
+            _say_where(here := True)
+        if here:
             run_here(job, Mode(), on_progress)
         else:
-            self.resume(overrides, on_progress=on_progress)
+            self.resume(overrides, here=here, on_progress=on_progress)
 
     def estimate(self) -> "Estimate":
         """Estimate the whole job from this finished trial."""
@@ -239,7 +265,7 @@ class Run:
         return estimate(self._folder)
 
     def cancel(self) -> bool:
-        """Stop the run, and keep it from continuing itself. False if nothing was queued or running."""
+        """Stop the run, and keep it from requeueing itself. False if nothing was queued or running."""
         from hpcbatch.launch import start
 
         folders = (
@@ -259,12 +285,16 @@ class Run:
         columns: Sequence[str] | None = None,
         head: int | None = None,
     ) -> int:
-        """Write the rows to one file, in input order, and return their number. The last four apply in their order."""
+        """Write the rows to one file, in input order, and return their number. The last four apply in their order.
+
+        The file "-" is standard output.
+        """
         from hpcbatch.report.export import export
         from hpcbatch.report.selection import Options
 
         options = Options(explode, where, [columns] if isinstance(columns, str) else columns, head)
-        return export(self._folder, Path(file).expanduser().absolute(), format, options, partial, raw)
+        target = None if file == "-" else Path(file).expanduser().absolute()
+        return export(self._folder, target, format, options, partial, raw)
 
     def to_arrow(self, columns: Sequence[str] | None = None, *, partial: bool = False) -> "pa.Table":
         """All rows, in input order and in memory, with the types that a Parquet export has."""
@@ -291,7 +321,9 @@ class Run:
 
         epoch = self._folder.epoch()
         if repair and liveness.confirmed_live_launches(self._folder):
-            raise HpcbatchError(f"A live run cannot be repaired. Wait for it, or: hpcbatch cancel {self.path}")
+            raise HpcbatchError(
+                f"A queued or running run cannot be repaired. Wait for it, or: hpcbatch cancel {quoted(self.path)}"
+            )
         found = verify.verify(self._folder)
         if repair and found.damaged:
             verify.repair(self._folder, list(found.damaged), epoch)

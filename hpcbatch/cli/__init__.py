@@ -17,7 +17,7 @@ from hpcbatch.errors import HpcbatchError, JobError, RunStoppedError, log
 
 app = App(
     name="hpcbatch",
-    help="Run a language model over a data set on a Slurm cluster, and finish.",
+    help="Run a language model over a data set on a Slurm cluster.",
     version=lambda: version("hpcbatch"),
     default_parameter=Parameter(negative=(), show_default=False),
     result_action="return_value",

@@ -24,8 +24,9 @@ def describe_check(check: "Check") -> str:
         "" if check.overflow_share is None else f"{check.overflow_share:.1%} exceed the context of {check.context:,}"
     )
     rest = {"max_tokens": "the rest of the context"} if check.sampling else {}
+    about = "about " if check.rows_are_estimated else ""
     facts = {
-        "input": f"{check.rows:,} rows in {check.shards:,} shards" if check.rows else "",
+        "input": f"{about}{check.rows:,} rows in {check.shards:,} shards" if check.rows else "",
         "reuse": ""
         if check.samples_reused is None
         else f"{check.samples_reused:,} samples are kept, and {check.samples_to_generate:,} are to be generated",
@@ -34,7 +35,7 @@ def describe_check(check: "Check") -> str:
         "prompt tokens": tokens and f"{tokens} (of {check.rows_sampled:,} rows)",
         "overflow": overflow,
         "layout": f"{check.nodes} node(s), {check.replicas} replica(s){spread}, tp {check.tp} x pp {check.pp}, "
-        f"{check.shards_per_rank:,} shards a rank",
+        f"{check.shards_per_rank:,} shards per rank",
         **{f"llm[{name}] ": _other_model(each) for name, each in check.models.items()},
         "asks for": check.request,
     }
@@ -46,7 +47,7 @@ def describe_check(check: "Check") -> str:
     if prompt:
         lines += ["first prompt", textwrap.indent(prompt.removesuffix("\n"), "  | ", lambda line: True)]
     lines += [f"Note: {note}" for note in check.notes]
-    lines.append("Nothing stands in the way, apart from the notes." if check.notes else "Nothing stands in the way.")
+    lines.append("The job can run. See the notes above." if check.notes else "The job can run.")
     return "\n".join(lines)
 
 

@@ -36,7 +36,7 @@ class ClusterFlags:
     gpus_per_node: int | None = None
     """For a job, by default tp x pp."""
     time: str | None = None
-    """The time limit of each Slurm job, such as 04:00:00."""
+    """The time limit of each Slurm job, such as 4h or 04:00:00."""
     partition: str | None = None
     """Slurm's partition."""
     account: str | None = None
@@ -97,7 +97,7 @@ class JobFlags(ClusterFlags):
 
     def jobs(self, job_files: Sequence[Path]) -> list[Job]:
         if len(job_files) > 1 and (shared := sorted(self.overrides().keys() & {"input", "output"})):
-            raise JobError(f"Flags hold for all the job files, so --{shared[0]} cannot be one. Set it in its file.")
+            raise JobError(f"Flags apply to all the job files, so --{shared[0]} cannot be used. Set it in each file.")
         return [self.job(file) for file in job_files] or [self.job(None)]
 
     def job(self, job_file: Path | None) -> Job:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json as json_module
-import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -16,7 +15,7 @@ from hpcbatch.cli.display import complain, say
 from hpcbatch.cli.outcome import describe_estimate
 from hpcbatch.cli.progress import ProgressBar
 from hpcbatch.cli.status_view import make_console, view_runs, view_status
-from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError
+from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError, quoted
 from hpcbatch.report.logs import LogReader
 from hpcbatch.store.folder import RunFolder
 
@@ -69,7 +68,7 @@ def logs(
     Args:
         run: The run folder.
         node: Only this node's: its name, or its rank from 0.
-        follow: Go on printing, also through later attempts, until the run ends.
+        follow: Keep printing, also through later attempts, until the run ends.
         attempt: Another attempt, by its number in `status`.
         lines: How many of each log's last lines to show; by default 40. 0 shows all.
         all: Show Ray's logs in any case.
@@ -93,7 +92,7 @@ def logs(
             opened.wait(on_progress=lambda _: show(to_the_end=False))
     show(to_the_end=True)
     if shown is None:
-        complain(f"There is nothing in the logs yet. To see why: hpcbatch status {shlex.quote(str(run))}")
+        complain(f"There is nothing in the logs yet. To see why: hpcbatch status {quoted(run)}")
     for folder in reader.saved_folders():
         complain(f"Ray's own logs were saved to {run / folder.relative_to(opened.path)}.")
 
@@ -111,7 +110,7 @@ def report(run: Path, file: Path, /) -> None:
 
 def export(
     run: Path,
-    file: Path,
+    file: Annotated[Path, Parameter(allow_leading_hyphen=True)],
     /,
     *,
     explode: str | None = None,
@@ -126,7 +125,7 @@ def export(
 
     Args:
         run: The run folder, or a sweep's.
-        file: The file to write, or to replace.
+        file: The file to write or replace. - is standard output, as JSON Lines unless --format says otherwise.
         explode: Write a row for each item of this list column, such as samples.
         where: Keep the rows for which this Jinja expression is true, such as 'score >= 4'.
         columns: Keep these columns, such as id,generated_text.
@@ -137,10 +136,21 @@ def export(
         raw: In CSV, leave text that looks like a spreadsheet formula as it is.
     """
     names = None if columns is None else list(dict.fromkeys(name.strip() for name in columns.split(",")))
-    rows = hpcbatch.Run(run).export(
-        file, format=format, partial=partial, raw=raw, explode=explode, where=where, columns=names, head=head
-    )
-    say(f"Wrote {rows:,} rows to {file}.")
+    is_piped = str(file) in ("-", "/dev/stdout")
+    # A reader such as `head` may close the pipe early. Notes must not end up among the rows.
+    with contextlib.suppress(BrokenPipeError), contextlib.redirect_stdout(sys.stderr if is_piped else sys.stdout):
+        rows = hpcbatch.Run(run).export(
+            "-" if is_piped else file,
+            format=format,
+            partial=partial,
+            raw=raw,
+            explode=explode,
+            where=where,
+            columns=names,
+            head=head,
+        )
+        if not is_piped:
+            say(f"Wrote {rows:,} rows to {file}.")
 
 
 def verify(run: Path, /, *, repair: bool = False) -> None:
@@ -153,15 +163,15 @@ def verify(run: Path, /, *, repair: bool = False) -> None:
     found = hpcbatch.Run(run).verify(repair=repair)
     faults = [f"Shard {shard}: {fault}." for shard, fault in found.damaged.items()]
     if found.stray_files:
-        strays = [f"data/{name} is not the run's. Move it away." for name in found.stray_files]
+        strays = [f"data/{name} does not belong to the run. Move it out of that folder." for name in found.stray_files]
         raise HpcbatchError("\n".join(strays + faults))
     if faults and not repair:
-        raise HpcbatchError("\n".join([*faults, f"To redo them: hpcbatch verify {run} --repair, then resume."]))
+        raise HpcbatchError("\n".join([*faults, f"To redo them: hpcbatch verify {quoted(run)} --repair, then resume."]))
     if faults:
-        say("\n".join([*faults, f"They are pending again. To redo them: hpcbatch resume {run}"]))
+        say("\n".join([*faults, f"They are pending again. To redo them: hpcbatch resume {quoted(run)}"]))
     elif found.ok:
         say(f"All {found.rows_total:,} rows are there exactly once, and every checksum matches.")
     else:
         raise RunStoppedError(
-            f"The run is not finished. Its {found.rows_verified:,} committed rows, of {found.rows_total:,}, are sound."
+            f"The run is not finished. Its {found.rows_verified:,} committed rows, of {found.rows_total:,}, are intact."
         )

@@ -1,6 +1,5 @@
 """What a command prints when its run is done."""
 
-import shlex
 import textwrap
 from typing import TYPE_CHECKING
 
@@ -8,6 +7,7 @@ from rich.filesize import decimal as file_size
 
 from hpcbatch.cli.display import complain, say
 from hpcbatch.cli.status_view import make_console, view_status
+from hpcbatch.errors import quoted
 
 if TYPE_CHECKING:
     from hpcbatch import Estimate, Run, Status
@@ -18,12 +18,11 @@ def show_outcome(run: "Run") -> None:
     if status.sweep:
         console = make_console()
         console.print(view_status(status, console.width, everything=False))
-        say(f"As one file: hpcbatch export {shlex.quote(str(run.path))} results.jsonl")
+        say(f"As one file: hpcbatch export {quoted(run.path)} results.jsonl")
         return
     for warning in status.warnings:
         complain(f"Warning: {warning}")
     say(f"Done: {status.rows_done:,} rows{_failures(status)}, in {run.path}/data.")
-    path = shlex.quote(str(run.path))
     if status.is_trial:
         say(describe_estimate(run.estimate()))
     else:
@@ -31,7 +30,7 @@ def show_outcome(run: "Run") -> None:
             say(f"{found.cause} {found.fix}")
             if found.command:
                 say(f"  {found.command}")
-    say(f"As one file: hpcbatch export {path} results.jsonl")
+    say(f"As one file: hpcbatch export {quoted(run.path)} results.jsonl")
 
 
 def describe_estimate(estimate: "Estimate") -> str:
@@ -51,7 +50,7 @@ def describe_estimate(estimate: "Estimate") -> str:
             f"All {estimate.rows_total:,} rows would take {least} to {most} "
             f"{'GPU-hours' if has_gpus else 'hours of one replica (0 GPU-hours)'}, "
             f"and about {file_size(estimate.disk_bytes)} of disk.",
-            "The high end is this trial's speed, and the low end a full engine's best. A larger --limit narrows it.",
+            "The high end assumes this trial's speed, and the low end a full engine. A larger --limit narrows it.",
         ]
     )
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json as json_module
-import shlex
 import sys
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import hpcbatch
 from hpcbatch.cli.display import say
 from hpcbatch.cli.findings import describe_check, describe_findings
 from hpcbatch.cli.flags import DEFAULT_JOB_FILE, ClusterFlags, JobFlags, job_file_if_any
-from hpcbatch.errors import HpcbatchError
+from hpcbatch.errors import HpcbatchError, quoted
 from hpcbatch.spec.site import with_site
 
 _NO_FLAGS = JobFlags()
@@ -21,7 +20,7 @@ _NO_CLUSTER_FLAGS = ClusterFlags()
 
 
 def init(job: Path = DEFAULT_JOB_FILE, /, *, force: bool = False, flags: JobFlags = _NO_FLAGS) -> None:
-    """Write a commented job file, from a look at the data and at sinfo.
+    """Write a commented job file, based on the data's columns and on sinfo.
 
     Args:
         job: The file to write; by default ./hpcbatch.yaml.
@@ -30,8 +29,8 @@ def init(job: Path = DEFAULT_JOB_FILE, /, *, force: bool = False, flags: JobFlag
     from hpcbatch.launch.init import write_job_file
 
     key = write_job_file(job, flags.overrides(), force)
-    named = "" if job == DEFAULT_JOB_FILE else f" {shlex.quote(str(job))}"
-    say(f"{job.read_text('utf-8')}\nWrote {job}. Look over its {key}, then: hpcbatch submit{named}")
+    named = "" if job == DEFAULT_JOB_FILE else f" {quoted(job)}"
+    say(f"{job.read_text('utf-8')}\nWrote {job}. Review its {key}, then: hpcbatch submit{named}")
 
 
 def check(
@@ -74,7 +73,7 @@ def doctor(
 
     Args:
         job: A job file whose cluster settings to use; by default ./hpcbatch.yaml, if there is one.
-        output: The folder whose file system to try; by default the job's output, else this one.
+        output: The folder whose file system to test; by default the job's output, else this one.
         json: Print one JSON object.
     """
     from hpcbatch.launch.doctor import examine

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from hpcbatch.cli.display import say
 from hpcbatch.cli.flags import JobFlags
 from hpcbatch.cli.outcome import show_outcome
 from hpcbatch.cli.progress import ProgressBar
-from hpcbatch.errors import JobError, RunStoppedError
+from hpcbatch.errors import JobError, RunStoppedError, quoted
 
 _NO_FLAGS = JobFlags()
 
@@ -94,16 +93,20 @@ def resume(
     /,
     *,
     reuse: bool = False,
+    here: bool = False,
+    queue: bool = False,
     wait: bool = False,
     jobs: int = 1,
     alongside: bool = False,
     flags: JobFlags = _NO_FLAGS,
 ) -> None:
-    """Queue what is left of a run. Resources may change. A change to the work takes --reuse.
+    """Continue a stopped run. You may change its resources. To change its prompts, input or code, add --reuse.
 
     Args:
         run: The run folder.
         reuse: Start a new run with the input and hooks as they are now, and keep every unchanged answer.
+        here: Run it on this machine.
+        queue: Queue it on Slurm. This is the default, where there is Slurm.
         wait: Block until the run ends.
         jobs: Queue this many independent jobs.
         alongside: Add a job to a run that is queued or running.
@@ -111,52 +114,73 @@ def resume(
     overrides = _overrides_for_a_run(flags)
     with ProgressBar() as bar:
         resumed = hpcbatch.Run(run).resume(
-            overrides, reuse=reuse, alongside=alongside, jobs=jobs, on_progress=bar.update
+            overrides, reuse=reuse, alongside=alongside, jobs=jobs, here=_is_here(here, queue), on_progress=bar.update
         )
     _follow(resumed, wait)
 
 
 def retry(
-    run: Path, /, *, failed: bool = False, truncated: bool = False, wait: bool = False, flags: JobFlags = _NO_FLAGS
+    run: Path,
+    /,
+    *,
+    failed: bool = False,
+    truncated: bool = False,
+    here: bool = False,
+    queue: bool = False,
+    wait: bool = False,
+    flags: JobFlags = _NO_FLAGS,
 ) -> None:
-    """Redo some rows of a finished run. --max-tokens holds for those rows alone.
+    """Redo some rows of a finished run. --max-tokens applies only to those rows.
 
     Args:
         run: The run folder.
         failed: The rows that have an error.
         truncated: The rows with an answer that reached max_tokens.
+        here: Run them on this machine. This is the default if the run last ran here, outside Slurm.
+        queue: Queue them on Slurm.
         wait: Block until the run ends.
     """
     overrides = _overrides_for_a_run(flags)
     max_tokens = overrides.pop("sampling.max_tokens", None)
     with ProgressBar() as bar:
         retried = hpcbatch.Run(run).retry(
-            overrides, failed=failed, truncated=truncated, max_tokens=max_tokens, on_progress=bar.update
+            overrides,
+            failed=failed,
+            truncated=truncated,
+            max_tokens=max_tokens,
+            here=_is_here(here, queue),
+            on_progress=bar.update,
         )
     _follow(retried, wait)
+
+
+def _is_here(here: bool, queue: bool) -> bool | None:
+    if here and queue:
+        raise JobError("--here runs it on this machine, and --queue sends it to Slurm. Choose one.")
+    return here if here or queue else None
 
 
 def _overrides_for_a_run(flags: JobFlags) -> dict[str, Any]:
     overrides = flags.overrides()
     if "output" in overrides:
-        raise JobError("This command takes no --output: it goes on in the run folder that you name.")
+        raise JobError("This command takes no --output: it works in the run folder that you name.")
     return overrides
 
 
 def cancel(run: Path, /) -> None:
-    """Stop a run, and keep it from continuing itself. Finished rows are kept.
+    """Stop a run, and keep it from requeueing itself. Finished rows are kept.
 
     Args:
         run: The run folder.
     """
     if hpcbatch.Run(run).cancel():
-        say(f"Cancelled. To go on later: hpcbatch resume {shlex.quote(str(run))}")
+        say(f"Cancelled. To continue later: hpcbatch resume {quoted(run)}")
     else:
         say("Nothing of this run is queued or running.")
 
 
 def _follow(queued: "hpcbatch.Run", wait: bool) -> None:
-    status_command = f"hpcbatch status {shlex.quote(str(queued.path))}"
+    status_command = f"hpcbatch status {quoted(queued.path)}"
     if not wait and queued.status().state in ("queued", "running"):
         say(f"To follow it: {status_command} --watch")
         return
@@ -164,5 +188,5 @@ def _follow(queued: "hpcbatch.Run", wait: bool) -> None:
         with ProgressBar() as bar:
             queued.wait(on_progress=bar.update)
     except KeyboardInterrupt:
-        raise RunStoppedError(f"No longer waiting. The job goes on: {status_command}") from None
+        raise RunStoppedError(f"No longer waiting. The job keeps running: {status_command}") from None
     show_outcome(queued)

@@ -33,8 +33,8 @@ _PARSER_TABLES = {
 }
 _VLLM_MAX_LOGPROBS = 20
 _MODEL_LACKS = {
-    "images": "it is no image model. Choose one that is, or send the text alone with image_column: false",
-    "audio": "it is no audio model. Choose one that is, or a Whisper model with task: transcribe",
+    "images": "it is not an image model. Choose one that is, or send the text alone with image_column: false",
+    "audio": "it is not an audio model. Choose one that is, or a Whisper model with task: transcribe",
     "tools": "its chat template does not use them. Choose another model, or set chat_template",
 }
 
@@ -50,7 +50,7 @@ def engine_class(name: str, workdir: Path) -> type[Engine]:
             f"Cannot load the engine {name}: {describe(error)}. Install its module, or put it in {workdir}."
         ) from error
     if not (isinstance(found, type) and issubclass(found, Engine)):
-        raise JobError(f"{name} is no engine: make it a subclass of hpcbatch.engines.Engine.")
+        raise JobError(f"{name} is not an engine: make it a subclass of hpcbatch.engines.Engine.")
     return found
 
 
@@ -97,7 +97,7 @@ def check_engine(job: Job) -> None:
     if name == "vllm" and "max_logprobs" not in job.engine.args:
         most = max(job.sampling.logprobs or 0, job.sampling.prompt_logprobs or 0)
         if most > _VLLM_MAX_LOGPROBS:
-            raise JobError(f"For {most} logprobs a token, vLLM needs --set engine.args.max_logprobs={most}.")
+            raise JobError(f"For {most} logprobs per token, vLLM needs --set engine.args.max_logprobs={most}.")
     for key in ("reasoning_parser", "tool_parser"):
         parser, known = getattr(job, key), ["server"] if name == "openai" else None
         if parser and (known := known or _parser_names(job, key)) and parser not in known:

@@ -1,12 +1,14 @@
 """Converts between JSON rows and Arrow tables, without losing a value."""
 
 import contextlib
+import datetime
 import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 
 # A column whose values no one Arrow type can hold exactly has their JSON text instead.
 JSON_TEXT = {b"hpcbatch": b"json"}
@@ -14,6 +16,11 @@ _UNREPRESENTABLE = (ValueError, OverflowError, pa.ArrowException)
 
 
 def _plain(value: Any) -> Any:
+    """For the types that msgspec lacks. Those of pandas hold nanoseconds, and are written like Python's own."""
+    if isinstance(value, datetime.datetime):
+        return value.isoformat().replace("+00:00", "Z")
+    if isinstance(value, datetime.timedelta):
+        return value.isoformat() if value.nanoseconds else value.to_pytimedelta()  # type: ignore[attr-defined]
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
@@ -111,12 +118,18 @@ def _is_same(stored: Any, value: Any, rounds: bool) -> bool:
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    def column(field: pa.Field) -> pa.ChunkedArray | pa.Array:
+        own = table[field.name] if field.name in present else None
+        if own is None or (own.type != field.type and not has_values(own)):
+            return pa.nulls(len(table), field.type)
+        return own.cast(field.type)
+
     present = set(table.column_names)
-    columns = [
-        table[field.name].cast(field.type) if field.name in present else pa.nulls(len(table), field.type)
-        for field in schema
-    ]
-    return pa.table(columns, schema=schema)
+    return pa.table([column(field) for field in schema], schema=schema)
+
+
+def has_values(column: pa.ChunkedArray) -> bool:
+    return not pc.all(pc.is_null(column, nan_is_null=True), min_count=0).as_py()
 
 
 def to_records(table: pa.Table) -> list[dict[str, Any]]:
@@ -154,4 +167,4 @@ def to_json(value: Any) -> bytes:
     try:
         return _encode(value)
     except UnicodeEncodeError:
-        return json.dumps(value, default=_plain).encode()
+        return json.dumps(value, default=lambda other: json.loads(_encode(other))).encode()

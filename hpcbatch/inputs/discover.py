@@ -9,14 +9,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpcbatch.errors import JobError
-from hpcbatch.inputs import hub
-from hpcbatch.inputs.sources import MEDIA_FORMATS, Source, data_files, format_by_name
+from hpcbatch.inputs import hub, table_logs
+from hpcbatch.inputs.sources import (
+    MEDIA_FORMATS,
+    Source,
+    conversion_advice,
+    data_files,
+    describe_left_out,
+    format_by_name,
+)
 from hpcbatch.spec.job import InputFormat, Job, locate, wants_audio
 from hpcbatch.spec.plan import Inputs
 from hpcbatch.spec.sweep import SWEEP_FILE
 
 # A finished run's shards, or the stand-in for an unfinished one. None if the folder holds no run.
 OpenRun = Callable[[Path], list[Source] | None]
+_UNREAD_IN_FORMAT_1 = (".bz2", ".xz", ".lz4", ".gzip", ".tbz2", ".txz", ".tzst")
 
 
 @dataclass
@@ -24,6 +32,7 @@ class Input:
     sources: list[Source] = field(default_factory=list)
     roots: set[Path] = field(default_factory=set)  # the folders that its rows may read media from
     hub_revisions: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # on the files that were left out
 
     @property
     def waits_for(self) -> list[Path]:
@@ -34,14 +43,18 @@ class Input:
         return Inputs(paths, bases, sorted(map(str, self.roots)))
 
 
-def find_input(job: Job, open_run: OpenRun, hub_revisions: Mapping[str, str]) -> Input:
-    """Return the sources in the order given, each once. A glob's or a folder's files are sorted by name."""
-    return _Finder(job, open_run).find(hub_revisions)
+def find_input(job: Job, open_run: OpenRun, hub_revisions: Mapping[str, str], as_format_1: bool = False) -> Input:
+    """Return the sources in the order given, each once. A glob's or a folder's files are sorted by name.
+
+    `as_format_1` chooses a folder's files as a run of that format did, so that it can resume.
+    """
+    return _Finder(job, open_run, as_format_1).find(hub_revisions)
 
 
 class _Finder:
-    def __init__(self, job: Job, open_run: OpenRun) -> None:
-        self._job = job
+    def __init__(self, job: Job, open_run: OpenRun, as_format_1: bool) -> None:
+        self._job, self._as_format_1 = job, as_format_1
+        self._passed_over: list[str] = []  # in the folder that is being walked
         self._open_run = open_run
         self._base = Path(os.path.abspath(locate(job, job.media_base))) if job.media_base else None
         self._runs: dict[Path, dict[Path, Source] | None] = {}
@@ -57,11 +70,14 @@ class _Finder:
         found = self._found
         for pattern in self._job.input:
             if hub.is_on_hub(pattern):
-                snapshot, files = hub.fetch(self._job, pattern, hub_revisions.get(pattern))
+                snapshot, files, others = hub.fetch(self._job, pattern, hub_revisions.get(pattern))
+                found.notes += [describe_left_out(pattern, others)] if others else []
                 found.hub_revisions[pattern] = snapshot.name
                 found.roots |= {snapshot, snapshot.parent.parent / "blobs"}
             else:
-                files = [*self._expand(pattern), *self._unfinished_runs(pattern)]
+                files = list(self._expand(pattern))
+                files = files if locate(self._job, pattern).is_file() else self._current(files)
+                files += self._unfinished_runs(pattern)
             real = [(os.path.realpath(file), file) for file in files]
             if not (real := [(path, file) for path, file in real if not self._own.match(path)]):
                 raise JobError(
@@ -88,6 +104,8 @@ class _Finder:
             elif file.parent.name == "data" and (shards := self._run_at(file.parent.parent)):
                 self._found.sources += [shards[file]] if file in shards else []
                 self._add([path for path in shards.keys() & self._stand_ins if self._is_new(str(path))], pattern)
+            elif advice := conversion_advice(file):
+                raise JobError(advice)
             elif (kind := self._job.read.format or format_by_name(file.name)) in MEDIA_FORMATS:
                 media.setdefault(kind, []).append(file)
             elif kind:
@@ -130,12 +148,32 @@ class _Finder:
         for match in (Path(os.path.abspath(match)) for match in matches):
             if match.is_dir():
                 self._found.roots.add(match)
-                yield from map(Path, self._choose(list(self._walk(match))))
+                yield from map(Path, self._files_of(match))
             elif match.is_file():
                 yield match
 
+    def _current(self, files: list[Path]) -> list[Path]:
+        tables = [] if self._as_format_1 else [file for file in files if file.suffix == ".parquet"]
+        if removed := table_logs.removed_from_delta_tables(tables):
+            self._found.notes.append(
+                f"{len(removed):,} file(s) are left out, since _delta_log does not list them as part of the table, "
+                f"such as {min(removed)}."
+            )
+        return [file for file in files if file not in removed]
+
+    def _files_of(self, folder: Path) -> list[str]:
+        self._passed_over = []
+        names = list(self._walk(folder))
+        chosen = set(self._choose(names))
+        if others := [name for name in (*names, *self._passed_over) if name not in chosen]:
+            for advice in filter(None, (conversion_advice(Path(name)) for name in others if not chosen)):
+                raise JobError(advice)
+            self._found.notes.append(describe_left_out(folder, [os.path.relpath(name, folder) for name in others]))
+        return [name for name in names if name in chosen]
+
     def _choose(self, names: list[str]) -> list[str]:
         if (forced := self._job.read.format) is None:
+            names = [name for name in names if not (self._as_format_1 and name.lower().endswith(_UNREAD_IN_FORMAT_1))]
             return data_files(names, wants_audio(self._job))
         kind = "jsonl" if forced == "json" else forced
         return [name for name in names if format_by_name(name) == kind] or names
@@ -154,11 +192,17 @@ class _Finder:
         elif "state.json" in entries and (files := _listed(folder / "state.json", "_data_files")):
             yield from (str(folder / name) for name in files)  # Beside them lie caches, with the same rows again.
         else:
+            if not self._as_format_1:
+                table_logs.refuse_other_tables(folder)
             for name, entry in sorted(entries.items()):
-                if entry.is_dir():
-                    yield from () if name.startswith("_") else self._walk(Path(entry.path), (*above, real))
+                if entry.is_dir() and not name.startswith("_"):
+                    yield from self._walk(Path(entry.path), (*above, real))
+                elif entry.is_dir() and name not in ("_delta_log", "__MACOSX", "__pycache__"):
+                    self._passed_over += (str(path) for path in Path(entry).rglob("[!.]*") if path.is_file())
                 elif entry.is_file() and not (name.startswith("_") and format_by_name(name) not in MEDIA_FORMATS):
                     yield entry.path
+                elif entry.is_file() and not _is_marker(name):
+                    self._passed_over.append(entry.path)
 
 
 def _listed(path: Path, key: str) -> list[str]:

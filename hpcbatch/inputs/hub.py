@@ -7,6 +7,7 @@ import posixpath
 import re
 import urllib.parse
 from pathlib import Path
+from typing import NamedTuple
 
 from hpcbatch.errors import JobError, describe
 from hpcbatch.inputs.sources import MEDIA_FORMATS, data_files, format_by_name
@@ -16,12 +17,17 @@ _ADDRESS = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/(?:convert/\w+|pr
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 
 
+class Fetched(NamedTuple):
+    snapshot: Path  # named after its commit
+    files: list[Path]
+    others: list[str]  # the names of those that are not read as rows
+
+
 def is_on_hub(pattern: str) -> bool:
     return pattern.startswith("hf://")
 
 
-def fetch(job: Job, address: str, pinned: str | None) -> tuple[Path, list[Path]]:
-    """Return the snapshot's folder, which is named after its commit, and the data files in it."""
+def fetch(job: Job, address: str, pinned: str | None) -> Fetched:
     from huggingface_hub import HfApi, snapshot_download
 
     if not (match := _ADDRESS.fullmatch(address)):
@@ -42,11 +48,15 @@ def fetch(job: Job, address: str, pinned: str | None) -> tuple[Path, list[Path]]
         )
         return Path(str(snapshot))
 
-    def from_cache() -> tuple[Path, list[Path]]:
+    def fetched(snapshot: Path, names: list[str], chosen: list[str]) -> Fetched:
+        others = (name for name in set(_under(path, names)) - set(chosen) if not re.search(r"(^|/)\.|^README.md", name))
+        return Fetched(snapshot, [snapshot / name for name in chosen], sorted(others))
+
+    def from_cache() -> Fetched:
         # The Hub's client refuses a cached copy that lacks one of these files.
         snapshot = download(offline=True)
         names = sorted(str(file.relative_to(snapshot)) for file in snapshot.rglob("*") if file.is_file())
-        return snapshot, [snapshot / name for name in _choose(address, _under(path, names), path)]
+        return fetched(snapshot, names, _choose(address, _under(path, names), path))
 
     if pinned:
         with contextlib.suppress(Exception):
@@ -65,7 +75,7 @@ def fetch(job: Job, address: str, pinned: str | None) -> tuple[Path, list[Path]]
             f"gated one `hf auth login`. Without a network, run `hf download --repo-type dataset {repository}` where "
             "there is one."
         ) from None
-    return snapshot, [snapshot / name for name in chosen]
+    return fetched(snapshot, names, chosen)
 
 
 def _under(path: str, names: list[str]) -> list[str]:

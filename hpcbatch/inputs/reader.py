@@ -20,6 +20,7 @@ from hpcbatch.inputs.prompts.overrides import PER_RUN_SETTINGS
 from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.spool import unspool
+from hpcbatch.inputs.values import restore_types
 from hpcbatch.spec.plan import Piece, Plan, checksum
 from hpcbatch.spec.results import SKIPPED, Problem
 from hpcbatch.spec.row import Row
@@ -111,7 +112,7 @@ def _read(plan: Plan, piece: Piece, path: Path, positions: Sequence[int] | None)
 
 def values_of(rows: Rows) -> list[dict[str, Any]]:
     if not isinstance(rows.data, list):
-        return convert.to_records(rows.data)
+        return restore_types(convert.to_records(rows.data), rows.data.schema)
     values = rows.parsed or [convert.parse_json(line) for line in rows.data]
     for value, blobs in zip(values, rows.blobs, strict=False):
         value |= blobs

@@ -70,4 +70,5 @@ def pack_table(table: pa.Table, compression: str | None = None) -> bytes:
 
 
 def unpack_table(packed: bytes) -> pa.Table:
-    return pa.ipc.open_stream(packed).read_all()
+    # A thread of Arrow's that frees Python's bytes while Python exits would abort the process.
+    return pa.ipc.open_stream(packed, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()

@@ -2,17 +2,21 @@
 
 import itertools
 import os
+import shlex
 import urllib.parse
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hpcbatch.errors import quoted
 from hpcbatch.inputs.prompts import audio, images
 from hpcbatch.spec.job import InputFormat
 from hpcbatch.spec.plan import checksum, file_checksum
 from hpcbatch.spec.prompt import MediaKind
 
 SEGMENT_BYTES = 32 << 20  # A file is hashed by segments, so that several processes can share the work.
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _UNREADABLE_IMAGES = ("heic", "heif", "jxl", "jp2")  # Listed, so that they show as error rows.
 _UNREADABLE_AUDIO = ("m4a", "aac", "wma", "amr", "webm", "mp4")
@@ -23,7 +27,7 @@ _FORMATS: dict[str, InputFormat] = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), "arrow"),
     **dict.fromkeys((".txt", ".text"), "text"),
-    **dict.fromkeys((".tar", ".tgz"), "webdataset"),
+    **dict.fromkeys((".tar", ".tgz", ".tbz2", ".txz", ".tzst"), "webdataset"),
     **dict.fromkeys((f".{suffix}" for suffix in (*images.SUFFIXES, *_UNREADABLE_IMAGES)), "images"),
     **dict.fromkeys((f".{suffix}" for suffix in (*audio.SUFFIXES, *_UNREADABLE_AUDIO)), "audio"),
 }
@@ -36,6 +40,7 @@ class Source:
     base: Path  # where its rows' relative paths start
     media: list[str] = field(default_factory=list)
     upstream_prefix: str | None = None  # set for a shard of a finished run
+    is_grouped: bool = False  # that run's shards are not in input order
     stands_for: Path | None = None  # the unfinished run, if the file only shows what its rows will look like
 
     def checksum(self) -> str:
@@ -64,7 +69,8 @@ def joined_checksum(digests: Iterable[str]) -> str:
 
 
 def suffix_of(name: str) -> str:
-    return os.path.splitext(name.lower().removesuffix(".gz").removesuffix(".zst").removesuffix(".zstd"))[1]
+    stem, suffix = os.path.splitext(name.lower())
+    return os.path.splitext(stem)[1] if suffix in _COMPRESSED else suffix
 
 
 def format_by_name(name: str) -> InputFormat | None:
@@ -83,6 +89,28 @@ def data_files(names: list[str], wants_audio: bool = False) -> list[str]:
     known = [name for name in known if not (rank(name) == 1 and os.path.splitext(name)[0] in stems)]
     best = min(map(rank, known), default=0)
     return [name for name in known if rank(name) == best]
+
+
+def conversion_advice(path: Path) -> str | None:
+    """For the files that data often comes in, and that hpcbatch does not read."""
+    suffix, folder = path.suffix.lower(), shlex.quote(str(path.with_suffix("")))
+    if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
+        return f"{path} is a workbook. Save its sheet as 'CSV UTF-8' in your spreadsheet program, and use that file."
+    if suffix == ".zip":
+        unpack = f"python3 -m zipfile -e {quoted(path)} {folder}"
+        return f"{path} is a zip archive. Unpack it, and set input to that folder or to its files: {unpack}"
+    return f"{path} is an archive. Unpack it, and set input to its files." if suffix in (".7z", ".rar") else None
+
+
+def describe_left_out(where: object, names: list[str]) -> str:
+    suffixes = Counter(
+        "".join(Path(name).suffixes[-2:]) if name.endswith(_COMPRESSED) else suffix_of(name) for name in names
+    )
+    kinds = ", ".join(f"{count:,} {suffix or 'without a suffix'}" for suffix, count in suffixes.most_common(6))
+    return (
+        f"{len(names):,} other file(s) in {where} are not read as rows ({kinds}), such as {names[0]}. "
+        "If they hold rows, name them in 'input'."
+    )
 
 
 def _describes(name: str) -> bool:

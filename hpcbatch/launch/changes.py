@@ -27,9 +27,9 @@ def refuse_changes(folder: RunFolder, differences: list[str], changed: Collectio
     if differences:
         listed = "".join(f"\n  - {difference}" for difference in differences[:20])
         raise JobError(
-            f"The job has changed since the run at {folder.path} began, so it cannot simply go on:{listed}\n"
+            f"The job has changed since the run at {folder.path} began, so it cannot be resumed:{listed}\n"
             f"{_offer(folder, set(changed))}\n"
-            f"Or undo the change, choose another output, or pass --restart to submit or run, which starts afresh.{more}"
+            f"Or undo the change, choose another output, or pass --restart to submit or run, which starts over.{more}"
         )
 
 
@@ -69,14 +69,15 @@ def refuse_edited_hooks(folder: RunFolder, job: Job, overridden: Collection[str]
             if home.read_bytes() != folder.hook_file(manifest.plan, key).read_bytes():
                 differences[key] = f"{home}, the file of the {key} function, was edited"
                 flags.append(f"--set {shlex.quote(f'{key}={getattr(job, key)}')}")
-    more = f"\nTo go on with the code as it was, add: {' '.join(flags)}"
+    more = f"\nTo continue with the code as it was, add: {' '.join(flags)}"
     refuse_changes(folder, list(differences.values()), differences.keys(), more)
 
 
 def refuse_new_input(folder: RunFolder, job: Job) -> None:
     """For a finished run. Its input may be gone, but must not hold rows that the run lacks."""
     try:
-        found = match_files(folder.plan.files, find_input(job, shards_of_run, folder.plan.hub_revisions).sources)
+        now = find_input(job, shards_of_run, folder.plan.hub_revisions, folder.manifest.began_in_format_1)
+        found = match_files(folder.plan.files, now.sources)
     except JobError:
         return
     refuse_changes(folder, found.differences() if found.unplanned else [], {"input"})

@@ -33,7 +33,7 @@ def _check_job(builder: RunBuilder, chain: Chain, fetch: bool, may_defer: bool) 
     with builder.matched(may_defer, is_dry=True):
         preflight = Preflight(builder)
         with builder.dry_run(may_defer) as draft:
-            found = preflight.check_input(draft)
+            found = preflight.check_input(draft, runs_hook=not may_defer)  # Like `submit`, its dry run runs no hook.
             may_group = not (builder.resumes or builder.waits_for)
             if grouping := draft.reader.plan.grouping or (may_group and choose_grouping(builder.job, draft.reader)):
                 found.notes.append(f"{describe_grouping(grouping)} The run folder holds a copy of the input for that.")

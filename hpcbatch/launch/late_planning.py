@@ -1,5 +1,6 @@
 """Completes a draft plan on the job's first node. The agent runs this module, with a file to write a failure to."""
 
+import functools
 import sys
 from pathlib import Path
 
@@ -21,6 +22,11 @@ from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
 
 
+@functools.cache
+def _is_grouped(run: Path) -> bool:
+    return RunFolder(run).plan.grouping is not None
+
+
 def complete_draft(launch: Launch) -> None:
     folder, job, record = launch.folder, launch.job, launch.record
     draft, inputs = folder.plan, launch.inputs
@@ -30,7 +36,8 @@ def complete_draft(launch: Launch) -> None:
     else:
         listed = zip(record.inputs, record.media.bases, record.unplanned, strict=True)
         sources = [
-            Source(Path(path), kind, Path(base), upstream_prefix=prefix) for path, base, (kind, prefix) in listed
+            Source(Path(path), kind, Path(base), [], prefix, prefix is not None and _is_grouped(Path(path).parents[1]))
+            for path, base, (kind, prefix) in listed
         ]
     plan = with_head(make_plan(job, sources, folder.spool(), workers()), record.model.head)
     if plan.task != draft.task:

@@ -5,10 +5,12 @@ import itertools
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from hpcbatch.errors import HpcbatchError, JobError, some_of
+from hpcbatch.errors import HpcbatchError, JobError, quoted, some_of
+from hpcbatch.host import disk
 from hpcbatch.slurm import liveness
 from hpcbatch.spec.job import HOOKS, Job, locate
 from hpcbatch.store import files
@@ -54,7 +56,9 @@ def refuse_foreign_files(folder: RunFolder) -> None:
 
 def refuse_if_live(folder: RunFolder) -> None:
     if liveness.confirmed_live_launches(folder):
-        raise HpcbatchError(f"The run at {folder.path} is queued or running. First: hpcbatch cancel {folder.path}")
+        raise HpcbatchError(
+            f"The run at {folder.path} is queued or running. First: hpcbatch cancel {quoted(folder.path)}"
+        )
 
 
 def remove_trial(folder: RunFolder) -> None:
@@ -63,9 +67,9 @@ def remove_trial(folder: RunFolder) -> None:
     for run in [run for _, run in sweep.runs(folder, all_members=True)] if sweep else [folder]:
         refuse_if_live(run)
         if run.plan.whole is None:
-            raise JobError(f"{run.path} holds a whole run, and no trial. Move it away, or choose another output.")
+            raise JobError(f"{run.path} holds a full run, not a trial. Move it away, or choose another output.")
     if sweep and not sweep.is_trial:
-        raise JobError(f"{folder.path} holds a whole sweep, and no trial. Move it away, or choose another output.")
+        raise JobError(f"{folder.path} holds a full sweep, not a trial. Move it away, or choose another output.")
     shutil.rmtree(folder.path)
 
 
@@ -109,6 +113,12 @@ def staging_beside(folder: RunFolder) -> Iterator[RunFolder]:
             with contextlib.suppress(OSError):
                 if not (left := RunFolder(path.with_name(name))).foreign_files():
                     shutil.rmtree(left.path)
+
+
+def scratch_beside(folder: RunFolder) -> tempfile.TemporaryDirectory[str]:
+    """For a check's copies of the input. A login node's own disk is small, and shared by all its users."""
+    place = disk.nearest_folder(folder.path.parent)
+    return tempfile.TemporaryDirectory(prefix=".hpcbatch-", dir=place if disk.is_writable(place) else None)
 
 
 def undo_creation(folder: RunFolder, plan: str, made: list[Path], aside: Path | None) -> None:

@@ -1,13 +1,13 @@
 """Makes some rows of a finished run pending again."""
 
 from hpcbatch.engines.registry import engine_packages
-from hpcbatch.errors import HpcbatchError, JobError, log
+from hpcbatch.errors import HpcbatchError, JobError, log, quoted
 from hpcbatch.launch.checks.software import check_software
 from hpcbatch.launch.run_builder import RunBuilder
 from hpcbatch.slurm import liveness
 from hpcbatch.spec.job import GENERATING, Job
 from hpcbatch.store import epochs, shard_files
-from hpcbatch.store.commit import verified_receipts
+from hpcbatch.store.commit import RowCounts, verified_receipts
 from hpcbatch.store.epochs import Epoch, Redo, Retry
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import timestamp
@@ -23,14 +23,16 @@ def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
         raise JobError("A program deals with its truncated calls itself, by reply.finish_reason. Use --failed alone.")
     epoch = folder.epoch()
     if liveness.confirmed_live_launches(folder):
-        raise HpcbatchError(f"A live run cannot be retried. Wait for it, or: hpcbatch cancel {folder.path}")
+        raise HpcbatchError(
+            f"A queued or running run cannot be retried. Wait for it, or: hpcbatch cancel {quoted(folder.path)}"
+        )
     if not folder.is_finished() or epochs.outdated_shards(folder):
         epochs.refuse_if_changed(folder, epoch)
         latest = epochs.history(folder).latest
         if latest and latest.retry == retry:
-            log.info("Going on with the retry that was begun before.")
+            log.info("Continuing the earlier retry.")
             return True
-        raise HpcbatchError(f"The run is not finished. First: hpcbatch resume {folder.path}")
+        raise HpcbatchError(f"The run is not finished. First: hpcbatch resume {quoted(folder.path)}")
     builder = RunBuilder(job, has_gpus=False)
     with builder.dry_run():  # A job that cannot start must undo nothing.
         check_software(builder.job, builder.job.engine.name, engine_packages(builder.job))
@@ -40,7 +42,7 @@ def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
     finally:  # Another retry takes shards away under this one.
         epochs.refuse_if_changed(folder, epoch)
     if not shards:
-        log.info("No row is to be redone.")
+        log.info("No rows need to be redone.")
         return False
     epochs.begin(folder, Epoch(timestamp(), dict(shards), retry), after=epoch)
     count = sum(len(redo.rows) for redo in shards.values())
@@ -56,8 +58,9 @@ def _rows_to_redo(folder: RunFolder, retry: Retry) -> dict[int, Redo]:
     for shard, receipt in verified_receipts(folder).items():
         if (retry.failed and receipt.errors) or (retry.truncated and receipt.truncated):
             outcomes = shard_files.read_outcomes(folder.shard_file(shard), folder.plan)
-            rows = [
-                each.row for each in outcomes if (retry.failed and each.error) or (retry.truncated and each.truncated)
-            ]
-            shards[shard] = Redo(rows, receipt.checksum)
+            rows, kept = [], []
+            for each in outcomes:
+                is_redone = (retry.failed and each.error) or (retry.truncated and each.truncated)
+                rows.append(each.row) if is_redone else kept.append(each)
+            shards[shard] = Redo(rows, receipt.checksum, RowCounts.of(kept))
     return shards

@@ -3,7 +3,6 @@
 import contextlib
 import secrets
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,13 @@ from hpcbatch.errors import JobError, log
 from hpcbatch.inputs import discover
 from hpcbatch.inputs.planning.grouping import group_rows
 from hpcbatch.inputs.planning.output_schema import with_head
-from hpcbatch.inputs.planning.planner import draft_plan, make_plan, make_trial_plan, match_files
+from hpcbatch.inputs.planning.planner import (
+    draft_plan,
+    is_too_large_for_a_look,
+    make_plan,
+    make_trial_plan,
+    match_files,
+)
 from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.spool import sweep
 from hpcbatch.launch import changes
@@ -138,7 +143,10 @@ class RunBuilder:
         for key, root in [*(("media_roots", root) for root in job.media_roots), ("media_base", job.media_base)]:
             if root and not locate(job, root).is_dir():
                 raise JobError(f"{key}: there is no folder at {locate(job, root)}.")
-        self._input = discover.find_input(job, open_run, self.folder.plan.hub_revisions if self.resumes else {})
+        revisions = self.folder.plan.hub_revisions if self.resumes else {}
+        as_format_1 = self.resumes and self.folder.manifest.began_in_format_1
+        self._input = discover.find_input(job, open_run, revisions, as_format_1)
+        self.notes = self._input.notes
         for name, each in model_jobs(job).items():
             with naming(name):
                 if reason := unsupported(each, job_features(each, each.task or "chat") - {"chat"}):
@@ -208,7 +216,7 @@ class RunBuilder:
             return
         with contextlib.ExitStack() as stack:
             if is_dry:
-                stage = RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
+                stage = RunFolder(stack.enter_context(output.scratch_beside(self.folder)))
             else:
                 output.refuse_if_live(self._old)
                 stage = stack.enter_context(output.staging_beside(self.folder))
@@ -216,7 +224,7 @@ class RunBuilder:
                 plan = self._plan(stage.spool(self._name), may_defer=False)
                 model = self._model(plan, with_weights=False)
                 stage = stage.as_if(self._manifest(plan, model), self._write_plan_files(stage, plan))
-                log.info("Looking for the answers of %s that this job asks for again.", self._old.path)
+                log.info("Looking for answers in %s that this job can reuse.", self._old.path)
                 launch = Launch.unsaved(stage, self._open_run(stage, model).record("here", 0))
                 plan = match(self._old, launch, planning.workers(), is_dry)
             self._staged = stage.as_if(stage.manifest, plan)
@@ -234,8 +242,9 @@ class RunBuilder:
                 paths = [each.path for each in run.input.sources]
                 yield Draft(Reader(folder.plan, paths, folder.spool()), run.model, self.hooks)
                 return
-        with tempfile.TemporaryDirectory() as spool:
-            yield self._draft(self._plan(Path(spool), may_defer), Path(spool))
+        with output.scratch_beside(self.folder) as scratch:
+            spool = Path(scratch, "spool")
+            yield self._draft(self._plan(spool, may_defer, is_a_look=True), spool)
 
     def fetch_model(self, plan: Plan) -> None:
         self._model(plan)
@@ -325,11 +334,11 @@ class RunBuilder:
     def _defers(self, may_defer: bool) -> bool:
         return bool(self.waits_for) or (may_defer and planning.should_plan_in_job(self.job, self._input.sources))
 
-    def _plan(self, spool: Path, may_defer: bool) -> Plan:
+    def _plan(self, spool: Path, may_defer: bool, is_a_look: bool = False) -> Plan:
         job, sources = self.job, self._input.sources
         if self._limit is not None and not self.waits_for:
             plan = make_trial_plan(job, sources, spool, planning.workers(), self._limit)
-        elif self._defers(may_defer):
+        elif self._defers(may_defer) or (is_a_look and is_too_large_for_a_look(job, sources)):
             plan = draft_plan(job, sources, spool)
         else:
             plan = make_plan(job, sources, spool, planning.workers())

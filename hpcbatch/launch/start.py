@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from hpcbatch.agent.stop_conditions import over_budget
-from hpcbatch.errors import HpcbatchError, JobError, RunStoppedError, log
+from hpcbatch.errors import HpcbatchError, JobError, RunStoppedError, log, quoted
 from hpcbatch.host import gpus as node_gpus
 from hpcbatch.launch import foreground
 from hpcbatch.launch.batch_script import BatchScript, earlier_launches, is_begun_by_own_array
@@ -102,7 +102,9 @@ def run_job(
                     return run.folder
                 known = len(all_launches(run.folder))
                 if not part and (live := liveness.confirmed_live_launches(run.folder)):
-                    raise HpcbatchError(f"{_already_live(live)} Wait for it, or: hpcbatch cancel {run.folder.path}")
+                    raise HpcbatchError(
+                        f"{_already_live(live)} Wait for it, or: hpcbatch cancel {quoted(run.folder.path)}"
+                    )
                 _log_plan(run, preflight, is_new=not builder.resumes)
                 origin = earlier[-1].origin if earlier else None
                 launch = run.add_launch("here", allocation.gpus, alongside=bool(part), origin=origin, part=part)

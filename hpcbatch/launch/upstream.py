@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hpcbatch.errors import JobError
+from hpcbatch.errors import JobError, quoted
 from hpcbatch.inputs.sources import Source
 from hpcbatch.spec.job import InputFormat
 from hpcbatch.store.folder import RunFolder
@@ -18,16 +18,18 @@ def shards_of_run(path: Path) -> list[Source] | None:
     if not folder.is_finished():
         raise JobError(
             f"The input {path} is a run that is not finished: {len(folder.committed())} of {len(plan.shards)} shards "
-            f"are. `submit` would wait for it. Or take what there is with: hpcbatch export {path} FILE --partial"
+            f"are. `submit` would wait for it. Or export its finished rows: "
+            f"hpcbatch export {quoted(path)} FILE --partial"
         )
     if odd := Results(folder, list(range(len(plan.shards)))).overflowing:
         raise JobError(
             f"In the run {path}, a hook's values for {', '.join(sorted(odd))} did not all fit one Parquet column. "
-            f"Give the job this file instead: hpcbatch export {path} rows.parquet"
+            f"Give the job this file instead: hpcbatch export {quoted(path)} rows.parquet"
         )
     # Its rows still name their images from where its own input lay.
     bases = {base for launch in all_launches(folder)[-1:] for base in launch.inputs.bases}
     base = Path(bases.pop()) if len(bases) == 1 else path
     kind: InputFormat = "parquet" if plan.output_format == "parquet" else "jsonl"
     paths = map(folder.shard_file, range(len(plan.shards)))
-    return [Source(shard, kind, base, upstream_prefix=plan.added.prefix) for shard in paths]
+    prefix, is_grouped = plan.added.prefix, plan.grouping is not None
+    return [Source(shard, kind, base, upstream_prefix=prefix, is_grouped=is_grouped) for shard in paths]

@@ -34,7 +34,7 @@ class Estimate:
 def estimate(folder: RunFolder) -> Estimate:
     plan, shards = folder.plan, range(len(folder.plan.shards))
     if plan.whole is None or not folder.is_finished():
-        raise JobError(f"{folder.path} is no finished trial. Make one with --limit.")
+        raise JobError(f"{folder.path} is not a finished trial. Make one with --limit.")
     truncated, size, measured = 0, 0, []
     for shard in shards:
         truncated += sum(each.truncated for each in shard_files.read_outcomes(folder.shard_file(shard), plan))

@@ -5,13 +5,17 @@ from hpcbatch.spec.plan import Plan
 from hpcbatch.store.heartbeats import Throughput
 from hpcbatch.store.progress import Progress
 
+_SECONDS_OF_A_BACKLOG = 2
+
 
 def seconds_left(plan: Plan, job: Job, progress: Progress, rate: Throughput) -> float | None:
     """Count in tokens where there are any, since long answers finish no row for minutes."""
     rows_left = plan.rows - progress.rows_done
+    if progress.awaiting_hook > 1 + _SECONDS_OF_A_BACKLOG * rate.rows:  # The hook sets the pace, and not the engine.
+        return (rows_left + progress.awaiting_hook) / rate.rows if rate.rows else None
     if rate.tokens and (tokens := _tokens_left(rows_left, job, progress)) is not None:
         return tokens / rate.tokens
-    return rows_left / rate.rows if rate.rows else None
+    return (rows_left + progress.awaiting_hook) / rate.rows if rate.rows else None
 
 
 def _tokens_left(rows_left: int, job: Job, progress: Progress) -> float | None:

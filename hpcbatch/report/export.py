@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import math
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -13,13 +14,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hpcbatch.errors import HpcbatchError, JobError, some_of
+from hpcbatch.host.disk import is_writable
 from hpcbatch.inputs.convert import parse_json, to_json, to_table
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sorting import rebatch
+from hpcbatch.inputs.values import restore_types
 from hpcbatch.report.batch_output import batch_lines
 from hpcbatch.report.messages import TrainingRows
 from hpcbatch.report.selection import Options, Part, Selection
-from hpcbatch.report.target import refuse_protected_path, replacing
+from hpcbatch.report.target import is_a_stream, refuse_protected_path, replacing, standard_output
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.results import Results, checked_shards
 from hpcbatch.store.sweeps import read_sweep
@@ -30,21 +33,27 @@ _RECORDS_AT_ONCE = 256
 _FORMULA = re.compile(r"[\t\r]|\s*([=@]|[-+](?!(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\Z))")
 
 
-def export(folder: RunFolder, target: Path, file_format: str | None, options: Options, partial: bool, raw: bool) -> int:
-    """Return the number of rows."""
-    by_suffix = next((kind for suffix, kind in _SUFFIXES.items() if target.name.lower().endswith(suffix)), None)
+def export(
+    folder: RunFolder, target: Path | None, file_format: str | None, options: Options, partial: bool, raw: bool
+) -> int:
+    """Return the number of rows. Without a target, they go to standard output."""
+    name = target.name.lower() if target else ".jsonl"
+    by_suffix = next((kind for suffix, kind in _SUFFIXES.items() if name.endswith(suffix)), None)
     if (file_format := file_format or by_suffix) not in (*_SUFFIXES.values(), "openai", "messages"):
         raise JobError(
-            f"Cannot export to {target}: end its name in jsonl, jsonl.zst, parquet or csv, or give one of those, "
-            "messages or openai as --format."
+            f"Cannot export to {target or 'standard output'}: end the name in .jsonl, .jsonl.zst, .parquet or .csv, or "
+            "give one of those, messages or openai as --format."
         )
     if file_format == "messages" and by_suffix == "csv":
         raise JobError("CSV cannot hold conversations. End the file's name in jsonl, jsonl.zst or parquet.")
-    parts = _parts(folder, partial, "--partial", target.parent, with_conversations=file_format == "messages")
+    scratch = folder.path if is_writable(folder.path) else Path(tempfile.gettempdir())
+    scratch = target.parent if target and not is_a_stream(target) else scratch
+    parts = _parts(folder, partial, "--partial", scratch, with_conversations=file_format == "messages")
     for each in (folder, *(part.results.folder for part in parts)):
-        refuse_protected_path(each, target)
+        if target:
+            refuse_protected_path(each, target)
     selection = Selection(parts, options)
-    with replacing(target) as file:
+    with replacing(target) if target else standard_output() as file:
         if file_format == "messages":
             count = _write_training_rows(TrainingRows(selection), file, by_suffix)
         elif file_format == "openai":
@@ -118,6 +127,8 @@ def _write_training_rows(rows: TrainingRows, file: BinaryIO, container: str | No
 
 def _write_csv(selection: Selection, file: BinaryIO, raw: bool) -> int:
     def cell(value: Any) -> str:
+        if isinstance(value, float) and not math.isfinite(value):
+            return "" if math.isnan(value) else str(value)
         if not isinstance(value, str):
             text = "" if value is None else to_json(value).decode()
             if not text.startswith('"'):
@@ -126,10 +137,12 @@ def _write_csv(selection: Selection, file: BinaryIO, raw: bool) -> int:
         # A spreadsheet would run text that looks like a formula.
         return f"'{value}" if not raw and _FORMULA.match(value) else value
 
-    names, count = selection.schema().names, 0
+    schema, count = selection.schema(), 0
+    names = schema.names
     with io.TextIOWrapper(file, "utf-8", "replace", newline="") as text:
         writer = csv.writer(text)
         writer.writerow(map(cell, names))
         for count, record in enumerate(selection.records(), 1):  # noqa: B007
+            restore_types([record], schema)
             writer.writerow([cell(record.get(name)) for name in names])
     return count

@@ -2,12 +2,12 @@
 
 import functools
 import re
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+from hpcbatch.errors import quoted
 from hpcbatch.host import logs
 from hpcbatch.report.history import Snapshot, latest_of_each_launch
 from hpcbatch.report.rules import RULES, Rule
@@ -148,5 +148,5 @@ def _diagnose(
         node=node,
         log=str(log) if log else None,
         fix=rule.fix,
-        command=f"hpcbatch resume {shlex.quote(str(snapshot.launch.folder.path))} {settings}" if settings else None,
+        command=f"hpcbatch resume {quoted(snapshot.launch.folder.path)} {settings}" if settings else None,
     )

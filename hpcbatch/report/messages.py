@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from hpcbatch.errors import JobError, log
+from hpcbatch.errors import JobError, log, quoted
 from hpcbatch.report.selection import Part, Selection
 from hpcbatch.spec.prompt import Messages, parts_of, text_of, with_parsed_arguments
 from hpcbatch.spec.results import SKIPPED
@@ -49,7 +49,8 @@ class TrainingRows:
             elif not record.get(CONVERSATION):
                 raise JobError(
                     f"{path} has no record of what was sent for row {row['row_index']}: an older hpcbatch made it, or "
-                    f"answers/ was deleted. To build the record from the input: hpcbatch resume {path} --reuse. "
+                    f"answers/ was deleted. To build the record from the input: "
+                    f"hpcbatch resume {quoted(path)} --reuse. "
                     "`hpcbatch check --reuse` shows whether that would generate anything."
                 )
             else:

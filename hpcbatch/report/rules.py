@@ -169,7 +169,7 @@ RULES = (
     Rule(
         "nccl_timeout",
         r"caught collective operation timeout|NCCL.*(timed out|watchdog got stuck)",
-        "The GPUs of a replica waited for each other in vain (an NCCL time-out).",
+        "The GPUs of a replica timed out while waiting for each other (NCCL).",
         "Across nodes, set node.interface to the fast network. Within one, try env.NCCL_P2P_DISABLE=1. If it is "
         "always one node, leave it out with slurm.exclude.",
         follows_others=True,

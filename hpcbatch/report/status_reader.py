@@ -2,13 +2,12 @@
 
 import contextlib
 import itertools
-import shlex
 import time
 from collections.abc import Collection, Iterator
 
 from hpcbatch.agent.error_rate import commonest_error
 from hpcbatch.agent.stop_conditions import without_log
-from hpcbatch.errors import HpcbatchError
+from hpcbatch.errors import HpcbatchError, quoted
 from hpcbatch.host.logs import last_error
 from hpcbatch.report import waiting
 from hpcbatch.report.eta import seconds_left
@@ -124,7 +123,7 @@ class StatusReader:
             message=message,
             is_trial=plan.whole is not None,
             rows_total=plan.rows,
-            rows_done=progress.rows_done,
+            rows_done=progress.rows_done - progress.awaiting_hook,
             rows_failed=progress.errors.total(),
             rows_skipped=progress.rows_skipped,
             rows_truncated=progress.rows_truncated,
@@ -158,7 +157,7 @@ class StatusReader:
                 "It will not start by itself.",
                 evidence=each.reason,
                 fix="Resume the run, which releases the job.",
-                command=f"hpcbatch resume {shlex.quote(str(self._folder.path))}",
+                command=f"hpcbatch resume {quoted(self._folder.path)}",
             )
             for each in self._live
             if each.job and slurm.is_held(each.reason)
@@ -198,7 +197,7 @@ class StatusReader:
         if last.is_cancelled():
             return "stopped", "The run was cancelled."
         if last.is_a_copy() and not stop:
-            return "stopped", f"It was copied or moved from {last.record.job['output']}. Resume it to go on here."
+            return "stopped", f"It was copied or moved from {last.record.job['output']}. Resume it to continue here."
         if attempt is None:
             if log := last.batch_log():
                 cause = last_error(log)

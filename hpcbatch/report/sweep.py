@@ -64,7 +64,9 @@ def _total(folder: RunFolder, sweep: Sweep, runs: list[Status], rows: list[Sweep
     labelled = [(row.label, run) for row, run in zip(rows, runs, strict=True)]
     messages = [f"{label}: {run.message}" for label, run in labelled if run.state in ("failed", "stopped")]
     if unmade:
-        messages.append(f"{some_of(unmade)}: not started yet. If no command is at work on the sweep, repeat yours.")
+        messages.append(
+            f"{some_of(unmade)}: not started yet. Unless your submit or run command is still running, repeat it."
+        )
     running = [run for run in runs if run.state == "running"]
     totals: dict[str, Any] = {name: sum(getattr(run, name) for run in runs) for name in _SUMMED}
     etas = [run.eta_seconds for run in runs if run.state != "done"]

@@ -1,12 +1,11 @@
 """Diagnoses a run that is slow or has bad rows. To add a symptom, write a function and list it in SYMPTOMS."""
 
-import shlex
 import statistics
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hpcbatch.errors import some_of
+from hpcbatch.errors import quoted, some_of
 from hpcbatch.report.history import Snapshot, seconds_by_model
 from hpcbatch.report.status import Diagnosis, State
 from hpcbatch.report.wording import percent
@@ -26,11 +25,11 @@ _ROWS_TO_JUDGE = 20
 _MORE_TOKENS = 4
 _FIXES_FOR_ROWS = {
     "too_long": "Raise engine.args.{context}, and redo them.",
-    "bad_image": "Put the images right, and redo them.",
-    "bad_audio": "Put the recordings right, and redo them.",
-    "program_failed": "If a limit or a tool was the cause, put that right, and redo them.",
-    "engine_crash": "If the engine lacked memory, give it more, and redo them.",
-    "engine_hang": "If they only need more time, raise timeouts.stall, and redo them.",
+    "bad_image": "Fix the image files, and retry those rows.",
+    "bad_audio": "Fix the recordings, and retry those rows.",
+    "program_failed": "If a limit or a tool was the cause, fix that, and retry those rows.",
+    "engine_crash": "If the engine lacked memory, give it more, and retry those rows.",
+    "engine_hang": "If they only need more time, raise timeouts.stall, and retry those rows.",
 }
 
 
@@ -46,7 +45,7 @@ class Facts:
         return sum((each.counters for each in self.snapshots), Counters())
 
     def retry(self, flags: str) -> str:
-        return f"hpcbatch retry {shlex.quote(str(self.launch.folder.path))} {flags}"
+        return f"hpcbatch retry {quoted(self.launch.folder.path)} {flags}"
 
     def once_done(self, fix: str) -> str:
         return fix if self.state == "done" else f"Once the run is done: {fix[0].lower()}{fix[1:]}"

@@ -2,6 +2,7 @@
 
 import shlex
 
+from hpcbatch.errors import quoted
 from hpcbatch.report.status import Diagnosis, Status
 from hpcbatch.report.wording import percent
 from hpcbatch.slurm import chains
@@ -31,12 +32,12 @@ def diagnose_wait(own: str, inputs: list[Status], gone: list[str]) -> list[Diagn
         )
     for run in inputs:
         if run.state in ("queued", "running") and not files.is_listed(chains.note_in(run.path, RunFolder(own))):
-            cause = f"The input run {run.path} was deleted and made anew, and does not know that this one waits."
-            fix, command = "Resume this run, which tells it.", f"hpcbatch resume {shlex.quote(own)}"
+            cause = f"The input run {run.path} was deleted and created again, so it will not start this one."
+            fix, command = "Resume this run to link the two again.", f"hpcbatch resume {quoted(own)}"
             found.append(Diagnosis(kind=INPUT_STOPPED, cause=cause, fix=fix, command=command))
     for path in gone:
         cause, fix = f"The input run {path} is gone.", "Cancel this run, and submit both jobs again."
-        found.append(Diagnosis(kind=INPUT_STOPPED, cause=cause, fix=fix, command=f"hpcbatch cancel {shlex.quote(own)}"))
+        found.append(Diagnosis(kind=INPUT_STOPPED, cause=cause, fix=fix, command=f"hpcbatch cancel {quoted(own)}"))
     return found
 
 
@@ -45,5 +46,5 @@ def diagnose_missed_start(own: str) -> Diagnosis:
         kind="not_released",
         cause="Its input is done, and its Slurm job is still held.",
         fix="If that lasts for more than a minute, resume the run, which releases the job.",
-        command=f"hpcbatch resume {shlex.quote(own)}",
+        command=f"hpcbatch resume {quoted(own)}",
     )

@@ -15,7 +15,7 @@ from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
 from hpcbatch.worker.model.call import CallKey
 
-_DAMAGED = "their file in data/ is not as it was written"
+_DAMAGED = "their file in data/ has changed since it was written"
 
 
 class OldRun:

@@ -2,8 +2,9 @@
 
 import functools
 import json
+import re
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ import numpy as np
 from msgspec import structs
 
 from hpcbatch.errors import HpcbatchError
+from hpcbatch.inputs.prompts.templates import Template
 from hpcbatch.inputs.reader import InputChangedError, apply_upstream
+from hpcbatch.inputs.sources import suffix_of
 from hpcbatch.spec.logprobs import pack
 from hpcbatch.spec.results import SKIPPED, Details, Problem, Sample, TokenLogprobs
 from hpcbatch.spec.row import Row
@@ -28,6 +31,7 @@ _POSTPROCESS = _LACKING + "its postprocess hook may have changed their text"
 _PREPROCESS = _LACKING + "its preprocess hook may not make the same prompts again"
 _INPUT = _LACKING + "their input rows have changed, or are gone"
 _IMAGES = _LACKING + "their image files may have changed"
+_PRINTING = _LACKING + "their prompts hold values that hpcbatch now prints in another way"
 _TOKENS = _LACKING + "their prompts no longer have the same tokens"
 
 
@@ -80,6 +84,15 @@ def _sample(row: int, number: int, count: int, values: dict[str, Any]) -> Sample
     )
 
 
+def _are_plain(values: Iterable[Any], with_floats: bool) -> bool:
+    def is_plain(value: Any) -> bool:
+        if isinstance(value, list | tuple | dict):
+            return _are_plain(value.values() if isinstance(value, dict) else value, with_floats)
+        return value is None or isinstance(value, str | int) or (with_floats and value == value)
+
+    return all(map(is_plain, values))
+
+
 class RequestRebuilder:
     """Builds the old job's prompts again, where they are sure to be what it sent."""
 
@@ -112,12 +125,32 @@ class RequestRebuilder:
                 not_kept[_INPUT] += 1
             elif any(image.origin for image in row.prompts[sample.number].attachments):
                 not_kept[_IMAGES] += 1
+            elif self._folder.manifest.began_in_format_1 and not self._prints_alike(row):
+                not_kept[_PRINTING] += 1
             elif not self._has_same_tokens(row, sample):
                 not_kept[_TOKENS] += 1
             else:
                 request = self._preparer.media.hash_of(prompt := row.prompts[sample.number])
                 found.append(structs.replace(sample, request=request, max_tokens=prompt.max_tokens))
         return found
+
+    @functools.cached_property
+    def _templates(self) -> dict[str, Template]:
+        job = self._launch.job
+        return {source: Template("prompt", source) for source in filter(None, [job.prompt, job.system])}
+
+    def _prints_alike(self, row: Row) -> bool:
+        """Format 1 printed values as Python does. That is the same for text, integers and JSON's floats."""
+        is_json = suffix_of(self._folder.plan.files[row.file].name) in (".jsonl", ".ndjson", ".json")
+        for source, template in self._templates.items():
+            values = list(template.values_in(row.values or {}).values())
+            has_nan = any(each != each for each in (row.values or {}).values())
+            if "tojson" in source or has_nan or not _are_plain(values, is_json):
+                return False
+            is_nested = any(isinstance(each, list | dict) for each in values)
+            if is_nested and re.search(r"[\[{]", "".join(template.render(row.values or {})[1])):
+                return False
+        return True
 
     def _has_same_tokens(self, row: Row, sample: Sample) -> bool:
         """A later release may have corrected how a row becomes a prompt. Images and truncation change the count."""

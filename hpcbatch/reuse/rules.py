@@ -8,9 +8,9 @@ from hpcbatch.store.launches import Launch
 
 UNASKED = "the new job does not make their requests"
 _TOO_LONG = "they are longer than the new max_tokens"
-_CUT = "max_tokens or the context cut them, and the engine cannot go on from there"
+_CUT = "max_tokens or the context cut them, and the engine cannot continue them"
 _SHORTENED = "their prompts were truncated, and would now be truncated elsewhere"
-_FAILED = "they are errors, which the new settings may cure"
+_FAILED = "they are errors, which the new settings may fix"
 
 
 @dataclass(frozen=True)

@@ -82,11 +82,11 @@ def refuse_unused_keys(job: Job, task: Task) -> None:
     if job.program and task not in GENERATING:
         raise JobError(f"A program generates text, and the task is {task}. Remove one of them.")
     for key in given.keys() & (_NOT_WITH_A_PROGRAM if job.program else _ONLY_WITH_A_PROGRAM):
-        raise JobError(f"A job {'with' if job.program else 'without'} a program has no use for '{key}'. Remove it.")
+        raise JobError(f"A job {'with' if job.program else 'without'} a program does not use '{key}'. Remove it.")
     unused = [key for key in _UNUSED_KEYS[task] if key in given]
     unused += [key for key, tasks in _USED_ONLY_BY.items() if key in given and task not in tasks]
     if task not in GENERATING:
         used = _TRANSCRIBING_SETTINGS if task == "transcribe" else ()
         unused += [f"sampling.{key}" for key in given.get("sampling", {}) if key not in used]
     if unused:
-        raise JobError(f"The task is {task}, which has no use for '{unused[0]}'. Remove it, or change 'task'.")
+        raise JobError(f"The task is {task}, which does not use '{unused[0]}'. Remove it, or change 'task'.")

@@ -153,7 +153,7 @@ class Job(Resources):
     choices: Text | None = None
     """For `loglikelihood`: the column that lists the texts which may follow the prompt. Default: `choices`."""
     choice_separator: str | None = None
-    """What stands between the prompt and a choice. Default: a space, unless there is white space already."""
+    """The text between the prompt and a choice. Default: a space, unless there is white space already."""
     chat_template: Text | None = None
     """A Jinja file, or the template itself. Default: the model's."""
     chat_template_kwargs: dict[str, JsonValue] = {}
@@ -185,7 +185,7 @@ class Job(Resources):
     media_base: Text | None = None
     """The folder where the rows' relative paths start. Default: that of the row's file."""
     media_roots: Texts = []
-    """Folders beside the input's own that rows may read images and audio from."""
+    """More folders, besides the input's, that rows may read images and audio from."""
     allow_media_urls: bool = False
     """Lets rows name images and audio by `http` and `https` URLs."""
     explode: Text | None = None
@@ -220,18 +220,20 @@ class Job(Resources):
     """The shards' format: `jsonl`, `jsonl.zst` or `parquet`. Default: `jsonl` for JSON input; else, and for `task:
     embed`, `parquet`."""
     output_prefix: str = ""
-    """Goes before the name of each added column."""
+    """A prefix for the names of the added columns."""
     shard_rows: PositiveInt | None = None
     """Rows in a shard, which also ends at 64 MB. Large default shards give way to ones of a quarter the size for the
     last 15% of the input, so that replicas finish together. Read once, when the run is planned. Default: half the
     square root of the number of samples, fewer for long answers and logprobs, more for `embed`, `classify` and `score`,
     and at most about 7,000 shards."""
     order: Literal["auto", "input"] = "auto"
-    """`auto` [groups rows](input.md#grouping-by-prefix) whose prompts start alike. `input` never groups. Read once."""
+    """`auto` [groups rows](input.md#grouping-by-prefix) whose prompts start alike. `input` never groups. Used only
+    when the run is created."""
     group_by: Text | None = None
-    """A column. Rows with the same value go together, whatever their prompts. Read once."""
+    """A column. Rows with the same value go together, whatever their prompts. Used only when the run is created."""
     plan_in_job: bool | None = None
-    """Whether `submit` leaves [planning](input.md#planning) to the job. Read once. Default: true above 50 GB of
+    """Whether `submit` leaves [planning](input.md#planning) to the job. False also makes `check` and `--limit` read
+    all of a large input. Used only when the run is created. Default: true above 50 GB of
     input."""
     max_error_rate: float = Field(0.1, ge=0, le=1)
     """The run fails when this share of its rows has failed, or [will fail](running.md#too-many-error-rows)."""

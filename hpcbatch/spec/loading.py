@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,12 @@ from hpcbatch.spec.models import key_of, model_job, naming
 from hpcbatch.spec.sampling import as_tool_choice, as_tools, schema_fault
 
 _MAX_VALUES = 100_000
+# Text that is copied from a web page or a chat has these, and YAML takes them for letters.
+_ODD_SPACE = "[\u00a0\u2000-\u200b\u202f\u205f\u3000]"
+_ODD_SPACE_AT_AN_END = re.compile(f"^-?{_ODD_SPACE}|{_ODD_SPACE}$")
+_ODD_SPACE_IN_SYNTAX = re.compile(rf"(?m)^[ -]*(?:[\w.]+:? *(?:[\w./*-]+ *)?)?({_ODD_SPACE})")
+_TEXT_KEYS = ("prompt", "system", "document", "choice_separator", "chat_template", "sampling.regex")
+_FREE_TEXT = {"output", "stop", "regex", *_TEXT_KEYS}
 
 
 class _Loader(yaml.SafeLoader):
@@ -39,11 +46,16 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise yaml.MarkedYAMLError(None, None, "text that starts with {{ needs quotes", key.start_mark)
+            is_plain = isinstance(value, yaml.ScalarNode) and not value.style and key.value not in _FREE_TEXT
+            if _ODD_SPACE_AT_AN_END.search(key.value) or (is_plain and _ODD_SPACE_AT_AN_END.search(value.value)):
+                raise yaml.MarkedYAMLError(
+                    None, None, "a key or value starts or ends with a no-break space", key.start_mark
+                )
             if key.value in seen:
-                raise yaml.MarkedYAMLError(None, None, f"the key '{key.value}' stands twice", key.start_mark)
+                raise yaml.MarkedYAMLError(None, None, f"the key '{key.value}' appears twice", key.start_mark)
             seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -71,10 +83,11 @@ def read_job_file(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def read_settings(path: str | os.PathLike[str], kind: str, usual_keys: str) -> dict[str, Any]:
     try:
-        settings = yaml.load(Path(path).expanduser().read_bytes(), _Loader)
+        settings = yaml.load(content := Path(path).expanduser().read_bytes(), _Loader)
     except OSError as error:
         raise JobError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
+        _refuse_odd_spaces(path, content)
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or "it is not UTF-8 text"
@@ -83,8 +96,19 @@ def read_settings(path: str | os.PathLike[str], kind: str, usual_keys: str) -> d
             "text that holds ': ' or starts with '{'."
         ) from None
     if not isinstance(settings, dict | None):
-        raise JobError(f"{path} is no {kind}: it should hold keys such as {usual_keys}.")
+        _refuse_odd_spaces(path, content)
+        raise JobError(f"{path} is not a {kind}: it should hold keys such as {usual_keys}.")
     return {str(key): value for key, value in (settings or {}).items()}
+
+
+def _refuse_odd_spaces(path: object, content: bytes) -> None:
+    text = content.decode("utf-8-sig", "replace")
+    if found := _ODD_SPACE_IN_SYNTAX.search(text):
+        line, name = text.count("\n", 0, found.start(1)) + 1, unicodedata.name(found[1]).lower()
+        raise JobError(
+            f"{path}, line {line}, has a {name} (U+{ord(found[1]):04X}), which YAML does not take for a space. "
+            "Replace each one with an ordinary space."
+        ) from None
 
 
 def tidy_settings(settings: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -193,14 +217,7 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
     key, equals, text = assignment.partition("=")
     if not key or not equals:
         raise JobError(f"--set takes KEY=VALUE, such as --set sampling.top_p=0.9, not '{assignment}'.")
-    takes_text = key in (
-        "prompt",
-        "system",
-        "document",
-        "choice_separator",
-        "chat_template",
-        "sampling.regex",
-    ) or key.startswith("env.")
+    takes_text = key in _TEXT_KEYS or key.startswith("env.")
     if takes_text and text not in ("", "null"):
         return key, text
     try:

@@ -102,6 +102,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     whole: FullJob | None = None
     grouping: Grouping | None = None  # if set, the shards are not in input order
     is_draft: bool = False  # from the first rows, and saved without files and shards: the job is to plan the input
+    estimated_rows: int | None = None  # of the whole input, if only the first rows of its files were read
     columns: list[str] = []  # the input's, for a job that is checked against this run before it is done
     audio_columns: list[str] = []
     seed_salt: str = ""  # keeps the seeds apart from those of the runs that this one builds on

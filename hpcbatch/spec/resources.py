@@ -40,6 +40,8 @@ _RESERVED_OPTIONS = {
     **dict.fromkeys(("--ntasks", "-n", "--ntasks-per-node", "--output", "-o", "--array", "-a", "--signal"), None),
     **dict.fromkeys(("--wrap", "--wait", "-W", "--parsable", "--quiet", "-Q", "--test-only"), None),
 }
+_TIME_WITH_UNIT = r"(\d+(?:\.\d+)?) ?(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?) ?"
+_SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 MEMORY_KEYS = ("mem", "mem_per_gpu", "mem_per_cpu")
 # One line, so that it cannot add directives to the sbatch script. sbatch reads a backslash even within quotes.
 _Word = Annotated[str, Field(pattern=r"^[^\n\r\\]+$")]
@@ -52,11 +54,11 @@ class EngineSettings(Section):
     """`vllm`, `sglang`, `transformers`, `openai` or `package.module:Class`. `auto` is vLLM where the job has GPUs, else
     transformers."""
     tp: PositiveInt | Literal["auto"] = 1
-    """Tensor-parallel GPUs, or [`auto`](first-run.md#tp-auto). A replica takes tp x pp GPUs."""
+    """Tensor-parallel GPUs, or [`auto`](commands.md#tp-auto). A replica takes tp x pp GPUs."""
     pp: PositiveInt = 1
     """Pipeline stages."""
     dp: PositiveInt | None = None
-    """Replicas in the whole job. Default: as many as fit; one a node without GPUs."""
+    """Replicas in the whole job. Default: as many as fit; one per node without GPUs."""
     attention_dp: PositiveInt = 1
     """For a mixture-of-experts model: splits a replica's tp GPUs into this many [attention
     groups](engines.md#data-parallel-attention), which share the experts."""
@@ -65,13 +67,13 @@ class EngineSettings(Section):
     max_in_flight: int | None = Field(None, ge=1, le=65536)
     """Requests that a replica holds at once. Default: the engine's choice."""
     max_restarts: NonNegativeInt = 3
-    """How often a replica may die for reasons other than a poison row."""
+    """How often a replica may die for reasons other than a row that crashes it."""
     url: str | None = None
     """The server of the `openai` engine, such as `http://host:8000/v1`."""
     api_key_env: str = "OPENAI_API_KEY"
     """The variable that holds its key."""
     args: dict[str, JsonValue] = {}
-    """Handed to the engine. Those that only tune speed or memory are no part of the work: `TUNING_ARGS` in
+    """Handed to the engine. Those that only tune speed or memory may change at a resume: `TUNING_ARGS` in
     `hpcbatch/spec/work.py` lists them."""
 
     @property
@@ -88,7 +90,7 @@ class EngineSettings(Section):
     @classmethod
     def _is_a_count_or_auto(cls, tp: Any) -> int | str:
         if not re.fullmatch(r"[1-9]\d*|auto", str(tp)):
-            raise ValueError(f"'{tp}' is no number of GPUs; write a number such as 2, or auto")
+            raise ValueError(f"'{tp}' is not a number of GPUs; write a number such as 2, or auto")
         return "auto" if tp == "auto" else int(tp)
 
     @field_validator("name")
@@ -157,13 +159,13 @@ class SlurmSettings(Section):
     unevenly) or `none` (the partition gives whole nodes)."""
     mem: _Word | None = None
     """Memory for a node, such as `64G`. Without a unit it is in MB. Default: the site's, or [what the job
-    needs](first-run.md#host-memory) if that is more."""
+    needs](commands.md#host-memory) if that is more."""
     mem_per_gpu: _Word | None = None
     """Or for a GPU."""
     mem_per_cpu: _Word | None = None
     """Or for a CPU."""
     time: str | None = None
-    """The limit of each job, in any form that sbatch takes. The run continues past it."""
+    """The limit of each job: `2h`, `90m`, `1d12h`, or any form that sbatch takes. The run continues past it."""
     partition: _Word | None = None
     """As for sbatch."""
     account: _Word | None = None
@@ -199,7 +201,9 @@ class SlurmSettings(Section):
     def _are_free_options(cls, options: list[str]) -> list[str]:
         for option in options:
             if not re.fullmatch(r"-[^\n\r]+", option):
-                raise ValueError(f"{option!r} is no option; write each on one line with its value, as in --licenses=a")
+                raise ValueError(
+                    f"{option!r} is not an option; write each on one line with its value, as in --licenses=a"
+                )
             for word in shlex.split(option):
                 name = word.partition("=")[0] if word.startswith("--") else word[:2]
                 if name in _RESERVED_OPTIONS:
@@ -222,13 +226,13 @@ class SlurmSettings(Section):
             least, most = int(match[1]), int(match[2] or match[1])
             if least <= most:
                 return least if least == most else f"{least}-{most}"
-        raise ValueError(f"'{nodes}' is no node count; write a number such as 4, or a range such as 2-8")
+        raise ValueError(f"'{nodes}' is not a node count; write a number such as 4, or a range such as 2-8")
 
     @field_validator("time")
     @classmethod
     def _is_a_time_limit(cls, time: str | None) -> str | None:
         if time is not None:
-            _minutes(time)
+            _minutes(time := _in_slurms_form(time))
         return time
 
     @property
@@ -250,14 +254,23 @@ def seconds_in(time: str) -> int | None:
     return int(match[1] or 0) * 86400 + sum(a * b for a, b in zip(parts, units, strict=False))
 
 
+def _in_slurms_form(time: str) -> str:
+    """Turn 2h, 1.5h or 1d12h into HH:MM:SS. Leave anything else as it is."""
+    if not re.fullmatch(f"(?:{_TIME_WITH_UNIT})+", text := time.lower().strip()):
+        return time
+    parts = re.findall(_TIME_WITH_UNIT, text)
+    seconds = round(sum(float(count) * _SECONDS_IN[unit[0]] for count, unit in parts))
+    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}" if seconds else time
+
+
 def _minutes(time: str) -> int:
     if seconds := seconds_in(time):
         return math.ceil(seconds / 60)
-    raise ValueError(f"'{time}' is no time limit; write minutes, HH:MM:SS or DAYS-HH:MM:SS")
+    raise ValueError(f"'{time}' is not a time limit; write 2h, 90m, 1d12h, minutes, HH:MM:SS or DAYS-HH:MM:SS")
 
 
 class NodeSettings(Section):
-    """These usually stand in a [site profile](sites.md). Paths may hold `~` and variables."""
+    """These usually go in a [site profile](sites.md). Paths may hold `~` and variables."""
 
     setup: Texts = []
     """Lines of bash that run before the job starts, such as `module load cuda`. One that fails ends the job."""
@@ -295,10 +308,10 @@ class ContainerSettings(Section):
 
 
 class Timeouts(Section):
-    """In seconds."""
+    """How long hpcbatch waits, in seconds."""
 
     join: PositiveFloat = 300
-    """For a node to show up, for its Ray to start, and for its pipeline to bring a replica or a shard."""
+    """For a node to join, for its Ray to start, and for its pipeline to start a replica or deliver a shard."""
     load: PositiveFloat = 3600
     """For an engine, or a hook's or program's file, to load."""
     stall: PositiveFloat = 600
@@ -310,8 +323,8 @@ class Timeouts(Section):
     block: PositiveFloat = 60
     """For a program to reach its next `await`. Until then, the other rows of its process wait."""
     silence: float = Field(30, ge=5)
-    """Until a node that does not answer, and whose heartbeat stands still, counts as dead."""
+    """Until a node that does not answer, and whose heartbeat does not change, counts as dead."""
     idle: PositiveFloat = 120
-    """Until a node for which no work is left is [given back](running.md#the-last-answers) to Slurm."""
+    """Until a node for which no work is left is [given back](reliability.md#the-last-answers) to Slurm."""
     storage: PositiveFloat = 300
     """For a file system that fails or stalls to come back, before a node leaves its work to the others."""

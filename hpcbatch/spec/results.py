@@ -138,6 +138,10 @@ def row_error(samples: list[Sample]) -> Problem | None:
     return None
 
 
+def is_answered(samples: list[Sample]) -> bool:
+    return not row_error(samples) and not is_skipped(samples)
+
+
 def is_skipped(samples: list[Sample]) -> bool:
     return samples[0].finish_reason == SKIPPED and all(sample.finish_reason == SKIPPED for sample in samples)
 

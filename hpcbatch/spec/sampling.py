@@ -87,7 +87,7 @@ class Sampling(Section):
         try:
             return validate(seed)
         except ValueError:
-            raise ValueError(f"{seed!r} is no seed; write an integer, or random") from None
+            raise ValueError(f"{seed!r} is not a seed; write an integer, or random") from None
 
     @field_validator("logprobs", "prompt_logprobs", mode="before", json_schema_input_type=NonNegativeInt | bool | None)
     @classmethod
@@ -100,7 +100,7 @@ class Sampling(Section):
         try:  # The engines also know Unicode classes and this spelling of a named group.
             re.compile(re.sub(r"\\[pP]\{\w+\}", "x", re.sub(r"\(\?<\w+>", "(", regex or "")))
         except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"it is no regular expression: {error}") from None
+            raise ValueError(f"it is not a regular expression: {error}") from None
         return regex
 
     @model_validator(mode="after")

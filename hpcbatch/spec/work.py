@@ -175,7 +175,7 @@ def numeric_args(job: Job) -> dict[str, Any]:
         elif isinstance(args[name], str):
             if (count := token_count(args[name])) is None:
                 choices = "8192, 8K or auto" if name == context_key(job) else "8192 or 8K"
-                raise JobError(f"engine.args.{name}: '{args[name]}' is no size. Write it as {choices}.")
+                raise JobError(f"engine.args.{name}: '{args[name]}' is not a size. Write it as {choices}.")
             args[name] = count
     return args
 

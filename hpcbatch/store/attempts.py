@@ -68,11 +68,11 @@ class Stop(Struct, frozen=True):
         return self.reason in ("time_limit", "node_lost")
 
     def not_continued(self, error: Exception) -> "Stop":
-        return Stop("interrupted", f"{self.message} It could not continue itself. {error}")
+        return Stop("interrupted", f"{self.message} It could not requeue itself. {error}")
 
 
 TERMINATED = Stop("terminated", "The job was cancelled or preempted.")
-IDLE = Stop("done", "No work is left for it.")  # for one node alone
+IDLE = Stop("done", "It has no work left.")  # for one node alone
 TIME_LIMIT = Stop("time_limit", "The job reached its time limit.")
 
 

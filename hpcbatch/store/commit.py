@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from hpcbatch.errors import HpcbatchError
+from hpcbatch.errors import HpcbatchError, quoted
 from hpcbatch.spec.plan import file_checksum
 from hpcbatch.spec.results import Outcome
 from hpcbatch.store import files
@@ -16,6 +16,20 @@ from hpcbatch.store.folder import RunFolder
 
 _MOST_SUMS = 50
 Sums = dict[str, tuple[float, int]]  # by column: the sum of its values, and their number
+
+
+class RowCounts(Struct, frozen=True):
+    errors: dict[str, int] = {}
+    examples: dict[str, str] = {}
+    skipped: int = 0
+    truncated: int = 0
+
+    @classmethod
+    def of(cls, rows: list[Outcome]) -> "RowCounts":
+        errors = [row.error for row in rows if row.error]
+        kinds = Counter[str](each.kind for each in errors)
+        examples: dict[str, str] = {each.kind: each.message for each in reversed(errors)}
+        return cls(dict(kinds), examples, sum(row.skipped for row in rows), sum(row.truncated for row in rows))
 
 
 class Receipt(Struct, frozen=True):
@@ -62,14 +76,10 @@ def add_up(rows: Iterable[Mapping[str, Any]], samples: str | None) -> Sums:
 def make_receipt(
     checksum: str, rows: list[Outcome], owner: Owner, taken_over: bool, epoch: int, sums: Sums | None = None
 ) -> Receipt:
-    errors = [row.error for row in rows if row.error]
     return Receipt(
         checksum=checksum,
         rows=len(rows),
-        errors=dict(Counter(error.kind for error in errors)),
-        examples={error.kind: error.message for error in reversed(errors)},
-        skipped=sum(row.skipped for row in rows),
-        truncated=sum(row.truncated for row in rows),
+        **structs.asdict(RowCounts.of(rows)),
         input_tokens=sum(row.input_tokens for row in rows),
         generated_tokens=sum(row.generated_tokens for row in rows),
         owner=owner,
@@ -142,8 +152,8 @@ def verified_receipts(folder: RunFolder) -> dict[int, Receipt]:
     for shard in shards:
         if (receipt := read_receipt(folder, shard, names[shard], check=True)) is None:
             raise HpcbatchError(
-                f"{folder.shard_file(shard)} is not as it was written. To redo it: "
-                f"hpcbatch verify {folder.path} --repair, and resume."
+                f"{folder.shard_file(shard)} has changed since it was written. To redo it: "
+                f"hpcbatch verify {quoted(folder.path)} --repair, and resume."
             )
         receipts[shard] = receipt
     return receipts

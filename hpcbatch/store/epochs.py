@@ -11,7 +11,7 @@ from hpcbatch.errors import HpcbatchError
 from hpcbatch.spec.plan import file_checksum
 from hpcbatch.spec.results import Outcome
 from hpcbatch.store import files
-from hpcbatch.store.commit import forget, read_receipt, receipt_names
+from hpcbatch.store.commit import RowCounts, forget, read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
 
 _CONCURRENT_COMMAND = (
@@ -30,6 +30,7 @@ class Redo(Struct, frozen=True):
 
     rows: list[int]
     base_checksum: str
+    kept: RowCounts = RowCounts()  # of the other rows
 
 
 class Base(Struct, frozen=True):

@@ -36,6 +36,10 @@ class Manifest(Struct, frozen=True):
     watched_files: dict[str, str] | None = None  # the checksums of the modules and other files that the job named
     reuses: str | None = None  # the name of the old run beside this one, whose answers --reuse keeps
 
+    @property
+    def began_in_format_1(self) -> bool:
+        return self.watched_files is None
+
 
 class _Version(Struct):
     hpcbatch_format: int

@@ -27,7 +27,8 @@ class Counters(Struct):
     started_by_section: dict[int, int] = {}  # see agent/error_rate.py
     failed_by_section: dict[int, int] = {}
     hook_seconds: float = 0  # time spent in postprocess, divided by its pool's size
-    program_seconds: float = 0  # likewise, for which a program's processes were busy
+    awaiting_hook: int = 0  # finished rows for which postprocess has not returned yet
+    program_seconds: float = 0  # like hook_seconds, for which a program's processes were busy
     busy_by_model: dict[str, float] = {}  # busy_seconds and full_seconds, of a program's other models
     full_by_model: dict[str, float] = {}
 

@@ -30,6 +30,7 @@ class Summary(msgspec.Struct):
     errors: dict[str, int] = {}
     examples: dict[str, str] = {}
     samples: int = 0
+    awaiting_hook: int = 0  # those for which postprocess has not returned yet
 
     early_samples: int = 0  # finished ones, of rows that are not whole
     tokens: int = 0  # of all finished samples

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from hpcbatch.store import epochs, files, journal
-from hpcbatch.store.commit import Receipt, Sums, read_receipt, receipt_names
+from hpcbatch.store.commit import Receipt, RowCounts, Sums, read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
 
 
@@ -18,7 +18,8 @@ class Progress:
     early_samples: int = 0  # those among them whose rows are not whole
     tokens: int = 0  # of finished samples
     saved_tokens: int = 0  # of unfinished ones
-    kept_rows: int = 0  # in a retry: the other rows of its shards, of which only `rows_done` knows
+    awaiting_hook: int = 0  # among rows_done: those for which postprocess has not returned yet
+    kept_rows: int = 0  # in a retry: the other rows of its shards. Their samples and tokens are not counted.
     errors: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     commits: Counter[tuple[int, int, int, bool]] = field(default_factory=Counter)  # launch, attempt, rank, taken over
@@ -35,7 +36,7 @@ class Progress:
     def has_only_failures(self, rows: int) -> bool:
         return self.errors.total() >= max(1, rows - self.rows_skipped)
 
-    def add(self, shard: Receipt | journal.Summary) -> None:
+    def add(self, shard: Receipt | journal.Summary | RowCounts) -> None:
         self.rows_skipped += shard.skipped
         self.rows_truncated += shard.truncated
         if shard.errors:
@@ -78,10 +79,12 @@ class ProgressReader:
         for shard, redo in past.redo.items():
             if redo and shard not in committed and files.exists(epochs.base_file(folder, shard)):
                 progress.kept_rows += shards[shard].rows - len(redo.rows)
+                progress.add(redo.kept)
         progress.rows_done += progress.kept_rows
         for summary in (journals[shard] for shard in journals.keys() - committed):
             progress.rows_done += summary.rows
             progress.samples_done += (summary.samples or summary.rows * samples_a_row) + summary.early_samples
+            progress.awaiting_hook += summary.awaiting_hook
             progress.early_samples += summary.early_samples
             progress.tokens += summary.tokens
             progress.saved_tokens += summary.saved_tokens

@@ -26,7 +26,7 @@ CONVERSATION = "hpcbatch conversation"  # with `with_conversations`: the column 
 def checked_shards(folder: RunFolder, partial: bool, option: str = "--partial") -> list[int]:
     if folder.plan.is_draft:
         raise HpcbatchError(
-            "The run has no rows yet, as its job is still to plan the input. Wait for it, or resume it."
+            "The run has no rows yet, as its job has not planned the input yet. Wait for it, or resume it."
         )
     done, total = len(folder.committed()), len(folder.plan.shards)
     if done < total and not partial:

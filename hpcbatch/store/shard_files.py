@@ -78,9 +78,19 @@ def _holds_vectors(kind: pa.DataType) -> bool:
     return bool(pa.types.is_fixed_size_list(kind) and pa.types.is_float32(kind.value_type))
 
 
+def _read_parquet(file: Any, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    """Yield the row groups, without Arrow's threads.
+
+    Such a thread may be the last to hold a buffer of Python's. If it frees that while Python exits, the process aborts.
+    """
+    parquet = pq.ParquetFile(file, pre_buffer=False)
+    for group in range(parquet.num_row_groups):
+        yield parquet.read_row_group(group, columns, use_threads=False)
+
+
 def as_read(table: pa.Table) -> pa.Table:
     """Take the table through Parquet and back, which renames the items of its lists."""
-    return pq.ParquetFile(pa.BufferReader(b"".join(encode([table], "parquet")))).read()
+    return pa.concat_tables(_read_parquet(pa.BufferReader(b"".join(encode([table], "parquet")))))
 
 
 def read_shard(folder: RunFolder, shard: int) -> Content:
@@ -91,8 +101,7 @@ def read_shard(folder: RunFolder, shard: int) -> Content:
 def read_batches(path: Path, output_format: OutputFormat) -> Iterator[Content]:
     with path.open("rb") as file:
         if output_format == "parquet":
-            parquet = pq.ParquetFile(file)
-            yield from map(parquet.read_row_group, range(parquet.num_row_groups))
+            yield from _read_parquet(file)
             return
         lines = files.lines(file, is_compressed=output_format == "jsonl.zst")
         while batch := lines.readlines(BATCH_BYTES):
@@ -108,7 +117,7 @@ def read_outcomes(path: Path, plan: Plan) -> list[Outcome]:
     if plan.output_format == "parquet":
         columns = names + [f"{samples}.list.element.{name}" for name in _COUNTED if has_samples]
         with path.open("rb") as file:
-            records = pq.ParquetFile(file).read(columns).to_pylist()
+            records = pa.concat_tables(_read_parquet(file, columns)).to_pylist()
     else:
         rows = itertools.chain.from_iterable(read_batches(path, plan.output_format))
         records = (_parse_some(row, names, samples if has_samples else None) for row in rows)
@@ -119,7 +128,7 @@ def read_columns(path: Path, plan: Plan, names: list[str]) -> Iterator[dict[str,
     """Yield each row's values in those of the hooks' columns that it has."""
     if plan.output_format == "parquet":
         with path.open("rb") as file:
-            table = pq.ParquetFile(file).read([*names, plan.added.overflow])
+            table = pa.concat_tables(_read_parquet(file, [*names, plan.added.overflow]))
         records = (lift(record, plan.added.overflow) for record in to_records(table))
         yield from ({name: record[name] for name in names if name in record} for record in records)
         return

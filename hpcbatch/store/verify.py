@@ -46,12 +46,12 @@ def _fault(folder: RunFolder, shard: int, receipts: list[str]) -> str | None:
     if not receipts:
         return "it has no receipt"
     if read_receipt(folder, shard, receipts, check=True) is None:
-        return "its checksum is not its receipt's"
+        return "its checksum differs from the recorded one"
     try:
         found = [each.row for each in shard_files.read_outcomes(folder.shard_file(shard), folder.plan)]
     except (ValueError, KeyError, pa.ArrowException) as error:
         return f"it cannot be read: {error}"
-    return None if folder.plan.shards[shard].holds(found) else "it holds other rows than planned"
+    return None if folder.plan.shards[shard].holds(found) else "its rows differ from the planned ones"
 
 
 def repair(folder: RunFolder, shards: list[int], epoch: int) -> None:

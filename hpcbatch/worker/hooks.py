@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
@@ -23,12 +24,28 @@ from hpcbatch.errors import JobError
 from hpcbatch.host.gpus import mask_for
 from hpcbatch.inputs.edits import Edit
 from hpcbatch.spec.job import Job, job_variables
+from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.results import Problem
 from hpcbatch.store.launches import Launch
 
 HookResult = Edit | Problem | None  # None: the hook returned None
 _TRIES = 2  # A single crash may not be the row's fault.
 _SECONDS_BEFORE_GROWING = 2
+
+
+@dataclass(frozen=True)
+class Hook:
+    job: Job
+    key: Literal["preprocess", "postprocess"]
+    copy: Path
+    home: str  # where the original file lay
+    is_in_job: bool
+
+    @classmethod
+    def of(cls, launch: Launch, key: Literal["preprocess", "postprocess"]) -> "Hook":
+        manifest = launch.folder.manifest
+        copy = launch.folder.hook_file(manifest.plan, key)
+        return cls(launch.job, key, copy, manifest.hook_homes[key], not launch.is_unsaved)
 
 
 def surroundings(job: Job, is_in_job: bool) -> tuple[dict[str, str], Path | None]:
@@ -48,7 +65,9 @@ def kill_with_children(process: "subprocess.Popen[bytes]") -> int:
 
 
 class _Worker:
-    def __init__(self, arguments: list[str], job: Job, is_in_job: bool, on_progress: Callable[[], None]) -> None:
+    def __init__(self, hook: Hook, on_progress: Callable[[], None]) -> None:
+        job = hook.job
+        arguments = [str(hook.copy), hook.home, getattr(job, hook.key).rpartition(":")[2]]
         ours, theirs = socket.socketpair()
         hook_seconds = job.timeouts.hook
         for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):  # A frozen process would block a large row for ever.
@@ -56,10 +75,11 @@ class _Worker:
         self._connection = Connection(ours.detach())
         self._on_progress = on_progress
         command = [sys.executable, "-P", "-m", "hpcbatch.worker.hook_worker", str(theirs.fileno()), *arguments]
-        env, folder = surroundings(job, is_in_job)
+        env, folder = surroundings(job, hook.is_in_job)
+        output = None if hook.is_in_job else 2  # A command's own output may be JSON, so the hook prints to stderr.
         with theirs:
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=env, cwd=folder
+                command, stdin=subprocess.DEVNULL, stdout=output, pass_fds=[theirs.fileno()], env=env, cwd=folder
             )
 
     def exchange(self, packed: bytes | None, seconds: float) -> Any:
@@ -85,23 +105,25 @@ class _Worker:
         return status
 
 
+def preprocessed(values: dict[str, Any], edit: HookResult, job: Job, plan: Plan) -> dict[str, Any] | Problem | None:
+    """Return the row that the preprocess hook has made of these values, or None if it skips it."""
+    if not isinstance(edit, Edit):
+        return edit
+    if clashes := sorted((edit.changed.keys() - values.keys()) & set(plan.added.names)):
+        return Problem("preprocess_failed", f"'{clashes[0]}' is an output column; rename it")
+    kept = {key: values[key] for key in values if key not in edit.dropped}
+    if "prompt" in edit.changed and not job.prompt:
+        kept.pop("messages", None)  # They would win over the prompt that the hook made of them.
+    return kept | edit.changed
+
+
 class HookPool:
-    def __init__(
-        self,
-        launch: Launch,
-        key: Literal["preprocess", "postprocess"],
-        processes: int,
-        on_progress: Callable[[], None],
-        grows: bool = False,
-    ) -> None:
+    def __init__(self, hook: Hook, processes: int, on_progress: Callable[[], None], grows: bool = False) -> None:
         """With `grows`, it starts with one process, and adds more when rows pile up."""
-        manifest, self._key, self._timeouts = launch.folder.manifest, key, launch.job.timeouts
-        self._job, self._is_in_job = launch.job, not launch.is_unsaved
-        self._copy = launch.folder.hook_file(manifest.plan, key)
-        self._arguments = [str(self._copy), manifest.hook_homes[key], getattr(launch.job, key).rpartition(":")[2]]
+        self._hook, self._key, self._timeouts = hook, hook.key, hook.job.timeouts
         self._on_progress = on_progress
         self._processes = processes
-        self._threads = ThreadPoolExecutor(processes, key)
+        self._threads = ThreadPoolExecutor(processes, hook.key)
         self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()  # None: a process that is yet to be started
         for _ in range(1 if grows else processes):
             self._idle.put(None)
@@ -109,6 +131,10 @@ class HookPool:
         self._mean_seconds = self._reported_at = 0.0
         self._waiting: set[Future[HookResult]] = set()
         self.seconds = 0.0  # time spent in the hook, divided by the pool's size
+
+    @property
+    def backlog(self) -> int:
+        return len(self._waiting)
 
     def check(self) -> None:
         self._idle.put(self._idle.get() or self._start_worker())
@@ -129,7 +155,7 @@ class HookPool:
                 worker.end()
 
     def _start_worker(self) -> _Worker:
-        worker = _Worker(self._arguments, self._job, self._is_in_job, self._on_progress)
+        worker = _Worker(self._hook, self._on_progress)
         try:
             failure = worker.exchange(None, self._timeouts.load)
         except (TimeoutError, ChildProcessError) as error:

@@ -27,7 +27,7 @@ from hpcbatch.spec.results import Problem, ProblemError
 from hpcbatch.spec.row import Row
 from hpcbatch.store import answers, epochs, files
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.hooks import HookPool
+from hpcbatch.worker.hooks import Hook, HookPool, preprocessed
 from hpcbatch.worker.model.media import MediaFeed
 from hpcbatch.worker.model.requests import RequestMaker, Tokenizer
 from hpcbatch.worker.prepared import PreparedShard
@@ -42,7 +42,7 @@ class Preparer:
         self._launch, self._job = launch, launch.job
         job = self._job
         self.use(Reader(launch.folder.plan, [Path(path) for path in launch.inputs.paths], launch.folder.spool()))
-        self._hook = HookPool(launch, "preprocess", hook_processes, on_progress) if job.preprocess else None
+        self._hook = HookPool(Hook.of(launch, "preprocess"), hook_processes, on_progress) if job.preprocess else None
         self._on_progress = on_progress
         self._requests = RequestMaker(job, launch.record.model, self._plan, context=None)
         self._kept = None if job.keep_columns is None else {plain_name(name) for name in job.keep_columns}
@@ -124,17 +124,10 @@ class Preparer:
     def _preprocess(self, hook: HookPool, rows: list[Row]) -> None:
         for row, edit in zip(rows, hook.map([row.values or {} for row in rows]), strict=True):
             values, row.values = row.values or {}, None
-            if not isinstance(edit, Edit):
-                row.problem = edit
+            if not isinstance(made := preprocessed(values, edit, self._job, self._plan), dict):
+                row.problem = made
                 continue
-            new = {key: value for key, value in edit.changed.items() if key not in values}
-            if clashes := sorted(new.keys() & set(self._plan.added.names)):
-                row.problem = Problem("preprocess_failed", f"'{clashes[0]}' is an output column; rename it")
-                continue
-            row.values = {key: values[key] for key in values if key not in edit.dropped}
-            if "prompt" in edit.changed and not self._job.prompt:
-                row.values.pop("messages", None)  # They would win over the prompt that the hook made of them.
-            row.values |= edit.changed
+            row.values, new = made, {key: value for key, value in made.items() if key not in values}
             if self._kept is None:
                 row.hook_columns = without_media_bytes({k: v for k, v in new.items() if not isinstance(v, bytes)})
             else:

@@ -12,7 +12,7 @@ from msgspec import structs
 from hpcbatch.spec.chunks import Chunk, as_chunk
 from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.prompt import Prompt
-from hpcbatch.spec.results import Sample
+from hpcbatch.spec.results import Sample, is_answered
 from hpcbatch.spec.row import Row
 from hpcbatch.store import answers, epochs, files, journal
 from hpcbatch.store.claims import Owner
@@ -88,6 +88,9 @@ class ShardRecords:
         self._saved_tokens: dict[CallKey, int] = {}
         self.chunks: defaultdict[CallKey, list[Chunk]] = defaultdict(list)  # from earlier owners
         self.hook_results: dict[tuple[int, str], bytes] = {}  # likewise, by row and the checksum of its samples
+        self._has_postprocess = bool(launch.job.postprocess)
+        self._answered: set[int] = set()  # the rows that go to postprocess
+        self._postprocessed: set[int] = set()
         self._recovered: set[CallKey] = set()
         self._replay()
         self._owes_a_summary = self._summary != journal.Summary()  # The previous owner's may be half written.
@@ -125,6 +128,7 @@ class ShardRecords:
         for record, location in journal.recover(self._folder, self._shard.number, since):
             if isinstance(record, HookRecord):
                 self.hook_results[record.row, record.samples_checksum] = record.pickled
+                self._postprocessed.add(record.row)
             elif isinstance(record, Chunk) and (record.row, record.number, record.call) not in self._recovered:
                 self.chunks[record.row, record.number, record.call].append(record)
                 self._count(self._summary, record, None)
@@ -183,8 +187,12 @@ class ShardRecords:
         elif isinstance(record, Chunk):
             key = record.row, record.number, record.call
             self._saved_tokens[key] = max(record.end, self._saved_tokens.get(key, 0))
+        else:
+            self._postprocessed.add(record.row)
         if whole:
             summary.count_row(whole.samples)
+            if self._has_postprocess and is_answered(whole.samples):
+                self._answered.add(whole.index)
 
     def save(self, is_last: bool = False) -> None:
         """Tokens alone are not synced until the last save: only a dead node would lose them."""
@@ -203,6 +211,7 @@ class ShardRecords:
         for record, whole in unsaved:
             self._count(summary, record, whole)
         summary.saved_tokens = sum(self._saved_tokens.values())
+        summary.awaiting_hook = len(self._answered - self._postprocessed)
         records = [record for record, _ in unsaved]
         encoded = [*map(journal.encode, records), journal.encode(summary)]
         with self._folder.ignoring_errors_if_committed(self._shard.number):

@@ -23,7 +23,7 @@ from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import ProgressReader
 from hpcbatch.worker.assembly import knows_hook_columns
-from hpcbatch.worker.hooks import HookPool
+from hpcbatch.worker.hooks import Hook, HookPool
 from hpcbatch.worker.lending import Borrower, Exchange, Lender, Peers, Reply
 from hpcbatch.worker.model.call import Call
 from hpcbatch.worker.model.client import LOOKS_BETWEEN_SAVES, SECONDS_BETWEEN_LOOKS, EngineLoader, ModelClient
@@ -88,7 +88,8 @@ class Replica:
         job, hook = launch.job, None
         if job.postprocess:
             processes = job.postprocess_cpus or cpus
-            hook = HookPool(launch, "postprocess", processes, agent.note_progress, grows=not job.postprocess_cpus)
+            grows = not job.postprocess_cpus
+            hook = HookPool(Hook.of(launch, "postprocess"), processes, agent.note_progress, grows)
             hook.check()
         programs = await load_processes(launch) if job.program else []
         return cls(launch, agent, grant, await loader.load(launch, grant), hook, peers, programs)
@@ -313,6 +314,7 @@ class Replica:
     def _report(self, state: ReplicaState = "working") -> Report:
         seconds = self._client.window.seconds()
         seconds.hook_seconds = self._hook.seconds if self._hook else 0
+        seconds.awaiting_hook = self._hook.backlog if self._hook else 0
         seconds.program_seconds = self._programs.seconds if self._programs else 0
         return Report(
             owner=self._grant.owner,

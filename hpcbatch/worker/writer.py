@@ -15,7 +15,7 @@ from hpcbatch.inputs.edits import Edit
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.prompt import Prompt
-from hpcbatch.spec.results import SKIPPED, Problem, Sample, is_skipped, row_error
+from hpcbatch.spec.results import SKIPPED, Problem, Sample, is_answered
 from hpcbatch.spec.row import Row
 from hpcbatch.store import epochs, journal, output, shard_files
 from hpcbatch.store.claims import Owner
@@ -117,7 +117,7 @@ class ShardWriter:
         self.unfinished_rows -= 1
         if self._added.program_samples:
             row.hook_columns = (row.hook_columns or {}) | output.returned_columns(row.samples, self._added)
-        if self._hook is None or not _is_answered(row):
+        if self._hook is None or not is_answered(row.samples):
             return
         key = checksum(msgspec.json.encode(row.samples))
         if saved := self._records.hook_results.pop((row.index, key), None):
@@ -144,7 +144,7 @@ class ShardWriter:
         return bool(self._records.large.places)
 
     def has_an_answer(self) -> bool:
-        return any(map(_is_answered, self.shard.rows))
+        return any(is_answered(row.samples) for row in self.shard.rows)
 
     def save(self, is_last: bool = False) -> None:
         with self._writing:
@@ -172,10 +172,6 @@ class ShardWriter:
         if shard.base:
             epochs.drop_base(folder, shard.number, shard.base, written)
         return late_problems
-
-
-def _is_answered(row: Row) -> bool:
-    return not row_error(row.samples) and not is_skipped(row.samples)
 
 
 def _pickle(result: HookResult) -> bytes:

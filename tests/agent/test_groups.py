@@ -50,7 +50,7 @@ def test_a_node_that_makes_no_group_leaves(project, cluster):
     assert (
         "left over will be idle" in said
         and "Done: 50 rows" in said
-        and "node3 leaves (done). It is spare" in project.logs()
+        and "node3 leaves (done). It is not used" in project.logs()
     )
 
 

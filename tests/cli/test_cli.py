@@ -25,7 +25,7 @@ from hpcbatch.spec.work import context_shrank
         ({"rows.jsonl": "\n\n"}, [], "The input has no rows"),
         ({"rows.csv": "q\n"}, ["--input", "rows.csv"], "The input has no rows"),
         ({"rows.jsonl": "a,b\n1,2\n"}, [], "If it is CSV or text, set read.format"),
-        ({"rows.jsonl": '[\n{"q": 1}\n'}, [], "is not whole: its array has no closing bracket"),
+        ({"rows.jsonl": '[\n{"q": 1}\n'}, [], "is incomplete: its array has no closing bracket"),
         ({"rows.parquet": "text"}, ["--input", "rows.parquet"], "Cannot read"),
         ({"rows.xyz": "text"}, ["--input", "rows.xyz"], "Set read.format"),
         ({"rows.csv": "q,q\n1,2"}, ["--input", "rows.csv"], "the column 'q' twice"),
@@ -187,7 +187,7 @@ def test_verify_finds_damage_and_repair_makes_it_pending(project, cli):
     assert "All 16 rows are there exactly once" in cli("verify", "out")
 
     shutil.copy(project.out / "data/00000.jsonl", project.out / "data/00000 copy.jsonl")
-    assert "00000 copy.jsonl is not the run's" in cli("verify", "out", code=1)
+    assert "00000 copy.jsonl does not belong to the run" in cli("verify", "out", code=1)
     (project.out / "data/00000 copy.jsonl").unlink()
     (project.out / "data/00001.jsonl").unlink()
     damaged = project.out / "data/00002.jsonl"

@@ -198,6 +198,6 @@ def test_an_example_is_checked_tried_reported_and_reused(project, examples, quic
 
 def test_a_model_of_another_kind_is_refused(project, model):
     job = {"rows": [{"q": "a", "score": 1}], "engine": "transformers"}
-    assert "is no sequence classifier" in project.refusal(**job, task="classify", model=MODEL)
+    assert "is not a sequence classifier" in project.refusal(**job, task="classify", model=MODEL)
     assert "set task: classify" in project.refusal(**job, model=RERANKER)
     assert "column 'score', which the output would overwrite" in project.refusal(**job, task="classify", model=RERANKER)

@@ -56,7 +56,7 @@ def test_the_example_from_init_to_a_report(project, examples, quick_cli, model):
     assert (project.job.task, project.job.prompt) == ("transcribe", None)
     assert "[audio]" in quick_cli("check", "transcribe.yaml")
     assert "no language 'english'" in quick_cli("check", "transcribe.yaml", "--set", "language=english", code=2)
-    assert "takes a Whisper model" in quick_cli("check", "transcribe.yaml", "--model", MODEL, code=2)
+    assert "needs a Whisper model" in quick_cli("check", "transcribe.yaml", "--model", MODEL, code=2)
     quick_cli("run", "transcribe.yaml", "--limit", 2, "--set", "language=en", "--max-tokens", 2)
     assert [row["finish_reason"] for row in project.exported("runs/transcribe.trial")] == ["length"] * 2
     quick_cli("report", "runs/transcribe.trial", "report.html")

@@ -168,8 +168,8 @@ def test_chat_takes_audio_from_parts_and_from_a_named_column(project, quick_cli)
     [
         ({"prompt": None, "task": None}, "The input is audio, and the job has no 'prompt'. Set task: transcribe"),
         ({"task": "embed"}, "Set task: transcribe"),
-        ({"sampling": {"n": 2}}, "no use for 'sampling.n'"),
-        ({"task": None, "prompt": "Hear", "language": "en"}, "no use for 'language'"),
+        ({"sampling": {"n": 2}}, "does not use 'sampling.n'"),
+        ({"task": None, "prompt": "Hear", "language": "en"}, "does not use 'language'"),
         ({"input": "rows.jsonl"}, "Name its column in audio_column"),
         ({"engine": "sglang"}, "cannot do 'transcribe'"),
     ],

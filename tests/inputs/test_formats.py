@@ -60,7 +60,7 @@ VALUES = st.recursive(
 def test_the_scanner_finds_each_item_wherever_its_chunks_end(tmp_path, monkeypatch, values, chunk, indent):
     monkeypatch.setattr(json_document, "_CHUNK", chunk)
     (tmp_path / "a.json").write_text(json.dumps(values, indent=indent))
-    found = json_document._Scanner(tmp_path / "a.json", "utf-8").rows()
+    found = json_document._Scanner(tmp_path / "a.json", io.StringIO((tmp_path / "a.json").read_text())).rows()
     assert [json.loads(row) for _, row in found] == [
         {"text": each} if isinstance(each, str) else each for each in values
     ]

@@ -157,3 +157,15 @@ def test_the_sort_takes_any_number_of_passes(tmp_path, monkeypatch, count):
     table = pa.table({"key": keys, "text": [str(key) for key in keys]})
     parts = sorting.sort_tables((table[start : start + 17] for start in range(0, count, 17)), tmp_path)
     assert [text for part in parts for text in part["text"].to_pylist()] == [str(key) for key in range(count)]
+
+
+@pytest.mark.parametrize("output_format", ["jsonl", "parquet"])
+def test_a_job_over_a_grouped_run_keeps_the_first_inputs_order(project, output_format):
+    rows = on_documents(5)
+    project.results(rows=rows, prompt=PROMPT, group_by="doc", output="first", format=output_format, sampling={"n": 2})
+    project.results(rows=rows[:3], prompt=PROMPT, output="plain", format=output_format, sampling={"n": 2})
+    wanted = [(row["q"], sample) for row in rows[:3] + rows for sample in (0, 1)]
+    for order in ({"order": "input"}, {"group_by": "doc"}):
+        second = project.results(input=["plain", "first"], explode="samples", output_prefix="b_", shard_rows=7, **order)
+        assert [(row["q"], row["sample_index"]) for row in second] == wanted
+        assert [row["b_row_index"] for row in second] == list(range(46)) and hpcbatch.Run("out").verify().ok

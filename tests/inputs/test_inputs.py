@@ -312,7 +312,7 @@ def test_columns_that_the_output_could_not_hold_are_refused_at_once(project):
     write("b.arrow", at=pa.array([datetime.datetime(2026, 1, 1)], pa.timestamp("us")))
     assert len(project.results(input="*.arrow")) == 2
     write("b.arrow", at=pa.array([datetime.datetime(9999, 1, 1)], pa.timestamp("us")))
-    assert "differ in the types of at" in project.refusal(input="*.arrow")
+    assert "differ in the type of 'at'" in project.refusal(input="*.arrow")
     write("b.arrow", empty=[{}])
     assert "Parquet cannot hold the column 'empty'" in project.refusal(input="b.arrow")
 

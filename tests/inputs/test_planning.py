@@ -1,8 +1,10 @@
 """Planning in parts, by blocks, and in the job."""
 
+import functools
 import json
 import os
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -14,7 +16,7 @@ import hpcbatch
 from hpcbatch.agent import planning
 from hpcbatch.inputs import sources
 from hpcbatch.inputs.formats import jsonl_ranges, text
-from hpcbatch.inputs.planning import parts
+from hpcbatch.inputs.planning import parts, planner
 from hpcbatch.inputs.planning.planner import make_plan
 from hpcbatch.inputs.planning.pool import in_order
 from hpcbatch.inputs.planning.sharder import shard_sizes
@@ -22,8 +24,10 @@ from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.scan import BlockScanner
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sources import Source
+from hpcbatch.inputs.spool import Spool
 from hpcbatch.launch.late_planning import complete_draft
 from hpcbatch.launch.run_builder import RunBuilder
+from hpcbatch.store.folder import RunFolder
 
 LINES = [b'{"q": "a"}', b'{"q": "b", "late": 1}', b"", b"  ", b"{broken", b'{"q": "c"}\r', b' {"q": "d"}', b"{} {}"]
 LINES += [b'{"q": "%s"}' % (b"long" * 30), b'{"q": "%s"}' % (b"over" * 60)]
@@ -148,7 +152,7 @@ def test_a_draft_is_no_finished_run_and_completes_to_the_usual_plan(project, cli
     launch, run = defer(project), hpcbatch.Run(project.out)
     assert launch.folder.plan.is_draft and not list(project.out.glob("*.spool"))
     assert (run.status().state, run.status().rows_total, run.verify().ok) == ("stopped", 0, False)
-    assert "still to plan" in cli("export", "out", "rows.csv", "--partial", code=1)
+    assert "not planned the input yet" in cli("export", "out", "rows.csv", "--partial", code=1)
     assert hpcbatch.check(project.job).rows == 50
 
     complete_draft(launch)
@@ -191,3 +195,27 @@ def test_planning_outlives_its_node_and_says_why_it_fails(project, cluster):
     cluster.call("revive-node", node)
     wait_until(lambda: project.status()["state"] == "failed", "the second attempt")
     assert "The input cannot be planned: The input has a column 'generated_text'" in project.status()["message"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl.gz", "parquet"])
+def test_a_look_at_a_large_input_reads_only_the_start_of_its_files(project, monkeypatch, suffix):
+    monkeypatch.setattr(planner, "MOST_BYTES_FOR_A_LOOK", 1000)
+    monkeypatch.setattr(planner, "_ROWS_FOR_A_DRAFT", 200)
+    copied, add = [], Spool.add
+    monkeypatch.setattr(Spool, "add", lambda self, rows, *rest: copied.append(len(rows)) or add(self, rows, *rest))
+    for name in "ab":
+        frame = pd.DataFrame({"q": [f"{name}\n{n}" for n in range(5000)]})
+        writers = {"csv": frame.to_csv, "parquet": frame.to_parquet}
+        writers.get(suffix, functools.partial(frame.to_json, orient="records", lines=True))(f"{name}.{suffix}")
+    project.write(input=f"*.{suffix}", engine=ECHO)
+
+    check = hpcbatch.check(project.job)
+    assert check.rows_are_estimated and 9500 < check.rows < 10500 and "plan_in_job: false" in str(check.notes)
+    trial = project.run_without_ray(limit=20)
+    assert {row["q"][0] for row in project.exported(trial.path)} == {"a", "b"} and trial.status().rows_done == 20
+    assert RunFolder(trial.path).plan.whole.rows == check.rows and trial.verify().ok
+    assert trial.resume({"max_error_rate": 1}, here=True).status().state == "done"
+    assert sum(copied) < 500 and not list(project.path.glob(".hpcbatch*"))
+
+    project.write(input=f"*.{suffix}", engine=ECHO, plan_in_job=False)
+    assert (hpcbatch.check(project.job).rows, hpcbatch.check(project.job).rows_are_estimated) == (10000, False)

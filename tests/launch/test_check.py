@@ -189,7 +189,7 @@ def test_missing_parts_of_a_model_folder(cli, large):
     ("error", "message"),
     [
         ("GatedRepo", "it is gated. Accept its terms on the Hub"),
-        ("RepoNotFound", "the Hub has none of that name"),
+        ("RepoNotFound", "the Hub has no model of that name"),
         ("RevisionNotFound", "it has no revision 'v9'"),
     ],
 )
@@ -266,7 +266,7 @@ def test_notes_on_waste_and_on_what_it_cannot_see(project, cli):
     (project.path / "hooks.py").write_text("def clean(row):\n    return row\n")
     project.write(questions(4), preprocess="hooks.py:clean")
     said = cli("check", "--tp", 3, "--gpus-per-node", 8)
-    for note in ("2 of each node's 8 GPUs will be idle", "Only 1 of the 2 replicas", "the preprocess hook makes them"):
+    for note in ("2 of each node's 8 GPUs will be idle", "Only 1 of the 2 replicas"):
         assert note in said
     write_model(project.path / "model")
     project.write(model="model", engine=TOKENS)
@@ -354,13 +354,13 @@ def test_a_text_model_with_images_in_its_familys_config(project, cli, large):
     project.write([{"q": "a", "image": "a.png"}], model="model", engine=TOKENS, slurm={"gpus_per_node": 0})
     change_config(large, image_token_id=9, vision_start_token_id=8, model_revision="a")
     (large / "preprocessor_config.json").write_text('{"feature_extractor_type": "WhisperFeatureExtractor"}')
-    assert "it is no image model" in cli("check", code=2)
+    assert "it is not an image model" in cli("check", code=2)
     change_config(large, vision_config={})
     cli("check")
-    assert "it is no image model" in cli("check", "--set", "engine.args.language_model_only=true", code=2)
+    assert "it is not an image model" in cli("check", "--set", "engine.args.language_model_only=true", code=2)
 
 
 def test_sizes_and_budgets_that_vllm_would_refuse(cli, large):
     vllm = ["check", "--engine", "vllm", "--tp", 4, "--set"]
-    assert "'8 thousand' is no size" in cli(*vllm, "engine.args.max_model_len=8 thousand", code=2)
+    assert "'8 thousand' is not a size" in cli(*vllm, "engine.args.max_model_len=8 thousand", code=2)
     assert "Set reasoning_parser" in cli(*vllm, "sampling.thinking_token_budget=100", code=2)

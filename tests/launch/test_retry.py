@@ -120,3 +120,26 @@ def test_a_run_that_ran_here_is_retried_here_whatever_its_error_rate(project):
     project.results(rows=questions(300, REFUSE=range(1, 300)), engine=ECHO)
     said = project.cli("retry", "out", "--failed")
     assert "Redoing 299 rows" in said and "Done: 300 rows, 299 failed" in said and project.stops() == ["done"]
+
+
+def test_the_counts_stay_true_while_a_retry_is_under_way(project):
+    run = finished_run(project)
+    begin_retry(project.folder, project.job, Retry(False, True, 9))
+    status = run.status()
+    assert (status.rows_done, status.rows_failed, status.rows_truncated, status.errors) == (7, 1, 0, {"refused": 1})
+
+
+def test_resume_and_retry_say_where_they_run_and_how_to_choose(project, quick_cli):
+    project.program_stub("sbatch", 'echo "Submitted batch job 7"')
+    for name in ("squeue", "srun", "sinfo", "scontrol"):
+        project.program_stub(name, "")
+    project.write(ROWS, engine=ECHO, shard_rows=3)
+    project.run_without_ray(shards=[0])
+    assert "Choose one" in quick_cli("resume", "out", "--here", "--queue", code=2)
+    assert "Done: 9 rows" in quick_cli("resume", "out", "--here")
+    said = quick_cli("retry", "out", "--failed")
+    assert "This runs on this machine" in said and "--queue would" in said and "Done: 9 rows" in said
+    assert hpcbatch.Run("out").retry(failed=True, here=False).status().job_id == "7"
+    all_launches(project.folder)[-1].mark_ended()
+    said = quick_cli("resume", "out", code=75)
+    assert "--here would run it" in said and [each.record.kind for each in all_launches(project.folder)][-1] == "slurm"

@@ -75,7 +75,7 @@ def test_run_takes_the_jobs_in_turn_and_a_trial_takes_the_trial_before(project, 
     assert texts(project.exported("judged"), "j_") == [f"Judge Q: question {n}" for n in range(6)]
     project.write(questions(7), engine=ECHO)
     assert quick_cli("run", *files, "--reuse").count("6 samples are kept, and 1 are") == 2
-    assert "cannot be one" in quick_cli("run", *files, "--output", "x", code=2)
+    assert "cannot be used" in quick_cli("run", *files, "--output", "x", code=2)
     assert "Two of the jobs" in quick_cli("run", FIRST, FIRST, code=2)
 
 

@@ -1,7 +1,10 @@
 """A run's rows as one file, or in memory."""
 
 import csv
+import json
 import multiprocessing
+import subprocess
+import sys
 import tracemalloc
 from decimal import Decimal
 
@@ -115,3 +118,38 @@ def test_results_as_arrow_and_pandas(project, settings):
     assert run.to_pandas()["big"].dtype == "Int64"
     with pytest.raises(hpcbatch.JobError, match=r"no column 'generated_txt'. Did you mean 'generated_text'"):
         run.to_arrow(["generated_txt"])
+
+
+@pytest.mark.lengthy
+def test_export_to_standard_output_and_into_a_pipe_that_closes(project):
+    rows = project.results(rows=questions(3000), group_by="q", shard_rows=3000)
+
+    def piped(*arguments):
+        done = subprocess.run([*project.program, "export", "out", *arguments], capture_output=True, check=True)
+        return done.stdout
+
+    assert [json.loads(line) for line in piped("-").splitlines()] == rows
+    assert pq.read_table(pa.BufferReader(piped("-", "--format", "parquet"))).to_pylist() == rows
+    assert piped("/dev/stdout", "--format", "csv", "--columns", "id", "--head", "1") == b"id\r\n0\r\n"
+    for kind in ("jsonl", "csv"):
+        command = f"set -o pipefail; {project.program[0]} export out - --format {kind} | head -1"
+        done = subprocess.run(["bash", "-c", command], capture_output=True, text=True)
+        assert (done.returncode, done.stderr, done.stdout.count("\n")) == (0, "", 1)
+
+
+EXPORT_OFTEN = """
+import gc, os, sys
+import hpcbatch.api, hpcbatch.cli, hpcbatch.report.export, pandas
+gc.freeze()
+for count in range(int(sys.argv[1])):
+    if not (child := os.fork()):
+        sys.exit(hpcbatch.cli.execute(["export", "out", ["a.csv", "a.jsonl", "a.parquet"][count % 3]]))
+    assert os.waitpid(child, 0)[1] == 0, count
+"""
+
+
+@pytest.mark.slow
+def test_export_does_not_abort_as_python_exits(project):
+    """A threaded Parquet read from a Python file does, about once in 300 exits."""
+    project.results(rows=questions(2), format="parquet")
+    subprocess.run([sys.executable, "-c", EXPORT_OFTEN, "1000"], check=True, stdout=subprocess.DEVNULL)

@@ -142,7 +142,7 @@ def test_max_tokens_keeps_what_fits_and_continues_what_was_cut(project, quick_cl
     project.write(rows, engine=STREAMING, sampling={"max_tokens": 10, "logprobs": 1})
     quick_cli("run")
     assert counts(quick_cli) == (4, 0) and counts(quick_cli, "--max-tokens", "5") == (1, 3)
-    assert "2 of the samples to generate go on" in quick_cli("run", "--reuse", "--max-tokens", "30")
+    assert "2 of the samples to generate continue" in quick_cli("run", "--reuse", "--max-tokens", "30")
     assert [event["saved"] for event in project.events("begin")] == [0, 0, 0, 0, 9, 9]
     for n, row in enumerate(project.exported()):
         tokens = long_answer_to(f"Q: {row['q']}", sample_seed(0, n, 0))[:30]
@@ -361,7 +361,9 @@ def test_a_program_keeps_its_unchanged_calls(project, quick_cli, monkeypatch):
 
     with_step = PROGRAM.replace('"again " + first.text', "await llm.step(tool, first.text)")
     said, new = run(with_step, None, "--reuse")
-    assert "6 of the samples to generate go on" in said and len(asked()) == 6 and all("#" in each for each in asked())
+    assert (
+        "6 of the samples to generate continue" in said and len(asked()) == 6 and all("#" in each for each in asked())
+    )
     said, same = run(with_step, [{"q": "c"}, {"q": "b", "gold": 1}], "--reuse")
     assert "2 samples are kept, and 2 are" in said and "2 steps keep their old results" in said and same[1] == new[0]
     assert len((project.path / "steps.log").read_text().splitlines()) == 8
@@ -401,3 +403,13 @@ def test_reuse_in_several_processes_and_then_through_ray(project, monkeypatch):
     assert "Done: 60 rows" in project.cli("run", "--reuse")
     assert texts(project.exported()) == old[::-1] and not list(project.out.glob("*.reused"))
     project.assert_nothing_is_left()
+
+
+def test_a_format_1_answer_is_not_kept_if_its_values_printed_otherwise(project, quick_cli):
+    values = ["text", 1.5, float("nan"), ["a"], {"a": 1}]
+    project.results(rows=[{"q": each} for each in values], engine=ECHO, prompt="Q: {{ q or 'none' }}")
+    shutil.rmtree(project.folder.answers)
+    manifest = json.loads(project.folder.manifest_file.read_text())
+    project.folder.manifest_file.write_text(json.dumps(manifest | {"watched_files": None}))
+    said = quick_cli("check", "--reuse")
+    assert "2 samples are kept" in said and "3 old answers are not kept" in said and "prints in another way" in said

@@ -105,7 +105,7 @@ def test_a_refusal_by_sbatch_touches_nothing(project, cluster):
         assert said.count("invalid partition specified") == 1 and "Set slurm.partition to one that sinfo lists" in said
         assert "The partitions: low, high." in said
     assert "No such nodes exist" in project.cli("check", "--tp", 4, code=2)
-    assert "Nothing stands in the way" in project.cli("check", "--nodes", 4, "--gpus-per-node", 2)
+    assert "The job can run" in project.cli("check", "--nodes", 4, "--gpus-per-node", 2)
     assert not project.out.exists() and not cluster.jobs()
 
     # A site's filter may let the test pass, and refuse the job.

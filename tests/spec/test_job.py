@@ -2,6 +2,7 @@
 
 import pytest
 
+import hpcbatch
 from hpcbatch import Job, JobError, load_job
 from hpcbatch.cli.flags import JobFlags
 from hpcbatch.spec.job import EngineSettings, SlurmSettings
@@ -38,14 +39,14 @@ def test_yaml_keeps_what_people_mean(tmp_path):
         ("sampling: {n: 0}", "sampling.n: it should be greater than 0, not 0."),
         ("sampling: 3", "sampling: it should hold keys and values"),
         ("prompt: {{ q }}", "line 4: text that starts with {{ needs quotes"),
-        ("model: again", "line 4: the key 'model' stands twice"),
+        ("model: again", "line 4: the key 'model' appears twice"),
         ("engine: vlm", "there is no engine 'vlm'. Did you mean 'vllm'?"),
         ("engine: openai", "needs engine.url"),
         ("engine: {name: openai, url: 'http://me:secret@host/v1'}", "export OPENAI_API_KEY"),
         ("env: {OPENAI_API_KEY: secret}", "cannot hold OPENAI_API_KEY"),
         ("engine: {args: {tensor_parallel_size: 2}}", "use the key 'engine.tp'"),
-        ("slurm: {time: 4h}", "'4h' is no time limit"),
-        ("slurm: {nodes: 8-2}", "'8-2' is no node count"),
+        ("slurm: {time: 4y}", "'4y' is not a time limit"),
+        ("slurm: {nodes: 8-2}", "'8-2' is not a node count"),
         ('slurm: {account: "a\\n#SBATCH --x"}', "slurm.account"),
     ],
 )
@@ -148,3 +149,30 @@ def test_aliases_without_end_are_refused(tmp_path, value):
     with pytest.raises(JobError, match=r"aliases .* may stand for 100,000 values"):
         load(tmp_path, f"{BASE}engine: {{args: {{a: {value}}}}}")
     assert load(tmp_path, f"{BASE}engine: {{args: {{a: &a [1], b: *a}}}}").engine.args == {"a": [1], "b": [1]}
+
+
+@pytest.mark.parametrize(
+    ("typed", "sent"),
+    [("2h", "02:00:00"), ("1.5 hours", "01:30:00"), ("1d12h", "36:00:00"), ("90min", "01:30:00"), ("1-12", "1-12")],
+)
+def test_a_time_limit_may_have_units(typed, sent):
+    assert hpcbatch.Job(input="a", output="b", model="c", slurm={"time": typed}).slurm.time == sent
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("model:\u00a0m\ninput: a", 2),
+        ("model: m\ninput:\u00a0a", 3),
+        ("model: m\nsampling:\n\u00a0\u00a0n: 2", 4),
+        ("model\u00a0: m", 2),
+        ("model: a/b\u00a0", 2),
+        ("input:\n  -\u00a0a\n  - b", 3),
+    ],
+)
+def test_a_no_break_space_is_named(tmp_path, text, line):
+    (path := tmp_path / "job.yaml").write_text(f"output: out\n{text}\n")
+    with pytest.raises(hpcbatch.JobError, match=f"line {line}, has a no-break space"):
+        hpcbatch.load_job(path)
+    path.write_text("{input: a, output: b, model: c, prompt: 'Quoi\u00a0? {{ q }}'}")
+    assert hpcbatch.load_job(path).prompt == "Quoi\u00a0? {{ q }}"

@@ -1,5 +1,8 @@
 """The preprocess and postprocess hooks, in their real processes."""
 
+import asyncio
+import itertools
+import json
 import os
 import signal
 import sys
@@ -7,10 +10,14 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import ECHO, questions, texts, wait_until
+from support import ECHO, questions, running_replica, texts, wait_until
 
 import hpcbatch
-from hpcbatch.worker.hooks import HookPool
+from hpcbatch.agent.metrics import Metrics
+from hpcbatch.report.eta import seconds_left
+from hpcbatch.store.heartbeats import Throughput
+from hpcbatch.store.progress import ProgressReader
+from hpcbatch.worker.hooks import Hook, HookPool
 
 HOOKS = """
 import os, pathlib, time
@@ -245,7 +252,7 @@ def test_shards_without_an_answer_wait_for_the_hooks_columns_but_not_for_ever(pr
 def test_a_frozen_hook_costs_one_row_however_large_that_is(project):
     write_hooks(project, "import os\ndef hook(row):\n    return {'pid': os.getpid()}")
     project.write(rows=questions(1), preprocess="code/hooks.py:hook", timeouts={"hook": 1})
-    pool = HookPool(project.create_run(), "preprocess", 1, lambda: None)
+    pool = HookPool(Hook.of(project.create_run(), "preprocess"), 1, lambda: None)
     os.kill(pool.submit(dict).result().changed["pid"], signal.SIGSTOP)
     frozen, fine = pool.map([{"text": "x" * 10_000_000}] * 2)
     assert "timeouts.hook" in frozen.message and "pid" in fine.changed
@@ -287,3 +294,53 @@ def test_a_slow_grader_gets_rows_as_they_finish_and_its_results_survive_a_stop(p
     project.cli("run")
     assert sorted(int(row) for row, _ in graded()) == list(range(320))
     assert all(row["grade"] == row["generated_text"].encode() for row in pq.read_table("out/data").to_pylist())
+
+
+NOISY = """
+def before(row):
+    print("looking at", row["id"], flush=True)
+    return None if row["id"] == 0 else row | {"q": f"{row['q'].upper()} {6 // (row['id'] - 2)}"}
+"""
+
+
+def test_check_runs_the_preprocess_hook_on_its_sample(project):
+    write_hooks(project, NOISY)
+    project.write(questions(4), preprocess="code/hooks.py:before")
+    check = json.loads(project.start("check", "--json").communicate()[0])
+    assert check["first_prompt"] == "user: Q: QUESTION 1 -6" and "1 of 3 sampled rows" in str(check["notes"])
+    assert "ZeroDivisionError" in str(check["notes"])
+    write_hooks(project, f"open('only-on-the-nodes')\n{NOISY}")
+    assert "cannot be loaded: FileNotFoundError" in str(hpcbatch.check(project.job).notes)
+
+
+GATED = """
+import os, time
+def after(row):
+    while row["id"] >= 3 and not os.path.exists("gate"):
+        time.sleep(0.02)
+    return row
+"""
+
+
+def test_a_row_counts_as_done_once_postprocess_has_returned(project):
+    write_hooks(project, GATED)
+    project.write(questions(40), postprocess="code/hooks.py:after", shard_rows=40)
+    launch = project.create_run()
+
+    async def watch():
+        async with running_replica(launch, [0]) as (replica, hand_over):
+            await hand_over(0)
+            try:
+                await asyncio.to_thread(wait_until, lambda: read().awaiting_hook == 37, "three rows", 30)
+                assert hpcbatch.Run("out").status().rows_done == 3
+                metrics = Metrics(itertools.count().__next__)
+                metrics.note_totals(replica._report().counters)
+                assert metrics.throughput(overall=False).rows == 3
+                assert seconds_left(launch.folder.plan, launch.job, read(), Throughput(0.5, 1000)) == 74
+            finally:
+                project.open_gate()
+            await asyncio.to_thread(wait_until, launch.folder.is_finished, "the commit")
+
+    read = ProgressReader(launch.folder).read
+    asyncio.run(watch())
+    assert hpcbatch.Run("out").status().rows_done == 40

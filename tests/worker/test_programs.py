@@ -382,11 +382,11 @@ def test_check_shows_the_first_request_and_refuses_what_cannot_work(project):
     assert "cannot be loaded: OSError: no key" in project.cli("check", code=2)
     for wrong, settings, message in [
         (source.removeprefix("async ").replace("await ", ""), {}, "no async function 'solve'"),
-        (source, {"prompt": "{{ q }}"}, "with a program has no use for 'prompt'"),
+        (source, {"prompt": "{{ q }}"}, "with a program does not use 'prompt'"),
         (
             source,
             {"program": None, "prompt": "{{ q }}", "max_calls": 3},
-            "without a program has no use for 'max_calls'",
+            "without a program does not use 'max_calls'",
         ),
         (source, {"task": "embed"}, "task is embed"),
     ]:

@@ -88,7 +88,7 @@ def test_ctrl_c_saves_and_exits_75_and_a_killed_task_leaves_no_process(project):
     process = project.start("run")
     wait_until(lambda: len(project.events("answer")) == 98, "all other rows")
     assert "already running" in project.cli("run", code=1)
-    assert "live run cannot be repaired" in project.cli("verify", "out", "--repair", code=1)
+    assert "running run cannot be repaired" in project.cli("verify", "out", "--repair", code=1)
     process.send_signal(signal.SIGINT)
     assert "98 of 100 rows done. The run was interrupted" in project.finish(process, code=75)
     assert not project.processes()
@@ -210,7 +210,7 @@ def test_a_pipeline_that_never_brings_a_replica_is_given_up(project):
     )
     project.env["PYTHONPATH"] = str(project.path / "site")
     project.write(questions(3), timeouts={"join": 30})
-    assert "it brought no replica, or no shard, in time" in project.cli("run", code=1)
+    assert "it started no replica, or delivered no shard, in time" in project.cli("run", code=1)
     assert not project.processes()
 
 

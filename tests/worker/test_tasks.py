@@ -95,8 +95,8 @@ def test_embeddings_are_fixed_size_lists_also_in_a_shard_of_errors(project):
         ),
         ({"rows": [{"q": "a"}, {"q": "b", "sampling_params": {"regex": "a"}}]}, "cannot do 'regex'"),
         ({"rows": [{"prompt_token_ids": [1]}], "prompt": None}, "cannot do 'prompt_token_ids'"),
-        ({"engine": ECHO, "task": "complete", "system": "Hi"}, "no use for 'system'"),
-        ({"engine": ECHO, "task": "embed", "sampling": {"n": 2}}, "no use for 'sampling.n'"),
+        ({"engine": ECHO, "task": "complete", "system": "Hi"}, "does not use 'system'"),
+        ({"engine": ECHO, "task": "embed", "sampling": {"n": 2}}, "does not use 'sampling.n'"),
         ({"engine": ECHO, "sampling": {"json_schema": {"type": "thing"}}}, "not a valid JSON Schema, at $.type"),
         ({"engine": ECHO, "sampling": {"json_schema": "gone.json"}}, "sampling.json_schema: cannot read"),
         ({"engine": ECHO, "sampling": {"regex": "("}}, "sampling.regex"),
@@ -124,8 +124,8 @@ def test_what_cannot_be_done_is_refused_before_queueing(project, settings, messa
         ({"chat_template_kwargs": {"enable_thinking": False}}, "The chat template does not use 'enable_thinking'"),
         ({"chat_template": "{% if %}"}, "chat_template"),
         ({"tools": TOOLS}, "its chat template does not use them"),
-        ({"rows": [{"q": "a", "image": "a.png"}]}, "it is no image model"),
-        ({"lora": "."}, "is no LoRA adapter"),
+        ({"rows": [{"q": "a", "image": "a.png"}]}, "it is not an image model"),
+        ({"lora": "."}, "is not a LoRA adapter"),
         ({"engine": "transformers", "task": "embed"}, "sentence-transformers models"),
     ],
 )
@@ -186,4 +186,4 @@ def test_a_random_seed_is_no_seed_and_a_row_may_still_have_its_own(project):
     rows = [{"q": "a"}, {"q": "b", "sampling_params": {"seed": 5}}]
     project.results(rows=rows, engine=ECHO, sampling={"seed": "random"})
     assert [request.seed for request in Echo.requests] == [None, 5]
-    assert "'any' is no seed" in project.refusal(sampling={"seed": "any"})
+    assert "'any' is not a seed" in project.refusal(sampling={"seed": "any"})

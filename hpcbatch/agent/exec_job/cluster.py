@@ -87,7 +87,7 @@ class ExecNode:
         self.job.finish(Outcome(script.exit_code or 0))
 
     def _wait(self, check: Callable[[], T | None], on_timeout: Callable[[], str] | None = None) -> T:
-        """Poll until `check` has a result. Without `on_timeout`, there is no time limit."""
+        """Poll until `check` has a result. Without `on_timeout`, there is not a time limit."""
         deadline = time.monotonic() + self.job.resources.timeouts.join
         while not (found := check()):
             if self.stopped() or self.job.outcome():

@@ -94,7 +94,10 @@ def examine_node(own: ExecNode) -> NodeReport:
     if installed and versions().keys() & {"vllm", "sglang"}:
         problems += toolchain.problems()
     if not (folder := examine_folder(shared)).exclusive_create:
-        problems.append("can create a file that exists, so two nodes could claim one shard: choose another output.")
+        problems.append(
+            "has a file system that ignores exclusive creation (O_EXCL), so two nodes could claim one shard: "
+            "choose another output."
+        )
     return NodeReport(
         host=hosts[node],
         gpus=visible,

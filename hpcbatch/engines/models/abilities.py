@@ -28,7 +28,7 @@ def check_task(job: Job, folder: Path, task: Task) -> None:
         raise JobError(
             f"{job.model} is a Whisper model, which only transcribes. Set task: transcribe."
             if name == WHISPER
-            else f"The task transcribe takes a Whisper model, and {job.model} is none ({name}). An audio language "
+            else f"The task transcribe needs a Whisper model, and {job.model} is not one ({name}). An audio language "
             "model takes the task chat with audio_column. Any server with a transcription API takes --engine openai."
         )
     if task == "transcribe":
@@ -36,7 +36,7 @@ def check_task(job: Job, folder: Path, task: Task) -> None:
     if task in ("classify", "score"):
         if "ForSequenceClassification" not in name:
             raise JobError(
-                f"{job.model} is no sequence classifier ({name or 'its config names no architecture'}), so the task "
+                f"{job.model} is not a sequence classifier ({name or 'its config names no architecture'}), so the task "
                 f"{task} would give random scores. Choose a classifier, a reward model or a reranker."
             )
         return

@@ -99,7 +99,7 @@ def _shape(message: dict[str, Any], traits: _Traits) -> dict[str, Any]:
     parts = parts_of(message)
     has_media = any(part["type"] != "text" for part in parts)
     if has_media and not traits.roles_with_parts:
-        raise ValueError("it has no place for images or audio; set chat_template to one that takes a list of parts")
+        raise ValueError("it cannot render images or audio; set chat_template to one that takes a list of parts")
     # As in vLLM, a template that can take parts gets them, except from a tool.
     role = "system" if message["role"] == "developer" else message["role"]
     needs_parts = has_media or role in traits.roles_with_parts or (traits.roles_with_parts and not traits.takes_text)

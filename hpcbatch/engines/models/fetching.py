@@ -87,7 +87,7 @@ def _snapshot(job: Job, key: str, name: str, revision: str | None, with_weights:
                 failure = "it is gated. Accept its terms on the Hub, and log in with `hf auth login`"
                 break
             except errors.RepositoryNotFoundError:
-                failure = "the Hub has none of that name. Check it; for a private one, log in with `hf auth login`"
+                failure = "the Hub has no model of that name. Check it; for a private one, log in with `hf auth login`"
                 break
             except errors.RevisionNotFoundError:
                 failure = f"it has no revision '{revision}'. Name one of its branches, tags or commits"

@@ -69,7 +69,7 @@ def resolve_model(job: Job, pinned: Model | None = None, task: Task = "chat", wi
     if task == "embed" and job.engine.name == "transformers" and pooling_of(folder) is None:
         raise JobError(
             "The transformers engine embeds with sentence-transformers models that pool by the mean, the first or "
-            f"the last token, and {job.model} is none. Choose another model, or use --engine vllm."
+            f"the last token, and {job.model} is not one. Choose another model, or use --engine vllm."
         )
     if task == "embed" and job.engine.name == "sglang" and (pooling_of(folder) or [""])[0] == "mean":
         raise JobError(
@@ -108,7 +108,7 @@ def resolve_model(job: Job, pinned: Model | None = None, task: Task = "chat", wi
 def _adapter(job: Job, pinned: Model | None) -> Model:
     folder, revision = find(job, "lora", pinned.revision if pinned else None)
     if not is_whole(folder, "lora"):
-        raise JobError(f"{folder} is no LoRA adapter: it needs adapter_config.json and adapter_model.safetensors.")
+        raise JobError(f"{folder} is not a LoRA adapter: it needs adapter_config.json and adapter_model.safetensors.")
     return Model(os.path.abspath(folder), revision, _fingerprint(folder))
 
 

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from hpcbatch.engines.toolchain import find_c_compiler, find_nvcc, find_zig
+from hpcbatch.errors import quoted
 
 # Optional FlashInfer kernels that vLLM would compile with nvcc as it starts.
 _FLASHINFER_EXTRAS = (
@@ -39,7 +40,7 @@ def adapt_to_toolchain() -> None:
 def _as_c_compiler(zig: str) -> str:
     """Triton takes CC as one program, without arguments. TMPDIR is the job's scratch folder."""
     folder = Path(tempfile.mkdtemp(prefix="zig"))
-    cache = shlex.quote(str(folder))
+    cache = quoted(folder)
     script = f'#!/bin/sh\nZIG_GLOBAL_CACHE_DIR={cache} ZIG_LOCAL_CACHE_DIR={cache} exec {shlex.quote(zig)} cc "$@"\n'
     (folder / "cc").write_text(script)
     (folder / "cc").chmod(0o700)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from hpcbatch.inputs.formats import text
+from hpcbatch.inputs.formats import compression
 from hpcbatch.inputs.planning.sharder import MAX_SHARD_BYTES, Sharder
 from hpcbatch.inputs.rows import Rows, numbered
 from hpcbatch.spec.plan import Piece, file_checksum
@@ -19,8 +19,8 @@ def count_rows(path: Path) -> int:
 
 def _batches(path: Path) -> Iterator[tuple[pa.RecordBatch, tuple[int, int] | None]]:
     """Yield each batch with its byte range, or with None if it cannot be read from that range alone."""
-    if text.compression(path):
-        with text.open_bytes(path) as stream:
+    if compression.codec_of(path):
+        with compression.open_bytes(path) as stream:
             yield from ((batch, None) for batch in pa.ipc.open_stream(stream))
         return
     with pa.memory_map(str(path)) as file:

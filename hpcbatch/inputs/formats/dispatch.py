@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.convert import is_encodable
-from hpcbatch.inputs.formats import arrow, json_document, parquet, text, webdataset
+from hpcbatch.inputs.formats import arrow, compression, json_document, parquet, text, webdataset
 from hpcbatch.inputs.formats.delimited import cut_csv
 from hpcbatch.inputs.formats.jsonl import spool_jsonl
 from hpcbatch.inputs.formats.jsonl_ranges import cut_range
@@ -50,7 +50,7 @@ def cut_source(job: Job, source: Source, sharder: Sharder) -> str:
     if kind in (*binary, *MEDIA_FORMATS):
         binary[kind](path, sharder) if kind in binary else _cut_listing(source.media, MEDIA_FORMATS[kind], sharder)
         return "utf-8"
-    encoding = _encoding(job, source)
+    encoding = _encoding(job, source, sharder.stops_early)
     if kind == "csv":
         cut_csv(path, encoding, sharder, job.read, output_schema.wanted_columns(job))
     elif kind == "text":
@@ -72,9 +72,23 @@ def encoding_if_divisible(job: Job, source: Source) -> str | None:
     return encoding if _has_plain_lines(source, encoding) and not _is_document(job, source, encoding) else None
 
 
-def _encoding(job: Job, source: Source) -> str:
+def would_copy_more_than(limit: int, job: Job, sources: list[Source]) -> bool:
+    """Of planning. Only plain JSON Lines and tars are sure to be read in place."""
+    total = 0
+    for source in (source for source in sources if not source.media):
+        with reading(path := source.path):
+            is_lines = source.format == "jsonl" and not json_document.is_document(path, job.read.encoding or "utf-8")
+            is_plain = not (job.explode or source.is_grouped or compression.codec_of(path))
+            total += 0 if is_plain and (is_lines or source.format == "webdataset") else compression.estimate_bytes(path)
+        if total > limit:
+            return True
+    return False
+
+
+def _encoding(job: Job, source: Source, is_for_a_head: bool = False) -> str:
     # JSON is nearly always UTF-8, which is not worth reading a whole file for.
-    return job.read.encoding or text.detect_encoding(source.path, megabytes=64 if source.format == "jsonl" else None)
+    megabytes = 8 if is_for_a_head else 64 if source.format == "jsonl" else None
+    return job.read.encoding or text.detect_encoding(source.path, megabytes)
 
 
 def _is_document(job: Job, source: Source, encoding: str) -> bool:
@@ -82,7 +96,7 @@ def _is_document(job: Job, source: Source, encoding: str) -> bool:
 
 
 def _has_plain_lines(source: Source, encoding: str) -> bool:
-    return not text.compression(source.path) and "\n".encode(encoding) == b"\n"
+    return not compression.codec_of(source.path) and "\n".encode(encoding) == b"\n"
 
 
 def _cut_listing(names: list[str], column: MediaKind, sharder: Sharder) -> None:
@@ -103,9 +117,10 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except (PermissionError, FileNotFoundError) as error:
         raise JobError(f"Cannot read the input {path}: {error.strerror}.") from None
-    except (OSError, pa.ArrowException, UnicodeError, tarfile.TarError) as error:
+    except (OSError, pa.ArrowException, UnicodeError, tarfile.TarError, *compression.ERRORS) as error:
         if isinstance(error, OSError) and error.errno:
             raise  # A fault of the storage, not of the file.
         raise JobError(
-            f"Cannot read {path}: {error}\nIf the file is whole, set read.format or read.encoding to what it is."
+            f"Cannot read {path}: {error}\nIf it is damaged or cut short, copy it again. Otherwise, set "
+            "read.format or read.encoding to what it is."
         ) from None

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.formats import jsonl, text
@@ -45,39 +46,38 @@ def _is_row(line: bytes | int) -> bool:
 
 
 def cut_document(path: Path, encoding: str, sharder: Sharder) -> None:
-    jsonl.spool_rows(_Scanner(path, encoding).rows(), sharder)
+    with text.open_text(path, encoding, newline=None) as stream:
+        jsonl.spool_rows(_Scanner(path, stream).rows(), sharder)
 
 
 class _Scanner:
     """Finds where each row ends by its brackets alone, so a row with a fault inside spoils only itself."""
 
-    def __init__(self, path: Path, encoding: str) -> None:
-        self._path = path
-        self._stream = text.open_text(path, encoding, newline=None)
+    def __init__(self, path: Path, stream: TextIO) -> None:
+        self._path, self._stream = path, stream
         self._chunk, self._at, self._line = "", 0, 1
         self._taken: list[str] = []
         self._size = 0
 
     def rows(self) -> Iterator[tuple[int, bytes | None]]:
         in_array = False
-        with self._stream:
-            while first := self._pass(_GAP):
-                if first == "[]"[in_array]:
-                    in_array = not in_array
-                    self._advance(self._at + 1)
-                    continue
-                line, self._taken, self._size = self._line, [], 0
-                if not self._pass_value(first):
-                    raise self._cut_short(f"the row that starts on line {line} never ends")
-                data = "".join(self._taken).encode(errors="surrogateescape")
-                if first == '"':
-                    data = b'{"text":%s}' % data
-                yield line, data if self._size <= MAX_ROW_BYTES else None
+        while first := self._pass(_GAP):
+            if first == "[]"[in_array]:
+                in_array = not in_array
+                self._advance(self._at + 1)
+                continue
+            line, self._taken, self._size = self._line, [], 0
+            if not self._pass_value(first):
+                raise self._cut_short(f"the row that starts on line {line} never ends")
+            data = "".join(self._taken).encode(errors="surrogateescape")
+            if first == '"':
+                data = b'{"text":%s}' % data
+            yield line, data if self._size <= MAX_ROW_BYTES else None
         if in_array:
             raise self._cut_short("its array has no closing bracket")
 
     def _cut_short(self, cause: str) -> JobError:
-        return JobError(f"{self._path} is not whole: {cause}. Check its brackets and quotes, or copy it again.")
+        return JobError(f"{self._path} is incomplete: {cause}. Check its brackets and quotes, or copy it again.")
 
     def _pass_value(self, first: str) -> bool:
         if first not in '"[]{}':

@@ -1,20 +1,19 @@
 """Opens text files however they were saved: compressed, with a BOM, in UTF-16 or in Windows-1252."""
 
 import codecs
+import contextlib
 import io
 import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, AnyStr, BinaryIO
-
-import pyarrow as pa
+from typing import IO, AnyStr, TextIO
 
 from hpcbatch.errors import JobError
+from hpcbatch.inputs.formats.compression import estimate_bytes, open_bytes
 from hpcbatch.inputs.rows import MAX_ROW_BYTES
 from hpcbatch.spec.results import Problem
 
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -26,23 +25,12 @@ _UNDECODED = re.compile("[\udc80-\udcff]+")
 _CHARACTERS_TO_JUDGE = 100
 
 
-def compression(path: Path) -> str | None:
-    with path.open("rb") as file:
-        magic = file.read(4)
-    return next((codec for prefix, codec in _CODECS.items() if magic.startswith(prefix)), None)
-
-
-def open_bytes(path: Path) -> BinaryIO:
-    codec = compression(path)
-    if codec is None:
-        return path.open("rb", buffering=1 << 20)
-    return io.BufferedReader(pa.input_stream(path.open("rb"), compression=codec), 1 << 20)
-
-
-def open_text(path: Path, encoding: str, newline: str | None) -> io.TextIOWrapper:
+@contextlib.contextmanager
+def open_text(path: Path, encoding: str, newline: str | None) -> Iterator[TextIO]:
     """Undecodable bytes become surrogates, so that `is_undecodable` finds them row by row."""
     is_utf8 = codecs.lookup(encoding).name == "utf-8"
-    return io.TextIOWrapper(open_bytes(path), "utf-8-sig" if is_utf8 else encoding, "surrogateescape", newline)
+    with open_bytes(path) as file:
+        yield io.TextIOWrapper(file, "utf-8-sig" if is_utf8 else encoding, "surrogateescape", newline)
 
 
 def bounded_lines(stream: IO[AnyStr]) -> Iterator[AnyStr | int]:
@@ -104,5 +92,4 @@ def estimate_lines(path: Path) -> int:
         head = file.read(1 << 20)
         if not file.read(1):
             return head.count(b"\n") + 1
-    size = path.stat().st_size * (4 if compression(path) else 1)
-    return max(1, size * head.count(b"\n") // len(head))
+    return max(1, estimate_bytes(path) * head.count(b"\n") // len(head))

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple, Self
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.convert import to_json
 from hpcbatch.inputs.edits import json_object
-from hpcbatch.inputs.formats import jsonl, text
+from hpcbatch.inputs.formats import compression, jsonl
 from hpcbatch.inputs.planning.sharder import Sharder
 from hpcbatch.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Rows
 from hpcbatch.spec.plan import Piece, file_checksum
@@ -68,13 +68,13 @@ def _members(tar: Any) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
 
 
 def estimate_rows(path: Path) -> int:
-    with text.open_bytes(path) as stream:
+    with compression.open_bytes(path) as stream:
         ends = [sample.end for sample in itertools.islice(_samples(stream), _ROWS_TO_MEASURE)]
     return len(ends) if len(ends) < _ROWS_TO_MEASURE else max(len(ends), path.stat().st_size * len(ends) // ends[-1])
 
 
 def cut_tar(path: Path, sharder: Sharder) -> None:
-    in_place = sharder.allows_in_place and not text.compression(path)
+    in_place = sharder.allows_in_place and not compression.codec_of(path)
     batch: list[_Sample] = []
     keys: set[str] = set()
 
@@ -90,11 +90,11 @@ def cut_tar(path: Path, sharder: Sharder) -> None:
             sharder.add_spooled(_to_rows(batch, first))
         batch.clear()
 
-    with text.open_bytes(path) as stream:
+    with compression.open_bytes(path) as stream:
         for sample in _samples(stream):
             if sample.key in keys:
                 raise JobError(
-                    f"In {path}, the files of '{sample.key}' do not lie next to each other, as WebDataset needs. "
+                    f"In {path}, the files of '{sample.key}' are not next to each other, as WebDataset needs. "
                     "Pack it again with: tar --sort=name"
                 )
             if sample.members is None:

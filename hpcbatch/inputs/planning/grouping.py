@@ -1,8 +1,10 @@
 """Copies the input into shards in which rows with the same prefix lie together, for the engine's cache."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 import pyarrow as pa
@@ -12,15 +14,17 @@ from hpcbatch.errors import JobError, log
 from hpcbatch.inputs.convert import to_json
 from hpcbatch.inputs.planning import prefixes
 from hpcbatch.inputs.planning.pool import in_order
-from hpcbatch.inputs.planning.sharder import MAX_SHARD_BYTES, ShardSizes, shard_sizes
+from hpcbatch.inputs.planning.sharder import MAX_SHARD_BYTES, Sharder, ShardSizes, shard_sizes
+from hpcbatch.inputs.planning.stats import InputStats
 from hpcbatch.inputs.prompts.builder import PromptBuilder
 from hpcbatch.inputs.prompts.templates import look_up
 from hpcbatch.inputs.reader import Reader, values_of
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.sorting import sort_tables
+from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.spool import Spool
 from hpcbatch.spec.job import GENERATING, Job
-from hpcbatch.spec.plan import Grouping, Plan, Shard, indexes_checksum
+from hpcbatch.spec.plan import Grouping, Piece, Plan, Shard, indexes_checksum
 from hpcbatch.spec.results import Problem
 
 _INDEX_BYTES = 8  # at the end of each key
@@ -69,6 +73,35 @@ def group_rows(job: Job, reader: Reader, workers: int) -> Plan:
         log.info("Note: %s They stay in input order.", reason)
         return plan
     return msgspec.structs.replace(plan, shards=shards, grouping=grouping)
+
+
+def restore_input_order(job: Job, reader: Reader, sources: list[Source]) -> Plan:
+    """A grouped run's shards are in group order. Number their rows in the order of that run's own input."""
+    plan, spool = reader.plan, reader.spool
+    if not any(source.is_grouped for source in sources):
+        return plan
+
+    def grouped_run(piece: Piece) -> Path | None:
+        return sources[piece.file].path.parent if sources[piece.file].is_grouped else None
+
+    def keyed(piece: Piece) -> pa.Table:
+        rows, column = reader.read_piece(piece), f"{sources[piece.file].upstream_prefix}row_index"
+        pairs = zip(values_of(rows), rows.indexes, strict=True)
+        keys = [(row.get(column) or 0).to_bytes(_INDEX_BYTES) + index.to_bytes(_INDEX_BYTES) for row, index in pairs]
+        return _to_table(rows, keys)
+
+    spool.mkdir(exist_ok=True)
+    with Spool(spool) as writer:
+        sharder = Sharder(shard_sizes(job, plan.rows), writer, InputStats(job, sources))
+        for run, pieces in itertools.groupby((piece for each in plan.shards for piece in each.pieces), grouped_run):
+            for piece in () if run else pieces:
+                sharder.add(piece, piece.end - piece.start)
+            for table in sort_tables(map(keyed, pieces), spool) if run else ():
+                while len(table):
+                    rows = _to_rows(table[: sharder.room])
+                    rows.indexes, table = list(range(sharder.rows, sharder.rows + len(rows))), table[len(rows) :]
+                    sharder.add(writer.add(rows, rows.files[0], sharder.rows), rows.size)
+    return msgspec.structs.replace(plan, shards=sharder.finish())
 
 
 def describe_grouping(grouping: Grouping) -> str:

@@ -1,7 +1,9 @@
-"""The first rows of an input, without reading the rest."""
+"""The first rows of an input's files, without reading the rest."""
 
 import contextlib
+import math
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,36 +11,61 @@ import pyarrow as pa
 
 from hpcbatch.inputs.convert import to_records
 from hpcbatch.inputs.formats.dispatch import cut_source, reading
-from hpcbatch.inputs.planning.sharder import Sharder, ShardSizes
+from hpcbatch.inputs.planning.sharder import MAX_SHARD_BYTES, Sharder, ShardSizes
 from hpcbatch.inputs.planning.stats import InputStats
+from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.spool import Spool
 from hpcbatch.spec.job import Job
-from hpcbatch.spec.plan import Piece, Shard
+from hpcbatch.spec.plan import Shard
 
 _ROWS = 100
+_FILES = 20
 
 
 class _EnoughError(Exception):
     pass
 
 
+@dataclass
+class Head:
+    shards: list[Shard]
+    rows_a_line: float  # below 1 where a row takes several lines, and above 1 with `explode`
+    bytes_a_row: float
+
+
 class _FirstRows(Sharder):
-    def add(self, piece: Piece, size: int) -> None:
-        super().add(piece, size)
-        if self._shards:
+    stops_early = True
+    least_rows = most_rows = most_bytes = 0  # of all files up to the current one
+    size = lines = last_line = 0
+
+    def add_spooled(self, rows: Rows) -> None:
+        super().add_spooled(rows)
+        self.size += rows.size
+        self.last_line = rows.lines[-1] if rows.lines else self.last_line
+        if self.rows >= self.most_rows or (self.size >= self.most_bytes and self.rows >= self.least_rows):
             raise _EnoughError
 
 
-def cut_first_rows(job: Job, sources: list[Source], stats: InputStats, count: int, spool: Path) -> list[Shard]:
-    with Spool(spool) as writer, contextlib.suppress(_EnoughError):
-        sharder = _FirstRows(ShardSizes(count, count), writer, stats, job.explode)
+def cut_heads(job: Job, sources: list[Source], stats: InputStats, spool: Path, rows: int, least: int = 1) -> Head:
+    """Copy about this many rows from files all over the input. Large rows end it sooner, but not below `least`."""
+    step = math.ceil(len(sources) / _FILES)
+    # The other files follow only if these hold too few rows.
+    order = sorted(range(len(sources)), key=lambda file: file % step)
+    with Spool(spool) as writer:
+        sharder = _FirstRows(ShardSizes(_ROWS, _ROWS), writer, stats, job.explode)
         sharder.allows_in_place = False
-        for sharder.file, source in enumerate(sources):
-            sharder.upstream_prefix = source.upstream_prefix
-            with reading(source.path):
-                cut_source(job, source, sharder)
-    return sharder.finish()
+        for count, file in enumerate(order, 1):
+            share = min(1, count / math.ceil(len(sources) / step))
+            sharder.file, sharder.upstream_prefix, sharder.last_line = file, sources[file].upstream_prefix, 0
+            sharder.least_rows, sharder.most_rows = math.ceil(least * share), math.ceil(rows * share)
+            sharder.most_bytes = math.ceil(MAX_SHARD_BYTES * share)
+            with reading(sources[file].path), contextlib.suppress(_EnoughError):
+                cut_source(job, sources[file], sharder)
+            sharder.lines += sharder.last_line
+            if share == 1 and sharder.rows >= least:
+                break
+    return Head(sharder.finish(), sharder.rows / max(1, sharder.lines), sharder.size / max(1, sharder.rows))
 
 
 class InputHead(InputStats):
@@ -48,7 +75,7 @@ class InputHead(InputStats):
         super().__init__(job, [source])
         self.text_lengths: dict[str, int] = {}
         with tempfile.TemporaryDirectory() as spool:
-            cut_first_rows(job, [source], self, _ROWS, Path(spool))
+            cut_heads(job, [source], self, Path(spool), _ROWS)
 
     def see(self, row: dict[str, Any]) -> None:
         super().see(row)

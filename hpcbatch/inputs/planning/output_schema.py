@@ -2,12 +2,9 @@
 
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 from msgspec import structs
 
 from hpcbatch.errors import JobError, log, suggest
-from hpcbatch.inputs.convert import with_json_text
 from hpcbatch.inputs.explode import index_column
 from hpcbatch.inputs.planning.stats import InputStats, is_audio_member
 from hpcbatch.inputs.prompts.builder import USUAL_AUDIO_COLUMNS
@@ -101,7 +98,7 @@ def settle(
         task=task,
         output_format=output_format,
         added=added,
-        schema=_carried_schema(stats, left_out) if output_format == "parquet" else None,
+        schema=None,
         left_out=left_out,
         image_columns=image_columns,
         audio_columns=audio_columns,
@@ -263,29 +260,3 @@ def _left_out(job: Job, stats: InputStats, is_batch: bool) -> list[str]:
     if is_batch:  # The export needs them.
         kept |= {"custom_id", "url"} if stats.needs_url else {"custom_id"}
     return [name for name in stats.columns if name not in kept]
-
-
-def _carried_schema(stats: InputStats, left_out: list[str]) -> bytes:
-    schemas = [stats.finder.schema()] if stats.finder else stats.schemas
-    schemas = [with_json_text(pa.schema([each for each in schema if each.name not in left_out])) for schema in schemas]
-    try:
-        unified = pa.unify_schemas(schemas, promote_options="permissive")
-    except pa.ArrowException as error:
-        raise JobError(f"The input files have no common columns and types: {error}. Make them agree.") from None
-    for schema in schemas:
-        for field in schema:
-            if pa.types.is_integer(field.type) and pa.types.is_floating(unified.field(field.name).type):
-                raise JobError(
-                    f"The column '{field.name}' holds integers in one input file and floats in another, "
-                    "and one type would round the other. Make them agree."
-                )
-    for field in unified:
-        try:
-            pq.write_table(pa.Table.from_batches([], pa.schema([field])), pa.BufferOutputStream())
-        except pa.ArrowException:
-            raise JobError(
-                f"Parquet cannot hold the column '{field.name}', of the type {field.type}. Leave it out of "
-                "keep_columns, or set format: jsonl."
-            ) from None
-    # The schema's own metadata has gone: pandas' and datasets' would describe other columns than the output has.
-    return bytes(pa.schema([field.with_nullable(True) for field in unified]).serialize())

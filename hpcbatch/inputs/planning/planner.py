@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import pyarrow as pa
 
 from hpcbatch.errors import JobError
-from hpcbatch.inputs.convert import conform
-from hpcbatch.inputs.formats import text
-from hpcbatch.inputs.formats.dispatch import estimate_rows, reading
+from hpcbatch.inputs.formats import compression, text
+from hpcbatch.inputs.formats.dispatch import estimate_rows, reading, would_copy_more_than
 from hpcbatch.inputs.planning import output_schema
-from hpcbatch.inputs.planning.head import cut_first_rows
+from hpcbatch.inputs.planning.carried_schema import carried_schema
+from hpcbatch.inputs.planning.grouping import restore_input_order
+from hpcbatch.inputs.planning.head import cut_heads
 from hpcbatch.inputs.planning.parts import cut_input, find_partitions
 from hpcbatch.inputs.planning.sharder import Sharder, shard_sizes
 from hpcbatch.inputs.planning.stats import InputStats
@@ -24,13 +24,15 @@ from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.spool import Spool, spooled_bytes
 from hpcbatch.spec.job import Job, OutputFormat
-from hpcbatch.spec.plan import FullJob, InputFile, Plan
+from hpcbatch.spec.plan import FullJob, InputFile, Plan, checksum
 
 # One job's input must be of one family, since their rows are typed in different ways.
 _FAMILIES = {"jsonl": "JSON", "json": "JSON", "webdataset": "WebDataset", "text": "text"}
 _FAMILIES |= {"images": "images", "audio": "audio"}
 _TABLES = "Parquet, Arrow or CSV"
 _ROWS_FOR_A_DRAFT = 10_000
+_MOST_ROWS_A_LINE = 1000
+MOST_BYTES_FOR_A_LOOK = 256 << 20
 
 
 def _begin(job: Job, sources: list[Source]) -> tuple[str, OutputFormat, InputStats]:
@@ -42,28 +44,40 @@ def _begin(job: Job, sources: list[Source]) -> tuple[str, OutputFormat, InputSta
     return family, output_format, InputStats(job, sources, finds_schema)
 
 
-def draft_plan(job: Job, sources: list[Source], spool: Path) -> Plan:
+def draft_plan(job: Job, sources: list[Source], spool: Path, least_rows: int = 1) -> Plan:
+    """Plan only the first rows of some files. `estimated_rows` is for the whole input."""
     _, output_format, stats = _begin(job, sources)
-    shards = cut_first_rows(job, sources, stats, _ROWS_FOR_A_DRAFT, spool)
-    if not shards:
+    head = cut_heads(job, sources, stats, spool, max(_ROWS_FOR_A_DRAFT, 2 * least_rows), least_rows)
+    if not head.shards:
         raise JobError(f"The input has no rows: {sources[0].path}. Check that 'input' names the right files.")
+    read = {piece.file for shard in head.shards for piece in shard.pieces}
     files = [
-        InputFile(
-            source.path.name,
-            size=0,
-            mtime_ns=0,
-            checksum="",
-            upstream_prefix=source.upstream_prefix,
-            partitions=find_partitions(source, stats),
-        )
-        for source in sources[: shards[-1].pieces[-1].file + 1]
+        _unread_file(source, find_partitions(source, stats) if file in read else {})
+        for file, source in enumerate(sources)
     ]
     try:
-        return msgspec.structs.replace(output_schema.settle(job, stats, output_format, files, shards), is_draft=True)
+        plan = _with_schema(output_schema.settle(job, stats, output_format, files, head.shards), stats, sources, spool)
     except JobError as error:
         if runs := [source.stands_for for source in sources if source.stands_for]:
-            raise JobError(f"{error}\nThis goes by the columns that the run {runs[0]} will have.") from None
+            raise JobError(f"{error}\nThis was checked against the columns that the run {runs[0]} will have.") from None
         raise JobError(f"{error}\nOnly the first rows were read. To read all, set plan_in_job: false.") from None
+    if head.rows_a_line > _MOST_ROWS_A_LINE:  # A JSON array on one line.
+        rows = sum(compression.estimate_bytes(source.path) for source in sources) / max(1, head.bytes_a_row)
+    else:
+        rows = estimate_rows(sources) * head.rows_a_line
+    return msgspec.structs.replace(plan, is_draft=True, estimated_rows=max(plan.rows, round(rows)))
+
+
+def _unread_file(source: Source, partitions: dict[str, str]) -> InputFile:
+    """Its name, size and time stand in for its checksum."""
+    stat, name = source.path.stat(), source.path.name.encode(errors="replace").decode()
+    stamp = checksum(f"{name} {stat.st_size} {stat.st_mtime_ns}".encode())
+    return InputFile(name, stat.st_size, stat.st_mtime_ns, stamp, "utf-8", source.upstream_prefix, partitions)
+
+
+def is_too_large_for_a_look(job: Job, sources: list[Source]) -> bool:
+    """Whether a check or a trial should do with a draft, because planning would copy too much."""
+    return job.plan_in_job is not False and would_copy_more_than(MOST_BYTES_FOR_A_LOOK, job, sources)
 
 
 def make_plan(job: Job, sources: list[Source], spool: Path, workers: int) -> Plan:
@@ -86,26 +100,15 @@ def make_plan(job: Job, sources: list[Source], spool: Path, workers: int) -> Pla
             f"{where} holds a table column by column, which would be read as one row. Save it row by row, "
             "as pandas does with to_json(orient='records')."
         )
-    plan = output_schema.settle(job, stats, output_format, files, shards)
-    _prove_types(plan, stats, sources, spool)
-    return plan
+    plan = _with_schema(output_schema.settle(job, stats, output_format, files, shards), stats, sources, spool)
+    return restore_input_order(job, Reader(plan, [source.path for source in sources], spool), sources)
 
 
-def _prove_types(plan: Plan, stats: InputStats, sources: list[Source], spool: Path) -> None:
-    """Where files differ in a column's type, only their values show whether the common type holds them."""
-    schema = pa.ipc.read_schema(pa.py_buffer(plan.schema)) if plan.schema else pa.schema([])
-    fields = (each for own in stats.schemas for each in own if each.name in schema.names)
-    if not (differing := {each.name for each in fields if each.type != schema.field(each.name).type}):
-        return
-    paths, common = [source.path for source in sources], pa.schema([schema.field(name) for name in differing])
-    for piece in (piece for shard in plan.shards for piece in shard.pieces):
-        try:
-            conform(Reader(plan, paths, spool).read_piece(piece).data, common)
-        except pa.ArrowException as error:
-            raise JobError(
-                f"The input files differ in the types of {', '.join(sorted(differing))}, and no one type holds the "
-                f"values of {paths[piece.file]}: {error}. Make them agree, or set format: jsonl."
-            ) from None
+def _with_schema(plan: Plan, stats: InputStats, sources: list[Source], spool: Path) -> Plan:
+    if plan.output_format != "parquet":
+        return plan
+    reader = Reader(plan, [source.path for source in sources], spool)
+    return msgspec.structs.replace(plan, schema=carried_schema(stats, reader))
 
 
 def _is_by_column(row: dict[str, Any]) -> bool:
@@ -120,8 +123,11 @@ def _is_by_column(row: dict[str, Any]) -> bool:
 def make_trial_plan(job: Job, sources: list[Source], spool: Path, workers: int, limit: int) -> Plan:
     """Plan `limit` random rows, always the same ones. They keep their row indexes, and so their seeds."""
     paths = [source.path for source in sources]
-    with tempfile.TemporaryDirectory() as whole_spool, Spool(spool) as own_spool:
-        whole = make_plan(job, sources, Path(whole_spool), workers)
+    with tempfile.TemporaryDirectory(prefix=spool.name, dir=spool.parent) as whole_spool, Spool(spool) as own_spool:
+        if is_too_large_for_a_look(job, sources):
+            whole = draft_plan(job, sources, Path(whole_spool), limit)
+        else:
+            whole = make_plan(job, sources, Path(whole_spool), workers)
         chosen = sorted(random.Random(0).sample(range(whole.rows), min(limit, whole.rows)), reverse=True)
         sharder = Sharder(shard_sizes(job, len(chosen)), own_spool, InputStats(job, sources))
         for number, shard in enumerate(whole.shards):
@@ -131,7 +137,9 @@ def make_trial_plan(job: Job, sources: list[Source], spool: Path, workers: int, 
             for rows in Reader(whole, paths, Path(whole_spool)).read_pieces(number, positions):
                 for position, (file, index) in enumerate(zip(rows.files, rows.indexes, strict=True)):
                     sharder.add(own_spool.add(rows.take([position]), file, index), 0)
-        return msgspec.structs.replace(whole, shards=sharder.finish(), whole=FullJob(whole.rows, spooled_bytes(whole)))
+        rows_in_all = whole.estimated_rows or whole.rows
+        full = FullJob(rows_in_all, spooled_bytes(whole) * rows_in_all // whole.rows)
+        return msgspec.structs.replace(whole, shards=sharder.finish(), whole=full, is_draft=False)
 
 
 @dataclass

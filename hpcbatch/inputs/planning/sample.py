@@ -1,6 +1,8 @@
 """Samples rows from all over the input, and builds their prompts."""
 
 import random
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +15,8 @@ from hpcbatch.spec.results import Problem, ProblemError
 _ROWS = 1000
 _SHARDS = 20
 _CHARACTERS = 4_000_000
+_SECONDS_FOR_A_HOOK = 10
+Preprocess = Callable[[dict[str, Any]], dict[str, Any] | Problem | None]
 
 
 @dataclass
@@ -21,15 +25,21 @@ class RowSample:
     values: dict[str, Any] = field(default_factory=dict)  # the first value of each column that is not empty
 
 
-def sample_rows(job: Job, reader: Reader) -> RowSample:
+def sample_rows(job: Job, reader: Reader, preprocess: Preprocess | None = None) -> RowSample:
     """The sample is fixed, and starts with the first row. An input of up to 1,000 rows is taken whole."""
     shards = _ROWS if reader.plan.rows <= _ROWS else _SHARDS
     chosen = dict(reader.sample(shards, _ROWS, random.Random(0)))
     chosen[0] = sorted({0, *chosen.get(0, ())})
     builder, found = PromptBuilder(job, reader.plan), RowSample()
+    deadline = time.monotonic() + _SECONDS_FOR_A_HOOK
     for shard, positions in sorted(chosen.items()):
         room = _CHARACTERS // len(chosen)
         for row in reader.read_shard(shard, positions)[0]:
+            if preprocess and row.values is not None:
+                if time.monotonic() > deadline:
+                    return found
+                made = preprocess(row.values)
+                row.values, row.problem = (made, None) if isinstance(made, dict) else (None, made)
             filled = {name: value for name, value in (row.values or {}).items() if value not in (None, "", [])}
             found.values = filled | found.values
             try:

@@ -55,7 +55,7 @@ def inspect(source: str | bytes) -> Recording:
         if sound.format in ("MP3", "OGG", "FLAC") and _unread_bytes(file) > _MOST_TAG_BYTES:
             raise ProblemError("bad_audio", f"goes on after the {frames / rate:.1f} s that it declares. {_REENCODE}")
     if not frames or not np.isfinite(whole := np.concatenate(loudness)).all():
-        raise ProblemError("bad_audio", "holds no samples, or some that are no numbers")
+        raise ProblemError("bad_audio", "holds no samples, or some that are not numbers")
     return Recording(rate, 0, frames, whole)
 
 

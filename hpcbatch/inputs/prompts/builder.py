@@ -11,7 +11,7 @@ from hpcbatch.inputs.prompts import batch, media
 from hpcbatch.inputs.prompts.choices import prompts_for_choices
 from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, as_turns, place, read_messages, texts_of
 from hpcbatch.inputs.prompts.overrides import PER_RUN_SETTINGS, row_sampling, structured, without_nulls
-from hpcbatch.inputs.prompts.templates import Template, look_up, plain_name
+from hpcbatch.inputs.prompts.templates import Template, look_up, look_up_text, plain_name
 from hpcbatch.spec.job import GENERATING, POOLING, Job
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.prompt import Attachment, MediaKind, Messages, Prompt, parts_of
@@ -119,7 +119,7 @@ class PromptBuilder:
             prompt.document, printed = self._document.render(row)
             prompt.row_texts = [*prompt.row_texts, *printed]
         elif self._plan.task == "score":
-            if not isinstance(document := look_up(row, "document"), str):
+            if not isinstance(document := look_up_text(row, "document"), str):
                 kind: ErrorKind = "missing_column" if document is None else "bad_prompt"
                 raise ProblemError(kind, f"'document' should be text, not {document!r:.80}")
             prompt.document, prompt.row_texts = document, [*prompt.row_texts, document]
@@ -149,7 +149,7 @@ class PromptBuilder:
         if is_chat and (messages := structured(look_up(row, "messages"), "messages")):
             return as_turns(messages), []
         for column in ("prompt", "text") if self._plan.text_is_prompt else ("prompt",):
-            if (text := look_up(row, column)) not in (None, ""):
+            if (text := look_up_text(row, column)) not in (None, ""):
                 if not (isinstance(text, str) or (is_chat and isinstance(text, list))):
                     raise ProblemError("bad_prompt", f"'{column}' should be text, not {text!r:.80}")
                 return text, [text] if isinstance(text, str) else []

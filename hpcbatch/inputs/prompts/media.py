@@ -168,7 +168,7 @@ class MediaLoader:
     def _allowed_file(self, path: str, trusted: bool) -> str:
         real = os.path.realpath(path)
         if not (trusted or real.startswith(self._roots)):
-            raise _UnusableError(f"lies outside the input's folder, at {real}; add its folder to media_roots")
+            raise _UnusableError(f"is outside the input's folder, at {real}; add its folder to media_roots")
         if not stat.S_ISREG(os.stat(real).st_mode):
             raise _UnusableError("is no file")
         return real

@@ -11,6 +11,7 @@ import jinja2.nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from hpcbatch.errors import JobError, describe
+from hpcbatch.inputs.prompts.printing import NULL, as_json, as_text, printable
 from hpcbatch.spec.results import ProblemError
 from hpcbatch.spec.template_limits import StepBudget, check_operands
 
@@ -44,17 +45,17 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 @jinja2.pass_context  # This keeps Jinja from calling it while it compiles.
 def _note(context: object, value: Any) -> Any:
-    if value is None or (callable(value) and not isinstance(value, jinja2.Undefined)):
+    if value is None or value is NULL or (callable(value) and not isinstance(value, jinja2.Undefined)):
         raise jinja2.UndefinedError("a {{ }} has nothing to print")
-    _printed.get().append(text := str(value))
+    _printed.get().append(text := as_text(value))
     return text
 
 
 _JINJA = _Environment(undefined=_Absent, keep_trailing_newline=True, finalize=_note)
 _HELPERS, _JINJA.globals = _JINJA.globals, {}  # so that a column may be called `range` or `namespace`
-_JINJA.tests["none"] = lambda value: value is None or isinstance(value, jinja2.Undefined)
+_JINJA.tests["none"] = lambda value: value is None or value is NULL or isinstance(value, jinja2.Undefined)
 _JINJA.filters["_budgeted"] = jinja2.pass_context(lambda context, items: _budget.get().loop_over(items))
-_JINJA.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
+_JINJA.filters["tojson"] = as_json
 
 
 @functools.lru_cache(4096)
@@ -65,10 +66,19 @@ def plain_name(column: str) -> str:
 
 
 def look_up(row: dict[str, Any], name: str) -> Any:
+    """NaN is how pandas writes a missing value, so it counts as null."""
     if name in row:
-        return row[name]
-    plain = plain_name(name)
-    return next((value for key, value in row.items() if value is not None and plain_name(key) == plain), None)
+        value = row[name]
+    else:
+        plain = plain_name(name)
+        value = next((value for key, value in row.items() if value is not None and plain_name(key) == plain), None)
+    return None if isinstance(value, float) and value != value else value
+
+
+def look_up_text(row: dict[str, Any], name: str) -> Any:
+    """Some writers of Parquet store text as bytes."""
+    value = look_up(row, name)
+    return as_text(value) if isinstance(value, bytes) else value
 
 
 def _as_a_pattern(tree: jinja2.nodes.Template) -> tuple[str, list[str]]:
@@ -104,18 +114,22 @@ class Template:
             if getattr(item.node, "name", None) == _WHOLE_ROW and isinstance(getattr(item.arg, "value", None), str):
                 self.columns.add(item.arg.as_const())
 
+    def values_in(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Return the value of each variable that has one."""
+        values = {name: value for name in self.variables if (value := look_up(row, name)) is not None}
+        return {_WHOLE_ROW: row} | values if _WHOLE_ROW in self.variables else values
+
     def render(self, row: dict[str, Any]) -> tuple[str, list[str]]:
         """Return the text, and what each {{ }} put in it."""
         if self._names:
             texts = [text for name in self._names if type(text := row.get(name)) is str]
             if len(texts) == len(self._names):
                 return self._pattern.format(*texts), texts
-        values = {name: value for name in self.variables if (value := look_up(row, name)) is not None}
-        values.setdefault(_WHOLE_ROW, row)
         printed: list[str] = []
         token = _printed.set(printed)
         _budget.set(StepBudget())
         try:
+            values = {name: printable(value) for name, value in self.values_in(row).items()}
             # As `render` does, without its copies of the variables.
             context = self._compiled.new_context({**_HELPERS, **values}, shared=True)
             return "".join(self._compiled.root_render_func(context)), printed

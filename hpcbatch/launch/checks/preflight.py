@@ -16,6 +16,7 @@ from hpcbatch.engines.registry import engine_packages, unsupported
 from hpcbatch.errors import JobError, log, some_of
 from hpcbatch.host import disk
 from hpcbatch.host import gpus as node_gpus
+from hpcbatch.inputs.planning.sharder import shard_sizes
 from hpcbatch.launch.checks import host_memory, sizing
 from hpcbatch.launch.checks.rows import judge_rows, preview_rows
 from hpcbatch.launch.checks.software import check_software
@@ -60,6 +61,7 @@ class Check:
     request: str
     notes: list[str]
     models: dict[str, dict[str, Any]] = field(default_factory=dict)  # model, engine, replicas, tp, pp, gpus
+    rows_are_estimated: bool = False  # and so are the shards, as only the start of a large input was read
     samples_reused: int | None = None  # these two with --reuse
     samples_to_generate: int | None = None
     sweep: "dict[str, Check]" = field(default_factory=dict)  # for a sweep: by run. The rest is then the first run's.
@@ -74,7 +76,7 @@ class Preflight:
         self._builder, self._allocation, self._chosen_gpus = builder, here, chosen_gpus or []
         self._problems: list[str] = []
         self._shapes: dict[str, Shape | None] = {}  # by model
-        self.notes: list[str] = []
+        self.notes = list(builder.notes)
         for name, job in model_jobs(builder.job).items():
             with self._gathering(), naming(name):
                 found = check_software(job, job.engine.name, [] if builder.without_engine else engine_packages(job))
@@ -115,7 +117,7 @@ class Preflight:
             )
         if (self._allocation is None or self._allocation.needs_srun) and disk.looks_local(path):
             self.notes.append(
-                f"The output lies on {disk.file_system(path)}, which is usually one machine's own disk. Unless the "
+                f"The output is on {disk.file_system(path)}, which is usually one machine's own disk. Unless the "
                 "nodes share it, choose another: a node that cannot see the run is left out."
             )
 
@@ -218,13 +220,24 @@ class Preflight:
         up, known = sum(kind.nodes for kind in fitting if kind.is_up), sum(kind.nodes for kind in fitting)
         return up < settings.node_range[0] <= known
 
-    def check_input(self, draft: Draft) -> Check:
+    def check_input(self, draft: Draft, runs_hook: bool = False) -> Check:
         job, plan, layout = self._builder.job, draft.reader.plan, self.layout
         if waits_for := self._builder.waits_for:
             plan = structs.replace(plan, shards=[])  # Its rows are placeholders.
             draft = replace(draft, reader=replace(draft.reader, plan=plan))
             self.notes.append(f"The job will wait for {some_of([*map(str, waits_for)])}, and hold no nodes meanwhile.")
-        seen = preview_rows(job, draft, needs_files(job), self.notes)
+        rows, shards = plan.rows, len(plan.shards)
+        if plan.estimated_rows and not waits_for:
+            self.notes.append(
+                f"Only the first rows of the input's files were read here. There are about {plan.estimated_rows:,} "
+                "rows in all. To read all of them first, set plan_in_job: false."
+            )
+            if plan.is_draft:
+                rows, shards = (
+                    plan.estimated_rows,
+                    -(-plan.estimated_rows // shard_sizes(job, plan.estimated_rows).rows),
+                )
+        seen = preview_rows(job, draft, needs_files(job), self.notes, runs_hook)
         if reason := unsupported(job, {"audio"} & set(plan.features), draft.model):
             self.notes.append(f"The rows with audio will be error rows. {reason}")
         reuse = None if self._builder.resumes else plan.reuse
@@ -236,8 +249,9 @@ class Preflight:
         if len(plan.shards) < layout.replicas and not plan.is_draft:
             self.notes.append(f"Only {len(plan.shards)} of the {layout.replicas} replicas will get any rows.")
         return Check(
-            rows=plan.rows,
-            shards=len(plan.shards),
+            rows=rows,
+            rows_are_estimated=plan.is_draft and not waits_for,
+            shards=shards,
             model=job.model,
             revision=draft.model.revision,
             engine=job.engine.name,
@@ -254,7 +268,7 @@ class Preflight:
             tp=job.engine.tp_count,
             pp=job.engine.pp,
             nodes_per_replica=layout.nodes_per_rank,
-            shards_per_rank=math.ceil(len(plan.shards) / layout.ranks),
+            shards_per_rank=math.ceil(shards / layout.ranks),
             request=self._request().describe(),
             notes=self.notes,
             models={name: _describe_model(model_job(job, name), own) for name, own in layout.others.items()},
@@ -266,7 +280,9 @@ class Preflight:
 def notes_on_reuse(reuse: Reuse) -> list[str]:
     notes = [f"{count:,} old answers are not kept: {reason}." for reason, count in reuse.not_kept.items()]
     if reuse.samples_continued:
-        notes.append(f"{reuse.samples_continued:,} of the samples to generate go on from what the old run has saved.")
+        notes.append(
+            f"{reuse.samples_continued:,} of the samples to generate continue from what the old run has saved."
+        )
     if reuse.steps_reused:
         notes.append(
             f"{reuse.steps_reused:,} steps keep their old results, as the program is unchanged. If a file or a service "

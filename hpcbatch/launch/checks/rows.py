@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from hpcbatch.engines.models.preview import Preview, preview
-from hpcbatch.errors import HpcbatchError
-from hpcbatch.inputs.planning.sample import sample_rows
+from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.inputs.planning.sample import RowSample, sample_rows
 from hpcbatch.inputs.planning.unused_columns import unused_column_notes
 from hpcbatch.launch.run_builder import Draft
 from hpcbatch.spec.job import Job
@@ -18,22 +18,20 @@ from hpcbatch.spec.plan import Inputs
 from hpcbatch.spec.prompt import Prompt, parts_of
 from hpcbatch.spec.results import Problem
 from hpcbatch.spec.site import uses_other_python
+from hpcbatch.worker.hooks import Hook, HookPool, preprocessed
 from hpcbatch.worker.programs.preview import first_request
 from hpcbatch.worker.programs.protocol import Setup
 
 
-def preview_rows(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str]) -> Preview:
+def preview_rows(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str], runs_hook: bool) -> Preview:
     if job.program:
         return _preview_program(job, draft, notes)
     if not draft.reader.plan.shards:
         return Preview(None, [])
-    if job.preprocess:
-        notes.append("The prompts were not looked at, as the preprocess hook makes them. Try --limit 10.")
-        return Preview(None, [])
-    sample = sample_rows(job, draft.reader)
+    sample = _sample_with_hook(job, draft, notes, runs_hook) if job.preprocess else sample_rows(job, draft.reader)
     prompts = [each for each in sample.prompts if isinstance(each, Prompt)]
     problems = [each for each in sample.prompts if isinstance(each, Problem)]
-    notes += unused_column_notes(job, draft.reader.plan, sample.values)
+    notes += [] if job.preprocess else unused_column_notes(job, draft.reader.plan, sample.values)
     if answered := sum(map(_ends_with_an_answer, prompts)):
         notes.append(
             f"{answered} of {len(sample.prompts)} sampled rows end with the assistant's message, so the model will "
@@ -55,6 +53,26 @@ def preview_rows(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str]) 
         except HpcbatchError as error:
             notes.append(f"Tokens were not counted, as the tokenizer does not load here: {error}")
     return Preview(_spelled_out(prompts[0]) if prompts else None, [*[None] * len(prompts), *problems])
+
+
+def _sample_with_hook(job: Job, draft: Draft, notes: list[str], runs_hook: bool) -> RowSample:
+    if uses_other_python(job) or not runs_hook:
+        fix = "Try --limit 10" if uses_other_python(job) else "`hpcbatch check` runs it on a sample"
+        notes.append(f"The prompts were not checked, as the preprocess hook makes them. {fix}.")
+        return RowSample()
+    reader, file = draft.reader, draft.hooks["preprocess"]
+    with tempfile.NamedTemporaryFile(suffix=".py") as copy:
+        Path(copy.name).write_bytes(file.source)
+        pool = HookPool(Hook(job, "preprocess", Path(copy.name), str(file.path), is_in_job=False), 1, lambda: None)
+        try:
+            pool.check()
+        except JobError as error:  # It may need what only the nodes have.
+            notes.append(f"The prompts were not checked. On this machine, {str(error).rpartition('. Fix it')[0]}.")
+            return RowSample()
+        else:
+            return sample_rows(job, reader, lambda row: preprocessed(row, pool.map([row])[0], job, reader.plan))
+        finally:
+            pool.close()
 
 
 def _preview_program(job: Job, draft: Draft, notes: list[str]) -> Preview:

@@ -28,7 +28,7 @@ def step_hash(identity: object) -> str:
         return checksum(json.dumps(_spelled(identity)).encode())
     except Exception as error:  # Pickling can raise anything.
         raise TypeError(
-            f"a step is known by its function and arguments, and these cannot be pickled ({describe(error)}). "
+            f"a step is identified by its function and arguments, and these cannot be pickled ({describe(error)}). "
             "Keep clients and locks in module-level variables"
         ) from None
 
