@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from hpcbatch.cli.display import harmless
+from hpcbatch.errors import quoted
 from hpcbatch.report.status import Diagnosis, NodeStatus, Status, SweepRun
 from hpcbatch.report.wording import amount, duration, ending, figures, percent, phase
 
@@ -103,7 +104,7 @@ def _messages(status: Status, width: int, everything: bool) -> Iterator[Text]:
         yield from _labelled("warning", shortened(warning), width, "yellow")
     yield from _more(len(status.warnings) - len(shown), "warnings")
     if status.state == "stopped":
-        yield _label("to go on") + _plain(f"hpcbatch resume {shlex.quote(_nearby(status.path))}", "bold")
+        yield _label("to go on") + _plain(f"hpcbatch resume {quoted(_nearby(status.path))}", "bold")
 
 
 def _sweep(runs: list[SweepRun]) -> Iterator[Text]:

@@ -1,7 +1,5 @@
 """What `status` says of a run that waits for its input."""
 
-import shlex
-
 from hpcbatch.errors import quoted
 from hpcbatch.report.status import Diagnosis, Status
 from hpcbatch.report.wording import percent
@@ -27,7 +25,7 @@ def diagnose_wait(own: str, inputs: list[Status], gone: list[str]) -> list[Diagn
                 cause=f"The input run {run.path} has {run.state}, so this one cannot start.",
                 evidence=run.message,
                 fix="Resume that run. This one starts when it is done.",
-                command=f"hpcbatch resume {shlex.quote(run.path)}",
+                command=f"hpcbatch resume {quoted(run.path)}",
             )
         )
     for run in inputs:
