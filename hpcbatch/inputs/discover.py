@@ -11,6 +11,7 @@ from pathlib import Path
 from hpcbatch.errors import JobError
 from hpcbatch.inputs import hub, table_logs
 from hpcbatch.inputs.sources import (
+    COMPRESSED,
     MEDIA_FORMATS,
     Source,
     conversion_advice,
@@ -76,7 +77,7 @@ class _Finder:
                 found.roots |= {snapshot, snapshot.parent.parent / "blobs"}
             else:
                 files = list(self._expand(pattern))
-                files = files if locate(self._job, pattern).is_file() else self._current(files)
+                files = files if locate(self._job, pattern).is_file() else self._without_repeats(files)
                 files += self._unfinished_runs(pattern)
             real = [(os.path.realpath(file), file) for file in files]
             if not (real := [(path, file) for path, file in real if not self._own.match(path)]):
@@ -104,7 +105,7 @@ class _Finder:
             elif file.parent.name == "data" and (shards := self._run_at(file.parent.parent)):
                 self._found.sources += [shards[file]] if file in shards else []
                 self._add([path for path in shards.keys() & self._stand_ins if self._is_new(str(path))], pattern)
-            elif advice := conversion_advice(file):
+            elif (advice := conversion_advice(file)) and not (self._job.read.format and _is_text(file)):
                 raise JobError(advice)
             elif (kind := self._job.read.format or format_by_name(file.name)) in MEDIA_FORMATS:
                 media.setdefault(kind, []).append(file)
@@ -152,14 +153,24 @@ class _Finder:
             elif match.is_file():
                 yield match
 
-    def _current(self, files: list[Path]) -> list[Path]:
-        tables = [] if self._as_format_1 else [file for file in files if file.suffix == ".parquet"]
-        if removed := table_logs.removed_from_delta_tables(tables):
-            self._found.notes.append(
-                f"{len(removed):,} file(s) are left out, since _delta_log does not list them as part of the table, "
-                f"such as {min(removed)}."
-            )
-        return [file for file in files if file not in removed]
+    def _without_repeats(self, files: list[Path]) -> list[Path]:
+        """Leave out the files that would give rows twice."""
+        if self._as_format_1:
+            return files
+        present = set(files)
+        repeats = {
+            "_delta_log does not list them as part of the table": table_logs.removed_from_delta_tables(
+                [file for file in files if file.suffix == ".parquet"]
+            ),
+            "their unpacked copies are read": {
+                file for file in files if file.suffix in COMPRESSED and file.with_suffix("") in present
+            },
+        }
+        for reason, some in repeats.items():
+            if some:
+                self._found.notes.append(f"{len(some):,} file(s) are left out, since {reason}, such as {min(some)}.")
+                present -= some
+        return [file for file in files if file in present]
 
     def _files_of(self, folder: Path) -> list[str]:
         self._passed_over = []
@@ -172,11 +183,11 @@ class _Finder:
         return [name for name in names if name in chosen]
 
     def _choose(self, names: list[str]) -> list[str]:
+        known = [name for name in names if not (self._as_format_1 and name.lower().endswith(_UNREAD_IN_FORMAT_1))]
         if (forced := self._job.read.format) is None:
-            names = [name for name in names if not (self._as_format_1 and name.lower().endswith(_UNREAD_IN_FORMAT_1))]
-            return data_files(names, wants_audio(self._job))
+            return data_files(known, wants_audio(self._job))
         kind = "jsonl" if forced == "json" else forced
-        return [name for name in names if format_by_name(name) == kind] or names
+        return [name for name in known if format_by_name(name) == kind] or names
 
     def _walk(self, folder: Path, above: tuple[str, ...] = ()) -> Iterator[str]:
         if self._own.match(real := os.path.realpath(folder)) or real in above:  # A link may lead in a circle.
@@ -212,6 +223,12 @@ def _listed(path: Path, key: str) -> list[str]:
         ]
     except (ValueError, LookupError, TypeError):
         return []
+
+
+def _is_text(path: Path) -> bool:
+    """Some programs export TSV under the name of a workbook."""
+    with path.open("rb") as file:
+        return not file.read(4).startswith((b"PK", b"\xd0\xcf\x11\xe0", b"7z", b"Rar!"))
 
 
 def _is_marker(name: str) -> bool:

@@ -16,7 +16,7 @@ from hpcbatch.spec.plan import checksum, file_checksum
 from hpcbatch.spec.prompt import MediaKind
 
 SEGMENT_BYTES = 32 << 20  # A file is hashed by segments, so that several processes can share the work.
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4")
+COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _UNREADABLE_IMAGES = ("heic", "heif", "jxl", "jp2")  # Listed, so that they show as error rows.
 _UNREADABLE_AUDIO = ("m4a", "aac", "wma", "amr", "webm", "mp4")
@@ -70,7 +70,7 @@ def joined_checksum(digests: Iterable[str]) -> str:
 
 def suffix_of(name: str) -> str:
     stem, suffix = os.path.splitext(name.lower())
-    return os.path.splitext(stem)[1] if suffix in _COMPRESSED else suffix
+    return os.path.splitext(stem)[1] if suffix in COMPRESSED else suffix
 
 
 def format_by_name(name: str) -> InputFormat | None:
@@ -104,7 +104,7 @@ def conversion_advice(path: Path) -> str | None:
 
 def describe_left_out(where: object, names: list[str]) -> str:
     suffixes = Counter(
-        "".join(Path(name).suffixes[-2:]) if name.endswith(_COMPRESSED) else suffix_of(name) for name in names
+        "".join(Path(name).suffixes[-2:]) if name.endswith(COMPRESSED) else suffix_of(name) for name in names
     )
     kinds = ", ".join(f"{count:,} {suffix or 'without a suffix'}" for suffix, count in suffixes.most_common(6))
     return (

@@ -1,5 +1,6 @@
 """Delta, Iceberg and Hudi tables keep replaced files beside the current ones. Reading all would double rows."""
 
+import functools
 import itertools
 import json
 import re
@@ -27,15 +28,14 @@ def refuse_other_tables(folder: Path) -> None:
 
 def removed_from_delta_tables(files: list[Path]) -> set[Path]:
     """Return those of the Parquet files that lie in a Delta table and are no part of its current version."""
-    removed: set[Path] = set()
-    live: dict[Path, set[Path] | None] = {}
-    for file in files:
-        table = next(folder for folder in file.parents if "=" not in folder.name)  # above its partitions
-        if table not in live:
-            live[table] = _live_files(table) if (table / "_delta_log").is_dir() else None
-        if (own := live[table]) is not None and file not in own:
-            removed.add(file)
-    return removed
+
+    @functools.cache
+    def live_around(folder: Path) -> set[Path] | None:
+        if (folder / "_delta_log").is_dir():
+            return _live_files(folder)
+        return None if folder == folder.parent else live_around(folder.parent)
+
+    return {file for file in files if (live := live_around(file.parent)) is not None and file not in live}
 
 
 def _live_files(table: Path) -> set[Path]:

@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 import zipfile
+from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -64,6 +65,13 @@ def test_the_files_that_a_folder_leaves_out_are_counted(project, quick_cli):
     assert note in quick_cli("run")
 
 
+def test_a_compressed_file_beside_its_unpacked_copy_is_read_once(project):
+    write(project, "data/a.jsonl", line("a"))
+    write(project, "data/a.jsonl.xz", lzma.compress(line("a")))
+    assert texts(project.results(input="data")) == texts(project.results(input="data/*")) == ["Q: a"]
+    assert "unpacked copies" in str(hpcbatch.check(project.job).notes)
+
+
 def test_the_advice_for_a_zip_works_and_a_workbook_is_named(project):
     (project.path / "my data").mkdir()
     with zipfile.ZipFile(project.path / "my data/rows.zip", "w") as archive:
@@ -74,6 +82,7 @@ def test_the_advice_for_a_zip_works_and_a_workbook_is_named(project):
     assert texts(project.results(input="my data/rows")) == ["Q: a"]
     write(project, "a.xlsx", b"PK\x03\x04")
     assert "Save its sheet as 'CSV UTF-8'" in project.refusal(input="a.xlsx")
+    assert texts(project.results("text.xls", "q\tn\na\t1\n", read={"format": "csv"})) == ["Q: a"]
 
 
 @pytest.mark.parametrize(
@@ -108,6 +117,12 @@ def test_no_value_is_rounded_to_unite_two_types_and_the_advice_works(project, ot
     assert len(project.results(input="data", keep_columns=["q"])) == 4
 
 
+def test_decimals_are_not_rounded_to_floats(project):
+    write(project, "data/0.parquet", {"q": ["a"], "v": [Decimal("12345678901234567.891")]})
+    write(project, "data/1.parquet", {"q": ["b"], "v": [0.5]})
+    assert "holds decimal128(20, 3) in one input file, and double in another" in project.refusal(input="data")
+
+
 def commit(project, number, *actions):
     write(project, f"table/_delta_log/{number:020}.json", "\n".join(map(json.dumps, actions)).encode())
 
@@ -116,6 +131,8 @@ def test_a_delta_table_is_read_by_its_log(project):
     for name in "abc":
         write(project, f"table/day=1 2/{name}.parquet", {"q": [name]})
     a, b, c = ({"path": f"day=1%202/{name}.parquet"} for name in "abc")
+    write(project, "table/_change_data/cdc.parquet", {"q": ["changed"]})
+    write(project, "table/aB/stale.parquet", {"q": ["stale"]})
     commit(project, 0, {"add": a})
     commit(project, 1, {"remove": a}, {"add": b})
     assert texts(project.results(input="table")) == texts(project.results(input="table/*/*.parquet")) == ["Q: b"]

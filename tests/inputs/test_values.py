@@ -93,6 +93,10 @@ def test_every_arrow_type_however_the_template_prints_it(column, text):
         ("{{ '<' + v | tojson(indent=1) }}", [NOON], '<[\n "2024-03-01 12:00:00"\n]'),
         ("{{ v[:1] }} {{ v | reverse | list }}", ["a", "b"], '["a"] ["b", "a"]'),
         ("{{ v | map(attribute='a') }} {{ v[0].keys() }}", [{"a": 1}], '[1] ["a"]'),
+        ("{{ '' ~ v[:1] }} {{ v | reverse }} {{ '%s' | format(v | list) }}", ["a"], '["a"] ["a"] ["a"]'),
+        ("{{ v.a is sameas none }} {{ v.a | default('-') }}", {"a": None}, "True -"),
+        ("{{ v.hex() }}{% filter upper | trim %} a {% endfilter %}", b"hi", "6869A"),
+        ("{% for g in v | groupby('a') %}{{ g.grouper }}{% endfor %}", [{"a": 1}], "1"),
         ("{{ v.strftime('%d %B') }} {{ v.year }}", NOON, "01 March 2024"),
     ],
 )
@@ -103,6 +107,10 @@ def test_missing_values_bytes_and_json(source, value, text):
 def test_a_map_loops_as_pairs_and_is_looked_up_by_key():
     source = "{% for k, x in v %}{{ k }}={{ x }} {% endfor %}{% for k, x in v.items() %}{{ k }} {% endfor %}{{ v.a }}"
     assert rendered(source, v=pa.array([[("a", 4.3)]], MAP)) == "a=4.3 a 4.3"
+    numbered_keys = pa.array([[(1, "one"), (0, "zero")]], pa.map_(pa.int8(), pa.string()))
+    assert (
+        rendered("{{ v[1] }} {{ 0 in v }} {{ v.get(2, '-') }} {{ v.keys() }}", v=numbered_keys) == "one True - [1, 0]"
+    )
 
 
 def parquet(**columns):

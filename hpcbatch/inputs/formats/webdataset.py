@@ -70,7 +70,9 @@ def _members(tar: Any) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
 def estimate_rows(path: Path) -> int:
     with compression.open_bytes(path) as stream:
         ends = [sample.end for sample in itertools.islice(_samples(stream), _ROWS_TO_MEASURE)]
-    return len(ends) if len(ends) < _ROWS_TO_MEASURE else max(len(ends), path.stat().st_size * len(ends) // ends[-1])
+    if len(ends) < _ROWS_TO_MEASURE:
+        return len(ends)
+    return max(len(ends), compression.estimate_bytes(path) * len(ends) // ends[-1])
 
 
 def cut_tar(path: Path, sharder: Sharder) -> None:

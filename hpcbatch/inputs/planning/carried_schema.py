@@ -1,5 +1,7 @@
 """The Parquet types of the input columns that the output carries. Each input file may have its own."""
 
+import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,11 +56,12 @@ def _with_values(reader: Reader, names: list[str]) -> dict[str, list[pa.Field]]:
 def _unite(fields: list[pa.Field]) -> pa.Field:
     if len(fields) == 1:
         return fields[0]
-    try:
-        return pa.unify_schemas([pa.schema([_plain(field)]) for field in fields], promote_options="permissive")[0]
-    except pa.ArrowException:
-        kinds = " in one input file, and ".join(str(field.type) for field in fields[:2])
-        raise JobError(f"The column '{fields[0].name}' holds {kinds} in another. {_FIX}") from None
+    names = " ".join(str(field.type) for field in fields)
+    if not ("decimal" in names and re.search("float|double", names)):  # Arrow would round the decimals.
+        with contextlib.suppress(pa.ArrowException):
+            return pa.unify_schemas([pa.schema([_plain(field)]) for field in fields], promote_options="permissive")[0]
+    kinds = " in one input file, and ".join(str(field.type) for field in fields[:2])
+    raise JobError(f"The column '{fields[0].name}' holds {kinds} in another. {_FIX}")
 
 
 def _plain(field: pa.Field) -> pa.Field:

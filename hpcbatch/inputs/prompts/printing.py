@@ -3,7 +3,7 @@
 import datetime
 import decimal
 import json
-from collections.abc import Generator, ItemsView, KeysView, ValuesView
+from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from typing import Any
 
 import jinja2
@@ -42,6 +42,9 @@ class _Utf8(str):
     def decode(self, *arguments: str, **keywords: str) -> str:
         return self.encode().decode(*arguments, **keywords)
 
+    def hex(self, *arguments: Any) -> str:
+        return self.encode().hex(*arguments)
+
 
 class _List(list[Any]):
     def __repr__(self) -> str:
@@ -57,10 +60,23 @@ class _Map(_List):
     """Arrow's map. It loops as pairs, and is looked up and printed as an object."""
 
     def __getitem__(self, key: Any) -> Any:
-        return dict(self)[key] if isinstance(key, str) else super().__getitem__(key)
+        is_a_key = isinstance(key, str) or any(type(own) is type(key) for own in self.keys())
+        return dict(iter(self))[key] if is_a_key else super().__getitem__(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.keys() or (isinstance(key, tuple) and list(key) in self.items())
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return dict(iter(self)).get(key, default)
+
+    def keys(self) -> list[Any]:
+        return _List(key for key, _ in self)
+
+    def values(self) -> list[Any]:
+        return _List(item for _, item in self)
 
     def items(self) -> list[Any]:
-        return list(self)
+        return _List(self)
 
 
 class _Duration(datetime.timedelta):
@@ -85,10 +101,10 @@ def printable(value: Any) -> Any:
     if isinstance(value, dict):
         return _Object({_key(key): printable(item) for key, item in value.items()})
     if isinstance(value, Pairs | _Map):
-        return _Map((_key(key), printable(item)) for key, item in value)
+        return _Map(_List([_key(key), printable(item)]) for key, item in value)
     if isinstance(value, pa.MonthDayNano):
         return f"{value.months} months {value.days} days {value.nanoseconds / 1e9:.15g} seconds"
-    if isinstance(value, list | tuple | Generator | KeysView | ValuesView | ItemsView):
+    if isinstance(value, list | tuple | Iterator | KeysView | ValuesView | ItemsView):
         return _List(map(printable, value))
     if isinstance(value, bytes):
         try:
@@ -98,6 +114,13 @@ def printable(value: Any) -> Any:
     if type(value) is datetime.timedelta:  # One of pandas prints well already.
         return _Duration(value.days, value.seconds, value.microseconds)
     return _Decimal(value) if isinstance(value, decimal.Decimal) else value
+
+
+def printable_result(value: Any) -> Any:
+    """For what a filter, a slice or a sum gives. Its items are printable already."""
+    if type(value) is list or isinstance(value, Iterator):
+        return _List(value)
+    return _Object(value) if type(value) is dict else value
 
 
 def _key(key: Any) -> Any:

@@ -8,10 +8,11 @@ from typing import Any
 import jinja2
 import jinja2.meta
 import jinja2.nodes
+import jinja2.visitor
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from hpcbatch.errors import JobError, describe
-from hpcbatch.inputs.prompts.printing import NULL, as_json, as_text, printable
+from hpcbatch.inputs.prompts.printing import NULL, as_json, as_text, printable, printable_result
 from hpcbatch.spec.results import ProblemError
 from hpcbatch.spec.template_limits import StepBudget, check_operands
 
@@ -51,11 +52,32 @@ def _note(context: object, value: Any) -> Any:
     return text
 
 
+def _is_missing(value: Any) -> bool:
+    return value is None or value is NULL or isinstance(value, jinja2.Undefined)
+
+
+def _default(value: Any, default_value: Any = "", boolean: bool = False) -> Any:
+    return default_value if _is_missing(value) or (boolean and not value) else value
+
+
 _JINJA = _Environment(undefined=_Absent, keep_trailing_newline=True, finalize=_note)
 _HELPERS, _JINJA.globals = _JINJA.globals, {}  # so that a column may be called `range` or `namespace`
-_JINJA.tests["none"] = lambda value: value is None or value is NULL or isinstance(value, jinja2.Undefined)
+_JINJA.tests["none"] = _is_missing
 _JINJA.filters["_budgeted"] = jinja2.pass_context(lambda context, items: _budget.get().loop_over(items))
 _JINJA.filters["tojson"] = as_json
+_JINJA.filters["_printable"] = jinja2.pass_context(lambda context, value: printable_result(value))
+_JINJA.filters["default"] = _JINJA.filters["d"] = _default
+_JINJA.tests["sameas"] = lambda value, other: value is other or (value is NULL and other is None)
+
+
+class _PrintableResults(jinja2.visitor.NodeTransformer):
+    """Keeps the lists that a template makes from printing in Python's notation."""
+
+    def generic_visit(self, node: jinja2.nodes.Node, *args: Any, **kwargs: Any) -> jinja2.nodes.Node:
+        node = super().generic_visit(node, *args, **kwargs)
+        if isinstance(node, jinja2.nodes.Filter | jinja2.nodes.Getitem | jinja2.nodes.Add | jinja2.nodes.List):
+            return jinja2.nodes.Filter(node, "_printable", [], [], None, None, lineno=node.lineno)
+        return node
 
 
 @functools.lru_cache(4096)
@@ -101,6 +123,7 @@ class Template:
             self.variables = jinja2.meta.find_undeclared_variables(tree := _JINJA.parse(source))
             for loop in list(tree.find_all(jinja2.nodes.For)):
                 loop.iter = jinja2.nodes.Filter(loop.iter, "_budgeted", [], [], None, None, lineno=loop.lineno)
+            _PrintableResults().visit(tree)
             self._compiled = _JINJA.from_string(tree.set_environment(_JINJA))  # type: ignore[arg-type]
             self._compiled.globals = {}  # The default is an empty ChainMap, which is slow to list.
         except jinja2.TemplateSyntaxError as error:
