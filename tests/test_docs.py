@@ -14,7 +14,8 @@ from support import ROOT
 import hpcbatch
 from hpcbatch.cli import app
 from hpcbatch.spec.job import all_keys
-from hpcbatch.spec.loading import build_job, read_settings
+from hpcbatch.spec.loading import build_job
+from hpcbatch.spec.loading.yaml_files import read_settings
 from hpcbatch.spec.reference import json_schema
 
 PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}

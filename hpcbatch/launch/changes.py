@@ -8,7 +8,7 @@ from typing import Any
 
 from hpcbatch.errors import JobError, log
 from hpcbatch.inputs.discover import find_input
-from hpcbatch.inputs.planning.planner import match_files
+from hpcbatch.inputs.planning.file_matching import match_files
 from hpcbatch.launch.upstream import shards_of_run
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import file_checksum

@@ -15,6 +15,7 @@ from hpcbatch.engines.models.resolve import resolve_model
 from hpcbatch.engines.registry import check_engine, engine_class, unsupported
 from hpcbatch.errors import JobError, log
 from hpcbatch.inputs import discover
+from hpcbatch.inputs.planning.file_matching import match_files
 from hpcbatch.inputs.planning.grouping import group_rows
 from hpcbatch.inputs.planning.output_schema import with_head
 from hpcbatch.inputs.planning.planner import (
@@ -22,7 +23,6 @@ from hpcbatch.inputs.planning.planner import (
     is_too_large_for_a_look,
     make_plan,
     make_trial_plan,
-    match_files,
 )
 from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.spool import sweep
@@ -35,7 +35,8 @@ from hpcbatch.slurm import chains, liveness
 from hpcbatch.spec.features import job_features
 from hpcbatch.spec.job import Job, locate
 from hpcbatch.spec.layout import without_gpus
-from hpcbatch.spec.loading import change_job, given_settings, inline_files
+from hpcbatch.spec.loading import change_job, given_settings
+from hpcbatch.spec.loading.inlining import inline_files
 from hpcbatch.spec.mode import Mode
 from hpcbatch.spec.models import MAIN, key_of, model_job, model_jobs, naming
 from hpcbatch.spec.plan import Plan

@@ -23,7 +23,8 @@ from hpcbatch.processor import tables
 from hpcbatch.processor.engine_host import EngineHost, Work
 from hpcbatch.spec.job import POOLING, Job
 from hpcbatch.spec.layout import requested_gpus
-from hpcbatch.spec.loading import change_job, inline_files
+from hpcbatch.spec.loading import change_job
+from hpcbatch.spec.loading.inlining import inline_files
 
 _SAMPLES_A_BATCH, _POOLED_ROWS_A_BATCH = 256, 2048
 # A batch is in flight until its longest answer ends, so it takes many to keep an engine full.

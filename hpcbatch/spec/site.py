@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from hpcbatch.errors import JobError, suggest
 from hpcbatch.spec.job import Resources, locate
-from hpcbatch.spec.loading import given_settings, read_settings, tidy_settings
+from hpcbatch.spec.loading import given_settings, tidy_settings
+from hpcbatch.spec.loading.yaml_files import read_settings
 from hpcbatch.spec.resources import MEMORY_KEYS
 
 R = TypeVar("R", bound=Resources)

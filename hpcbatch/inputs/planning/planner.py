@@ -1,10 +1,8 @@
-"""Cuts the input into shards, and later checks that it is still the same input."""
+"""Cuts the input into shards: all of it, its first rows for a draft, or random rows for a trial."""
 
 import os
 import random
 import tempfile
-from collections import defaultdict
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ import msgspec
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.formats import compression, text
-from hpcbatch.inputs.formats.dispatch import estimate_rows, reading, would_copy_more_than
+from hpcbatch.inputs.formats.dispatch import estimate_rows, would_copy_more_than
 from hpcbatch.inputs.planning import output_schema
 from hpcbatch.inputs.planning.carried_schema import carried_schema
 from hpcbatch.inputs.planning.grouping import restore_input_order
@@ -140,43 +138,3 @@ def make_trial_plan(job: Job, sources: list[Source], spool: Path, workers: int, 
         rows_in_all = whole.estimated_rows or whole.rows
         full = FullJob(rows_in_all, spooled_bytes(whole) * rows_in_all // whole.rows)
         return msgspec.structs.replace(whole, shards=sharder.finish(), whole=full, is_draft=False)
-
-
-@dataclass
-class MatchedFiles:
-    matched: list[Source] = field(default_factory=list)  # in plan order
-    missing: list[str] = field(default_factory=list)  # the names of planned files whose content is not there
-    unplanned: list[Source] = field(default_factory=list)
-
-    def differences(self) -> list[str]:
-        old, new = set(map(os.path.basename, self.missing)), {source.path.name for source in self.unplanned}
-        return [
-            *(f"the input file {n} {'was edited' if os.path.basename(n) in new else 'is gone'}" for n in self.missing),
-            *(f"the input has a new file, {each.path}" for each in self.unplanned if each.path.name not in old),
-        ]
-
-
-def match_files(planned: list[InputFile], sources: list[Source]) -> MatchedFiles:
-    """Match the planned files to the current ones by content."""
-    unchanged = {_stamp(file): file for file in planned}
-    # Files that cannot be told apart by name, size and time have to be hashed.
-    ambiguous = {key for file in planned if unchanged[key := _stamp(file)].checksum != file.checksum}
-    by_content: defaultdict[str, list[Source]] = defaultdict(list)
-    for source in sources:
-        with reading(source.path):
-            stat = source.path.stat()
-            key = (source.path.name, stat.st_size, stat.st_mtime_ns)
-            known = None if key in ambiguous or source.media else unchanged.get(key)
-            by_content[known.checksum if known else source.checksum()].append(source)
-    found = MatchedFiles()
-    for file in planned:
-        if by_content[file.checksum]:
-            found.matched.append(by_content[file.checksum].pop(0))
-        else:
-            found.missing.append(file.name)
-    found.unplanned = [source for rest in by_content.values() for source in rest]
-    return found
-
-
-def _stamp(file: InputFile) -> tuple[str, int, int]:
-    return os.path.basename(file.name), file.size, file.mtime_ns
