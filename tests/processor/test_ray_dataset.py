@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import sys
 
 import pyarrow.parquet as pq
@@ -42,6 +43,7 @@ def run_script(project, script, *flags):
     (project.path / "script.py").write_text(PRELUDE + script)
     if not project.prefix:
         project.env["PATH"] = os.path.dirname(sys.executable)  # No Slurm, so `exec` takes this machine.
+        project.program_stub("lscpu", f'exec {shutil.which("lscpu")} "$@"')  # for vLLM's CPU build
     project.finish(project.start("exec", *flags, "--", "python", "script.py"))
     project.assert_nothing_is_left()
     return json.loads((project.path / "said.json").read_text())
@@ -123,6 +125,7 @@ def test_under_exec_on_two_nodes(project, cluster):
 
 
 @pytest.mark.model
+@pytest.mark.slow
 def test_the_manuals_example_on_real_vllm(project, vllm):
     project.env |= CPU_VLLM["env"]
     after = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/from-ray-data-llm.md").read_text())[1]
