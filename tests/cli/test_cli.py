@@ -182,7 +182,7 @@ def test_a_newer_format_is_refused(project, cli):
 def test_verify_finds_damage_and_repair_makes_it_pending(project, cli):
     project.write(questions(16), shard_rows=4)
     project.run_without_ray(shards=[0, 1])
-    assert "8 committed rows, of 16, are sound" in cli("verify", "out", code=75)
+    assert "8 committed rows, of 16, are intact" in cli("verify", "out", code=75)
     expected = project.exported(project.run_without_ray().path)
     assert "All 16 rows are there exactly once" in cli("verify", "out")
 
