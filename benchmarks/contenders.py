@@ -105,7 +105,6 @@ def _through_a_dataset(folder, apply, work_of, warm_ups=1, rows_a_block=None):
         return batch
 
     # The engine lives as long as one dataset. So the timed rows are in that too, and wait for the warm-up's answers.
-    ray.init(_node_ip_address="127.0.0.1")
     gate.unlink(missing_ok=True)
     warm_up, rows = (
         [row | {"warms": name != "rows"} for row in _read(folder / f"{name}.jsonl")] for name in ("warm-up", "rows")
@@ -152,6 +151,10 @@ class WarmVllm(VllmEngine):
 if __name__ == "__main__":
     name, place = sys.argv[1], Path(sys.argv[2])
     given = json.loads((place / "settings.json").read_text())
+    if name != "bare":
+        import ray
+
+        ray.init(_node_ip_address="127.0.0.1")
     ours = {"bare": bare, "processor": processor}
     found = ours[name](place, given) if name in ours else ray_data_llm(place, given, tuned=name == "ray-tuned")
     (place / f"{name}.json").write_text(json.dumps(found))

@@ -27,6 +27,7 @@ def install(*requirements: str) -> None:
         print("Installing into .venv. This fetches about 3 GB, most of it PyTorch.", flush=True)
     pins = ["--constraint", "scripts/constraints.txt", "--override", "scripts/overrides.txt"]
     _uv_install(BIN / "python", *pins, *requirements)
+    call(BIN / "python", "-m", "compileall", "-q", "hpcbatch")  # uv does not compile an editable package.
 
 
 def install_official_vllm(which: str) -> None:
