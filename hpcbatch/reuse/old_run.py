@@ -66,6 +66,12 @@ class OldRun:
             return
         if shard in self._begun:
             yield from _in_journals(folder, shard, self._past.since.get(shard, 0))
+        retried = set(redo.rows) if (redo := self._past.redo.get(shard)) else set()
+        # The errors that an unfinished retry was to redo are not kept.
+        yield from (each for each in self._before_journals(shard, not_kept) if not (each.error and each.row in retried))
+
+    def _before_journals(self, shard: int, not_kept: Counter[str]) -> Iterator[Sample]:
+        folder = self._folder
         if self._past.redo.get(shard) and files.exists(base := epochs.base_file(folder, shard)):
             yield from self._of_commit(shard, base, not_kept)
         else:  # A repair takes a damaged file out of data/, and its answers may still be there.
