@@ -15,10 +15,15 @@ from support import ROOT, Project, snapshot
 import hpcbatch
 
 RELEASES = ROOT / "tests/releases"
+FORMAT_1 = "8444f40"
+only_format_1 = pytest.mark.parametrize("release", [FORMAT_1])
 FROZEN_AT = b"/tmp/hb-released"
 
 
-@pytest.fixture(params=[path.stem for path in RELEASES.glob("*.json")])
+ALL_RELEASES = sorted(path.stem for path in RELEASES.glob("*.json"))
+
+
+@pytest.fixture(params=ALL_RELEASES)
 def release(request):
     return request.param
 
@@ -63,17 +68,17 @@ def test_no_public_name_is_gone(release):
 )
 def test_a_finished_run_opens_and_redoes_a_lost_shard_with_the_same_seeds(thaw, name):
     old = thaw(name)
-    run = hpcbatch.Run(old.out)
+    run, before = hpcbatch.Run(old.out), snapshot(old.out)
     assert (run.status().state, run.verify().ok, old.exported()) == ("done", True, expected(old))
     run.report(old.path / "report.html")
-    assert old.folder.manifest.hpcbatch_format == 1, "reading changes nothing"
+    assert snapshot(old.out) == before, "reading changes nothing"
 
     old.folder.shard_file(1).unlink()
     assert list(run.verify(repair=True).damaged) == [1]
     old.run_without_ray()
     assert run.verify().ok and old.exported() == expected(old)
     assert len(set(asked(old))) == 4
-    assert old.folder.manifest.hpcbatch_format == 2, "so that the release refuses it"
+    assert old.folder.manifest.hpcbatch_format == 2, "so that a release of format 1 refuses it"
 
 
 @pytest.mark.ray
@@ -91,6 +96,19 @@ def test_an_unfinished_run_resumes_from_its_journals(thaw, name, left):
     old.cli("verify", "out", code=75)
     old.cli("run")
     assert "exactly once" in old.cli("verify", "out")
+    assert (old.exported(), asked(old)) == (expected(old), sorted(left))
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("release", [each for each in ALL_RELEASES if each != FORMAT_1])
+@pytest.mark.parametrize("name", ["continuing", "postprocessed", "program", "reusing"])
+def test_a_resume_repeats_no_saved_token_call_step_or_kept_answer(thaw, name):
+    old = thaw(name)
+    assert old.status()["rows_done"] == 10
+    old.run_without_ray()
+    left = ["question 10 late odd", " question 5 late odd"]
+    if name == "continuing":
+        left += ["after [7]"] * 2  # The last saved token is generated again, as it may have ended the answer.
     assert (old.exported(), asked(old)) == (expected(old), sorted(left))
 
 
@@ -116,6 +134,7 @@ def test_reuse_keeps_the_answers_whose_requests_can_be_rebuilt(thaw, quick_cli, 
     quick_cli("export", "out", "train.jsonl", "--format", "messages")
 
 
+@only_format_1
 def test_reuse_takes_the_rows_from_the_output_if_the_input_was_edited(thaw, quick_cli):
     old = thaw("jsonl")
     assert "resume" in quick_cli("export", "out", "train.jsonl", "--format", "messages", code=2)
@@ -133,6 +152,7 @@ def test_reuse_takes_the_rows_from_the_output_if_the_input_was_edited(thaw, quic
         pytest.param("tokens", 12, "no longer have the same tokens", marks=pytest.mark.model),
     ],
 )
+@only_format_1
 def test_reuse_says_which_answers_it_cannot_be_sure_of(thaw, quick_cli, name, count, reason):
     thaw(name)
     said = quick_cli("check", "--reuse")
@@ -149,8 +169,10 @@ def test_a_job_that_was_queued_before_the_upgrade_starts(thaw, cluster):
     launch = old.out / "launches/0001"
     old.prefix = cluster.login
     path = f"PATH={Path(sys.executable).parent}:/usr/bin:/bin"
-    job = cluster.slurm("env", path, "sbatch", "--parsable", "--hold", launch / "999999_submission.sh")
-    (launch / "999999_submitted.pkl").rename(launch / f"{job}_submitted.pkl")
+    [script] = launch.glob("*_submission.sh")
+    job = cluster.slurm("env", path, "sbatch", "--parsable", "--hold", script)
+    for pickled in launch.glob("999999_submitted.pkl"):  # Format 1 has one.
+        pickled.rename(launch / f"{job}_submitted.pkl")
     (launch / "slurm.json").write_text((launch / "slurm.json").read_text().replace("999999", job))
     cluster.slurm("scontrol", "release", job)
     old.cli("status", "out", "--watch")
@@ -160,6 +182,7 @@ def test_a_job_that_was_queued_before_the_upgrade_starts(thaw, cluster):
     assert "No module named" not in old.logs() and "Traceback" not in old.logs()
 
 
+@only_format_1
 def test_a_format_1_run_resumes_beside_files_that_it_could_not_read(thaw, quick_cli):
     old = thaw("jsonl")
     (old.path / "data").mkdir()

@@ -47,6 +47,19 @@ class Seeded(Engine):
 
 class SeededTokens(Seeded):
     takes_token_ids = True
+
+class Continuing(Seeded):
+    """Saves two tokens before it answers, and logs the saved tokens that it continues from."""
+    features = frozenset({"chat", "continuation"})
+
+    async def generate(self, request):
+        if saved := list(request.partial.token_ids):
+            with open("asked", "a") as file:
+                print("after", saved, file=file)
+        else:
+            request.partial.extend([7, 8])
+        answer = await super().generate(request)
+        return Completion(answer.text, "stop", answer.num_input_tokens, 2, token_ids=[7, 8])
 '''
 HOOKS = """\
 def before(row):
@@ -54,6 +67,16 @@ def before(row):
 
 def after(row):
     return row | {"length": len(row["generated_text"])}
+
+def tool(number):
+    with open("asked", "a") as file:
+        print("tool", number, file=file)
+    return 2 * number
+
+async def program(row, llm):
+    first = await llm.chat(f"first {row['id']}")
+    doubled = await llm.step(tool, row["id"])
+    return {"first": first.text, "doubled": doubled, "second": (await llm.chat(f"Q: {row['q']}")).text}
 """
 ROWS = [{"id": n, "q": f"question {n}" + " late" * (n in (5, 10)) + " odd" * (n in (1, 5, 10))} for n in range(12)]
 
@@ -115,6 +138,21 @@ def write_model(folder):
     (folder / "model.safetensors").write_text("weights")
 
 
+def write_unfinished_work():
+    """Returns killed runs with saved tokens, hook results, a program's calls, and answers that --reuse kept."""
+    folders = [
+        make("continuing", engine="engine:Continuing"),
+        make("postprocessed", postprocess="hooks.py:after"),
+        make("program", prompt=None, program="hooks.py:program"),
+    ]
+    for folder in folders:
+        kill_at(folder, 10, "run")
+    call(reusing := make("reusing", [row for row in ROWS if "late" not in row["q"]]), "run")
+    (reusing / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    kill_at(reusing, 10, "run", "--reuse")
+    return [*folders, reusing]
+
+
 def write_runs():
     grouped = [row | {"topic": row["id"] % 3} for row in ROWS]
     finished = [
@@ -131,7 +169,7 @@ def write_runs():
     kill_at(killed := make("killed", sampling={"n": 2}), 10, "run")
     call(retrying := make("retrying"), "run", REFUSE="odd")
     kill_at(retrying, 10, "retry", "out", "--failed")
-    for folder in (*finished, killed, retrying):
+    for folder in (*finished, killed, retrying, *write_unfinished_work()):
         record_end(folder)
 
     queued = make("queued", node={"python": "python"}, slurm={"gpus_per_node": 0}, sampling={"seed": 7})
