@@ -229,6 +229,7 @@ def test_in_jupyter_an_interrupt_leaves_nothing_and_a_new_kernel_resumes(project
     project.assert_nothing_is_left()
 
 
+@pytest.mark.slow
 @pytest.mark.model
 def test_each_kind_with_real_vllm_in_one_load(project, vllm):
     import datasets
