@@ -18,8 +18,6 @@ RELEASES = ROOT / "tests/releases"
 FORMAT_1 = "8444f40"
 only_format_1 = pytest.mark.parametrize("release", [FORMAT_1])
 FROZEN_AT = b"/tmp/hb-released"
-
-
 ALL_RELEASES = sorted(path.stem for path in RELEASES.glob("*.json"))
 
 
