@@ -46,11 +46,13 @@ def export(
         )
     if file_format == "messages" and by_suffix == "csv":
         raise JobError("CSV cannot hold conversations. End the file's name in jsonl, jsonl.zst or parquet.")
-    scratch = folder.path if is_writable(folder.path) else Path(tempfile.gettempdir())
-    scratch = target.parent if target and not is_a_stream(target) else scratch
+    if target and not is_a_stream(target):
+        scratch = target.parent
+    else:
+        scratch = folder.path if is_writable(folder.path) else Path(tempfile.gettempdir())
     parts = _parts(folder, partial, "--partial", scratch, with_conversations=file_format == "messages")
-    for each in (folder, *(part.results.folder for part in parts)):
-        if target:
+    if target:
+        for each in (folder, *(part.results.folder for part in parts)):
             refuse_protected_path(each, target)
     selection = Selection(parts, options)
     with replacing(target) if target else standard_output() as file:

@@ -142,9 +142,9 @@ class RequestRebuilder:
     def _prints_alike(self, row: Row) -> bool:
         """Format 1 printed values as Python does. That is the same for text, integers and JSON's floats."""
         is_json = suffix_of(self._folder.plan.files[row.file].name) in (".jsonl", ".ndjson", ".json")
+        has_nan = any(each != each for each in (row.values or {}).values())
         for source, template in self._templates.items():
             values = list(template.values_in(row.values or {}).values())
-            has_nan = any(each != each for each in (row.values or {}).values())
             if "tojson" in source or has_nan or not _are_plain(values, is_json):
                 return False
             is_nested = any(isinstance(each, list | dict) for each in values)

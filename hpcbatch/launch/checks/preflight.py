@@ -233,10 +233,8 @@ class Preflight:
                 "rows in all. To read all of them first, set plan_in_job: false."
             )
             if plan.is_draft:
-                rows, shards = (
-                    plan.estimated_rows,
-                    -(-plan.estimated_rows // shard_sizes(job, plan.estimated_rows).rows),
-                )
+                rows = plan.estimated_rows
+                shards = math.ceil(rows / shard_sizes(job, rows).rows)
         seen = preview_rows(job, draft, needs_files(job), self.notes, runs_hook)
         if reason := unsupported(job, {"audio"} & set(plan.features), draft.model):
             self.notes.append(f"The rows with audio will be error rows. {reason}")
