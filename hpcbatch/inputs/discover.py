@@ -55,7 +55,6 @@ def find_input(job: Job, open_run: OpenRun, hub_revisions: Mapping[str, str], as
 class _Finder:
     def __init__(self, job: Job, open_run: OpenRun, as_format_1: bool) -> None:
         self._job, self._as_format_1 = job, as_format_1
-        self._passed_over: list[str] = []  # in the folder that is being walked
         self._open_run = open_run
         self._base = Path(os.path.abspath(locate(job, job.media_base))) if job.media_base else None
         self._runs: dict[Path, dict[Path, Source] | None] = {}
@@ -173,10 +172,10 @@ class _Finder:
         return [file for file in files if file in present]
 
     def _files_of(self, folder: Path) -> list[str]:
-        self._passed_over = []
-        names = list(self._walk(folder))
+        passed_over: list[str] = []
+        names = list(self._walk(folder, passed_over))
         chosen = set(self._choose(names))
-        if others := [name for name in (*names, *self._passed_over) if name not in chosen]:
+        if others := [name for name in (*names, *passed_over) if name not in chosen]:
             for advice in filter(None, (conversion_advice(Path(name)) for name in others if not chosen)):
                 raise JobError(advice)
             self._found.notes.append(describe_left_out(folder, [os.path.relpath(name, folder) for name in others]))
@@ -189,7 +188,8 @@ class _Finder:
         kind = "jsonl" if forced == "json" else forced
         return [name for name in known if format_by_name(name) == kind] or names
 
-    def _walk(self, folder: Path, above: tuple[str, ...] = ()) -> Iterator[str]:
+    def _walk(self, folder: Path, passed_over: list[str], above: tuple[str, ...] = ()) -> Iterator[str]:
+        """Yield the files that may be data. Add those with a leading underscore in their path to `passed_over`."""
         if self._own.match(real := os.path.realpath(folder)) or real in above:  # A link may lead in a circle.
             return
         with os.scandir(folder) as scan:
@@ -207,13 +207,13 @@ class _Finder:
                 table_logs.refuse_other_tables(folder)
             for name, entry in sorted(entries.items()):
                 if entry.is_dir() and not name.startswith("_"):
-                    yield from self._walk(Path(entry.path), (*above, real))
+                    yield from self._walk(Path(entry.path), passed_over, (*above, real))
                 elif entry.is_dir() and name not in ("_delta_log", "__MACOSX", "__pycache__"):
-                    self._passed_over += (str(path) for path in Path(entry).rglob("[!.]*") if path.is_file())
+                    passed_over += (str(path) for path in Path(entry).rglob("[!.]*") if path.is_file())
                 elif entry.is_file() and not (name.startswith("_") and format_by_name(name) not in MEDIA_FORMATS):
                     yield entry.path
                 elif entry.is_file() and not _is_marker(name):
-                    self._passed_over.append(entry.path)
+                    passed_over.append(entry.path)
 
 
 def _listed(path: Path, key: str) -> list[str]:

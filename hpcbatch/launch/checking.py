@@ -2,7 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from hpcbatch.errors import log
 from hpcbatch.inputs.planning.grouping import choose_grouping, describe_grouping
@@ -12,20 +13,29 @@ from hpcbatch.launch.output_folder import output_folder, refuse_if_live
 from hpcbatch.launch.run_builder import Draft, RunBuilder
 from hpcbatch.launch.several import Stage
 from hpcbatch.launch.start import allocation_here, continues_here, open_for_slurm
+from hpcbatch.spec.job import Job
 from hpcbatch.spec.mode import Mode
 from hpcbatch.spec.site import with_site
+
+T = TypeVar("T")
 
 
 def check_stages(
     stages: list[Stage], mode: Mode, fetch: bool = False, may_defer: bool = False
 ) -> list[dict[str, tuple[Check, str]]]:
     """Return each run's check and sbatch script, by its label."""
-    found: list[dict[str, tuple[Check, str]]] = [{} for _ in stages]
+    return _for_each_run(
+        stages, lambda job, chain: _check_job(open_for_slurm(job, mode, chain), chain, fetch, may_defer)
+    )
+
+
+def _for_each_run(stages: list[Stage], check: Callable[[Job, Chain], T]) -> list[dict[str, T]]:
+    found: list[dict[str, T]] = [{} for _ in stages]
     with open_chain() as chain:
         for stage, checks in zip(stages, found, strict=True):
             for label, job in stage.jobs.items():
                 with stage.naming(label, is_alone=len(stages) == 1):
-                    checks[label] = _check_job(open_for_slurm(job, mode, chain), chain, fetch, may_defer)
+                    checks[label] = check(job, chain)
     return found
 
 
@@ -45,30 +55,26 @@ def _check_job(builder: RunBuilder, chain: Chain, fetch: bool, may_defer: bool) 
 
 def check_ahead(stages: list[Stage], mode: Mode, here: bool, gpus: Sequence[int | str] | None = None) -> None:
     """Check several runs at once, so that none starts if a later one is wrong."""
-    if len(stages) == 1 and not stages[0].sweep:
-        return
-    runs = [(stage, label, job) for stage in stages for label, job in stage.jobs.items()]
-    with open_chain() as chain, _quietly():
-        for stage, label, job in runs:
-            with stage.naming(label, is_alone=False):
-                if here:
-                    allocation = allocation_here(with_site(job), gpus)[0]
-                    continues = continues_here(output_folder(job, mode.limit))
-                    open_run = chain.opener(job)
-                    builder = RunBuilder(
-                        job, mode, has_gpus=allocation.gpus > 0, continues=continues, open_run=open_run
-                    )
-                else:
-                    builder = open_for_slurm(job, mode, chain)
-                if builder.replaces_a_run:
-                    refuse_if_live(builder.folder)
-                # --reuse may turn out to need no GPU.
-                needs_nodes = not ((builder.resumes and builder.folder.is_finished()) or (here and mode.reuse))
-                preflight = Preflight(builder, allocation if here else None) if needs_nodes else None
-                with builder.dry_run(may_defer=True) as draft:
-                    if preflight:
-                        preflight.check_input(draft)
-                    _expect(chain, builder, draft)
+
+    def check(job: Job, chain: Chain) -> None:
+        allocation = allocation_here(with_site(job), gpus)[0] if here else None
+        if allocation:
+            continues, open_run = continues_here(output_folder(job, mode.limit)), chain.opener(job)
+            builder = RunBuilder(job, mode, has_gpus=allocation.gpus > 0, continues=continues, open_run=open_run)
+        else:
+            builder = open_for_slurm(job, mode, chain)
+        if builder.replaces_a_run:
+            refuse_if_live(builder.folder)
+        # --reuse may turn out to need no GPU.
+        preflight = None if builder.is_finished() or (here and mode.reuse) else Preflight(builder, allocation)
+        with builder.dry_run(may_defer=True) as draft:
+            if preflight:
+                preflight.check_input(draft)
+            _expect(chain, builder, draft)
+
+    if len(stages) > 1 or stages[0].sweep:
+        with _quietly():
+            _for_each_run(stages, check)
 
 
 @contextlib.contextmanager
@@ -86,5 +92,5 @@ def _quietly() -> Iterator[None]:
 
 
 def _expect(chain: Chain, builder: RunBuilder, draft: Draft) -> None:
-    if not (builder.resumes and builder.folder.is_finished()):
+    if not builder.is_finished():
         chain.expect(builder.folder, draft.reader, [hook.source for hook in builder.hooks.values()])

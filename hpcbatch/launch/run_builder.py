@@ -165,6 +165,9 @@ class RunBuilder:
     def replaces_a_run(self) -> bool:
         return self._found_a_run and not self.resumes
 
+    def is_finished(self) -> bool:
+        return self.resumes and self.folder.is_finished()
+
     def settle(self, key: str, value: Any) -> None:
         """Set a key for this launch alone. A resume on other nodes chooses again."""
         self.job = change_job(self.job, {key: value})

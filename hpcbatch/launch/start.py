@@ -168,7 +168,7 @@ def open_for_slurm(job: Job, mode: Mode, chain: Chain) -> RunBuilder:
 
 def _is_finished(builder: RunBuilder) -> bool:
     """A finished run needs neither Slurm nor an engine, but a change to its work is still refused."""
-    if not (builder.resumes and builder.folder.is_finished()):
+    if not builder.is_finished():
         return False
     with builder.opened() as run:
         return _has_nothing_to_do(run)

@@ -37,7 +37,10 @@ class Part:
 
 
 class Selection:
-    """Each method goes through the rows afresh."""
+    """Each method goes through the rows afresh.
+
+    JSON rows need not share a schema, so text formats take records. Parquet takes tables, which keep each type.
+    """
 
     def __init__(self, parts: list[Part], options: Options) -> None:
         if options.head is not None and options.head < 0:

@@ -7,12 +7,9 @@ from typing import Any
 import jinja2
 import jinja2.meta
 import msgspec
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from hpcbatch.errors import JobError, describe
-from hpcbatch.inputs.prompts.templates import look_up, plain_name
-
-_WHOLE_ROW = "row"
+from hpcbatch.inputs.prompts.templates import WHOLE_ROW, RowEnvironment, look_up, plain_name
 
 
 class _Null(jinja2.ChainableUndefined):
@@ -34,22 +31,12 @@ class _Null(jinja2.ChainableUndefined):
     __call__ = __neg__ = __abs__ = _same  # type: ignore[assignment]
 
 
-class _Environment(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """`parsed.items` is the row's value, where Jinja would take the dict's method."""
-        return (
-            self.getitem(obj, attribute)
-            if isinstance(obj, dict) and attribute in obj
-            else super().getattr(obj, attribute)
-        )
-
+class _Environment(RowEnvironment):
     def getitem(self, obj: Any, argument: Any) -> Any:
         return _Null() if (value := super().getitem(obj, argument)) is None else value
 
 
 _JINJA = _Environment(undefined=_Null)
-_JINJA.globals = {}
-_JINJA.tests["none"] = lambda value: value is None or isinstance(value, jinja2.Undefined)
 
 
 class Where:
@@ -64,17 +51,17 @@ class Where:
             ) from None
 
     def unknown_columns(self, known: Iterable[str]) -> list[str]:
-        plain = {_WHOLE_ROW, *map(plain_name, known)}
+        plain = {WHOLE_ROW, *map(plain_name, known)}
         return sorted(name for name in self._names if plain_name(name) not in plain)
 
     def columns_among(self, known: list[str]) -> list[str]:
         plain = set(map(plain_name, self._names))
-        return [name for name in known if _WHOLE_ROW in plain or plain_name(name) in plain]
+        return [name for name in known if WHOLE_ROW in plain or plain_name(name) in plain]
 
     def holds(self, row: dict[str, Any]) -> bool:
         values = {name: value for name in self._names if (value := look_up(row, name)) is not None}
-        if _WHOLE_ROW in self._names:
-            values.setdefault(_WHOLE_ROW, row)
+        if WHOLE_ROW in self._names:
+            values.setdefault(WHOLE_ROW, row)
         # Times are ISO 8601 text, as in JSON, so that they can be compared with text.
         values = msgspec.to_builtins(values, builtin_types=[Decimal], enc_hook=str)
         try:

@@ -64,6 +64,15 @@ def kill_with_children(process: "subprocess.Popen[bytes]") -> int:
     return process.wait()
 
 
+class HookLoadError(JobError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.cause}. Fix it, and start the job with --reuse"
+
+
 class _Worker:
     def __init__(self, hook: Hook, on_progress: Callable[[], None]) -> None:
         job = hook.job
@@ -161,7 +170,7 @@ class HookPool:
         except (TimeoutError, ChildProcessError) as error:
             failure = str(error)
         if failure:
-            raise JobError(f"the {self._key} hook cannot be loaded: {failure}. Fix it, and start the job with --reuse")
+            raise HookLoadError(f"the {self._key} hook cannot be loaded: {failure}")
         return worker
 
     def _take_worker(self) -> _Worker | None:

@@ -36,15 +36,32 @@ class Head:
 
 class _FirstRows(Sharder):
     stops_early = True
-    least_rows = most_rows = most_bytes = 0  # of all files up to the current one
-    size = lines = last_line = 0
+
+    def __init__(self, job: Job, spool: Spool, stats: InputStats, most: int, least: int) -> None:
+        super().__init__(ShardSizes(_ROWS, _ROWS), spool, stats, job.explode)
+        self.allows_in_place = False
+        self._job, self._most, self._least = job, most, least
+        self._share = 0.0
+        self._size = self._lines = self._last_line = 0
+
+    def cut(self, file: int, source: Source, share: float) -> None:
+        """Take rows from the file, until all files so far have given this share of the head."""
+        self.file, self.upstream_prefix = file, source.upstream_prefix
+        self._share, self._last_line = share, 0
+        with reading(source.path), contextlib.suppress(_EnoughError):
+            cut_source(self._job, source, self)
+        self._lines += self._last_line
 
     def add_spooled(self, rows: Rows) -> None:
         super().add_spooled(rows)
-        self.size += rows.size
-        self.last_line = rows.lines[-1] if rows.lines else self.last_line
-        if self.rows >= self.most_rows or (self.size >= self.most_bytes and self.rows >= self.least_rows):
+        self._size += rows.size
+        self._last_line = rows.lines[-1] if rows.lines else self._last_line
+        is_large = self._size >= MAX_SHARD_BYTES * self._share
+        if self.rows >= self._most * self._share or (is_large and self.rows >= self._least * self._share):
             raise _EnoughError
+
+    def head(self) -> Head:
+        return Head(self.finish(), self.rows / max(1, self._lines), self._size / max(1, self.rows))
 
 
 def cut_heads(job: Job, sources: list[Source], stats: InputStats, spool: Path, rows: int, least: int = 1) -> Head:
@@ -53,19 +70,13 @@ def cut_heads(job: Job, sources: list[Source], stats: InputStats, spool: Path, r
     # The other files follow only if these hold too few rows.
     order = sorted(range(len(sources)), key=lambda file: file % step)
     with Spool(spool) as writer:
-        sharder = _FirstRows(ShardSizes(_ROWS, _ROWS), writer, stats, job.explode)
-        sharder.allows_in_place = False
+        sharder = _FirstRows(job, writer, stats, rows, least)
         for count, file in enumerate(order, 1):
             share = min(1, count / math.ceil(len(sources) / step))
-            sharder.file, sharder.upstream_prefix, sharder.last_line = file, sources[file].upstream_prefix, 0
-            sharder.least_rows, sharder.most_rows = math.ceil(least * share), math.ceil(rows * share)
-            sharder.most_bytes = math.ceil(MAX_SHARD_BYTES * share)
-            with reading(sources[file].path), contextlib.suppress(_EnoughError):
-                cut_source(job, sources[file], sharder)
-            sharder.lines += sharder.last_line
+            sharder.cut(file, sources[file], share)
             if share == 1 and sharder.rows >= least:
                 break
-    return Head(sharder.finish(), sharder.rows / max(1, sharder.lines), sharder.size / max(1, sharder.rows))
+    return sharder.head()
 
 
 class InputHead(InputStats):

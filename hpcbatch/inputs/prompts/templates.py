@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 import jinja2
+import jinja2.defaults
 import jinja2.meta
 import jinja2.nodes
 import jinja2.visitor
@@ -16,7 +17,7 @@ from hpcbatch.inputs.prompts.printing import NULL, as_json, as_text, printable, 
 from hpcbatch.spec.results import ProblemError
 from hpcbatch.spec.template_limits import StepBudget, check_operands
 
-_WHOLE_ROW = "row"
+WHOLE_ROW = "row"
 _printed: contextvars.ContextVar[list[str]] = contextvars.ContextVar("printed")
 _budget: contextvars.ContextVar[StepBudget] = contextvars.ContextVar("budget")
 
@@ -28,7 +29,21 @@ class _Absent(jinja2.StrictUndefined):
         return False
 
 
-class _Environment(ImmutableSandboxedEnvironment):
+class RowEnvironment(ImmutableSandboxedEnvironment):
+    """How Jinja reads a row's values, in templates and in `export --where`."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.globals = {}  # so that a column may be called `range` or `namespace`
+        self.tests["none"] = _is_missing
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """`order.items` is the row's value, where Jinja would take the dict's method."""
+        is_a_key = isinstance(obj, dict) and attribute in obj
+        return self.getitem(obj, attribute) if is_a_key else super().getattr(obj, attribute)
+
+
+class _Environment(RowEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
@@ -38,10 +53,6 @@ class _Environment(ImmutableSandboxedEnvironment):
     def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _budget.get().spend(1)
         return super().call(context, function, *args, **kwargs)
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """`order.items` is the row's value, where Jinja would take the dict's method."""
-        return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
 
 
 @jinja2.pass_context  # This keeps Jinja from calling it while it compiles.
@@ -61,8 +72,7 @@ def _default(value: Any, default_value: Any = "", boolean: bool = False) -> Any:
 
 
 _JINJA = _Environment(undefined=_Absent, keep_trailing_newline=True, finalize=_note)
-_HELPERS, _JINJA.globals = _JINJA.globals, {}  # so that a column may be called `range` or `namespace`
-_JINJA.tests["none"] = _is_missing
+_HELPERS = jinja2.defaults.DEFAULT_NAMESPACE
 _JINJA.filters["_budgeted"] = jinja2.pass_context(lambda context, items: _budget.get().loop_over(items))
 _JINJA.filters["tojson"] = as_json
 _JINJA.filters["_printable"] = jinja2.pass_context(lambda context, value: printable_result(value))
@@ -132,15 +142,15 @@ class Template:
                 "{{ name }}, and put literal braces between {% raw %} and {% endraw %}."
             ) from None
         self._pattern, self._names = _as_a_pattern(tree)
-        self.columns = self.variables - {_WHOLE_ROW, *_HELPERS}
+        self.columns = self.variables - {WHOLE_ROW, *_HELPERS}
         for item in tree.find_all(jinja2.nodes.Getitem):  # row["Question (en)"]
-            if getattr(item.node, "name", None) == _WHOLE_ROW and isinstance(getattr(item.arg, "value", None), str):
+            if getattr(item.node, "name", None) == WHOLE_ROW and isinstance(getattr(item.arg, "value", None), str):
                 self.columns.add(item.arg.as_const())
 
     def values_in(self, row: dict[str, Any]) -> dict[str, Any]:
         """Return the value of each variable that has one."""
         values = {name: value for name in self.variables if (value := look_up(row, name)) is not None}
-        return {_WHOLE_ROW: row} | values if _WHOLE_ROW in self.variables else values
+        return {WHOLE_ROW: row} | values if WHOLE_ROW in self.variables else values
 
     def render(self, row: dict[str, Any]) -> tuple[str, list[str]]:
         """Return the text, and what each {{ }} put in it."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcbatch.engines.models.preview import Preview, preview
-from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.errors import HpcbatchError
 from hpcbatch.inputs.planning.sample import RowSample, sample_rows
 from hpcbatch.inputs.planning.unused_columns import unused_column_notes
 from hpcbatch.launch.run_builder import Draft
@@ -18,7 +18,7 @@ from hpcbatch.spec.plan import Inputs
 from hpcbatch.spec.prompt import Prompt, parts_of
 from hpcbatch.spec.results import Problem
 from hpcbatch.spec.site import uses_other_python
-from hpcbatch.worker.hooks import Hook, HookPool, preprocessed
+from hpcbatch.worker.hooks import Hook, HookLoadError, HookPool, preprocessed
 from hpcbatch.worker.programs.preview import first_request
 from hpcbatch.worker.programs.protocol import Setup
 
@@ -66,8 +66,8 @@ def _sample_with_hook(job: Job, draft: Draft, notes: list[str], runs_hook: bool)
         pool = HookPool(Hook(job, "preprocess", Path(copy.name), str(file.path), is_in_job=False), 1, lambda: None)
         try:
             pool.check()
-        except JobError as error:  # It may need what only the nodes have.
-            notes.append(f"The prompts were not checked. On this machine, {str(error).rpartition('. Fix it')[0]}.")
+        except HookLoadError as error:  # It may need what only the nodes have.
+            notes.append(f"The prompts were not checked. On this machine, {error.cause}.")
             return RowSample()
         else:
             return sample_rows(job, reader, lambda row: preprocessed(row, pool.map([row])[0], job, reader.plan))
