@@ -81,12 +81,16 @@ def test_the_tutorial_without_a_cluster(project, quick_cli):
     page = (ROOT / "docs/tutorial.md").read_text()
     (project.path / "data").mkdir()
     shutil.copy(ROOT / "examples/questions.jsonl", project.path / "data")
-    for language, block in re.findall(r"(?ms)^```(sh|yaml)\n(.*?)^```", page):
-        if language == "yaml":
-            drafted = yaml.safe_load((file := project.path / "hpcbatch.yaml").read_text())
-            file.write_text(yaml.safe_dump(drafted | yaml.safe_load(block.replace("256", "12"))))
-        block = block.replace("Qwen/Qwen3-8B", MODEL).replace(" --wait", "").replace(" --nodes 4", "")
-        for command in re.findall(r"(?m)^hpcbatch (.*)", block.replace("submit", "run").replace("1024", "16")):
-            quick_cli(*shlex.split(command, comments=True))
+    init, *commands = (
+        shlex.split(command.replace("1024", "16"), comments=True)
+        for heading in ("Without a cluster", "6. Get the results")
+        for command in re.findall(r"(?m)^hpcbatch (.*)", page.split(f"## {heading}")[1].split("\n## ")[0])
+    )
+    quick_cli(*init)
+    edits = yaml.safe_load(re.findall(r"(?ms)^```yaml\n(.*?)^```", page)[0].replace("256", "12"))
+    file = project.path / "hpcbatch.yaml"
+    file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | edits))
+    for command in commands:
+        quick_cli(*command)
     first = (project.path / "answers.jsonl").read_text().splitlines()[0]
     assert json.loads(first) == json.loads(re.findall(r"(?ms)^```json\n(.*?)^```", page)[-1])

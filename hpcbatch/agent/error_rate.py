@@ -16,7 +16,7 @@ class ErrorRate:
     """The pending shards are cut into sections, in input order, and each section's errors are counted apart."""
 
     def __init__(self, plan: Plan, pending: list[int], limit: float) -> None:
-        self._limit, self._total = limit, plan.rows
+        self._limit, self._total, self._plan = limit, plan.rows, plan
         self._sections = {shard: n * SECTIONS // len(pending) for n, shard in enumerate(sorted(pending))}
         self._rows: Counter[int] = Counter()
         for shard, section in self._sections.items():
@@ -52,9 +52,14 @@ class ErrorRate:
         return Stop(
             "failed",
             f"{counters.failed} of {counters.started} rows failed, which is more than max_error_rate "
-            f"({self._limit:g}). {commonest_error(counters.errors, counters.examples)}\nFix the job or its input and "
-            "use --reuse, or accept such rows and resume with --set max_error_rate=1.",
+            f"({self._limit:g}). {commonest_error(counters.errors, counters.examples)}\n{how_to_fix(self._plan)} "
+            "Or accept such rows, and resume with --set max_error_rate=1.",
         )
+
+
+def how_to_fix(plan: Plan) -> str:
+    again = "repeat the trial" if plan.whole else "repeat submit or run with --reuse, which keeps the answers so far"
+    return f"Fix the job, its code or its input, and {again}."
 
 
 def commonest_error(errors: dict[str, int], examples: dict[str, str]) -> str:

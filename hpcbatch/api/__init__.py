@@ -77,18 +77,22 @@ def submit(
 
 
 @overload
-def check(job: JobLike, *, restart: bool = ..., reuse: bool = ..., fetch: bool = ...) -> "Check": ...
+def check(job: JobLike, *, restart: bool = ..., reuse: bool = ..., fetch: bool = ..., here: bool = ...) -> "Check": ...
 @overload
-def check(job: Jobs, *, restart: bool = ..., reuse: bool = ..., fetch: bool = ...) -> "list[Check]": ...
 def check(
-    job: JobLike | Jobs, *, restart: bool = False, reuse: bool = False, fetch: bool = False
+    job: Jobs, *, restart: bool = ..., reuse: bool = ..., fetch: bool = ..., here: bool = ...
+) -> "list[Check]": ...
+def check(
+    job: JobLike | Jobs, *, restart: bool = False, reuse: bool = False, fetch: bool = False, here: bool = False
 ) -> "Check | list[Check]":
-    """Raise JobError with what would go wrong. Create no run, and fetch the weights only with `fetch`."""
+    """Raise JobError with what would go wrong. Create no run, and fetch the weights only with `fetch`.
+
+    It checks the job for `submit`, or with `here` for `run`.
+    """
     from hpcbatch.launch import checking, several
 
     checks = []
-    for found in checking.check_stages(several.stages_of(_as_jobs(job), None), Mode(restart, reuse), fetch=fetch):
-        by_label = {label: each for label, (each, _) in found.items()}
+    for by_label in checking.check_stages(several.stages_of(_as_jobs(job), None), Mode(restart, reuse), here, fetch):
         first = next(iter(by_label.values()))
         checks.append(first if "" in by_label else dataclasses.replace(first, sweep=by_label))
     return checks if isinstance(job, list | tuple) else checks[0]
@@ -98,8 +102,7 @@ def sbatch_script(job: JobLike | Jobs, *, restart: bool = False, reuse: bool = F
     """Check the job, and return the script that `submit` would queue. Those of several runs follow each other."""
     from hpcbatch.launch import checking, several
 
-    stages = checking.check_stages(several.stages_of(_as_jobs(job), limit), Mode(restart, reuse, limit), may_defer=True)
-    return "\n".join(script for stage in stages for _, script in stage.values())
+    return "\n".join(checking.sbatch_scripts(several.stages_of(_as_jobs(job), limit), Mode(restart, reuse, limit)))
 
 
 @overload

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Literal, NoReturn
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
 from hpcbatch.cli import inspecting, preparing, starting
 from hpcbatch.cli.display import LogLines, complain, say
@@ -65,11 +65,22 @@ def _load_numpy_without_threads() -> None:
         del os.environ[name]
 
 
+def _advice_for_a_key(error: CycloptsError) -> str | None:
+    """For a key of the job file that is typed as a flag."""
+    from hpcbatch.spec.reference import keys_named
+
+    if not (isinstance(error, UnknownOptionError) and any("--set" in each.names for each in error.argument_collection)):
+        return None
+    flag = (error.token.keyword or error.token.value).partition("=")[0]
+    keys = keys_named(flag.removeprefix("--").replace("-", "_"))
+    return f"There is no flag {flag}. For that key of the job file, write: --set {keys[0]}=VALUE" if keys else None
+
+
 def execute(arguments: list[str]) -> int:
     try:
         return app(arguments, exit_on_error=False, print_error=False) or 0
     except CycloptsError as error:
-        complain(f"{error} See --help.")
+        complain(_advice_for_a_key(error) or f"{error} See --help.")
         return JobError.exit_code
     except HpcbatchError as error:
         complain(str(error))

@@ -50,7 +50,7 @@ def describe_estimate(estimate: "Estimate") -> str:
             f"All {estimate.rows_total:,} rows would take {least} to {most} "
             f"{'GPU-hours' if has_gpus else 'hours of one replica (0 GPU-hours)'}, "
             f"and about {file_size(estimate.disk_bytes)} of disk.",
-            "The high end assumes this trial's speed, and the low end a full engine. A larger --limit narrows it.",
+            "The longer time is at this trial's speed, and the shorter with full batches. A larger --limit narrows it.",
         ]
     )
 

@@ -38,6 +38,7 @@ def check(
     restart: bool = False,
     reuse: bool = False,
     fetch: bool = False,
+    here: bool = False,
     json: bool = False,
     flags: JobFlags = _NO_FLAGS,
 ) -> None:
@@ -48,10 +49,11 @@ def check(
         restart: Check it as a new run, whatever the output folder holds.
         reuse: Also count the answers that --reuse would keep, and those that it would generate.
         fetch: Also fetch the weights, as `submit` does. For a script of your own, on nodes without a network.
+        here: Check it for `run` on this machine, and not for `submit`.
         json: Print one JSON object, or a list of them for several job files.
     """
     with contextlib.redirect_stdout(sys.stderr):
-        found = hpcbatch.check(flags.jobs(job), restart=restart, reuse=reuse, fetch=fetch)
+        found = hpcbatch.check(flags.jobs(job), restart=restart, reuse=reuse, fetch=fetch, here=here)
     if json:
         listed = list(map(dataclasses.asdict, found))
         say(json_module.dumps(listed if len(job) > 1 else listed[0]))

@@ -54,10 +54,7 @@ def _offer(folder: RunFolder, changed: set[str]) -> str:
         kept = f"the {count:,} answers where they fit the new limits, and generates only what is missing"
     else:
         kept = f"those of the {count:,} answers whose prompts are unchanged"
-    return (
-        f"Repeat the command with --reuse (for retry, use resume). That keeps {kept}. "
-        "`hpcbatch check --reuse` counts them first."
-    )
+    return f"Add --reuse to submit, run or resume. That keeps {kept}. `hpcbatch check --reuse` counts them first."
 
 
 def refuse_edited_hooks(folder: RunFolder, job: Job, overridden: Collection[str]) -> None:

@@ -13,6 +13,7 @@ from hpcbatch.launch.output_folder import output_folder, refuse_if_live
 from hpcbatch.launch.run_builder import Draft, RunBuilder
 from hpcbatch.launch.several import Stage
 from hpcbatch.launch.start import allocation_here, continues_here, open_for_slurm
+from hpcbatch.slurm.steps import Allocation
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.mode import Mode
 from hpcbatch.spec.site import with_site
@@ -20,13 +21,31 @@ from hpcbatch.spec.site import with_site
 T = TypeVar("T")
 
 
-def check_stages(
-    stages: list[Stage], mode: Mode, fetch: bool = False, may_defer: bool = False
-) -> list[dict[str, tuple[Check, str]]]:
-    """Return each run's check and sbatch script, by its label."""
-    return _for_each_run(
-        stages, lambda job, chain: _check_job(open_for_slurm(job, mode, chain), chain, fetch, may_defer)
-    )
+def check_stages(stages: list[Stage], mode: Mode, here: bool, fetch: bool) -> list[dict[str, Check]]:
+    """Return each run's check, by its label."""
+
+    def check(job: Job, chain: Chain) -> Check:
+        builder, allocation = _open(job, mode, chain, here)
+        return _check_job(builder, allocation, chain, fetch, may_defer=False)[0]
+
+    return _for_each_run(stages, check)
+
+
+def sbatch_scripts(stages: list[Stage], mode: Mode) -> list[str]:
+    def script(job: Job, chain: Chain) -> str:
+        return _check_job(open_for_slurm(job, mode, chain), None, chain, fetch=False, may_defer=True)[1].script()
+
+    return [each for stage in _for_each_run(stages, script) for each in stage.values()]
+
+
+def _open(
+    job: Job, mode: Mode, chain: Chain, here: bool, gpus: Sequence[int | str] | None = None
+) -> tuple[RunBuilder, Allocation | None]:
+    if not here:
+        return open_for_slurm(job, mode, chain), None
+    allocation, continues = allocation_here(with_site(job), gpus)[0], continues_here(output_folder(job, mode.limit))
+    builder = RunBuilder(job, mode, has_gpus=allocation.gpus > 0, continues=continues, open_run=chain.opener(job))
+    return builder, allocation
 
 
 def _for_each_run(stages: list[Stage], check: Callable[[Job, Chain], T]) -> list[dict[str, T]]:
@@ -39,9 +58,11 @@ def _for_each_run(stages: list[Stage], check: Callable[[Job, Chain], T]) -> list
     return found
 
 
-def _check_job(builder: RunBuilder, chain: Chain, fetch: bool, may_defer: bool) -> tuple[Check, str]:
+def _check_job(
+    builder: RunBuilder, here: Allocation | None, chain: Chain, fetch: bool, may_defer: bool
+) -> tuple[Check, Preflight]:
     with builder.matched(may_defer, is_dry=True):
-        preflight = Preflight(builder)
+        preflight = Preflight(builder, here)
         with builder.dry_run(may_defer) as draft:
             found = preflight.check_input(draft, runs_hook=not may_defer)  # Like `submit`, its dry run runs no hook.
             may_group = not (builder.resumes or builder.waits_for)
@@ -50,19 +71,14 @@ def _check_job(builder: RunBuilder, chain: Chain, fetch: bool, may_defer: bool) 
             _expect(chain, builder, draft)
     if fetch:
         builder.fetch_model(draft.reader.plan)
-    return found, preflight.script()
+    return found, preflight
 
 
 def check_ahead(stages: list[Stage], mode: Mode, here: bool, gpus: Sequence[int | str] | None = None) -> None:
     """Check several runs at once, so that none starts if a later one is wrong."""
 
     def check(job: Job, chain: Chain) -> None:
-        allocation = allocation_here(with_site(job), gpus)[0] if here else None
-        if allocation:
-            continues, open_run = continues_here(output_folder(job, mode.limit)), chain.opener(job)
-            builder = RunBuilder(job, mode, has_gpus=allocation.gpus > 0, continues=continues, open_run=open_run)
-        else:
-            builder = open_for_slurm(job, mode, chain)
+        builder, allocation = _open(job, mode, chain, here, gpus)
         if builder.replaces_a_run:
             refuse_if_live(builder.folder)
         # --reuse may turn out to need no GPU.

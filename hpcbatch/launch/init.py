@@ -8,8 +8,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from hpcbatch.errors import JobError
+from hpcbatch.errors import JobError, log
 from hpcbatch.inputs.discover import find_input
+from hpcbatch.inputs.planning.column_notes import table_notes
 from hpcbatch.inputs.planning.head import InputHead
 from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.sources import MEDIA_FORMATS, data_files, format_by_name
@@ -62,7 +63,7 @@ def _find_data(folder: Path) -> list[str]:
             suffix = Counter(name[name.index(".") :] for name in names).most_common(1)[0][0]
             matching = [name for name in names if name.endswith(suffix)]
             return [os.path.relpath(where / (glob.escape(matching[0]) if len(matching) == 1 else f"*{suffix}"), folder)]
-    raise JobError(f"There is no data in {folder} or its data/. Name it: hpcbatch init --input FILES")
+    raise JobError(f"Found no table in {folder}, and no data in its data/. Name it: hpcbatch init --input FILES")
 
 
 def _about_the_data(job: Job) -> dict[str, Entry]:
@@ -70,6 +71,8 @@ def _about_the_data(job: Job) -> dict[str, Entry]:
     seen = InputHead(job, sources[0])
     if not seen.columns:
         raise JobError(f"{sources[0].path} has no rows that can be read. Name other data with --input.")
+    for note in table_notes(job, sources[0].path, list(seen.columns), seen.first_row):
+        log.warning("Warning: %s", note)
     names = {plain_name(name): name for name in seen.columns}
     has_images = bool(seen.image_columns) or "images" in seen.features
     prompt: Entry
@@ -106,7 +109,7 @@ def _about_the_data(job: Job) -> dict[str, Entry]:
         "system": (None, "a system message"),
         "prompt": prompt,
         **for_task,
-        **({"output_prefix": ("new_", f"the input already has {min(clashes)}")} if clashes else {}),
+        **({"output_prefix": ("new_", f"since the input has a column {min(clashes)}")} if clashes else {}),
         "env": (None, "variables for the job, as in {NAME: value}"),
         "sampling.max_tokens": (1024 if generates else None, "the longest answer"),
         "sampling.temperature": (None, "by default the model's own; 0 is greedy"),

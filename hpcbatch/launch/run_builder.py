@@ -206,7 +206,7 @@ class RunBuilder:
             if self.resumes or not (has_gpus and name == "transformers"):
                 return name
         name = "vllm" if has_gpus else "transformers"
-        log.info("Engine: %s, as the job has %s.", name, "GPUs" if has_gpus else "no GPU")
+        log.info("Engine: %s, as the job will get %s.", name, "GPUs" if has_gpus else "no GPU")
         return name
 
     @contextlib.contextmanager

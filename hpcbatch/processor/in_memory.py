@@ -11,8 +11,10 @@ from typing import Any
 import pyarrow as pa
 from tqdm import tqdm
 
+from hpcbatch.agent.error_rate import commonest_error
 from hpcbatch.api.runs import OnProgress, run_here
-from hpcbatch.errors import JobError, RunFailedError, RunStoppedError
+from hpcbatch.errors import JobError, RunFailedError, RunStoppedError, log
+from hpcbatch.inputs.planning.output_schema import named_columns
 from hpcbatch.launch.output_folder import explaining, output_folder
 from hpcbatch.processor import kinds, tables
 from hpcbatch.report.status import Status
@@ -25,6 +27,7 @@ from hpcbatch.spec.plan import file_checksum
 from hpcbatch.spec.site import uses_other_python, with_site
 from hpcbatch.store import recent
 from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.progress import ProgressReader
 from hpcbatch.store.results import read_table
 from hpcbatch.worker.resident.handle import Resident
 
@@ -42,6 +45,7 @@ class LocalEngines:
         self, job: Job, data: Any, output: str | os.PathLike[str] | None, mode: Mode, on_progress: OnProgress | None
     ) -> Any:
         table, restore = kinds.as_table(data)
+        kinds.refuse_index_names(data, named_columns(job))
         site = with_site(job)
         # On other nodes or in a container, each call is a job of its own, in a folder that those can see.
         is_here = not (uses_other_python(site) or find_allocation(site).needs_srun)
@@ -59,6 +63,9 @@ class LocalEngines:
             except BaseException:
                 self.close()
                 raise
+            if errors := (progress := ProgressReader(folder).read()).errors:
+                cause = commonest_error(errors, progress.examples)
+                log.warning("Warning: %s row(s) failed, and have an error. %s", f"{errors.total():,}", cause)
             return restore(data, tables.join(job, table, read_table(folder, None, partial=False)))
 
 

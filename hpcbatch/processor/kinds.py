@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.inputs.convert import to_records, to_table
+from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.processor.tables import Joined
 from hpcbatch.store.results import as_frame
@@ -26,6 +27,13 @@ def as_table(data: Any) -> tuple[pa.Table, Restore]:
     if not (len(table) and table.num_columns):
         raise JobError("The data has no rows, or no columns.")
     return table, restore
+
+
+def refuse_index_names(data: Any, needed: set[str]) -> None:
+    if isinstance(data, pd.DataFrame):
+        missing = set(map(plain_name, needed)) - {plain_name(str(name)) for name in data.columns}
+        for name in (name for name in data.index.names if name is not None and plain_name(str(name)) in missing):
+            raise JobError(f"'{name}' is the DataFrame's index, and not a column. Pass frame.reset_index().")
 
 
 def _convert(data: Any) -> tuple[pa.Table, Restore]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from hpcbatch.errors import JobError, log, suggest
 from hpcbatch.inputs.convert import conform, parse_json, to_json, to_records, to_table
-from hpcbatch.inputs.explode import explode
+from hpcbatch.inputs.explode import explode, index_column
 from hpcbatch.inputs.rows import Rows, take_rows
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.report.where import Where
@@ -83,7 +83,9 @@ class Selection:
         if missing and not is_sure:
             self._check_names(self._whole_schema.names, is_sure=True)
         elif missing and seen:
-            raise JobError(f"The results have no column '{missing[0]}'. {suggest(missing[0], known)}")
+            lists = [name for name in known if index_column(name) == missing[0]]
+            fix = f"Add --explode {lists[0]}." if lists else suggest(missing[0], known)
+            raise JobError(f"The results have no column '{missing[0]}'. {fix}")
         elif self._without_items and not seen:
             name = str(self.options.explode)
             raise JobError(f"--explode: no row has a list in '{name}'. {suggest(name, self._schemas[0].names)}")

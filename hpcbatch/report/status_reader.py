@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import Collection, Iterator
 
-from hpcbatch.agent.error_rate import commonest_error
+from hpcbatch.agent.error_rate import commonest_error, how_to_fix
 from hpcbatch.agent.stop_conditions import without_log
 from hpcbatch.errors import HpcbatchError, quoted
 from hpcbatch.host.logs import last_error
@@ -179,7 +179,8 @@ class StatusReader:
             if not progress.has_only_failures(plan.rows):
                 return "done", None
             cause = commonest_error(progress.errors, progress.examples)
-            return "failed", f"Every row failed. {cause}\nFix the job or its input, and use --restart."
+            retry = f" If the cause lay elsewhere: hpcbatch retry {quoted(self._folder.path)} --failed"
+            return "failed", f"Every row failed. {cause}\n{how_to_fix(plan)}{'' if plan.whole else retry}"
         active = [each for each in self._live if not (each.state == "ending" and each.launch.is_cancelled())]
         if any(each.state != "queued" for each in active) or (self._unreachable and not active):
             return "running", "The job is planning the input." if plan.is_draft else None

@@ -61,6 +61,8 @@ class ReadSettings(Section):
     """False where a quote in CSV is an ordinary character."""
     header_line: PositiveInt | None = None
     """The line of a CSV file's header, from 1."""
+    columns: list[Text] | None = Field(None, min_length=1)
+    """The column names for a CSV file that has no header. With `header_line`, they replace that header."""
 
     @field_validator("encoding")
     @classmethod

@@ -26,6 +26,13 @@ def sections() -> dict[str, type[Section]]:
     return {name: type(field.default) for name, field in fields if isinstance(field.default, Section)}
 
 
+def keys_named(name: str) -> list[str]:
+    """Return the dotted keys that are this name, or end in it."""
+    keys = [key for key in Job.model_fields if key not in sections()]
+    keys += [f"{prefix}.{key}" for prefix, section in sections().items() for key in section.model_fields]
+    return [key for key in keys if name in (key, key.rpartition(".")[2])]
+
+
 def entries(section: type[Section]) -> list[Entry]:
     """pydantic could read these too, but would do so at every import."""
     found = []

@@ -7,7 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from support import questions, snapshot, write_model
+from fake_engine import Echo
+from support import ECHO, questions, snapshot, write_model
 
 import hpcbatch
 from hpcbatch.launch.output_folder import ConcurrentCommandError
@@ -169,6 +170,22 @@ def test_a_run_in_which_every_row_fails_exits_1(project, cli):
     project.run_without_ray()
     assert "Every row failed. The commonest error is missing_column (3 rows)" in cli("run", code=1)
     assert json.loads(cli("status", "out", "--json"))["state"] == "failed"
+
+
+def test_the_advice_after_a_broken_hook_keeps_the_answers(project, quick_cli):
+    hook = project.path / "grade.py"
+    hook.write_text("def grade(row):\n    return {'ok': row['typo']}\n")
+    project.write(questions(3), engine=ECHO, postprocess="grade.py:grade")
+    assert "and repeat the trial." in quick_cli("run", "--limit", 2, code=1)
+    assert "run with --reuse" in quick_cli("run", code=1)
+    hook.write_text("def grade(row):\n    return {'ok': True}\n")
+    assert "Done: 3 rows, in" in quick_cli("run", "--reuse") and not Echo.requests
+
+
+def test_a_key_that_is_typed_as_a_flag(project, cli):
+    assert "--set postprocess=VALUE" in cli("init", "--postprocess", "grade.py:grade", code=2)
+    assert "--set sampling.top_p=VALUE" in cli("run", "--top-p=0.9", code=2)
+    assert "Unknown option: --seed" in cli("status", "out", "--seed", 1, code=2)
 
 
 def test_a_newer_format_is_refused(project, cli):

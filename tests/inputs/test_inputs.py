@@ -261,6 +261,34 @@ def test_a_row_of_data_is_never_taken_for_the_header(project):
     assert texts(project.results("rows.csv", "Title\nid,Q (en)\n1,a\n", prompt="{{ row['Q (en)'] }}")) == ["a"]
 
 
+def test_a_table_without_a_header_keeps_its_first_row(project, quick_cli):
+    lines = ["1_1\t-0.9\tno picture, and no sound\n", '1_2\t2\t"Best ever\n']
+    for name in ("rows.tsv", "rows.txt"):
+        (project.path / name).write_text("".join(lines))
+    assert "'-0.9' looks like a value" in quick_cli("init", "--input", "rows.tsv")
+    project.write(input="rows.tsv", prompt="{{ row }}")
+    assert "'-0.9' looks like a value" in quick_cli("check")
+    assert "looks like" not in quick_cli("check", "--set", "read.header_line=1")
+    project.write(input="rows.txt", prompt="{{ text }}")
+    assert "tabs included" in quick_cli("check")
+
+    names = ["id", "score", "q"]
+    assert "not read as CSV" in project.refusal(input="rows.txt", read={"columns": names})
+    assert "has 2 names, but none" in project.refusal(input="rows.tsv", read={"columns": ["a", "q"], "delimiter": "\t"})
+    (project.path / "first.csv").write_text("ID,Score,Q\n0,1,a\n")
+    rows = project.results(input=["first.csv", "rows.txt"], read={"columns": names, "format": "csv"})
+    assert [list(map(row.get, names)) for row in rows] == [["0", "1", "a"], *(line[:-1].split("\t") for line in lines)]
+    assert texts(project.results("rows.csv", "x,y,z\n1,2,3\n", read={"columns": names, "header_line": 1})) == ["Q: 3"]
+
+
+@pytest.mark.parametrize("header", ["q,2019,2020", ",0,1", "0,1,2"])
+def test_years_and_the_default_names_of_pandas_are_a_header(project, cli, header):
+    (project.path / "rows.csv").write_text(f"{header}\na,,2\n")
+    project.write(input="rows.csv", prompt=f"{{{{ row['{header.split(',')[1]}'] }}}}")
+    said = cli("check")
+    assert "looks like" not in said and "In 1 of 1 sampled rows, the template prints an empty value" in said
+
+
 def test_tsv_with_and_without_quoting(project):
     cells = ['"Best ever', '"Hello" he said', 'the screen is 15"']
     assert (

@@ -207,6 +207,15 @@ def test_a_model_that_the_hub_withholds(project, error, message):
         assert f"Cannot get the model lab/model: {message}" in project.cli("check", code=2)
 
 
+def test_here_it_checks_the_job_for_run(project, cli):
+    write_model(project.path / "model")
+    project.write(questions(3), model="model", engine=None, slurm={"nodes": 4})
+    project.program_stub("sbatch", "exit 1")
+    check = found(cli, "--here")
+    assert (check["engine"], check["nodes"], check["request"]) == ("transformers", 1, "")
+    assert "Only `submit` reads slurm.nodes" in str(check["notes"]) and "Slurm" not in str(check["notes"])
+
+
 def test_a_missing_engine_is_refused_unless_the_nodes_may_have_it(project, cli, large, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
     flags = ["--engine", "vllm", "--tp", 4]

@@ -164,6 +164,7 @@ def test_a_failed_call_keeps_its_log_and_frees_everything(project, monkeypatch):
         ({}, ["a text"], "a list with other items than dicts"),
         ({}, [], "no rows"),
         ({}, pd.DataFrame([[1, 2]], columns=["q", "q"]), "several columns named 'q'"),
+        ({}, pd.DataFrame({"q": ["a"], "qq": ["b"]}).set_index("q"), "'q' is the DataFrame's index"),
         ({}, [{"q": threading.Lock()}], "The column 'q' cannot be sent"),
         ({"preprocess": functools.partial(print, threading.Lock())}, [{"q": "a"}], "cannot be sent there"),
     ],

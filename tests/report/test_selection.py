@@ -26,7 +26,7 @@ def exported(name="rows.jsonl", **options):
 @pytest.mark.parametrize("output_format", ["jsonl", "parquet"])
 def test_the_options_apply_in_order(project, output_format, name):
     rows = [
-        row | {"tags": ["x", "y"][: row["id"] % 3], "by": {"score": row["id"] or None}}
+        row | {"tags": ["x", "y"][: row["id"] % 3], "by": {"score": row["id"] or None, "flags": [row["id"] > 0, False]}}
         for row in questions(6, REFUSE=[4])
     ]
     project.results(rows=rows, format=output_format, sampling={"n": 2}, shard_rows=2, group_by="q", output_prefix="a_")
@@ -46,6 +46,8 @@ def test_the_options_apply_in_order(project, output_format, name):
         "a_error.kind == 'refused'": [4],
         "a_generated_text.endswith('3') or 'y' in tags": [2, 3, 5],
         "false": [],
+        "tags and tags != ['x'] and by.flags|max": [2, 5],
+        "by.flags[0] == true and true in by.flags and id < 2": [1],
     }.items():
         assert [row["id"] for row in exported(name, where=where)] == ids, where
     for options, message in [
@@ -54,6 +56,11 @@ def test_the_options_apply_in_order(project, output_format, name):
         ({"columns": ["tag"], "head": 1}, "no column 'tag'"),
         ({"explode": "tag"}, "'tag'. Did you mean 'tags'"),
         ({"where": "{{ id }} >"}, "not a valid expression"),
+        ({"where": "id = 1"}, "Use == to compare"),
+        ({"where": "by.flags"}, "neither true nor false"),
+        ({"where": "not by['flags']"}, "neither true nor false"),
+        ({"where": "tags != 'x'"}, r"compared with a single value.*tags\[sample_index\]"),
+        ({"where": "tags[tag_index] == 'x'"}, "no column 'tag_index'. Add --explode tags"),
         ({"where": "q > 1"}, "fails on a row in which q is 'question 0'"),
     ]:
         with pytest.raises(hpcbatch.JobError, match=message):

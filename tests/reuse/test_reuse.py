@@ -47,7 +47,7 @@ def test_edited_reordered_and_repeated_rows_pay_only_for_the_difference(project,
     project.write([{"q": q, "new": 1} for q in "xfaedaaab"], sampling={"n": 3}, **job)
     said = quick_cli("run", code=2)
     assert "rows.jsonl was edited" in said and "sampling.n was 2, and is now 3" in said
-    assert "with --reuse" in said and "those of the 16 answers whose prompts are unchanged" in said
+    assert "Add --reuse" in said and "those of the 16 answers whose prompts are unchanged" in said
     assert counts(quick_cli) == (14, 13) and snapshot(project.out) == before
     said = quick_cli("run", "--reuse")
     assert "14 samples are kept, and 13 are to be generated" in said and "2 old answers are not kept" in said
@@ -226,7 +226,7 @@ def test_a_finished_run_tells_of_new_input_files_and_edited_modules(project, qui
     quick_cli("run")
     (project.path / "rows2.jsonl").write_text('{"q": "more"}')
     said = quick_cli("resume", "out", code=2)
-    assert "the input has a new file" in said and "rows2.jsonl" in said and "with --reuse" in said
+    assert "the input has a new file" in said and "rows2.jsonl" in said and "Add --reuse" in said
     quick_cli("resume", "out", "--reuse")
     assert asked() == ["Q: more"] and len(project.exported()) == 3
 

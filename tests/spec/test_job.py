@@ -39,7 +39,7 @@ def test_yaml_keeps_what_people_mean(tmp_path):
         ("sampling: {n: 0}", "sampling.n: it should be greater than 0, not 0."),
         ("sampling: 3", "sampling: it should hold keys and values"),
         ("prompt: {{ q }}", "line 4: text that starts with {{ needs quotes"),
-        ("model: again", "line 4: the key 'model' appears twice"),
+        ("model: again", "line 4: the key 'model' appears twice. Keep one"),
         ("engine: vlm", "there is no engine 'vlm'. Did you mean 'vllm'?"),
         ("engine: openai", "needs engine.url"),
         ("engine: {name: openai, url: 'http://me:secret@host/v1'}", "export OPENAI_API_KEY"),

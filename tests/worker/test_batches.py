@@ -57,10 +57,11 @@ def test_a_row_with_settings_among_plain_ones_keeps_them(project):
     assert [row["generated_text"] for row in found] == ["Q: a b", "Q: a b", "Q:", "Q: a b"] * 2
 
 
-def test_a_row_that_crashes_a_batch_is_found(project):
+def test_a_row_that_crashes_a_batch_is_found(project, caplog):
     engine = {"name": "fake_engine:Batching", "max_in_flight": 12}
     rows = hpcbatch.Processor(model="none", task="embed", engine=engine, prompt="{{ q }}")(questions(9, CRASH=[5]))
     assert [row["error"] and row["error"]["kind"] for row in rows] == [*[None] * 5, "engine_crash", *[None] * 3]
+    assert "1 row(s) failed" in caplog.text
 
 
 @given(

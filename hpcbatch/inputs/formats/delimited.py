@@ -41,14 +41,15 @@ def cut_csv(path: Path, encoding: str, sharder: Sharder, settings: ReadSettings,
             head.append(line)
             if (size := size + len(line)) > MAX_ROW_BYTES:
                 break
-        delimiter, header = _find_header(path, head, settings, wanted)
-        if header is None:
+        delimiter, first = _find_start(path, head, settings, wanted)
+        if first is None:
             return
         # Typed as "a, b, c": there the space belongs to the delimiter, and not to the value.
-        spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
-        quoted = _is_quoted(head, delimiter, header) if settings.quoted is None else settings.quoted
-        records = _records(itertools.chain(head, lines), delimiter, header.line, spaced, quoted)
-        schema = pa.schema([(name, pa.string()) for name in _column_names(path, next(records).cells)])
+        spaced = len(first.cells) > 1 and all(cell.startswith(" ") for cell in first.cells[1:])
+        quoted = _is_quoted(head, delimiter, first) if settings.quoted is None else settings.quoted
+        records = _records(itertools.chain(head, lines), delimiter, first.line, spaced, quoted)
+        header = next(records).cells if _is_the_header(first, settings) else []
+        schema = pa.schema([(name, pa.string()) for name in _column_names(path, settings.columns or header)])
         for batch in sharder.batches(records, lambda record: sum(map(len, record.cells))):
             sharder.add_spooled(_to_rows(batch, schema, encoding))
 
@@ -87,16 +88,41 @@ def _records(
             taken.clear()
 
 
-def _find_header(path: Path, head: list[str], settings: ReadSettings, wanted: set[str]) -> tuple[str, _Record | None]:
-    """Find the delimiter and the record that name the most wanted columns, and fit the rows below best."""
+def _find_start(path: Path, head: list[str], settings: ReadSettings, wanted: set[str]) -> tuple[str, _Record | None]:
+    """Return the delimiter, and the table's first record."""
     first_line = settings.header_line or 1
     delimiters = settings.delimiter or ("\t,;|" if ".tsv" in path.name.lower() else _DELIMITERS)
     if head and (hint := re.fullmatch(r'"?sep=(.)"?[\r\n]*', head[0], re.IGNORECASE)):  # Excel's
         delimiters, first_line = settings.delimiter or hint[1], max(2, first_line)
+    splits = {each: list(itertools.islice(_records(head, each, first_line), _RECORDS_TO_SNIFF)) for each in delimiters}
+    return _fit_columns(path, splits, settings.columns) if settings.columns else _find_header(splits, settings, wanted)
 
-    best: tuple[tuple[int, bool, bool], str, _Record | None] = ((-1, False, False), delimiters[0], None)
-    for delimiter in delimiters:
-        records = list(itertools.islice(_records(head, delimiter, first_line), _RECORDS_TO_SNIFF))
+
+def _fit_columns(path: Path, splits: dict[str, list[_Record]], names: list[str]) -> tuple[str, _Record | None]:
+    """Find the delimiter that gives the most records a cell for each name."""
+    fitting = {each: sum(len(record.cells) == len(names) for record in records) for each, records in splits.items()}
+    records = splits[delimiter := max(fitting, key=fitting.__getitem__)]
+    if not fitting[delimiter] and any(record.cells for record in records):
+        raise JobError(
+            f"read.columns has {len(names)} names, but none of the first lines of {path} has that many cells. Name "
+            "every column, in order, or set read.delimiter."
+        )
+    return delimiter, next(iter(records), None)
+
+
+def _is_the_header(first: _Record, settings: ReadSettings) -> bool:
+    """Of a file that was cut into parts, only the first part has the header."""
+    if settings.columns is None or settings.header_line:
+        return True
+    return list(map(plain_name, first.cells)) == list(map(plain_name, settings.columns))
+
+
+def _find_header(
+    splits: dict[str, list[_Record]], settings: ReadSettings, wanted: set[str]
+) -> tuple[str, _Record | None]:
+    """Find the delimiter and the record that name the most wanted columns, and fit the rows below best."""
+    best: tuple[tuple[int, bool, bool], str, _Record | None] = ((-1, False, False), next(iter(splits)), None)
+    for delimiter, records in splits.items():
         widths = Counter(len(record.cells) for record in records if record.cells)
         for position, record in enumerate(records[: 1 if settings.header_line else None]):
             named = len(wanted & {plain_name(cell) for cell in record.cells})

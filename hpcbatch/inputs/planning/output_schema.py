@@ -59,6 +59,11 @@ def settle(
     refuse_unused_keys(job, task)
     if is_batch and job.document is not None:
         raise JobError("The lines of a Batch file have their own documents. Remove 'document'.")
+    if job.read.columns and not stats.has_csv:
+        raise JobError(
+            "read.columns names the columns of a CSV file, and the input is not read as CSV. Set read.format: csv, "
+            "or remove the key. To choose the output's columns, use keep_columns."
+        )
     if job.explode and index_column(job.explode) not in columns:
         raise JobError(f"explode: no row has a list in '{job.explode}'. {suggest(job.explode, columns)}")
     if job.group_by and plain_name(job.group_by) not in map(plain_name, columns):
@@ -206,7 +211,7 @@ def _check_prompt(job: Job, stats: InputStats, task: Task, text_is_prompt: bool,
     lists = [name for name, value in stats.first_row.items() if isinstance(value, list) and _holds_rows(value)]
     hint = f" If the rows are the items of '{lists[0]}', add: --set explode={lists[0]}" if lists else ""
     if stats.has_csv:
-        hint = " If the header is further down, set read.header_line."
+        hint = " If the header is further down, set read.header_line. If there is none, set read.columns."
     for name in sorted(name for template in templates.values() for name in template.columns):
         if plain_name(name) not in plain:
             raise JobError(f"The template uses '{name}', but no row has that column. {suggest(name, columns)}{hint}")

@@ -58,7 +58,7 @@ class Check:
     pp: int
     nodes_per_replica: int
     shards_per_rank: int
-    request: str
+    request: str  # empty for a job that is to run here
     notes: list[str]
     models: dict[str, dict[str, Any]] = field(default_factory=dict)  # model, engine, replicas, tp, pp, gpus
     rows_are_estimated: bool = False  # and so are the shards, as only the start of a large input was read
@@ -158,6 +158,8 @@ class Preflight:
     def _check_layout(self) -> None:
         job = self._builder.job
         least, most = (self._allocation.nodes,) * 2 if self._allocation else job.slurm.node_range
+        if least < job.slurm.node_range[0]:
+            self.notes.append(f"`run` uses the {least} node(s) that it is called on. Only `submit` reads slurm.nodes.")
         self.layout: Layout = fit_job(job, least, self._gpus)
         fit_job(job, most, self._gpus)
         group, spare = self.layout.nodes_per_rank, least % self.layout.nodes_per_rank
@@ -267,7 +269,7 @@ class Preflight:
             pp=job.engine.pp,
             nodes_per_replica=layout.nodes_per_rank,
             shards_per_rank=math.ceil(shards / layout.ranks),
-            request=self._request().describe(),
+            request="" if self._allocation else self._request().describe(),
             notes=self.notes,
             models={name: _describe_model(model_job(job, name), own) for name, own in layout.others.items()},
             samples_reused=reuse.samples_reused if reuse else None,

@@ -9,8 +9,8 @@ from typing import Any
 
 from hpcbatch.engines.models.preview import Preview, preview
 from hpcbatch.errors import HpcbatchError
+from hpcbatch.inputs.planning.column_notes import table_notes, unused_column_notes
 from hpcbatch.inputs.planning.sample import RowSample, sample_rows
-from hpcbatch.inputs.planning.unused_columns import unused_column_notes
 from hpcbatch.launch.run_builder import Draft
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.models import model_job
@@ -31,7 +31,13 @@ def preview_rows(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str], 
     sample = _sample_with_hook(job, draft, notes, runs_hook) if job.preprocess else sample_rows(job, draft.reader)
     prompts = [each for each in sample.prompts if isinstance(each, Prompt)]
     problems = [each for each in sample.prompts if isinstance(each, Problem)]
+    notes += table_notes(job, draft.reader.paths[0], draft.reader.plan.columns, sample.values)
     notes += [] if job.preprocess else unused_column_notes(job, draft.reader.plan, sample.values)
+    if job.prompt and (empty := sum(not all(map(str.strip, each.row_texts)) for each in prompts)):
+        notes.append(
+            f"In {empty} of {len(sample.prompts)} sampled rows, the template prints an empty value. To word those "
+            "prompts differently, test the column: {% if name %}...{% endif %}."
+        )
     if answered := sum(map(_ends_with_an_answer, prompts)):
         notes.append(
             f"{answered} of {len(sample.prompts)} sampled rows end with the assistant's message, so the model will "

@@ -50,7 +50,9 @@ class _Loader(yaml.SafeLoader):
                     None, None, "a key or value starts or ends with a no-break space", key.start_mark
                 )
             if key.value in seen:
-                raise yaml.MarkedYAMLError(None, None, f"the key '{key.value}' appears twice", key.start_mark)
+                raise yaml.MarkedYAMLError(
+                    None, None, f"the key '{key.value}' appears twice", key.start_mark, note="Keep one of them."
+                )
             seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -79,10 +81,10 @@ def read_settings(path: str | os.PathLike[str], kind: str, usual_keys: str) -> d
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or "it is not UTF-8 text"
-        raise JobError(
-            f"{where}: {problem}. A {kind} is YAML: check the indentation, and put quotes around "
-            "text that holds ': ' or starts with '{'."
-        ) from None
+        fix = getattr(error, "note", None) or (
+            f"A {kind} is YAML: check the indentation, and put quotes around text that holds ': ' or starts with '{{'."
+        )
+        raise JobError(f"{where}: {problem}. {fix}") from None
     if not isinstance(settings, dict | None):
         _refuse_odd_spaces(path, content)
         raise JobError(f"{path} is not a {kind}: it should hold keys such as {usual_keys}.")

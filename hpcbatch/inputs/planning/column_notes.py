@@ -1,6 +1,8 @@
-"""Notes on columns that look as if they were meant for the model, and that the job does not use."""
+"""Notes on columns that the job may not use as the user means them."""
 
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from hpcbatch.errors import some_of
@@ -8,6 +10,7 @@ from hpcbatch.inputs.planning.output_schema import wanted_columns
 from hpcbatch.inputs.prompts.media import looks_like_audio, looks_like_image
 from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, as_turns, is_message
 from hpcbatch.inputs.prompts.templates import plain_name
+from hpcbatch.inputs.sources import format_by_name
 from hpcbatch.spec.job import GENERATING, Job
 from hpcbatch.spec.plan import Plan
 
@@ -16,6 +19,35 @@ _SAMPLING_COLUMNS = (
     *("max_tokens", "max_new_tokens", "max_completion_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "stop", "json_schema", "response_format"),
 )
+_WORDS_OF_A_SENTENCE = 5
+_YEAR = re.compile(r"(19|20)\d\d")
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
+
+
+def table_notes(job: Job, file: Path, columns: list[str], values: dict[str, Any]) -> Iterator[str]:
+    """For a table that has no header, or that is read as plain text. `values` holds one value of each column."""
+    read, example = job.read, "--set 'read.columns=[id, text]'"
+    kind = format_by_name(file.name)
+    if read.format is None and kind == "text" and "\t" in str(values.get("text")):
+        yield (
+            f"Each line of {file.name} is one text, tabs included. If it is a table, pass --set read.format=csv. "
+            f"If it also has no header, name its columns, as in {example}."
+        )
+    if (read.format or kind) != "csv" or read.columns or read.header_line:
+        return
+    named = [name for name in columns if name != "column_1"]  # pandas leaves the index column without a name.
+    if named == list(map(str, range(len(named)))):  # These are pandas' default names.
+        return
+    if cell := next(filter(_looks_like_a_value, named), None):
+        yield (
+            f"The first line of {file.name} is taken as the header, but '{cell[:60]}' looks like a value. If there is "
+            f"no header, that row is left out until you name the columns, as in {example}. If it is the header, "
+            "--set read.header_line=1 says so."
+        )
+
+
+def _looks_like_a_value(cell: str) -> bool:
+    return len(cell.split()) >= _WORDS_OF_A_SENTENCE or bool(_NUMBER.fullmatch(cell) and not _YEAR.fullmatch(cell))
 
 
 def unused_column_notes(job: Job, plan: Plan, values: dict[str, Any]) -> Iterator[str]:
