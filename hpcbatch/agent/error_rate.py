@@ -16,7 +16,7 @@ class ErrorRate:
     """The pending shards are cut into sections, in input order, and each section's errors are counted apart."""
 
     def __init__(self, plan: Plan, pending: list[int], limit: float) -> None:
-        self._limit, self._total, self._plan = limit, plan.rows, plan
+        self._limit, self._plan = limit, plan
         self._sections = {shard: n * SECTIONS // len(pending) for n, shard in enumerate(sorted(pending))}
         self._rows: Counter[int] = Counter()
         for shard, section in self._sections.items():
@@ -47,7 +47,7 @@ class ErrorRate:
         }
         is_widespread = sum(rate > self._limit for rate in rates.values()) > SECTIONS / 2
         expected = sum(rate * self._rows[section] for section, rate in rates.items()) if is_widespread else 0
-        if max(counters.failed, failed_in_run, expected) <= self._limit * self._total:
+        if max(counters.failed, failed_in_run, expected) <= self._limit * self._plan.rows:
             return None
         return Stop(
             "failed",

@@ -274,10 +274,13 @@ def test_a_table_without_a_header_keeps_its_first_row(project, quick_cli):
 
     names = ["id", "score", "q"]
     assert "not read as CSV" in project.refusal(input="rows.txt", read={"columns": names})
-    assert "has 2 names, but none" in project.refusal(input="rows.tsv", read={"columns": ["a", "q"], "delimiter": "\t"})
+    assert "have 3 cell(s)" in project.refusal(input="rows.tsv", read={"columns": ["a", "q"]})
+    assert texts(project.results("one.csv", "a, b\nc\n", read={"columns": ["q"]})) == ["Q: a, b", "Q: c"]
     (project.path / "first.csv").write_text("ID,Score,Q\n0,1,a\n")
     rows = project.results(input=["first.csv", "rows.txt"], read={"columns": names, "format": "csv"})
     assert [list(map(row.get, names)) for row in rows] == [["0", "1", "a"], *(line[:-1].split("\t") for line in lines)]
+    saved_by_excel = "\ufeff1;2;a\r\n\r\n3;4;b\r\n"
+    assert [row["id"] for row in project.results("rows.csv", saved_by_excel, read={"columns": names})] == ["1", "3"]
     assert texts(project.results("rows.csv", "x,y,z\n1,2,3\n", read={"columns": names, "header_line": 1})) == ["Q: 3"]
 
 

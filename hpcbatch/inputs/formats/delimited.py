@@ -99,13 +99,17 @@ def _find_start(path: Path, head: list[str], settings: ReadSettings, wanted: set
 
 
 def _fit_columns(path: Path, splits: dict[str, list[_Record]], names: list[str]) -> tuple[str, _Record | None]:
-    """Find the delimiter that gives the most records a cell for each name."""
-    fitting = {each: sum(len(record.cells) == len(names) for record in records) for each, records in splits.items()}
-    records = splits[delimiter := max(fitting, key=fitting.__getitem__)]
-    if not fitting[delimiter] and any(record.cells for record in records):
+    """Find the delimiter that splits most evenly, then most often. The names cannot tell, as one may be missing."""
+
+    def commonest_width(delimiter: str) -> tuple[int, int]:
+        widths = Counter(len(record.cells) for record in splits[delimiter])
+        return next((pair for pair in widths.most_common() if pair[0] >= min(2, len(names))), (1, 0))
+
+    records = splits[delimiter := max(splits, key=lambda each: commonest_width(each)[::-1])]
+    if (width := commonest_width(delimiter)[0]) != len(names) and any(record.cells for record in records):
         raise JobError(
-            f"read.columns has {len(names)} names, but none of the first lines of {path} has that many cells. Name "
-            "every column, in order, or set read.delimiter."
+            f"read.columns has {len(names)} name(s), but the first lines of {path} have {width} cell(s). Name every "
+            "column, in order, or set read.delimiter."
         )
     return delimiter, next(iter(records), None)
 
