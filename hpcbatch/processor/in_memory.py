@@ -45,7 +45,6 @@ class LocalEngines:
         self, job: Job, data: Any, output: str | os.PathLike[str] | None, mode: Mode, on_progress: OnProgress | None
     ) -> Any:
         table, restore = kinds.as_table(data)
-        kinds.refuse_index_names(data, named_columns(job))
         site = with_site(job)
         # On other nodes or in a container, each call is a job of its own, in a folder that those can see.
         is_here = not (uses_other_python(site) or find_allocation(site).needs_srun)
@@ -59,6 +58,7 @@ class LocalEngines:
             try:
                 run_here(job, mode, on_progress or stack.enter_context(_progress_bar()), resident=self._resident)
             except JobError:  # It was refused before it began, so the engines are as they were.
+                kinds.blame_the_index(data, named_columns(job))
                 raise
             except BaseException:
                 self.close()

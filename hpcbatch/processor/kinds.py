@@ -29,11 +29,12 @@ def as_table(data: Any) -> tuple[pa.Table, Restore]:
     return table, restore
 
 
-def refuse_index_names(data: Any, needed: set[str]) -> None:
+def blame_the_index(data: Any, needed: set[str]) -> None:
+    """For a job that was refused: raise a clearer error if it takes a DataFrame's index for a column."""
     if isinstance(data, pd.DataFrame):
         missing = set(map(plain_name, needed)) - {plain_name(str(name)) for name in data.columns}
         for name in (name for name in data.index.names if name is not None and plain_name(str(name)) in missing):
-            raise JobError(f"'{name}' is the DataFrame's index, and not a column. Pass frame.reset_index().")
+            raise JobError(f"'{name}' is the DataFrame's index, and not a column. Pass frame.reset_index().") from None
 
 
 def _convert(data: Any) -> tuple[pa.Table, Restore]:

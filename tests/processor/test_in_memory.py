@@ -175,6 +175,11 @@ def test_what_is_refused(project, settings, data, said):
     project.assert_nothing_is_left()
 
 
+def test_a_hook_may_make_a_column_with_the_name_of_the_index(project):
+    frame = pd.DataFrame({"q": ["label"], "text": ["a"]}).set_index("q")
+    assert list(processor(preprocess=lambda row: row | {"q": row["text"]})(frame)["generated_text"]) == ["Q: a"]
+
+
 @pytest.fixture
 def kernel(project):
     from jupyter_client.manager import start_new_kernel
