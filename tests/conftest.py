@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 from fake_engine import Echo
 from installing import SYSTEM_PYTHON, install_copy
-from support import EMBEDDING_MODEL, MODEL, ROOT, Project, work_through
+from support import EMBEDDING_MODEL, GPU, MODEL, ROOT, Project, work_through
 from testbed import Testbed
 
 from hpcbatch import Job
@@ -26,9 +26,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    for marker, is_wanted in {"slow": config.getoption("--full"), "gpu": GPU}.items():
+        if not is_wanted:
+            config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 def unavailable(reason):
@@ -40,7 +41,7 @@ def project(tmp_path, monkeypatch):
     # The machine that runs the tests may have GPUs, or be a node of a real cluster.
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         monkeypatch.delenv(name)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", GPU)
     monkeypatch.delenv("HPCBATCH_SITE", raising=False)
     for kind in ("config", "data", "state"):
         monkeypatch.setenv(f"XDG_{kind.upper()}_HOME", str(tmp_path / f".{kind}"))

@@ -61,9 +61,11 @@ CPU_VLLM = {
     "sampling": {"temperature": 0, "max_tokens": 32},
     "shard_rows": 2,
 }
-CPU_ARGS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 256}
-ON_THE_CPU = {
-    "vllm": CPU_ARGS,
+GPU = os.environ.get("TEST_GPU", "")  # The number of a real GPU for the engines. Without it, they use the CPU.
+PART_OF_THE_GPU = {"gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": 2 << 30} if GPU else {}
+VLLM_ARGS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 256} | PART_OF_THE_GPU
+ENGINE_ARGS = {
+    "vllm": VLLM_ARGS,
     "sglang": {
         "dtype": "float32",
         "attention_backend": "torch_native",
@@ -351,11 +353,11 @@ async def work_through(launch, shards=None):
             await asyncio.sleep(0.01)
 
 
-def run_on_the_cpu(project, engine, *arguments, code=0, **args):
+def run_real_engine(project, engine, *arguments, code=0, **args):
     project.env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
     if "kv_cache_memory_bytes" not in args:
         project.env["VLLM_CPU_KVCACHE_SPACE"] = "1"
-    settings = [f"--set=engine.args.{key}={json.dumps(value)}" for key, value in (ON_THE_CPU[engine] | args).items()]
+    settings = [f"--set=engine.args.{key}={json.dumps(value)}" for key, value in (ENGINE_ARGS[engine] | args).items()]
     project.cli("run", *arguments, "--engine", engine, *settings, code=code)
     project.assert_nothing_is_left()
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
-from support import CPU_ARGS, CPU_VLLM, ROOT
+from support import CPU_VLLM, ROOT, VLLM_ARGS
 
 import hpcbatch
 from hpcbatch import CallError, FunctionCall, Reply, run_scripted
@@ -87,7 +87,7 @@ def test_all_five_on_real_vllm_with_a_second_model(project, vllm):
     rows = [
         json.loads((FOLDER / jobs[name]["input"]).read_text().splitlines()[0]) | {"example": name} for name in NAMES
     ]
-    args = CPU_ARGS | {"max_model_len": 512, "structured_outputs_config": {"backend": "xgrammar"}}
+    args = VLLM_ARGS | {"max_model_len": 512, "structured_outputs_config": {"backend": "xgrammar"}}
     judge = jobs["best_of_n"]["models"]["judge"] | {"engine": {"args": args}}
     changes = {"input": "rows.jsonl", "output": "out", "program": "each.py:solve", "models": {"judge": judge}}
     changes |= {"prompt": None, "engine": {"name": "vllm", "args": args}, "env": CPU_VLLM["env"]}

@@ -1,7 +1,7 @@
 """Replicas that span nodes, on real Slurm."""
 
 import pytest
-from support import CPU_ARGS, CPU_VLLM, FAKE, QUESTIONS, questions, wait_until
+from support import CPU_VLLM, FAKE, QUESTIONS, VLLM_ARGS, questions, wait_until
 
 pytestmark = pytest.mark.cluster
 slow = pytest.mark.slow
@@ -86,7 +86,7 @@ SGLANG_ARGS = {"dtype": "float32", "attention_backend": "torch_native", "max_tot
 
 @slow
 @pytest.mark.model
-@pytest.mark.parametrize(("name", "args"), [("vllm", CPU_ARGS), ("sglang", SGLANG_ARGS)], ids=["vllm", "sglang"])
+@pytest.mark.parametrize(("name", "args"), [("vllm", VLLM_ARGS), ("sglang", SGLANG_ARGS)], ids=["vllm", "sglang"])
 def test_one_real_replica_spans_three_nodes(project, cluster, request, name, args):
     request.getfixturevalue(name)
     project.env |= {"SGLANG_CPU_OMP_THREADS_BIND": "0|0|0", "SGLANG_NCCL_SO_PATH": str(project.path / "none")}

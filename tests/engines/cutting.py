@@ -14,7 +14,7 @@ import msgspec
 
 from hpcbatch.agent.replicas.environment import engine_variables, enter_job_environment
 from hpcbatch.engines.registry import make_engine
-from hpcbatch.host import network
+from hpcbatch.host import gpus, network
 from hpcbatch.spec import logprobs
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.store.folder import RunFolder
@@ -32,8 +32,8 @@ def plain(sample):
     return msgspec.to_builtins(values)
 
 
-async def main(launch, scratch):
-    engine = make_engine(launch.job, launch.record.model, "chat", 0)
+async def main(launch, scratch, own_gpus):
+    engine = make_engine(launch.job, launch.record.model, "chat", len(own_gpus))
     await engine.start()
     samples, chunks, counters = {}, defaultdict(list), Counters()
 
@@ -82,8 +82,8 @@ async def main(launch, scratch):
 
 
 if __name__ == "__main__":
-    given = Launch(RunFolder(sys.argv[1]), 1)
+    given, visible = Launch(RunFolder(sys.argv[1]), 1), gpus.visible_gpus(os.environ)
     enter_job_environment(given)
     with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(engine_variables([], Path(folder), network.LOOPBACK, 1))
-        asyncio.run(main(given, Path(folder)))
+        os.environ.update(engine_variables(visible, Path(folder), network.LOOPBACK, 1))
+        asyncio.run(main(given, Path(folder), visible))

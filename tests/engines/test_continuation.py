@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import IMAGE_MODEL, MODEL, ON_THE_CPU, ROOT, picture
+from support import ENGINE_ARGS, IMAGE_MODEL, MODEL, ROOT, picture
 from test_real_engines import IMITATION, TOOLS, asking
 
 pytestmark = pytest.mark.model
@@ -94,7 +94,7 @@ def test_an_answer_cut_anywhere_is_that_of_an_unbroken_run(project, request, eng
     job = {"model": MODEL, "chat_template": IMITATION, "chat_template_kwargs": {"thinks": True}, **PARSERS[engine]}
     if engine == "vllm":
         job |= with_reasoning_tokens(project, request.getfixturevalue("model"))
-    settings = {"name": engine, "args": ON_THE_CPU.get(engine, {})}
+    settings = {"name": engine, "args": ENGINE_ARGS.get(engine, {})}
     found = cut_everywhere(project, rows, settings, sampling={"temperature": 0, "max_tokens": 16}, **job)
     assert_exact(found, again)
 
@@ -116,7 +116,10 @@ def test_an_answer_cut_anywhere_is_that_of_an_unbroken_run(project, request, eng
 @pytest.mark.slow
 def test_vllm_continues_an_answer_about_a_picture(project, vllm):
     (project.path / "red.png").write_bytes(picture("red"))
-    args = ON_THE_CPU["vllm"] | {"mm_processor_kwargs": {"size": {"longest_edge": 512}}, "skip_mm_profiling": True}
+    args = ENGINE_ARGS["vllm"] | {
+        "mm_processor_kwargs": {"size": {"longest_edge": 512}},
+        "skip_mm_profiling": True,
+    }
     rows = {"picture": asking("Describe this image.", temperature=0, max_tokens=8) | {"image": "red.png"}}
     assert_exact(cut_everywhere(project, rows, {"name": "vllm", "args": args}, model=IMAGE_MODEL))
 

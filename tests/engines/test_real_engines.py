@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
-from support import IMAGE_MODEL, MODEL, data_uri, picture, run_on_the_cpu, texts
+from support import IMAGE_MODEL, MODEL, data_uri, picture, run_real_engine, texts
 
 pytestmark = [pytest.mark.model, pytest.mark.ray]
 
@@ -31,7 +31,7 @@ IMITATION = (
 
 @pytest.mark.slow
 def test_vllm_generates_three_samples_with_logprobs_and_judges_them_by_a_schema(project, examples, vllm):
-    run_on_the_cpu(project, "vllm", "synthetic.yaml")
+    run_real_engine(project, "vllm", "synthetic.yaml")
     rows = project.exported(project.path / "runs/synthetic")
     assert [row["finish_reason"] == "skipped" for row in rows] == [False, False, True, False]
     answered = [rows[0], rows[1], rows[3]]
@@ -48,7 +48,7 @@ def test_vllm_generates_three_samples_with_logprobs_and_judges_them_by_a_schema(
                 assert second <= best <= 0 and entry["logprob"] <= best and math.exp(best) + math.exp(second) < 1.001
 
     schemas = {"structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True}}
-    run_on_the_cpu(project, "vllm", "judge.yaml", **schemas)
+    run_real_engine(project, "vllm", "judge.yaml", **schemas)
     table = pq.read_table(project.path / "runs/judge/data")
     assert table["judge_parsed"].type == pa.struct({"on_topic": pa.bool_(), "score": pa.int64()})
     verdicts = [row for row in table.to_pylist() if row["judge_finish_reason"] != "skipped"]
@@ -74,7 +74,7 @@ def test_vllm_answers_from_the_picture(project, vllm):
     rows += [{"messages": [{"role": "user", "content": "What is the capital of France?"}]}]
     (project.path / "in/rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     project.write(input="in", model=IMAGE_MODEL, prompt=None, sampling={"temperature": 0, "max_tokens": 12})
-    run_on_the_cpu(project, "vllm", mm_processor_kwargs={"size": {"longest_edge": 512}}, skip_mm_profiling=True)
+    run_real_engine(project, "vllm", mm_processor_kwargs={"size": {"longest_edge": 512}}, skip_mm_profiling=True)
     found = project.exported()
     expected = ["red", "blue", "bad_image", "green", "blue", "paris"]
     assert all(word in text.lower() for word, text in zip(expected, texts(found), strict=True)), texts(found)
@@ -110,7 +110,7 @@ def test_embeddings_are_near_those_of_sentence_transformers(project, examples, e
         shutil.copy(project.path / "embed.yaml", project.path / "hpcbatch.yaml")
         project.run_without_ray()
     else:
-        run_on_the_cpu(project, engine, *arguments)
+        run_real_engine(project, engine, *arguments)
     assert_near_sentence_transformers(project.path / "runs/embed/data", embedding_model)
 
 
@@ -160,7 +160,7 @@ def test_many_kinds_of_row(project, request, adapter, engine):
         sampling={"temperature": 0, "max_tokens": 16},
     )
     # So few that vLLM would prefill the long, seeded row in chunks, which kills it on a CPU.
-    run_on_the_cpu(project, engine, **{"max_num_batched_tokens": 256} if engine == "vllm" else {})
+    run_real_engine(project, engine, **{"max_num_batched_tokens": 256} if engine == "vllm" else {})
     found = dict(zip(rows, project.exported(), strict=True))
     failures = {name: row["error"]["kind"] for name, row in found.items() if row["error"]}
     assert failures == {"no such token": "refused", "long": "too_long", "bad regex": "refused"}, found
@@ -203,7 +203,7 @@ def test_an_adapter_and_a_reasoning_parser(project, request, adapter, engine, pa
         return_token_ids=True,
         sampling={"temperature": 0},
     )
-    run_on_the_cpu(project, engine)
+    run_real_engine(project, engine)
     row, *budgeted = project.exported()
     assert all("six" not in each["reasoning"] and each["generated_text"] for each in budgeted), budgeted
     assert (row["reasoning"], row["generated_text"]) == ("Two and two.", "It is four.")
@@ -241,7 +241,7 @@ def test_sglang_with_tensor_parallelism(project, sglang):
     project.write([asking("What is the capital of France?", temperature=0, max_tokens=8)], model=MODEL, prompt=None)
     # Where it finds NCCL, as in this environment, it uses it even on a CPU.
     project.env |= {"SGLANG_CPU_OMP_THREADS_BIND": "0|0|0", "SGLANG_NCCL_SO_PATH": str(project.path / "none")}
-    run_on_the_cpu(project, "sglang", "--tp", 3)
+    run_real_engine(project, "sglang", "--tp", 3)
     assert "Paris" in project.exported()[0]["generated_text"]
 
 
@@ -301,7 +301,7 @@ def test_sglang_answers_from_the_picture(project, model, sglang):
     project.write(
         input="pictures", model="./model", prompt="Say", sampling={"temperature": 0, "max_tokens": 1, "logprobs": 0}
     )
-    run_on_the_cpu(project, "sglang")
+    run_real_engine(project, "sglang")
     blue, red = ((row["logprobs"][0]["token_id"], row["logprobs"][0]["logprob"]) for row in project.exported())
     assert (blue, red) == (next_token("blue"), next_token("red")) and blue != red
 
@@ -309,7 +309,7 @@ def test_sglang_answers_from_the_picture(project, model, sglang):
 @pytest.mark.slow
 def test_a_context_larger_than_vllms_kv_cache_is_diagnosed(project, vllm):
     project.write([asking("Hi")], model=MODEL, prompt=None, engine={"max_restarts": 0})
-    run_on_the_cpu(project, "vllm", code=1, max_model_len=8192, kv_cache_memory_bytes=64 << 20)
+    run_real_engine(project, "vllm", code=1, max_model_len=8192, kv_cache_memory_bytes=64 << 20)
     [found] = project.status()["diagnoses"]
     assert found["kind"] == "context_too_large" and 0 < int(found["command"].rpartition("max_model_len=")[2]) < 8192
 
@@ -322,6 +322,6 @@ def test_a_program_on_sglang(project, sglang):
         "    return {'city': city, 'next': (await llm.complete('One, two, three,', max_tokens=1)).text}\n"
     )
     project.write([{"id": 0}], model=MODEL, prompt=None, program="solve.py:solve", sampling={"temperature": 0})
-    run_on_the_cpu(project, "sglang")
+    run_real_engine(project, "sglang")
     [row] = project.exported()
     assert (row["city"], row["next"], row["num_calls"]) == ("Paris", " four", 2)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from conftest import fetch
-from support import MODEL, RERANKER, run_on_the_cpu
+from support import MODEL, RERANKER, run_real_engine
 
 import hpcbatch
 
@@ -28,7 +28,7 @@ def results(project, request, engine):
             project.run_without_ray(restart=True)
         else:
             request.getfixturevalue(engine)
-            run_on_the_cpu(project, engine, "--restart")
+            run_real_engine(project, engine, "--restart")
         return project.exported()
 
     return run

@@ -9,7 +9,7 @@ import pytest
 import soundfile
 import soxr
 from conftest import fetch
-from support import MODEL, ROOT, run_on_the_cpu
+from support import MODEL, ROOT, run_real_engine
 
 pytestmark = pytest.mark.model
 WHISPER = "openai/whisper-tiny"
@@ -38,7 +38,7 @@ def test_whisper_says_what_its_pipeline_says_and_all_of_a_long_recording(project
     project.write(rows, model=WHISPER, task="transcribe", prompt=prompt, engine=engine, max_error_rate=1)
     if engine == "vllm":
         request.getfixturevalue("vllm")
-        run_on_the_cpu(project, engine, max_model_len=448)
+        run_real_engine(project, engine, max_model_len=448)
     else:
         project.run_without_ray()
     *short, long, prompted, overlong = project.exported()
@@ -100,7 +100,7 @@ def test_vllm_hears_what_transformers_hears_in_a_chat(project, vllm, audio_model
     rows = [{"audio": name} for name in (*SAID, "long.wav")]
     sampling = {"temperature": 0, "max_tokens": 1, "logprobs": 1}
     project.write(rows, model="model", prompt="Who?", audio_column="audio", sampling=sampling, max_error_rate=1)
-    run_on_the_cpu(project, "vllm", max_model_len=1024)
+    run_real_engine(project, "vllm", max_model_len=1024)
     *short, long = project.exported()
     assert long["error"]["kind"] == "too_long", json.dumps(long)
     for name, row in zip(SAID, short, strict=True):

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from PIL import Image
-from support import CPU_ARGS, ECHO, FAKE, MODEL, data_uri, picture, questions, texts, unbroken, wait_until
+from support import ECHO, FAKE, MODEL, VLLM_ARGS, data_uri, picture, questions, texts, unbroken, wait_until
 
 import hpcbatch
 
@@ -241,7 +241,7 @@ def test_each_kind_with_real_vllm_in_one_load(project, vllm):
     import datasets
 
     env = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    engine, sampling = {"name": "vllm", "args": CPU_ARGS}, {"temperature": 0, "max_tokens": 12}
+    engine, sampling = {"name": "vllm", "args": VLLM_ARGS}, {"temperature": 0, "max_tokens": 12}
     rows = [{"country": "France"}, {"country": "Japan"}]
     with hpcbatch.Processor(model=MODEL, engine=engine, env=env, sampling=sampling) as answer:
         prompt, pids = "What is the capital of {{ country }}?", set()

@@ -8,7 +8,7 @@ import sys
 
 import pyarrow.parquet as pq
 import pytest
-from support import CPU_ARGS, CPU_VLLM, MODEL, ROOT
+from support import CPU_VLLM, MODEL, ROOT, VLLM_ARGS
 
 pytestmark = pytest.mark.ray
 
@@ -129,7 +129,7 @@ def test_under_exec_on_two_nodes(project, cluster):
 def test_the_manuals_example_on_real_vllm(project, vllm):
     project.env |= CPU_VLLM["env"]
     after = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/from-ray-data-llm.md").read_text())[1]
-    script = f"MODEL, ENGINE_ARGS = {MODEL!r}, {CPU_ARGS!r}\n"
+    script = f"MODEL, ENGINE_ARGS = {MODEL!r}, {VLLM_ARGS!r}\n"
     script += 'dataset = ray.data.from_items([{"country": "France"}, {"country": "Japan"}])\n'
     script += after + "save(**{row['country']: row for row in answers.take_all()})\nwait_until_free()"
     said = run_script(project, script)

@@ -11,7 +11,7 @@ from importlib.metadata import version
 
 import pytest
 from installing import install_copy
-from support import CPU_ARGS, CPU_VLLM, QUESTIONS, questions, snapshot, unbroken, wait_until
+from support import CPU_VLLM, QUESTIONS, VLLM_ARGS, questions, snapshot, unbroken, wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -166,7 +166,7 @@ def test_real_vllm_on_two_nodes(project, cluster, vllm):
         for row in [*QUESTIONS, {"question": "word " * 300, "expected": None}]
     ]
     project.write(rows)
-    settings = {"engine.args": CPU_ARGS, **{key: CPU_VLLM[key] for key in ("env", "sampling", "shard_rows")}}
+    settings = {"engine.args": VLLM_ARGS, **{key: CPU_VLLM[key] for key in ("env", "sampling", "shard_rows")}}
     settings["rebalance"] = False  # The engine that loads first would take all of so few rows.
     flags = ["--model", CPU_VLLM["model"], "--engine", "vllm", "--output", "out", "--gpus-per-node", 0]
     project.cli("init", "--force", *flags, *(f"--set={key}={json.dumps(value)}" for key, value in settings.items()))
@@ -185,7 +185,7 @@ def test_real_vllm_on_two_nodes(project, cluster, vllm):
 @pytest.mark.model
 @pytest.mark.slow
 def test_real_vllm_with_tensor_parallelism(project, cluster, vllm):
-    project.write(QUESTIONS[:4], engine={"name": "vllm", "tp": 3, "args": CPU_ARGS}, **CPU_VLLM)
+    project.write(QUESTIONS[:4], engine={"name": "vllm", "tp": 3, "args": VLLM_ARGS}, **CPU_VLLM)
     job = project.start("submit", "--gpus-per-node", 0, "--wait")
     wait_until(lambda: len(project.processes("Worker_TP")) == 3, "three tensor-parallel workers", 600)
     project.finish(job)
@@ -197,7 +197,7 @@ def test_real_vllm_with_tensor_parallelism(project, cluster, vllm):
 @pytest.mark.model
 @pytest.mark.slow
 def test_real_vllm_survives_kill_9_of_its_engine_core(project, cluster, vllm):
-    engine = {"name": "vllm", "max_in_flight": 4, "args": CPU_ARGS}
+    engine = {"name": "vllm", "max_in_flight": 4, "args": VLLM_ARGS}
     project.write(QUESTIONS * 4, engine=engine, **CPU_VLLM)
     job = project.start("submit", "--gpus-per-node", 0, "--wait")
     wait_until(lambda: project.rows_done() >= 4, "the first answers", 600)
