@@ -197,6 +197,7 @@ def stand_in(project, monkeypatch, **commands):
     monkeypatch.setenv("PATH", f"{project.path}:{os.environ['PATH']}")
 
 
+@pytest.mark.lengthy
 def test_continuation_outlasts_a_controller_that_fails_to_answer(project, monkeypatch):
     busy = "echo 'Socket timed out' >&2; exit 1"
     stand_in(project, monkeypatch, sbatch=busy, scontrol=f"[ -e tried ] && exit; touch tried; {busy}")

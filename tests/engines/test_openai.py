@@ -73,6 +73,7 @@ def test_the_request_and_its_answer(server):
     "headers",
     [{"Retry-After": "2"}, {"Retry-After": email.utils.formatdate(1002), "Date": email.utils.formatdate(1000)}],
 )
+@pytest.mark.lengthy
 def test_retry_after_is_honoured(server, headers):
     server.script = [(429, "slow down", headers)]
     assert ask(server).text == "HI"

@@ -55,6 +55,7 @@ def write_odd_parquet(rows, path):
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv", "rows.parquet"])
+@pytest.mark.lengthy
 def test_shuffled_questions_are_grouped_by_document_and_exported_in_order(project, monkeypatch, name):
     monkeypatch.setattr(sorting, "RUN_BYTES", 8000)
     monkeypatch.setattr(sorting, "RUNS_AT_ONCE", 3)

@@ -17,6 +17,7 @@ LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% en
     ],
     ids=["loops", "iterators", "calls", "power", "repetition"],
 )
+@pytest.mark.lengthy
 def test_it_makes_an_error_row(project, template):
     rows = project.results(rows=questions(2), prompt="{{ q }}{% if id %}" + template + "{% endif %}")
     assert texts(rows) == ["question 0", "too_large"]

@@ -193,6 +193,7 @@ def test_missing_parts_of_a_model_folder(cli, large):
         ("RevisionNotFound", "it has no revision 'v9'"),
     ],
 )
+@pytest.mark.lengthy
 def test_a_model_that_the_hub_withholds(project, error, message):
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):

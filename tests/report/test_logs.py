@@ -1,5 +1,6 @@
 import re
 
+import pytest
 from staging import Stage
 
 from hpcbatch.store.heartbeats import Incident
@@ -49,6 +50,7 @@ def test_a_job_that_ended_before_it_began_has_slurms_log(project, cli):
     assert "module: command not found" in cli("logs", "out", "--node", 0)
 
 
+@pytest.mark.lengthy
 def test_following_goes_through_attempts_and_ends_with_the_run(project):
     stage = Stage(project).begin()
     stage.log("node1-replica-0", "one\nhalf a")

@@ -139,6 +139,7 @@ def on_a_terminal(project, *arguments, meanwhile=lambda seen: None, **env):
     return seen.decode().replace("\r\n", "\n")
 
 
+@pytest.mark.lengthy
 def test_colour_only_on_a_terminal_and_never_from_a_row(project):
     stage = Stage(project).begin()
     stage.beat(0, answers=[(1, HOSTILE)], warnings=[HOSTILE])

@@ -157,6 +157,7 @@ def interleave(seed, works, hard_links, kill_chance=0.0):
 
 
 @pytest.mark.parametrize("hard_links", [True, False])
+@pytest.mark.lengthy
 def test_overlapping_owners_publish_one_whole_result(project, hard_links):
     bench = Bench(project)
     for seed in range(200):

@@ -55,6 +55,7 @@ def write_hooks(project, source):
 
 
 @pytest.mark.parametrize("output_format", ["jsonl", "parquet"])
+@pytest.mark.lengthy
 def test_what_hooks_can_do_to_a_row(project, output_format):
     write_hooks(project, HOOKS)
     hooks = {"preprocess": "code/hooks.py:before", "postprocess": "code/hooks.py:after", "timeouts": {"hook": 1.5}}
@@ -249,6 +250,7 @@ def test_shards_without_an_answer_wait_for_the_hooks_columns_but_not_for_ever(pr
     assert [row.get("grade") for row in project.exported()] == [None, None, 1, 1]
 
 
+@pytest.mark.lengthy
 def test_a_frozen_hook_costs_one_row_however_large_that_is(project):
     write_hooks(project, "import os\ndef hook(row):\n    return {'pid': os.getpid()}")
     project.write(rows=questions(1), preprocess="code/hooks.py:hook", timeouts={"hook": 1})
