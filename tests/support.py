@@ -38,7 +38,7 @@ from hpcbatch.spec.results import sample_seed
 from hpcbatch.store.attempts import Start
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
-from hpcbatch.store.progress import ProgressReader
+from hpcbatch.store.progress import Progress, ProgressReader
 from hpcbatch.worker.lending import Peers
 from hpcbatch.worker.model.client import EngineLoader
 from hpcbatch.worker.preparer import Preparer
@@ -208,8 +208,11 @@ class Project:
         hpcbatch.Run(run or self.out).export(self.path / "export.jsonl")
         return [json.loads(line) for line in (self.path / "export.jsonl").read_bytes().splitlines()]
 
+    def progress(self):
+        return ProgressReader(self.folder).read() if self.folder.holds_a_run() else Progress()
+
     def rows_done(self):
-        return ProgressReader(self.folder).read().rows_done if self.folder.holds_a_run() else 0
+        return self.progress().rows_done
 
     def wait_for_rows(self, count):
         wait_until(lambda: self.rows_done() >= count, f"{count} saved rows")

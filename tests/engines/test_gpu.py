@@ -36,10 +36,9 @@ def test_sampled_answers_continue_after_a_stop(project, model, vllm, stop):
     rows = [{"q": f"Tell a story about {n} ships."} for n in range(LONG_ROWS)]
     project.write(rows, model=MODEL, engine=engine, sampling=sampling, return_token_ids=True)
     job = project.start("run")
-    wait_until(lambda: job.poll() is not None or (project.out / "launches").exists(), "the run")
-    run = hpcbatch.Run(project.out)
-    wait_until(lambda: job.poll() is not None or run.status().generated_tokens > LONG_TOKENS, "saved tokens", 400)
+    wait_until(lambda: job.poll() is not None or project.progress().saved_tokens > LONG_TOKENS, "saved tokens", 400)
     assert job.poll() is None, project.logs()
+    run = hpcbatch.Run(project.out)
     if stop == "notice":
         job.send_signal(signal.SIGTERM)
         job.communicate()

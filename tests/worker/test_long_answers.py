@@ -22,7 +22,7 @@ from hpcbatch.store import shard_files
 from hpcbatch.store.attempts import TIME_LIMIT, Start
 from hpcbatch.store.epochs import Retry
 from hpcbatch.store.heartbeats import Counters, Heartbeat, Throughput
-from hpcbatch.store.progress import Progress, ProgressReader
+from hpcbatch.store.progress import Progress
 from hpcbatch.worker.model.call import Call, ChunkedAnswer
 from hpcbatch.worker.publish import FinishedShard
 
@@ -282,29 +282,25 @@ def test_the_eta_counts_tokens_before_any_row_is_finished(project):
     assert seconds_left(plan, project.job, half, rate) == 10 * 200 / 100
 
 
-def saved_tokens(project):
-    return ProgressReader(project.folder).read().saved_tokens if project.folder.holds_a_run() else 0
-
-
 @pytest.mark.ray
 @pytest.mark.slow
 def test_long_answers_outlast_a_stop_and_a_kill_and_status_shows_them_advance(project):
     project.env |= {"FAKE_STEP": "0.05", "FAKE_HURRY": str(project.path / "hurry")}
     rows = project.write(long_rows(4, 5000), engine=STREAMING, sampling={"max_tokens": 6000})
     job = project.start("run")
-    wait_until(lambda: saved_tokens(project), "saved tokens")
+    wait_until(lambda: project.progress().saved_tokens, "saved tokens")
     status = wait_until(lambda: (found := project.status())["eta_seconds"] and found, "an ETA")
     assert status["rows_done"] == 0 < status["generated_tokens"] and 20 < status["tokens_per_second"] < 100
     assert "tokens/s" in project.cli("status", "out")
     job.send_signal(signal.SIGTERM)
     project.finish(job, code=75)
-    at_the_stop = saved_tokens(project)
+    at_the_stop = project.progress().saved_tokens
 
     job = project.start("run")
-    wait_until(lambda: saved_tokens(project) > at_the_stop, "more saved tokens")
+    wait_until(lambda: project.progress().saved_tokens > at_the_stop, "more saved tokens")
     project.kill_everything()
     job.communicate()
-    at_the_kill = saved_tokens(project)
+    at_the_kill = project.progress().saved_tokens
     (project.path / "hurry").touch()
     project.cli("run")
     saved = saved_at_each_start(project)
