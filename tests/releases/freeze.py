@@ -1,4 +1,4 @@
-"""Records what a release offers: its public names, and small run folders that it wrote.
+"""Records what a release offers: the names that its user docs show, and small run folders that it wrote.
 
     PYTHONPATH=CHECKOUT_OF_THE_RELEASE .venv/bin/python tests/releases/freeze.py COMMIT
 
@@ -14,11 +14,15 @@ import tarfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
-from public_names import public_names
-from tokenizers import Tokenizer, models, pre_tokenizers
+import soundfile
+from public_names import documented, public_names
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+import hpcbatch
 
 HERE = Path(__file__).resolve().parent
 ROOT = Path("/tmp/hb-released")  # As long as the tests' own folders, so that it can be replaced inside a pickle.
@@ -30,10 +34,6 @@ from hpcbatch.engines import Completion, Engine, RowError
 
 class Seeded(Engine):
     """Answers with the seed and the prompt. Rows that hold $HOLD never finish, and $REFUSE fails others."""
-    cache_tokens = 1_000_000
-
-    def tokens_in_progress(self):
-        return super().tokens_in_progress()
 
     async def generate(self, request):
         prompt = request.messages[-1]["content"][-20:] if request.messages else str(list(request.token_ids))
@@ -60,6 +60,22 @@ class Continuing(Seeded):
             request.partial.extend([7, 8])
         answer = await super().generate(request)
         return Completion(answer.text, "stop", answer.num_input_tokens, 2, token_ids=[7, 8])
+
+class Spelling(Engine):
+    """Answers with all that it was asked."""
+    features = frozenset({"chat", "complete", "transcribe", "json_schema", "reasoning_parser"})
+
+    async def generate(self, request):
+        if "json_schema" in request.sampling:
+            return Completion('{"score": 1, "more": 2}', "stop", 1, 2)
+        asked = list(request.messages), list(request.token_ids), self.config.reasoning_parser
+        return Completion(f"<think>so</think> {asked}", "stop", 1, 2)
+
+    async def transcribe(self, request):
+        return Completion(f"{len(request.audio[0].samples)} samples", "stop", 1, 2)
+
+class SpellingTokens(Spelling):
+    takes_token_ids = True
 '''
 HOOKS = """\
 def before(row):
@@ -124,14 +140,15 @@ def record_end(folder):
     (folder / "asked").unlink(missing_ok=True)
 
 
-def write_model(folder):
+def write_model(folder, ending="assistant"):
     folder.mkdir()
-    words = ["<unk>", "user", "assistant", "Q:", "question", *map(str, range(12))]
+    words = ["<unk>", "user", "assistant", "Q:", "question", *map(str, range(12)), "<s>", "<think>", "</think>"]
     tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", words.index("<s>"))])
     tokenizer.save(str(folder / "tokenizer.json"))
-    template = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}assistant"
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+    template = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}" + ending
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template, "bos_token": "<s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "config.json").write_text("{}")
     (folder / "generation_config.json").write_text('{"temperature": 0.6}')
@@ -151,6 +168,35 @@ def write_unfinished_work():
     (reusing / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     kill_at(reusing, 10, "run", "--reuse")
     return [*folders, reusing]
+
+
+def write_runs_with_old_defaults():
+    """Finished runs of jobs that 8c40c5b was the last to answer in this way, or to accept."""
+    turns = [{"role": "user", "content": "a question"}, {"role": "assistant", "content": "an answer"}]
+    text, tokens = {"engine": "engine:Spelling"}, {"engine": "engine:SpellingTokens", "model": "./model"}
+    schema = {"type": "object", "properties": {"score": {"type": "integer"}}}
+    segments = [{"audio": "half-silent.wav", "offset": n, "duration": 1} for n in range(8)]
+    folders = [
+        make("answered", [{"messages": turns, "system": "Be brief."}] * 8, prompt=None, **text),
+        make("empty", [{"q": ""}] * 8, system="codebook.md", **text),
+        make("thinking", sampling={"max_tokens": 8}, **tokens),
+        make("bos", task="complete", prompt="<s> {{ q }}", **tokens),
+        make("cp1252", input="rows.csv", **text),
+        make("splits", input="data", **text),
+        make("parsed", format="parquet", sampling={"json_schema": schema}, **text),
+        make("segments", segments, task="transcribe", prompt=None, **text),
+    ]
+    (ROOT / "empty/codebook.md").write_text("Code each answer.")
+    write_model(ROOT / "thinking/model", ending="assistant <think> {# </think> #}")
+    write_model(ROOT / "bos/model")
+    (ROOT / "cp1252/rows.csv").write_text("q\n" + "café\n" * 8, "cp1252")
+    (ROOT / "splits/data").mkdir()
+    for split in ("train", "test"):
+        shutil.copy(ROOT / "splits/rows.jsonl", ROOT / f"splits/data/{split}.jsonl")
+    soundfile.write(ROOT / "segments/half-silent.wav", np.repeat([0.5, 0, 0, 0], 16_000), 1000)
+    for folder in folders:
+        call(folder, "run")
+        call(folder, "export", "out", "expected.jsonl")
 
 
 def write_runs():
@@ -187,10 +233,13 @@ def write_runs():
 if __name__ == "__main__":
     [commit] = sys.argv[1:]
     os.environ |= {"XDG_STATE_HOME": os.devnull, "PYTHONDONTWRITEBYTECODE": "1", "CUDA_VISIBLE_DEVICES": ""}
-    (HERE / f"{commit}.json").write_text(json.dumps(public_names(), indent=1, sort_keys=True) + "\n")
+    names = documented(public_names(), Path(hpcbatch.__file__).parent.parent)
+    (HERE / f"{commit}.json").write_text(json.dumps(names, indent=1, sort_keys=True) + "\n")
     ROOT.mkdir()
     try:
         write_runs()
+        if commit == "8c40c5b":
+            write_runs_with_old_defaults()
         with tarfile.open(HERE / f"{commit}.tar.xz", "w:xz") as archive:
             # Logs hold the paths of the machine that ran this.
             archive.add(ROOT, ".", filter=lambda member: None if member.name.endswith(".log") else member)

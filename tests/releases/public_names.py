@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import typing
 
 import msgspec
@@ -38,6 +39,19 @@ def public_names():
         "error kinds": list(typing.get_args(ErrorKind)),
         "diagnosis kinds": sorted({rule.kind for rule in RULES}),
     }
+
+
+def documented(names, checkout):
+    """Keep the names that the checkout's user docs show."""
+    pages = [checkout / "README.md", *checkout.glob("docs/*.md")]
+    text = " ".join(page.read_text() for page in pages if page.stem not in ("architecture", "contributing"))
+    words = set(re.findall(r"[\w-]+", text))
+
+    def is_shown(name):
+        name = re.sub(r" (at \d+|is optional|is a \w+|\d+$)", "", name)
+        return words.issuperset(re.findall(r"[\w-]+", name))
+
+    return {kind: list(filter(is_shown, listed)) for kind, listed in names.items()}
 
 
 def flags_of(command):
