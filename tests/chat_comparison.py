@@ -22,6 +22,7 @@ from hpcbatch.engines.models.tokenizer import Encoder, make_encoder
 from hpcbatch.inputs.prompts.messages import read_messages
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem
+from hpcbatch.spec.work import Model
 
 
 def llm_without_an_engine(model):
@@ -73,7 +74,7 @@ def compare(cases):
     results = {}
     for model, templates in cases["models"].items():
         llm = llm_without_an_engine(cases["hub names"].get(model, model))
-        encoder = make_encoder(Job(input="-", output="-", model=model, engine="vllm"), model)
+        encoder = make_encoder(Job(input="-", output="-", model=model, engine="vllm"), Model(model))
         for name, template in templates.items():
             own = Encoder(TemplateRenderer(encoder.tokenizer, template)) if template else encoder
             results[name] = {

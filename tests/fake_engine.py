@@ -296,7 +296,8 @@ class TokenEcho(Engine):
         Echo.requests.append(request)
         text = self.tokenizer.decode(list(request.token_ids))
         said = text.partition("SAY=")[2].partition("<|im_end|>")[0]
-        return Completion(said or text, "stop", len(request.token_ids), 1, token_ids=[7])
+        reason = "length" if said.endswith("CUT") else "stop"
+        return Completion(said or text, reason, len(request.token_ids), 1, token_ids=[7])
 
 
 class OneByOne(Echo):

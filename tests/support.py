@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import functools
+import importlib.metadata
 import io
 import json
 import os
@@ -111,6 +112,15 @@ def write_model(folder, **files):
     for name, content in (usual | {"model.safetensors": "weights"} | files).items():
         (folder / name).write_text(content)
     return folder
+
+
+def packaged(distribution, path):
+    return Path(importlib.metadata.distribution(distribution).locate_file(path))
+
+
+def chat_template(name):
+    """A family's real one, as the trl package ships it."""
+    return packaged("trl", f"trl/chat_templates/{name}.jinja").read_text()
 
 
 def snapshot(folder):

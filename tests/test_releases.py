@@ -36,6 +36,7 @@ def thaw(release, project, monkeypatch):
         if path.is_file() and FROZEN_AT in (content := path.read_bytes()):
             path.write_bytes(content.replace(FROZEN_AT, bytes(root)))
     opened = []
+    sys.modules.pop("engine", None)  # Each release has its own.
 
     def open_project(name):
         monkeypatch.chdir(root / name)
@@ -76,7 +77,7 @@ def test_a_finished_run_opens_and_redoes_a_lost_shard_with_the_same_seeds(thaw, 
     old.run_without_ray()
     assert run.verify().ok and old.exported() == expected(old)
     assert len(set(asked(old))) == 4
-    assert old.folder.manifest.hpcbatch_format == 2, "so that a release of format 1 refuses it"
+    assert old.folder.manifest.hpcbatch_format == 3, "so that an older release refuses it"
 
 
 @pytest.mark.ray
@@ -189,3 +190,24 @@ def test_a_format_1_run_resumes_beside_files_that_it_could_not_read(thaw, quick_
     old.folder.shard_file(1).unlink()
     quick_cli("verify", "out", "--repair")
     assert "1 .jsonl.bz2" in quick_cli("run", "--input", "data") and old.exported() == expected(old)
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("release", ["8c40c5b"])
+@pytest.mark.parametrize("name", ["answered", "empty", "thinking", "bos", "cp1252", "splits", "parsed", "segments"])
+@pytest.mark.parametrize("command", [["run"], ["resume", "out", "--here"]])
+def test_a_run_resumes_with_the_defaults_that_it_was_made_with(thaw, quick_cli, name, command):
+    old = thaw(name)
+    old.folder.shard_file(1).unlink()
+    quick_cli("verify", "out", "--repair")
+    quick_cli(*command)
+    assert old.exported() == expected(old)
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("release", ["8c40c5b"])
+@pytest.mark.parametrize("name", ["thinking", "bos", "segments"])
+def test_reuse_keeps_no_answer_that_an_old_default_made_wrong(thaw, quick_cli, name):
+    thaw(name)
+    more = ["--max-tokens", "2000"] if name == "thinking" else []
+    assert " 0 samples are kept" in quick_cli("check", "--here", "--reuse", *more)

@@ -9,9 +9,10 @@ from hpcbatch.agent.stop_conditions import over_budget
 from hpcbatch.host.logs import say
 from hpcbatch.slurm import chains, executor, liveness, requeueing
 from hpcbatch.slurm import commands as slurm
+from hpcbatch.store import verdict
 from hpcbatch.store.attempts import TERMINATED, TIME_LIMIT, Attempt, Start, Stop
 from hpcbatch.store.commit import clean_up_finished
-from hpcbatch.store.launches import Launch, SlurmJob, add_launch, all_launches, gpu_hours, timestamp
+from hpcbatch.store.launches import Launch, SlurmJob, add_launch, all_launches, timestamp
 
 _MAX_EMPTY_ATTEMPTS = 3
 
@@ -40,7 +41,9 @@ def close_attempt(
     attempt.mark_over()
     if stop.continues and (reason := _reason_not_to_go_on(launch, before=None)):
         attempt.overrule_stop(stop := reason)
-    if stop.reason == "done":
+    if is_finished := launch.folder.is_finished():
+        failure = verdict.failure(launch.folder)
+        attempt.overrule_stop(stop := Stop("failed", failure) if failure else Stop("done"))
         clean_up_finished(launch.folder)
         with contextlib.suppress(slurm.SlurmError):  # The batch script tries again.
             chains.start_waiting_runs(launch.folder)
@@ -54,7 +57,7 @@ def close_attempt(
             if job is None or requeue_or_resubmit(launch, job, terminated):
                 return stop
         elif stop.reason != "terminated":
-            _cancel_queued(launch, all_launches(launch.folder) if stop.reason == "done" else launch.lineage())
+            _cancel_queued(launch, all_launches(launch.folder) if is_finished else launch.lineage())
     except slurm.SlurmError as error:
         if stop.continues:
             stop = stop.not_continued(error)
@@ -106,7 +109,7 @@ def _reason_not_to_go_on(launch: Launch, before: Attempt | None) -> Stop | None:
         return Stop("done")
     if launch.is_cancelled():
         return Stop("cancelled")
-    return over_budget(gpu_hours(folder), launch.job.max_gpu_hours) or _no_progress(launch, before)
+    return over_budget(folder, launch.job.max_gpu_hours, launch.record.without_engine) or _no_progress(launch, before)
 
 
 def _no_progress(launch: Launch, before: Attempt | None) -> Stop | None:

@@ -19,7 +19,7 @@ class Dispatcher:
         launch, start, rank = node.launch, node.start, node.rank
         self._folder, self._rebalance = launch.folder, launch.job.rebalance
         self._is_dead = is_dead
-        self.error_rate = ErrorRate(launch.folder.plan, start.pending, launch.job.max_error_rate)
+        self.error_rate = ErrorRate(launch.folder, start.pending, launch.job.max_error_rate)
         self._own = dict.fromkeys(self.error_rate.samples_first(start.share(rank), rank))
         # Each rank starts with the next rank's share, and from the back, which its owner reaches last.
         ranks = len(start.hosts) if self._rebalance else 1

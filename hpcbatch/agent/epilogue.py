@@ -9,11 +9,11 @@ import sys
 import time
 
 from hpcbatch.agent import continuation
-from hpcbatch.errors import HpcbatchError, RunStoppedError
+from hpcbatch.errors import HpcbatchError, RunFailedError, RunStoppedError
 from hpcbatch.host.logs import say
 from hpcbatch.slurm import chains, requeueing
 from hpcbatch.slurm import commands as slurm
-from hpcbatch.store import files
+from hpcbatch.store import files, verdict
 from hpcbatch.store.attempts import TERMINATED, Attempt, Stop
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, SlurmJob
@@ -54,10 +54,13 @@ def main(run: str, number: str, status: str = "0") -> int:
         try:
             files.set_retry_seconds(launch.job.timeouts.storage)
             continue_if_due(launch, launch.attempt(slurm.restart_count()), job, tasks_run)
-            # A node that was lost on the way is no reason to fail the jobs that depend on this one.
-            stop = launch.attempt(slurm.restart_count()).stop()
+            # Slurm takes the job's state from this, and not from the tasks, of which one may have been lost.
+            if launch.folder.is_finished():
+                code = RunFailedError.exit_code if verdict.failure(launch.folder) else 0
+            else:
+                code = code or RunStoppedError.exit_code
             chains.start_waiting_runs(launch.folder)
-            return 0 if stop and stop.reason == "done" else code
+            return code
         except slurm.NoAnswerError:
             if tasks_run:
                 break

@@ -3,8 +3,9 @@
 import random
 from collections import Counter
 
-from hpcbatch.spec.plan import Plan
+from hpcbatch.store import verdict
 from hpcbatch.store.attempts import Stop
+from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.heartbeats import Counters
 
 SECTIONS = 8
@@ -15,8 +16,8 @@ _ROWS_TO_JUDGE_A_SECTION = 10
 class ErrorRate:
     """The pending shards are cut into sections, in input order, and each section's errors are counted apart."""
 
-    def __init__(self, plan: Plan, pending: list[int], limit: float) -> None:
-        self._limit, self._plan = limit, plan
+    def __init__(self, folder: RunFolder, pending: list[int], limit: float) -> None:
+        self._folder, self._limit, plan = folder, limit, folder.plan
         self._sections = {shard: n * SECTIONS // len(pending) for n, shard in enumerate(sorted(pending))}
         self._rows: Counter[int] = Counter()
         for shard, section in self._sections.items():
@@ -47,21 +48,9 @@ class ErrorRate:
         }
         is_widespread = sum(rate > self._limit for rate in rates.values()) > SECTIONS / 2
         expected = sum(rate * self._rows[section] for section, rate in rates.items()) if is_widespread else 0
-        if max(counters.failed, failed_in_run, expected) <= self._limit * self._plan.rows:
+        if max(counters.failed, failed_in_run, expected) <= self._limit * self._folder.plan.rows:
             return None
-        return Stop(
-            "failed",
-            f"{counters.failed} of {counters.started} rows failed, which is more than max_error_rate "
-            f"({self._limit:g}). {commonest_error(counters.errors, counters.examples)}\n{how_to_fix(self._plan)} "
-            "Or accept such rows, and resume with --set max_error_rate=1.",
+        cause = verdict.explain_errors(
+            self._folder, counters.failed, counters.started, self._limit, counters.errors, counters.examples
         )
-
-
-def how_to_fix(plan: Plan) -> str:
-    again = "repeat the trial" if plan.whole else "repeat submit or run with --reuse, which keeps the answers so far"
-    return f"Fix the job, its code or its input, and {again}."
-
-
-def commonest_error(errors: dict[str, int], examples: dict[str, str]) -> str:
-    [(kind, count)] = Counter(errors).most_common(1)
-    return f"The commonest error is {kind} ({count} rows), as in: {examples[kind]}"
+        return Stop("failed", f"{cause}\n{verdict.how_to_accept(self._folder)}")

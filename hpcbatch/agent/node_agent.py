@@ -24,7 +24,6 @@ from hpcbatch.store import files
 from hpcbatch.store.attempts import IDLE, Stop
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.heartbeats import Counters, Endpoint, Heartbeat, RankState
-from hpcbatch.store.launches import gpu_hours
 from hpcbatch.store.progress import ProgressReader
 
 _TICK = 0.1
@@ -204,9 +203,8 @@ class NodeAgent:
         """Check the limits that span all attempts. One node does it, since it reads much of the run folder."""
         if not self.may_stop_all or (began := time.monotonic()) < self._next_limits_check:
             return None
-        stop, counters = None, self._peer_counters + self._supervisor.counters()
-        if self._job.max_gpu_hours is not None:
-            stop = stop_conditions.over_budget(gpu_hours(self._node.launch.folder), self._job.max_gpu_hours)
+        launch, counters = self._node.launch, self._peer_counters + self._supervisor.counters()
+        stop = stop_conditions.over_budget(launch.folder, self._job.max_gpu_hours, launch.record.without_engine)
         if not stop and self._error_rate.is_high(counters):
             stop = self._error_rate.check(counters, self._progress.read().errors.total())
         self._next_limits_check = began + max(_SECONDS_BETWEEN_LIMITS_CHECKS, 20 * (time.monotonic() - began))

@@ -1,9 +1,12 @@
 """The conditions under which an attempt stops itself."""
 
+import math
 from collections import Counter
 
 from hpcbatch.errors import some_of
 from hpcbatch.store.attempts import Stop
+from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.launches import gpu_hours
 
 
 def without_log(cause: str) -> str:
@@ -20,11 +23,12 @@ def no_node_can_work(failures: dict[str, str], lost: list[str]) -> Stop:
     return Stop("failed", f"On {some_of(hosts)}, {failures[hosts[0]]}")
 
 
-def over_budget(spent_gpu_hours: float, max_gpu_hours: float | None) -> Stop | None:
-    if max_gpu_hours is None or spent_gpu_hours < max_gpu_hours:
+def over_budget(folder: RunFolder, max_gpu_hours: float | None, without_engine: bool) -> Stop | None:
+    if max_gpu_hours is None or without_engine or (spent := gpu_hours(folder)) < max_gpu_hours:
         return None
+    reused = ", with the runs that it reuses" if folder.manifest.earlier_gpu_hours else ""
     return Stop(
         "budget",
-        f"The run has used {spent_gpu_hours:.3g} GPU-hours, and max_gpu_hours is {max_gpu_hours:g}. "
-        "To continue, resume with a higher one: --set max_gpu_hours=N",
+        f"The run has used {spent:.3g} GPU-hours{reused}, and max_gpu_hours is {max_gpu_hours:g}. To continue, add a "
+        f"higher limit to your submit, run or resume command, such as: --set max_gpu_hours={math.ceil(2 * spent)}",
     )

@@ -284,17 +284,18 @@ class Run:
         where: str | None = None,
         columns: Sequence[str] | None = None,
         head: int | None = None,
+        include_truncated: bool = False,
     ) -> int:
-        """Write the rows to one file, in input order, and return their number. The last four apply in their order.
+        """Write the rows to one file, in input order, and return their number.
 
-        The file "-" is standard output.
+        `explode`, `where`, `columns` and `head` apply in that order. The file "-" is standard output.
         """
         from hpcbatch.report.export import export
         from hpcbatch.report.selection import Options
 
         options = Options(explode, where, [columns] if isinstance(columns, str) else columns, head)
         target = None if file == "-" else Path(file).expanduser().absolute()
-        return export(self._folder, target, format, options, partial, raw)
+        return export(self._folder, target, format, options, partial, raw, include_truncated)
 
     def to_arrow(self, columns: Sequence[str] | None = None, *, partial: bool = False) -> "pa.Table":
         """All rows, in input order and in memory, with the types that a Parquet export has."""

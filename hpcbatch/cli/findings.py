@@ -32,6 +32,9 @@ def describe_check(check: "Check") -> str:
         else f"{check.samples_reused:,} samples are kept, and {check.samples_to_generate:,} are to be generated",
         "model": f"{check.model}{f' at {check.revision[:12]}' if check.revision else ''}, on {check.engine}",
         "sampling": _pairs(rest | check.sampling),
+        "parsers": _pairs({"reasoning": check.reasoning_parser or "none", "tools": check.tool_parser or "none"})
+        if check.sampling
+        else "",
         "prompt tokens": tokens and f"{tokens} (of {check.rows_sampled:,} rows)",
         "overflow": overflow,
         "layout": f"{check.nodes} node(s), {check.replicas} replica(s){spread}, tp {check.tp} x pp {check.pp}, "

@@ -120,6 +120,7 @@ def export(
     format: str | None = None,
     partial: bool = False,
     raw: bool = False,
+    include_truncated: bool = False,
 ) -> None:
     """Write the rows to one file, in input order. --explode, --where, --columns and --head apply in that order.
 
@@ -134,6 +135,7 @@ def export(
             openai its Batch output.
         partial: Export the finished shards of an unfinished run.
         raw: In CSV, leave text that looks like a spreadsheet formula as it is.
+        include_truncated: With --format messages, keep the answers that were cut off.
     """
     names = None if columns is None else list(dict.fromkeys(name.strip() for name in columns.split(",")))
     is_piped = str(file) in ("-", "/dev/stdout")
@@ -148,6 +150,7 @@ def export(
             where=where,
             columns=names,
             head=head,
+            include_truncated=include_truncated,
         )
         if not is_piped:
             say(f"Wrote {rows:,} rows to {file}.")

@@ -60,6 +60,7 @@ def _failures(status: "Status") -> str:
     counts = {
         f"failed ({kinds})": status.rows_failed,
         "skipped": status.rows_skipped,
-        "cut short by max_tokens": status.rows_truncated,
+        "cut short by max_tokens": status.rows_truncated - status.rows_cut_in_reasoning,
+        "cut off while thinking, with no answer": status.rows_cut_in_reasoning,
     }
     return "".join(f", {count:,} {what}" for what, count in counts.items() if count)

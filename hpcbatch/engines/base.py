@@ -3,7 +3,7 @@
 import io
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -11,6 +11,7 @@ from hpcbatch.errors import HpcbatchError
 from hpcbatch.spec.job import Task
 from hpcbatch.spec.results import TokenLogprobs, ToolCall
 
+ENGINE_PORTS = 7  # SGLang's data-parallel attention needs so many in a row.
 _TOO_LONG = re.compile(r"context.{0,12}(length|size|window)|too (long|large)|maximum (model|allowed) length", re.I)
 
 
@@ -28,9 +29,10 @@ class EngineConfig:
     lora: str | None = None  # the adapter's folder
     reasoning_parser: str | None = None
     tool_parser: str | None = None
+    unpooled_prompt: str = ""  # Each text starts with it, and an embedding leaves its tokens out of the pooling.
     nodes: int = 1  # that the replica spans
     node_rank: int = 0  # this node's position among them
-    leader: tuple[str, int] | None = None  # if there are several: the first one's address, and a free port on it
+    leader: tuple[str, int] | None = None  # with several nodes or attention groups: an address, and its first free port
 
 
 class PartialAnswer:
@@ -80,11 +82,17 @@ class Request:
     parallel_tool_calls: bool = True
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     partial: PartialAnswer | None = None  # only with the feature "continuation"
+    is_seed_chosen: bool = True  # False: neither the job nor the row asks for this seed, so it may be left out.
+    thinks: bool = False  # The model is expected to reason first, so a constraint must wait for the end of that.
+    # If set, this and not the engine's parser divides an answer into its reasoning and the rest. hpcbatch calls it
+    # afterwards, unless the engine has, as it must before it looks for tool calls.
+    split_reasoning: Callable[[str], tuple[str, str]] | None = None
+    find_calls: Callable[[str], tuple[str, list[ToolCall] | None]] | None = None  # hpcbatch calls it after that.
 
 
 @dataclass(slots=True)
 class Completion:
-    text: str
+    text: str | None  # None: the model gave no answer
     finish_reason: str = "stop"
     num_input_tokens: int | None = None
     num_generated_tokens: int | None = None

@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import email.utils
+import functools
+import itertools
 import json
 import math
 import os
 import random
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 
@@ -30,10 +32,48 @@ from hpcbatch.spec.job import ENDPOINTS
 T = TypeVar("T")
 
 _TRANSCRIPTIONS = "/audio/transcriptions"
-_ROW_STATUSES = (400, 413, 422)
-_BUSY_STATUSES = (408, 409, 425, 429, 502, 503, 504)
+_ROW_STATUSES = (400, 422)
+_SLOW_STATUSES = (408, 504, 524)
+_BUSY_STATUSES = (*_SLOW_STATUSES, 409, 425, 429, 502, 503, 529)
+_TIME_OUTS = 2  # of one request, before the server is tested. Each may take half an hour.
+_SMALL_REQUEST: dict[str, Any] = {"messages": [{"role": "user", "content": "Hello"}]}
+_SMALL_REQUEST |= dict.fromkeys(("prompt", "input", "text_1", "text_2"), "Hello")
 _LONGEST_BACKOFF = 60
 _LONGEST_RETRY_AFTER = 3600
+
+
+class _Failure(NamedTuple):
+    status: int
+    text: str
+
+
+class _Throttle:
+    """Limits the requests at once, as TCP does: half as many when the server is busy, and slowly more again."""
+
+    def __init__(self) -> None:
+        self.answers = 0
+        self._limit, self._taken, self._slowed_at = math.inf, 0, 0.0
+        self._freed = asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def slot(self) -> AsyncIterator[None]:
+        while self._taken + 1 > self._limit:
+            self._freed.clear()
+            await self._freed.wait()
+        self._taken += 1
+        try:
+            yield
+        finally:
+            self._taken -= 1
+            self._freed.set()
+
+    def slow_down(self, sent_at: float) -> None:
+        if sent_at > self._slowed_at:  # Requests that were already on their way say nothing new.
+            self._limit, self._slowed_at = max(1, min(self._limit, self._taken) / 2), time.monotonic()
+
+    def speed_up(self) -> None:
+        self.answers += 1
+        self._limit += 1 / self._limit
 
 
 class OpenAIEngine(Engine):
@@ -49,7 +89,7 @@ class OpenAIEngine(Engine):
         config = self.config
         self._base_url = str(config.url).rstrip("/").removesuffix(ENDPOINTS.get(config.task, _TRANSCRIPTIONS))
         self._key = os.environ.get(config.api_key_env, "").strip()
-        self._resume_at = 0.0
+        self._resume_at, self._throttle = 0.0, _Throttle()
         self._dialect = openai_format.Dialect()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
@@ -60,7 +100,8 @@ class OpenAIEngine(Engine):
 
     async def generate(self, request: Request) -> Completion:
         url = self._base_url + ENDPOINTS["chat" if request.text is None else "complete"]
-        return await self._post(url, openai_format.generation_body(request), openai_format.read_completion)
+        read = functools.partial(openai_format.read_completion, finds_reasoning=bool(self.config.reasoning_parser))
+        return await self._post(url, openai_format.generation_body(request), read)
 
     async def embed(self, request: Request) -> Embedding:
         return await self._post(
@@ -84,43 +125,80 @@ class OpenAIEngine(Engine):
         return await self._post(self._base_url + _TRANSCRIPTIONS, fields, openai_format.read_transcript)
 
     async def _post(self, url: str, fields: dict[str, Any], read: Callable[[Any], T]) -> T:
-        args = self.config.args
-        body = {"model": self.config.model, **fields, **args.get("extra_body", {})}
-        # A null in extra_body takes out a field that the server rejects.
-        body = {key: value for key, value in body.items() if value is not None}
-        tries = args.get("max_retries", 8) + 1
-        for attempt in range(tries):
-            if attempt:
-                await asyncio.sleep(min(_LONGEST_BACKOFF, 2 ** (attempt - 1)) * random.uniform(0.5, 1))
-            while (pause := self._resume_at - time.monotonic()) > 0:
-                await asyncio.sleep(pause)
-            sent = self._dialect.adapt(body)
-            try:
-                async with self._session.post(url, **_content_of(sent)) as response:
-                    status, text = response.status, await response.text(errors="replace")
-                    # It holds for all requests: the limit that it speaks of is the account's.
-                    self._resume_at = max(self._resume_at, time.monotonic() + _retry_after(response.headers))
-            except (aiohttp.ClientError, TimeoutError) as error:
-                status, text = 503, describe(error)
-                failure = self._without_key(text)
-                continue
-            if status == 200:
-                with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-                    return read(json.loads(text))
-            failure = f"HTTP {status}: {self._without_key(text)[:500]}"
-            if status in _ROW_STATUSES:
-                if self._dialect.learn(sent, text):
-                    return await self._post(url, fields, read)
-                raise RowError(failure, "too_long") if status == 413 else refusal(failure)
-            if 300 <= status < 500 and status not in _BUSY_STATUSES:
-                raise EngineUnavailableError(
-                    f"{url} answered {failure}. Check engine.url, the model's name, and the key "
-                    f"in ${self.config.api_key_env}."
-                )
-        message = f"{url} gave no answer in {tries} tries. The last: {failure}"
-        if status in _BUSY_STATUSES:
+        """A busy server slows the requests down. A try counts only if it has answered no other meanwhile."""
+        tries, counted, time_outs = self.config.args.get("max_retries", 8) + 1, 0, 0
+        async with self._throttle.slot():
+            for attempt in itertools.count():
+                answers, began = self._throttle.answers, time.monotonic()
+                if not isinstance(result := await self._try(url, fields, read), _Failure):
+                    return result
+                failure, is_busy = result, result.status in _BUSY_STATUSES
+                if is_busy and not attempt:  # Later tries say more about the row than about the server.
+                    self._throttle.slow_down(began)
+                if (time_outs := time_outs + (failure.status in _SLOW_STATUSES)) == _TIME_OUTS:
+                    break
+                if counted + 1 < tries:
+                    await asyncio.sleep(min(_LONGEST_BACKOFF, 2**attempt) * random.uniform(0.5, 1))
+                if (counted := 0 if is_busy and self._throttle.answers > answers else counted + 1) == tries:
+                    break
+            # Only this row is to blame if it fails again, just after a small request has had an answer.
+            if failure.status in (*_SLOW_STATUSES, 429) and await self._answers_a_small_request(url, fields, read):
+                if not isinstance(result := await self._try(url, fields, read), _Failure):
+                    return result
+                if result.status in (*_SLOW_STATUSES, 429):
+                    raise RowError(f"the server answers other requests, and not this one: {result.text}")
+        message = f"{url} gave no answer in {attempt + 1} tries. The last: {failure.text}"
+        if is_busy:
             raise EngineUnavailableError(f"{message}. Check that the server is up and has capacity, then resume.")
         raise RuntimeError(message)  # It may be this row that the server fails on.
+
+    async def _answers_a_small_request(self, url: str, fields: dict[str, Any], read: Callable[[Any], object]) -> bool:
+        small = {key: value for key, value in _SMALL_REQUEST.items() if key in fields}
+        small |= {"max_tokens": 16} if small.keys() & {"messages", "prompt"} else {}
+        try:
+            return "file" not in fields and not isinstance(await self._try(url, small, read), _Failure)
+        except RowError:  # A refusal is an answer too.
+            return True
+
+    async def _try(self, url: str, fields: dict[str, Any], read: Callable[[Any], T]) -> T | _Failure:
+        body = {"model": self.config.model, **fields, **self.config.args.get("extra_body", {})}
+        # A null in extra_body takes out a field that the server rejects.
+        sent = self._dialect.adapt({key: value for key, value in body.items() if value is not None})
+        status, text = await self._send(url, sent)
+        if status == 200:
+            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+                return read(json.loads(text))
+        failure = f"HTTP {status}: {self._without_key(text)[:500]}"
+        if status == 413 or (status == 429 and "request too large" in text.lower()):  # OpenAI's, for a minute's tokens
+            raise RowError(failure, "too_long")
+        if status in _ROW_STATUSES:
+            if self._dialect.learn(sent, text):
+                return await self._try(url, fields, read)
+            raise refusal(failure)
+        if 300 <= status < 500 and status not in _BUSY_STATUSES:
+            raise EngineUnavailableError(
+                f"{url} answered {failure}. Check engine.url, the model's name, and the key "
+                f"in ${self.config.api_key_env}."
+            )
+        return _Failure(status, failure)
+
+    async def _send(self, url: str, body: dict[str, Any]) -> tuple[int, str]:
+        """Return the status and the text of the reply, or those that stand for having none."""
+        while (pause := self._resume_at - time.monotonic()) > 0:
+            await asyncio.sleep(pause)
+        try:
+            async with self._session.post(url, **_content_of(body)) as response:
+                text = await response.text(errors="replace")
+                status = _status_within(text) if response.status == 200 else response.status
+                # It holds for all requests: the limit that it speaks of is the account's.
+                self._resume_at = max(self._resume_at, time.monotonic() + _retry_after(response.headers))
+        except aiohttp.ClientError as error:
+            status, text = 503, describe(error)
+        except TimeoutError:
+            status, text = 408, "no reply within engine.args.timeout"
+        if status == 200:
+            self._throttle.speed_up()
+        return status, text
 
     def _without_key(self, text: str) -> str:
         """Servers echo the key in their errors, and errors are saved with the run."""
@@ -140,6 +218,14 @@ def _content_of(body: dict[str, Any]) -> dict[str, Any]:
     form = aiohttp.FormData({name: str(value) for name, value in body.items() if name != "file"})
     form.add_field("file", body["file"], filename="audio.wav", content_type="audio/wav")
     return {"data": form}
+
+
+def _status_within(text: str) -> int:
+    """A router that has already answered 200 puts its provider's failure into the body."""
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        if '"error"' in text[:200] and 400 <= (code := int(json.loads(text)["error"]["code"])) < 600:
+            return code
+    return 200
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:

@@ -1,16 +1,25 @@
 """The bodies of OpenAI's requests and replies."""
 
+import base64
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from hpcbatch.engines.base import Completion, Embedding, Request, RowError, TransientRowError
+from hpcbatch.engines.models.reasoning import REASONING_FORMATS
 from hpcbatch.spec.prompt import with_text_arguments
 from hpcbatch.spec.results import Logprob, TokenLogprobs, ToolCall
 
 _TOP_LEVEL_KWARGS = ("reasoning_effort", "verbosity", "continue_final_message", "add_generation_prompt")
 _SERVER_FAULTS = ("abort", "error", "insufficient_system_resource")  # as finish reasons
+_FILTERED = ("content_filter", "safety", "recitation", "prohibited_content", "sensitive")
+_FINISH_REASONS = dict.fromkeys(("eos", "eos_token", "end_turn", "stop_sequence", "complete"), "stop")
+_FINISH_REASONS |= dict.fromkeys(("max_tokens", "model_length", "model_context_window_exceeded"), "length")
+_FINISH_REASONS |= dict.fromkeys(("function_call", "tool_call", "tool_use"), "tool_calls")
+_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking", "reasoning_details")
 
 
 def generation_body(request: Request) -> dict[str, Any]:
@@ -77,30 +86,56 @@ def _strict_schema(body: dict[str, Any]) -> dict[str, Any] | None:
     return None
 
 
-def read_completion(reply: Any) -> Completion:
+def read_completion(reply: Any, finds_reasoning: bool) -> Completion:
     choice, usage = reply["choices"][0], reply.get("usage") or {}
-    message = {"content": choice["text"]} if "text" in choice else choice["message"]
-    if message.get("refusal") and not message.get("content"):
+    message = choice.get("message") or {"content": choice["text"]}
+    text, reasoning = _content_of(message)
+    if message.get("refusal") and not text:
         raise RowError(str(message["refusal"]))
-    if (reason := choice.get("finish_reason") or "stop") == "content_filter":
-        raise RowError("the server's content filter cut the answer short (content_filter)")
-    if reason in _SERVER_FAULTS:
-        raise TransientRowError(f"the server ended the request with '{reason}'")
-    calls = [call["function"] for call in message.get("tool_calls") or []]
+    reason = str(choice.get("finish_reason") or "stop").lower()
+    if (reason := _FINISH_REASONS.get(reason, reason)).startswith(_FILTERED):
+        raise RowError(f"the server's content filter cut the answer short ({reason})")
+    if reason in _SERVER_FAULTS or choice.get("error"):
+        raise TransientRowError(f"the server ended the request with '{choice.get('error') or reason}'")
+    if finds_reasoning and text and not reasoning:  # The server has no parser. Its template may have begun the thought.
+        is_begun = re.search(r"(?m)^</think>$", text.partition("<think>")[0])
+        reasoning, text = REASONING_FORMATS["think"].split(text, "begun" if is_begun else "maybe")
+    listed = message.get("tool_calls") or [{"function": each} for each in [message.get("function_call")] if each]
+    calls = [with_text_arguments(call)["function"] for call in ([listed] if isinstance(listed, dict) else listed)]
     return Completion(
-        message.get("content") or "",
+        text,
         reason,
-        usage.get("prompt_tokens"),
-        usage.get("completion_tokens"),
+        *(None if usage.get(key) is None else int(usage[key]) for key in ("prompt_tokens", "completion_tokens")),
         logprobs=_logprobs(choice["logprobs"]) if choice.get("logprobs") else None,
-        reasoning=message.get("reasoning") or message.get("reasoning_content"),
-        tool_calls=[ToolCall(call["name"], call["arguments"]) for call in calls] or None,
+        reasoning=reasoning or None,
+        tool_calls=[ToolCall(call["name"], call["arguments"] or "{}") for call in calls] or None,
         num_cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
     )
 
 
+def _content_of(message: Mapping[str, Any]) -> tuple[str | None, str]:
+    """Return the answer, if there is one, and the reasoning."""
+    content = message.get("content")
+    thoughts = [next(filter(None, map(message.get, _REASONING_KEYS)), None)]
+    if isinstance(content, list):
+        parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
+        thoughts += [part for part in parts if part["type"] in ("thinking", "reasoning")]
+        texts = [part["text"] for part in parts if part["type"] in ("text", "output_text")]
+        content = "".join(texts) if texts else None
+    if not isinstance(content, str | None):
+        raise TypeError("the content is not text")
+    return content, _all_text(thoughts)
+
+
+def _all_text(value: Any) -> str:
+    """Servers nest the reasoning's text in lists and objects of several shapes."""
+    if isinstance(value, dict):
+        return _all_text([value.get(key) for key in ("text", "thinking", "summary", "content")])
+    return "".join(map(_all_text, value)) if isinstance(value, list) else value or ""
+
+
 def _logprobs(given: Any) -> list[TokenLogprobs]:
-    if "tokens" in given:  # the completions API's shape
+    if given.get("tokens") and not given.get("content"):  # the completions API's shape
         tops = given.get("top_logprobs") or [None] * len(given["tokens"])
         return [
             TokenLogprobs(None, token, logprob, [Logprob(None, *other) for other in (top or {}).items()])
@@ -113,12 +148,13 @@ def _logprobs(given: Any) -> list[TokenLogprobs]:
             entry["logprob"],
             [Logprob(None, other["token"], other["logprob"]) for other in entry.get("top_logprobs") or []],
         )
-        for entry in given["content"] or []
+        for entry in given.get("content") or []
     ]
 
 
 def read_embedding(reply: Any) -> Embedding:
-    vector = [float(value) for value in reply["data"][0]["embedding"]]
+    given = reply["data"][0]["embedding"]
+    vector = list(map(float, np.frombuffer(base64.b64decode(given), "<f4") if isinstance(given, str) else given))
     return Embedding(vector, (reply.get("usage") or {}).get("prompt_tokens"))
 
 

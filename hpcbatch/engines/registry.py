@@ -2,17 +2,19 @@
 
 import ast
 import importlib
-import importlib.util
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from hpcbatch.engines.base import Engine, EngineConfig
+from hpcbatch.engines.parsers import check_parsers, engine_parsers
+from hpcbatch.engines.sources import engine_source
 from hpcbatch.errors import JobError, describe, suggest
 from hpcbatch.spec.features import TOKENIZER_FEATURES
 from hpcbatch.spec.job import Job, Task
-from hpcbatch.spec.site import uses_other_python
+from hpcbatch.spec.plan import Plan
+from hpcbatch.spec.sampling import CONSTRAINTS
 from hpcbatch.spec.work import Model, numeric_args
 
 # These modules import their engine only when it starts, so a login node can load them.
@@ -24,13 +26,6 @@ _BUILT_IN = {
 }
 _PACKAGES = {"vllm": ["vllm"], "sglang": ["sglang"], "transformers": ["torch", "transformers"]}
 _OPENAI_ARGS = ("timeout", "max_retries", "extra_body")
-# Where each engine lists its parsers: a file of its package, and a dict in that file.
-_PARSER_TABLES = {
-    ("vllm", "reasoning_parser"): ("reasoning/__init__.py", "_REASONING_PARSERS_TO_REGISTER"),
-    ("vllm", "tool_parser"): ("tool_parsers/__init__.py", "_TOOL_PARSERS_TO_REGISTER"),
-    ("sglang", "reasoning_parser"): ("srt/parser/reasoning_parser.py", "DetectorMap"),
-    ("sglang", "tool_parser"): ("srt/function_call/function_call_parser.py", "ToolCallParserEnum"),
-}
 _VLLM_MAX_LOGPROBS = 20
 _MODEL_LACKS = {
     "images": "it is not an image model. Choose one that is, or send the text alone with image_column: false",
@@ -67,11 +62,11 @@ def engine_config(
         model=model.location,
         gpus=gpus,
         task=task,
+        unpooled_prompt=model.text.unpooled if model.text else "",
         lora=model.lora.location if model.lora else job.lora,
         args=numeric_args(job) | dict(more_args or {}),
         **job.engine.model_dump(include={"tp", "pp", "attention_dp", "url", "api_key_env"}),
-        **job.model_dump(include={"reasoning_parser", "tool_parser"}),
-        **multi_node,
+        **engine_parsers(job, model) | multi_node,
     )
 
 
@@ -83,9 +78,6 @@ def engine_packages(job: Job) -> list[str]:
 def check_engine(job: Job) -> None:
     name = job.engine.name
     numeric_args(job)  # Refuses an invalid size.
-    has_reasoning = job.reasoning_parser or "reasoning_config" in job.engine.args
-    if name == "vllm" and job.sampling.thinking_token_budget is not None and not has_reasoning:
-        raise JobError("sampling.thinking_token_budget needs to know where reasoning ends. Set reasoning_parser.")
     if name == "vllm" and (job.sampling.temperature or 0) > 2:
         raise JobError(f"vLLM takes a temperature of at most 2, not {job.sampling.temperature:g}. Lower it.")
     if name == "openai":
@@ -98,35 +90,22 @@ def check_engine(job: Job) -> None:
         most = max(job.sampling.logprobs or 0, job.sampling.prompt_logprobs or 0)
         if most > _VLLM_MAX_LOGPROBS:
             raise JobError(f"For {most} logprobs per token, vLLM needs --set engine.args.max_logprobs={most}.")
-    for key in ("reasoning_parser", "tool_parser"):
-        parser, known = getattr(job, key), ["server"] if name == "openai" else None
-        if parser and (known := known or _parser_names(job, key)) and parser not in known:
-            raise JobError(f"{key}: the {name} engine has no parser '{parser}'. {suggest(parser, known)}")
+    check_parsers(job)
 
 
-def _parser_names(job: Job, key: str) -> list[str] | None:
-    table = _PARSER_TABLES.get((job.engine.name, key))
-    if not table or f"{key}_plugin" in job.engine.args:
-        return None
-    for node in ast.walk(_source(job, table[0])):
-        if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            if ast.unparse(target) == table[1]:
-                return [str(name.value) for name in node.value.keys if isinstance(name, ast.Constant)]
-    return None
+def check_answer_limit(job: Job, plan: Plan) -> None:
+    has_own = plan.is_batch or job.program or "sampling_params" in plan.columns
+    if job.engine.name == "openai" and plan.task == "complete" and not (job.sampling.max_tokens or has_own):
+        raise JobError(
+            "Without max_tokens, a server's completions API ends each answer after 16 tokens. Set a limit that fits "
+            "its context, as with --max-tokens 1024."
+        )
 
 
 def _vllm_arguments(job: Job) -> list[str]:
-    classes = (node for node in _source(job, "engine/arg_utils.py").body if isinstance(node, ast.ClassDef))
+    classes = (node for node in engine_source(job, "engine/arg_utils.py").body if isinstance(node, ast.ClassDef))
     lines = (line for node in classes if node.name in ("EngineArgs", "AsyncEngineArgs") for line in node.body)
     return [ast.unparse(line.target) for line in lines if isinstance(line, ast.AnnAssign)]
-
-
-def _source(job: Job, file: str) -> ast.Module:
-    """Parse a file of the engine, whose import needs a GPU node. Return nothing if the nodes may have another."""
-    spec = None if uses_other_python(job) else importlib.util.find_spec(job.engine.name)
-    path = Path(spec.origin).parent / file if spec and spec.origin else None
-    return ast.parse(path.read_bytes() if path and path.exists() else "")
 
 
 def unsupported(job: Job, features: Iterable[str], model: Model | None = None) -> str | None:
@@ -137,9 +116,26 @@ def unsupported(job: Job, features: Iterable[str], model: Model | None = None) -
             if job.engine.name not in _BUILT_IN:
                 fix += ", add it to the engine's `features`"
             return f"The {job.engine.name} engine cannot do '{feature}'. {fix}, or use --engine {' or '.join(able)}."
+        if model and (reason := _needs_a_parser(job, model, feature)):
+            return reason
         if model and feature in model.lacks:
             return f"The model {job.model} cannot take {feature}: {_MODEL_LACKS[feature]}."
     return None
+
+
+def _needs_a_parser(job: Job, model: Model, feature: str) -> str | None:
+    """A budget and a constraint depend on where the reasoning ends."""
+    is_a_constraint = feature in (*CONSTRAINTS, "tool_choice") and model.reasoning_format
+    if job.engine.name not in ("vllm", "sglang") or not (is_a_constraint or feature == "thinking_token_budget"):
+        return None
+    if engine_parsers(job, model)["reasoning_parser"] or "reasoning_config" in job.engine.args:
+        return None
+    if not is_a_constraint:
+        return "sampling.thinking_token_budget needs to know where reasoning ends. Name a reasoning_parser."
+    return (
+        f"This release of {job.engine.name} has no parser for the reasoning of {job.model}, so '{feature}' would "
+        "forbid it to think. Use the newest vLLM. To have it answer at once: --set reasoning_parser=none"
+    )
 
 
 def _features_of(name: str, workdir: Path) -> frozenset[str]:

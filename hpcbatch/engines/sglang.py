@@ -24,7 +24,7 @@ from hpcbatch.engines.base import (
     check_vocabulary,
     refusal,
 )
-from hpcbatch.engines.models.resolve import lora_rank
+from hpcbatch.engines.models.adapters import lora_rank
 from hpcbatch.errors import suggest
 from hpcbatch.spec.features import ALL_FEATURES, CONTINUATION
 from hpcbatch.spec.job import POOLING
@@ -39,7 +39,10 @@ _RENAMED = {
 _NOT_SAMPLING = ("logprobs", "prompt_logprobs", "choice")
 _ADAPTER = "adapter"
 _MOST_IN_FLIGHT = 1536
-_TOKENS_BETWEEN_REPORTS = 16  # from SGLang's scheduler. Its default of 50 can take longer than a save.
+_VARIABLES = {
+    "SGLANG_FORCE_STREAM_INTERVAL": "16",  # The default of 50 tokens between reports can take longer than a save.
+    "SGLANG_RETURN_ORIGINAL_LOGPROB": "1",  # As in vLLM, the temperature does not change them.
+}
 _CONTEXT_TOKENS = 5  # of the prompt, after which SGLang decodes an answer
 
 
@@ -49,7 +52,7 @@ class SglangEngine(Engine):
     features |= {CONTINUATION}
 
     async def start(self) -> None:
-        os.environ.setdefault("SGLANG_FORCE_STREAM_INTERVAL", str(_TOKENS_BETWEEN_REPORTS))
+        os.environ.update(_VARIABLES | dict(os.environ))
         from sglang.srt.entrypoints.engine import Engine as Runtime
 
         try:
@@ -71,6 +74,7 @@ class SglangEngine(Engine):
 
     async def follow(self) -> None:
         os.environ["SGLANG_BLOCK_NONZERO_RANK_CHILDREN"] = "0"  # Else it serves health checks on a fixed port.
+        os.environ.update(_VARIABLES | dict(os.environ))
         from sglang.srt.entrypoints.engine import Engine as Runtime
 
         self._llm = Runtime(**self._server_args())
@@ -91,6 +95,8 @@ class SglangEngine(Engine):
             args |= {"is_embedding": True, "disable_radix_cache": True, "chunked_prefill_size": -1}
         if config.reasoning_parser:
             args["reasoning_parser"] = config.reasoning_parser
+        if config.tool_parser:  # It then keeps a stop token that closes a call.
+            args["tool_call_parser"] = config.tool_parser
         if config.lora:
             rank = lora_rank(Path(config.lora))
             args |= {"enable_lora": True, "lora_paths": [f"{_ADAPTER}={config.lora}"], "max_lora_rank": rank}
@@ -113,7 +119,7 @@ class SglangEngine(Engine):
                     logprob_start_len=0 if "prompt_logprobs" in sampling else None,
                     top_logprobs_num=max(counts, default=None),
                     lora_path=self._lora,
-                    require_reasoning=bool(reasoner and reasoner.detector.force_reasoning),
+                    require_reasoning=request.thinks or bool(reasoner and reasoner.detector.force_reasoning),
                     rid=name,
                 )
             )
@@ -121,9 +127,8 @@ class SglangEngine(Engine):
             del self._unfinished[name]
         meta, tokens = output["meta_info"], [*saved, *output["output_ids"]]
         text = self._whole_text(request, tokens, meta["finish_reason"], params) if saved else output["text"]
-        reasoning, text = reasoner.parse_non_stream(text) if reasoner else (None, text)
+        reasoning, text, calls = self._parse(request, reasoner, text)
         prompt_scores = self._logprobs(meta, "input", sampling.get("prompt_logprobs"))
-        text, calls = self._find_calls(request, text or "")
         return Completion(
             text,
             meta["finish_reason"]["type"],
@@ -132,7 +137,7 @@ class SglangEngine(Engine):
             token_ids=tokens,
             logprobs=self._logprobs(meta, "output", sampling.get("logprobs")),
             prompt_logprobs=prompt_scores and prompt_scores[: -len(saved) or None],
-            reasoning=reasoning or None,
+            reasoning=reasoning,
             tool_calls=calls,
             num_cached_tokens=min(meta.get("cached_tokens", 0), meta["prompt_tokens"] - len(saved)),
         )
@@ -189,10 +194,14 @@ class SglangEngine(Engine):
         return Scores((await self.embed(request)).vector, len(request.token_ids))
 
     async def _served(self, call: Awaitable[dict[str, Any]]) -> dict[str, Any]:
+        from fastapi import HTTPException
+
         try:
             output = await call
         except ValueError as error:
             raise refusal(error) from error
+        except HTTPException as error:  # The scheduler is alive, and has aborted this request.
+            raise TransientRowError(f"SGLang aborted the request: {error.detail}") from error
         ending = output["meta_info"].get("finish_reason") or {}
         if ending.get("type") == "abort":
             raise (refusal if ending.get("status_code") == 400 else TransientRowError)(str(ending.get("message")))
@@ -213,16 +222,20 @@ class SglangEngine(Engine):
         for key in ("max_new_tokens", "min_new_tokens"):
             if params.get(key):
                 params[key] = max(0, params[key] - saved)
-        if self.config.reasoning_parser or (self.config.tool_parser and request.tools):
+        parses_reasoning = self.config.reasoning_parser and not request.split_reasoning
+        if parses_reasoning or (self.config.tool_parser and request.tools):
             params.setdefault("skip_special_tokens", False)  # Their markers can be special tokens.
-        if self._takes_seeds and request.seed is not None:
+        # One seed in a batch makes SGLang sort the whole vocabulary at each step, if any request narrows it.
+        narrows = params.get("top_p", 1) < 1 or params.get("top_k", -1) > 0 or params.get("min_p")
+        is_worth_it = params.get("temperature") != 0 and (request.is_seed_chosen or not narrows)
+        if self._takes_seeds and request.seed is not None and is_worth_it:
             params["sampling_seed"] = request.seed
         return params
 
     def _reasoner(self, request: Request) -> Any:
         from sglang.srt.parser.reasoning_parser import ReasoningParser
 
-        if not self.config.reasoning_parser:
+        if request.split_reasoning or not self.config.reasoning_parser:
             return None
         tokenizer = self._manager.tokenizer
         options = {"stream_reasoning": False, "tokenizer": tokenizer}
@@ -234,9 +247,12 @@ class SglangEngine(Engine):
                 return ReasoningParser(self.config.reasoning_parser, force_reasoning=inside, **options)
         return parser
 
-    def _find_calls(self, request: Request, text: str) -> tuple[str, list[ToolCall] | None]:
-        if not (self.config.tool_parser and request.tools and request.tool_choice == "auto"):
-            return text, None
+    def _parse(self, request: Request, reasoner: Any, text: str) -> tuple[str | None, str, list[ToolCall] | None]:
+        """Return the answer's reasoning, its content and its tool calls."""
+        split = reasoner.parse_non_stream if reasoner else request.split_reasoning
+        reasoning, text = split(text) if split else (None, text)
+        if not (text and self.config.tool_parser and request.tools and request.tool_choice == "auto"):
+            return reasoning, text or "", None
         from sglang.srt.entrypoints.openai.protocol import Tool
         from sglang.srt.function_call.function_call_parser import FunctionCallParser
 
@@ -244,7 +260,7 @@ class SglangEngine(Engine):
         parser = FunctionCallParser(tools, self.config.tool_parser, tokenizer=self._manager.tokenizer)
         rest, calls = parser.parse_non_stream(text)
         # Where it finds no whole call, it still drops the text that began one.
-        return (rest, [ToolCall(call.name, call.parameters) for call in calls]) if calls else (text, None)
+        return reasoning, rest if calls else text, [ToolCall(call.name, call.parameters) for call in calls] or None
 
     def _logprobs(self, meta: Mapping[str, Any], side: str, count: int | None) -> list[TokenLogprobs] | None:
         if count is None:

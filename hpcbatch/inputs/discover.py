@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hpcbatch.errors import JobError
-from hpcbatch.inputs import hub, table_logs
+from hpcbatch.errors import JobError, quoted, some_of
+from hpcbatch.inputs import hub, splits, table_logs
 from hpcbatch.inputs.sources import (
     COMPRESSED,
     MEDIA_FORMATS,
@@ -20,7 +20,7 @@ from hpcbatch.inputs.sources import (
     format_by_name,
 )
 from hpcbatch.spec.job import InputFormat, Job, locate, wants_audio
-from hpcbatch.spec.plan import Inputs
+from hpcbatch.spec.plan import FORMAT_VERSION, Inputs
 from hpcbatch.spec.sweep import SWEEP_FILE
 
 # A finished run's shards, or the stand-in for an unfinished one. None if the folder holds no run.
@@ -44,17 +44,19 @@ class Input:
         return Inputs(paths, bases, sorted(map(str, self.roots)))
 
 
-def find_input(job: Job, open_run: OpenRun, hub_revisions: Mapping[str, str], as_format_1: bool = False) -> Input:
+def find_input(
+    job: Job, open_run: OpenRun, hub_revisions: Mapping[str, str], run_format: int = FORMAT_VERSION
+) -> Input:
     """Return the sources in the order given, each once. A glob's or a folder's files are sorted by name.
 
-    `as_format_1` chooses a folder's files as a run of that format did, so that it can resume.
+    A folder's files are chosen as a run that began in `run_format` chose them, so that it can resume.
     """
-    return _Finder(job, open_run, as_format_1).find(hub_revisions)
+    return _Finder(job, open_run, run_format).find(hub_revisions)
 
 
 class _Finder:
-    def __init__(self, job: Job, open_run: OpenRun, as_format_1: bool) -> None:
-        self._job, self._as_format_1 = job, as_format_1
+    def __init__(self, job: Job, open_run: OpenRun, run_format: int) -> None:
+        self._job, self._as_format_1, self._merges_splits = job, run_format == 1, run_format < 3
         self._open_run = open_run
         self._base = Path(os.path.abspath(locate(job, job.media_base))) if job.media_base else None
         self._runs: dict[Path, dict[Path, Source] | None] = {}
@@ -179,7 +181,10 @@ class _Finder:
             for advice in filter(None, (conversion_advice(Path(name)) for name in others if not chosen)):
                 raise JobError(advice)
             self._found.notes.append(describe_left_out(folder, [os.path.relpath(name, folder) for name in others]))
-        return [name for name in names if name in chosen]
+        found = [name for name in names if name in chosen]
+        if not self._merges_splits:
+            _refuse_several_splits(folder, [name.removeprefix(f"{folder}/") for name in found])
+        return found
 
     def _choose(self, names: list[str]) -> list[str]:
         known = [name for name in names if not (self._as_format_1 and name.lower().endswith(_UNREAD_IN_FORMAT_1))]
@@ -198,8 +203,8 @@ class _Finder:
             raise JobError(f"The input {folder} is a sweep. Name one of its runs, or sweep `input` over them.")
         if "manifest.json" in entries and (shards := self._run_at(folder)) is not None:
             yield from map(str, shards)
-        elif "dataset_dict.json" in entries and len(splits := _listed(folder / "dataset_dict.json", "splits")) > 1:
-            raise JobError(f"{folder} has several splits: {', '.join(splits)}. Name one, as in {folder / splits[0]}.")
+        elif "dataset_dict.json" in entries and len(saved := _listed(folder / "dataset_dict.json", "splits")) > 1:
+            raise JobError(f"{folder} has several splits: {', '.join(saved)}. Name one, as in {folder / saved[0]}.")
         elif "state.json" in entries and (files := _listed(folder / "state.json", "_data_files")):
             yield from (str(folder / name) for name in files)  # Beside them lie caches, with the same rows again.
         else:
@@ -214,6 +219,16 @@ class _Finder:
                     yield entry.path
                 elif entry.is_file() and not _is_marker(name):
                     passed_over.append(entry.path)
+
+
+def _refuse_several_splits(folder: Path, names: list[str]) -> None:
+    if len(parts := splits.splits_of(names, folder / "README.md")) > 1:
+        start, suffixes = glob.escape(str(folder)), sorted({os.path.splitext(name)[1] for name in names})
+        every = " ".join(f"--input {quoted(f'{start}/**/*{suffix}')}" for suffix in suffixes)
+        raise JobError(
+            f"{folder} has several splits or subsets: {some_of(sorted(parts), 10)}. Name one, as in --input "
+            f"{quoted(f'{start}/{splits.pattern_for(parts[min(parts)])}')}, or all of them: {every}"
+        )
 
 
 def _listed(path: Path, key: str) -> list[str]:

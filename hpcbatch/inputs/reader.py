@@ -106,7 +106,8 @@ def _read(plan: Plan, piece: Piece, path: Path, positions: Sequence[int] | None)
         if piece.kind == "batches":
             rows = read_batches(path, piece, data)
         else:
-            rows = unspool(piece, data) if piece.kind == "spool" else read_members(piece, data)
+            encoding = plan.files[piece.file].encoding
+            rows = unspool(piece, data) if piece.kind == "spool" else read_members(piece, data, encoding)
     return rows if rows is None or positions is None else rows.take(positions)
 
 

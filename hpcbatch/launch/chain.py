@@ -16,13 +16,14 @@ import pyarrow.parquet as pq
 from hpcbatch.errors import JobError, log, suggest
 from hpcbatch.inputs.convert import parse_json, to_json
 from hpcbatch.inputs.discover import OpenRun, find_input
-from hpcbatch.inputs.planning.output_schema import named_columns, with_head
+from hpcbatch.inputs.planning.output_schema import named_columns, with_model
 from hpcbatch.inputs.planning.planner import draft_plan
 from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.sources import Source
 from hpcbatch.launch.upstream import shards_of_run
 from hpcbatch.spec.job import Job
+from hpcbatch.spec.loading.inlining import inline_files
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.results import Sample
 from hpcbatch.store import output
@@ -63,7 +64,7 @@ class Chain:
         outline = self._outlines.get(path) or self._outline_of(folder)
         is_parquet = outline.plan.output_format == "parquet"
         file = self._scratch / f"{secrets.token_hex(4)}.{'parquet' if is_parquet else 'jsonl'}"
-        self._write(job, path, outline, file)
+        self._write(inline_files(job), path, outline, file)
         kind: Any = file.suffix[1:]
         return [Source(file, kind, path, upstream_prefix=outline.plan.added.prefix, stands_for=path)]
 
@@ -77,10 +78,12 @@ class Chain:
         if folder.path in self._visiting:
             raise JobError(f"The run {folder.path} waits for itself, through other runs. Change one job's input.")
         self._visiting.add(folder.path)
-        sources = find_input(launch.job, self.opener(launch.job), folder.plan.hub_revisions).sources
+        sources = find_input(
+            launch.job, self.opener(launch.job), folder.plan.hub_revisions, folder.began_in_format
+        ).sources
         self._visiting.remove(folder.path)
-        plan = with_head(
-            draft_plan(launch.job, sources, spool := self._scratch / secrets.token_hex(4)), manifest.model.head
+        plan = with_model(
+            draft_plan(launch.job, sources, spool := self._scratch / secrets.token_hex(4)), manifest.model
         )
         return _outline(Reader(plan, [each.path for each in sources], spool), code)
 

@@ -73,7 +73,7 @@ def refuse_edited_hooks(folder: RunFolder, job: Job, overridden: Collection[str]
 def refuse_new_input(folder: RunFolder, job: Job) -> None:
     """For a finished run. Its input may be gone, but must not hold rows that the run lacks."""
     try:
-        now = find_input(job, shards_of_run, folder.plan.hub_revisions, folder.manifest.began_in_format_1)
+        now = find_input(job, shards_of_run, folder.plan.hub_revisions, folder.began_in_format)
         found = match_files(folder.plan.files, now.sources)
     except JobError:
         return

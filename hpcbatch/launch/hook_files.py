@@ -14,6 +14,7 @@ from typing import Any
 from hpcbatch.errors import JobError, describe, suggest
 from hpcbatch.launch.callables import FINGERPRINT_LINE, as_source
 from hpcbatch.spec.job import HOOKS, Job, locate
+from hpcbatch.spec.loading.inlining import prompt_files
 from hpcbatch.spec.models import model_jobs
 from hpcbatch.spec.plan import checksum, file_checksum
 
@@ -59,10 +60,11 @@ def _from_a_callable(job: Job, key: str, function: Callable[..., Any]) -> HookFi
         ) from None
 
 
-def watched_files(job: Job, hooks: dict[str, HookFile]) -> dict[str, str]:
+def watched_files(job: Job, hooks: dict[str, HookFile], with_prompts: bool) -> dict[str, str]:
     """Return the checksums of the files that the job names for its settings, and of the modules beside its hooks."""
     jobs = model_jobs(job).values()
     named = [value for each in jobs for value in (each.chat_template, each.tools, each.sampling.json_schema)]
+    named += prompt_files(job) if with_prompts else []
     paths = {locate(job, value) for value in named if isinstance(value, str) and os.path.isfile(locate(job, value))}
     for hook in hooks.values():
         unread, folders = [hook.path, *hook.modules], (hook.path.parent, job.workdir)

@@ -1,5 +1,6 @@
 """Writes a first job file, from the data and from sinfo."""
 
+import contextlib
 import glob
 import json
 import os
@@ -8,19 +9,26 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from hpcbatch.errors import JobError, log
+from hpcbatch.engines.models.abilities import task_of
+from hpcbatch.engines.models.fetching import find
+from hpcbatch.engines.models.resolve import is_rendered_by_vllm, template_text
+from hpcbatch.errors import JobError, log, quoted
 from hpcbatch.inputs.discover import find_input
-from hpcbatch.inputs.planning.column_notes import table_notes
+from hpcbatch.inputs.planning.column_notes import refuse_missing_header, table_notes
 from hpcbatch.inputs.planning.head import InputHead
-from hpcbatch.inputs.prompts.templates import plain_name
+from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, as_turns, read_messages
+from hpcbatch.inputs.prompts.overrides import structured
+from hpcbatch.inputs.prompts.templates import look_up, plain_name
 from hpcbatch.inputs.sources import MEDIA_FORMATS, data_files, format_by_name
+from hpcbatch.inputs.splits import pattern_for, splits_of
 from hpcbatch.launch.upstream import shards_of_run
 from hpcbatch.slurm import partitions
 from hpcbatch.spec.features import optional_columns
-from hpcbatch.spec.job import GENERATING, Job
+from hpcbatch.spec.job import GENERATING, Job, Task
 from hpcbatch.spec.loading import build_job, change_job, given_settings
+from hpcbatch.spec.loading.inlining import inline_files
 from hpcbatch.spec.resources import SlurmSettings
-from hpcbatch.spec.results import Columns
+from hpcbatch.spec.results import Columns, ProblemError
 from hpcbatch.spec.site import with_site
 
 _MODELS = {"text": "Qwen/Qwen3-8B", "images": "Qwen/Qwen3-VL-8B-Instruct"}
@@ -28,6 +36,7 @@ _MODELS |= {"classify": "HuggingFaceFW/fineweb-edu-classifier", "score": "BAAI/b
 _MODELS |= {"transcribe": "openai/whisper-large-v3-turbo"}
 _LIKELY_COLUMNS = ("question", "instruction", "problem", "query", "text", "input", "content")
 _USUAL_HOURS = 4
+_MAX_TOKENS = 8192
 _SECTIONS = ("sampling", "engine", "slurm")
 
 Entry = tuple[Any, str]  # a value, or None for a line that is commented out, and its comment
@@ -40,7 +49,8 @@ def write_job_file(file: Path, overrides: dict[str, Any], force: bool) -> str:
     folder = file.absolute().parent
     guessed = {"input": overrides.get("input") or _find_data(folder), "output": "runs/answers", "model": "-"}
     job = build_job(guessed | {"workdir": folder}, overrides)
-    entries = _about_the_data(job) | _about_the_cluster(with_site(job))
+    model = _model_files(job) if "model" in overrides else None
+    entries = _about_the_data(inline_files(job), model) | _about_the_cluster(with_site(job))
     for key, value in _flattened(given_settings(job)).items():
         if any(f"{key}.".startswith(f"{given}.") or given.startswith(f"{key}.") for given in overrides):
             is_path = key in ("input", "output", "model", "site")
@@ -62,28 +72,49 @@ def _find_data(folder: Path) -> list[str]:
         if names:
             suffix = Counter(name[name.index(".") :] for name in names).most_common(1)[0][0]
             matching = [name for name in names if name.endswith(suffix)]
+            if len(parts := splits_of(matching, where / "README.md")) > 1:
+                example = os.path.relpath(where / pattern_for(parts[min(parts)]))
+                raise JobError(f"{where} has several splits. Name one: hpcbatch init --input {quoted(example)}")
             return [os.path.relpath(where / (glob.escape(matching[0]) if len(matching) == 1 else f"*{suffix}"), folder)]
     raise JobError(f"Found no table in {folder}, and no data in its data/. Name it: hpcbatch init --input FILES")
 
 
-def _about_the_data(job: Job) -> dict[str, Entry]:
+def _model_files(job: Job) -> Path | None:
+    """`check` says what is wrong with a model that cannot be had here."""
+    try:
+        return find(job, "model", job.revision, with_weights=False)[0] if job.engine.name != "openai" else None
+    except JobError:
+        return None
+
+
+def _task_of(job: Job, model: Path) -> Task:
+    is_a_base_model = not (template_text(job, model) or is_rendered_by_vllm(change_job(job, {"engine": "vllm"}), model))
+    return "complete" if (task := task_of(model)) == "chat" and is_a_base_model else task
+
+
+def _about_the_data(job: Job, model: Path | None) -> dict[str, Entry]:
     sources = find_input(job, shards_of_run, {}).sources
     seen = InputHead(job, sources[0])
     if not seen.columns:
         raise JobError(f"{sources[0].path} has no rows that can be read. Name other data with --input.")
-    for note in table_notes(job, sources[0].path, list(seen.columns), seen.first_row):
+    refuse_missing_header(job, sources[0].path, list(seen.columns))
+    for note in table_notes(job, sources[0].path, seen.first_row):
         log.warning("Warning: %s", note)
     names = {plain_name(name): name for name in seen.columns}
     has_images = bool(seen.image_columns) or "images" in seen.features
     prompt: Entry
     for_task: dict[str, Entry] = {}
-    if seen.is_audio and job.task is None and job.prompt is None:
+    if model and job.task is None and not seen.batch_tasks and (task := _task_of(job, model)) != "chat":
+        job, for_task["task"] = change_job(job, {"task": task}), (task, "as that is what the model does")
+    elif seen.is_audio and job.task is None and job.prompt is None:
         job, for_task["task"] = change_job(job, {"task": "transcribe"}), ("transcribe", "as the input is audio")
     if job.task == "transcribe":
         prompt = None, "names and spellings that the model should expect"
         for_task["language"] = None, "such as en; by default it is detected"
     elif seen.batch_tasks or names.keys() & {"messages", "prompt"} or seen.conversation_columns():
         prompt = None, "not needed: the rows have their own"
+        if job.task in (None, "chat") and not job.chat_template_kwargs and _ends_with_an_answer(seen.first_row):
+            for_task["replace_final_message"] = True, "the rows end with an answer, which the model is to write anew"
     else:
         texts = {plain_name(name): length for name, length in seen.text_lengths.items()}
         likely = [name for name in _LIKELY_COLUMNS if name in texts] or sorted(texts, key=lambda name: -texts[name])
@@ -92,7 +123,8 @@ def _about_the_data(job: Job) -> dict[str, Entry]:
         asks_of_images = seen.image_columns and column not in _LIKELY_COLUMNS[:4]
         prompt = "Describe this image." if asks_of_images else template, "EDIT: what to ask about each row, in Jinja"
     generates = {job.task or "chat", *filter(None, seen.batch_tasks)} <= set(GENERATING)
-    may_be_added = Columns(optional=optional_columns({"score" if job.task == "classify" else str(job.task)}, False))
+    features = {"score" if job.task == "classify" else job.task or "reasoning_parser"}
+    may_be_added = Columns(optional=optional_columns(features, False))
     clashes = seen.columns.keys() & set(may_be_added.names)
     if job.task == "score" and not seen.batch_tasks and "document" not in names:
         others = (name for name in seen.text_lengths if f" {plain_name(name)} " not in str(prompt[0]))
@@ -111,9 +143,17 @@ def _about_the_data(job: Job) -> dict[str, Entry]:
         **for_task,
         **({"output_prefix": ("new_", f"since the input has a column {min(clashes)}")} if clashes else {}),
         "env": (None, "variables for the job, as in {NAME: value}"),
-        "sampling.max_tokens": (1024 if generates else None, "the longest answer"),
+        "sampling.max_tokens": (_MAX_TOKENS if generates else None, "the longest answer, with any reasoning before it"),
         "sampling.temperature": (None, "by default the model's own; 0 is greedy"),
     }
+
+
+def _ends_with_an_answer(row: dict[str, Any]) -> bool:
+    for column in CONVERSATION_COLUMNS:
+        with contextlib.suppress(ProblemError):
+            messages, _ = read_messages(as_turns(structured(look_up(row, column), column)))
+            return bool(messages[-1]["role"] == "assistant")
+    return False
 
 
 def _about_the_cluster(job: Job) -> dict[str, Entry]:

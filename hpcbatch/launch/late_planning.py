@@ -7,11 +7,12 @@ from pathlib import Path
 from msgspec import structs
 
 from hpcbatch.agent.planning import workers
+from hpcbatch.engines.parsers import with_parsers
 from hpcbatch.engines.registry import unsupported
 from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.inputs.discover import find_input
 from hpcbatch.inputs.planning.grouping import group_rows
-from hpcbatch.inputs.planning.output_schema import with_head
+from hpcbatch.inputs.planning.output_schema import with_model
 from hpcbatch.inputs.planning.planner import make_plan
 from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.sources import Source
@@ -31,7 +32,7 @@ def complete_draft(launch: Launch) -> None:
     folder, job, record = launch.folder, launch.job, launch.record
     draft, inputs = folder.plan, launch.inputs
     if record.waits_for:
-        found = find_input(job, shards_of_run, draft.hub_revisions)
+        found = find_input(job, shards_of_run, draft.hub_revisions, folder.began_in_format)
         sources, inputs = found.sources, found.locations()
     else:
         listed = zip(record.inputs, record.media.bases, record.unplanned, strict=True)
@@ -39,11 +40,15 @@ def complete_draft(launch: Launch) -> None:
             Source(Path(path), kind, Path(base), [], prefix, prefix is not None and _is_grouped(Path(path).parents[1]))
             for path, base, (kind, prefix) in listed
         ]
-    plan = with_head(make_plan(job, sources, folder.spool(), workers()), record.model.head)
+    plan = with_model(make_plan(job, sources, folder.spool(), workers()), record.model)
+    if draft.has_old_rules:
+        plan = structs.replace(plan, began_in_format=draft.began_in_format, system_column=None)
     if plan.task != draft.task:
         raise JobError(f"its first rows ask for the task {draft.task}, and later ones for {plan.task}. Split it.")
     if reason := unsupported(job, plan.features, record.model):
         raise JobError(reason)
+    if with_parsers(job, record.model, plan.task, plan).tool_format != record.model.tool_format:
+        raise JobError("its first rows have no tools, and later ones have. Name a tool_parser, and use --restart.")
     plan = group_rows(job, Reader(plan, [each.path for each in sources], folder.spool()), workers())
     plan = structs.replace(plan, hub_revisions=draft.hub_revisions, inputs=inputs)
     if name := folder.manifest.reuses:

@@ -12,12 +12,13 @@ from msgspec import structs
 
 from hpcbatch.agent import planning
 from hpcbatch.engines.models.resolve import resolve_model
-from hpcbatch.engines.registry import check_engine, engine_class, unsupported
+from hpcbatch.engines.parsers import with_parsers
+from hpcbatch.engines.registry import check_answer_limit, check_engine, engine_class, unsupported
 from hpcbatch.errors import JobError, log
 from hpcbatch.inputs import discover
 from hpcbatch.inputs.planning.file_matching import match_files
 from hpcbatch.inputs.planning.grouping import group_rows
-from hpcbatch.inputs.planning.output_schema import with_head
+from hpcbatch.inputs.planning.output_schema import with_model
 from hpcbatch.inputs.planning.planner import (
     draft_plan,
     is_too_large_for_a_look,
@@ -29,7 +30,7 @@ from hpcbatch.inputs.spool import sweep
 from hpcbatch.launch import changes
 from hpcbatch.launch import output_folder as output
 from hpcbatch.launch.hook_files import HookFile, check_hook, read_hooks, watched_files
-from hpcbatch.launch.upstream import shards_of_run
+from hpcbatch.launch.upstream import refuse_failed_runs, shards_of_run
 from hpcbatch.reuse.matching import match, run_with_answers
 from hpcbatch.slurm import chains, liveness
 from hpcbatch.spec.features import job_features
@@ -39,12 +40,12 @@ from hpcbatch.spec.loading import change_job, given_settings
 from hpcbatch.spec.loading.inlining import inline_files
 from hpcbatch.spec.mode import Mode
 from hpcbatch.spec.models import MAIN, key_of, model_job, model_jobs, naming
-from hpcbatch.spec.plan import Plan
+from hpcbatch.spec.plan import FORMAT_VERSION, Plan
 from hpcbatch.spec.site import uses_other_python, with_site
 from hpcbatch.spec.work import Model, context_shrank, describe_work, pinned_part, work_differences
 from hpcbatch.store import epochs, files, recent
-from hpcbatch.store.folder import FORMAT_VERSION, Manifest, RunFolder
-from hpcbatch.store.launches import Launch, LaunchRecord, Media, add_launch, all_launches, timestamp
+from hpcbatch.store.folder import Manifest, RunFolder
+from hpcbatch.store.launches import Launch, LaunchRecord, Media, add_launch, all_launches, gpu_hours, timestamp
 
 _RESUME = Mode()
 
@@ -117,6 +118,7 @@ class RunBuilder:
         self._aside = output.next_place_aside(self.folder)
         self._found_a_run = self.folder.holds_a_run()
         self.resumes = self._found_a_run and (continues or not mode.starts_afresh)
+        self._format = self.folder.began_in_format if self.resumes else FORMAT_VERSION
         self._old: RunFolder | None = None  # whose answers are to be reused
         if mode.reuse and not self.resumes:  # A command that was killed may have moved it aside already.
             self._old = RunFolder(self.folder.path) if self._found_a_run else output.latest_run_aside(self.folder)
@@ -125,18 +127,21 @@ class RunBuilder:
             for last in (all_launches(run_with_answers(self._old))[-1:] if self._old else ())
             for name, each in model_jobs(last.job).items()
         }
+        self._earlier_gpu_hours = gpu_hours(self._old) if self._old else 0
         self._staged: RunFolder | None = None  # holds the plan's files once they are matched
         self.hooks = read_hooks(job)
         job = change_job(
             job,
             {key: f"{each.path}:{each.function}" for key, each in self.hooks.items() if callable(getattr(job, key))},
         )
-        self._watched = watched_files(job, self.hooks)
+        with_prompts = self._format >= 3
+        self._watched = watched_files(job, self.hooks, with_prompts)
         if self._old:  # After a resume, the job has the content of its settings' files, and no longer their names.
             before, edited = self._old.manifest.watched_files or {}, set(changes.edited_files(self._old))
             self._watched |= {path: before[path] for path in before.keys() - edited if not path.endswith(".py")}
         self._given = inline_files(
-            change_job(job, {"engine.name": self._engine_name(job, has_gpus), "output": self.folder.path})
+            change_job(job, {"engine.name": self._engine_name(job, has_gpus), "output": self.folder.path}),
+            with_prompts,
         )
         self.job = job = with_site(self._given)
         for key, hook in {} if self.resumes else self.hooks.items():
@@ -145,8 +150,9 @@ class RunBuilder:
             if root and not locate(job, root).is_dir():
                 raise JobError(f"{key}: there is no folder at {locate(job, root)}.")
         revisions = self.folder.plan.hub_revisions if self.resumes else {}
-        as_format_1 = self.resumes and self.folder.manifest.began_in_format_1
-        self._input = discover.find_input(job, open_run, revisions, as_format_1)
+        self._input = discover.find_input(job, open_run, revisions, self._format)
+        if not self.resumes or self.folder.plan.is_draft:
+            refuse_failed_runs(self._input.sources)
         self.notes = self._input.notes
         for name, each in model_jobs(job).items():
             with naming(name):
@@ -333,6 +339,7 @@ class RunBuilder:
             hook_homes={key: str(hook.path) for key, hook in self.hooks.items()},
             watched_files=self._watched,
             reuses=(self._aside if self._found_a_run else self._old.path).name if self._old else None,
+            earlier_gpu_hours=self._earlier_gpu_hours,
         )
 
     def _defers(self, may_defer: bool) -> bool:
@@ -347,10 +354,9 @@ class RunBuilder:
         else:
             plan = make_plan(job, sources, spool, planning.workers())
         self.require(_required_features(plan))
-        if plan.task == "classify":
-            plan = with_head(plan, self._model(plan, with_weights=False).head)
-        if needs_files(job) and "tools" in plan.features and not (job.tool_parser or job.tool_choice or job.program):
-            log.info("Note: without tool_parser, the model's tool calls stay in generated_text.")
+        check_answer_limit(job, plan)
+        if plan.task in ("chat", "complete", "classify"):
+            plan = with_model(plan, self._model(plan, with_weights=False))
         return structs.replace(plan, hub_revisions=self._input.hub_revisions)
 
     def _model(self, plan: Plan, with_weights: bool = True) -> Model:
@@ -358,8 +364,12 @@ class RunBuilder:
         for name, job in model_jobs(self.job).items():
             task = (job.task or "chat") if name else plan.task
             with naming(name):
-                has_files = needs_files(job)
-                models[name] = resolve_model(job, pinned[name], task, with_weights) if has_files else Model(job.model)
+                model = Model(job.model)
+                if needs_files(job):
+                    model = resolve_model(job, pinned[name], task, with_weights, self.resumes)
+                models[name] = with_parsers(job, model, task, plan)
+                if name and (reason := unsupported(job, job_features(job, task), models[name])):
+                    raise JobError(reason)
         model = structs.replace(models.pop(MAIN), others=models)
         self.require(_required_features(plan), model)
         return model

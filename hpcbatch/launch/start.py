@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Sequence
+
+from msgspec import structs
 
 from hpcbatch.agent.stop_conditions import over_budget
 from hpcbatch.errors import HpcbatchError, JobError, RunStoppedError, log, quoted
@@ -23,7 +26,7 @@ from hpcbatch.spec.mode import Mode
 from hpcbatch.spec.site import with_site
 from hpcbatch.store.commit import clean_up_finished
 from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.launches import Launch, all_launches, gpu_hours
+from hpcbatch.store.launches import Launch, add_launch, all_launches
 from hpcbatch.worker.resident.handle import Resident
 
 
@@ -97,7 +100,8 @@ def run_job(
             preflight = Preflight(builder, allocation, [str(gpu) for gpu in gpus or ()])
             # A hook's prompts cannot be previewed, and without a queue that needs no warning.
             has_preview = not (job.preprocess or job.program or (resident and resident.has_loaded))
-            with builder.opened((lambda draft: _log_prompts(preflight, draft)) if has_preview else None) as run:
+            check = functools.partial(_log_prompts, preflight) if has_preview else preflight.check_room_to_think
+            with builder.opened(check) as run:
                 if _has_nothing_to_do(run):
                     return run.folder
                 known = len(all_launches(run.folder))
@@ -177,12 +181,21 @@ def _is_finished(builder: RunBuilder) -> bool:
 def _has_nothing_to_do(run: OpenRun) -> bool:
     if run.folder.is_finished():
         clean_up_finished(run.folder)
+        _record_error_limit(run)
         chains.start_waiting_runs(run.folder)
         log.info("The run at %s is already finished.", run.folder.path)
         return True
-    if stop := over_budget(gpu_hours(run.folder), run.job.max_gpu_hours):
+    if stop := over_budget(run.folder, run.job.max_gpu_hours, run.without_engine):
         raise RunStoppedError(stop.message)
     return False
+
+
+def _record_error_limit(run: OpenRun) -> None:
+    """The latest launch sets the limit for the verdict. So a higher one gets a launch, which has nothing to do."""
+    last, limit = all_launches(run.folder)[-1], {"max_error_rate": run.job.max_error_rate}
+    if run.job.max_error_rate > last.job.max_error_rate:
+        job, given = last.record.job | limit, last.record.given | limit
+        add_launch(run.folder, structs.replace(last.record, job=job, given=given, origin=last.origin)).mark_ended()
 
 
 def _release_held(live: list[liveness.LiveLaunch]) -> list[liveness.LiveLaunch]:

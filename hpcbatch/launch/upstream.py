@@ -5,6 +5,7 @@ from pathlib import Path
 from hpcbatch.errors import JobError, quoted
 from hpcbatch.inputs.sources import Source
 from hpcbatch.spec.job import InputFormat
+from hpcbatch.store import verdict
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import all_launches
 from hpcbatch.store.results import Results
@@ -19,7 +20,7 @@ def shards_of_run(path: Path) -> list[Source] | None:
         raise JobError(
             f"The input {path} is a run that is not finished: {len(folder.committed())} of {len(plan.shards)} shards "
             f"are. `submit` would wait for it. Or export its finished rows: "
-            f"hpcbatch export {quoted(path)} FILE --partial"
+            f"hpcbatch export {quoted(path)} rows.jsonl --partial"
         )
     if odd := Results(folder, list(range(len(plan.shards)))).overflowing:
         raise JobError(
@@ -33,3 +34,11 @@ def shards_of_run(path: Path) -> list[Source] | None:
     paths = map(folder.shard_file, range(len(plan.shards)))
     prefix, is_grouped = plan.added.prefix, plan.grouping is not None
     return [Source(shard, kind, base, upstream_prefix=prefix, is_grouped=is_grouped) for shard in paths]
+
+
+def refuse_failed_runs(sources: list[Source]) -> None:
+    """A job that waited for such a run would not have started either."""
+    shards = (each.path for each in sources if each.upstream_prefix is not None and not each.stands_for)
+    for run in sorted({shard.parents[1] for shard in shards}):
+        if failure := verdict.failure(RunFolder(run)):
+            raise JobError(f"The input {run} is a run that has failed. {failure}")

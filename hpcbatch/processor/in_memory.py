@@ -11,7 +11,6 @@ from typing import Any
 import pyarrow as pa
 from tqdm import tqdm
 
-from hpcbatch.agent.error_rate import commonest_error
 from hpcbatch.api.runs import OnProgress, run_here
 from hpcbatch.errors import JobError, RunFailedError, RunStoppedError, log
 from hpcbatch.inputs.planning.output_schema import named_columns
@@ -29,6 +28,7 @@ from hpcbatch.store import recent
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.progress import ProgressReader
 from hpcbatch.store.results import read_table
+from hpcbatch.store.verdict import commonest_error
 from hpcbatch.worker.resident.handle import Resident
 
 
@@ -45,6 +45,8 @@ class LocalEngines:
         self, job: Job, data: Any, output: str | os.PathLike[str] | None, mode: Mode, on_progress: OnProgress | None
     ) -> Any:
         table, restore = kinds.as_table(data)
+        if not (output or "max_error_rate" in job.model_fields_set):  # One bad row does not fail a try on a few.
+            job = change_job(job, {"max_error_rate": max(job.max_error_rate, 1 / len(table))})
         site = with_site(job)
         # On other nodes or in a container, each call is a job of its own, in a folder that those can see.
         is_here = not (uses_other_python(site) or find_allocation(site).needs_srun)

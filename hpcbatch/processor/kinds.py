@@ -1,6 +1,7 @@
 """Turns each kind of in-memory data into an Arrow table, and a result back into that kind."""
 
 import contextlib
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ import pyarrow as pa
 
 from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.inputs.convert import to_records, to_table
+from hpcbatch.inputs.prompts.media import without_media_bytes
 from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.processor.tables import Joined
@@ -43,15 +45,40 @@ def _convert(data: Any) -> tuple[pa.Table, Restore]:
     if isinstance(data, pd.DataFrame):
         return _side_by_side([_from_series(str(name), series) for name, series in data.items()]), _to_frame
     if "datasets" in sys.modules and isinstance(data, sys.modules["datasets"].Dataset):
-        return data.with_format("arrow")[:], _to_dataset
+        return _from_dataset(data), _to_dataset
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
-        names = dict.fromkeys(name for row in data for name in row)
-        return _side_by_side([_from_values(str(name), [row.get(name) for row in data]) for name in names]), _to_list
+        return _from_rows(data), _to_list
     kind = "a list with other items than dicts" if isinstance(data, list) else f"a {type(data).__name__}"
     raise JobError(
         "A Processor takes a Ray Dataset, a pandas DataFrame, an Arrow table, one split of a `datasets` Dataset or "
         f"a list of dicts, and not {kind}. For texts, pass [{{'prompt': text}} for text in texts]."
     )
+
+
+def _from_rows(rows: Sequence[Mapping[Any, Any]]) -> pa.Table:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return _side_by_side([_from_values(str(name), [row.get(name) for row in rows]) for name in names])
+
+
+def _from_dataset(dataset: Any) -> pa.Table:
+    """Return what iterating over it gives. A column stays as it is stored if that means the same."""
+    from datasets.table import embed_table_storage
+
+    if dataset.format["type"] == "custom":  # It has a transform.
+        return _from_rows(list(dataset))
+    names = dataset.column_names if dataset.format["output_all_columns"] else dataset.format["columns"]
+    columns = []
+    for name in names:
+        own, feature = dataset.with_format(None).select_columns(name), repr(dataset.features[name])
+        if re.search(r"\bJson\(|Image\(mode='|Array\dD\(", feature):
+            columns.append(_from_values(name, list(own[name])))
+            continue
+        stored = own.with_format("arrow")[:]
+        is_in_archives = re.search(r"\b(Image|Audio)\(", feature) and "://" in str(
+            without_media_bytes(stored[:1].to_pylist())
+        )
+        columns.append(embed_table_storage(stored) if is_in_archives else stored)
+    return _side_by_side(columns)
 
 
 def _side_by_side(columns: list[pa.Table]) -> pa.Table:
@@ -108,6 +135,10 @@ def _to_list(rows: Sequence[Mapping[Any, Any]], joined: Joined) -> list[dict[Any
 def _to_dataset(dataset: Any, joined: Joined) -> Any:
     import datasets
 
-    features = datasets.Features.from_arrow_schema(joined.table.schema)
-    features.update({name: dataset.features[name] for name in joined.unchanged})
-    return datasets.Dataset(joined.table, datasets.DatasetInfo(features=features), dataset.split)
+    table, is_transformed = joined.table, dataset.format["type"] == "custom"
+    features = datasets.Features.from_arrow_schema(table.schema.remove_metadata())
+    stored = dataset.with_format("arrow")[slice(None) if joined.positions is None else joined.positions]
+    for name in () if is_transformed else joined.unchanged:
+        table = table.set_column(table.schema.get_field_index(name), stored.field(name), stored[name])
+        features[name] = dataset.features[name]
+    return datasets.Dataset(table, datasets.DatasetInfo(features=features), dataset.split)

@@ -16,7 +16,7 @@ import ray
 import ray.data
 from ray.exceptions import RayActorError, RayTaskError
 
-from hpcbatch.agent.error_rate import ROWS_BEFORE_JUDGING, commonest_error
+from hpcbatch.agent.error_rate import ROWS_BEFORE_JUDGING
 from hpcbatch.errors import HpcbatchError, JobError, RunFailedError
 from hpcbatch.launch.hook_files import read_hooks
 from hpcbatch.processor import tables
@@ -25,11 +25,13 @@ from hpcbatch.spec.job import POOLING, Job
 from hpcbatch.spec.layout import requested_gpus
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.loading.inlining import inline_files
+from hpcbatch.store.verdict import commonest_error
 
 _SAMPLES_A_BATCH, _POOLED_ROWS_A_BATCH = 256, 2048
 # A batch is in flight until its longest answer ends, so it takes many to keep an engine full.
 _BATCHES_A_REPLICA, _MOST_BATCHES = 64, 1024
 _BATCHES_AHEAD = 2  # that wait for each replica
+_MOST_NODES = 10_000  # of a kind that has no limit
 _INDEXES_A_BATCH = 1 << 32
 _GPUS_UPSTREAM = "hpcbatch.gpus"  # in a dataset's context: those that its processors take
 _SECONDS_BETWEEN_CHECKS = 1
@@ -42,6 +44,8 @@ class Demand(NamedTuple):
 
 def demand_of(job: Job) -> Demand:
     nodes = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
+    if is_scaled_to_zero := not any(nodes):
+        nodes += _nodes_of_the_autoscaler()
     gpus = requested_gpus(change_job(job, {"engine.dp": 1, "engine.nodes": None})) if any(nodes) else 0
     if gpus > max(nodes) or (job.engine.nodes or 1) > 1:
         raise JobError(
@@ -51,7 +55,15 @@ def demand_of(job: Job) -> Demand:
     room = sum(count // gpus for count in nodes) if gpus else math.inf
     if (job.engine.dp or 1) > room:
         raise JobError(f"engine.dp is {job.engine.dp}, and this Ray cluster has GPUs for {room} replica(s). Lower it.")
-    return Demand(job.engine.dp or (int(room) if gpus else 1), gpus)
+    return Demand(job.engine.dp or (int(room) if gpus and not is_scaled_to_zero else 1), gpus)
+
+
+def _nodes_of_the_autoscaler() -> list[int]:
+    """Return the GPUs of each node that it may start. An actor that asks for a GPU makes it do so."""
+    config = ray._private.state.state.get_cluster_config()  # as Ray Data itself finds them
+    groups = config.node_group_configs if config else ()
+    counts = ((group, _MOST_NODES if group.max_count < 0 else group.max_count) for group in groups)
+    return [int(group.resources.get("GPU", 0)) for group, count in counts for _ in range(min(count, _MOST_NODES))]
 
 
 def _start_host(gpus: int) -> Any:

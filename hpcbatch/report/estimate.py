@@ -75,7 +75,7 @@ def _some_answers(folder: RunFolder) -> dict[int, str]:
     prefix, found = folder.plan.added.prefix, {}
     for record in Results(folder, sorted(folder.committed())).records():
         shown = (record.get(prefix + name) for name in _ANSWER_COLUMNS)
-        if folder.plan.added.program_samples and record[f"{prefix}finish_reason"] == "stop":
+        if folder.plan.added.program_samples and record[f"{prefix}finish_reason"] in ("stop", "length"):
             # What the program returned follows the input's columns.
             shown = (record[name] for name in reversed(record) if name not in folder.plan.added.names)
         if answer := next(filter(None, shown), None):

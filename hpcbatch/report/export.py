@@ -34,7 +34,13 @@ _FORMULA = re.compile(r"[\t\r]|\s*([=@]|[-+](?!(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)
 
 
 def export(
-    folder: RunFolder, target: Path | None, file_format: str | None, options: Options, partial: bool, raw: bool
+    folder: RunFolder,
+    target: Path | None,
+    file_format: str | None,
+    options: Options,
+    partial: bool,
+    raw: bool,
+    include_truncated: bool,
 ) -> int:
     """Return the number of rows. Without a target, they go to standard output."""
     name = target.name.lower() if target else ".jsonl"
@@ -46,6 +52,8 @@ def export(
         )
     if file_format == "messages" and by_suffix == "csv":
         raise JobError("CSV cannot hold conversations. End the file's name in jsonl, jsonl.zst or parquet.")
+    if include_truncated and file_format != "messages":
+        raise JobError("--include-truncated goes with --format messages. The other formats have all rows anyway.")
     if target and not is_a_stream(target):
         scratch = target.parent
     else:
@@ -57,7 +65,7 @@ def export(
     selection = Selection(parts, options)
     with replacing(target) if target else standard_output() as file:
         if file_format == "messages":
-            count = _write_training_rows(TrainingRows(selection), file, by_suffix)
+            count = _write_training_rows(TrainingRows(selection, include_truncated), file, by_suffix)
         elif file_format == "openai":
             count = _write_lines(map(to_json, batch_lines(selection)), file, is_compressed=False)
         elif file_format == "parquet":

@@ -17,13 +17,13 @@ from hpcbatch.store.results import CONVERSATION
 class TrainingRows:
     """--columns names further columns to carry, and --head counts the rows that are written."""
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Selection, include_truncated: bool) -> None:
         for plan in (part.results.folder.plan for part in selection.parts):
             if plan.added.program_samples:
                 raise JobError("A program's row has no single conversation. Return one as a column, and use --columns.")
             if plan.task != "chat":
                 raise JobError(f"--format messages is for the task chat, and this run's is {plan.task}. Use --columns.")
-        self._selection = selection
+        self._selection, self._include_truncated = selection, include_truncated
         self._left_out: Counter[str] = Counter()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -44,6 +44,8 @@ class TrainingRows:
             row = {name.removeprefix(added.prefix): record.get(name) for name in added.names}
             if row["error"] or row["finish_reason"] == SKIPPED:
                 self._left_out["they have an error or were skipped"] += 1
+            elif row["finish_reason"] in ("length", "repetition") and not self._include_truncated:
+                self._left_out["their answers were cut off. --include-truncated keeps them"] += 1
             elif row.get("prompt_truncated"):
                 self._left_out["their prompts were truncated, so the model did not see the whole conversation"] += 1
             elif not record.get(CONVERSATION):

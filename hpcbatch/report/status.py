@@ -86,6 +86,7 @@ class Status:
     rows_failed: int
     rows_skipped: int  # by a hook, or for an earlier run's error; they count as done, and not as failed
     rows_truncated: int  # with an answer that reached max_tokens
+    rows_cut_in_reasoning: int = 0  # those among them that were still thinking, and have no generated_text
     samples_done: int
     generated_tokens: int  # that are saved, those of unfinished answers too
     shards_total: int
@@ -96,7 +97,7 @@ class Status:
     tokens_per_second: float | None
     tokens_per_second_per_gpu: float | None
     eta_seconds: float | None
-    gpu_hours: float
+    gpu_hours: float  # with those of the runs that it reuses
     idle_gpu_hours: float  # those of them in which a replica had no request: start-up, and the end of the run
     cache_hit_rate: float | None  # the share of prompt tokens that the prefix cache held, if the engine says
     nodes: list[NodeStatus]

@@ -5,7 +5,6 @@ import itertools
 import time
 from collections.abc import Collection, Iterator
 
-from hpcbatch.agent.error_rate import commonest_error, how_to_fix
 from hpcbatch.agent.stop_conditions import without_log
 from hpcbatch.errors import HpcbatchError, quoted
 from hpcbatch.host.logs import last_error
@@ -17,6 +16,7 @@ from hpcbatch.report.status import Answer, Diagnosis, State, Status
 from hpcbatch.report.symptoms import SYMPTOMS, Facts
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import liveness
+from hpcbatch.store import verdict
 from hpcbatch.store.attempts import Attempt
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.heartbeats import Counters, Throughput
@@ -127,6 +127,7 @@ class StatusReader:
             rows_failed=progress.errors.total(),
             rows_skipped=progress.rows_skipped,
             rows_truncated=progress.rows_truncated,
+            rows_cut_in_reasoning=progress.rows_cut_in_reasoning,
             samples_done=progress.samples_done,
             generated_tokens=progress.tokens + progress.saved_tokens,
             shards_total=len(plan.shards),
@@ -136,7 +137,7 @@ class StatusReader:
             tokens_per_second=token_rate or None,
             tokens_per_second_per_gpu=token_rate / gpus if token_rate and gpus else None,
             eta_seconds=seconds_left(plan, live[0].launch.job, progress, rate) if has_answers else None,
-            gpu_hours=sum(each.gpu_hours for each in attempts),
+            gpu_hours=self._folder.manifest.earlier_gpu_hours + sum(each.gpu_hours for each in attempts),
             idle_gpu_hours=sum(each.idle_gpu_hours for each in snapshots),
             cache_hit_rate=counters.cached_tokens / counters.prompt_tokens if counters.prompt_tokens else None,
             nodes=nodes,
@@ -176,11 +177,8 @@ class StatusReader:
     def _state(self, progress: Progress, last: Launch | None) -> tuple[State, str | None]:
         plan = self._folder.plan
         if progress.shards_done == len(plan.shards) and not plan.is_draft:
-            if not progress.has_only_failures(plan.rows):
-                return "done", None
-            cause = commonest_error(progress.errors, progress.examples)
-            retry = f" If the cause lay elsewhere: hpcbatch retry {quoted(self._folder.path)} --failed"
-            return "failed", f"Every row failed. {cause}\n{how_to_fix(plan)}{'' if plan.whole else retry}"
+            failure = verdict.failure(self._folder, progress)
+            return "failed" if failure else "done", failure
         active = [each for each in self._live if not (each.state == "ending" and each.launch.is_cancelled())]
         if any(each.state != "queued" for each in active) or (self._unreachable and not active):
             return "running", "The job is planning the input." if plan.is_draft else None

@@ -14,8 +14,8 @@ from hpcbatch.store.sweeps import Member, Sweep, read_sweep
 
 _PRECEDENCE: tuple[State, ...] = ("running", "queued", "failed", "stopped", "done")
 _SUMMED = (
-    *("rows_total", "rows_done", "rows_failed", "rows_skipped", "rows_truncated", "samples_done"),
-    *("generated_tokens", "shards_total", "shards_done", "gpu_hours", "idle_gpu_hours"),
+    *("rows_total", "rows_done", "rows_failed", "rows_skipped", "rows_truncated", "rows_cut_in_reasoning"),
+    *("samples_done", "generated_tokens", "shards_total", "shards_done", "gpu_hours", "idle_gpu_hours"),
 )
 _SECONDS_BETWEEN_READS, _MOST_SECONDS_BETWEEN_READS = 2, 60
 

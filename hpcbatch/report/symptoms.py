@@ -140,6 +140,8 @@ def truncation(facts: Facts) -> Diagnosis | None:
     has_room = 0 < limit < context
     if folder.plan.whole:
         fix, command = "Raise sampling.max_tokens, or the context, before the whole run.", None
+    elif job.program:  # It cannot be retried, but a replay keeps the calls that were whole.
+        fix, command = "Raise those calls' max_tokens, and repeat submit or run with --reuse.", None
     elif has_room:
         fix = facts.once_done("Give them more room.")
         command = facts.retry(f"--truncated --max-tokens {min(context, _MORE_TOKENS * limit)}")
@@ -147,7 +149,10 @@ def truncation(facts: Facts) -> Diagnosis | None:
         fix = facts.once_done(f"Retry them with a larger engine.args.{context_key(job)}, or else --max-tokens.")
         command = None
     what = "max_tokens" if has_room else "the end of the context, or their own max_tokens"
-    return Diagnosis(kind="truncated", cause=f"{share} of answers hit {what}.", fix=fix, command=command)
+    cause = f"{share} of {'rows have a call that' if job.program else 'answers'} hit {what}."
+    if thinking := progress.rows_cut_in_reasoning:
+        cause += f" {thinking:,} were still thinking, and have no generated_text."
+    return Diagnosis(kind="truncated", cause=cause, fix=fix, command=command)
 
 
 def failed_rows(facts: Facts) -> Diagnosis | None:

@@ -19,13 +19,15 @@ def diagnose_wait(own: str, inputs: list[Status], gone: list[str]) -> list[Diagn
     """`gone` are the paths that no longer hold a run."""
     found = [each for run in inputs for each in run.diagnoses if each.kind == INPUT_STOPPED]
     for run in (run for run in inputs if run.state in ("failed", "stopped")):
+        has_rows_left = run.shards_done < run.shards_total or not run.shards_total
         found.append(
             Diagnosis(
                 kind=INPUT_STOPPED,
                 cause=f"The input run {run.path} has {run.state}, so this one cannot start.",
                 evidence=run.message,
-                fix="Resume that run. This one starts when it is done.",
-                command=f"hpcbatch resume {quoted(run.path)}",
+                fix=f"{'Resume that run' if has_rows_left else 'Fix or accept its failed rows'}. This one starts when "
+                "that is done.",
+                command=f"hpcbatch {'resume' if has_rows_left else 'status'} {quoted(run.path)}",
             )
         )
     for run in inputs:

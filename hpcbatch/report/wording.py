@@ -64,6 +64,7 @@ def figures(status: Status) -> dict[str, str]:
         "failed": rows(status.rows_failed, ": " + ", ".join(f"{n:,} {kind}" for kind, n in status.errors.items())),
         "skipped": rows(status.rows_skipped, ""),
         "truncated": rows(status.rows_truncated, " reached max_tokens"),
+        "no answer": rows(status.rows_cut_in_reasoning, " of the rows were cut off while thinking"),
         "means": ", ".join(f"{name} {mean:.4g}" for name, mean in status.column_means.items()),
         "cache": "" if status.cache_hit_rate is None else f"held {status.cache_hit_rate:.0%} of the prompt tokens",
     }

@@ -10,6 +10,7 @@ UNASKED = "the new job does not make their requests"
 _TOO_LONG = "they are longer than the new max_tokens"
 _CUT = "max_tokens or the context cut them, and the engine cannot continue them"
 _SHORTENED = "their prompts were truncated, and would now be truncated elsewhere"
+_OVER_THE_MODELS_LIMIT = "their texts are longer than the model's own files allow"
 _FAILED = "they are errors, which the new settings may fix"
 
 
@@ -19,6 +20,7 @@ class Rules:
     has_same_context: bool
     truncates: bool
     has_same_program: bool
+    longest: int | None  # that the model's own files allow a text to be. Before format 3, not all were read.
 
     @classmethod
     def between(cls, old: Launch, new: Launch) -> "Rules":
@@ -34,6 +36,7 @@ class Rules:
             has_same_context=are_same([job.engine.args.get(context_key(job)) for job in jobs]),
             truncates=new.job.on_overflow == "truncate",
             has_same_program=are_same([(each.work.get("program"), each.watched_files) for each in manifests]),
+            longest=new.record.model.within(None),
         )
 
     def keeps_call(self, call: Sample) -> bool:
@@ -46,6 +49,8 @@ class Rules:
         is_shortened = bool(sample.details and sample.details.prompt_truncated)
         if is_shortened and not (self.truncates and self.has_same_context and limit == before):
             return _SHORTENED
+        if self.longest and (sample.input_tokens or 0) > self.longest:
+            return _OVER_THE_MODELS_LIMIT
         if sample.is_unfinished:
             return sample
         if sample.finish_reason is None:

@@ -13,18 +13,13 @@ from hpcbatch.spec.plan import checksum
 from hpcbatch.store import files
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, all_launches
-from hpcbatch.store.progress import ProgressReader
+from hpcbatch.store.verdict import is_done
 
 
 def unfinished_inputs(launch: Launch) -> list[RunFolder]:
     if not (launch.record.waits_for and launch.folder.plan.is_draft):
         return []
-    return [folder for folder in map(RunFolder, launch.record.waits_for) if not _is_done(folder)]
-
-
-def _is_done(folder: RunFolder) -> bool:
-    is_finished = folder.holds_a_run() and folder.is_finished()
-    return is_finished and not ProgressReader(folder).read().has_only_failures(folder.plan.rows)
+    return [folder for folder in map(RunFolder, launch.record.waits_for) if not is_done(folder)]
 
 
 def note_in(input_run: Path | str, waiting: RunFolder) -> Path:

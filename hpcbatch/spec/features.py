@@ -26,7 +26,7 @@ TOKENIZER_FEATURES = frozenset(
 )
 
 _CHAT_KEYS = ("system", "chat_template", "chat_template_kwargs", "tools", "tool_choice", "tool_parser")
-_NOT_WITH_A_PROGRAM = {"prompt", "on_overflow", "return_token_ids"}
+_NOT_WITH_A_PROGRAM = {"prompt", "on_overflow", "return_token_ids", "replace_final_message", "system_column"}
 _ONLY_WITH_A_PROGRAM = {"models", "max_calls", "max_rows_in_flight", "max_steps_in_flight"}
 _CHOICE_KEYS = ("choices", "choice_separator")
 _UNUSED_KEYS: dict[Task, tuple[str, ...]] = {
@@ -43,6 +43,7 @@ _UNUSED_KEYS: dict[Task, tuple[str, ...]] = {
     ),
 }
 _USED_ONLY_BY = {"audio_column": ("chat", "transcribe"), "language": ("transcribe",)}
+_USED_ONLY_BY |= {"replace_final_message": ("chat",), "system_column": ("chat",)}
 _TRANSCRIBING_SETTINGS = ("temperature", "max_tokens", "seed")
 
 
@@ -50,8 +51,14 @@ def sampling_features(sampling: Mapping[str, Any]) -> set[str]:
     return {key for key in sampling.keys() & _IN_SAMPLING if sampling[key] is not None}
 
 
-def job_features(job: Job, task: Task) -> set[str]:
+def _given(job: Job) -> dict[str, Any]:
+    """A parser that is turned off asks for nothing."""
     given = job.model_dump(exclude_defaults=True)
+    return {key: value for key, value in given.items() if not (key.endswith("_parser") and value == "none")}
+
+
+def job_features(job: Job, task: Task) -> set[str]:
+    given = _given(job)
     features = {task} | (given.keys() & _IN_JOB) | sampling_features(given.get("sampling", {}))
     if job.tool_choice not in (None, "auto", "none"):
         features.add("tool_choice")
@@ -78,7 +85,7 @@ def optional_columns(features: Collection[str], has_samples: bool) -> list[str]:
 
 
 def refuse_unused_keys(job: Job, task: Task) -> None:
-    given = job.model_dump(exclude_defaults=True)
+    given = _given(job)
     if job.program and task not in GENERATING:
         raise JobError(f"A program generates text, and the task is {task}. Remove one of them.")
     for key in given.keys() & (_NOT_WITH_A_PROGRAM if job.program else _ONLY_WITH_A_PROGRAM):

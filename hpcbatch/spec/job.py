@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     JsonValue,
@@ -54,7 +55,8 @@ class ReadSettings(Section):
     """`jsonl`, `json`, `csv`, `parquet`, `arrow`, `text`, `webdataset`, `images` or `audio`: for files whose names do
     not tell, or to choose among a folder's files."""
     encoding: str | None = None
-    """Any encoding that Python knows."""
+    """Any encoding that Python knows, such as `cp1252` for Excel's plain CSV. Default: what the file's BOM says, else
+    UTF-8."""
     delimiter: str | None = Field(None, min_length=1, max_length=1)
     """One character, for CSV."""
     quoted: bool | None = None
@@ -79,6 +81,12 @@ def _from_a_name(engine: Any) -> Any:
 
 
 _EngineOrName = Annotated[EngineSettings, BeforeValidator(_from_a_name, json_schema_input_type=EngineSettings | str)]
+_Parser = Annotated[Text | None, AfterValidator(lambda name: None if name == "auto" else name)]
+
+
+def named_parser(setting: str | None) -> str | None:
+    """Return the value of tool_parser or reasoning_parser, if it is a parser's name."""
+    return None if setting == "none" else setting
 
 
 class ModelSettings(Section):
@@ -90,8 +98,8 @@ class ModelSettings(Section):
     task: Literal["chat", "complete"] | None = None
     chat_template: Text | None = None
     chat_template_kwargs: dict[str, JsonValue] = {}
-    tool_parser: Text | None = None
-    reasoning_parser: Text | None = None
+    tool_parser: _Parser = None
+    reasoning_parser: _Parser = None
     sampling: Sampling = Sampling()
     engine: _EngineOrName = EngineSettings()
 
@@ -146,9 +154,12 @@ class Job(Resources):
     """`chat`, `complete` (no chat template), `embed`, `classify`, `score`, `loglikelihood` or `transcribe`. See
     [Tasks](tasks.md). Default: `chat`, or what a Batch file's `url` says."""
     system: str | None = None
-    """The system message, also a template. A row's own system message wins."""
+    """The system message: a template, or its file. A system message among a row's `messages` wins."""
+    system_column: Text | Literal[False] | None = None
+    """The column with a row's system message, or `false` to send none. Default: `system`, `system_prompt` or
+    `system_message`."""
     prompt: str | None = None
-    """A Jinja template over the row. Default: the row's `messages`, else its `prompt`."""
+    """A Jinja template over the row, or its file. Default: the row's `messages`, else its `prompt`."""
     document: str | None = None
     """For `score`, a second template: what is scored against `prompt`. With `classify`, the second text of a pair.
     Default: for `score`, the row's `document`."""
@@ -160,16 +171,19 @@ class Job(Resources):
     """A Jinja file, or the template itself. Default: the model's."""
     chat_template_kwargs: dict[str, JsonValue] = {}
     """Its arguments, such as `{enable_thinking: false}` or `{continue_final_message: true}`."""
+    replace_final_message: bool = False
+    """Drops a row's last message if it is the assistant's, so that the model answers anew."""
     add_special_tokens: bool = True
-    """For a prompt that takes no chat template. Set it to false if your text already starts with the BOS token."""
+    """False adds none of the tokenizer's own, such as BOS, to a prompt that takes no chat template."""
     tools: list[dict[str, JsonValue]] | Text | None = None
     """A list of tools in OpenAI's shape, or a JSON or YAML file with one."""
     tool_choice: Text | None = None
     """`auto`, `none`, `required` or a tool's name. Default: `auto`."""
-    tool_parser: Text | None = None
-    """The engine's own name for one, such as `hermes`. For `openai`, `server`."""
-    reasoning_parser: Text | None = None
-    """The engine's own name for one, such as `qwen3`. For `openai`, `server`."""
+    tool_parser: _Parser = None
+    """`auto` [finds the model's tool calls](tasks.md#reasoning-and-tools), and `none` leaves them in the text. Or the
+    engine's own name for a parser, such as `hermes`. Default: `auto`."""
+    reasoning_parser: _Parser = None
+    """Likewise for its reasoning, such as `qwen3`. Default: `auto`."""
     return_token_ids: bool = False
     """Adds the prompt's and the answer's token ids to the output."""
     dimensions: PositiveInt | None = None
@@ -179,9 +193,9 @@ class Job(Resources):
     image_column: Texts | Literal[False] | None = None
     """One column or a list of them, or `false` to send no column's images. Default: `image` or `images`, if it holds
     images."""
-    audio_column: Texts | None = None
-    """The column with a row's [audio](tasks.md#audio), or a list of them. Default: for `transcribe`, `audio` or another
-    usual name."""
+    audio_column: Texts | Literal[False] | None = None
+    """The column with a row's [audio](tasks.md#audio), a list of them, or `false` to send none. Default: for
+    `transcribe`, `audio` or another usual name."""
     language: Text | None = None
     """For `transcribe`: the spoken language, as a code such as `en`. Default: detected in each window."""
     media_base: Text | None = None
@@ -238,9 +252,10 @@ class Job(Resources):
     all of a large input. Used only when the run is created. Default: true above 50 GB of
     input."""
     max_error_rate: float = Field(0.1, ge=0, le=1)
-    """The run fails when this share of its rows has failed, or [will fail](running.md#too-many-error-rows)."""
+    """The run fails if more than this share of its rows has failed, or [will fail](running.md#too-many-error-rows)."""
     max_gpu_hours: PositiveFloat | None = None
-    """The run stops when all its attempts together have held GPUs for this long."""
+    """The run stops when all its attempts together have held GPUs for this long. The runs that it reuses count
+    too."""
     rebalance: bool = True
     """False keeps each node to its own share of the shards."""
 
@@ -267,6 +282,14 @@ class Job(Resources):
             for value in (value for position, value in enumerate(values) if value in values[:position]):
                 raise ValueError(f"{key} has the value {value!r} twice")
         return sweep
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.replace_final_message and self.chat_template_kwargs.get("continue_final_message"):
+            raise ValueError("replace_final_message and continue_final_message exclude each other; keep one")
+        if self.system is not None and self.system_column:
+            raise ValueError("system and system_column exclude each other; keep one")
+        return self
 
     @model_validator(mode="after")
     def _holds_no_key(self) -> Self:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from hpcbatch.spec.models import MAIN, key_of, model_jobs, naming
 from hpcbatch.spec.resources import EngineSettings
 
 _MEMORY_SHARES = ("gpu_memory_utilization", "mem_fraction_static")  # in vLLM and in SGLang
+_MOST_SHARED = 0.9  # of a GPU's memory. Each engine's CUDA context takes some of the rest.
 
 
 class Placement(NamedTuple):
@@ -72,14 +74,26 @@ class _Share:
         return self.step * math.ceil(most / self.step)
 
 
+def _asked_share(engine: EngineSettings) -> float:
+    return next((value for key in _MEMORY_SHARES if isinstance(value := engine.args.get(key), int | float)), 0)
+
+
+def memory_share(
+    engine: EngineSettings, others: Mapping[str, EngineSettings], loaded: Collection[str]
+) -> dict[str, float]:
+    """Return the argument that gives an engine its part of the GPUs that it shares with the `others`, by name."""
+    if not others:
+        return {}
+    scale = min(1, _MOST_SHARED / sum(map(_asked_share, (engine, *others.values()))))
+    share = scale * _asked_share(engine)
+    if "mem_fraction_static" in engine.args:  # It is a share of the memory that is free at the start.
+        return {"mem_fraction_static": round(share / (1 - scale * sum(_asked_share(others[n]) for n in loaded)), 4)}
+    return {"gpu_memory_utilization": round(share, 4)}
+
+
 def _shares(job: Job) -> list[_Share]:
     engines = {name: each.engine for name, each in model_jobs(job).items() if each.engine.name != "openai"}
-    memory = {
-        name: value
-        for name, engine in engines.items()
-        for key in _MEMORY_SHARES
-        if isinstance(value := engine.args.get(key), int | float)
-    }
+    memory = {name: share for name, engine in engines.items() if (share := _asked_share(engine))}
     together = {name: engines[name] for name in memory} if round(sum(memory.values()), 6) <= 1 else {}
     shares = [_Share({name: engine}) for name, engine in engines.items() if name not in together]
     if together:

@@ -9,6 +9,7 @@ from msgspec import Struct
 from hpcbatch.spec.job import OutputFormat, Task
 from hpcbatch.spec.results import Columns
 
+FORMAT_VERSION = 3  # of the run folder
 PieceKind = Literal["lines", "row_groups", "batches", "members", "spool"]
 
 
@@ -105,15 +106,22 @@ class Plan(Struct, frozen=True, kw_only=True):
     estimated_rows: int | None = None  # of the whole input, if only the first rows of its files were read
     columns: list[str] = []  # the input's, for a job that is checked against this run before it is done
     audio_columns: list[str] = []
+    system_column: str | None = None
     seed_salt: str = ""  # keeps the seeds apart from those of the runs that this one builds on
     reuse: Reuse | None = None
     inputs: Inputs | None = None  # for launches that were queued before their input existed
+    began_in_format: int = 2  # A run keeps the rules by which its release made rows into prompts.
     files: list[InputFile]
     shards: list[Shard]
 
     @property
     def rows(self) -> int:
         return sum(shard.rows for shard in self.shards)
+
+    @property
+    def has_old_rules(self) -> bool:
+        """Whether it began before format 3, which changed several defaults. CHANGELOG.md lists them."""
+        return self.began_in_format < 3
 
 
 def checksum(data: bytes) -> str:

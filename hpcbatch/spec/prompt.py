@@ -15,6 +15,8 @@ from hpcbatch.spec.plan import checksum
 Messages = list[dict[str, Any]]
 Span = tuple[int, int]
 MediaKind = Literal["image", "audio"]
+# Whether the model reasons before it answers. With "begun", the prompt has already started the reasoning.
+Thinking = Literal["no", "maybe", "yes", "begun"]
 
 
 def parts_of(message: dict[str, Any]) -> list[dict[str, Any]]:
@@ -40,6 +42,13 @@ def with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": json.dumps(arguments, ensure_ascii=False, default=str)}}
 
 
+class Segment(NamedTuple):
+    """In seconds, as a manifest gives it."""
+
+    offset: float | None
+    duration: float | None
+
+
 class Recording(NamedTuple):
     """A recording, or a window of one."""
 
@@ -47,6 +56,7 @@ class Recording(NamedTuple):
     start: int  # in frames
     end: int
     loudness: Any = None  # of a whole recording, over time
+    is_silent: bool = False  # of a window
 
     @property
     def seconds(self) -> float:
@@ -60,12 +70,12 @@ class Attachment:
     base: str = ""  # where a relative path starts
     trusted: bool = False  # hpcbatch listed the file; no row named it
     origin: str | None = None  # its whole path or its URL, unless the input holds its bytes
+    segment: Segment | None = None  # of a recording, if not all of it is meant
 
     # Set once it is loaded and found sound.
     digest: str = ""
     data: bytes = b""  # A recording's file is not held in memory.
-    media_type: str = ""  # these two for an image
-    pixels: int = 0
+    pixels: int = 0  # of an image
     recording: Recording | None = None
 
 
@@ -96,6 +106,7 @@ class Prompt(Struct, gc=False):
     reserved_tokens: int = 0  # by which the row's longest choice is longer, so that all are truncated alike
     hash: str = ""  # of its request, without its attachments' content. It is set before the prompt is tokenized.
     max_tokens: int | None = None  # that the row or the job gives it
+    thinking: Thinking = "no"  # It is set with the tokens.
 
     def request_hash(self, loaded: Sequence[Attachment]) -> str:
         """`loaded` are its attachments."""

@@ -112,6 +112,10 @@ class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
         """Whether it only holds the tokens from which an answer is to go on."""
         return self.finish_reason is None and self.token_ids is not None
 
+    @property
+    def is_cut_in_reasoning(self) -> bool:
+        return self.finish_reason == "length" and self.text is None and not (self.details and self.details.num_calls)
+
     def unfinished(self) -> "Sample":
         """Return the start of this truncated answer."""
         details = self.details and Details(logprobs=self.details.logprobs)
@@ -161,6 +165,7 @@ class Outcome(Struct, frozen=True, gc=False):
     input_tokens: int
     generated_tokens: int
     samples: int
+    cut_in_reasoning: bool = False  # It is truncated, and a sample has no answer at all.
 
 
 class Columns(Struct, frozen=True):

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import HOOKS, Job, ModelSettings, Task
+from hpcbatch.spec.job import HOOKS, Job, ModelSettings, Task, named_parser
 from hpcbatch.spec.models import key_of, model_job
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.resources import BUILT_IN_ENGINES
@@ -36,7 +36,7 @@ WORK_KEYS = {
     *("system", "prompt", "chat_template_kwargs", "tools", "tool_choice", "tool_parser", "reasoning_parser"),
     *("return_token_ids", "dimensions", "on_overflow", "image_column", "explode", "keep_columns", "output_prefix"),
     *("add_special_tokens", "document", "choices", "choice_separator", "audio_column", "language"),
-    "media_base",
+    *("media_base", "replace_final_message", "system_column"),
 }
 
 
@@ -44,9 +44,11 @@ WORK_KEYS = {
 _ANSWERING_KEYS = {
     *("model", "lora", "task", "revision", "chat template", "engine.name", "sampling.seed"),
     *("tool_parser", "reasoning_parser", "return_token_ids", "dimensions", "language"),
+    "sentence-transformers settings",
 }
 
 
+SERVER = "server"  # as a parser: that of an OpenAI-compatible server
 Activation = Literal["none", "softmax", "sigmoid", "tanh"]
 
 
@@ -68,6 +70,22 @@ class AudioInput(Struct, frozen=True):
         return self.seconds or (30 if task == "transcribe" else 1200)
 
 
+class TextSettings(Struct, frozen=True, omit_defaults=True):
+    """What the model's files say about a text, on its way to the tokenizer and from there."""
+
+    bos: str = ""
+    # The rest are sentence-transformers'.
+    longest: int | None = None  # in tokens, unless the job sets the context
+    prefix: str = ""  # that goes before each text
+    unpooled: str = ""  # the start of each text whose tokens the pooling leaves out
+    lower_case: bool = False
+    dimensions: int | None = None  # that are kept, without scaling the vector again
+
+    def describe(self) -> dict[str, Any] | None:
+        """Return those that change every result."""
+        return {key: value for key, value in to_builtins(self).items() if key not in ("bos", "longest")} or None
+
+
 class Model(Struct, frozen=True):
     """The job's model, pinned."""
 
@@ -81,9 +99,16 @@ class Model(Struct, frozen=True):
     head: Head | None = None
     audio: AudioInput = AudioInput()
     others: "dict[str, Model]" = {}  # a program's, by name
+    text: TextSettings | None = None  # None without files, and in a run that began before format 3
+    reasoning_format: str | None = None  # engines/parsers.py chooses these two.
+    tool_format: str | None = None
 
     def named(self, name: str) -> "Model":
         return self.others[name] if name else self
+
+    def within(self, context: int | None) -> int | None:
+        """Return the engine's context, or the length that the model's own files allow if that is less."""
+        return min(filter(None, [context, self.text.longest if self.text else None]), default=None)
 
     @property
     def has_files(self) -> bool:
@@ -107,9 +132,13 @@ def describe_work(job: Job, model: Model, plan: Plan, hooks: dict[str, str]) -> 
         "task": job.task or plan.task,
         "revision": model.revision or job.revision,
         "chat template": model.chat_template,
+        "sentence-transformers settings": model.text and model.text.describe(),
         "engine.name": job.engine.name,
         "format": job.format or plan.output_format,
         **job.model_dump(include=WORK_KEYS, exclude_defaults=True),
+        "reasoning_parser": model.reasoning_format or named_parser(job.reasoning_parser),
+        # A program's calls with tools are refused without a parser, so none has been answered in another way.
+        "tool_parser": named_parser(job.tool_parser) or (None if job.program else model.tool_format),
         **hooks,
         **{f"sampling.{key}": value for key, value in effective_sampling(job, model).items()},
         **{f"read.{key}": value for key, value in job.read.model_dump().items()},

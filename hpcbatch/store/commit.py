@@ -23,13 +23,15 @@ class RowCounts(Struct, frozen=True):
     examples: dict[str, str] = {}
     skipped: int = 0
     truncated: int = 0
+    cut_in_reasoning: int = 0
 
     @classmethod
     def of(cls, rows: list[Outcome]) -> "RowCounts":
         errors = [row.error for row in rows if row.error]
         kinds = Counter[str](each.kind for each in errors)
         examples: dict[str, str] = {each.kind: each.message for each in reversed(errors)}
-        return cls(dict(kinds), examples, sum(row.skipped for row in rows), sum(row.truncated for row in rows))
+        skipped, truncated = sum(row.skipped for row in rows), sum(row.truncated for row in rows)
+        return cls(dict(kinds), examples, skipped, truncated, sum(row.cut_in_reasoning for row in rows))
 
 
 class Receipt(Struct, frozen=True):
@@ -46,6 +48,7 @@ class Receipt(Struct, frozen=True):
     epoch: int
     samples: int | None = None  # Format 1 lacks it.
     sums: Sums | None = None  # of the numbers that the user's code added. Format 1 lacks it.
+    cut_in_reasoning: int = 0
 
 
 class Publication(Protocol):

@@ -14,12 +14,11 @@ import msgspec
 from msgspec import Struct
 
 from hpcbatch.errors import HpcbatchError, JobError
-from hpcbatch.spec.plan import Plan
+from hpcbatch.spec.plan import FORMAT_VERSION, Plan
 from hpcbatch.spec.sweep import SWEEP_FILE
 from hpcbatch.spec.work import Model
 from hpcbatch.store import files
 
-FORMAT_VERSION = 2
 _MOST_LOOKS = 50
 
 # What a creation that was cut short leaves behind, and what desktops and file servers put in any folder.
@@ -35,10 +34,7 @@ class Manifest(Struct, frozen=True):
     hook_homes: dict[str, str] = {}  # where each hook's file lay, for the modules and files beside it
     watched_files: dict[str, str] | None = None  # the checksums of the modules and other files that the job named
     reuses: str | None = None  # the name of the old run beside this one, whose answers --reuse keeps
-
-    @property
-    def began_in_format_1(self) -> bool:
-        return self.watched_files is None
+    earlier_gpu_hours: float = 0  # of that run, and of those that it reused
 
 
 class _Version(Struct):
@@ -99,6 +95,10 @@ class RunFolder:
             self._plan = files.read_if_listed(path, Plan) or files.read_record(draft, Plan) or self._damaged(path)
         return self._plan
 
+    @property
+    def began_in_format(self) -> int:
+        return 1 if self.manifest.watched_files is None else self.plan.began_in_format
+
     def _run_nearby(self) -> Path | None:
         with contextlib.suppress(OSError):
             alike = difflib.get_close_matches(self.path.name, files.names_in(self.path.parent))
@@ -150,7 +150,7 @@ class RunFolder:
             files.make_folder(folder)
 
     def upgrade(self) -> None:
-        """Call it before working on the run. Format 2 only adds to format 1, and an older hpcbatch must refuse that."""
+        """Call it before working on the run. Each format only adds to the last, and older code must refuse that."""
         files.make_folder(self.answers)
         if self.manifest.hpcbatch_format < FORMAT_VERSION:
             self.manifest = msgspec.structs.replace(self.manifest, hpcbatch_format=FORMAT_VERSION)

@@ -27,6 +27,7 @@ class Summary(msgspec.Struct):
     rows: int = 0
     skipped: int = 0
     truncated: int = 0
+    cut_in_reasoning: int = 0
     errors: dict[str, int] = {}
     examples: dict[str, str] = {}
     samples: int = 0
@@ -46,7 +47,9 @@ class Summary(msgspec.Struct):
         self.rows += 1
         self.samples += len(samples)
         self.early_samples -= len(samples)
-        self.truncated += "length" in [sample.finish_reason for sample in samples]
+        if "length" in [sample.finish_reason for sample in samples]:
+            self.truncated += 1
+            self.cut_in_reasoning += any(sample.is_cut_in_reasoning for sample in samples)
         if (error := row_error(samples)) and is_failure(error):
             self.errors[error.kind] = self.errors.get(error.kind, 0) + 1
             self.examples.setdefault(error.kind, error.message)

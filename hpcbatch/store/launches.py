@@ -209,7 +209,9 @@ def add_launch(folder: RunFolder, record: LaunchRecord) -> Launch:
 
 
 def gpu_hours(folder: RunFolder) -> float:
-    return sum(attempt.gpu_hours() for launch in all_launches(folder) for attempt in launch.attempts())
+    """Those of the runs that it reuses count too."""
+    own = sum(attempt.gpu_hours() for launch in all_launches(folder) for attempt in launch.attempts())
+    return folder.manifest.earlier_gpu_hours + own
 
 
 def timestamp() -> str:

@@ -137,9 +137,10 @@ def _joined(texts: list[str]) -> str:
 
 def _program_values(samples: list[Sample]) -> dict[str, Any]:
     error = row_error(samples)
+    reason = "length" if any(sample.finish_reason == "length" for sample in samples) else "stop"
     return {
         "row_index": samples[0].row,
-        "finish_reason": None if error else SKIPPED if is_skipped(samples) else "stop",
+        "finish_reason": None if error else SKIPPED if is_skipped(samples) else reason,
         "num_input_tokens": sum(sample.input_tokens or 0 for sample in samples),
         "num_generated_tokens": sum(sample.generated_tokens or 0 for sample in samples),
         "error": msgspec.to_builtins(error),
@@ -189,19 +190,21 @@ def outcome(record: dict[str, Any], columns: Columns) -> Outcome:
     prefix, count = columns.prefix, columns.program_samples or 1
     row, reason, input_tokens, generated_tokens, error = _standard_getter(prefix)(record)
     samples = record[f"{prefix}samples"] if "samples" in columns.optional else None
-    if not (samples or error):
-        is_truncated = reason == "length"
-        return Outcome(row, None, reason == SKIPPED, is_truncated, input_tokens or 0, generated_tokens or 0, count)
-    samples = samples or [{"finish_reason": reason, "num_generated_tokens": generated_tokens}]
+    if not (samples or error or reason == "length"):
+        return Outcome(row, None, reason == SKIPPED, False, input_tokens or 0, generated_tokens or 0, count)
+    text = record.get(f"{prefix}generated_text")
+    samples = samples or [{"generated_text": text, "finish_reason": reason, "num_generated_tokens": generated_tokens}]
+    cut = [sample for sample in samples if sample["finish_reason"] == "length"]
     problem = Problem(**error) if error else None
     return Outcome(
         row=row,
         error=problem if is_failure(problem) else None,
         skipped=reason == SKIPPED or (problem is not None and not is_failure(problem)),
-        truncated=any(sample["finish_reason"] == "length" for sample in samples),
+        truncated=bool(cut),
         input_tokens=input_tokens or 0,
         generated_tokens=sum(sample["num_generated_tokens"] or 0 for sample in samples),
         samples=columns.program_samples or len(samples),
+        cut_in_reasoning="reasoning" in columns.optional and any(each["generated_text"] is None for each in cut),
     )
 
 

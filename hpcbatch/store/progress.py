@@ -14,6 +14,7 @@ class Progress:
     rows_done: int = 0
     rows_skipped: int = 0
     rows_truncated: int = 0
+    rows_cut_in_reasoning: int = 0  # among them
     samples_done: int = 0
     early_samples: int = 0  # those among them whose rows are not whole
     tokens: int = 0  # of finished samples
@@ -33,12 +34,10 @@ class Progress:
                 counts[name] += count
         return {name: total / counts[name] for name, total in totals.items()}
 
-    def has_only_failures(self, rows: int) -> bool:
-        return self.errors.total() >= max(1, rows - self.rows_skipped)
-
     def add(self, shard: Receipt | journal.Summary | RowCounts) -> None:
         self.rows_skipped += shard.skipped
         self.rows_truncated += shard.truncated
+        self.rows_cut_in_reasoning += shard.cut_in_reasoning
         if shard.errors:
             self.errors.update(shard.errors)
             self.examples = shard.examples | self.examples

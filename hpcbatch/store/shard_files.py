@@ -25,7 +25,6 @@ Batch: TypeAlias = list[bytes | Iterator[bytes]] | Content
 
 BATCH_BYTES = 32 << 20
 _BLOCK_BYTES = 4 << 20
-_COUNTED = ("finish_reason", "num_generated_tokens")  # what an outcome needs of each sample
 
 
 def encode(batches: Iterable[Batch], output_format: OutputFormat) -> Iterator[bytes]:
@@ -111,16 +110,17 @@ def read_batches(path: Path, output_format: OutputFormat) -> Iterator[Content]:
 def read_outcomes(path: Path, plan: Plan) -> list[Outcome]:
     """Parse no more than the outcomes need, since a row's logprobs can take gigabytes as objects."""
     prefix = plan.added.prefix
-    names, samples = [prefix + name for name in output.OUTCOME_COLUMNS], f"{prefix}samples"
-    has_samples = "samples" in plan.added.optional
+    text = ["generated_text"] if "reasoning" in plan.added.optional else []  # It is null if the model never got there.
+    names, samples = [prefix + name for name in (*output.OUTCOME_COLUMNS, *text)], f"{prefix}samples"
+    of_samples = ["finish_reason", "num_generated_tokens", *text] if "samples" in plan.added.optional else []
     records: Iterable[dict[str, Any]]
     if plan.output_format == "parquet":
-        columns = names + [f"{samples}.list.element.{name}" for name in _COUNTED if has_samples]
+        columns = names + [f"{samples}.list.element.{name}" for name in of_samples]
         with path.open("rb") as file:
             records = pa.concat_tables(_read_parquet(file, columns)).to_pylist()
     else:
         rows = itertools.chain.from_iterable(read_batches(path, plan.output_format))
-        records = (_parse_some(row, names, samples if has_samples else None) for row in rows)
+        records = (_parse_some(row, names, samples if of_samples else None, of_samples) for row in rows)
     return [output.outcome(record, plan.added) for record in records]
 
 
@@ -140,13 +140,13 @@ _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _split_each = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
 
 
-def _parse_some(row: bytes, names: list[str], samples: str | None) -> dict[str, Any]:
+def _parse_some(row: bytes, names: list[str], samples: str | None, of_samples: list[str]) -> dict[str, Any]:
     try:
         fields = _split(row)
         record = {name: msgspec.json.decode(fields[name]) for name in names}
         if samples:
             each = _split_each(fields[samples])
-            record[samples] = [{name: msgspec.json.decode(one[name]) for name in _COUNTED} for one in each]
+            record[samples] = [{name: msgspec.json.decode(one[name]) for name in of_samples} for one in each]
     except (msgspec.DecodeError, UnicodeDecodeError):  # The input's NaN, or half of a surrogate pair.
         whole = parse_json(row)
         return {name: whole[name] for name in filter(None, [*names, samples])}

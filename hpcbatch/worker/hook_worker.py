@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import decimal
-import io
 import os
 import pickle
 import signal
@@ -44,8 +43,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Path):
         return str(value)
     if type(value).__module__.startswith("PIL."):
-        value.save(file := io.BytesIO(), "PNG", compress_level=1)
-        return file.getvalue()
+        from hpcbatch.inputs.prompts.images import as_file  # It loads NumPy, which most hooks do without.
+
+        return as_file(value)
     raise TypeError(f"a row cannot hold a {type(value).__name__}")
 
 

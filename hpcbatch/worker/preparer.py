@@ -189,7 +189,7 @@ class Preparer:
     def _split_into_windows(self, row: Row) -> None:
         """Each window is a sample. So the windows run side by side, and a stop loses none that is finished."""
         [prompt], seconds = row.prompts, self._launch.record.model.audio.limit("transcribe")
-        windows = audio.windows(self.media.load_one(prompt.attachments[0]), seconds)
+        windows = audio.windows(self.media.load_one(prompt.attachments[0]), seconds, not self._plan.has_old_rules)
         row.prompts, row.num_samples = [structs.replace(prompt, attachments=[each]) for each in windows], len(windows)
 
     def _drop_media_bytes(self, rows: list[Row]) -> dict[int, Edit]:

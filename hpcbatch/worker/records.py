@@ -12,7 +12,7 @@ from msgspec import structs
 from hpcbatch.spec.chunks import Chunk, as_chunk
 from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.prompt import Prompt
-from hpcbatch.spec.results import Sample, is_answered
+from hpcbatch.spec.results import Details, Sample, is_answered
 from hpcbatch.spec.row import Row
 from hpcbatch.store import answers, epochs, files, journal
 from hpcbatch.store.claims import Owner
@@ -42,7 +42,10 @@ class LargeSamples:
         """Return the stand-in. Its checksum keeps a hook's saved result from being taken for another answer's."""
         self.places[sample.row, sample.number, sample.call] = where
         self.row_bytes = max(self.row_bytes, sample.size * sample.of)
-        return structs.replace(sample, text=checksum(msgspec.json.encode(sample)), details=None, token_ids=None)
+        digest = checksum(msgspec.json.encode(sample))
+        if sample.is_cut_in_reasoning:  # It is counted by its lack of text.
+            return structs.replace(sample, details=Details(reasoning=digest), token_ids=None)
+        return structs.replace(sample, text=digest, details=None, token_ids=None)
 
     def samples_of(self, row: Row) -> list[Sample]:
         """Return the row's real samples. It may read the disk."""

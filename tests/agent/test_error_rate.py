@@ -14,7 +14,7 @@ ROWS, SHARD = 20_000, 50
 
 def rows_until_it_fails(is_bad, ranks=1, pending=range(ROWS // SHARD), failed_before=0):
     plan = types.SimpleNamespace(rows=ROWS, whole=None, shards=[types.SimpleNamespace(rows=SHARD)] * (ROWS // SHARD))
-    check, counters = ErrorRate(plan, list(pending), 0.1), Counters()
+    check, counters = ErrorRate(types.SimpleNamespace(plan=plan, path="out"), list(pending), 0.1), Counters()
     shares = [check.samples_first(list(pending[rank::ranks]), rank) for rank in range(ranks)]
     assert sorted(shard for share in shares for shard in share) == list(pending)
     for shard in (shard for turn in zip(*shares, strict=True) for shard in turn):

@@ -192,7 +192,7 @@ def test_a_newer_format_is_refused(project, cli):
     project.write(questions(3))
     project.create_run()
     manifest = project.out / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"hpcbatch_format": 2', '"hpcbatch_format": 99'))
+    manifest.write_text(manifest.read_text().replace('"hpcbatch_format": 3', '"hpcbatch_format": 99'))
     assert "Upgrade hpcbatch" in cli("status", "out", code=2)
 
 

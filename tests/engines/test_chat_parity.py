@@ -4,16 +4,14 @@ The templates are the real ones of each family, as the trl package ships them. T
 Mistral's, under each family's config where the loading differs.
 """
 
-import importlib.metadata
 import json
 import os
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import ROOT, chat_template, packaged
 
 from hpcbatch.engines.models.resolve import RENDERED_IN_PYTHON
 from hpcbatch.engines.models.tokenizer_files import GENERIC_MODEL_TYPES, corrected_tokenizer, load_tokenizer
@@ -81,14 +79,6 @@ CHATS = {
 }
 
 
-def packaged(distribution, path):
-    return Path(importlib.metadata.distribution(distribution).locate_file(path))
-
-
-def template(name):
-    return packaged("trl", f"trl/chat_templates/{name}.jinja").read_text()
-
-
 def write_folder(path, source, config=(), tokenizer=(), leave_out=()):
     shutil.copytree(source, path, ignore=shutil.ignore_patterns("*.safetensors", *leave_out))
     for name, changes in {"config.json": config, "tokenizer_config.json": tokenizer}.items():
@@ -105,10 +95,12 @@ def folders(model, tmp_path_factory):
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
     for name in ("tekken", "mistral-format"):
         smollm_files = ["tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json"]
-        write_folder(root / name, model, mistral, settings | {"chat_template": template("mistral_v3")}, smollm_files)
+        write_folder(
+            root / name, model, mistral, settings | {"chat_template": chat_template("mistral_v3")}, smollm_files
+        )
         shutil.copy(packaged("mistral_common", "mistral_common/data/tekken_240718.json"), root / name / "tekken.json")
     (root / "mistral-format/consolidated.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
-    llama_class = {"tokenizer_class": "LlamaTokenizerFast", "chat_template": template("deepseek_r1_distill")}
+    llama_class = {"tokenizer_class": "LlamaTokenizerFast", "chat_template": chat_template("deepseek_r1_distill")}
     # vLLM is given this one by its Hub name, which is how transformers knows that the class is wrong.
     write_folder(root / "distilled", model, tokenizer=llama_class)
     (root / "deepseek-ai").mkdir()
@@ -120,7 +112,7 @@ def folders(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def compared(vllm_python, folders, model):
-    models = {str(model): {name: template(name) for name in TEMPLATES}}
+    models = {str(model): {name: chat_template(name) for name in TEMPLATES}}
     models |= {str(folders / name): {name: None} for name in FOLDERS}
     hub_names = {str(folders / "distilled"): "deepseek-ai/DeepSeek-R1-Distill-Llama-8B"}
     (folders / "cases.json").write_text(json.dumps({"models": models, "hub names": hub_names, "chats": CHATS}))

@@ -1,18 +1,14 @@
 """Real engines, cut after every token, give the answer of an unbroken run."""
 
 import json
-import re
-import shutil
 import subprocess
 import sys
 
 import pytest
 from support import ENGINE_ARGS, IMAGE_MODEL, MODEL, ROOT, picture
-from test_real_engines import IMITATION, TOOLS, asking
+from test_real_engines import CALL, IMITATION, THOUGHT, TOOLS, asking, with_reasoning_tokens
 
 pytestmark = pytest.mark.model
-CALL = '<think>Hm.</think><tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
-THOUGHT = "<think>Two and two.</think>It is four."
 PARSERS = {
     "vllm": {"reasoning_parser": "deepseek_r1", "tool_parser": "hermes"},
     "sglang": {"reasoning_parser": "qwen3", "tool_parser": "qwen"},
@@ -29,13 +25,9 @@ def cut_everywhere(project, rows, engine, python=sys.executable, **job):
     return dict(zip(rows, json.loads((project.path / "cuts.json").read_text()), strict=True))
 
 
-def with_reasoning_tokens(project, model):
-    """As in real reasoning models, the markers are single tokens. Two unused ones get their names."""
-    folder = shutil.copytree(model, project.path / "model")
-    for path in folder.glob("*.json"):
-        text = path.read_text().replace('"<repo_name>"', '"<think>"').replace('"<reponame>"', '"</think>"')
-        path.write_text(re.sub(r'(think>",[^}]*"special": )true', r"\1false", text))
-    return {"model": "./model", "chat_template": IMITATION + "{{ '<think>' if '<think>' in messages[-1].content }}"}
+def thinking_model(project, model):
+    template = IMITATION + "{{ '<think>' if '<think>' in messages[-1].content }}"
+    return {"model": with_reasoning_tokens(project, model), "chat_template": template}
 
 
 def comparable(sample, numbers=True):

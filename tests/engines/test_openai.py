@@ -8,7 +8,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from support import data_uri, questions, snapshot
+from support import data_uri, questions, snapshot, texts
 
 from hpcbatch.engines import Completion, EngineConfig, EngineUnavailableError, Request, RowError
 from hpcbatch.engines.openai import OpenAIEngine
@@ -31,6 +31,8 @@ def server(monkeypatch):
                 "usage": {"prompt_tokens": 5, "completion_tokens": 2},
             }
             status, text, headers = made.script.pop(0) if made.script else (200, json.dumps(reply), {})
+            if made.decide:
+                status, text = made.decide(prompt) or (status, text)
             if "REFUSE" in prompt:
                 status, text = 400, f"not for {self.headers['Authorization']}"
             self.send_response_only(status)
@@ -44,6 +46,7 @@ def server(monkeypatch):
 
     made = Server(("127.0.0.1", 0), Handler)
     made.script, made.seen, made.url = [], [], f"http://127.0.0.1:{made.server_port}/v1"
+    made.decide = None
     threading.Thread(target=made.serve_forever, args=(0.02,), daemon=True).start()
     yield made
     made.shutdown()
@@ -158,7 +161,10 @@ def test_images_tools_schemas_and_logprobs_in_the_servers_own_terms(server, proj
 )
 def test_the_other_tasks(server, project, task, reply, path, key, expected):
     server.script = [(200, json.dumps(reply), {})] * 2
-    [row] = project.results("rows.txt", "Once", task=task, prompt=None, engine={"name": "openai", "url": server.url})
+    job = {"task": task, "prompt": None, "engine": {"name": "openai", "url": server.url}}
+    [row] = project.results("rows.txt", "Once", **job, sampling={"max_tokens": 99} if task == "complete" else {})
+    if task == "complete":
+        assert "after 16 tokens" in project.refusal(input="rows.txt", **job)
     assert (server.seen[-1][1], server.seen[-1][3][key]) == (path, "Once") and expected.items() <= row.items()
 
 
@@ -200,6 +206,65 @@ def test_an_answer_that_the_server_cut_short_is_no_answer(server, project):
     )
     assert "content_filter" in filtered["error"]["message"]
     assert len(server.seen) == 6 and not any("seed" in body for *_, body in server.seen)
+
+
+def test_each_shape_of_reply_that_servers_send(server, project):
+    call = {"name": "add", "arguments": {"a": 1}}
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}
+    shapes = [
+        ({"content": "Six.", "reasoning": "Hm."}, "stop", ("Six.", "Hm.")),
+        ({"content": "Six.", "reasoning_details": [{"type": "reasoning.text", "text": "Hm."}]}, "eos", ("Six.", "Hm.")),
+        ({"content": [thought, {"type": "text", "text": "Six."}]}, "STOP", ("Six.", "Hm.")),
+        ({"content": "<think>\nHm.\n</think>\n\nSix."}, None, ("Six.", "Hm.")),
+        ({"content": "Hm.\n</think>\n\nSix."}, "stop", ("Six.", "Hm.")),
+        ({"content": "Write </think> there."}, "stop", ("Write </think> there.", None)),
+        ({"content": ""}, "stop", ("", None)),
+        ({"content": None, "reasoning_content": "It is six."}, "stop", ("bad_output", "It is six.")),
+        ({"content": "", "reasoning_content": "It is six."}, "stop", ("bad_output", "It is six.")),
+        ({}, "stop", ("bad_output", None)),
+        ({"content": None, "reasoning_content": "Hm"}, "max_tokens", ("length", "Hm")),
+        ({"content": None, "tool_calls": [{"function": call}]}, "tool_use", ("", None)),
+    ]
+    choices = ({"message": {"role": "assistant"} | message, "finish_reason": end} for message, end, _ in shapes)
+    server.script = [(200, json.dumps({"choices": [choice]}), {}) for choice in choices]
+    rows = run_on(server, project, len(shapes), tools=[{"name": "add"}])
+    assert [(text, row["reasoning"]) for text, row in zip(texts(rows), rows, strict=True)] == [
+        each[2] for each in shapes
+    ]
+    assert {row["finish_reason"] for row in rows[:7]} == {"stop"}
+    assert rows[-1]["tool_calls"] == [{"name": "add", "arguments": '{"a": 1}'}]
+
+
+@pytest.fixture
+def _short_pauses(monkeypatch):
+    monkeypatch.setattr("hpcbatch.engines.openai._LONGEST_BACKOFF", 0.05)
+
+
+@pytest.mark.usefixtures("_short_pauses")
+def test_a_server_that_takes_few_requests_at_once_slows_the_run_and_does_not_end_it(server, project):
+    room = threading.Semaphore(2)
+
+    def decide(prompt):
+        if not room.acquire(blocking=False):
+            return 429, "slow down"
+        time.sleep(0.01)
+        return room.release()
+
+    server.decide = decide
+    rows = project.results(rows=questions(120), engine={"name": "openai", "url": server.url}, shard_rows=120)
+    assert texts(rows) == [f"Q: QUESTION {n}" for n in range(120)]
+
+
+@pytest.mark.usefixtures("_short_pauses")
+def test_a_row_that_alone_gets_no_answer_is_an_error_row(server, project):
+    replies = {"HUGE": (429, "Request too large for tokens per min"), "SLOW": (504, "timed out")}
+    server.decide = lambda prompt: replies.get(prompt.split()[-1])
+    engine = {"name": "openai", "url": server.url}
+    rows = project.results(rows=questions(3, HUGE=[0], SLOW=[1]), engine=engine)
+    assert texts(rows) == ["too_long", "refused", "Q: QUESTION 2"]
+
+    server.script = [(200, '{"error": {"code": 502, "message": "the provider is down"}}', {})]
+    assert ask(server).text == "HI"
 
 
 @pytest.mark.lengthy

@@ -25,8 +25,21 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY
 IMITATION = (
     "{% if tools or thinks %}{% for _ in range(4) %}{{ messages[-1].content }}\n{% endfor %}{% else %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
-    "{% endif %}"
+    "{% endif %}{# The parsers are chosen by these: <tool_call> #}"
 )
+# The prompt begins the thought, as Qwen3.5's does.
+THINKING = "{% set _ = tools %}{% for _ in range(4) %}{{ messages[-1].content }}\n{% endfor %}<think>{# <tool_call> #}"
+CALL = '<think>Hm.</think><tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
+THOUGHT = "<think>Two and two.</think>It is four."
+
+
+def with_reasoning_tokens(project, model):
+    """As in real reasoning models, the markers are single tokens. Two unused ones get their names."""
+    folder = shutil.copytree(model, project.path / "model")
+    for path in folder.glob("*.json"):
+        text = path.read_text().replace('"<repo_name>"', '"<think>"').replace('"<reponame>"', '"</think>"')
+        path.write_text(re.sub(r'(think>",[^}]*"special": )true', r"\1false", text))
+    return "./model"
 
 
 @pytest.mark.slow
@@ -100,7 +113,7 @@ def test_embeddings_are_near_those_of_sentence_transformers(project, examples, e
         file.write(" ".join(f"line {number} is long" for number in range(200)))
     arguments = ["embed.yaml"]
     if engine == "sglang":
-        assert "pools by the mean" in project.cli("run", "embed.yaml", "--engine", engine, code=2)
+        assert "pools by mean" in project.cli("run", "embed.yaml", "--engine", engine, code=2)
         embedding_model = shutil.copytree(embedding_model, project.path / "model")
         pooling = {"word_embedding_dimension": 384, "pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
         (embedding_model / "1_Pooling/config.json").write_text(json.dumps(pooling))
@@ -135,6 +148,7 @@ def many_kinds_of_row():
         "schema": asking("The capital of France, in JSON.", json_schema=CITY, max_tokens=40),
         "samples": asking("Tell a story.", **VARIED, logprobs=1),
         "scored": asking("Hello there", prompt_logprobs=0, max_tokens=1),
+        "cooled": asking("Hello there", logprobs=0, max_tokens=1, temperature=0.3, top_k=5),
         "biased": asking("Hi", logit_bias={"1000": 100}, max_tokens=2),
         "tokens": {"prompt_token_ids": [504, 3575, 282, 4649, 314], "sampling_params": {"max_tokens": 2}},
         "no such token": {"prompt_token_ids": [504, 10**6]},
@@ -155,7 +169,7 @@ def test_many_kinds_of_row(project, request, adapter, engine):
         model=MODEL,
         prompt=None,
         chat_template=IMITATION,
-        tool_parser={"vllm": "hermes", "sglang": "qwen"}[engine],
+        max_error_rate=0.5,
         return_token_ids=True,
         sampling={"temperature": 0, "max_tokens": 16},
     )
@@ -177,6 +191,9 @@ def test_many_kinds_of_row(project, request, adapter, engine):
     first, *scores = (entry["logprob"] for entry in found["scored"]["prompt_logprobs"])
     assert first is None
     assert scores == pytest.approx(adapter.logprobs(found["scored"]["input_token_ids"], adapted=False), abs=0.02)
+    cooled = found["cooled"]
+    unscaled = adapter.logprobs(cooled["input_token_ids"] + cooled["generated_token_ids"], adapted=False)[-1]
+    assert cooled["logprobs"][0]["logprob"] == pytest.approx(unscaled, abs=0.02), "the temperature changes no logprob"
     assert found["biased"]["generated_token_ids"] == [1000, 1000]
     assert found["tokens"]["input_token_ids"] == rows["tokens"]["prompt_token_ids"]
     assert 248 <= found["to the end"]["num_input_tokens"] + found["to the end"]["num_generated_tokens"] <= 256
@@ -209,6 +226,34 @@ def test_an_adapter_and_a_reasoning_parser(project, request, adapter, engine, pa
     assert (row["reasoning"], row["generated_text"]) == ("Two and two.", "It is four.")
     if engine == "vllm":
         assert_is_adapted(row, adapter)
+
+
+@pytest.mark.parametrize(
+    "engine", ["transformers", *(pytest.param(e, marks=pytest.mark.slow) for e in ("vllm", "sglang"))]
+)
+def test_by_default_the_reasoning_and_calls_are_found_and_a_constraint_waits(project, model, vllm, engine):
+    rows = [
+        asking(THOUGHT, stop="\n"),
+        asking(THOUGHT, max_tokens=2),
+        asking(CALL, stop="\n<think>") | {"tools": TOOLS},
+    ]
+    rows += [asking(THOUGHT, choice=["It is four", "No"])] if engine != "transformers" else []
+    job = {"model": with_reasoning_tokens(project, model), "chat_template": THINKING, "prompt": None}
+    project.write(rows, **job, engine=engine, sampling={"temperature": 0, "max_tokens": 1024})
+    if engine == "transformers":
+        project.run_without_ray()
+    else:
+        room = {"max_model_len": 2048} if engine == "vllm" else {"context_length": 2048, "max_total_tokens": 8192}
+        run_real_engine(project, engine, **room)
+    whole, cut, called, *chosen = project.exported()
+    assert (whole["reasoning"], whole["generated_text"]) == ("Two and two.", "It is four.")
+    assert (cut["reasoning"], cut["generated_text"], cut["error"]) == ("Two and", None, None)
+    assert (called["reasoning"], called["tool_calls"]) == (
+        "Hm.",
+        [{"name": "weather", "arguments": '{"city": "Paris"}'}],
+    )
+    assert all((row["reasoning"], row["parsed"]) == ("Two and two.", "It is four") for row in chosen), chosen
+    assert project.status()["rows_cut_in_reasoning"] == 1
 
 
 def assert_is_adapted(row, adapter):

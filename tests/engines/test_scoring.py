@@ -147,6 +147,7 @@ def test_loglikelihoods(project, model, results):
         (capital, [" Paris", "\nParis"], capital, [" Paris", "\nParis"]),
         ("2 + 2 = ", [4, 22], "2 + 2 = ", ["4", "22"]),
         ("It is ", ["late", 9], "It is", [" late", " 9"]),  # Only the word takes the space into its token.
+        ("", ["It rains.", "Rains it."], tokenizer.bos_token, ["It rains.", "Rains it."]),
     ]
     odd = [
         {"prompt": capital, "choices": []},

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 
 import pytest
-from support import MODEL, ROOT, texts, wait_until
+from support import ROOT, chat_template, texts, wait_until
 
 pytestmark = [pytest.mark.model, pytest.mark.ray]
 SIMULATED = {"PYTHONPATH": str(ROOT / "tests/simgpu"), "SIMGPU_SPEED": "0"}
@@ -47,17 +47,23 @@ def chat_rows(count):
 
 @pytest.mark.slow
 @pytest.mark.cluster
-def test_init_and_submit_on_two_nodes_with_two_gpus_each(project, cluster, official):
+def test_init_and_submit_on_two_nodes_with_two_gpus_each(project, cluster, official, model):
+    """With Qwen3's chat template. The simulated GPU's answers never end, so each reaches max_tokens."""
     rows = chat_rows(600)
     (project.path / "chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     project.write_site(env=SIMULATED)
-    project.cli("init", "--model", MODEL, "--output", "out", "--max-tokens", 64)
-    said = project.cli("submit", "--nodes", 2, "--wait")
+    folder = changed_model(project, model, tokenizer={"chat_template": chat_template("qwen3")})
+    project.cli("init", "--model", folder, "--output", "out")
+    assert "enable_thinking: false" in project.cli("submit", "--max-tokens", 64, code=2)
+    said = project.cli("submit", "--nodes", 2, "--max-tokens", 1024, "--wait")
     assert "4 replica(s) of vllm" in said and "2 GPU(s) and 8 CPU(s), mem 14G" in re.sub("time [0-9:]+, ", "", said)
+    status = project.status()
+    wait_until(lambda: "JobState=COMPLETED" in cluster.slurm("scontrol", "show", "job", status["job_id"]), "Slurm")
+    assert (status["state"], project.stops()) == ("done", ["done"])
 
     found = project.exported()
     assert [{key: row[key] for key in given} for row, given in zip(found, rows, strict=True)] == rows
-    assert {(row["error"], row["num_generated_tokens"]) for row in found} == {(None, 64)}
+    assert {(row["error"], row["num_generated_tokens"]) for row in found} == {(None, 1024)} and "reasoning" in found[0]
     assert "exactly once" in project.cli("verify", "out")
     assert [each["kind"] for each in project.status()["diagnoses"]] == ["truncated"]
     assert len(list(project.out.glob("logs/*/*-replica-*.log"))) == 4
@@ -77,7 +83,15 @@ def test_what_a_first_job_meets(project, official, model):
     ]
     engine = {"name": "vllm", "max_restarts": 0, "args": {"max_model_len": "4K"}}
     folder = changed_model(project, model, tokenizer={"tokenizer_class": "LlamaTokenizerFast"})
-    project.write(rows, model=folder, prompt=None, engine=engine, sampling={"max_tokens": 8}, return_token_ids=True)
+    project.write(
+        rows,
+        model=folder,
+        prompt=None,
+        engine=engine,
+        sampling={"max_tokens": 8},
+        return_token_ids=True,
+        max_error_rate=0.5,
+    )
     project.env |= SIMULATED | {"SIMGPU_MAMBA_BLOCKS": "100", "CUDA_VISIBLE_DEVICES": "0", "HOME": "/nonexistent"}
     job = project.start("run")
     core = wait_until(lambda: job.poll() is not None or project.processes("EngineCore"), "the engine", 400)[0]

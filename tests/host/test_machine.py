@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 from support import questions
 
+from hpcbatch.agent.replicas import caches
 from hpcbatch.agent.replicas.environment import cache_variables
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.host import gpus, machine, network
 from hpcbatch.host.gpus import CUDA, HIP, ROCR
-from hpcbatch.store import caches
 
 
 @pytest.fixture

@@ -86,6 +86,41 @@ def test_no_window_is_too_long_or_tiny_without_any_pause(project, seconds, count
     assert max(lengths) <= 30 * 16000 and min(lengths) >= min(seconds, 1) * 16000
 
 
+@pytest.mark.parametrize("kind", ["WAV", "MP3"])
+def test_a_manifests_offset_and_duration_choose_the_segment(project, kind):
+    write_files(project.path / "data", {"a": saved(tones(300, 400, 500), kind)})
+    segments = [(0, 1.5), (1.5, 1.5), ("3", None), (None, 3), (None, 4.5), (1.5, 0), (9, 1), (1500, 1500), ("soon", 1)]
+    rows = [{"audio_filepath": "a", "offset": offset, "duration": duration} for offset, duration in segments]
+    found = project.results("data/rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows), **JOB)
+    assert texts(found) == ["300", "400", "500", "300 400", "300 400 500", "400 500", *["bad_audio"] * 3]
+    assert [row["audio_seconds"] for row in found[:4]] == pytest.approx([1.5, 1.5, 1.5, 3], abs=0.06)
+    [row] = project.results("data/rows.jsonl", '{"audio": "a", "duration": 1}', **JOB)
+    assert row["generated_text"] == "300 400 500", "outside a manifest, a duration alone only describes the file"
+
+
+def test_no_speech_is_lost_to_a_header_or_to_mixing_and_silence_gives_no_text(project):
+    first, whole = saved(tones(300)), saved(tones(300, 400))
+    hiss = np.random.default_rng(0).normal(0, 1e-3, 16000 * 40)
+    files = {
+        "a short header.wav": first[:44] + whole[44:],
+        "b no length.wav": first[:40] + bytes(4) + whole[44:],
+        "c with tags.wav": whole + b"LIST" + (20000).to_bytes(4, "little") + bytes(20000),
+        "d opposite.wav": saved(np.stack([tones(300), -tones(300)], axis=1)),
+        "e one of eight.wav": saved(np.stack([0.5 * tones(300), *[np.zeros(24000)] * 7], axis=1)),
+        "f then silence.wav": saved(np.concatenate([tones(300), np.zeros(16000 * 70)])),
+        "g hiss.wav": saved(hiss),
+        "h joined.wav": first + first,
+        "i film.wav": b"\0\0\0\x20ftypisom" + bytes(20),
+    }
+    write_files(project.path / "data", files)
+    rows = project.results(input="data", **JOB)
+    assert texts(rows) == [*["300 400"] * 3, *["300"] * 3, "", "bad_audio", "bad_audio"]
+    assert len(Echo.requests) == 6 and rows[2]["audio_seconds"] == 3 and "is a video" in rows[8]["error"]["message"]
+    write_files(project.path / "quiet", {"a.wav": saved(tones(300) / 300)})
+    project.results(input="quiet", **JOB)
+    assert len(Echo.requests) == 1, "quiet speech is no silence"
+
+
 def test_tables_and_tars_name_or_hold_their_audio(project, monkeypatch):
     import datasets
 
@@ -155,10 +190,11 @@ def test_chat_takes_audio_from_parts_and_from_a_named_column(project, quick_cli)
     assert json.loads((project.path / "train.jsonl").read_text())["audio"] == [str(project.path / "a.wav"), None]
 
     project.write(rows[:1] * 2, prompt=None, engine={"name": "fake_engine:Seeing"})
-    assert "The rows with audio will be error rows" in quick_cli("check", "--restart")
+    assert "cannot do 'audio'" in quick_cli("check", "--restart", code=2)
 
     project.write([{"audio": "a.wav", "q": "Hear <audio> now"}], engine=ECHO)
-    assert "To send it, set audio_column: audio" in quick_cli("check", "--restart")
+    assert "--set audio_column=audio" in quick_cli("check", "--restart", code=2)
+    quick_cli("check", "--restart", "--set", "audio_column=false")
     assert texts(project.results(engine=ECHO)) == ["Q: Hear <audio> now"]
     assert texts(project.results(engine=ECHO, audio_column="audio")) == ["Q: Hear  <300>  now"]
 

@@ -36,7 +36,6 @@ DOCUMENTS = {
     "cr": "\r".join(map(json.dumps, ROWS)),
     "crlf-bom": ARRAY.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16": ARRAY.encode("utf-16"),
-    "cp1252": ARRAY.encode("cp1252"),
     "gzip": gzip.compress(ARRAY.encode(), mtime=0),
 }
 
@@ -96,10 +95,10 @@ TEXT = ' café, "x"\n\n{{ 7 * 7 }}\n'
     [
         TEXT,
         TEXT.replace("\n", "\r\n").encode("utf-16"),
-        TEXT.rstrip().encode("cp1252"),
+        TEXT.rstrip().encode("utf-8-sig"),
         gzip.compress(TEXT.encode(), mtime=0),
     ],
-    ids=["clean", "utf-16-crlf", "cp1252", "gzip"],
+    ids=["clean", "utf-16-crlf", "bom", "gzip"],
 )
 def test_each_line_of_plain_text_is_a_prompt(project, content):
     rows = project.results("rows.txt", content, prompt=None)
@@ -278,11 +277,12 @@ def test_a_data_set_on_the_hub_is_fetched_once_and_pinned(project):
             "PYTHONPATH": tests,
             "no_proxy": "127.0.0.1",
         }
-        assert "several parts (test, train). Name one, as in hf://datasets/lab/sums/data/test-*" in plan(
+        assert "subsets: test, train. Name one, as in hf://datasets/lab/sums/data/test-" in plan(
             "hf://datasets/lab/sums", 2
         )
         assert "Cannot get hf://datasets/lab/typo" in plan("hf://datasets/lab/typo", 2)
-        assert not fetched
+        assert fetched == ["README.md"]
+        fetched.clear()
         plan("hf://datasets/lab/sums/data/train-*")
         assert texts(project.exported()) == ["Q: a", "Q: b"] and sorted(fetched) == list(train)
         commits["2" * 40] = {"data/train-00000-of-00001.parquet": parquet("newer")}
@@ -291,6 +291,8 @@ def test_a_data_set_on_the_hub_is_fetched_once_and_pinned(project):
     project.out.rename(project.path / "first")
     plan("hf://datasets/lab/sums/data/train-*")
     assert texts(project.exported()) == ["Q: a", "Q: b"] and len(fetched) == 2
+    project.out.rename(project.path / "second")
+    assert "Cannot get" in plan("hf://datasets/lab/sums/*", 2), "the cache knows that it lacks the test split"
 
 
 HUGE = 200 << 20

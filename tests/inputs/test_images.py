@@ -8,6 +8,7 @@ import os
 import threading
 from http.server import BaseHTTPRequestHandler
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -15,7 +16,7 @@ from fake_engine import Echo
 from PIL import Image
 from support import ECHO, NodeStoppedError, data_uri, picture, serving, texts
 
-from hpcbatch.inputs.prompts.images import decode
+from hpcbatch.inputs.prompts.images import as_file, decode
 from hpcbatch.inputs.prompts.media import MediaLoader
 from hpcbatch.store import files
 from hpcbatch.worker import preparer
@@ -153,15 +154,85 @@ def test_corrupt_and_enormous_images(project):
     assert texts(results(project, rows)) == ["too_large"] * 2 + ["bad_image"] * 3
 
 
-def test_an_engine_gets_an_image_as_a_viewer_shows_it():
-    def saved(image, **options):
-        image.save(file := io.BytesIO(), "PNG", **options)
-        return file.getvalue()
+def saved(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
 
-    (exif := Image.Exif())[0x0112] = 6  # turned a quarter
-    assert decode(saved(Image.new("RGB", (4, 2)), exif=exif)).size == (2, 4)
-    assert decode(saved(Image.new("RGBA", (1, 1), (0, 0, 0, 0)))).getpixel((0, 0)) == (255, 255, 255)
-    assert decode(saved(Image.new("I;16", (1, 1), 0x8000))).getpixel((0, 0)) == (128, 128, 128)
+
+def halves(mode, left, right):
+    image = Image.new(mode, (32, 16), left)
+    image.paste(Image.new(mode, (16, 16), right), (16, 0))
+    return image
+
+
+def odd_images():
+    """Each file shows grey on its left and white on its right."""
+    (exif := Image.Exif())[0x0112] = 6  # A viewer turns it a quarter.
+    plain, grey = halves("RGB", (128,) * 3, "white"), (128, 128, 128, 255)
+    palette = halves("P", 0, 1)
+    palette.putpalette([128, 128, 128, 0, 0, 0])
+    return {
+        "turned.jpg": saved(plain.rotate(90, expand=True), "JPEG", exif=exif),
+        "turned.tif": saved(plain.rotate(90, expand=True), "TIFF", exif=exif),
+        "alpha.png": saved(halves("RGBA", grey, (0, 0, 0, 0))),
+        "half alpha.webp": saved(halves("RGBA", (0, 0, 0, 127), (0, 0, 0, 0)), "WEBP", lossless=True),
+        "grey alpha.png": saved(halves("LA", (128, 255), (0, 0))),
+        "clear colour.png": saved(halves("RGB", (128,) * 3, "black"), transparency=(0, 0, 0)),
+        "palette.gif": saved(palette, "GIF", transparency=1),
+        "cmyk.jpg": saved(plain.convert("CMYK"), "JPEG"),
+        "ycbcr.tif": saved(plain.convert("YCbCr"), "TIFF"),
+        "lab.tif": saved(halves("LAB", (137, 0, 0), (255, 0, 0)), "TIFF"),
+        "16 bits.png": saved(halves("I;16", 0x8000, 0xFFFF)),
+        "12 of 16 bits.png": saved(halves("I;16", 0x800, 0xFFF)),
+        "16 bits, big end first.tif": saved(Image.fromarray(np.array(halves("I", 0x8000, 0xFFFF), ">u2")), "TIFF"),
+        "32 bits.tif": saved(halves("I", 2**23, 2**24), "TIFF"),
+        "floats.tif": saved(halves("F", 0.5, 1.0), "TIFF"),
+    }
+
+
+def assert_as_a_viewer_shows_it(images, names):
+    seen = {
+        name: (each.mode, each.size, *each.getpixel((2, 8)), *each.getpixel((29, 8)))
+        for name, each in zip(names, images, strict=True)
+    }
+    assert seen == dict.fromkeys(names, pytest.approx(("RGB", (32, 16), *[128] * 3, *[255] * 3), abs=3))
+
+
+def sent_images():
+    """As a server would read them that knows nothing of orientation or transparency."""
+    uris = (request.messages[0]["content"][0]["image_url"]["url"] for request in Echo.requests)
+    return [Image.open(io.BytesIO(base64.b64decode(uri.partition(",")[2]))) for uri in uris]
+
+
+def test_every_kind_of_image_reaches_an_engine_and_a_server_as_a_viewer_shows_it(project):
+    files = odd_images()
+    assert_as_a_viewer_shows_it(map(decode, files.values()), files)
+    assert_as_a_viewer_shows_it([decode(as_file(Image.open(io.BytesIO(each)))) for each in files.values()], files)
+    rows = [
+        {"prompt": "See", "image": f"data:image/png;base64,{base64.b64encode(each).decode()}"}
+        for each in files.values()
+    ]
+    results(project, rows, engine={"name": ECHO, "max_in_flight": 1})
+    assert_as_a_viewer_shows_it(sent_images(), files)
+    assert {each.format for each in sent_images()} == {"JPEG", "PNG"}
+
+
+def test_further_pages_and_video_are_never_lost_in_silence(project):
+    first, *more = (Image.new("RGB", (8, 8), colour) for colour in ("red", "green", "blue"))
+    files = {
+        f"a.{kind}": saved(first, kind, save_all=True, append_images=more) for kind in ("TIFF", "GIF", "PNG", "WEBP")
+    }
+    files |= {
+        "memory.png": as_file(Image.open(io.BytesIO(files["a.TIFF"]))),
+        "a.mp4": b"\0\0\0\x20ftypisom" + bytes(20),
+    }
+    files |= {"phone.jpg": saved(first, "MPO", save_all=True, append_images=more[:1])}
+    (project.path / "in").mkdir()
+    for name, content in files.items():
+        (project.path / "in" / name).write_bytes(content)
+    *bad, video, phone = results(project, list(map(showing, files)))
+    assert all("several pages or frames" in row["error"]["message"] for row in bad)
+    assert "is a video" in video["error"]["message"] and texts([phone]) == ["See [red]"]
 
 
 def test_images_are_refused_where_the_engine_or_task_has_no_use_for_them(project):

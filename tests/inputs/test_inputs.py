@@ -4,6 +4,7 @@ import datetime
 import decimal
 import gzip
 import json
+import tarfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,7 +12,6 @@ import pytest
 from support import questions, texts
 
 import hpcbatch
-from hpcbatch.inputs.formats.text import detect_encoding
 from hpcbatch.inputs.reader import InputChangedError
 from hpcbatch.worker.preparer import Preparer
 
@@ -23,15 +23,14 @@ JSONL = '{"q": "café"}\n{"q": "b"}\n{"q": "c"}\n'
     [
         JSONL.encode("utf-8-sig"),
         JSONL.encode("utf-16"),
-        JSONL.encode("utf-16-be"),
-        JSONL.encode("cp1252"),
+        f"\ufeff{JSONL}".encode("utf-16-be"),
         JSONL.replace("\n", "\r\n"),
         "\n \n" + JSONL.replace("\n", "\n\n"),
         JSONL.rstrip(),
         gzip.compress(JSONL.encode(), mtime=0),
         pa.compress(JSONL.encode(), "zstd", asbytes=True),
     ],
-    ids=["bom", "utf-16", "utf-16-be", "cp1252", "crlf", "blank-lines", "no-last-newline", "gzip", "zstd"],
+    ids=["bom", "utf-16", "utf-16-be", "crlf", "blank-lines", "no-last-newline", "gzip", "zstd"],
 )
 def test_json_lines_as_people_save_them(project, content):
     rows = project.results("rows.jsonl", content, shard_rows=2)
@@ -59,7 +58,6 @@ CSV = 'id,q\n007,"café, ""x""\nmore"\n1e3,b\n'
         CSV,
         CSV.encode("utf-8-sig"),
         CSV.encode("utf-16"),
-        CSV.encode("cp1252"),
         'id;q\r\n007;"café, ""x""\nmore"\r\n;\r\n1e3;b',
         'id\tq\n007\t"café, ""x""\nmore"\n1e3\tb\n',
         'id, "q"\n007, "café, ""x""\nmore"\n1e3, b\n',
@@ -72,7 +70,6 @@ CSV = 'id,q\n007,"café, ""x""\nmore"\n1e3,b\n'
         "clean",
         "bom",
         "utf-16",
-        "cp1252",
         "semicolons",
         "tabs",
         "spaces",
@@ -265,9 +262,9 @@ def test_a_table_without_a_header_keeps_its_first_row(project, quick_cli):
     lines = ["1_1\t-0.9\tno picture, and no sound\n", '1_2\t2\t"Best ever\n']
     for name in ("rows.tsv", "rows.txt"):
         (project.path / name).write_text("".join(lines))
-    assert "'-0.9' looks like a value" in quick_cli("init", "--input", "rows.tsv")
+    assert "'-0.9' looks like a value" in quick_cli("init", "--input", "rows.tsv", code=2)
     project.write(input="rows.tsv", prompt="{{ row }}")
-    assert "'-0.9' looks like a value" in quick_cli("check")
+    assert "'-0.9' looks like a value" in quick_cli("check", code=2)
     assert "looks like" not in quick_cli("check", "--set", "read.header_line=1")
     project.write(input="rows.txt", prompt="{{ text }}")
     assert "tabs included" in quick_cli("check")
@@ -286,10 +283,9 @@ def test_a_table_without_a_header_keeps_its_first_row(project, quick_cli):
 
 @pytest.mark.parametrize("header", ["q,2019,2020", ",0,1", "0,1,2"])
 def test_years_and_the_default_names_of_pandas_are_a_header(project, cli, header):
-    (project.path / "rows.csv").write_text(f"{header}\na,,2\n")
+    (project.path / "rows.csv").write_text(f"{header}\na,b,2\n")
     project.write(input="rows.csv", prompt=f"{{{{ row['{header.split(',')[1]}'] }}}}")
-    said = cli("check")
-    assert "looks like" not in said and "In 1 of 1 sampled rows, the template prints an empty value" in said
+    assert json.loads(cli("check", "--json"))["first_prompt"].endswith("b")
 
 
 def test_tsv_with_and_without_quoting(project):
@@ -316,13 +312,40 @@ def test_a_template_prints_the_rows_own_value_or_nothing(project, template, row,
     assert texts(project.results(rows=[row], prompt=template)) == [expected]
 
 
-def test_an_encoding_is_not_guessed_from_too_little(project):
-    stray = b'{"q": "it\x92s"}\n' + b'{"q": "a"}\n' * 100_000 + '{"q": "café"}'.encode()
-    (project.path / "rows.jsonl").write_bytes(stray)
-    assert detect_encoding(project.path / "rows.jsonl") == "utf-8"
-    (project.path / "rows.jsonl").write_bytes('{"q": "Привет"}'.encode("cp1251"))
-    assert "Set read.encoding" in project.refusal()
-    assert texts(project.results(read={"encoding": "cp1251"})) == ["Q: Привет"]
+@pytest.mark.parametrize("name", ["rows.csv", "rows.txt", "rows.jsonl", "rows.json"])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "café"),
+        ("cp1250", "Děkuji, zboží"),
+        ("cp1254", "Teşekkür"),
+        ("cp932", "コーヒー"),
+        ("utf-16-le", "tea"),
+    ],
+)
+def test_no_encoding_is_guessed(project, name, encoding, text):
+    row = json.dumps({"text": text}, ensure_ascii=False)
+    forms = {".csv": "text\n" + f'"{text}"\n' * 3, ".txt": f"{text}\n" * 3, ".jsonl": f"{row}\n" * 3}
+    (project.path / name).write_text(forms.get(name[4:], f"[{row},\n{row},\n{row}]"), encoding)
+    said = project.refusal(input=name, prompt="{{ text }}")
+    assert "read.encoding" in said and "cp1252" in said
+    assert texts(project.results(input=name, prompt="{{ text }}", read={"encoding": encoding})) == [text] * 3
+
+
+def test_a_stray_bad_line_of_json_lines_is_one_error_row(project):
+    stray = b'{"q": "it\x92s"}\n{"q": "a"}\n' + '{"q": "café"}'.encode()
+    assert texts(project.results("rows.jsonl", stray)) == ["malformed_row", "Q: a", "Q: café"]
+
+
+def test_the_texts_of_a_webdataset_follow_the_same_rule(project):
+    with tarfile.open(project.path / "rows.tar", "w") as tar:
+        for number, encoding in enumerate(["utf-8", "utf-16", "cp1250"]):
+            (project.path / "member").write_text("zboží", encoding)
+            tar.add(project.path / "member", f"{number}.txt")
+    job = {"input": "rows.tar", "prompt": "{{ txt }}"}
+    assert texts(rows := project.results(**job)) == ["zboží", "zboží", "malformed_row"]
+    assert "read.encoding" in rows[2]["error"]["message"]
+    assert texts(project.results(**job, read={"encoding": "cp1250"}))[2] == "zboží"
 
 
 def test_partition_folders_and_linked_ones(project):

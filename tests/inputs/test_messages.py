@@ -139,7 +139,8 @@ def test_other_names_for_the_column_and_its_keys(project, cli, row, name):
 def test_a_transcript_is_no_conversation_and_a_prompt_comes_first(project, cli):
     assert "--prompt '{{ dialogue }}'" in project.refusal(rows=[{"dialogue": "Ann: Hi"}], prompt=None)
     assert sent(project, rows=[{"prompt": "Hi", "conversations": FISH}]) == [[says("user", "Hi")]]
-    assert "'conversations' is not sent" in notes(cli)
+    assert "both a 'prompt' and the messages in 'conversations'" in cli("check", "--restart", code=2)
+    cli("check", "--restart", "--prompt", "{{ prompt }}")
 
 
 def test_older_shapes_of_tool_calls(project):
@@ -154,7 +155,7 @@ def test_older_shapes_of_tool_calls(project):
 @pytest.mark.parametrize("name", ["rows.parquet", "exported.jsonl"])
 def test_nulls_that_arrow_added_to_arguments_are_dropped(project, name):
     arguments = [{"port": "Brest"}, {"day": {"of": 1}}]
-    table = pa.Table.from_pylist([{"messages": [*FISH, calls(each)]} for each in arguments])
+    table = pa.Table.from_pylist([{"messages": [*FISH, calls(each), *FISH]} for each in arguments])
     pq.write_table(table, project.path / "rows.parquet")
     (project.path / "exported.jsonl").write_text("".join(json.dumps(row) + "\n" for row in table.to_pylist()))
     assert [each[1]["tool_calls"][0]["function"]["arguments"] for each in sent(project, input=name)] == arguments
@@ -189,7 +190,7 @@ def test_the_json_feature_of_datasets(project, output_format):
         (says("user", None), "message 2 (role 'user') has no content"),
         ({"role": "assistant", "body": "Hi"}, "message 2 (role 'assistant') has no content"),
         (
-            says("user", [{"type": "video"}]),
+            says("user", [{"type": "file"}]),
             "message 2 has a part that is not of the type text, image_url or input_audio",
         ),
         (says("assistant", "", tool_calls=[{"id": "c"}]), "message 2 has a tool call without a function's name"),
@@ -203,14 +204,13 @@ def test_an_error_row_names_the_message(project, second, complaint):
 def test_notes_name_columns_that_are_not_used(project, cli):
     project.write([{"system": "Dutch.", "messages": FISH, "max_tokens": 5, "temperature": 0}], prompt=None, engine=ECHO)
     said = notes(cli)
-    assert "'max_tokens', 'temperature' do not change the sampling" in said and "--system '{{ system }}'" in said
-    assert sent(project, system="{{ system }}") == [[says("system", "Dutch."), *FISH]]
-    assert "--system" not in notes(cli)
+    assert "'max_tokens', 'temperature' do not change the sampling" in said and "'system' is the system message" in said
 
     row = {"img": {"bytes": picture("red")}, "q": "Colour?", "url": "https://example.org/", "hash": b"\x00\x01"}
     pq.write_table(pa.Table.from_pylist([row]), project.path / "rows.parquet")
     project.write(input="rows.parquet", output="other", engine=ECHO)
-    assert notes(cli).count("holds images") == 1 and "set image_column: img" in notes(cli)
+    assert "--set image_column=img" in cli("check", code=2)
+    cli("check", "--set", "image_column=false")
     assert texts(project.results(input="rows.parquet", engine=ECHO, image_column="img")) == ["[red] Q: Colour?"]
 
 

@@ -30,7 +30,7 @@ def test_ordinary_loops_keep_their_meaning(project):
 
 def test_check_names_the_limit(project, cli):
     project.write(questions(20_000), prompt="{{ q }}" + LOOPS)
-    said = " ".join(cli("check").split())
+    said = " ".join(cli("check", code=2).split())
     assert "21 of 21 sampled rows will be error rows" in said and "over 250,000 loop rounds and calls" in said
 
 

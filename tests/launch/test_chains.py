@@ -21,7 +21,7 @@ def test_a_finished_run_gives_a_row_for_each_sample(project, output_format):
     project.run_without_ray(shards=[0])
     for name in ("first", "first/data/*"):
         assert "is a run that is not finished: 1 of 2 shards" in project.refusal(**JUDGE | {"input": name})
-    project.write(output="first", sampling={"n": 2}, format=output_format)
+    project.write(output="first", sampling={"n": 2}, format=output_format, max_error_rate=0.2)
     project.run_without_ray()
     assert "output_prefix" in project.refusal(**JUDGE | {"output_prefix": None})
 
@@ -42,7 +42,7 @@ def test_a_run_with_a_prefix_one_sample_and_images_as_input(project, output_form
     (project.path / "in/a.png").write_bytes(picture("red"))
     (project.path / "in/rows.jsonl").write_text('{"q": "SAY=[4]", "image": "a.png"}\n{"q": "no image"}')
     first = {"output": "first", "output_prefix": "x_", "sampling": {"json_schema": {}}, "format": output_format}
-    project.write(input="in", engine=ECHO, **first)
+    project.write(input="in", engine=ECHO, max_error_rate=0.5, **first)
     project.run_without_ray()
     rows = project.results(input="first", prompt="{{ x_parsed[0] }}", engine=ECHO, explode="x_samples")
     assert texts(rows) == ["[red] 4", "upstream"] and rows[0]["x_sample_index"] == 0

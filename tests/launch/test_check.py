@@ -373,4 +373,4 @@ def test_a_text_model_with_images_in_its_familys_config(project, cli, large):
 def test_sizes_and_budgets_that_vllm_would_refuse(cli, large):
     vllm = ["check", "--engine", "vllm", "--tp", 4, "--set"]
     assert "'8 thousand' is not a size" in cli(*vllm, "engine.args.max_model_len=8 thousand", code=2)
-    assert "Set reasoning_parser" in cli(*vllm, "sampling.thinking_token_budget=100", code=2)
+    assert "Name a reasoning_parser" in cli(*vllm, "sampling.thinking_token_budget=100", code=2)

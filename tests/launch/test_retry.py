@@ -86,7 +86,7 @@ def test_a_retry_that_cannot_start_undoes_nothing(project):
         run.retry()
     with pytest.raises(hpcbatch.JobError, match=r"sampling\.temperature was unset"):
         run.retry({"sampling.temperature": 1}, failed=True)
-    assert run.status().state == "done"
+    assert run.status().shards_done == run.status().shards_total
     project.folder.shard_file(0).unlink()
     with pytest.raises(hpcbatch.HpcbatchError, match="not finished"):
         run.retry(failed=True)
@@ -133,7 +133,7 @@ def test_resume_and_retry_say_where_they_run_and_how_to_choose(project, quick_cl
     project.program_stub("sbatch", 'echo "Submitted batch job 7"')
     for name in ("squeue", "srun", "sinfo", "scontrol"):
         project.program_stub(name, "")
-    project.write(ROWS, engine=ECHO, shard_rows=3)
+    project.write(ROWS, engine=ECHO, shard_rows=3, max_error_rate=0.2)
     project.run_without_ray(shards=[0])
     assert "Choose one" in quick_cli("resume", "out", "--here", "--queue", code=2)
     assert "Done: 9 rows" in quick_cli("resume", "out", "--here")

@@ -91,6 +91,24 @@ def test_each_kind_comes_back_as_that_kind(project):
     assert hpcbatch.recent_runs() == [] and not list(project.path.glob("hpcbatch-*"))
 
 
+def test_a_dataset_is_seen_as_iterating_over_it_gives_it(project):
+    import datasets
+
+    plain = datasets.Dataset.from_dict({"q": ["a", "b", "c"], "system": ["hidden"] * 3})
+    nested = datasets.Dataset.from_list([{"q": {"x": 1}}, {"q": {"y": "z"}}], datasets.Features(q=datasets.Json()))
+    views = {
+        "Q: A": plain.with_transform(lambda batch: {"q": [text.upper() for text in batch["q"]]}),
+        "Q: c": plain.select([2, 0]).with_format(None, columns=["q"]),
+        "Q: 1": nested,
+    }
+    with processor() as answer:
+        for expected, dataset in views.items():
+            prompt = "Q: {{ q.x or 0 }}" if dataset is nested else "Q: {{ q }}"
+            assert answer(dataset, prompt=prompt)[0]["generated_text"] == expected
+        clear = Image.new("RGBA", (8, 8), (0, 0, 255, 0))
+        assert answer([{"q": "a", "image": clear}])[0]["generated_text"] == "[red] Q: a", "white counts as red"
+
+
 def test_engines_stay_loaded_through_prompts_runs_and_programs_and_restart_after_a_crash(project, capsys):
     rows, suffix = questions(40), "!"
 

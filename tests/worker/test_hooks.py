@@ -307,7 +307,7 @@ def before(row):
 
 def test_check_runs_the_preprocess_hook_on_its_sample(project):
     write_hooks(project, NOISY)
-    project.write(questions(4), preprocess="code/hooks.py:before")
+    project.write(questions(4), preprocess="code/hooks.py:before", max_error_rate=0.5)
     check = json.loads(project.start("check", "--json").communicate()[0])
     assert check["first_prompt"] == "user: Q: QUESTION 1 -6" and "1 of 3 sampled rows" in str(check["notes"])
     assert "ZeroDivisionError" in str(check["notes"])

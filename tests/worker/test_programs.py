@@ -100,7 +100,7 @@ def test_what_a_program_can_do_with_hooks_around_it(project, output_format):
         "seen": "0.",
         "score": 8,
         "row_index": 0,
-        "finish_reason": "stop",
+        "finish_reason": "length",
         "num_input_tokens": 5,
         "num_generated_tokens": 19,
         "error": None,

@@ -178,9 +178,9 @@ def test_slow_loading_is_no_hang_but_a_frozen_process_is(project):
 @pytest.mark.slow
 def test_an_engine_that_dies_on_everything_blames_no_row(project):
     project.env["FAKE_BROKEN"] = "1"
-    rows = project.write(questions(3), engine={"name": FAKE, "max_in_flight": 1, "max_restarts": 2})
+    rows = project.write(questions(3), engine={"name": FAKE, "max_in_flight": 1})
     assert "the engine kept failing" in project.cli("run", code=1)
-    assert len(project.events("start")) == 3
+    assert len(project.events("start")) == 2
     del project.env["FAKE_BROKEN"]
     project.cli("run")
     assert project.exported() == unbroken(rows)

@@ -44,18 +44,18 @@ def test_a_raw_completion_gets_no_messages(project):
 @pytest.mark.parametrize("output_format", ["jsonl", "parquet"])
 def test_structured_answers_are_parsed_and_checked(project, output_format):
     said = ['{"score":3,"tags":["a"]}', '{"score":"high"}', "oops", '{"score": 1 , "x": 2}', f'{{"score":{10**30}}}']
-    (project.path / "schema.json").write_text(json.dumps(SCORE))
+    (project.path / "schema.json").write_text(json.dumps(closed := SCORE | {"additionalProperties": False}))
     job = {"engine": ECHO, "format": output_format, "sampling": {"json_schema": "schema.json", "max_tokens": 3, "n": 2}}
     rows = project.results(rows=[{"q": f"SAY={each}"} for each in said], **job)
     assert rows[0]["parsed"] == rows[0]["samples"][1]["parsed"] == {"score": 3, "tags": ["a"]}
     assert texts(rows)[1:4] == ["bad_output"] * 3 and [row["generated_text"] for row in rows[1:3]] == said[1:3]
     assert "at $.score" in rows[1]["error"]["message"] and "max_tokens" in rows[3]["error"]["message"]
     assert rows[4]["parsed"] == ({"score": 10**30} if output_format == "jsonl" else None)
-    assert Echo.requests[0].sampling["json_schema"] == SCORE
+    assert Echo.requests[0].sampling["json_schema"] == closed
     assert hpcbatch.Run(project.out).export("all.parquet") == len(pq.read_table("all.parquet")) == 5
 
     (project.path / "schema.json").write_text("{}")
-    assert hpcbatch.Run(project.out).job.sampling.json_schema == SCORE, "the run keeps what it began with"
+    assert hpcbatch.Run(project.out).job.sampling.json_schema == closed, "the run keeps what it began with"
     with pytest.raises(hpcbatch.JobError, match=r"sampling\.json_schema was"):
         project.create_run()
 
@@ -175,11 +175,13 @@ def test_the_longest_spans_are_cut_to_one_level():
     assert truncation.keep(100, [(0, 10)], 80) is None and truncation.keep(100, [], 80) is None
 
 
-def test_a_key_that_the_schema_does_not_name_is_no_error(project):
-    [row] = project.results(
-        rows=[{"q": 'SAY={"score":1,"x":2}'}], engine=ECHO, format="parquet", sampling={"json_schema": SCORE}
-    )
-    assert (row["error"], row["parsed"]) == (None, {"score": 1, "tags": None})
+@pytest.mark.parametrize("output_format", ["jsonl", "parquet"])
+def test_a_key_that_the_schema_allows_and_does_not_name_is_kept(project, output_format):
+    schema = {"type": "object", "properties": {"in": {"type": "array", "items": SCORE}}, "additionalProperties": False}
+    rows = [{"q": 'SAY={"in":[{"score":1,"x":2}]}'}]
+    [row] = project.results(rows=rows, engine=ECHO, format=output_format, sampling={"json_schema": schema})
+    assert (row["error"], row["parsed"]) == (None, {"in": [{"score": 1, "x": 2}]})
+    assert json.loads(hpcbatch.Run("out").to_arrow()["parsed"][0].as_py()) == row["parsed"]
 
 
 def test_a_random_seed_is_no_seed_and_a_row_may_still_have_its_own(project):

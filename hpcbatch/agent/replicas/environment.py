@@ -10,10 +10,11 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from hpcbatch.agent.replicas import caches
 from hpcbatch.host import gpus, machine, network
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import checksum
-from hpcbatch.store import caches, files
+from hpcbatch.store import files
 from hpcbatch.store.attempts import Attempt
 from hpcbatch.store.launches import Launch
 

@@ -2,6 +2,7 @@
 
 from hpcbatch.agent import heartbeat
 from hpcbatch.agent.context import Node
+from hpcbatch.engines.base import ENGINE_PORTS
 from hpcbatch.host import network
 from hpcbatch.store.heartbeats import FollowerHeartbeat, FollowerStart
 
@@ -19,7 +20,7 @@ class Followers:
         if not self._hosts:
             return None
         address = network.own_address(self._hosts, self._job.node.interface)
-        self.latest_start = FollowerStart(serial, address, network.free_port(2), args)
+        self.latest_start = FollowerStart(serial, address, network.free_port(ENGINE_PORTS), args)
         return self.latest_start
 
     def poll(self) -> None:

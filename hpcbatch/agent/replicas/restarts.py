@@ -18,7 +18,8 @@ class _Death(NamedTuple):
 class RestartBudget:
     max_restarts: int
     _failed_starts: int = 0
-    _unanswered: int = 0
+    _unanswered: int = 0  # deaths in a row of replicas that never answered
+    _is_broken: bool = False
     _deaths: list[_Death] = field(default_factory=list)
 
     def failed_to_start(self) -> None:
@@ -31,13 +32,18 @@ class RestartBudget:
             self._deaths.clear()
         self._deaths.append(_Death(rows, probing))
 
+    def failed_its_check(self) -> None:
+        """Call it after `died`, if the engine had only the harmless request. No row is to blame for that."""
+        self._is_broken = self._unanswered > 1
+
     def excuse(self, poison_row: int) -> None:
         self._deaths = [death for death in self._deaths if poison_row not in death.rows]
 
     @property
     def is_spent(self) -> bool:
         return (
-            self._failed_starts >= min(_START_TRIES, self.max_restarts + 1)
+            self._is_broken
+            or self._failed_starts >= min(_START_TRIES, self.max_restarts + 1)
             or self._unanswered > _DEATHS_WITHOUT_ANSWERS
             or sum(not death.probing for death in self._deaths) > self.max_restarts
             or len(self._deaths) > self.max_restarts + _SEARCH_DEATHS

@@ -18,10 +18,11 @@ from hpcbatch.agent.replicas.environment import engine_variables
 from hpcbatch.agent.replicas.followers import Followers
 from hpcbatch.agent.replicas.in_flight import NO_ROW, read_in_flight
 from hpcbatch.agent.replicas.restarts import RestartBudget
+from hpcbatch.engines.base import ENGINE_PORTS
 from hpcbatch.engines.vllm.arguments import args_after_failed_start
 from hpcbatch.host import gpus, logs, network
 from hpcbatch.host.oom import OomWatch
-from hpcbatch.spec.layout import Placement
+from hpcbatch.spec.layout import Placement, memory_share
 from hpcbatch.spec.models import MAIN, model_jobs
 from hpcbatch.spec.resources import EngineSettings
 from hpcbatch.store.claims import Owner
@@ -98,6 +99,9 @@ class ReplicaSupervisor:
             model, cache = slot.placement.model, self._node.scratch / f"cache-{index}"
             args, nodes = self._engine_args.get(model, {}), 1 if model else self._node.layout.nodes_per_rank
             start = None if model else self._followers.start(serial, args)
+            leader = (start.address, start.port) if start else None
+            if not leader and slot.engine.name == "sglang" and slot.engine.attention_dp > 1:
+                leader = network.LOOPBACK, network.free_port(ENGINE_PORTS)  # Else all replicas take the same ports.
             processes = sum(each.engine.size for each in self._slots) // self._node.layout.nodes_per_rank
             grant = Grant(
                 owner=Owner(attempt.launch, attempt.number, self._node.rank, serial),
@@ -107,14 +111,20 @@ class ReplicaSupervisor:
                 in_flight_table=str(self._node.scratch / f"in-flight-{serial}"),
                 cache=str(cache),
                 nodes=nodes,
-                leader=(start.address, start.port) if start else None,
-                args=args,
+                leader=leader,
+                args=args | self._memory_args(slot),
                 model=model,
             )
             slot.replica = _Replica(grant, psutil.Process(pid), self._clock())
             self.metrics.note_start(serial, index)
             self.serials_issued += 1
             return grant
+
+    def _memory_args(self, slot: _Slot) -> dict[str, float]:
+        others = [each for each in self._slots if each is not slot and {*each.placement.gpus} & {*slot.placement.gpus}]
+        by_model = {each.placement.model: each.engine for each in others}
+        loaded = {each.placement.model for each in others if each.replica}
+        return memory_share(slot.engine, by_model, loaded)
 
     def _shares_gpus_with_a_load(self, slot: _Slot) -> bool:
         """An engine sizes its cache by how the GPU's free memory changes while it loads."""
@@ -214,7 +224,7 @@ class ReplicaSupervisor:
 
     def _learn_engine_args(self, slot: _Slot, replica: _Replica, cause: str) -> bool:
         args = args_after_failed_start(cause, slot.engine.args)
-        if not args or args == replica.grant.args:
+        if args.items() <= replica.grant.args.items():
             return False
         self._engine_args[slot.placement.model] = args
         logs.say(f"The next replica starts with {args}. Put that in engine.args to save a load.")
@@ -236,6 +246,8 @@ class ReplicaSupervisor:
             answered=counters.has_answers,
             seconds_worked=self._clock() - replica.loaded_at,
         )
+        if in_flight and not rows:
+            slot.budget.failed_its_check()
         for shard in {entry.shard for entry in rows}:
             death = Death(
                 rows=sorted({entry.row for entry in rows if entry.shard == shard}),

@@ -17,6 +17,23 @@ _ENCODER = re.compile(r"ForMaskedLM|(?i:bert\w*|mpnet|clip|siglip2?|electra)Mode
 _CONVERTING_ARGS = {"runner", "convert", "hf_overrides", "json_model_override_args"}
 
 
+def task_of(folder: Path) -> Task:
+    """Return what the model is made for."""
+    config = read_json(folder / "config.json")
+    name = next(iter(config.get("architectures") or ()), "")
+    if name == WHISPER:
+        return "transcribe"
+    if embedding_modules(folder, "Pooling"):
+        return "embed"
+    if "ForSequenceClassification" in name:
+        own = read_json(folder / "config_sentence_transformers.json")
+        is_by_library = own or config.keys() & {"sentence_transformers", "sbert_ce_default_activation_function"}
+        # Rerankers that transformers saved differ from reward models in their names alone.
+        is_a_reranker = is_by_library or re.search("(?i)rerank|cross-?encoder", str(folder))
+        return "score" if is_a_reranker and len(config.get("id2label") or ()) == 1 else "classify"
+    return "embed" if _ENCODER.search(name) else "chat"
+
+
 def check_task(job: Job, folder: Path, task: Task) -> None:
     """Refuse a model that would fail to load for this task, or would load with random weights in its head."""
     if job.engine.name not in BUILT_IN_ENGINES or job.engine.args.keys() & _CONVERTING_ARGS:

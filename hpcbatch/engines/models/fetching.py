@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ WEIGHTS = (".safetensors", ".bin")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _OTHER_WEIGHTS = (".pt", ".pth", ".gguf", ".npz")
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+_SETTINGS_FILES = ["modules.json", "[0-9]*/config.json", "sentence_*_config.json", "config_sentence_transformers.json"]
+_SETTINGS_FILES += ["generation_config.json", "chat_template.j*", "*processor_config.json"]
 
 
 def find(job: Job, key: str, revision: str | None, with_weights: bool = True) -> tuple[Path, str | None]:
@@ -28,6 +31,45 @@ def find(job: Job, key: str, revision: str | None, with_weights: bool = True) ->
     return folder, folder.name
 
 
+def fetch_settings(job: Job, snapshot: Path) -> None:
+    """Complete a cached copy. Another program may have fetched only the files that it reads.
+
+    A model loads without these files, and then gives other results.
+    """
+    from huggingface_hub import snapshot_download
+
+    def fetch(offline: bool) -> None:
+        options: dict[str, Any] = {"allow_patterns": _SETTINGS_FILES, "local_files_only": offline}
+        with _without_progress_bars():
+            snapshot_download(job.model, revision=snapshot.name, cache_dir=snapshot.parents[2], **options)
+
+    # With the list of the commit's files in its cache, the Hub's client can tell offline that one is missing.
+    is_listed = (snapshot.parents[1] / "trees" / f"{snapshot.name}.json").exists()
+    for offline in (True, False) if is_listed else (False,):
+        with contextlib.suppress(Exception):  # The Hub's client, and its HTTP library, raise many kinds.
+            return fetch(offline)
+    if is_listed:
+        raise JobError(
+            f"The cache has only part of the model {job.model}, and the Hub does not answer. Run "
+            f"`hf download {job.model} --revision {snapshot.name}` where there is a network."
+        )
+    return None
+
+
+@contextlib.contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    were_on = not are_progress_bars_disabled()
+    if were_on:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_on:
+            enable_progress_bars()
+
+
 def fetch_helpers(job: Job, with_weights: bool) -> None:
     """Fetch another tokenizer or a draft model. The engine looks them up by name, in the cache."""
     args = job.engine.args
@@ -41,11 +83,24 @@ def fetch_helpers(job: Job, with_weights: bool) -> None:
             _snapshot(job, key, name, None, with_weights and key != "tokenizer")
 
 
+def tokenizer_folder(job: Job, model: Path) -> Path:
+    if not (name := other_tokenizer(job.engine.args)):
+        return model
+    return path if (path := locate(job, name)).exists() else _snapshot(job, "tokenizer", name, None, False)
+
+
+def added_tokens(folder: Path) -> set[str]:
+    listed = read_json(folder / "tokenizer_config.json").get("added_tokens_decoder", {}).values()
+    return {token["content"] for token in listed or read_json(folder / "tokenizer.json").get("added_tokens", ())}
+
+
 def _is_a_path(name: str) -> bool:
     return name.startswith((".", "/", "~")) or name.count("/") > 1
 
 
 def _require_weights(folder: Path) -> None:
+    for module in (each for each in embedding_modules(folder, "Dense") if not _has_weights(folder / each["path"])):
+        raise JobError(f"{folder} lacks the weights in {module['path']}. Download or save the model again.")
     present = {path.name for path in folder.iterdir() if path.exists()}
     if not any(name.endswith(WEIGHTS + _OTHER_WEIGHTS) for name in present):
         raise JobError(f"{folder} holds no weights. Download or save the model again.")
@@ -56,15 +111,11 @@ def _require_weights(folder: Path) -> None:
 def _snapshot(job: Job, key: str, name: str, revision: str | None, with_weights: bool) -> Path:
     """A whole copy in the cache is used without asking the Hub."""
     from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
     download_dir = job.engine.args.get("download_dir")
 
     def fetch(weights: tuple[str, ...], offline: bool) -> Path:
-        with contextlib.ExitStack() as stack:
-            if not (weights or are_progress_bars_disabled()):
-                disable_progress_bars()
-                stack.callback(enable_progress_bars)
+        with contextlib.nullcontext() if weights else _without_progress_bars():
             folder = snapshot_download(
                 name,
                 revision=revision,
@@ -108,7 +159,12 @@ def is_whole(folder: Path, key: str, with_weights: bool = True) -> bool:
     present = {path.name for path in folder.iterdir() if path.exists()}
     if key == "lora":
         return "adapter_config.json" in present and any(f"adapter_model{suffix}" in present for suffix in WEIGHTS)
-    if not all((folder / module["path"]).is_dir() for module in embedding_modules(folder, "Pooling")):
+    pooling, dense = (
+        [folder / each["path"] for each in embedding_modules(folder, kind)] for kind in ("Pooling", "Dense")
+    )
+    if not all((each / "config.json").exists() for each in pooling + dense):
+        return False
+    if with_weights and not all(map(_has_weights, dense)):  # vLLM would leave that layer out.
         return False
     has_tokenizer = any(name.startswith(("tokenizer.", "vocab.")) or "tiktoken" in name for name in present)
     if key != "draft model" and not (has_tokenizer and "tokenizer_config.json" in present):

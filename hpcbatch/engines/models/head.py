@@ -17,7 +17,11 @@ def read_head(job: Job, folder: Path, task: Task) -> Head:
     config: dict[str, Any] = read_json(folder / "config.json") | (overrides if isinstance(overrides, dict) else {})
     named = {int(index): str(label) for index, label in (config.get("id2label") or {}).items()}
     # vLLM makes one output of two tokens' logits, for rerankers that are language models.
-    count = 1 if config.get("method") == "from_2_way_softmax" else len(named) or config.get("num_labels", 2)
+    if config.get("method") == "from_2_way_softmax" or config.get("is_original_qwen3_reranker"):
+        named = {0: named.get(0, "LABEL_0")}
+    elif config.get("method") == "no_post_processing":  # Or it gives each token's logit.
+        named = dict(enumerate(map(str, config.get("classifier_from_token") or ())))
+    count = len(named) or config.get("num_labels", 2)
     labels = [named.get(index, f"LABEL_{index}") for index in range(count)]
     labels = [f"{label}_{index}" if Counter(labels)[label] > 1 else label for index, label in enumerate(labels)]
     pad_token = (config.get("text_config") or {}).get("pad_token_id", config.get("pad_token_id"))

@@ -4,7 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hpcbatch.engines.models.resolve import is_rendered_by_vllm
 from hpcbatch.engines.models.tokenizer import make_encoder
@@ -12,17 +12,19 @@ from hpcbatch.errors import HpcbatchError
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem
+from hpcbatch.spec.work import Model
 
 
 @dataclass(frozen=True)
 class Preview:
     first: str | None  # the first prompt that has tokens, decoded
     lengths: list[int | Problem | None]  # None: not counted
-    doubled_bos: int = 0  # the prompts that start with two BOS tokens
+    thinkers: list[tuple[int, int | None]] = field(default_factory=list)  # their prompts' lengths, and own max_tokens
+    switch: str | None = None  # the chat template's argument that turns the reasoning off
 
 
-def preview(job: Job, location: str, prompts: list[Prompt]) -> Preview:
-    question = pickle.dumps((job, location, prompts))
+def preview(job: Job, model: Model, prompts: list[Prompt]) -> Preview:
+    question = pickle.dumps((job, model, prompts))
     env = os.environ | {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     command = [sys.executable, "-P", "-c", f"import {__name__}; {__name__}._answer()"]
     folder = job.workdir if job.workdir.is_dir() else None
@@ -36,15 +38,18 @@ def preview(job: Job, location: str, prompts: list[Prompt]) -> Preview:
 def _answer() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A model's own code may print.
-    job, location, prompts = pickle.load(sys.stdin.buffer)
-    if not is_rendered_by_vllm(job, location):
+    job, model, prompts = pickle.load(sys.stdin.buffer)
+    if not is_rendered_by_vllm(job, model.location):
         sys.modules["torch"] = None  # type: ignore[assignment]
-    encoder = make_encoder(job, location)
+    encoder = make_encoder(job, model)
     tokenizer, encoded = encoder.tokenizer, encoder.encode(prompts)
     tokens = [each if isinstance(each, Problem) else each.token_ids or () for each in encoded]
     sound = [list(each) for each in tokens if not isinstance(each, Problem)]
     first = tokenizer.decode(sound[0], skip_special_tokens=False) if sound else None
     lengths: list[int | Problem | None] = [each if isinstance(each, Problem) else len(each) for each in tokens]
-    doubled = sum(each[:2] == [tokenizer.bos_token_id] * 2 for each in sound)
+    thinking = [each for each in encoded if isinstance(each, Prompt) and each.thinking in ("yes", "begun")]
+    thinkers = [(len(each.token_ids or ()), each.sampling.get("max_tokens")) for each in thinking]
     with answers:
-        pickle.dump(Preview(first, lengths, doubled), answers)
+        pickle.dump(
+            Preview(first, lengths, thinkers, encoder.thinking_switch(thinking[0]) if thinking else None), answers
+        )

@@ -4,28 +4,41 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hpcbatch.engines.models.abilities import check_task, takes_images
+from hpcbatch.engines.models.adapters import check_adapter
 from hpcbatch.engines.models.fetching import (
     WEIGHTS,
-    embedding_modules,
+    added_tokens,
     fetch_helpers,
+    fetch_settings,
     find,
     is_whole,
     read_json,
+    tokenizer_folder,
     weight_bytes,
 )
 from hpcbatch.engines.models.head import read_head
+from hpcbatch.engines.models.reasoning import REASONING_FORMATS
+from hpcbatch.engines.models.sentence_transformers import check_modules, text_settings
 from hpcbatch.engines.models.speech import audio_input, check_language, takes_audio
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import GENERATING, Job, Task
+from hpcbatch.spec.job import GENERATING, Job, Task, locate
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.resources import BUILT_IN_ENGINES
 from hpcbatch.spec.work import Model, other_tokenizer
 
-_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_SAMPLING_KEYS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 _DEFINING_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "adapter_config.json")
 _TEMPLATE_OPTIONS = {"continue_final_message", "add_generation_prompt"}  # transformers' own, for any template
 # vLLM builds these architectures' prompts in Python. A test compares the list with vLLM's source.
@@ -60,22 +73,21 @@ def _find_model(job: Job, pinned: Model | None, with_weights: bool) -> tuple[Pat
     return folder, revision
 
 
-def resolve_model(job: Job, pinned: Model | None = None, task: Task = "chat", with_weights: bool = True) -> Model:
-    """`pinned` is what the run started with."""
+def resolve_model(
+    job: Job, pinned: Model | None = None, task: Task = "chat", with_weights: bool = True, resumes: bool = False
+) -> Model:
+    """`pinned` is what the run, or the run to reuse, started with. A run that resumes is not refused for its model."""
     folder, revision = _find_model(job, pinned, with_weights)
+    if revision and not resumes:
+        fetch_settings(job, folder)
     if pinned is None:
         check_task(job, folder, task)
     fetch_helpers(job, with_weights)
-    if task == "embed" and job.engine.name == "transformers" and pooling_of(folder) is None:
-        raise JobError(
-            "The transformers engine embeds with sentence-transformers models that pool by the mean, the first or "
-            f"the last token, and {job.model} is not one. Choose another model, or use --engine vllm."
-        )
-    if task == "embed" and job.engine.name == "sglang" and (pooling_of(folder) or [""])[0] == "mean":
-        raise JobError(
-            f"{job.model} pools by the mean, and SGLang would take one token's state instead, which gives other "
-            "embeddings. Use --engine vllm or transformers."
-        )
+    # A run that began before format 3 has no text settings, and goes on with the defaults that it had.
+    old = pinned if resumes and pinned and pinned.text is None else None
+    text = text_settings(job, folder, task)
+    if task in ("embed", "score") and job.engine.name in BUILT_IN_ENGINES and not old:
+        check_modules(job, folder, task, text)
     if task == "score" and all(
         re.search(f"['\"]{role}['\"]", str(saved_template(folder))) for role in ("query", "document")
     ):
@@ -85,7 +97,7 @@ def resolve_model(job: Job, pinned: Model | None = None, task: Task = "chat", wi
         )
     if task == "transcribe" and job.engine.name in BUILT_IN_ENGINES:
         check_language(job, folder)
-    generation = read_json(folder / "generation_config.json") if task in GENERATING else {}
+    defaults = old.sampling_defaults if old else _sampling_defaults(job, folder) if task in GENERATING else {}
     may_chat = task == "chat" or (task == "classify" and (job.chat_template or saved_template(folder)))
     template = _chat_template(job, folder) if may_chat else None
     lacks = [] if takes_images(folder, job.engine.args) else ["images"]
@@ -97,18 +109,38 @@ def resolve_model(job: Job, pinned: Model | None = None, task: Task = "chat", wi
         revision=revision,
         fingerprint=None if revision else _fingerprint(folder),
         chat_template=checksum(template.encode()) if template else None,
-        sampling_defaults={key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None},
+        sampling_defaults=defaults,
         lacks=lacks,
         lora=_adapter(job, pinned.lora if pinned else None) if job.lora else None,
         head=read_head(job, folder, task) if task in ("classify", "score") else None,
         audio=audio_input(folder),
+        text=None if old else text,
     )
+
+
+def _sampling_defaults(job: Job, folder: Path) -> dict[str, Any]:
+    """vLLM applies its two arguments for these only in its server, so they are applied here."""
+    source = job.engine.args.get("generation_config", "auto")
+    overrides = job.engine.args.get("override_generation_config") or {}
+    path = (folder if source in ("auto", "vllm") else locate(job, str(source))) / "generation_config.json"
+    if source not in ("auto", "vllm") and not path.exists():
+        raise JobError(f"engine.args.generation_config: there is no {path}. Name its folder, or vllm for no defaults.")
+    ignored = ["preferred_sampling_params"] if "preferred_sampling_params" in job.engine.args else []
+    if not (isinstance(overrides, dict) and overrides.keys() <= set(_SAMPLING_KEYS)):
+        ignored.append("override_generation_config")
+    if ignored:
+        raise JobError(f"engine.args.{ignored[0]} would be ignored. Put its settings in 'sampling'.")
+    has_none = source == "vllm" or job.engine.args.get("sampling_defaults") == "openai"  # The latter is SGLang's.
+    generation = ({} if has_none else read_json(path)) | cast(dict[str, Any], overrides)
+    return {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
 
 
 def _adapter(job: Job, pinned: Model | None) -> Model:
     folder, revision = find(job, "lora", pinned.revision if pinned else None)
     if not is_whole(folder, "lora"):
         raise JobError(f"{folder} is not a LoRA adapter: it needs adapter_config.json and adapter_model.safetensors.")
+    if pinned is None:
+        check_adapter(job, folder)
     return Model(os.path.abspath(folder), revision, _fingerprint(folder))
 
 
@@ -127,11 +159,28 @@ def _fingerprint(folder: Path) -> str:
     return checksum("\n".join(digests).encode())
 
 
-def _chat_template(job: Job, folder: Path) -> str | None:
+def template_text(job: Job, folder: Path) -> str | None:
     template = job.chat_template or saved_template(folder)
+    return template if isinstance(template, str | None) else json.dumps(template)
+
+
+def reasoning_format(job: Job, folder: Path) -> str | None:
+    """Return the name of the format in which this model may reason.
+
+    The vocabulary alone says little: Qwen3's models that never think have its tokens too.
+    """
+    files = tokenizer_folder(job, folder)
+    text = f"{job.chat_template} {saved_template(files)}"
+    if is_rendered_by_vllm(job, folder):
+        text += " ".join(added_tokens(files))
+    name = next((name for name, each in REASONING_FORMATS.items() if re.search(each.sign, text)), None)
+    return "think_as_text" if name == "think" and not {"<think>", "</think>"} <= added_tokens(files) else name
+
+
+def _chat_template(job: Job, folder: Path) -> str | None:
     if other_tokenizer(job.engine.args) and not job.chat_template:
         return None
-    text = template if isinstance(template, str | None) else json.dumps(template)
+    text = template_text(job, folder)
     if is_rendered_by_vllm(job, folder):
         return text
     if text is None:
@@ -152,19 +201,3 @@ def saved_template(folder: Path) -> Any:
         return path.read_text("utf-8")
     configs = (read_json(folder / name) for name in ("chat_template.json", "tokenizer_config.json"))
     return next(filter(None, (config.get("chat_template") for config in configs)), None)
-
-
-def lora_rank(folder: Path) -> int:
-    config = read_json(folder / "adapter_config.json")
-    return int(max([config.get("r", 8), *(config.get("rank_pattern") or {}).values()]))
-
-
-def pooling_of(folder: Path) -> tuple[str, bool] | None:
-    """Return the pooling mode, and whether vectors are normalized. None if the model has further steps."""
-    kinds = {module["type"].rpartition(".")[2]: module["path"] for module in embedding_modules(folder)}
-    if "Pooling" not in kinds or kinds.keys() - {"Transformer", "Pooling", "Normalize"}:
-        return None
-    config = read_json(folder / kinds["Pooling"] / "config.json")
-    flagged = [key.split("_", 2)[2] for key, value in config.items() if key.startswith("pooling_mode_") and value]
-    mode = config.get("pooling_mode") or "+".join(re.sub("_tokens?$", "", each) for each in flagged)
-    return (mode, "Normalize" in kinds) if mode in ("mean", "cls", "lasttoken") else None

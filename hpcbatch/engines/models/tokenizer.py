@@ -1,6 +1,9 @@
 """Applies the model's chat template and tokenizer, once, ahead of the engine."""
 
+import functools
 from array import array
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 from msgspec.structs import replace
@@ -8,14 +11,15 @@ from msgspec.structs import replace
 from hpcbatch.engines.models import truncation
 from hpcbatch.engines.models.chat_template import TemplateRenderer
 from hpcbatch.engines.models.message_guard import MessageGuard
-from hpcbatch.engines.models.resolve import is_rendered_by_vllm
-from hpcbatch.engines.models.tokenizer_files import load_tokenizer
+from hpcbatch.engines.models.reasoning import REASONING_FORMATS, ReasoningFormat
+from hpcbatch.engines.models.resolve import is_rendered_by_vllm, reasoning_format
+from hpcbatch.engines.models.tokenizer_files import load_tokenizer, lower_case
 from hpcbatch.engines.vllm.renderer import VllmRenderer
 from hpcbatch.errors import describe
 from hpcbatch.spec.job import Job
-from hpcbatch.spec.prompt import Messages, Prompt, Span
+from hpcbatch.spec.prompt import Messages, Prompt, Span, Thinking, text_of
 from hpcbatch.spec.results import Problem, ProblemError
-from hpcbatch.spec.work import numeric_args
+from hpcbatch.spec.work import Model, TextSettings, numeric_args
 
 MAX_PROMPT_CHARACTERS = 8_000_000
 _CHARACTERS_A_CALL = 1_000_000  # The tokenizer needs about 100 bytes for each token.
@@ -29,22 +33,36 @@ class Renderer(Protocol):
         """Return the prompt, as text or as token ids. `options` are the template's arguments."""
 
 
-def make_encoder(job: Job, model: str) -> "Encoder":
-    """`model` is its folder."""
+def make_encoder(job: Job, pinned: Model) -> "Encoder":
+    model, reasoning = pinned.location, pinned.reasoning_format
     renderer: Renderer
     if is_rendered_by_vllm(job, model):
         renderer = VllmRenderer(model, numeric_args(job))
     else:
         renderer = TemplateRenderer(load_tokenizer(model, job.engine.args), job.chat_template)
-    return Encoder(renderer, truncates=job.on_overflow == "truncate")
+    name = None if job.reasoning_parser == "none" else reasoning or reasoning_format(job, Path(model))
+    return Encoder(renderer, job.on_overflow == "truncate", REASONING_FORMATS.get(name or ""), pinned.text)
 
 
 class Encoder:
-    def __init__(self, renderer: Renderer, truncates: bool = False) -> None:
+    def __init__(
+        self,
+        renderer: Renderer,
+        truncates: bool = False,
+        reasoning: ReasoningFormat | None = None,
+        text: TextSettings | None = None,
+    ) -> None:
         self.tokenizer = renderer.tokenizer
         self._renderer = renderer
         self._guard = MessageGuard()
         self._truncates = truncates
+        self._reasoning, self._prefix = reasoning, text.prefix if text else ""
+        first = self.tokenizer.bos_token_id
+        first = getattr(self.tokenizer, "cls_token_id", None) if first is None else first
+        self._two_bos = [first, first] if text else None  # A run that began before format 3 keeps both.
+        if text and text.lower_case:
+            lower_case(self.tokenizer)
+        self._thinking: dict[str, Thinking] = {}  # by the chat template's arguments
 
     def encode(self, prompts: list[Prompt]) -> list[Prompt | Problem]:
         results: list[Prompt | Problem] = list(prompts)
@@ -61,16 +79,22 @@ class Encoder:
                         (
                             position,
                             prompt,
-                            *(self._within_limit(prompt, text) for text in (prompt.text or "", prompt.document)),
+                            self._within_limit(prompt, self._prefix + (prompt.text or "")),
+                            self._within_limit(prompt, prompt.document),
                         )
                     )
                     continue
-                rendered = prompt.text or "" if prompt.messages is None else self._chat(prompt, prompt.messages)
+                rendered = (
+                    self._prefix + (prompt.text or "")
+                    if prompt.messages is None
+                    else self._chat(prompt, prompt.messages)
+                )
+                prompt.thinking = self._thinking_of(prompt)
                 if isinstance(rendered, str):
                     batch.append((position, prompt, *self._within_limit(prompt, rendered)))
                     size += len(batch[-1][2])
                 else:
-                    results[position] = _tokenized(prompt, rendered, self._spans_among(rendered, prompt))
+                    results[position] = self._tokenized(prompt, rendered, self._spans_among(rendered, prompt))
             except ProblemError as error:
                 results[position] = error.problem
             if size >= _CHARACTERS_A_CALL:
@@ -90,8 +114,7 @@ class Encoder:
             owned = zip(encoded["offset_mapping"][0], encoded.sequence_ids(0), strict=True)
             spans += truncation.token_spans(parts, [offset if owner == side else (0, 0) for offset, owner in owned])
         [types] = encoded.get("token_type_ids", [()])
-        prompt = replace(prompt, document=None, token_types=array("i", types) if any(types) else None)
-        return _tokenized(prompt, encoded["input_ids"][0], spans)
+        return self._tokenized(replace(prompt, document=None), encoded["input_ids"][0], spans, types)
 
     def _tokenize(self, pending: list[_Pending], results: list[Prompt | Problem]) -> None:
         options = {}
@@ -109,7 +132,20 @@ class Encoder:
                     spans = truncation.token_spans(spans, encoded["offset_mapping"][index])
                 else:
                     spans = self._spans_among(tokens, prompt)
-                results[position] = _tokenized(prompt, tokens, spans)
+                types = encoded["token_type_ids"][index] if "token_type_ids" in encoded else ()
+                results[position] = self._tokenized(prompt, tokens, spans, types)
+
+    def _tokenized(
+        self, prompt: Prompt, tokens: list[int], spans: list[Span], types: Sequence[int] = ()
+    ) -> Prompt | Problem:
+        if not tokens:
+            return Problem("bad_prompt", "the prompt is empty")
+        if tokens[:2] == self._two_bos:  # The text had one of its own.
+            tokens, types, spans = tokens[1:], types[1:], [(max(1, start - 1), end - 1) for start, end in spans]
+        ids, type_ids = array("i", tokens), array("i", types) if any(types) else None
+        return replace(
+            prompt, messages=None, text=None, row_texts=(), token_ids=ids, token_types=type_ids, spans=spans or ()
+        )
 
     def _spans_among(self, tokens: list[int], prompt: Prompt) -> list[Span]:
         if not self._truncates:
@@ -131,14 +167,37 @@ class Encoder:
         text = "".join(text[start:end] for start, end in parts)
         return text, truncation.find_spans(text, kept)
 
+    def _thinking_of(self, prompt: Prompt) -> Thinking:
+        """The row's own text has no say, since it may quote the markers."""
+        if not (self._reasoning and prompt.messages):
+            return "no"
+        if prompt.template_kwargs.get("continue_final_message"):
+            return self._reasoning.inside(text_of(prompt.messages[-1]))
+        if (key := repr(prompt.template_kwargs)) not in self._thinking:
+            self._thinking[key] = self._reasoning.expects(functools.partial(self._question, prompt))
+        return self._thinking[key]
+
+    def thinking_switch(self, prompt: Prompt) -> str | None:
+        return self._reasoning.switch(functools.partial(self._question, prompt)) if self._reasoning else None
+
+    def _question(self, prompt: Prompt, more: dict[str, Any]) -> str:
+        """Render a plain question with this prompt's arguments for the chat template, and more."""
+        options = {"add_generation_prompt": True} | prompt.template_kwargs | more
+        try:
+            return self._as_text([{"role": "user", "content": "?"}], [], options)
+        except Exception:  # A chat template can raise anything, as on an argument's value.
+            return self._question(prompt, {}) if more else ""
+
+    def _as_text(self, messages: Messages, tools: list[dict[str, Any]], options: dict[str, Any]) -> str:
+        rendered = self._renderer.render(messages, tools, options)
+        return (
+            rendered if isinstance(rendered, str) else str(self.tokenizer.decode(rendered, skip_special_tokens=False))
+        )
+
     def _chat(self, prompt: Prompt, messages: Messages) -> str | list[int]:
         options = {"add_generation_prompt": not prompt.template_kwargs.get("continue_final_message")}
         options |= prompt.template_kwargs
-
-        def as_text(turns: Messages) -> str:
-            rendered = self._renderer.render(turns, prompt.tools, options)
-            return rendered if isinstance(rendered, str) else str(self.tokenizer.decode(rendered))
-
+        as_text = functools.partial(self._as_text, tools=prompt.tools, options=options)
         try:
             rendered = self._renderer.render(messages, prompt.tools, options)
             if isinstance(rendered, str):
@@ -155,9 +214,3 @@ class Encoder:
                 "for example in a preprocess hook",
             )
         return rendered
-
-
-def _tokenized(prompt: Prompt, tokens: list[int], spans: list[Span]) -> Prompt | Problem:
-    if not tokens:
-        return Problem("bad_prompt", "the prompt is empty")
-    return replace(prompt, messages=None, text=None, row_texts=(), token_ids=array("i", tokens), spans=spans or ())

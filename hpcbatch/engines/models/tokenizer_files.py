@@ -31,6 +31,14 @@ def load_tokenizer(model: str, args: Mapping[str, Any]) -> Any:
     return tokenizer
 
 
+def lower_case(tokenizer: Any) -> None:
+    """Make it lower the case of all but its special tokens."""
+    from tokenizers import normalizers
+
+    backend = tokenizer.backend_tokenizer
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+
+
 def corrected_tokenizer(model: str, args: Mapping[str, Any]) -> str | None:
     """Return a temporary folder with the right tokenizer class, if the model's own files name a wrong one."""
     folder = Path(other_tokenizer(args) or model).absolute()

@@ -65,7 +65,8 @@ class Decoding:
         stops = self._sampling.get("stop", []) if len(generated) > self._sampling.get("min_tokens", 0) else []
         if not (reason or stops):
             return
-        text = self._tokenizer.decode(generated, skip_special_tokens=self._sampling.get("skip_special_tokens", True))
+        shown = generated[:-1] if reason == "stop" else generated  # As in vLLM, the stop token is no part of the text.
+        text = self._tokenizer.decode(shown, skip_special_tokens=self._sampling.get("skip_special_tokens", True))
         if found := [(text.index(stop), len(stop)) for stop in stops if stop in text]:
             start, length = min(found)
             text, reason = text[: start + length if self._sampling.get("include_stop_str_in_output") else start], "stop"

@@ -9,11 +9,14 @@ from typing import Any
 from hpcbatch.engines.base import Completion, Embedding, Engine, Request, Scores, check_vocabulary
 from hpcbatch.engines.models.fetching import read_json
 from hpcbatch.engines.models.tokenizer_files import load_tokenizer
+from hpcbatch.engines.transformers.calling import find_calls
 from hpcbatch.spec.features import CONTINUATION
+from hpcbatch.spec.job import POOLING
 
 _OWN_ARGS = ("batch_size", "max_model_len", "tokenizer", "download_dir")
 _MODEL_CLASSES = {"embed": "AutoModel", "transcribe": "AutoModelForSpeechSeq2Seq"}
 _MODEL_CLASSES |= dict.fromkeys(("classify", "score"), "AutoModelForSequenceClassification")
+_CONTEXT_WITHOUT_A_LIMIT = 8192  # as for XLNet
 _Batch = list[tuple[Request, Callable[[Any], object]]]  # with the function that takes each one's answer
 
 
@@ -21,14 +24,15 @@ class TransformersEngine(Engine):
     takes_token_ids = True
     features = frozenset(
         {"chat", "complete", "embed", "classify", "score", "transcribe", CONTINUATION}
-        | {"lora", "return_token_ids", "logprobs", "prompt_logprobs"}
+        | {"lora", "return_token_ids", "logprobs", "prompt_logprobs", "reasoning_parser", "tool_parser"}
         | {"logit_bias", "min_tokens", "stop_token_ids", "skip_special_tokens", "include_stop_str_in_output"}
     )
 
     async def start(self) -> None:
         import transformers
 
-        from hpcbatch.engines.transformers.pooling import Pooling
+        from hpcbatch.engines.transformers.padding import Batches
+        from hpcbatch.engines.transformers.pooling import Pooler
         from hpcbatch.engines.transformers.transcribing import Transcribing
 
         args, folder = self.config.args, Path(self.config.model)
@@ -36,8 +40,6 @@ class TransformersEngine(Engine):
         options = {"dtype": "auto" if self.config.gpus else "float32"}
         options |= {key: value for key, value in args.items() if key not in _OWN_ARGS}
         self._tokenizer = load_tokenizer(self.config.model, args)
-        self._pooling = Pooling(folder) if self.config.task == "embed" else None
-        self._classifies = self.config.task in ("classify", "score")
         self._transcribing = Transcribing(folder) if self.config.task == "transcribe" else None
         kind = getattr(transformers, _MODEL_CLASSES.get(self.config.task, "AutoModelForCausalLM"))
         self._model = kind.from_pretrained(folder, **options)
@@ -47,10 +49,18 @@ class TransformersEngine(Engine):
             self._model = PeftModel.from_pretrained(self._model, self.config.lora).merge_and_unload()
         if self.config.gpus and "device_map" not in options:
             self._model.to("cuda")
-        eos = None if self._pooling or self._classifies else self._model.generation_config.eos_token_id
+        self._batches = None
+        if self.config.task == "embed":
+            self._batches = Batches(self._model, Pooler(self.config, self._tokenizer).read)
+        elif self.config.task in POOLING:
+            self._batches = Batches(self._model, lambda output, mask: output.logits)
+        eos = None if self._batches else self._model.generation_config.eos_token_id
         self._eos = {*(eos if isinstance(eos, list) else [eos]), self._tokenizer.eos_token_id} - {None}
         positions = getattr(self._model.config.get_text_config(), "max_position_embeddings", 2048)
-        if self._classifies:  # RoBERTa's config counts two positions that no token can have.
+        positions = positions if positions > 0 else _CONTEXT_WITHOUT_A_LIMIT
+        if (
+            self._batches and self.config.task != "embed"
+        ):  # RoBERTa's config counts two positions that no token can have.
             positions = min(positions, self._tokenizer.model_max_length)
         trained = read_json(folder / "sentence_bert_config.json").get("max_seq_length")
         self.context_length = args.get("max_model_len") or trained or positions
@@ -64,7 +74,16 @@ class TransformersEngine(Engine):
         self._server: asyncio.Task[None] | None = None
 
     async def generate(self, request: Request) -> Completion:
+        tool_format = self.config.tool_parser if request.tools and request.tool_choice == "auto" else None
+        if tool_format:  # A call's markers may be special tokens.
+            request.sampling = {"skip_special_tokens": False, **request.sampling}
         completion: Completion = await self._queue(request)
+        if not tool_format:
+            return completion
+        if request.split_reasoning:
+            completion.reasoning, completion.text = request.split_reasoning(completion.text or "")
+        text = completion.text or ""
+        completion.text, completion.tool_calls = find_calls(tool_format, text, request.tools)
         return completion
 
     async def embed(self, request: Request) -> Embedding:
@@ -111,12 +130,8 @@ class TransformersEngine(Engine):
                         answer.set_exception(error)
 
     def _run(self, batch: _Batch) -> None:
-        from hpcbatch.engines.transformers.classifying import logits_of
-
-        if self._classifies:
-            vectors = logits_of(self._model, [request for request, _ in batch])
-        elif self._pooling:
-            vectors = self._pooling.embed(self._model, [request.token_ids for request, _ in batch])
+        if self._batches:
+            vectors = self._batches.run([request for request, _ in batch])
         elif self._transcribing:
             states, requests = self._transcribing.listen(self._model, [request for request, _ in batch])
             return self._decode([(new, report) for new, (_, report) in zip(requests, batch, strict=True)], states)

@@ -1,30 +1,32 @@
 """From hidden states to embeddings for the transformers engine, as the model's sentence-transformers files say."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hpcbatch.engines.base import EngineUnavailableError
-from hpcbatch.engines.models.resolve import pooling_of
+from hpcbatch.engines.base import EngineConfig, EngineUnavailableError
+from hpcbatch.engines.models.sentence_transformers import pooling_of, read_transformer_settings
+from hpcbatch.engines.models.tokenizer_files import lower_case
 
 
-class Pooling:
-    def __init__(self, folder: Path) -> None:
-        if (found := pooling_of(folder)) is None:
+class Pooler:
+    def __init__(self, config: EngineConfig, tokenizer: Any) -> None:
+        folder = Path(config.model)
+        if (pooling := pooling_of(folder)) is None:
             raise EngineUnavailableError(f"The transformers engine cannot pool as {folder} asks. Use --engine vllm.")
-        self._mode, self._normalizes = found
+        self._pooling, self._skipped = pooling, 0
+        if config.unpooled_prompt:
+            if read_transformer_settings(folder).get("do_lower_case"):
+                lower_case(tokenizer)
+            tokens = tokenizer(config.unpooled_prompt)["input_ids"]
+            self._skipped = len(tokens) - (tokens[-1] in tokenizer.all_special_ids)
 
-    def embed(self, model: Any, prompts: list[Sequence[int]]) -> Any:
-        width, device = max(map(len, prompts)), model.device
-        tokens = torch.tensor([[*prompt, *[0] * (width - len(prompt))] for prompt in prompts], device=device)
-        lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
-        mask = torch.arange(width, device=device) < lengths[:, None]
-        with torch.inference_mode():
-            states = model(input_ids=tokens, attention_mask=mask.long()).last_hidden_state.float()
-        if self._mode == "mean":
-            vectors = (states * mask[..., None]).sum(1) / lengths[:, None]
+    def read(self, output: Any, mask: Any) -> Any:
+        states, lengths = output.last_hidden_state.float(), mask.sum(1)
+        if self._pooling.mode == "mean":
+            mask = mask[:, self._skipped :, None]
+            vectors = (states[:, self._skipped :] * mask).sum(1) / mask.sum(1).clamp(min=1)
         else:
-            vectors = states[torch.arange(len(prompts)), lengths - 1 if self._mode == "lasttoken" else 0]
-        return (torch.nn.functional.normalize(vectors) if self._normalizes else vectors).cpu().numpy()
+            vectors = states[torch.arange(len(states)), lengths - 1 if self._pooling.mode == "lasttoken" else 0]
+        return torch.nn.functional.normalize(vectors) if self._pooling.normalizes else vectors

@@ -8,17 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from hpcbatch.engines.base import EngineConfig, EngineUnavailableError
-from hpcbatch.engines.models.resolve import lora_rank
+from hpcbatch.engines.models.adapters import adapts_embeddings, lora_rank
 from hpcbatch.engines.models.tokenizer_files import corrected_tokenizer
 from hpcbatch.errors import suggest
 from hpcbatch.spec.job import POOLING
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM takes no others
+# vLLM makes objects of its other mappings, and of these only on its command line.
+_CONFIG_CLASSES = {
+    "structured_outputs_config": "StructuredOutputsConfig",
+    "reasoning_config": "ReasoningConfig",
+    "pooler_config": "PoolerConfig",
+}
 _MAMBA_BLOCKS = r"exceeds available Mamba cache blocks \((?P<blocks>\d+)\)"
 _SHARE_OF_MAMBA_BLOCKS = 0.9  # The free memory, and so the number of blocks, varies a little between starts.
 
 
 def engine_args(config: EngineConfig) -> Any:
+    import vllm.config
     from vllm import AsyncEngineArgs
 
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
@@ -27,6 +34,10 @@ def engine_args(config: EngineConfig) -> Any:
     args = {**_layout(config), **_defaults(config), **config.args}
     if tokenizer := corrected_tokenizer(config.model, config.args):
         args["tokenizer"] = tokenizer
+    if config.lora and "enable_lora_embedding_modules" in known and adapts_embeddings(Path(config.lora)):
+        args.setdefault("enable_lora_embedding_modules", True)  # Releases without this argument always load those.
+    for name in (name for name in _CONFIG_CLASSES if isinstance(args.get(name), dict)):
+        args[name] = getattr(vllm.config, _CONFIG_CLASSES[name])(**args[name])
     return AsyncEngineArgs(model=config.model, **args)
 
 

@@ -51,7 +51,7 @@ def cut_csv(path: Path, encoding: str, sharder: Sharder, settings: ReadSettings,
         header = next(records).cells if _is_the_header(first, settings) else []
         schema = pa.schema([(name, pa.string()) for name in _column_names(path, settings.columns or header)])
         for batch in sharder.batches(records, lambda record: sum(map(len, record.cells))):
-            sharder.add_spooled(_to_rows(batch, schema, encoding))
+            sharder.add_spooled(_to_rows(batch, schema))
 
 
 def _records(
@@ -174,15 +174,13 @@ def _column_names(path: Path, cells: list[str]) -> list[str]:
     return names
 
 
-def _to_rows(batch: list[_Record], schema: pa.Schema, encoding: str) -> Rows:
+def _to_rows(batch: list[_Record], schema: pa.Schema) -> Rows:
     width = len(schema)
     problems: dict[int, Problem] = {}
     table: list[list[str | None]] = []
     for position, record in enumerate(batch):
         cells, problem = record.cells, record.problem
-        if any(map(text.is_undecodable, cells)):
-            cells, problem = [], text.undecodable(encoding)
-        elif any(cell.strip() for cell in cells[width:]):
+        if any(cell.strip() for cell in cells[width:]):
             problem = Problem(
                 "malformed_row",
                 f"{len(cells)} cells, where the header has {width}; put quotes around a cell that holds "

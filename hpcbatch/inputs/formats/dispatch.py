@@ -11,7 +11,7 @@ from hpcbatch.errors import JobError
 from hpcbatch.inputs.convert import is_encodable
 from hpcbatch.inputs.formats import arrow, compression, json_document, parquet, text, webdataset
 from hpcbatch.inputs.formats.delimited import cut_csv
-from hpcbatch.inputs.formats.jsonl import spool_jsonl
+from hpcbatch.inputs.formats.jsonl import refuse_other_encoding, spool_jsonl
 from hpcbatch.inputs.formats.jsonl_ranges import cut_range
 from hpcbatch.inputs.formats.plain import cut_text
 from hpcbatch.inputs.planning import output_schema
@@ -46,11 +46,14 @@ def estimate_rows(sources: list[Source]) -> int:
 def cut_source(job: Job, source: Source, sharder: Sharder) -> str:
     """Return the file's encoding."""
     path, kind = source.path, source.format
-    binary = {"parquet": parquet.cut_parquet, "arrow": arrow.cut_arrow, "webdataset": webdataset.cut_tar}
+    if kind == "webdataset":
+        webdataset.cut_tar(path, encoding := job.read.encoding or "utf-8", sharder)
+        return encoding
+    binary = {"parquet": parquet.cut_parquet, "arrow": arrow.cut_arrow}
     if kind in (*binary, *MEDIA_FORMATS):
         binary[kind](path, sharder) if kind in binary else _cut_listing(source.media, MEDIA_FORMATS[kind], sharder)
         return "utf-8"
-    encoding = _encoding(job, source, sharder.stops_early)
+    encoding = _encoding(job, source)
     if kind == "csv":
         cut_csv(path, encoding, sharder, job.read, output_schema.wanted_columns(job))
     elif kind == "text":
@@ -85,10 +88,11 @@ def would_copy_more_than(limit: int, job: Job, sources: list[Source]) -> bool:
     return False
 
 
-def _encoding(job: Job, source: Source, is_for_a_head: bool = False) -> str:
-    # JSON is nearly always UTF-8, which is not worth reading a whole file for.
-    megabytes = 8 if is_for_a_head else 64 if source.format == "jsonl" else None
-    return job.read.encoding or text.detect_encoding(source.path, megabytes)
+def _encoding(job: Job, source: Source) -> str:
+    encoding = job.read.encoding or text.encoding_of(source.path)
+    if source.format == "jsonl":
+        refuse_other_encoding(source.path, encoding)
+    return encoding
 
 
 def _is_document(job: Job, source: Source, encoding: str) -> bool:

@@ -69,7 +69,7 @@ class _Scanner:
             line, self._taken, self._size = self._line, [], 0
             if not self._pass_value(first):
                 raise self._cut_short(f"the row that starts on line {line} never ends")
-            data = "".join(self._taken).encode(errors="surrogateescape")
+            data = "".join(self._taken).encode()
             if first == '"':
                 data = b'{"text":%s}' % data
             yield line, data if self._size <= MAX_ROW_BYTES else None

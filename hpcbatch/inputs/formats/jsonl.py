@@ -15,6 +15,7 @@ from hpcbatch.inputs.rows import TOO_LARGE, Rows
 from hpcbatch.spec.results import Problem, ProblemError
 
 MAX_NESTING = 200
+_MOST_STRAY_LINES = 2
 _BLANK = b" \t\r\n\x0b\x0c\x1a"  # 1a ends a file on DOS
 _decode_object = msgspec.json.Decoder(dict).decode
 
@@ -73,9 +74,17 @@ def append_row(rows: Rows, line: bytes, number: int, encoding: str) -> dict[str,
 
 def lines_of(path: Path, encoding: str) -> Iterator[bytes | int]:
     """Yield each line in UTF-8, or its length if it is over the size limit."""
-    with text.open_text(path, encoding, newline="\n") as file:
+    with text.open_text(path, encoding, "\n", "surrogateescape") as file:
         for line in text.bounded_lines(file):
             yield line if isinstance(line, int) else line.encode(errors="surrogateescape")
+
+
+def refuse_other_encoding(path: Path, encoding: str) -> None:
+    """A stray bad line is one error row. If most of the first lines that are not ASCII are bad, the file is."""
+    with text.open_text(path, encoding, "\n", "surrogateescape") as file:
+        lines = [line for line in file.read(1 << 20).split("\n") if not line.isascii()]
+    if (bad := sum(not is_encodable(line) for line in lines)) > _MOST_STRAY_LINES and 2 * bad > len(lines):
+        raise text.wrong_encoding(path, encoding)
 
 
 def clean(raw: bytes) -> bytes:

@@ -24,4 +24,4 @@ def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str | Problem]]:
             if isinstance(raw, int):
                 yield number, TOO_LARGE
             elif (line := raw.removeprefix("\ufeff").rstrip("\n\x1a")).strip():
-                yield number, text.undecodable(encoding) if text.is_undecodable(line) else line
+                yield number, line

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple, Self
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.convert import to_json
 from hpcbatch.inputs.edits import json_object
-from hpcbatch.inputs.formats import compression, jsonl
+from hpcbatch.inputs.formats import compression, jsonl, text
 from hpcbatch.inputs.planning.sharder import Sharder
 from hpcbatch.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Rows
 from hpcbatch.spec.plan import Piece, file_checksum
@@ -75,21 +75,21 @@ def estimate_rows(path: Path) -> int:
     return max(len(ends), compression.estimate_bytes(path) * len(ends) // ends[-1])
 
 
-def cut_tar(path: Path, sharder: Sharder) -> None:
+def cut_tar(path: Path, encoding: str, sharder: Sharder) -> None:
     in_place = sharder.allows_in_place and not compression.codec_of(path)
     batch: list[_Sample] = []
     keys: set[str] = set()
 
     def add_piece(first: int) -> None:
         if batch and in_place and batch[0].members is not None:
-            sharder.stats.see_rows(_to_rows(batch, first))
+            sharder.stats.see_rows(_to_rows(batch, first, encoding))
             start, end = batch[0].start, batch[-1].end
             digest = file_checksum(str(path), start, end - start)
             sharder.add_in_place(
                 "members", (start, end), rows=len(batch), size=end - start, first_line=first, checksum=digest
             )
         elif batch:
-            sharder.add_spooled(_to_rows(batch, first))
+            sharder.add_spooled(_to_rows(batch, first, encoding))
         batch.clear()
 
     with compression.open_bytes(path) as stream:
@@ -108,32 +108,30 @@ def cut_tar(path: Path, sharder: Sharder) -> None:
     add_piece(len(keys) - len(batch) + 1)
 
 
-def read_members(piece: Piece, data: bytes) -> Rows:
-    return _to_rows(list(_samples(io.BytesIO(data + bytes(tarfile.BLOCKSIZE)))), piece.first_line)
+def read_members(piece: Piece, data: bytes, encoding: str) -> Rows:
+    return _to_rows(list(_samples(io.BytesIO(data + bytes(tarfile.BLOCKSIZE)))), piece.first_line, encoding)
 
 
-def _to_rows(samples: list[_Sample], first: int) -> Rows:
+def _to_rows(samples: list[_Sample], first: int, encoding: str) -> Rows:
     rows = Rows([], [], unit="sample")
     for number, sample in enumerate(samples, first):
         fields, blobs = {"__key__": to_json(sample.key)}, {}
+        problem = TOO_LARGE if sample.members is None else None
         for column, data in (sample.members or {}).items():
             if (kind := column.rpartition(".")[2]) == "json":
                 fields[column] = jsonl.clean(data)
             elif kind in _TEXT_MEMBERS:
-                fields[column] = to_json(_decoded(data))
+                own = text.encoding_by_bom(data) if encoding == "utf-8" else encoding
+                try:
+                    fields[column] = to_json(data.decode(own).removeprefix("\ufeff"))
+                except UnicodeDecodeError:
+                    problem = text.undecodable(own)
             else:
                 blobs[column] = data
         jsonl.append_row(rows, json_object(fields), number, "utf-8")
-        if sample.members is None:
-            rows.problems[len(rows) - 1] = TOO_LARGE
+        if problem:
+            rows.problems[len(rows) - 1] = problem
         if len(rows) - 1 in rows.problems:
             rows.data[-1] = json_object({"__key__": fields["__key__"]})
         rows.blobs.append(blobs)
     return rows
-
-
-def _decoded(data: bytes) -> str:
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "cp1252", "replace")

@@ -35,8 +35,6 @@ class Head:
 
 
 class _FirstRows(Sharder):
-    stops_early = True
-
     def __init__(self, job: Job, spool: Spool, stats: InputStats, most: int, least: int) -> None:
         super().__init__(ShardSizes(_ROWS, _ROWS), spool, stats, job.explode)
         self.allows_in_place = False

@@ -12,12 +12,13 @@ from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, is_message
 from hpcbatch.inputs.prompts.templates import Template, plain_name
 from hpcbatch.spec.features import job_features, optional_columns, refuse_unused_keys
 from hpcbatch.spec.job import ENDPOINTS, Job, OutputFormat, Task, has_user_code
-from hpcbatch.spec.plan import InputFile, Plan, Shard, checksum
+from hpcbatch.spec.plan import FORMAT_VERSION, InputFile, Plan, Shard, checksum
 from hpcbatch.spec.results import Columns
 from hpcbatch.spec.sampling import CONSTRAINTS
-from hpcbatch.spec.work import Head
+from hpcbatch.spec.work import Model
 
 _PROMPT_COLUMNS = {"messages", "prompt", "prompt_token_ids"}
+_SYSTEM_COLUMNS = {"system", "system_prompt", "system_message"}
 
 
 def wanted_columns(job: Job) -> set[str]:
@@ -30,7 +31,11 @@ def wanted_columns(job: Job) -> set[str]:
 def named_columns(job: Job) -> set[str]:
     """Return the columns without which the job would be refused."""
     named = {name for template in _templates(job).values() for name in template.columns}
-    named |= {*(job.image_column or ()), *(job.keep_columns or ()), *filter(None, [job.explode, job.group_by])}
+    named |= {
+        *(job.image_column or ()),
+        *(job.keep_columns or ()),
+        *filter(None, [job.explode, job.group_by, job.system_column or None]),
+    }
     named |= _task_columns(job)
     has_own_prompt = job.prompt or job.preprocess or job.program or job.task == "transcribe"
     return named if has_own_prompt else named | {"prompt"}
@@ -86,7 +91,7 @@ def settle(
     }:
         features.add("prompt_token_ids")
     for key in () if "tools" in features or job.program else ("tool_choice", "tool_parser"):
-        if getattr(job, key):
+        if getattr(job, key) and (key, job.tool_parser) != ("tool_parser", "none"):
             raise JobError(f"{key} is set, but neither the job nor any row has 'tools'. Add them, or remove the key.")
     optional = optional_columns(features, stats.has_samples and (is_batch or not ignores_row_settings))
     added = Columns(job.output_prefix, optional, None if asked.intersection(CONSTRAINTS) else _parsed_schema(job))
@@ -107,11 +112,13 @@ def settle(
         left_out=left_out,
         image_columns=image_columns,
         audio_columns=audio_columns,
+        system_column=_system_column(job, stats, files) if task == "chat" and not (is_batch or job.program) else None,
         features=sorted(features),
         text_is_prompt=text_is_prompt,
         is_batch=is_batch,
         columns=columns,
         seed_salt=_seed_salt(columns, files),
+        began_in_format=FORMAT_VERSION,
         files=files,
         shards=shards,
     )
@@ -125,12 +132,14 @@ def _refuse_clashes(added: list[str], columns: list[str], left_out: list[str]) -
         )
 
 
-def with_head(plan: Plan, head: Head | None) -> Plan:
-    """Add the columns of the task classify, which depend on the model."""
-    if plan.task != "classify":
-        return plan
-    labels = head.labels if head and len(head.labels) > 1 else []
-    names = ["predicted_label", "probabilities"] if labels else ["score"]
+def with_model(plan: Plan, model: Model) -> Plan:
+    """Add the columns that depend on the model: its reasoning, and the results of the task classify."""
+    names, labels = [], []
+    if plan.task == "classify":
+        labels = model.head.labels if model.head and len(model.head.labels) > 1 else []
+        names = ["predicted_label", "probabilities"] if labels else ["score"]
+    elif model.reasoning_format and not plan.added.program_samples and "reasoning" not in plan.added.optional:
+        names = ["reasoning"]
     added = structs.replace(plan.added, optional=[*names, *plan.added.optional], labels=labels)
     _refuse_clashes(added.names, plan.columns, plan.left_out)
     return structs.replace(plan, added=added)
@@ -198,6 +207,24 @@ def _audio_columns(job: Job, stats: InputStats, task: Task) -> list[str]:
     )
 
 
+def _system_column(job: Job, stats: InputStats, files: list[InputFile]) -> str | None:
+    if job.system_column is not None:
+        return _column(job, stats, "system_column", job.system_column) if job.system_column else None
+    # In a run's output, the column was meant for that run's prompts.
+    if (job.prompt or job.system) and any(file.upstream_prefix is not None for file in files):
+        return None
+    printed = {plain_name(name) for template in _templates(job).values() for name in template.columns}
+    found = [name for name in stats.columns if plain_name(name) in _SYSTEM_COLUMNS - printed]
+    if found and job.system is not None and printed.isdisjoint(_SYSTEM_COLUMNS):
+        raise JobError(
+            f"The job has a 'system', and the input has the column '{found[0]}'. To send the column, remove 'system'. "
+            "To send the job's: --set system_column=false"
+        )
+    if len(found) > 1 and job.system is None:
+        raise JobError(f"The columns {' and '.join(found)} may each be the system message. Name one in system_column.")
+    return None if job.system is not None else next(iter(found), "system" if job.preprocess else None)
+
+
 def _column(job: Job, stats: InputStats, key: str, name: str) -> str:
     matches = [name] if name in stats.columns else [c for c in stats.columns if plain_name(c) == plain_name(name)]
     if not (matches or job.preprocess):
@@ -254,8 +281,18 @@ def _parsed_schema(job: Job) -> dict[str, Any] | None:
     if job.preprocess:  # It may give a row a constraint of its own.
         return None
     if isinstance(job.sampling.json_schema, dict):
-        return job.sampling.json_schema
+        return job.sampling.json_schema if _names_all_keys(job.sampling.json_schema) else None
     return {"type": "string"} if job.sampling.choice or job.sampling.regex else None
+
+
+def _names_all_keys(schema: Any) -> bool:
+    """Else a typed column could not hold all that the schema allows."""
+    if not isinstance(schema, dict):
+        return False
+    if schema.get("type") == "object":
+        inner = schema.get("properties", {}).values()
+        return schema.get("additionalProperties") is False and all(map(_names_all_keys, inner))
+    return schema.get("type") != "array" or _names_all_keys(schema.get("items"))
 
 
 def _left_out(job: Job, stats: InputStats, is_batch: bool) -> list[str]:

@@ -87,11 +87,12 @@ def make_plan(job: Job, sources: list[Source], spool: Path, workers: int) -> Pla
     if (rows := sum(shard.rows for shard in shards)) == 0:
         raise JobError(f"The input has no rows: {where}. Check that 'input' names the right files.")
     if family == "JSON" and not stats.columns:
-        with text.open_text(sources[0].path, files[0].encoding, newline=None) as file:
+        with text.open_text(sources[0].path, files[0].encoding, None, "replace") as file:
             start = file.read(60).strip().partition("\n")[0]
         raise JobError(
             f"No row of {where} is a JSON object with a value, of at most 64 MB. It starts with {start!r}. "
-            "Remove anything around the JSON. If it is CSV or text, set read.format."
+            "Remove anything around the JSON. If it is CSV or text, set read.format. If it is not UTF-8, set "
+            "read.encoding, such as cp1252."
         )
     if rows == 1 and ".json" in sources[0].path.suffixes and not job.explode and _is_by_column(stats.first_row):
         raise JobError(

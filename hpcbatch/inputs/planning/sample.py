@@ -13,7 +13,7 @@ from hpcbatch.spec.prompt import Attachment, Prompt
 from hpcbatch.spec.results import Problem, ProblemError
 
 _ROWS = 1000
-_SHARDS = 20
+SAMPLED_SHARDS = 20
 _CHARACTERS = 4_000_000
 _SECONDS_FOR_A_HOOK = 10
 Preprocess = Callable[[dict[str, Any]], dict[str, Any] | Problem | None]
@@ -27,7 +27,7 @@ class RowSample:
 
 def sample_rows(job: Job, reader: Reader, preprocess: Preprocess | None = None) -> RowSample:
     """The sample is fixed, and starts with the first row. An input of up to 1,000 rows is taken whole."""
-    shards = _ROWS if reader.plan.rows <= _ROWS else _SHARDS
+    shards = _ROWS if reader.plan.rows <= _ROWS else SAMPLED_SHARDS
     chosen = dict(reader.sample(shards, _ROWS, random.Random(0)))
     chosen[0] = sorted({0, *chosen.get(0, ())})
     builder, found = PromptBuilder(job, reader.plan), RowSample()

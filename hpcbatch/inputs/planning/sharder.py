@@ -51,8 +51,6 @@ def shard_sizes(job: Job, total_rows: int) -> ShardSizes:
 
 
 class Sharder:
-    stops_early = False
-
     def __init__(self, sizes: ShardSizes, spool: Spool, stats: InputStats, exploded: str | None = None) -> None:
         """Readers pass the rows that stay in place to `stats` themselves. This class passes the spooled ones."""
         self._sizes = sizes

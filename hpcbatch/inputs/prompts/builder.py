@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hpcbatch.inputs.convert import is_encodable
-from hpcbatch.inputs.prompts import batch, media
+from hpcbatch.inputs.prompts import audio, batch, media
 from hpcbatch.inputs.prompts.choices import prompts_for_choices
 from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, as_turns, place, read_messages, texts_of
 from hpcbatch.inputs.prompts.overrides import PER_RUN_SETTINGS, row_sampling, structured, without_nulls
@@ -41,7 +41,9 @@ class PromptBuilder:
         }
 
         has_more = job.system or job.tools or job.chat_template_kwargs or self._adds_media or plan.is_batch
-        self._is_simple = job.prompt is not None and not has_more and plan.task in (*GENERATING, *POOLING)
+        self._is_simple = (
+            job.prompt is not None and not (has_more or plan.system_column) and plan.task in (*GENERATING, *POOLING)
+        )
         self._other_columns: set[str] = set()  # that are known to hold no settings
 
     def _lacks_settings(self, row: dict[str, Any]) -> bool:
@@ -64,6 +66,7 @@ class PromptBuilder:
             prompt.text = text
         if task in ("classify", "score"):
             self._fill_for_a_head(prompt, row)
+        self._refuse_if_empty(prompt)
         return [prompt] * self._job.sampling.n
 
     def prompts(self, row: dict[str, Any]) -> list[Prompt]:
@@ -92,8 +95,15 @@ class PromptBuilder:
                 raise ProblemError("bad_prompt", _HALF_A_PAIR)
             if task == "loglikelihood":
                 return prompts_for_choices(self._job, replace(prompt, sampling={}), row)
+            self._refuse_if_empty(prompt)
             prompts += [prompt] * prompt.sampling.get("n", self._job.sampling.n)
         return prompts
+
+    def _refuse_if_empty(self, prompt: Prompt) -> None:
+        """A model would make something up."""
+        texts = prompt.row_texts
+        if texts and not (any(map(str.strip, texts)) or prompt.attachments or self._plan.has_old_rules):
+            raise ProblemError("missing_column", "every value of the row that the prompt uses is empty")
 
     def _for_a_recording(self, row: dict[str, Any]) -> Prompt:
         """The preparer makes one such prompt for each window."""
@@ -149,7 +159,8 @@ class PromptBuilder:
         if is_chat and (messages := structured(look_up(row, "messages"), "messages")):
             return as_turns(messages), []
         for column in ("prompt", "text") if self._plan.text_is_prompt else ("prompt",):
-            if (text := look_up_text(row, column)) not in (None, ""):
+            may_be_empty = self._plan.task == "loglikelihood" and not (column == "prompt" and look_up(row, "text"))
+            if (text := look_up_text(row, column)) is not None and (text != "" or may_be_empty):
                 if not (isinstance(text, str) or (is_chat and isinstance(text, list))):
                     raise ProblemError("bad_prompt", f"'{column}' should be text, not {text!r:.80}")
                 return text, [text] if isinstance(text, str) else []
@@ -169,17 +180,42 @@ class PromptBuilder:
         sources: list[Attachment] = []
         if not isinstance(content, str):
             messages, sources = read_messages(content, self._own_roles)
+            if self._job.replace_final_message and messages[-1]["role"] == "assistant":
+                messages, sources = read_messages(content[:-1], self._own_roles)
             prompt.row_texts = texts_of(messages)
         if self._adds_media or not isinstance(content, str):
             messages, prompt.attachments = self._with_media(messages, sources, row)
-        if self._system and messages[0]["role"] not in ("system", "developer"):
-            system, printed = self._system.render(row)
-            messages = [{"role": "system", "content": system}, *messages]
-            prompt.row_texts = [*printed, *prompt.row_texts]
+        if messages[0]["role"] not in ("system", "developer") and (system := self._system_message(row)):
+            if self._plan.system_column:  # It does not make up for an empty question.
+                self._refuse_if_empty(prompt)
+            messages = [{"role": "system", "content": system[0]}, *messages]
+            prompt.row_texts = [*system[1], *prompt.row_texts]
         prompt.messages = messages
+        if settings or self._job.chat_template_kwargs or self._job.tools:
+            self._apply_settings(prompt, messages, settings)
+        is_decided = not prompt.template_kwargs.keys().isdisjoint(("continue_final_message", "add_generation_prompt"))
+        is_exempt = self._plan.task == "classify" or self._plan.has_old_rules  # A reward model reads the answer.
+        if messages[-1]["role"] == "assistant" and not (is_decided or is_exempt):
+            fix = "drop it" if self._job.program else "set replace_final_message: true"
+            raise ProblemError(
+                "bad_prompt",
+                f"the last message is the assistant's. To have it answered anew, {fix}. To have it continued, set "
+                "chat_template_kwargs: {continue_final_message: true}",
+            )
 
-        if not (settings or self._job.chat_template_kwargs or self._job.tools):
-            return
+    def _system_message(self, row: dict[str, Any]) -> tuple[str, list[str]] | None:
+        """Return its text, and the row's values in that."""
+        if self._system:
+            return self._system.render(row)
+        if not (column := self._plan.system_column) or (text := look_up_text(row, column)) in (None, ""):
+            return None
+        if not (isinstance(text, str) and is_encodable(text)):
+            raise ProblemError(
+                "bad_prompt", f"'{column}' should be text, not {text!r:.80}. Or set system_column: false"
+            )
+        return text, [text]
+
+    def _apply_settings(self, prompt: Prompt, messages: Messages, settings: dict[str, Any]) -> None:
         own_kwargs = without_nulls(structured(settings.get("chat_template_kwargs"), "chat_template_kwargs") or {})
         if not isinstance(own_kwargs, dict):
             raise ProblemError("bad_prompt", "'chat_template_kwargs' should be an object")
@@ -217,7 +253,11 @@ class PromptBuilder:
         values = [look_up(row, column) for column in columns]
         if kind == "image" and not values and self._job.preprocess and self._job.image_column is None:
             values = list(filter(media.looks_like_image, map(row.get, USUAL_IMAGE_COLUMNS)))
-        return media.attachments_in(values, kind)
+        found = media.attachments_in(values, kind)
+        if kind == "audio" and len(found) == 1 and not self._plan.has_old_rules:
+            is_a_manifest = plain_name(columns[0]) == "audio_filepath"  # as NeMo writes it
+            found[0].segment = audio.segment_of(look_up(row, "offset"), look_up(row, "duration"), is_a_manifest)
+        return found
 
 
 def _apply_batch_fields(prompt: Prompt, fields: dict[str, Any]) -> None:

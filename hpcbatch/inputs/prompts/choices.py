@@ -1,6 +1,7 @@
 """The task loglikelihood: one prompt for each of a row's choices, and where the choice begins among its tokens."""
 
 import itertools
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,19 @@ def _separator(job: Job, context: str, choice: str) -> str:
     if job.choice_separator is not None:
         return job.choice_separator
     return "" if not context or context[-1].isspace() or choice[0].isspace() else " "
+
+
+def after_a_start(prompts: list[Prompt], start: int | None, eos: int | None) -> list[Prompt | Problem]:
+    """For an empty prompt. As in lm-eval, the choices follow BOS, or EOS where the model has no BOS."""
+    if start is None:
+        return [Problem("bad_prompt", "the prompt is empty, and the model has no BOS or EOS token to put there")]
+    wholes = [list(prompt.token_ids or ()) for prompt in prompts]
+    wholes = [tokens if tokens[0] == start else [start, *tokens] for tokens in wholes]
+    context = [start, eos] if eos is not None and all(tokens[-1] == eos for tokens in wholes) else [start]
+    started = [
+        structs.replace(prompt, token_ids=array("i", each)) for prompt, each in zip(prompts, wholes, strict=True)
+    ]
+    return with_choice_tokens(started, context, eos if len(context) > 1 else None)
 
 
 def with_choice_tokens(prompts: list[Prompt], context: Sequence[int], eos: int | None) -> list[Prompt | Problem]:

@@ -1,9 +1,14 @@
 """Checks and decodes images."""
 
 import io
+import itertools
+from typing import Any
 
+import numpy as np
+import PIL.ExifTags
 import PIL.Image
 import PIL.ImageOps
+import PIL.ImageSequence
 
 from hpcbatch.errors import describe
 from hpcbatch.spec.results import ProblemError
@@ -12,17 +17,24 @@ SUFFIXES = ("jpg", "jpeg", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "
 MAX_PIXELS = 100_000_000
 # Not all that Pillow knows: some formats would run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_WHITES = (2**8 - 1, 2**10 - 1, 2**12 - 1, 2**16 - 1)
+_SUBFILE_TYPE, _PHOTOMETRIC = 254, 262  # TIFF's tags
+_NO_PAGE = 0b101  # in the former: a smaller copy, or a mask
 
 
-def inspect(data: bytes) -> tuple[str, int]:
-    """Return the media type and the pixel count. Only decoding reveals a truncated file."""
+def inspect(data: bytes) -> tuple[int, bool]:
+    """Return the pixel count, and whether a pixel has more than 8 bits. Only decoding reveals a truncated file."""
     try:
         with _open(data) as image:
             if (pixels := image.width * image.height) > MAX_PIXELS:
                 raise PIL.Image.DecompressionBombError
+            if _has_more_pages(image):
+                raise ProblemError("bad_image", "has several pages or frames. Save each as an image of its own")
             image.draft(None, (1, 1))  # For a JPEG, an eighth of the size will do.
             image.load()
-            return "image/jpeg" if image.format == "MPO" else f"image/{str(image.format).lower()}", pixels
+            return pixels, _is_deep(image)
+    except ProblemError:
+        raise
     except PIL.Image.DecompressionBombError:
         raise ProblemError("too_large", f"has more than the limit of {MAX_PIXELS:,} pixels") from None
     except PIL.UnidentifiedImageError:
@@ -36,14 +48,71 @@ def _open(data: bytes) -> PIL.Image.Image:
     return PIL.Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in PIL.Image.OPEN])
 
 
+def _has_more_pages(image: Any) -> bool:
+    """The further pictures in a phone's JPEG, and a TIFF's thumbnails, show the same again."""
+    if image.format != "TIFF":
+        return image.format != "MPO" and bool(getattr(image, "is_animated", False))
+    pages = (page for page in PIL.ImageSequence.Iterator(image) if not page.tag_v2.get(_SUBFILE_TYPE, 0) & _NO_PAGE)  # type: ignore[attr-defined]
+    count = len(list(itertools.islice(pages, 2)))
+    image.seek(0)
+    return count > 1
+
+
 def decode(data: bytes) -> PIL.Image.Image:
-    """Return it upright and in RGB, with a white background."""
+    """Return what every engine's model gets: upright, on white, and in RGB of 8 bits."""
     try:
-        image = PIL.ImageOps.exif_transpose(_open(data))
-        if image.mode.startswith("I;16"):  # Converting would clip, and nearly all would be white.
-            image = image.point(lambda value: value * (1 / 256))
-        if image.has_transparency_data:
-            image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        return _as_seen(_open(data))
     except Exception as error:
         raise ProblemError("bad_image", f"the image is corrupt: {describe(error)}") from None
+
+
+def _as_seen(image: PIL.Image.Image) -> PIL.Image.Image:
+    is_inverted = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0  # Pillow undoes this only for 8 bits or fewer.
+    image = PIL.ImageOps.exif_transpose(image)
+    if _is_deep(image):
+        image = _in_8_bits(image, is_inverted)
+    if image.has_transparency_data:
+        straight = image.convert("LA") if image.mode == "La" else image
+        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), straight.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _is_deep(image: PIL.Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _in_8_bits(image: PIL.Image.Image, is_inverted: bool) -> PIL.Image.Image:
+    """Pillow's own conversion clips. Files seldom say how many of their bits are used, so the values tell."""
+    values = np.nan_to_num(np.asarray(image, "float32"), posinf=0, neginf=0)
+    low, high = min(0, values.min()), values.max()
+    whites = (1, *_WHITES) if image.mode == "F" else _WHITES
+    white = next((each for each in whites if low == 0 and high <= each), max(high, low + 1))
+    levels = (values - low) * (255 / (white - low))
+    levels = 255 - levels if is_inverted else levels
+    if (clear := image.info.get("transparency")) is not None:
+        levels[values == clear] = 255
+    return PIL.Image.fromarray(levels.round().astype("uint8"))
+
+
+def for_a_server(data: bytes) -> tuple[str, bytes]:
+    """Return a media type, and a file with the pixels of `decode`. A file that has those already is sent as it is."""
+    decoded, image = decode(data), _open(data)
+    kind = "JPEG" if image.format in ("JPEG", "MPO") else "PNG"
+    is_upright = image.getexif().get(PIL.ExifTags.Base.Orientation, 1) == 1
+    if not (image.format == kind and image.mode == "RGB" and is_upright and not image.has_transparency_data):
+        data = _saved(decoded, kind)
+    return f"image/{kind.lower()}", data
+
+
+def as_file(image: PIL.Image.Image) -> bytes:
+    """Return a file for an image in memory. One of several pages keeps them, so that `inspect` finds them."""
+    if getattr(image, "format", None) != "MPO" and getattr(image, "is_animated", False) and image.tell() == 0:
+        image.save(file := io.BytesIO(), image.format, save_all=True)
+        return file.getvalue()
+    return _saved(_as_seen(image), "PNG")
+
+
+def _saved(image: PIL.Image.Image, kind: str) -> bytes:
+    image.info.clear()  # A profile of the old colour mode would no longer fit.
+    image.save(file := io.BytesIO(), kind, quality=95, compress_level=1)
+    return file.getvalue()

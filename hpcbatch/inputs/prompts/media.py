@@ -3,6 +3,7 @@
 import base64
 import binascii
 import errno
+import functools
 import http.client
 import os
 import re
@@ -28,13 +29,18 @@ from hpcbatch.spec.results import ErrorKind, ProblemError
 SUFFIXES: dict[MediaKind, tuple[str, ...]] = {"image": images.SUFFIXES, "audio": audio.SUFFIXES}
 # A data URI, or how the formats begin in base64.
 _INLINE = re.compile(
-    r"data:(?:image/|audio/|application/octet-stream)[^,]{0,100},|(?=/9j/.{60}|iVBORw0KGgo|UklGR.{60}|R0lGOD)"
+    r"data:(?:image/|audio/|video/|application/octet-stream)[^,]{0,100},|(?=/9j/.{60}|iVBORw0KGgo|UklGR.{60}|R0lGOD)"
     r"|(?=(?:ZkxhQ|SUQz|T2dnU|//[uvOM])[\w+/]{100})"
 )
 _URL = re.compile("https?://", re.IGNORECASE)
 _ROWS_FAULT = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)
 
 _SECONDS_TO_FETCH = 60
+_HEAD_BYTES = 16
+_INSTEAD_OF_VIDEO = {
+    "image": "Save its frames as images, as with: ffmpeg -i FILE -vf fps=1 frame%04d.png",
+    "audio": "Save its sound, as with: ffmpeg -i FILE -vn out.flac",
+}
 ERROR_KINDS: dict[MediaKind, ErrorKind] = {"image": "bad_image", "audio": "bad_audio"}
 
 
@@ -67,6 +73,16 @@ def looks_like_audio(value: Any) -> bool:
     if isinstance(value, bytes):
         return value.startswith((b"fLaC", b"ID3", b"OggS")) or value[8:12] == b"WAVE"
     return isinstance(value, str) and value.rpartition(".")[2].lower() in audio.SUFFIXES
+
+
+def looks_like_video(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = [value.get(key) for key in ("bytes", "path", "url")]
+    if isinstance(value, list):
+        return any(map(looks_like_video, value))
+    if isinstance(value, bytes):
+        return _is_video(value)
+    return isinstance(value, str) and bool(re.search(r"(?i)^data:video/|\.(mp4|mov|mkv|webm|avi|m4v|mpe?g)$", value))
 
 
 def attachments_in(value: Any, kind: MediaKind) -> list[Attachment]:
@@ -135,21 +151,28 @@ class MediaLoader:
             raise ProblemError(ERROR_KINDS[given.kind], message) from None
 
     def _load(self, given: Attachment) -> Attachment:
-        source = given.source
+        source, path = given.source, None
         if isinstance(source, bytes) or is_inline(source) or _URL.match(source):
             data = source if isinstance(source, bytes) else self._inline_or_fetched(source)
         else:
             path = self._allowed_file(str(origin_of(source, given.base)), given.trusted)
-            if given.kind == "audio":  # It may be of any size, since only a window of it is ever in memory.
-                return replace(given, source=path, recording=audio.inspect(path), digest=file_checksum(path))
             with open(path, "rb") as file:
-                data = file.read(min(os.fstat(file.fileno()).st_size, MAX_ROW_BYTES + 1))
+                data = file.read(
+                    _HEAD_BYTES if given.kind == "audio" else min(os.path.getsize(path), MAX_ROW_BYTES + 1)
+                )
+        if _is_video(data):
+            raise _UnusableError(f"is a video, which hpcbatch does not read. {_INSTEAD_OF_VIDEO[given.kind]}")
         if len(data) > MAX_ROW_BYTES:
             raise ProblemError("too_large", f"is larger than the limit of {MAX_ROW_BYTES >> 20} MB")
-        loaded = replace(given, source="", data=data, digest=checksum(data))
-        if given.kind == "audio":
-            return replace(loaded, recording=audio.inspect(data))
-        loaded.media_type, loaded.pixels = images.inspect(data)
+        if given.kind == "image":
+            pixels, is_deep = images.inspect(data)
+            # Before format 3, deep images were scaled in another way, so those answers are not to be reused.
+            return replace(given, source="", data=data, digest=checksum(data) + " deep" * is_deep, pixels=pixels)
+        # A file may be of any size, since only a window of it is ever in memory.
+        loaded = replace(given, source=path) if path else replace(given, source="", data=data)
+        loaded.recording = part = audio.inspect(path or data, given.segment)
+        loaded.digest = _checksum_of_file(path, os.stat(path).st_ctime_ns) if path else checksum(data)
+        loaded.digest += f" {part.start}+{part.end}" if given.segment else ""
         return loaded
 
     def _inline_or_fetched(self, source: str) -> bytes:
@@ -172,6 +195,19 @@ class MediaLoader:
         if not stat.S_ISREG(os.stat(real).st_mode):
             raise _UnusableError("is no file")
         return real
+
+
+@functools.lru_cache(64)
+def _checksum_of_file(path: str, changed_at: int) -> str:
+    """Many rows may each name a segment of one long recording."""
+    return file_checksum(path)
+
+
+def _is_video(data: bytes) -> bool:
+    """MP4 and QuickTime, Matroska and WebM, AVI, MPEG and FLV."""
+    if data[4:8] == b"ftyp":  # AVIF, HEIC and M4A have this container too.
+        return not data[8:12].startswith((b"avi", b"hei", b"hev", b"mif", b"msf", b"M4A", b"M4B"))
+    return data.startswith((b"\x1a\x45\xdf\xa3", b"\0\0\1\xba", b"FLV")) or data[8:12] == b"AVI "
 
 
 def _may_pass(error: BaseException) -> bool:

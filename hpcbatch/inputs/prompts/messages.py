@@ -114,6 +114,8 @@ def _read_part(part: Any, sources: list[Attachment]) -> dict[str, Any]:
     kind = part.get("type") or "text" if isinstance(part, dict) else None
     if kind in _TEXT_TYPES and isinstance(text := part.get("refusal") or part.get("text"), str):
         return {"type": "text", "text": text}
+    if "video" in str(kind):
+        raise ValueError("has a video, which hpcbatch does not read. Send its frames as images, or its sound as audio")
     if (media := _MEDIA_TYPES.get(str(kind))) is None:
         raise ValueError(f"has a part that is not of the type text, image_url or input_audio: {part!r:.100}")
     named = next(filter(None, (part.get(key) for key in (f"{media}_url", media, "input_audio", "url", "path"))), None)

@@ -131,6 +131,8 @@ class Template:
     def __init__(self, key: str, source: str) -> None:
         try:
             self.variables = jinja2.meta.find_undeclared_variables(tree := _JINJA.parse(source))
+            if tree.find((jinja2.nodes.Include, jinja2.nodes.Import, jinja2.nodes.FromImport, jinja2.nodes.Extends)):  # type: ignore[arg-type]
+                raise JobError(f"""'{key}' can take in another file only by its name, as in {{% include "a.md" %}}.""")
             for loop in list(tree.find_all(jinja2.nodes.For)):
                 loop.iter = jinja2.nodes.Filter(loop.iter, "_budgeted", [], [], None, None, lineno=loop.lineno)
             _PrintableResults().visit(tree)

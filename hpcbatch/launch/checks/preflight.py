@@ -10,26 +10,27 @@ from typing import Any
 
 from msgspec import structs
 
+from hpcbatch.engines.models.preview import Preview
 from hpcbatch.engines.models.resolve import model_outline
 from hpcbatch.engines.models.shape import Shape, read_shape
-from hpcbatch.engines.registry import engine_packages, unsupported
+from hpcbatch.engines.registry import engine_packages
 from hpcbatch.errors import JobError, log, some_of
 from hpcbatch.host import disk
 from hpcbatch.host import gpus as node_gpus
 from hpcbatch.inputs.planning.sharder import shard_sizes
 from hpcbatch.launch.checks import host_memory, sizing
-from hpcbatch.launch.checks.rows import judge_rows, preview_rows
+from hpcbatch.launch.checks.rows import check_room_to_think, judge_rows, preview_rows
 from hpcbatch.launch.checks.software import check_software
 from hpcbatch.launch.run_builder import Draft, RunBuilder, needs_files
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import executor, partitions
 from hpcbatch.slurm.request import Request
 from hpcbatch.slurm.steps import Allocation
-from hpcbatch.spec.job import GENERATING, POOLING, Job, job_variables
+from hpcbatch.spec.job import GENERATING, POOLING, Job, job_variables, named_parser
 from hpcbatch.spec.layout import Layout, fit_job, requested_gpus
 from hpcbatch.spec.models import MAIN, key_of, model_job, model_jobs, naming
 from hpcbatch.spec.plan import Reuse
-from hpcbatch.spec.work import effective_sampling
+from hpcbatch.spec.work import Model, effective_sampling
 from hpcbatch.store.launches import Launch, all_launches
 
 _PERCENTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
@@ -65,6 +66,8 @@ class Check:
     samples_reused: int | None = None  # these two with --reuse
     samples_to_generate: int | None = None
     sweep: "dict[str, Check]" = field(default_factory=dict)  # for a sweep: by run. The rest is then the first run's.
+    reasoning_parser: str | None = None  # these two: the name that the job gives, or the format that `auto` chose
+    tool_parser: str | None = None
 
 
 class Preflight:
@@ -222,6 +225,13 @@ class Preflight:
         up, known = sum(kind.nodes for kind in fitting if kind.is_up), sum(kind.nodes for kind in fitting)
         return up < settings.node_range[0] <= known
 
+    def _context(self, draft: Draft) -> int | None:
+        return draft.model.within(self._shape.context if self._shape else None)
+
+    def check_room_to_think(self, draft: Draft, seen: Preview | None = None) -> None:
+        if not (self._builder.resumes or self._builder.without_engine):
+            check_room_to_think(self._builder.job, draft.model, seen or Preview(None, []), self._context(draft))
+
     def check_input(self, draft: Draft, runs_hook: bool = False) -> Check:
         job, plan, layout = self._builder.job, draft.reader.plan, self.layout
         if waits_for := self._builder.waits_for:
@@ -237,15 +247,16 @@ class Preflight:
             if plan.is_draft:
                 rows = plan.estimated_rows
                 shards = math.ceil(rows / shard_sizes(job, rows).rows)
-        seen = preview_rows(job, draft, needs_files(job), self.notes, runs_hook)
-        if reason := unsupported(job, {"audio"} & set(plan.features), draft.model):
-            self.notes.append(f"The rows with audio will be error rows. {reason}")
+        seen = preview_rows(job, draft, not self._builder.resumes, self.notes, runs_hook)
         reuse = None if self._builder.resumes else plan.reuse
         self.notes += notes_on_reuse(reuse) if reuse else []
         lengths = sorted(each for each in seen.lengths if isinstance(each, int))
-        context = self._shape.context if self._shape else None
+        context = self._context(draft)
         overflowing = sum(length >= context + (plan.task in POOLING) for length in lengths) if context else 0
-        judge_rows(job, seen, overflowing, context, self.notes)
+        refusal = judge_rows(job, plan, seen, overflowing, context, self.notes)
+        if refusal and not self._builder.resumes:
+            raise JobError(refusal)
+        self.check_room_to_think(draft, seen)
         if len(plan.shards) < layout.replicas and not plan.is_draft:
             self.notes.append(f"Only {len(plan.shards)} of the {layout.replicas} replicas will get any rows.")
         return Check(
@@ -255,6 +266,7 @@ class Preflight:
             model=job.model,
             revision=draft.model.revision,
             engine=job.engine.name,
+            **_describe_parsers(job, draft.model),
             sampling=effective_sampling(job, draft.model) if plan.task in GENERATING else {},
             first_prompt=seen.first,
             rows_sampled=len(seen.lengths),
@@ -291,6 +303,13 @@ def notes_on_reuse(reuse: Reuse) -> list[str]:
     if not reuse.samples_to_generate:
         notes.append("Nothing is left to generate, so the job takes no GPU and loads no model.")
     return notes
+
+
+def _describe_parsers(job: Job, model: Model) -> dict[str, Any]:
+    return {
+        "reasoning_parser": named_parser(job.reasoning_parser) or model.reasoning_format,
+        "tool_parser": named_parser(job.tool_parser) or model.tool_format,
+    }
 
 
 def _describe_model(job: Job, layout: Layout) -> dict[str, Any]:

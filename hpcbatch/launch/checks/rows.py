@@ -1,61 +1,72 @@
 """Checks a sample of the rows. Findings are appended to `notes`."""
 
 import asyncio
+import contextlib
+import math
 import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hpcbatch.engines.models.preview import Preview, preview
-from hpcbatch.errors import HpcbatchError
-from hpcbatch.inputs.planning.column_notes import table_notes, unused_column_notes
-from hpcbatch.inputs.planning.sample import RowSample, sample_rows
+from hpcbatch.engines.registry import unsupported
+from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.inputs.planning.column_notes import (
+    refuse_missing_header,
+    refuse_unsent_columns,
+    table_notes,
+    unused_column_notes,
+)
+from hpcbatch.inputs.planning.sample import SAMPLED_SHARDS, RowSample, sample_rows
 from hpcbatch.launch.run_builder import Draft
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.models import model_job
-from hpcbatch.spec.plan import Inputs
+from hpcbatch.spec.plan import Inputs, Plan
 from hpcbatch.spec.prompt import Prompt, parts_of
-from hpcbatch.spec.results import Problem
+from hpcbatch.spec.results import Problem, is_failure
 from hpcbatch.spec.site import uses_other_python
+from hpcbatch.spec.work import Model, context_key
 from hpcbatch.worker.hooks import Hook, HookLoadError, HookPool, preprocessed
 from hpcbatch.worker.programs.preview import first_request
 from hpcbatch.worker.programs.protocol import Setup
 
+_LEAST_ROOM_TO_THINK = 1024  # tokens
+_USUAL_ROOM_TO_THINK = 8192
 
-def preview_rows(job: Job, draft: Draft, has_tokenizer: bool, notes: list[str], runs_hook: bool) -> Preview:
+
+def preview_rows(job: Job, draft: Draft, is_new: bool, notes: list[str], runs_hook: bool) -> Preview:
+    """A run that has begun is not refused for its rows."""
+    plan, file = draft.reader.plan, draft.reader.paths[0]
+    if is_new:
+        refuse_missing_header(job, file, plan.columns)
     if job.program:
         return _preview_program(job, draft, notes)
-    if not draft.reader.plan.shards:
+    if not plan.shards:
         return Preview(None, [])
     sample = _sample_with_hook(job, draft, notes, runs_hook) if job.preprocess else sample_rows(job, draft.reader)
+    for position, each in enumerate(sample.prompts):
+        if isinstance(each, Prompt) and (reason := unsupported(job, each.features(), draft.model)):
+            sample.prompts[position] = Problem("refused", reason)
     prompts = [each for each in sample.prompts if isinstance(each, Prompt)]
     problems = [each for each in sample.prompts if isinstance(each, Problem)]
-    notes += table_notes(job, draft.reader.paths[0], draft.reader.plan.columns, sample.values)
-    notes += [] if job.preprocess else unused_column_notes(job, draft.reader.plan, sample.values)
-    if job.prompt and (empty := sum(not all(map(str.strip, each.row_texts)) for each in prompts)):
+    notes += table_notes(job, file, sample.values)
+    if is_new and not job.preprocess:
+        refuse_unsent_columns(job, plan, sample.values, lambda feature: not unsupported(job, {feature}, draft.model))
+        notes += unused_column_notes(job, plan, sample.values)
+    may_be_empty = plan.task in ("loglikelihood", "transcribe")
+    if job.prompt and not may_be_empty and (empty := sum(not all(map(str.strip, each.row_texts)) for each in prompts)):
         notes.append(
             f"In {empty} of {len(sample.prompts)} sampled rows, the template prints an empty value. To word those "
             "prompts differently, test the column: {% if name %}...{% endif %}."
         )
-    if answered := sum(map(_ends_with_an_answer, prompts)):
-        notes.append(
-            f"{answered} of {len(sample.prompts)} sampled rows end with the assistant's message, so the model will "
-            "write a second one after it. To continue that message, set chat_template_kwargs: "
-            "{continue_final_message: true}. To replace it, drop it in a preprocess hook."
-        )
-    if has_tokenizer and prompts and draft.reader.plan.task != "transcribe":
+    if draft.model.has_files and prompts and plan.task != "transcribe":
         try:
-            seen = preview(job, draft.model.location, prompts)
+            seen = preview(job, draft.model, prompts)
             if any(each.attachments for each in prompts):
                 notes.append("The token counts leave out those of the images and the audio.")
-            if seen.doubled_bos:
-                fix = "Remove it from the text" if draft.reader.plan.task == "chat" else "Set add_special_tokens: false"
-                notes.append(
-                    f"{seen.doubled_bos} of {len(sample.prompts)} sampled prompts start with two BOS tokens, since "
-                    f"the text already has one. {fix}."
-                )
-            return Preview(seen.first, [*seen.lengths, *problems])
+            return replace(seen, lengths=[*seen.lengths, *problems])
         except HpcbatchError as error:
             notes.append(f"Tokens were not counted, as the tokenizer does not load here: {error}")
     return Preview(_spelled_out(prompts[0]) if prompts else None, [*[None] * len(prompts), *problems])
@@ -102,33 +113,74 @@ def _preview_program(job: Job, draft: Draft, notes: list[str]) -> Preview:
         return Preview(None, [])
     if (model := draft.model.named(found.model)).has_files:
         try:
-            return preview(model_job(job, found.model), model.location, [found.prompt])
+            return replace(preview(model_job(job, found.model), model, [found.prompt]), thinkers=[])
         except HpcbatchError as error:
             notes.append(f"Tokens were not counted, as the tokenizer does not load here: {error}")
     return Preview(_spelled_out(found.prompt), [None])
 
 
-def _ends_with_an_answer(prompt: Prompt) -> bool:
-    is_decided = prompt.template_kwargs.keys() & {"continue_final_message", "add_generation_prompt"}
-    return not is_decided and prompt.messages is not None and prompt.messages[-1]["role"] == "assistant"
-
-
-def judge_rows(job: Job, seen: Preview, overflowing: int, context: int | None, notes: list[str]) -> None:
-    total = len(seen.lengths)
+def judge_rows(
+    job: Job, plan: Plan, seen: Preview, overflowing: int, context: int | None, notes: list[str]
+) -> str | None:
+    """Return why the run would fail, if the sample leaves little doubt of that."""
+    total, causes = len(seen.lengths), []
     problems = [each for each in seen.lengths if isinstance(each, Problem)]
     if problems:
         [(kind, _)] = Counter(each.kind for each in problems).most_common(1)
         example = next(each.message for each in problems if each.kind == kind)
-        notes.append(f"{len(problems)} of {total} sampled rows will be error rows, as in: {example}")
-    if job.program:  # It may catch the error.
-        return
-    if overflowing and job.on_overflow == "error":
-        notes.append(
+        causes.append(f"{len(problems)} of {total} sampled rows will be error rows, as in: {example}")
+    overflowing *= job.on_overflow == "error" and not job.program
+    if overflowing:
+        causes.append(
             f"{overflowing} of {total} sampled prompts are too long for the context of {context:,} tokens, and "
             "will be error rows. Choose a larger context, or set on_overflow: truncate."
         )
-    if len(problems) + (overflowing if job.on_overflow == "error" else 0) > job.max_error_rate * total:
-        notes.append(f"That is more than max_error_rate ({job.max_error_rate:g}), at which the run stops.")
+    notes += causes
+    failing, limit = sum(map(is_failure, problems)) + overflowing, job.max_error_rate
+    tried = total - len(problems) + sum(map(is_failure, problems))  # An earlier run's errors only pass through.
+    if job.program or not failing or (failing < tried and failing / tried <= limit):  # A program may catch the error.
+        return None
+    if failing == tried and (limit < 1 or total == plan.rows):
+        return "\n".join([*causes, "The run would have no results. Fix the job or its input."])
+    # A sample comes from few places, and bad rows often lie together. Allow for two standard errors.
+    doubt = 0 if total == plan.rows and not plan.is_draft else 2 * math.sqrt(limit * (1 - limit) / SAMPLED_SHARDS)
+    if failing / tried > limit + doubt:
+        accept = "Fix the job or its input. To accept those error rows: --set max_error_rate=1"
+        return "\n".join([*causes, f"That is more than max_error_rate ({limit:g}), so the run would fail. {accept}"])
+    if failing / tried > limit:
+        notes.append(f"If the sample is typical, the run will fail, as that is more than max_error_rate ({limit:g}).")
+    return None
+
+
+def check_room_to_think(job: Job, model: Model, seen: Preview, context: int | None) -> None:
+    """Refuse a limit at which most answers would end inside their reasoning."""
+    sampling = job.sampling
+    least = _LEAST_ROOM_TO_THINK if sampling.thinking_token_budget is None else sampling.thinking_token_budget + 1
+    if sampling.ignore_eos or job.program:  # A program sets each call's limit, and sees how it ended.
+        return
+    if not seen.lengths and model.has_files and model.reasoning_format and (sampling.max_tokens or least) < least:
+        question = Prompt([{"role": "user", "content": "?"}], template_kwargs=dict(job.chat_template_kwargs))
+        with contextlib.suppress(HpcbatchError):  # The tokenizer does not load here.
+            seen = preview(job, model, [question])
+    limits = [(own or sampling.max_tokens or math.inf, (context or math.inf) - length) for length, own in seen.thinkers]
+    short = sorted((each for each in limits if min(each) < least), key=min)
+    if 2 * len(short) <= len(seen.lengths):
+        return
+    limit, rest = short[len(short) // 2]
+    more = max(_USUAL_ROOM_TO_THINK, 2 * least)
+    if rest < least:
+        cause, fix = f"the context leaves {max(0, rest)}", f"Raise engine.args.{context_key(job)}."
+    elif limit == sampling.max_tokens:
+        cause, fix = f"max_tokens is {limit}", f"Give it more, as with --max-tokens {more}."
+    else:
+        cause, fix = f"the rows' own max_tokens is {limit}", f"Give them more, such as {more}."
+    if seen.switch:
+        fix += f" Or turn the reasoning off, with chat_template_kwargs: {{{seen.switch}}}"
+        fix += f" in the job file, or --set chat_template_kwargs.{seen.switch.replace(': ', '=')}"
+    raise JobError(
+        f"{job.model} thinks before it answers, for which it needs at least {least:,} tokens, and {cause}. Most rows "
+        f"would have no answer. {fix}"
+    )
 
 
 def _spelled_out(prompt: Prompt) -> str:

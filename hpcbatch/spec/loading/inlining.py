@@ -1,6 +1,7 @@
 """Replaces the names of a job's template, schema and tool files by their content."""
 
 import json
+import os
 import re
 from typing import Any
 
@@ -14,10 +15,23 @@ from hpcbatch.spec.loading.yaml_files import parse
 from hpcbatch.spec.models import key_of, model_job, naming
 from hpcbatch.spec.sampling import as_tool_choice, as_tools, schema_fault
 
+_PROMPT_KEYS = ("system", "prompt", "document")
+_FILE_NAME = re.compile(r"[^\s{]+\.(md|txt|text|prompt|jinja2?|j2|tmpl|tpl)", re.IGNORECASE)
+# The first two alternatives pass over raw blocks and comments. A minus sign takes the white space beside it along.
+_INCLUDE = re.compile(
+    r"""\{%-?\s*raw\s*-?%\}.*?\{%-?\s*endraw\s*-?%\}|\{#.*?#\}"""
+    r"""|(?:(?<!\s)\s*\{%-|\{%)\s*include\s+(?P<quote>["'])(?P<name>[^"'\n]+)(?P=quote)\s*(?:-%\}\s*|%\})""",
+    re.DOTALL,
+)
+_MOST_INCLUDES = 200
 
-def inline_files(job: Job) -> Job:
-    """Put the content in place of each file's name, so that editing the file while the job waits changes nothing."""
-    changes: dict[str, Any] = {}
+
+def inline_files(job: Job, with_prompts: bool = True) -> Job:
+    """Put the content in place of each file's name, so that editing the file while the job waits changes nothing.
+
+    A run that began before format 3 has sent a prompt's file name as text, and goes on without `with_prompts`.
+    """
+    changes: dict[str, Any] = {key: text for key, (text, _) in _prompts(job).items()} if with_prompts else {}
     if job.chat_template and not re.search(r"\{[{%]", job.chat_template):
         changes["chat_template"] = _text_of(job, "chat_template", job.chat_template)
     if template := changes.get("chat_template", job.chat_template):
@@ -42,6 +56,32 @@ def inline_files(job: Job) -> Job:
         changes[key_of(name, "chat_template")] = inlined.chat_template
         changes[key_of(name, "sampling.json_schema")] = inlined.sampling.json_schema
     return change_job(job, changes)
+
+
+def prompt_files(job: Job) -> list[str]:
+    """Return the files that the job's prompts name or include."""
+    return [name for _, names in _prompts(job).values() for name in names]
+
+
+def _prompts(job: Job) -> dict[str, tuple[str, list[str]]]:
+    """Return each template whole, with the files that it came from."""
+    return {key: _whole_template(job, key, text) for key in _PROMPT_KEYS if (text := getattr(job, key))}
+
+
+def _whole_template(job: Job, key: str, given: str) -> tuple[str, list[str]]:
+    names: list[str] = []
+
+    def read(name: str) -> str:
+        names.append(name)
+        if len(names) > _MOST_INCLUDES:
+            raise JobError(f"{key}: its files include each other in a circle, or more than {_MOST_INCLUDES} times.")
+        return expand(_text_of(job, key, name).removesuffix("\n"))  # Editors end a file with one.
+
+    def expand(text: str) -> str:
+        return _INCLUDE.sub(lambda match: read(match["name"]) if match["name"] else match[0], text)
+
+    is_a_file = _FILE_NAME.fullmatch(given) or os.path.isfile(locate(job, given))
+    return read(given) if is_a_file else expand(given), names
 
 
 def _text_of(job: Job, key: str, path: str) -> str:

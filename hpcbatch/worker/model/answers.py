@@ -12,11 +12,14 @@ import msgspec
 from hpcbatch.engines import Completion, EngineUnavailableError, Request
 from hpcbatch.spec.logprobs import pack
 from hpcbatch.spec.prompt import Prompt
-from hpcbatch.spec.results import Logprob, ProblemError, Sample, TokenLogprobs, ToolCall
+from hpcbatch.spec.results import Logprob, Problem, ProblemError, Sample, TokenLogprobs, ToolCall
 from hpcbatch.spec.sampling import CONSTRAINTS
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity. OpenAI's API uses this too.
 _CONSTRAINTS = frozenset(CONSTRAINTS)
+_NO_ANSWER = Problem(
+    "bad_output", "the model ended without an answer, as when a stop text or a repetition comes inside its reasoning"
+)
 _COSTLY = frozenset({"json_schema", "logprobs", "prompt_logprobs"})
 
 
@@ -34,12 +37,15 @@ def generated(
 ) -> Sample:
     """`logprobs` are the whole answer's, if the engine gave some of them earlier."""
     try:
-        text, reason = _clean(answer.text), answer.finish_reason
+        split_up(answer, request)
+        text, reason = _text_of(answer, request), answer.finish_reason
         details = _details(answer, prompt, empty, columns, logprobs) if columns else {}
         problem = None
-        if not (_CONSTRAINTS.isdisjoint(request.sampling) or answer.tool_calls):
+        if text is None and reason != "length":
+            problem = _NO_ANSWER
+        elif not (_CONSTRAINTS.isdisjoint(request.sampling) or answer.tool_calls):
             try:
-                value = _parse(text, reason, request.sampling)
+                value = _parse(text or "", reason, request.sampling)
             except ProblemError as error:
                 problem = error.problem
             else:
@@ -56,6 +62,22 @@ def generated(
         raise EngineUnavailableError(
             f"generate() must return a Completion of text and integers, not {answer!r:.200} ({error})"
         ) from None
+
+
+def split_up(answer: Completion, request: Request) -> None:
+    """Move the reasoning and the tool calls out of its text, where that is left to hpcbatch."""
+    if request.split_reasoning and answer.reasoning is None and answer.text:
+        answer.reasoning, answer.text = request.split_reasoning(answer.text)
+    if request.find_calls and answer.text:
+        answer.text, answer.tool_calls = request.find_calls(answer.text)
+
+
+def _text_of(answer: Completion, request: Request) -> str | None:
+    """Return None if the model never got to its answer."""
+    if answer.text or answer.tool_calls:
+        return _clean(answer.text or "")
+    is_cut_at_once = request.thinks and request.split_reasoning and answer.finish_reason == "length"
+    return None if answer.text is None or answer.reasoning or is_cut_at_once else ""
 
 
 def _checked(empty: Sample, values: list[Any], details: dict[str, Any], token_ids: list[int] | None = None) -> Sample:
@@ -183,6 +205,8 @@ def transcribed(answer: Completion, prompt: Prompt, empty: Sample) -> Sample:
     [window] = [each.recording for each in prompt.attachments if each.recording]
     details = prompt_details(prompt, empty, ()) | {"audio_seconds": window.seconds}
     try:
+        if answer.text is None:
+            raise ProblemError("bad_output", "the reply has no transcript")
         counts = answer.num_input_tokens, answer.num_generated_tokens
         return _checked(empty, [_clean(answer.text).strip(), answer.finish_reason, *counts, None], details)
     except (AttributeError, TypeError, msgspec.ValidationError) as error:

@@ -108,7 +108,8 @@ class MediaFeed:
 
 
 def _with_inline_media(messages: Any, pictures: list[Attachment], sounds: list[Audio]) -> Messages:
-    uris = (f"data:{each.media_type};base64,{base64.b64encode(each.data).decode()}" for each in pictures)
+    sent = (images.for_a_server(each.data) for each in pictures)
+    uris = (f"data:{media_type};base64,{base64.b64encode(data).decode()}" for media_type, data in sent)
     wavs = (base64.b64encode(each.wav()).decode() for each in sounds)
 
     def fill(part: dict[str, Any]) -> dict[str, Any]:

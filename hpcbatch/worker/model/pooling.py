@@ -28,10 +28,12 @@ def embedded(
     empties: list[Sample],
     columns: Collection[str],
     dimensions: int | None,
+    kept: int | None = None,
 ) -> list[Sample]:
-    """The prompts all ask for the same size."""
+    """The prompts all ask for the same size. `kept` is how many numbers the model's own files keep."""
     try:
         vectors = np.array([each.vector for each in answers], "<f4").reshape(len(answers), len(answers[0].vector))
+        vectors = vectors[:, :kept]
         size = prompts[0].dimensions or dimensions or vectors.shape[1]
         is_sound = np.isfinite(vectors).all(axis=1) & (vectors.shape[1] >= size)
         if vectors.shape[1] > size:

@@ -1,5 +1,6 @@
 """From a row's prompt to an engine's request: its tokens, its length, its settings and its hash."""
 
+import functools
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,10 +10,13 @@ from msgspec import structs
 
 from hpcbatch.engines import Audio, Request
 from hpcbatch.engines.models import truncation
+from hpcbatch.engines.models.reasoning import REASONING_FORMATS
 from hpcbatch.engines.models.tokenizer import Encoder, make_encoder
+from hpcbatch.engines.models.tool_calls import TOOL_FORMATS
+from hpcbatch.engines.parsers import engine_parsers
 from hpcbatch.engines.registry import engine_class
 from hpcbatch.inputs.convert import to_json
-from hpcbatch.inputs.prompts.choices import with_choice_tokens
+from hpcbatch.inputs.prompts.choices import after_a_start, with_choice_tokens
 from hpcbatch.spec.job import POOLING, Job, Task
 from hpcbatch.spec.plan import Plan, checksum
 from hpcbatch.spec.prompt import Choices, Prompt
@@ -40,7 +44,7 @@ class Tokenizer:
     def __init__(self, launch: Launch) -> None:
         job = launch.job
         takes_token_ids = engine_class(job.engine.name, job.workdir).takes_token_ids
-        self._encoder = make_encoder(job, launch.record.model.location) if takes_token_ids else None
+        self._encoder = make_encoder(job, launch.record.model) if takes_token_ids else None
         self.probe = make_probe(launch.folder.plan.task, self._encoder.encode if self._encoder else list)
 
     def tokenize(self, rows: list[Row]) -> None:
@@ -57,15 +61,20 @@ class Tokenizer:
                 row.prompts = [each for each in results if isinstance(each, Prompt)]
 
     def _mark_choices(self, encoder: Encoder, choices: Choices, prompts: list[Prompt]) -> list[Prompt | Problem]:
+        tokenizer = encoder.tokenizer
+        if not choices.context:
+            start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+            return after_a_start(prompts, start, tokenizer.eos_token_id)
         [context] = encoder.encode([Prompt(text=choices.context, add_special_tokens=prompts[0].add_special_tokens)])
         if isinstance(context, Problem):
             return [context]
-        return with_choice_tokens(prompts, context.token_ids or (), encoder.tokenizer.eos_token_id)
+        return with_choice_tokens(prompts, context.token_ids or (), tokenizer.eos_token_id)
 
 
 class RequestMaker:
     def __init__(self, job: Job, model: Model, plan: Plan, context: int | None) -> None:
-        self._context, self._language, self._audio_rate = context, job.language, model.audio.rate
+        self._context, self._language, self._audio_rate = model.within(context), job.language, model.audio.rate
+        self._bos = model.text.bos if model.text else ""
         self._fills_context = plan.task in (*POOLING, "transcribe")  # The prompt need leave no room for an answer.
         self._pools = plan.task in POOLING
         self._pad_token = model.head.pad_token if model.head else None
@@ -77,6 +86,11 @@ class RequestMaker:
         self._salted_seed = f"{self._seed}+{plan.seed_salt}" if plan.seed_salt else self._seed
         self._hashed_model = checksum(to_json(answering_part(describe_work(job, model, plan, {})))).encode()
         self._hashed_sampling = _hashed(self._sampling)
+        self._reasoning = REASONING_FORMATS.get(model.reasoning_format or "")
+        self._calls = calls if (calls := TOOL_FORMATS.get(model.tool_format or "")) and calls.pattern else None
+        # Where calls have channels of their own, the engine's parser for them must see the whole answer.
+        has_channels = self._reasoning and self._reasoning.header
+        self._leaves_calls_whole = has_channels and all(engine_parsers(job, model).values())
 
     def fit(self, prompt: Prompt) -> Prompt | Problem:
         """Return the prompt, shortened if the job allows that, or why it is too long for the engine's context."""
@@ -115,6 +129,8 @@ class RequestMaker:
         options: tuple[Any, ...] = prompt.template_kwargs, prompt.dimensions, prompt.add_special_tokens, own.get("seed")
         if prompt.document is not None or prompt.choices:  # A choice's first token depends on the other choices too.
             options += prompt.document, prompt.choices
+        if self._bos and prompt.text and prompt.text.startswith(self._bos):  # Before format 3, it got a second one.
+            options += ("one BOS",)
         tokens = prompt.token_ids.tobytes() if prompt.token_ids else b""
         prompt.hash = checksum(
             b"".join([self._hashed_model, sampling, to_json([prompt.messages, prompt.text, tools, options]), tokens])
@@ -137,6 +153,12 @@ class RequestMaker:
             sampling["max_tokens"] = min(sampling.get("max_tokens", context), context - len(prompt.token_ids))
         if "min_tokens" in sampling and sampling["min_tokens"] > sampling.get("max_tokens", 2**63):
             sampling["min_tokens"] = sampling["max_tokens"]
+        may_call, split = prompt.tools and prompt.tool_choice == "auto", None
+        if self._reasoning and not (may_call and self._leaves_calls_whole):
+            split = functools.partial(self._reasoning.split, thinking=prompt.thinking)
+        find_calls = self._calls.find if self._calls and may_call else None
+        if find_calls or (split and prompt.thinking != "no"):  # The markers may be special tokens.
+            sampling.setdefault("skip_special_tokens", False)
         return Request(
             sampling=sampling,
             seed=seed,
@@ -150,6 +172,10 @@ class RequestMaker:
             tool_choice=prompt.tool_choice,
             parallel_tool_calls=prompt.parallel_tool_calls,
             chat_template_kwargs=prompt.template_kwargs,
+            is_seed_chosen=self._seed != 0 or "seed" in prompt.sampling,
+            thinks=prompt.thinking in ("yes", "begun"),
+            split_reasoning=split,
+            find_calls=find_calls,
         )
 
     def silence(self) -> Request:

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
-from hpcbatch.engines import Engine, EngineUnavailableError, Request, RowError
+from hpcbatch.engines import Completion, Engine, EngineUnavailableError, Request, RowError
 from hpcbatch.spec.job import Task
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, Sample
@@ -27,6 +27,7 @@ class TaskHandler:
         job, plan = launch.job, launch.folder.plan
         self._engine, self._requests, self._counters, self._head = engine, requests, counters, launch.record.model.head
         self._columns = _DETAILS_OF_A_REPLY if job.program else frozenset(plan.added.optional)
+        self._kept = text.dimensions if (text := launch.record.model.text) else None  # of the engine's embeddings
         self.dimensions = job.dimensions or (plan.reuse.dimensions if plan.reuse else None)  # of the embeddings
 
     async def ask(self, request: Request, prompt: Prompt, empty: Sample) -> Sample:
@@ -68,10 +69,10 @@ class _Embedding(PoolingHandler):
         return self.samples([await self._engine.embed(request)], [prompt], [empty])[0]
 
     def samples(self, given: list[Any], prompts: list[Prompt], empties: list[Sample]) -> list[Sample]:
-        return pooling.embedded(given, prompts, empties, self._columns, self.dimensions)
+        return pooling.embedded(given, prompts, empties, self._columns, self.dimensions, self._kept)
 
     async def probe(self, prompt: Prompt) -> None:
-        size = len((await self._engine.embed(self._requests.request(prompt, 0))).vector)
+        size = len((await self._engine.embed(self._requests.request(prompt, 0))).vector[: self._kept])
         if (self.dimensions or 0) > size:
             raise EngineUnavailableError(f"dimensions is {self.dimensions}, and the model has only {size}. Lower it")
         self.dimensions = self.dimensions or size
@@ -98,7 +99,11 @@ class _Transcribing(TaskHandler):
     counts_input = False
 
     async def ask(self, request: Request, prompt: Prompt, empty: Sample) -> Sample:
-        return answers.transcribed(await self._engine.transcribe(request), prompt, empty)
+        is_silent = any(each.recording and each.recording.is_silent for each in prompt.attachments)
+        answer = (
+            Completion("", "stop", 0, 0) if is_silent else await self._engine.transcribe(request)
+        )  # Whisper invents.
+        return answers.transcribed(answer, prompt, empty)
 
     async def probe(self, prompt: Prompt) -> None:
         with contextlib.suppress(RowError):

@@ -82,10 +82,11 @@ class Host:
             failure = _explain(error, self._setup)
         else:
             returned = llm.task.result()
+        reason = "length" if llm.has_truncated_call else "stop"
         return Sample(
             start.row,
             start.number,
-            finish_reason=None if failure else "stop" if returned else SKIPPED,
+            finish_reason=None if failure else reason if returned else SKIPPED,
             input_tokens=llm.input_tokens,
             generated_tokens=llm.generated_tokens,
             error=Problem("program_failed", failure) if failure else None,

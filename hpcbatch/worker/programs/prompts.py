@@ -9,6 +9,7 @@ from hpcbatch.engines.models.tokenizer import Encoder, make_encoder
 from hpcbatch.engines.registry import engine_class, unsupported
 from hpcbatch.inputs.prompts.builder import PromptBuilder
 from hpcbatch.program import ProgramRequest
+from hpcbatch.spec.job import named_parser
 from hpcbatch.spec.models import model_job
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, ProblemError
@@ -33,7 +34,7 @@ class CallPrompts:
     def encoder(self) -> Encoder:
         if not self._takes_token_ids:
             raise ValueError(f"the {self.job.engine.name} engine has no tokenizer. Load one at the top of your file")
-        return make_encoder(self.job, self._model.location)
+        return make_encoder(self.job, self._model)
 
     def build(self, request: ProgramRequest, row: dict[str, Any]) -> Prompt:
         """What would fail in every row raises no CallError, which the program might catch."""
@@ -41,7 +42,8 @@ class CallPrompts:
         prompt.messages = _plain(prompt.messages)  # Only now, without its images' bytes.
         if reason := self._refusal(frozenset(prompt.features() | {"complete" if prompt.messages is None else "chat"})):
             raise ValueError(reason)
-        if prompt.tools and prompt.tool_choice == "auto" and self._takes_token_ids and not self.job.tool_parser:
+        has_parser = self._model.tool_format or named_parser(self.job.tool_parser)
+        if prompt.tools and prompt.tool_choice == "auto" and self._takes_token_ids and not has_parser:
             raise ValueError("no tool call would be found. Set tool_parser, or pass tool_choice='required'")
         if not prompt.tools and request.settings.get("tool_choice", "auto") not in ("auto", "none"):
             raise ValueError("tool_choice asks for a tool, and the call has none. Pass tools")
