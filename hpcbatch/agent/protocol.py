@@ -46,6 +46,7 @@ class Grant(Struct, frozen=True, kw_only=True):
     leader: tuple[str, int] | None
     args: dict[str, Any]  # added to the job's engine.args
     model: str = ""  # one of a program's other models
+    is_in_doubt: bool = False  # The replica before it died without any answer, so it starts with a harmless request.
 
 
 class Report(Struct, frozen=True, kw_only=True):

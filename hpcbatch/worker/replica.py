@@ -130,7 +130,7 @@ class Replica:
         claim, payload = await self._claimed.get()
         writer = self._writers[claim.shard] = await self._store(self._shard_threads, self._open, claim, payload)
         has_suspects = any(row.max_concurrency for row in writer.shard.rows)
-        await self._client.check_engine(writer.shard.probe, claim.shard, has_suspects)
+        await self._client.check_engine(writer.shard.probe, claim.shard, has_suspects or self._grant.is_in_doubt)
         self._counters.finished += writer.kept_rows
         self._commit_if_finished(writer)
         self._client.submit(self._calls(writer))

@@ -34,11 +34,20 @@ THOUGHT = "<think>Two and two.</think>It is four."
 
 
 def with_reasoning_tokens(project, model):
-    """As in real reasoning models, the markers are single tokens. Two unused ones get their names."""
-    folder = shutil.copytree(model, project.path / "model")
-    for path in folder.glob("*.json"):
-        text = path.read_text().replace('"<repo_name>"', '"<think>"').replace('"<reponame>"', '"</think>"')
-        path.write_text(re.sub(r'(think>",[^}]*"special": )true', r"\1false", text))
+    """As in real reasoning models, the markers are single tokens. Two words that the model can copy get their names."""
+    folder = shutil.copytree(model, project.path / "model", ignore=shutil.ignore_patterns("vocab.json", "merges.txt"))
+    tokenizer, config = (
+        json.loads((folder / f"{name}.json").read_text()) for name in ("tokenizer", "tokenizer_config")
+    )
+    pieces = tokenizer["model"]
+    for word, marker in {"\u0120Suppose": "<think>", "\u0120Therefore": "</think>"}.items():
+        number = pieces["vocab"][marker] = pieces["vocab"].pop(word)
+        pieces["merges"] = [merge for merge in pieces["merges"] if word not in (merge.replace(" ", ""), *merge.split())]
+        added = config["added_tokens_decoder"]["3"] | {"content": marker, "special": False}
+        config["added_tokens_decoder"][str(number)] = added
+        tokenizer["added_tokens"].append(added | {"id": number})
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return "./model"
 
 
@@ -232,24 +241,19 @@ def test_an_adapter_and_a_reasoning_parser(project, request, adapter, engine, pa
     "engine", ["transformers", *(pytest.param(e, marks=pytest.mark.slow) for e in ("vllm", "sglang"))]
 )
 def test_by_default_the_reasoning_and_calls_are_found_and_a_constraint_waits(project, model, vllm, engine):
-    rows = [
-        asking(THOUGHT, stop="\n"),
-        asking(THOUGHT, max_tokens=2),
-        asking(CALL, stop="\n<think>") | {"tools": TOOLS},
-    ]
-    rows += [asking(THOUGHT, choice=["It is four", "No"])] if engine != "transformers" else []
+    call = THOUGHT + CALL.partition("</think>")[2]
+    rows = [asking(THOUGHT, stop="\n"), asking(THOUGHT, max_tokens=2)]
+    rows += [asking(call, stop="</tool_call>", include_stop_str_in_output=True) | {"tools": TOOLS}]
+    rows += [asking(THOUGHT, choice=["It is four", "No"], ignore_eos=False)] if engine != "transformers" else []
     job = {"model": with_reasoning_tokens(project, model), "chat_template": THINKING, "prompt": None}
-    project.write(rows, **job, engine=engine, sampling={"temperature": 0, "max_tokens": 1024})
-    if engine == "transformers":
-        project.run_without_ray()
-    else:
-        room = {"max_model_len": 2048} if engine == "vllm" else {"context_length": 2048, "max_total_tokens": 8192}
-        run_real_engine(project, engine, **room)
+    # With ignore_eos, so few tokens are not refused.
+    project.write(rows, **job, engine=engine, sampling={"temperature": 0, "max_tokens": 48, "ignore_eos": True})
+    project.run_without_ray() if engine == "transformers" else run_real_engine(project, engine)
     whole, cut, called, *chosen = project.exported()
     assert (whole["reasoning"], whole["generated_text"]) == ("Two and two.", "It is four.")
     assert (cut["reasoning"], cut["generated_text"], cut["error"]) == ("Two and", None, None)
     assert (called["reasoning"], called["tool_calls"]) == (
-        "Hm.",
+        "Two and two.",
         [{"name": "weather", "arguments": '{"city": "Paris"}'}],
     )
     assert all((row["reasoning"], row["parsed"]) == ("Two and two.", "It is four") for row in chosen), chosen

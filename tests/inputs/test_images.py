@@ -181,7 +181,7 @@ def odd_images():
         "palette.gif": saved(palette, "GIF", transparency=1),
         "cmyk.jpg": saved(plain.convert("CMYK"), "JPEG"),
         "ycbcr.tif": saved(plain.convert("YCbCr"), "TIFF"),
-        "lab.tif": saved(halves("LAB", (137, 0, 0), (255, 0, 0)), "TIFF"),
+        "lab.tif": saved(halves("LAB", (137, 128, 128), (255, 128, 128)), "TIFF"),
         "16 bits.png": saved(halves("I;16", 0x8000, 0xFFFF)),
         "12 of 16 bits.png": saved(halves("I;16", 0x800, 0xFFF)),
         "16 bits, big end first.tif": saved(Image.fromarray(np.array(halves("I", 0x8000, 0xFFFF), ">u2")), "TIFF"),
@@ -192,10 +192,10 @@ def odd_images():
 
 def assert_as_a_viewer_shows_it(images, names):
     seen = {
-        name: (each.mode, each.size, *each.getpixel((2, 8)), *each.getpixel((29, 8)))
+        name: (each.mode, *each.size, *each.getpixel((2, 8)), *each.getpixel((29, 8)))
         for name, each in zip(names, images, strict=True)
     }
-    assert seen == dict.fromkeys(names, pytest.approx(("RGB", (32, 16), *[128] * 3, *[255] * 3), abs=3))
+    assert seen == dict.fromkeys(names, pytest.approx(("RGB", 32, 16, *[128] * 3, *[255] * 3), abs=3))
 
 
 def sent_images():

@@ -40,6 +40,10 @@ class RestartBudget:
         self._deaths = [death for death in self._deaths if poison_row not in death.rows]
 
     @property
+    def is_in_doubt(self) -> bool:
+        return self._unanswered > 0
+
+    @property
     def is_spent(self) -> bool:
         return (
             self._is_broken

@@ -114,6 +114,7 @@ class ReplicaSupervisor:
                 leader=leader,
                 args=args | self._memory_args(slot),
                 model=model,
+                is_in_doubt=slot.budget.is_in_doubt,
             )
             slot.replica = _Replica(grant, psutil.Process(pid), self._clock())
             self.metrics.note_start(serial, index)

@@ -28,5 +28,6 @@ class Pooler:
             mask = mask[:, self._skipped :, None]
             vectors = (states[:, self._skipped :] * mask).sum(1) / mask.sum(1).clamp(min=1)
         else:
-            vectors = states[torch.arange(len(states)), lengths - 1 if self._pooling.mode == "lasttoken" else 0]
+            position = lengths - 1 if self._pooling.mode == "lasttoken" else self._skipped
+            vectors = states[torch.arange(len(states)), position]
         return torch.nn.functional.normalize(vectors) if self._pooling.normalizes else vectors

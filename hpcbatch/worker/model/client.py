@@ -332,12 +332,12 @@ class ModelClient:
                 entry.task.cancel()
         self._admit()
 
-    async def check_engine(self, probe: Prompt | None, shard: int, has_suspects: bool) -> None:
+    async def check_engine(self, probe: Prompt | None, shard: int, is_in_doubt: bool) -> None:
         """Send a harmless request once, before the first suspect row or the first embedding.
 
         A crash on a suspect proves nothing unless the engine could answer something else, in several steps.
         """
-        if self._is_checked or not (probe and (self._task.always_probes or has_suspects)):
+        if self._is_checked or not (probe and (self._task.always_probes or is_in_doubt)):
             return
         while not self.window.has_room():
             await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)

@@ -113,7 +113,7 @@ class ModelServer:
     async def _keep_admitting(self) -> None:
         while True:
             session, order = await self._orders.get()
-            await self._client.check_engine(order.probe, order.calls[0].shard, has_suspects=True)
+            await self._client.check_engine(order.probe, order.calls[0].shard, is_in_doubt=True)
             self._client.submit([call for call in order.calls if session.calls.get(call.full_key) is call])
 
     async def _keep_collecting(self) -> None:
