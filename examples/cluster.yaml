@@ -5,9 +5,9 @@ output: runs/cluster
 model: Qwen/Qwen3-8B
 system: You are a careful tutor.
 prompt: "{{ question }}"
-sampling: {temperature: 0.7, max_tokens: 1024}
+sampling: {max_tokens: 8192}
 engine:
   name: vllm
   tp: 2
-  args: {max_model_len: 8192}
+  args: {max_model_len: 16384}
 slurm: {nodes: 4, gpus_per_node: 8, time: "04:00:00"}

@@ -18,7 +18,7 @@ from hpcbatch.spec.loading import build_job
 from hpcbatch.spec.loading.yaml_files import read_settings
 from hpcbatch.spec.reference import json_schema
 
-PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 LEAST_JOB = {"input": "rows.jsonl", "output": "out", "model": "m"}
 SCHEMA = jsonschema.Draft202012Validator(json_schema())
 

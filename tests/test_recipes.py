@@ -82,12 +82,12 @@ def test_the_tutorial_without_a_cluster(project, quick_cli):
     (project.path / "data").mkdir()
     shutil.copy(ROOT / "examples/questions.jsonl", project.path / "data")
     init, *commands = (
-        shlex.split(command.replace("1024", "16"), comments=True)
+        shlex.split(command.replace("16384", "16"), comments=True)
         for heading in ("Without a cluster", "6. Get the results")
         for command in re.findall(r"(?m)^hpcbatch (.*)", page.split(f"## {heading}")[1].split("\n## ")[0])
     )
-    quick_cli(*init)
-    edits = yaml.safe_load(re.findall(r"(?ms)^```yaml\n(.*?)^```", page)[0].replace("256", "12"))
+    quick_cli(*init, "--max-tokens", 12)
+    edits = yaml.safe_load(re.findall(r"(?ms)^```yaml\n(.*?)^```", page)[0])
     file = project.path / "hpcbatch.yaml"
     file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | edits))
     for command in commands:

@@ -52,7 +52,7 @@ class Sampling(Section):
     min_tokens: NonNegativeInt | None = None
     """The shortest answer."""
     thinking_token_budget: int | None = Field(None, ge=0, lt=2**31)
-    """Ends the reasoning after this many tokens, so that the answer begins. It needs `reasoning_parser`."""
+    """Ends the reasoning after this many tokens, so that the answer begins."""
     repetition_detection: RepetitionDetection | None = None
     """Ends an answer that [repeats itself](tasks.md#runaway-answers), as in `{max_pattern_size: 50, min_count: 10}`."""
     stop: Texts | None = None

@@ -64,8 +64,6 @@ def preview_rows(job: Job, draft: Draft, is_new: bool, notes: list[str], runs_ho
     if draft.model.has_files and prompts and plan.task != "transcribe":
         try:
             seen = preview(job, draft.model, prompts)
-            if any(each.attachments for each in prompts):
-                notes.append("The token counts leave out those of the images and the audio.")
             return replace(seen, lengths=[*seen.lengths, *problems])
         except HpcbatchError as error:
             notes.append(f"Tokens were not counted, as the tokenizer does not load here: {error}")
