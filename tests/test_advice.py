@@ -9,6 +9,7 @@ from support import ECHO, ROOT, questions
 
 from hpcbatch.cli import app
 from hpcbatch.spec.job import all_keys
+from hpcbatch.store.attempts import Attempt
 
 COMMANDS = [name for name in app if not name.startswith("-")]
 # Flags of Slurm, Ray, the containers' runtimes, tar and the engines are named in these.
@@ -71,3 +72,64 @@ def test_following_the_suggestions_finishes_a_run_in_a_folder_with_a_space(proje
     assert "cut short" not in said and "Wrote 4 rows" in follow(said)
     next((project.path / "my run/data").iterdir()).write_text("damaged")
     assert "Done: 4 rows" in follow(follow(quick_cli("export", "my run", "a.jsonl", code=1)))
+
+
+WITH_A_BAD_ROW = [
+    *[{"prompt": "a b"}] * 20,
+    {"messages": [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]},
+]
+
+
+def over_the_error_limit(project, monkeypatch):
+    project.write(questions(4, REFUSE=[0]), engine=ECHO)
+    return project.run_without_ray()
+
+
+def stopped_trial(project, monkeypatch):
+    project.write(questions(8), engine=ECHO, shard_rows=2)
+    return project.run_without_ray(shards=[], limit=4)
+
+
+def trial_with_bad_rows(project, monkeypatch):
+    project.write(WITH_A_BAD_ROW, prompt=None, engine=ECHO, sampling={"max_tokens": 1})
+    return project.run_without_ray(limit=21)
+
+
+def out_of_gpu_hours(project, monkeypatch):
+    project.write(questions(4), engine=ECHO, shard_rows=2, max_gpu_hours=2)
+    run = project.run_without_ray(shards=[0])
+    (project.out / "launches/0001/attempt-0").mkdir(exist_ok=True)
+    monkeypatch.setattr(Attempt, "gpu_hours", lambda attempt: 3)
+    return run
+
+
+def bad_and_truncated_rows(project, monkeypatch):
+    project.write(WITH_A_BAD_ROW, prompt=None, engine=ECHO, sampling={"max_tokens": 1})
+    return project.run_without_ray()
+
+
+def failed_program(project, monkeypatch):
+    (project.path / "ask.py").write_text("async def ask(row, llm):\n    return {'a': (await llm.chat(row['q'])).text}")
+    project.write(questions(30, REFUSE=[0]), engine=ECHO, prompt=None, program="ask.py:ask", sampling={"max_tokens": 1})
+    return project.run_without_ray()
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize(
+    "make",
+    [
+        over_the_error_limit,
+        stopped_trial,
+        trial_with_bad_rows,
+        out_of_gpu_hours,
+        bad_and_truncated_rows,
+        failed_program,
+    ],
+)
+def test_each_command_that_status_prints_works_as_it_is(project, quick_cli, monkeypatch, make):
+    run = make(project, monkeypatch)
+    advised = re.findall(r"(?m)hpcbatch (.+)$", quick_cli("status", run.path))
+    assert advised
+    for command in advised:  # A retry alone cannot mend a row that is always refused.
+        quick_cli(*shlex.split(command), code=int(make is over_the_error_limit and "retry" in command))
+    assert run.status().state == "done"

@@ -30,5 +30,9 @@ def over_budget(folder: RunFolder, max_gpu_hours: float | None, without_engine: 
     return Stop(
         "budget",
         f"The run has used {spent:.3g} GPU-hours{reused}, and max_gpu_hours is {max_gpu_hours:g}. To continue, add a "
-        f"higher limit to your submit, run or resume command, such as: --set max_gpu_hours={math.ceil(2 * spent)}",
+        f"higher limit to your submit, run or resume command, such as: {higher_budget(folder)}",
     )
+
+
+def higher_budget(folder: RunFolder) -> str:
+    return f"--set max_gpu_hours={math.ceil(2 * gpu_hours(folder))}"

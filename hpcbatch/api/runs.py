@@ -14,6 +14,7 @@ from hpcbatch.report.status import Status
 from hpcbatch.report.status_reader import StatusReader
 from hpcbatch.report.sweep import SweepReader
 from hpcbatch.report.waiting import INPUT_STOPPED
+from hpcbatch.report.wording import resume_command
 from hpcbatch.slurm import chains, liveness
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.spec.job import Job
@@ -104,7 +105,7 @@ def _require_done(status: Status) -> None:
     if status.state != "done":
         raise RunStoppedError(
             f"The run stopped with {status.rows_done:,} of {status.rows_total:,} rows done. {status.message}\n"
-            f"To continue, repeat the command, or: hpcbatch resume {quoted(status.path)}"
+            f"To continue: {resume_command(status)}"
         )
 
 

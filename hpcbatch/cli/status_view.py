@@ -103,7 +103,7 @@ def _messages(status: Status, width: int, everything: bool) -> Iterator[Text]:
     for warning in shown:
         yield from _labelled("warning", shortened(warning), width, "yellow")
     yield from _more(len(status.warnings) - len(shown), "warnings")
-    if status.state == "stopped":
+    if status.state == "stopped" and not any(each.kind == "budget" for each in status.diagnoses):
         yield _label("to go on") + _plain(f"hpcbatch resume {quoted(_nearby(status.path))}", "bold")
 
 
@@ -201,7 +201,11 @@ def _more(count: int, what: str) -> list[Text]:
 
 def _labelled(label: str, text: str, width: int, style: str = "dim") -> Iterator[Text]:
     wrapper = textwrap.TextWrapper(width - _LABEL_WIDTH, break_long_words=False, break_on_hyphens=False)
-    for number, line in enumerate(line for part in harmless(text).split("\n") for line in wrapper.wrap(part)):
+    lines = []
+    for part in harmless(text).split("\n"):
+        words, colon, command = part.partition(": hpcbatch ")  # A command stays on one line, to be copied.
+        lines += [*wrapper.wrap(f"{words}:"), f"  hpcbatch {command}"] if colon else wrapper.wrap(part)
+    for number, line in enumerate(lines):
         yield _label("" if number else label, style) + Text(line)
 
 

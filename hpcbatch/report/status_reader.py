@@ -228,7 +228,8 @@ def ask_once(folders: list[RunFolder]) -> liveness.Ask:
 
 
 def _diagnose(facts: Facts, snapshots: list[Snapshot], live: list[Snapshot]) -> list[Diagnosis]:
-    fault = first_fault(relevant_attempts(facts.snapshots, snapshots), live, has_rows=facts.progress.rows_done > 0)
+    has_rows = facts.progress.rows_done > 0 or any(each.counters.has_progress for each in snapshots)
+    fault = first_fault(relevant_attempts(facts.snapshots, snapshots), live, has_rows)
     return [*filter(None, [fault, *(symptom(facts) for symptom in SYMPTOMS)])]
 
 

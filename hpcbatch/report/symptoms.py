@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hpcbatch.agent.stop_conditions import higher_budget, over_budget
 from hpcbatch.errors import quoted, some_of
 from hpcbatch.report.history import Snapshot, seconds_by_model
 from hpcbatch.report.status import Diagnosis, State
@@ -169,7 +170,18 @@ def failed_rows(facts: Facts) -> Diagnosis | None:
     )
 
 
+def spent_budget(facts: Facts) -> Diagnosis | None:
+    launch = facts.launch
+    if facts.state != "stopped" or not over_budget(
+        launch.folder, launch.job.max_gpu_hours, launch.record.without_engine
+    ):
+        return None
+    command = f"hpcbatch resume {quoted(launch.folder.path)} {higher_budget(launch.folder)}"
+    return Diagnosis(kind="budget", cause="The run has used up max_gpu_hours.", fix="Raise it.", command=command)
+
+
 SYMPTOMS: tuple[Callable[[Facts], Diagnosis | None], ...] = (
+    spent_budget,
     slow_node,
     slow_postprocess,
     slow_program,

@@ -2,7 +2,7 @@
 
 from hpcbatch.errors import quoted
 from hpcbatch.report.status import Diagnosis, Status
-from hpcbatch.report.wording import percent
+from hpcbatch.report.wording import percent, resume_command
 from hpcbatch.slurm import chains
 from hpcbatch.store import files
 from hpcbatch.store.folder import RunFolder
@@ -27,7 +27,7 @@ def diagnose_wait(own: str, inputs: list[Status], gone: list[str]) -> list[Diagn
                 evidence=run.message,
                 fix=f"{'Resume that run' if has_rows_left else 'Fix or accept its failed rows'}. This one starts when "
                 "that is done.",
-                command=f"hpcbatch {'resume' if has_rows_left else 'status'} {quoted(run.path)}",
+                command=resume_command(run) if has_rows_left else f"hpcbatch status {quoted(run.path)}",
             )
         )
     for run in inputs:

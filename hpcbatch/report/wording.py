@@ -1,5 +1,6 @@
 """Figures and states in words, alike in the terminal and in the HTML report."""
 
+from hpcbatch.errors import quoted
 from hpcbatch.report.status import AttemptStatus, Status
 
 _ENDINGS = {
@@ -69,3 +70,9 @@ def figures(status: Status) -> dict[str, str]:
         "cache": "" if status.cache_hit_rate is None else f"held {status.cache_hit_rate:.0%} of the prompt tokens",
     }
     return {name: text for name, text in found.items() if text}
+
+
+def resume_command(status: Status) -> str:
+    """A plain one would be refused once max_gpu_hours is used up."""
+    budget = (each.command for each in status.diagnoses if each.kind == "budget" and not status.sweep)
+    return next(filter(None, budget), f"hpcbatch resume {quoted(status.path)}")

@@ -85,11 +85,12 @@ def test_the_cause_is_found_under_later_tracebacks(project, cli, kind, line):
 
 
 def test_the_context_that_fits_is_offered(project, cli):
-    Stage(project, shards=[]).begin().death(0, 5, LINES[0][1])
+    stage = Stage(project, shards=[]).begin(nodes=1)
+    stage.beat(0, counters=Counters())
+    stage.death(0, 5, LINES[0][1])
     assert "hpcbatch resume out --set engine.args.max_model_len=15280" in cli("status", "out")
-    project.run_without_ray(shards=[0])
-    Stage(project, shards=[]).begin().death(0, 5, LINES[0][1])
-    assert diagnoses()[0].command is None, "the context of a run with rows may not shrink"
+    stage.beat(0, counters=Counters(saved_tokens=9))
+    assert diagnoses()[0].command is None, "the context of a run with saved work may not shrink"
 
 
 def test_the_earliest_death_counts_unless_it_only_followed_another(project, cli):
