@@ -50,7 +50,10 @@ def test_the_recipes(project, request, way):
         }
 
     follow("Rejection sampling into a training file")
-    first, correct = answers(), sum(sum(row["correct"]) for row in project.exported("runs/solve"))
+    graded = [
+        pair for row in project.exported("runs/solve") for pair in zip(row["correct"], row["samples"], strict=True)
+    ]
+    first, correct = answers(), sum(is_correct and each["finish_reason"] == "stop" for is_correct, each in graded)
     train = datasets.load_dataset("json", data_files="train.jsonl", cache_dir="cache")["train"]
     assert 0 < correct == len(train)
     for question, answer in train["messages"]:

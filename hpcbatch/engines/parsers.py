@@ -25,6 +25,8 @@ _PARSER_TABLES = {
     ("sglang", "reasoning_parser"): ("srt/parser/reasoning_parser.py", "DetectorMap"),
     ("sglang", "tool_parser"): ("srt/function_call/function_call_parser.py", "ToolCallParserEnum"),
 }
+# Families whose reasoning only an engine's own parser reads: a sign in the architecture or the template, and vLLM's.
+_OTHER_REASONING = {"KimiK3": "kimi_k3", "ErgoFor": "ergo", "HYV4": "hy_v4", "<mm:think>": "minimax_m3"}
 # transformers has no parsers of its own, and takes the formats' names.
 _FOR_TRANSFORMERS = {
     "reasoning_parser": {"qwen3": "think", "deepseek_r1": "think"} | {name: name for name in REASONING_FORMATS},
@@ -41,7 +43,9 @@ def with_parsers(job: Job, model: Model, task: Task, plan: Plan) -> Model:
         reasoning, tools = (_FOR_TRANSFORMERS[key].get(getattr(job, key)) for key in _FOR_TRANSFORMERS)
     if may_choose and job.reasoning_parser is None:
         reasoning = SERVER if engine == "openai" else reasoning_format(job, folder) if model.has_files else None
-    may_call = "tools" in plan.features or (job.program and "tools" not in model.lacks)
+        if model.has_files and not reasoning:
+            _refuse_other_reasoning(job, folder)
+    may_call = ("tools" in plan.features or job.program) and "tools" not in model.lacks
     if may_choose and job.tool_parser is None and may_call and model.has_files and engine in BUILT_IN_ENGINES:
         tools = _tool_format(job, folder)
         if not (tools or job.program or job.tool_choice not in (None, "auto")):
@@ -51,6 +55,15 @@ def with_parsers(job: Job, model: Model, task: Task, plan: Plan) -> Model:
                 "SGLang. To keep the calls as text: --set tool_parser=none"
             )
     return structs.replace(model, reasoning_format=reasoning, tool_format=tools)
+
+
+def _refuse_other_reasoning(job: Job, folder: Path) -> None:
+    text = f"{read_json(folder / 'config.json').get('architectures')} {template_text(job, folder)}"
+    if parser := next((parser for sign, parser in _OTHER_REASONING.items() if sign in text), None):
+        raise JobError(
+            f"{job.model} marks its reasoning in a way that `auto` does not read. On vLLM, add --set "
+            f"reasoning_parser={parser}. To leave the reasoning in generated_text: --set reasoning_parser=none"
+        )
 
 
 def _tool_format(job: Job, folder: Path) -> str | None:

@@ -62,14 +62,15 @@ PROPERTIES = {"port": {"type": "string", "description": "A port."}, "days": {"ty
 TIDE = {"name": "tide", "description": "The tide.", "parameters": {"type": "object", "properties": PROPERTIES}}
 TOOLS, ARGUMENTS = [{"type": "function", "function": TIDE}], {"port": "Cork", "days": 2}
 QUESTION = {"role": "user", "content": "When?"}
-# These templates write no earlier reasoning, or no calls.
+# These templates leave out the reasoning of an earlier answer.
 AS_THE_MODEL_WRITES = {
     "deepseek_r1_distill": "Hm.\n</think>\n\nAt six.",
     "deepseek_r1_distill_v2": "<think>\nHm.\n</think>\n\nAt six.",
+    "gemma4": "<|channel>thought\nHm.\n<channel|>At six.",
     "olmo3_think": "Hm.</think>At six.",
     "phi4_mini_reasoning": "<think>\nHm.\n</think>\n\nAt six.",
 }
-WITHOUT_CALLS = {*AS_THE_MODEL_WRITES, "gemma3"}
+WITHOUT_CALLS = {*AS_THE_MODEL_WRITES, "gemma3"} - {"gemma4"}
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +110,7 @@ def cases(folders, model):
             answer |= dict.fromkeys(("reasoning", "reasoning_content", "thinking") if thought else (), thought)
             prompt = render([QUESTION], tools, {"add_generation_prompt": True}).rpartition("When?")[2]
             whole = render([QUESTION, answer], tools, {"add_generation_prompt": False}).rpartition("When?")[2]
-            text = AS_THE_MODEL_WRITES.get(name) or re.sub(END_OF_TURN, "", whole.removeprefix(prompt))
+            text = (not tools and AS_THE_MODEL_WRITES.get(name)) or re.sub(END_OF_TURN, "", whole.removeprefix(prompt))
             found[f"{name} {kind}"] = {"folder": str(folders / name), "tools": tools, "answer": text}
             expected[f"{name} {kind}"] = [thought, said, [["tide", ARGUMENTS]] if tools else []]
     (folders / "cases.json").write_text(json.dumps(found))
@@ -193,3 +194,9 @@ def test_tools_without_a_parser_that_fits_are_refused(project, folders, quick_cl
     assert "--set tool_parser=none" in quick_cli("check", code=2)
     quick_cli("check", "--set", "tool_parser=none")
     assert "tools hermes" in quick_cli("check", "--model", folders / "qwen2_5")
+
+
+def test_reasoning_that_auto_does_not_read_is_refused(project, model, vllm, quick_cli):
+    project.write(saying("Six."), model=str(model), engine="vllm", chat_template="{{ messages[0].content }}<mm:think>")
+    fixes = re.findall(r"--set (\w+=\w+)", quick_cli("check", code=2))
+    assert len(fixes) == 2 and all("can run" in quick_cli("check", "--set", fix) for fix in fixes)

@@ -23,6 +23,7 @@ STRICT = """{%- for m in messages -%}
 {%- endfor -%}
 {%- if add_generation_prompt %}<assistant>{% endif -%}"""
 TOKENS = {"model": MODEL, "engine": "fake_engine:TokenEcho", "prompt": None}
+ANOTHER_TURN = TOKENS | {"chat_template_kwargs": {"add_generation_prompt": True}}  # even after the assistant's
 FISH = [{"role": "user", "content": "Name a fish."}]
 
 
@@ -64,7 +65,7 @@ def test_the_prompts_of_a_template_that_knows_few_roles(project, model):
         ([user, calls(""), says("tool", {"é": 6})], called("", "{}", '{"é": 6}')),
         ([user, calls(None), says("tool", [{"a": 1}, 2])], called("", "{}", '[{"a": 1}, 2]')),
     ]
-    found = project.results(rows=[{"messages": each} for each, _ in expected], chat_template=STRICT, **TOKENS)
+    found = project.results(rows=[{"messages": each} for each, _ in expected], chat_template=STRICT, **ANOTHER_TURN)
     assert texts(found) == [f"{prompt}<assistant>" for _, prompt in expected]
 
 
@@ -72,7 +73,7 @@ def test_the_prompts_of_a_template_that_knows_few_roles(project, model):
 def test_a_message_that_does_not_reach_the_prompt_makes_an_error_row(project, model):
     user = says("user", "Q")
     rows = [[user, says("narrator", "Q")], [user, calls("{}", content="Let me look.")], [user, says("narrator", " ")]]
-    found = project.results(rows=[{"messages": each} for each in rows], chat_template=STRICT, **TOKENS)
+    found = project.results(rows=[{"messages": each} for each in rows], chat_template=STRICT, **ANOTHER_TURN)
     assert texts(found) == ["bad_prompt", "bad_prompt", "<user>Q</user><assistant>"]
     assert "leaves out the text of message 2 (role 'narrator')" in found[0]["error"]["message"]
 
@@ -89,34 +90,31 @@ def test_templates_that_need_arguments_as_text_or_have_roles_of_their_own(projec
     template = """{% for m in messages %}{{ 'H' if m.role == "human" }}{{ m.content }}
         {%- for c in m.tool_calls or [] %}{{ c.function.name + c.function.arguments }}{% endfor %}{% endfor %}"""
     rows = [{"messages": [says("human", "Q"), calls(each)]} for each in ({"a": "é"}, '{"a":1}')]
-    found = project.results(rows=rows, chat_template=template, **TOKENS)
+    found = project.results(rows=rows, chat_template=template, **ANOTHER_TURN)
     assert texts(found) == ['HQtide{"a": "é"}', 'HQtide{"a":1}']
 
 
 @pytest.mark.model
-def test_a_last_message_of_the_assistant_is_continued_or_noted(project, cli, model):
+def test_a_last_message_of_the_assistant_is_continued_or_replaced_as_the_job_says(project, cli, model):
     rows = [{"messages": [*FISH, says("assistant", '{"fish": [')]}, {"messages": FISH}]
     project.write(rows, **TOKENS)
-    assert "1 of 2 sampled rows end with the assistant's message" in notes(cli)
+    assert "set replace_final_message: true" in cli("check", code=2)
     assert "write chat_template_kwargs" in cli("check", "--set", "continue_final_message=true", code=2)
     continued, fresh = texts(project.results(chat_template_kwargs={"continue_final_message": True}, **TOKENS))
     assert continued.endswith('<|im_start|>assistant\n{"fish": [') and fresh.endswith("<|im_start|>assistant\n")
-    assert "end with the assistant" not in notes(cli)
+    assert texts(project.results(replace_final_message=True, **TOKENS)) == [fresh, fresh]
 
 
 @pytest.mark.model
-def test_text_that_starts_with_the_bos_token(project, cli, embedding_model):
+def test_text_that_starts_with_the_bos_token(project, embedding_model):
     from transformers import AutoTokenizer
 
-    job = TOKENS | {"model": str(project.path / "model"), "task": "complete"}
+    job = TOKENS | {"model": str(project.path / "model"), "task": "complete", "rows": [{"text": "[CLS] a"}]}
     AutoTokenizer.from_pretrained(embedding_model, bos_token="[CLS]").save_pretrained(job["model"])
     for name in ("config.json", "model.safetensors"):
         (project.path / "model" / name).write_text("{}")
-    project.write([{"text": "[CLS] a"}], **job)
-    assert "1 of 1 sampled prompts start with two BOS tokens" in notes(cli) and "add_special_tokens: false" in notes(
-        cli
-    )
-    assert texts(project.results(add_special_tokens=False, **job)) == ["[CLS] a"] and "BOS" not in notes(cli)
+    assert texts(project.results(**job)) == ["[CLS] a [SEP]"]
+    assert texts(project.results(add_special_tokens=False, **job)) == ["[CLS] a"]
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_exploding_a_column_of_plain_values(project, output_format):
 
 @pytest.mark.ray
 def test_an_earlier_runs_errors_do_not_count_against_the_error_rate(project):
-    project.write(questions(400, REFUSE=range(300)), output="first")
+    project.write(questions(400, REFUSE=range(300)), output="first", max_error_rate=1)
     project.run_without_ray()
     project.write(**JUDGE)
     assert "400 rows, 300 skipped" in project.cli("run")

@@ -38,7 +38,7 @@ def found(cli, *arguments):
 def test_what_it_shows_is_what_the_nodes_will_do(project, cli, model):
     rows = [{"q": "word " * count} for count in range(1, 100)] + [{}]
     engine = {"name": TOKENS, "args": {"max_model_len": 100}}
-    project.write(rows, model=MODEL, engine=engine, system="Be brief.", sampling={"top_p": 0.5})
+    project.write(rows, model=MODEL, engine=engine, system="Be brief.", sampling={"top_p": 0.5}, max_error_rate=1)
     before = snapshot(project.path)
     shown, text = found(cli, "--nodes", 2, "--gpus-per-node", 6, "--tp", 3), cli("check")
     assert {path: data for path, data in snapshot(project.path).items() if "__pycache__" not in path} == before
@@ -66,7 +66,6 @@ def test_what_it_shows_is_what_the_nodes_will_do(project, cli, model):
         "  | Q: word <|im_end|>",
         f"{too_long} of 100 sampled prompts are too long for the context of 100 tokens",
         "1 of 100 sampled rows will be error rows, as in: rows.jsonl, line 100",
-        "more than max_error_rate",
     ):
         assert part in text
 

@@ -118,8 +118,8 @@ def test_a_trial_and_then_a_retry_on_the_cluster(project, cluster):
 @pytest.mark.ray
 def test_a_run_that_ran_here_is_retried_here_whatever_its_error_rate(project):
     project.results(rows=questions(300, REFUSE=range(1, 300)), engine=ECHO)
-    said = project.cli("retry", "out", "--failed")
-    assert "Redoing 299 rows" in said and "Done: 300 rows, 299 failed" in said and project.stops() == ["done"]
+    said = project.cli("retry", "out", "--failed", code=1)
+    assert "Redoing 299 rows" in said and "299 of 300 rows failed" in said and project.folder.is_finished()
 
 
 def test_the_counts_stay_true_while_a_retry_is_under_way(project):

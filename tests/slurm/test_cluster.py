@@ -167,6 +167,7 @@ def test_real_vllm_on_two_nodes(project, cluster, vllm):
     ]
     project.write(rows)
     settings = {"engine.args": VLLM_ARGS, **{key: CPU_VLLM[key] for key in ("env", "sampling", "shard_rows")}}
+    settings["max_error_rate"] = 0.2
     settings["rebalance"] = False  # The engine that loads first would take all of so few rows.
     flags = ["--model", CPU_VLLM["model"], "--engine", "vllm", "--output", "out", "--gpus-per-node", 0]
     project.cli("init", "--force", *flags, *(f"--set={key}={json.dumps(value)}" for key, value in settings.items()))

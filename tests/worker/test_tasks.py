@@ -126,7 +126,7 @@ def test_what_cannot_be_done_is_refused_before_queueing(project, settings, messa
         ({"tools": TOOLS}, "its chat template does not use them"),
         ({"rows": [{"q": "a", "image": "a.png"}]}, "it is not an image model"),
         ({"lora": "."}, "is not a LoRA adapter"),
-        ({"engine": "transformers", "task": "embed"}, "sentence-transformers models"),
+        ({"engine": "transformers", "task": "embed"}, "has no modules.json"),
     ],
 )
 def test_what_the_model_or_its_engine_lacks_is_refused_too(project, vllm, sglang, settings, message):

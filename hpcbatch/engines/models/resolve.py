@@ -42,7 +42,7 @@ _SAMPLING_KEYS = (
 _DEFINING_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "adapter_config.json")
 _TEMPLATE_OPTIONS = {"continue_final_message", "add_generation_prompt"}  # transformers' own, for any template
 # vLLM builds these architectures' prompts in Python. A test compares the list with vLLM's source.
-RENDERED_IN_PYTHON = re.compile(r"DeepseekV(32|4)|KimiK3|MoonshotKimia|Inkling|HYV4|Alpamayo2")
+RENDERED_IN_PYTHON = re.compile(r"DeepseekV(32|4)|KimiK3|MoonshotKimia|Inkling|HYV4|Alpamayo2|Qwen4Moe|ErgoFor")
 
 
 def is_rendered_by_vllm(job: Job, model: str | Path) -> bool:

@@ -75,6 +75,7 @@ TOOL_FORMATS = {
     "deepseek_v32": ToolFormat("DSML|^DeepseekV32", "deepseek_v32", "deepseekv32"),
     "deepseek_v3": ToolFormat(r"tool▁sep[\s\S]{0,100}```json", "deepseek_v3", "deepseekv3"),
     "deepseek_v31": ToolFormat("tool▁sep", "deepseek_v31", "deepseekv31"),
+    "qwen4": ToolFormat("^Qwen4Moe", "qwen4", None),
     "kimi_k2": ToolFormat(r"<\|tool_calls_section_begin\|>", "kimi_k2", "kimi_k2"),
     "minimax_m2": ToolFormat("<minimax:tool_call>", "minimax_m2", "minimax-m2"),
     "seed_oss": ToolFormat("<seed:tool_call>", "seed_oss", None),
