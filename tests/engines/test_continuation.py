@@ -70,7 +70,7 @@ def test_an_answer_cut_anywhere_is_that_of_an_unbroken_run(project, request, eng
     else:
         rows["reasoning"] = asking(THOUGHT, stop="\n", max_tokens=30)
         rows["tool call"] = asking(CALL, max_tokens=60, stop=["\n<think>"]) | {"tools": TOOLS}
-    if engine == "vllm":  # The model has not learnt its new end marker, so a budget forces that.
+    if engine == "vllm":  # A budget ends the reasoning.
         rows["reasoning"]["sampling_params"]["thinking_token_budget"] = 4
         ending = {"stop": "</tool_call>", "include_stop_str_in_output": True, "thinking_token_budget": 0}
         rows["tool call"] = asking(CALL.replace("Hm.</think>", ""), max_tokens=60, **ending) | {"tools": TOOLS}
@@ -85,7 +85,7 @@ def test_an_answer_cut_anywhere_is_that_of_an_unbroken_run(project, request, eng
         again += ["grammar", "repetition penalty"]
     job = {"model": MODEL, "chat_template": IMITATION, "chat_template_kwargs": {"thinks": True}, **PARSERS[engine]}
     if engine == "vllm":
-        job |= with_reasoning_tokens(project, request.getfixturevalue("model"))
+        job |= thinking_model(project, request.getfixturevalue("model"))
     settings = {"name": engine, "args": ENGINE_ARGS.get(engine, {})}
     found = cut_everywhere(project, rows, settings, sampling={"temperature": 0, "max_tokens": 16}, **job)
     assert_exact(found, again)

@@ -95,7 +95,8 @@ def test_vllm_answers_from_the_picture(project, vllm):
     rows += [{"prompt": question, "image": "pictures/blue.jpg"}]
     rows += [{"messages": [{"role": "user", "content": "What is the capital of France?"}]}]
     (project.path / "in/rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    project.write(input="in", model=IMAGE_MODEL, prompt=None, sampling={"temperature": 0, "max_tokens": 12})
+    job = {"input": "in", "model": IMAGE_MODEL, "prompt": None, "max_error_rate": 0.2}
+    project.write(**job, sampling={"temperature": 0, "max_tokens": 12})
     run_real_engine(project, "vllm", mm_processor_kwargs={"size": {"longest_edge": 512}}, skip_mm_profiling=True)
     found = project.exported()
     expected = ["red", "blue", "bad_image", "green", "blue", "paris"]

@@ -28,8 +28,6 @@ def inspect(data: bytes) -> tuple[int, bool]:
         with _open(data) as image:
             if (pixels := image.width * image.height) > MAX_PIXELS:
                 raise PIL.Image.DecompressionBombError
-            if _has_more_pages(image):
-                raise ProblemError("bad_image", "has several pages or frames. Save each as an image of its own")
             image.draft(None, (1, 1))  # For a JPEG, an eighth of the size will do.
             image.load()
             return pixels, _is_deep(image)
@@ -45,7 +43,10 @@ def inspect(data: bytes) -> tuple[int, bool]:
 
 def _open(data: bytes) -> PIL.Image.Image:
     PIL.Image.init()
-    return PIL.Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in PIL.Image.OPEN])
+    image = PIL.Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in PIL.Image.OPEN])
+    if _has_more_pages(image):
+        raise ProblemError("bad_image", "has several pages or frames. Save each as an image of its own")
+    return image
 
 
 def _has_more_pages(image: Any) -> bool:
@@ -62,6 +63,8 @@ def decode(data: bytes) -> PIL.Image.Image:
     """Return what every engine's model gets: upright, on white, and in RGB of 8 bits."""
     try:
         return _as_seen(_open(data))
+    except ProblemError:
+        raise
     except Exception as error:
         raise ProblemError("bad_image", f"the image is corrupt: {describe(error)}") from None
 
