@@ -91,7 +91,7 @@ def test_an_answer_cut_anywhere_is_that_of_an_unbroken_run(project, request, eng
     assert_exact(found, again)
 
     whole = {name: each["whole"] for name, each in found.items()}
-    said = {name: (each["reasoning"] or "") + each["text"] for name, each in whole.items()}
+    said = {name: (each["reasoning"] or "") + (each["text"] or "") for name, each in whole.items()}
     assert "🙂" in said["characters"] and whole["characters"]["finish_reason"] == "length"
     assert found["characters"]["made"] == sum(range(12)) + 1 + 12 - found["characters"]["saved"], "no token twice"
     assert (said["stop string"], said["stop kept"]) == ("One two th", "One 東京 t")
