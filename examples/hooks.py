@@ -12,4 +12,5 @@ def choose_audience(row: Row) -> Row | None:
 
 
 def count_distinct(row: Row) -> Row:
-    return row | {"distinct": len({sample["generated_text"].strip().lower() for sample in row["samples"]})}
+    answers = filter(None, (sample["generated_text"] for sample in row["samples"]))
+    return row | {"distinct": len({answer.strip().lower() for answer in answers})}

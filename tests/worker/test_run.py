@@ -4,6 +4,7 @@ import contextlib
 import os
 import pty
 import re
+import shlex
 import signal
 import subprocess
 import time
@@ -107,12 +108,13 @@ def test_ctrl_c_saves_and_exits_75_and_a_killed_task_leaves_no_process(project):
 
 @pytest.mark.slow
 def test_too_many_errors_stop_the_run_until_they_are_accepted(project):
-    project.write([{"q": "a"} if index % 2 else {} for index in range(5000)])
+    project.write(questions(5000, REFUSE=range(0, 5000, 2)))
     said = project.cli("run", code=1)
-    assert "more than max_error_rate (0.1)" in said and "The commonest error is missing_column" in said
+    assert "more than max_error_rate (0.1)" in said and "The commonest error is refused" in said
     status = project.status()
     assert status["state"] == "failed" and status["rows_done"] < 500
-    assert "2,500 failed" in project.cli("run", "--set", "max_error_rate=1")
+    advised = shlex.split(said.rpartition("failed rows: hpcbatch ")[2].splitlines()[0])
+    assert "2,500 failed" in project.cli(*advised, "--here")
 
 
 def test_a_failure_at_start_is_reported_once_with_its_cause(project):

@@ -58,9 +58,7 @@ class TransformersEngine(Engine):
         self._eos = {*(eos if isinstance(eos, list) else [eos]), self._tokenizer.eos_token_id} - {None}
         positions = getattr(self._model.config.get_text_config(), "max_position_embeddings", 2048)
         positions = positions if positions > 0 else _CONTEXT_WITHOUT_A_LIMIT
-        if (
-            self._batches and self.config.task != "embed"
-        ):  # RoBERTa's config counts two positions that no token can have.
+        if self.config.task in ("classify", "score"):  # RoBERTa's config counts two positions that no token can have.
             positions = min(positions, self._tokenizer.model_max_length)
         trained = read_json(folder / "sentence_bert_config.json").get("max_seq_length")
         self.context_length = args.get("max_model_len") or trained or positions

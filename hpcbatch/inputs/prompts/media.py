@@ -157,9 +157,8 @@ class MediaLoader:
         else:
             path = self._allowed_file(str(origin_of(source, given.base)), given.trusted)
             with open(path, "rb") as file:
-                data = file.read(
-                    _HEAD_BYTES if given.kind == "audio" else min(os.path.getsize(path), MAX_ROW_BYTES + 1)
-                )
+                size = min(os.fstat(file.fileno()).st_size, MAX_ROW_BYTES + 1)
+                data = file.read(_HEAD_BYTES if given.kind == "audio" else size)
         if _is_video(data):
             raise _UnusableError(f"is a video, which hpcbatch does not read. {_INSTEAD_OF_VIDEO[given.kind]}")
         if len(data) > MAX_ROW_BYTES:

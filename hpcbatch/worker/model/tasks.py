@@ -99,11 +99,11 @@ class _Transcribing(TaskHandler):
     counts_input = False
 
     async def ask(self, request: Request, prompt: Prompt, empty: Sample) -> Sample:
-        is_silent = any(each.recording and each.recording.is_silent for each in prompt.attachments)
-        answer = (
-            Completion("", "stop", 0, 0) if is_silent else await self._engine.transcribe(request)
-        )  # Whisper invents.
-        return answers.transcribed(answer, prompt, empty)
+        if any(
+            each.recording and each.recording.is_silent for each in prompt.attachments
+        ):  # Whisper would invent words.
+            return answers.transcribed(Completion("", "stop", 0, 0), prompt, empty)
+        return answers.transcribed(await self._engine.transcribe(request), prompt, empty)
 
     async def probe(self, prompt: Prompt) -> None:
         with contextlib.suppress(RowError):
