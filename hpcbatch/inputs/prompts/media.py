@@ -12,7 +12,7 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ _ROWS_FAULT = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENA
 
 _SECONDS_TO_FETCH = 60
 _HEAD_BYTES = 16
+_VIDEO_NAME = re.compile(r"(?i)^data:video/|\.(mp4|mov|mkv|webm|avi|m4v|mpe?g)$")
 _INSTEAD_OF_VIDEO = {
     "image": "Save its frames as images, as with: ffmpeg -i FILE -vf fps=1 frame%04d.png",
     "audio": "Save its sound, as with: ffmpeg -i FILE -vn out.flac",
@@ -50,39 +51,43 @@ class _UnusableError(Exception):
 
 def looks_like_image(value: Any, strictly: bool = False) -> bool:
     """Unless `strictly`, any bytes and any URL count. That suits a column that is named like an image."""
-    if isinstance(value, dict):
-        value = [value.get(key) for key in ("bytes", "path", "url")]
-    if isinstance(value, list):
-        return any(looks_like_image(item, strictly) for item in value)
-    if isinstance(value, bytes):
-        return not strictly or value.startswith((b"\x89PNG", b"\xff\xd8\xff", b"GIF8")) or value[8:12] == b"WEBP"
-    if not isinstance(value, str) or value.endswith(","):  # A run's output cuts data URIs off at the comma.
+    return any(_is_like_an_image(each, strictly) for each in _sources_in(value))
+
+
+def _is_like_an_image(source: str | bytes, strictly: bool) -> bool:
+    if isinstance(source, bytes):
+        return not strictly or source.startswith((b"\x89PNG", b"\xff\xd8\xff", b"GIF8")) or source[8:12] == b"WEBP"
+    if source.endswith(","):  # A run's output cuts data URIs off at the comma.
         return False
     if strictly:
-        value = value.partition("?")[0].rpartition("://")[2]
-    return (
-        bool(_INLINE.match(value) or _URL.match(value)) or value.rpartition(".")[2].strip().lower() in images.SUFFIXES
-    )
+        source = source.partition("?")[0].rpartition("://")[2]
+    suffix = source.rpartition(".")[2].strip().lower()
+    return bool(_INLINE.match(source) or _URL.match(source)) or suffix in images.SUFFIXES
 
 
 def looks_like_audio(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = [value.get(key) for key in ("bytes", "path", "url")]
-    if isinstance(value, list):
-        return any(map(looks_like_audio, value))
-    if isinstance(value, bytes):
-        return value.startswith((b"fLaC", b"ID3", b"OggS")) or value[8:12] == b"WAVE"
-    return isinstance(value, str) and value.rpartition(".")[2].lower() in audio.SUFFIXES
+    return any(map(_is_like_audio, _sources_in(value)))
+
+
+def _is_like_audio(source: str | bytes) -> bool:
+    if isinstance(source, bytes):
+        return source.startswith((b"fLaC", b"ID3", b"OggS")) or source[8:12] == b"WAVE"
+    return source.rpartition(".")[2].lower() in audio.SUFFIXES
 
 
 def looks_like_video(value: Any) -> bool:
+    return any(_is_video(each) if isinstance(each, bytes) else _VIDEO_NAME.search(each) for each in _sources_in(value))
+
+
+def _sources_in(value: Any) -> Iterator[str | bytes]:
+    """Yield the bytes, paths and URLs of a column's value, also from its lists and structs."""
     if isinstance(value, dict):
         value = [value.get(key) for key in ("bytes", "path", "url")]
     if isinstance(value, list):
-        return any(map(looks_like_video, value))
-    if isinstance(value, bytes):
-        return _is_video(value)
-    return isinstance(value, str) and bool(re.search(r"(?i)^data:video/|\.(mp4|mov|mkv|webm|avi|m4v|mpe?g)$", value))
+        for item in value:
+            yield from _sources_in(item)
+    elif isinstance(value, str | bytes):
+        yield value
 
 
 def attachments_in(value: Any, kind: MediaKind) -> list[Attachment]:

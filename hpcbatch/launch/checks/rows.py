@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 import tempfile
 from collections import Counter
@@ -46,8 +47,9 @@ def preview_rows(job: Job, draft: Draft, is_new: bool, notes: list[str], runs_ho
     if not plan.shards:
         return Preview(None, [])
     sample = _sample_with_hook(job, draft, notes, runs_hook) if job.preprocess else sample_rows(job, draft.reader)
+    refusal = functools.cache(lambda features: unsupported(job, features, draft.model))
     for position, each in enumerate(sample.prompts):
-        if isinstance(each, Prompt) and (reason := unsupported(job, each.features(), draft.model)):
+        if isinstance(each, Prompt) and (reason := refusal(frozenset(each.features()))):
             sample.prompts[position] = Problem("refused", reason)
     prompts = [each for each in sample.prompts if isinstance(each, Prompt)]
     problems = [each for each in sample.prompts if isinstance(each, Problem)]
