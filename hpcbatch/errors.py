@@ -3,15 +3,29 @@
 import difflib
 import logging
 import shlex
+import sys
+import traceback
 from collections.abc import Iterable
 
+from hpcbatch.masking import harmless, without_secrets
+
+
+def _make_harmless(record: logging.LogRecord) -> bool:
+    record.msg, record.args = harmless(record.getMessage()), ()
+    return True
+
+
 log = logging.getLogger("hpcbatch")
+log.addFilter(_make_harmless)
 
 
 class HpcbatchError(Exception):
     """The base of every error that hpcbatch raises on purpose."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return harmless(super().__str__())
 
 
 class JobError(HpcbatchError):
@@ -61,4 +75,8 @@ def some_of(names: list[str], most: int = 4) -> str:
 def describe(error: BaseException) -> str:
     if isinstance(error, HpcbatchError):
         return str(error)
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    return without_secrets(f"{type(error).__name__}: {error}".removesuffix(": "))
+
+
+def print_traceback(error: BaseException) -> None:
+    print(without_secrets("".join(traceback.format_exception(error))), end="", file=sys.stderr, flush=True)

@@ -9,6 +9,7 @@ from support import ROOT
 
 # A package may import only the packages of the levels above its own.
 LEVELS = [
+    {"masking"},
     {"errors", "polling"},
     {"spec"},
     {"engines", "inputs", "program"},

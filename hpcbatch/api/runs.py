@@ -13,6 +13,7 @@ from hpcbatch.report.faults import is_known
 from hpcbatch.report.status import Status
 from hpcbatch.report.status_reader import StatusReader
 from hpcbatch.report.sweep import SweepReader
+from hpcbatch.report.target import as_target
 from hpcbatch.report.waiting import INPUT_STOPPED
 from hpcbatch.report.wording import resume_command
 from hpcbatch.slurm import chains, liveness
@@ -20,10 +21,11 @@ from hpcbatch.slurm import commands as slurm
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.mode import Mode
+from hpcbatch.spec.models import key_of, model_jobs
 from hpcbatch.store import epochs
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import all_launches
-from hpcbatch.store.sweeps import read_sweep
+from hpcbatch.store.sweeps import read_sweep, save_sweep
 
 # What needs Arrow, submitit or the engines is imported where it is used, so that `status` starts at once.
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from hpcbatch.worker.resident.handle import Resident
 
 OnProgress = Callable[[Status], None]
+_RESUME_WITH_REUSE = "resume --reuse"
 
 
 def run_here(
@@ -141,23 +144,56 @@ class Run:
         manifest, launches = self._folder.manifest, all_launches(self._folder)
         if not launches:
             raise JobError(f"The run at {self.path} was never started. Repeat its `submit` or `run` command.")
-        job, hooks = Job(**launches[-1].record.given), {}
+        job, changed = Job(**launches[-1].record.given), dict[str, Any]()
+        for name, each in model_jobs(job).items():
+            if each.engine.same_model:  # The user said that of one change.
+                changed[key_of(name, "engine.same_model")] = None
         for key, home in manifest.hook_homes.items():
             file = home if with_edits and os.path.exists(home) else self._folder.hook_file(manifest.plan, key)
-            hooks[key] = f"{file}:{getattr(job, key).rpartition(':')[2]}"
-        return change_job(job, {"output": self.path, **hooks})
+            changed[key] = f"{file}:{getattr(job, key).rpartition(':')[2]}"
+        return change_job(job, {"output": self.path, **changed})
 
-    def _each(self, method: Callable[..., None], overrides: Mapping[str, Any] | None, *arguments: Any) -> None:
-        """Call the method on this run, or on each run of this sweep."""
-        sweep = self._sweep or read_sweep(RunFolder(self.path.parent))
+    def _job_to_start(self, overrides: Mapping[str, Any], with_edits: bool = False) -> Job:
+        from hpcbatch.launch.changes import others_run
+
+        job = change_job(self._job(with_edits), overrides)
+        if all_launches(self._folder)[-1].record.has_hidden_values:
+            raise others_run(self._folder)
+        return job
+
+    def _each(
+        self, method: Callable[..., None], overrides: Mapping[str, Any] | None, *arguments: Any, replaces: bool = False
+    ) -> None:
+        """Call the method on this run, or on each run of this sweep. With `replaces`, it makes new runs of them."""
+        sweep = read_sweep(self._folder) or read_sweep(RunFolder(self.path.parent))
         swept = {key for member in (sweep.current if sweep else ()) for key in member.values}
         for key in (key for key in overrides or {} if key in swept or key.partition(".")[0] == "sweep"):
             raise JobError(f"To change what is swept ({key}), repeat the submit or run command with the new values.")
-        runs = self.runs if self._sweep else {"": self}
-        tasks = {label: functools.partial(method, run, overrides or {}, *arguments) for label, run in runs.items()}
-        do_each(self._folder, tasks)
-        if self._sweep and (unmade := [each.label for each in self._sweep.current if each.label not in runs]):
-            raise JobError(f"{some_of(unmade)} was never started. For that, repeat the sweep's submit or run command.")
+        if not (self._sweep and sweep):
+            return method(self, overrides or {}, *arguments)
+        as_saved = sweep
+        if replaces and sweep.command == _RESUME_WITH_REUSE:  # It is being repeated.
+            sweep = sweep.replacing(self._folder, (), sweep.command)
+        runs = {member.label: Run(folder.path) for member, folder in sweep.runs(self._folder)}
+        unmade = [each.label for each in sweep.current if each.label not in runs]
+        marked = sweep.replacing(self._folder, runs, _RESUME_WITH_REUSE)
+
+        def call(run: Run) -> None:
+            try:
+                method(run, overrides or {}, *arguments)
+            except JobError:
+                if replaces and not unmade and not marked.runs(self._folder):  # It was refused before it replaced any.
+                    save_sweep(self._folder, as_saved)
+                raise
+
+        if replaces and not unmade:
+            save_sweep(self._folder, marked)
+        do_each(self._folder, {label: functools.partial(call, run) for label, run in runs.items()})
+        if unmade:
+            raise JobError(
+                f"{some_of(unmade)} was never started. For that, repeat the sweep's {sweep.command} command."
+            )
+        return None
 
     def status(self) -> Status:
         return self._reader.read()
@@ -178,6 +214,7 @@ class Run:
         overrides: Mapping[str, Any] | None = None,
         *,
         reuse: bool = False,
+        ignore_edits: bool = False,
         alongside: bool = False,
         jobs: int = 1,
         here: bool | None = None,
@@ -187,16 +224,20 @@ class Run:
 
         `here=True` runs it on this machine, and `here=False` queues it. By default it is queued, unless it never used
         Slurm and this machine has none. With `reuse`, it starts as a new run, with today's input and hooks.
+        With `ignore_edits`, it goes on with its own copy of the files that were edited.
         """
+        if reuse and ignore_edits:
+            raise JobError("--reuse takes the edited files, and --ignore-edits leaves them. Choose one.")
         if here and (alongside or jobs != 1):
             raise JobError("--alongside and --jobs queue Slurm jobs, so they do not go with --here.")
-        self._each(Run._resume, overrides, reuse, alongside, jobs, here, on_progress)
+        self._each(Run._resume, overrides, reuse, ignore_edits, alongside, jobs, here, on_progress, replaces=reuse)
         return Run(self.path) if reuse else self
 
     def _resume(
         self,
         overrides: Mapping[str, Any],
         reuse: bool,
+        ignore_edits: bool,
         alongside: bool,
         jobs: int,
         here: bool | None,
@@ -204,23 +245,23 @@ class Run:
     ) -> None:
         from hpcbatch.launch import changes, start
 
-        folder, job = self._folder, change_job(self._job(with_edits=reuse), overrides)
+        folder, job = self._folder, self._job_to_start(overrides, with_edits=reuse)
         if not reuse:
-            changes.refuse_edited_hooks(folder, job, overrides.keys())
+            if not ignore_edits:
+                changes.refuse_edits(folder, overrides.keys())
             if not overrides and self.status().state == "done" and not epochs.outdated_shards(folder):
                 changes.refuse_new_input(folder, job)
-                changes.warn_of_edited_files(folder)
                 return chains.start_waiting_runs(folder)
         elif folder.plan.whole:
             raise JobError("--reuse does not go with a trial. Repeat the command with --limit.")
         else:
-            changes.refuse_edited_settings(folder)
+            changes.refuse_old_content(folder, overrides.keys())
         if here is None:
             here = not slurm.is_installed() and all(each.record.kind == "here" for each in all_launches(folder))
             _say_where(here)
         if here:
-            return run_here(job, Mode(reuse=reuse), on_progress)
-        start.queue_job(job, Mode(reuse=reuse), alongside=alongside, jobs=jobs)
+            return run_here(job, Mode(reuse=reuse, ignores_edits=True), on_progress)
+        start.queue_job(job, Mode(reuse=reuse, ignores_edits=True), alongside=alongside, jobs=jobs)
         return None
 
     def retry(
@@ -230,24 +271,32 @@ class Run:
         failed: bool = False,
         truncated: bool = False,
         max_tokens: int | None = None,
+        ignore_edits: bool = False,
         here: bool | None = None,
         on_progress: OnProgress | None = None,
     ) -> "Run":
         """Redo those rows of a finished run. `max_tokens` holds for them alone.
 
-        `here` is as for `resume`. By default, a run that last ran on this machine, outside Slurm, runs here again.
+        `ignore_edits` and `here` are as for `resume`.
+        By default, a run that last ran on this machine, outside Slurm, runs here again.
         """
-        self._each(Run._retry, overrides, epochs.Retry(failed, truncated, max_tokens), here, on_progress)
+        self._each(Run._retry, overrides, epochs.Retry(failed, truncated, max_tokens), ignore_edits, here, on_progress)
         return self
 
     def _retry(
-        self, overrides: Mapping[str, Any], retry: epochs.Retry, here: bool | None, on_progress: OnProgress | None
+        self,
+        overrides: Mapping[str, Any],
+        retry: epochs.Retry,
+        ignore_edits: bool,
+        here: bool | None,
+        on_progress: OnProgress | None,
     ) -> None:
-        from hpcbatch.launch.changes import refuse_edited_hooks
+        from hpcbatch.launch.changes import refuse_edits
         from hpcbatch.launch.retry import begin_retry
 
-        job = change_job(self.job, overrides)
-        refuse_edited_hooks(self._folder, job, overrides.keys())
+        job = self._job_to_start(overrides)
+        if not ignore_edits:
+            refuse_edits(self._folder, overrides.keys())
         if not begin_retry(self._folder, job, retry):
             return
         last = all_launches(self._folder)[-1].record
@@ -255,9 +304,9 @@ class Run:
         if here is None and ran_here and not any(key.startswith("slurm") for key in overrides):
             _say_where(here := True)
         if here:
-            run_here(job, Mode(), on_progress)
+            run_here(job, Mode(ignores_edits=True), on_progress)
         else:
-            self.resume(overrides, here=here, on_progress=on_progress)
+            self.resume(overrides, ignore_edits=True, here=here, on_progress=on_progress)
 
     def estimate(self) -> "Estimate":
         """Estimate the whole job from this finished trial."""
@@ -295,7 +344,7 @@ class Run:
         from hpcbatch.report.selection import Options
 
         options = Options(explode, where, [columns] if isinstance(columns, str) else columns, head)
-        target = None if file == "-" else Path(file).expanduser().absolute()
+        target = None if file == "-" else as_target(file)
         return export(self._folder, target, format, options, partial, raw, include_truncated)
 
     def to_arrow(self, columns: Sequence[str] | None = None, *, partial: bool = False) -> "pa.Table":
@@ -315,7 +364,7 @@ class Run:
         """Write one HTML file about the run, which needs no network."""
         from hpcbatch.report.page import write_report
 
-        write_report(self._folder, self.status(), Path(file).expanduser().absolute())
+        write_report(self._folder, self.status(), as_target(file))
 
     def verify(self, *, repair: bool = False) -> "Verification":
         """Check every shard's checksum and rows. With `repair`, the damaged ones become pending again."""

@@ -19,7 +19,7 @@ KEYS_OF_FLAGS = {
     "max_tokens": "sampling.max_tokens",
     "temperature": "sampling.temperature",
     "engine": "engine.name",
-    **{name: f"engine.{name}" for name in ("tp", "pp", "dp")},
+    **{name: f"engine.{name}" for name in ("tp", "pp", "dp", "same_model")},
     **{name: f"slurm.{name}" for name in ("nodes", "gpus_per_node", "time", "partition", "account")},
 }
 _GROUP = "Settings (these override the job file and the site profile)"
@@ -83,6 +83,8 @@ class JobFlags(ClusterFlags):
     """Pipeline stages of each replica."""
     dp: int | None = None
     """Replicas in the whole job; by default as many as fit."""
+    same_model: bool | None = None
+    """Say that another server, or your edited engine, gives the same answers as the run's."""
 
     sweep: Annotated[list[str], Parameter(json_list=False)] = field(default_factory=list)
     """One run for each value, as in --sweep engine.tp=1,2,4. May be repeated, for all combinations."""

@@ -17,6 +17,7 @@ from hpcbatch.cli.progress import ProgressBar
 from hpcbatch.cli.status_view import make_console, view_runs, view_status
 from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError, quoted
 from hpcbatch.report.logs import LogReader
+from hpcbatch.store.commit import explain_lost_receipts
 from hpcbatch.store.folder import RunFolder
 
 _ENDS_OF_WATCHING = (RunFailedError, RunStoppedError, KeyboardInterrupt)
@@ -97,7 +98,7 @@ def logs(
         complain(f"Ray's own logs were saved to {run / folder.relative_to(opened.path)}.")
 
 
-def report(run: Path, file: Path, /) -> None:
+def report(run: Path, file: str, /) -> None:
     """Write one HTML file with charts, errors, sample rows and provenance. It needs no network.
 
     Args:
@@ -110,7 +111,7 @@ def report(run: Path, file: Path, /) -> None:
 
 def export(
     run: Path,
-    file: Annotated[Path, Parameter(allow_leading_hyphen=True)],
+    file: Annotated[str, Parameter(allow_leading_hyphen=True)],
     /,
     *,
     explode: str | None = None,
@@ -138,7 +139,7 @@ def export(
         include_truncated: With --format messages, keep the answers that were cut off.
     """
     names = None if columns is None else list(dict.fromkeys(name.strip() for name in columns.split(",")))
-    is_piped = str(file) in ("-", "/dev/stdout")
+    is_piped = file in ("-", "/dev/stdout")
     # A reader such as `head` may close the pipe early. Notes must not end up among the rows.
     with contextlib.suppress(BrokenPipeError), contextlib.redirect_stdout(sys.stderr if is_piped else sys.stdout):
         rows = hpcbatch.Run(run).export(
@@ -163,11 +164,15 @@ def verify(run: Path, /, *, repair: bool = False) -> None:
         run: The run folder.
         repair: Make damaged or deleted shards pending again, for a resume to redo.
     """
+    from hpcbatch.store.verify import NO_RECEIPT  # It loads Arrow, which `status` does without.
+
     found = hpcbatch.Run(run).verify(repair=repair)
     faults = [f"Shard {shard}: {fault}." for shard, fault in found.damaged.items()]
     if found.stray_files:
         strays = [f"data/{name} does not belong to the run. Move it out of that folder." for name in found.stray_files]
         raise HpcbatchError("\n".join(strays + faults))
+    if NO_RECEIPT in found.damaged.values() and not repair:
+        raise HpcbatchError("\n".join([*faults, explain_lost_receipts(RunFolder(run))]))
     if faults and not repair:
         raise HpcbatchError("\n".join([*faults, f"To redo them: hpcbatch verify {quoted(run)} --repair, then resume."]))
     if faults:

@@ -93,6 +93,7 @@ def resume(
     /,
     *,
     reuse: bool = False,
+    ignore_edits: bool = False,
     here: bool = False,
     queue: bool = False,
     wait: bool = False,
@@ -105,6 +106,7 @@ def resume(
     Args:
         run: The run folder.
         reuse: Start a new run with the input and hooks as they are now, and keep every unchanged answer.
+        ignore_edits: Use the run's own copy of the code and prompt files that were edited.
         here: Run it on this machine.
         queue: Queue it on Slurm. This is the default, where there is Slurm.
         wait: Block until the run ends.
@@ -114,7 +116,13 @@ def resume(
     overrides = _overrides_for_a_run(flags)
     with ProgressBar() as bar:
         resumed = hpcbatch.Run(run).resume(
-            overrides, reuse=reuse, alongside=alongside, jobs=jobs, here=_is_here(here, queue), on_progress=bar.update
+            overrides,
+            reuse=reuse,
+            ignore_edits=ignore_edits,
+            alongside=alongside,
+            jobs=jobs,
+            here=_is_here(here, queue),
+            on_progress=bar.update,
         )
     _follow(resumed, wait)
 
@@ -125,6 +133,7 @@ def retry(
     *,
     failed: bool = False,
     truncated: bool = False,
+    ignore_edits: bool = False,
     here: bool = False,
     queue: bool = False,
     wait: bool = False,
@@ -136,6 +145,7 @@ def retry(
         run: The run folder.
         failed: The rows that have an error.
         truncated: The rows with an answer that reached max_tokens.
+        ignore_edits: Use the run's own copy of the code and prompt files that were edited.
         here: Run them on this machine. This is the default if the run last ran here, outside Slurm.
         queue: Queue them on Slurm.
         wait: Block until the run ends.
@@ -148,6 +158,7 @@ def retry(
             failed=failed,
             truncated=truncated,
             max_tokens=max_tokens,
+            ignore_edits=ignore_edits,
             here=_is_here(here, queue),
             on_progress=bar.update,
         )

@@ -11,8 +11,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from hpcbatch.cli.display import harmless
 from hpcbatch.errors import quoted
+from hpcbatch.masking import harmless
 from hpcbatch.report.status import Diagnosis, NodeStatus, Status, SweepRun
 from hpcbatch.report.wording import amount, duration, ending, figures, percent, phase
 

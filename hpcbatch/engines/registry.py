@@ -36,7 +36,7 @@ _MODEL_LACKS = {
 
 def engine_class(name: str, workdir: Path) -> type[Engine]:
     module, _, attribute = _BUILT_IN.get(name, name).partition(":")
-    if name not in _BUILT_IN and str(workdir) not in sys.path:
+    if name not in _BUILT_IN and module not in sys.modules and str(workdir) not in sys.path:
         sys.path.append(str(workdir))
     try:
         found = getattr(importlib.import_module(module), attribute)

@@ -4,6 +4,7 @@ import contextlib
 import re
 from pathlib import Path
 
+from hpcbatch.masking import without_secrets
 from hpcbatch.store import files
 
 _ERROR = re.compile(r"\b(?:\w+\.)*(\w*(?:Error|Exception)\b: .+)")
@@ -39,7 +40,7 @@ def host_of(log: Path) -> str | None:
 
 
 def readable(data: bytes) -> str:
-    return _COLOURS.sub("", data.decode(errors="replace"))
+    return without_secrets(_COLOURS.sub("", data.decode(errors="replace")))
 
 
 def cause_in(log: Path) -> str | None:

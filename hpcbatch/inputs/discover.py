@@ -25,6 +25,7 @@ from hpcbatch.spec.sweep import SWEEP_FILE
 
 # A finished run's shards, or the stand-in for an unfinished one. None if the folder holds no run.
 OpenRun = Callable[[Path], list[Source] | None]
+_BESIDE_A_RUN = re.compile(r"(\.old|\.trial|\.input)(-\d+)?(?=/|$)")
 _UNREAD_IN_FORMAT_1 = (".bz2", ".xz", ".lz4", ".gzip", ".tbz2", ".txz", ".tzst")
 
 
@@ -66,11 +67,13 @@ class _Finder:
         # A wide glob must not pick up this job's own output, its trial, its sweep, or a run that was moved aside.
         output = Path(os.path.realpath(locate(job, job.output)))
         own = str(output.parent if (output.parent / SWEEP_FILE).exists() else output).removesuffix(".trial")
+        self._pattern = ""  # that is being expanded
         self._own = re.compile(re.escape(own) + r"(\.trial)?(\.old-\d+|\.new-[0-9a-f]{8})?(/|$)")
 
     def find(self, hub_revisions: Mapping[str, str]) -> Input:
         found = self._found
         for pattern in self._job.input:
+            self._pattern = pattern
             if hub.is_on_hub(pattern):
                 snapshot, files, others = hub.fetch(self._job, pattern, hub_revisions.get(pattern))
                 found.notes += [describe_left_out(pattern, others)] if others else []
@@ -92,6 +95,15 @@ class _Finder:
             )
         found.roots |= {source.base for source in found.sources}
         return found
+
+    def _repeats_a_run(self, path: str | Path) -> bool:
+        """Whether it lies in an old run, a trial or a Processor's input, which the pattern does not ask for by name."""
+        for found in () if self._merges_splits else _BESIDE_A_RUN.finditer(name := os.path.abspath(path)):
+            folder = name[: found.start()] if found[1] == ".input" else name[: found.end()]
+            is_ours = any(os.path.exists(os.path.join(folder, each)) for each in ("launches", SWEEP_FILE))
+            if is_ours and found[1] not in os.path.abspath(locate(self._job, self._pattern)):
+                return True
+        return False
 
     def _is_new(self, path: str) -> bool:
         is_new = path not in self._seen
@@ -137,7 +149,10 @@ class _Finder:
             glob.glob(os.path.expanduser(run), root_dir=self._job.workdir, recursive=True) if run != pattern else []
         )
         folders = dict.fromkeys(os.path.abspath(locate(self._job, each)) for each in (pattern, run, *sorted(matches)))
-        found = (self._run_at(Path(each)) for each in folders if not self._own.match(os.path.realpath(each)))
+        others = (
+            each for each in folders if not (self._own.match(os.path.realpath(each)) or self._repeats_a_run(each))
+        )
+        found = (self._run_at(Path(each)) for each in others)
         return [file for shards in found for file in shards or () if file in self._stand_ins]
 
     def _expand(self, pattern: str) -> Iterator[Path]:
@@ -147,7 +162,7 @@ class _Finder:
         else:
             names = glob.glob(os.path.expanduser(pattern), root_dir=job.workdir, recursive=True)
             matches = [job.workdir / name for name in sorted(names) if not _is_marker(name)]
-        for match in (Path(os.path.abspath(match)) for match in matches):
+        for match in (Path(os.path.abspath(match)) for match in matches if not self._repeats_a_run(match)):
             if match.is_dir():
                 self._found.roots.add(match)
                 yield from map(Path, self._files_of(match))
@@ -196,6 +211,8 @@ class _Finder:
     def _walk(self, folder: Path, passed_over: list[str], above: tuple[str, ...] = ()) -> Iterator[str]:
         """Yield the files that may be data. Add those with a leading underscore in their path to `passed_over`."""
         if self._own.match(real := os.path.realpath(folder)) or real in above:  # A link may lead in a circle.
+            return
+        if self._repeats_a_run(folder):
             return
         with os.scandir(folder) as scan:
             entries = {entry.name: entry for entry in scan if not entry.name.startswith((".", "~$"))}

@@ -18,6 +18,7 @@ from hpcbatch.inputs.formats.parquet import read_row_groups
 from hpcbatch.inputs.formats.webdataset import read_members
 from hpcbatch.inputs.prompts.overrides import PER_RUN_SETTINGS
 from hpcbatch.inputs.prompts.templates import plain_name
+from hpcbatch.inputs.python_rows import has_marks, parse_line
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.spool import unspool
 from hpcbatch.inputs.values import restore_types
@@ -114,14 +115,14 @@ def _read(plan: Plan, piece: Piece, path: Path, positions: Sequence[int] | None)
 def values_of(rows: Rows) -> list[dict[str, Any]]:
     if not isinstance(rows.data, list):
         return restore_types(convert.to_records(rows.data), rows.data.schema)
-    values = rows.parsed or [convert.parse_json(line) for line in rows.data]
+    values = rows.parsed or [parse_line(line) for line in rows.data]
     for value, blobs in zip(values, rows.blobs, strict=False):
         value |= blobs
     return values
 
 
 def _as_json(rows: Rows, values: list[dict[str, Any]], left_out: set[str]) -> list[bytes]:
-    if not isinstance(rows.data, list):
+    if not isinstance(rows.data, list) or (not rows.parsed and any(map(has_marks, rows.data))):
         return [convert.to_json({key: row[key] for key in row if key not in left_out}) for row in values]
     if not (left_out or rows.blobs):
         return rows.data

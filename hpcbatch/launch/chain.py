@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 import secrets
 import tempfile
@@ -72,7 +73,8 @@ class Chain:
         if not (launches := all_launches(folder)):
             raise JobError(f"The input {folder.path} is a run that was never started. Submit it first.")
         launch, manifest = launches[-1], folder.manifest
-        code = [folder.hook_file(manifest.plan, key).read_bytes() for key in manifest.hook_homes]
+        copies = (folder.hook_file(manifest.plan, key) for key in manifest.hook_homes)
+        code = [path.read_bytes() if os.access(path, os.R_OK) else b"# another user's" for path in copies]
         if not folder.plan.is_draft:
             return _outline(Reader(folder.plan, [*map(Path, launch.inputs.paths)], folder.spool()), code)
         if folder.path in self._visiting:

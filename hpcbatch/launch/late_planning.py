@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec import structs
 
 from hpcbatch.agent.planning import workers
+from hpcbatch.agent.replicas.environment import use_copy_of_engine
 from hpcbatch.engines.parsers import with_parsers
 from hpcbatch.engines.registry import unsupported
 from hpcbatch.errors import HpcbatchError, JobError
@@ -17,6 +18,7 @@ from hpcbatch.inputs.planning.planner import make_plan
 from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.sources import Source
 from hpcbatch.launch.upstream import shards_of_run
+from hpcbatch.reuse.lineage import runs_aside, worth_reusing
 from hpcbatch.reuse.matching import match
 from hpcbatch.store import files
 from hpcbatch.store.folder import RunFolder
@@ -52,15 +54,17 @@ def complete_draft(launch: Launch) -> None:
     plan = group_rows(job, Reader(plan, [each.path for each in sources], folder.spool()), workers())
     plan = structs.replace(plan, hub_revisions=draft.hub_revisions, inputs=inputs)
     if name := folder.manifest.reuses:
-        if (old := folder.reused_run()) is None:
+        if not RunFolder(folder.place.with_name(name)).holds_a_run():
             raise JobError(f"--reuse needs the old run {name}, which is gone. Put it back, or use --restart.")
-        plan = match(old, Launch.unsaved(folder.as_if(folder.manifest, plan), record), workers())
+        olds = worth_reusing(runs_aside(folder.place.with_name(name.rpartition(".old-")[0])))
+        plan = match(olds, Launch.unsaved(folder.as_if(folder.manifest, plan), record), workers())
     folder.save_plan(folder.manifest.plan, plan)
 
 
 if __name__ == "__main__":
     try:
-        complete_draft(Launch(RunFolder(sys.argv[1]), int(sys.argv[2])))
+        use_copy_of_engine(own := Launch(RunFolder(sys.argv[1]), int(sys.argv[2])))
+        complete_draft(own)
     except HpcbatchError as error:
         Path(sys.argv[3]).write_text(str(error))
     except OSError as error:

@@ -1,7 +1,6 @@
 """The job's output folder: whether it may be used, moving its old run aside, and undoing a creation."""
 
 import contextlib
-import itertools
 import os
 import secrets
 import shutil
@@ -9,12 +8,13 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from hpcbatch.errors import HpcbatchError, JobError, quoted, some_of
+from hpcbatch.errors import HpcbatchError, JobError, log, quoted, some_of
 from hpcbatch.host import disk
+from hpcbatch.reuse.lineage import places_aside
 from hpcbatch.slurm import liveness
 from hpcbatch.spec.job import HOOKS, Job, locate
 from hpcbatch.store import files
-from hpcbatch.store.folder import Manifest, RunFolder
+from hpcbatch.store.folder import Manifest, RunFolder, is_own_name
 from hpcbatch.store.sweeps import read_sweep
 
 
@@ -61,35 +61,64 @@ def refuse_if_live(folder: RunFolder) -> None:
         )
 
 
-def remove_trial(folder: RunFolder) -> None:
-    """A new trial replaces the last one, whether that was a single run or a sweep."""
-    sweep = read_sweep(folder)
-    for run in [run for _, run in sweep.runs(folder, all_members=True)] if sweep else [folder]:
-        refuse_if_live(run)
+def refuse_unless_trial(folder: RunFolder) -> None:
+    """A new trial replaces the last one. Any full run may have a name that ends in .trial too."""
+    if (sweep := read_sweep(folder)) and not sweep.is_trial:
+        raise JobError(f"{folder.path} holds a full sweep, not a trial. Move it away, or choose another output.")
+    for run in _runs_in(folder):
         if run.plan.whole is None:
             raise JobError(f"{run.path} holds a full run, not a trial. Move it away, or choose another output.")
-    if sweep and not sweep.is_trial:
-        raise JobError(f"{folder.path} holds a full sweep, not a trial. Move it away, or choose another output.")
-    shutil.rmtree(folder.path)
+
+
+def _runs_in(folder: RunFolder) -> list[RunFolder]:
+    if sweep := read_sweep(folder):
+        return [run for _, run in sweep.runs(folder, all_members=True)]
+    return [RunFolder(folder.path)] if folder.holds_a_run() else []  # The caller's own would remember this run.
+
+
+def remove_trial(folder: RunFolder) -> None:
+    """Delete a single trial or a sweep of them. What the user has put there stays, and so does the folder."""
+    refuse_unless_trial(folder)
+    for run in (runs := _runs_in(folder)):
+        refuse_if_live(run)
+    for run in runs:
+        _remove_own_files(run)
+        if run.path != folder.path:
+            with contextlib.suppress(OSError):
+                run.path.rmdir()
+    files.remove(folder.sweep_file)
+
+
+def _remove_own_files(run: RunFolder) -> None:
+    for shard in run.committed():
+        files.remove(run.shard_file(shard))
+    with contextlib.suppress(OSError):
+        run.data.rmdir()
+    for path in run.path.iterdir():
+        if is_own_name(path.name) and path != run.data:
+            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else files.remove(path)
+
+
+def replace_trial(old: RunFolder, new: RunFolder) -> None:
+    """Delete the trial that was moved aside, and give the user's files in it back to the new one."""
+    _remove_own_files(old)
+    with contextlib.suppress(OSError):
+        for path in old.path.iterdir():
+            if not os.path.lexists(new.path / path.name):
+                path.rename(new.path / path.name)
+        return old.path.rmdir()
+    return log.info("Note: your own files from the last trial are in %s.", old.path)
 
 
 def next_place_aside(folder: RunFolder) -> Path:
-    names = (Path(f"{folder.path}.old-{number}") for number in itertools.count(1))
-    return next(name for name in names if not os.path.lexists(name))
-
-
-def latest_run_aside(folder: RunFolder) -> RunFolder | None:
-    prefix = f"{folder.path.name}.old-"
-    names = (name for name in files.names_in(folder.path.parent) if name.startswith(prefix))
-    runs = (RunFolder(folder.path.with_name(name)) for name in names)
-    return max((run for run in runs if run.holds_a_run()), key=lambda run: run.manifest.created, default=None)
+    return Path(f"{folder.place}.old-{max(places_aside(folder.place), default=0) + 1}")
 
 
 def move_aside(folder: RunFolder, aside: Path) -> Path:
     try:
         refuse_if_live(folder)
         with explaining(folder):
-            return folder.path.rename(aside)  # It fails if that holds anything.
+            return folder.place.rename(aside)  # It fails if that holds anything.
     except HpcbatchError:
         if os.path.lexists(aside):
             raise ConcurrentCommandError(
@@ -101,14 +130,15 @@ def move_aside(folder: RunFolder, aside: Path) -> Path:
 @contextlib.contextmanager
 def staging_beside(folder: RunFolder) -> Iterator[RunFolder]:
     """Yield a folder on the same file system. Those that killed commands have left go once this one has succeeded."""
-    prefix = f"{folder.path.name}.new-"
+    place = folder.place
+    prefix = f"{place.name}.new-"
     with explaining(folder):
-        (path := folder.path.with_name(prefix + secrets.token_hex(4))).mkdir()
+        (path := place.with_name(prefix + secrets.token_hex(4))).mkdir()
     try:
         yield RunFolder(path)
     finally:
         shutil.rmtree(path, ignore_errors=True)
-    for name in files.names_in(folder.path.parent):
+    for name in files.names_in(place.parent):
         if name.startswith(prefix) and len(name) == len(path.name):
             with contextlib.suppress(OSError):
                 if not (left := RunFolder(path.with_name(name))).foreign_files():
@@ -117,7 +147,7 @@ def staging_beside(folder: RunFolder) -> Iterator[RunFolder]:
 
 def scratch_beside(folder: RunFolder) -> tempfile.TemporaryDirectory[str]:
     """For a check's copies of the input. A login node's own disk is small, and shared by all its users."""
-    place = disk.nearest_folder(folder.path.parent)
+    place = disk.nearest_folder(folder.place.parent)
     return tempfile.TemporaryDirectory(prefix=".hpcbatch-", dir=place if disk.is_writable(place) else None)
 
 
@@ -132,13 +162,13 @@ def undo_creation(folder: RunFolder, plan: str, made: list[Path], aside: Path | 
         with contextlib.suppress(OSError):
             each.rmdir()
     if aside and not folder.path.exists():
-        aside.rename(folder.path)
+        aside.rename(folder.place)
 
 
 def remove_plan(folder: RunFolder, name: str) -> None:
     for is_draft in (False, True):
         files.remove(folder.plan_file(name, is_draft))
-    for tree in (folder.spool(name), folder.reused(name)):
+    for tree in (folder.spool(name), folder.reused(name), folder.code(name)):
         shutil.rmtree(tree, ignore_errors=True)
     for key in HOOKS:
         files.remove(folder.hook_file(name, key))

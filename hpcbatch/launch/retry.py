@@ -6,6 +6,7 @@ from hpcbatch.launch.checks.software import check_software
 from hpcbatch.launch.run_builder import RunBuilder
 from hpcbatch.slurm import liveness
 from hpcbatch.spec.job import GENERATING, Job
+from hpcbatch.spec.mode import Mode
 from hpcbatch.store import epochs, shard_files
 from hpcbatch.store.commit import RowCounts, verified_receipts
 from hpcbatch.store.epochs import Epoch, Redo, Retry
@@ -33,7 +34,7 @@ def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
             log.info("Continuing the earlier retry.")
             return True
         raise HpcbatchError(f"The run is not finished. First: hpcbatch resume {quoted(folder.path)}")
-    builder = RunBuilder(job, has_gpus=False)
+    builder = RunBuilder(job, Mode(ignores_edits=True), has_gpus=False)
     with builder.dry_run():  # A job that cannot start must undo nothing.
         check_software(builder.job, builder.job.engine.name, engine_packages(builder.job))
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import secrets
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +10,12 @@ from typing import Any, Literal
 from msgspec import structs
 
 from hpcbatch.agent import planning
+from hpcbatch.engines.models.digests import digests, model_files
 from hpcbatch.engines.models.resolve import resolve_model
 from hpcbatch.engines.parsers import with_parsers
 from hpcbatch.engines.registry import check_answer_limit, check_engine, engine_class, unsupported
-from hpcbatch.errors import JobError, log
+from hpcbatch.errors import JobError, log, some_of
+from hpcbatch.host.user_code import CodeCopy
 from hpcbatch.inputs import discover
 from hpcbatch.inputs.planning.file_matching import match_files
 from hpcbatch.inputs.planning.grouping import group_rows
@@ -29,20 +30,31 @@ from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.spool import sweep
 from hpcbatch.launch import changes
 from hpcbatch.launch import output_folder as output
-from hpcbatch.launch.hook_files import HookFile, check_hook, read_hooks, watched_files
+from hpcbatch.launch.code.hook_files import HookFile, check_hook, read_hooks, require_variables
+from hpcbatch.launch.code.imports import read_modules
 from hpcbatch.launch.upstream import refuse_failed_runs, shards_of_run
-from hpcbatch.reuse.matching import match, run_with_answers
+from hpcbatch.masking import is_secret
+from hpcbatch.reuse import identity, lineage
+from hpcbatch.reuse.matching import match
 from hpcbatch.slurm import chains, liveness
 from hpcbatch.spec.features import job_features
-from hpcbatch.spec.job import Job, locate
+from hpcbatch.spec.job import ENGINE_CODE, Job, locate
 from hpcbatch.spec.layout import without_gpus
 from hpcbatch.spec.loading import change_job, given_settings
-from hpcbatch.spec.loading.inlining import inline_files
+from hpcbatch.spec.loading.inlining import inline_files, settings_files
 from hpcbatch.spec.mode import Mode
 from hpcbatch.spec.models import MAIN, key_of, model_job, model_jobs, naming
-from hpcbatch.spec.plan import FORMAT_VERSION, Plan
+from hpcbatch.spec.plan import FORMAT_VERSION, Plan, file_checksum
 from hpcbatch.spec.site import uses_other_python, with_site
-from hpcbatch.spec.work import Model, context_shrank, describe_work, pinned_part, work_differences
+from hpcbatch.spec.work import (
+    Model,
+    context_shrank,
+    describe_work,
+    pinned_part,
+    public_work,
+    tuning_in,
+    work_differences,
+)
 from hpcbatch.store import epochs, files, recent
 from hpcbatch.store.folder import Manifest, RunFolder
 from hpcbatch.store.launches import Launch, LaunchRecord, Media, add_launch, all_launches, gpu_hours, timestamp
@@ -114,30 +126,32 @@ class RunBuilder:
         self._limit, self._name = limit, f"plan-{secrets.token_hex(8)}"
         if limit is None or not self.folder.sweep_file.exists():
             output.refuse_foreign_files(self.folder)
+        if limit is not None and not continues:
+            output.refuse_unless_trial(self.folder)
         # Chosen now, so that two commands that restart the same run choose the same name, and only one gets it.
         self._aside = output.next_place_aside(self.folder)
         self._found_a_run = self.folder.holds_a_run()
         self.resumes = self._found_a_run and (continues or not mode.starts_afresh)
+        self._ignores_edits = mode.ignores_edits or continues  # Nobody is there to answer a script that starts again.
         self._format = self.folder.began_in_format if self.resumes else FORMAT_VERSION
-        self._old: RunFolder | None = None  # whose answers are to be reused
-        if mode.reuse and not self.resumes:  # A command that was killed may have moved it aside already.
-            self._old = RunFolder(self.folder.path) if self._found_a_run else output.latest_run_aside(self.folder)
-        self._old_models = {  # Read now, as that run will move.
-            name: (each, pinned_part(last.folder.manifest.model, name))
-            for last in (all_launches(run_with_answers(self._old))[-1:] if self._old else ())
-            for name, each in model_jobs(last.job).items()
-        }
-        self._earlier_gpu_hours = gpu_hours(self._old) if self._old else 0
+        earlier = []
+        if mode.reuse and not self.resumes:  # A command that was killed may have moved the latest aside already.
+            earlier = [RunFolder(self.folder.path)] * self._found_a_run + lineage.runs_aside(self.folder.place)
+        self._latest = next(iter(earlier), None)
+        self._olds = lineage.worth_reusing(earlier)  # whose answers are to be reused
+        self._old_launches = [all_launches(run)[-1] for run in self._olds]
+        self._earlier_gpu_hours = gpu_hours(self._latest) if self._latest else 0
         self._staged: RunFolder | None = None  # holds the plan's files once they are matched
-        self.hooks = read_hooks(job)
+        self._evidence: dict[str, dict[str, Any]] = {}  # by model
+        self.hooks = read_hooks(job, self._format < 3)
         job = change_job(
             job,
             {key: f"{each.path}:{each.function}" for key, each in self.hooks.items() if callable(getattr(job, key))},
         )
         with_prompts = self._format >= 3
-        self._watched = watched_files(job, self.hooks, with_prompts)
-        if self._old:  # After a resume, the job has the content of its settings' files, and no longer their names.
-            before, edited = self._old.manifest.watched_files or {}, set(changes.edited_files(self._old))
+        self._watched = {path: file_checksum(path) for path in settings_files(job, with_prompts)}
+        if self._latest:  # After a resume, the job has the content of its settings' files, and no longer their names.
+            before, edited = self._latest.manifest.watched_files or {}, set(changes.edited_settings(self._latest))
             self._watched |= {path: before[path] for path in before.keys() - edited if not path.endswith(".py")}
         self._given = inline_files(
             change_job(job, {"engine.name": self._engine_name(job, has_gpus), "output": self.folder.path}),
@@ -146,6 +160,9 @@ class RunBuilder:
         self.job = job = with_site(self._given)
         for key, hook in {} if self.resumes else self.hooks.items():
             check_hook(job, key, hook, sees_packages=not uses_other_python(job))
+        for key, hook in {} if self.is_finished() else self.hooks.items():
+            require_variables(job, key, hook)
+        self._modules = read_modules(job, self.hooks)
         for key, root in [*(("media_roots", root) for root in job.media_roots), ("media_base", job.media_base)]:
             if root and not locate(job, root).is_dir():
                 raise JobError(f"{key}: there is no folder at {locate(job, root)}.")
@@ -185,10 +202,12 @@ class RunBuilder:
     def pinned_model(self, name: str) -> Model | None:
         """Return that model of the job as the run, or the run to reuse, has it."""
         job = model_job(self.job, name)
-        if self._old:
-            before, pinned = self._old_models.get(name, (None, None))
-            keys = "model", "revision", "lora", "task"
-            return pinned if before and all(getattr(before, key) == getattr(job, key) for key in keys) else None
+        for old in self._old_launches:
+            before = model_jobs(old.job).get(name)
+            if before and all(
+                getattr(before, key) == getattr(job, key) for key in ("model", "revision", "lora", "task")
+            ):
+                return pinned_part(old.folder.manifest.model, name)
         if not self.resumes:
             return None
         work, pinned, key = (
@@ -207,7 +226,7 @@ class RunBuilder:
     def _engine_name(self, job: Job, has_gpus: bool) -> str:
         if job.engine.name != "auto":
             return job.engine.name
-        if earlier := self.folder if self.resumes else self._old:
+        if earlier := self.folder if self.resumes else self._latest:
             name = str(earlier.manifest.work["engine.name"])
             if self.resumes or not (has_gpus and name == "transformers"):
                 return name
@@ -221,22 +240,24 @@ class RunBuilder:
 
         That decides whether the job needs GPUs, so it comes before the other checks.
         """
-        if self._old is None or self._defers(may_defer):
+        if not self._olds or self._defers(may_defer):
             yield
             return
         with contextlib.ExitStack() as stack:
             if is_dry:
                 stage = RunFolder(stack.enter_context(output.scratch_beside(self.folder)))
             else:
-                output.refuse_if_live(self._old)
+                output.refuse_if_live(self._latest or self._olds[0])
                 stage = stack.enter_context(output.staging_beside(self.folder))
             with output.explaining(self.folder):
                 plan = self._plan(stage.spool(self._name), may_defer=False)
                 model = self._model(plan, with_weights=False)
                 stage = stage.as_if(self._manifest(plan, model), self._write_plan_files(stage, plan))
-                log.info("Looking for answers in %s that this job can reuse.", self._old.path)
+                log.info(
+                    "Looking for answers in %s that this job can reuse.", some_of([str(run.path) for run in self._olds])
+                )
                 launch = Launch.unsaved(stage, self._open_run(stage, model).record("here", 0))
-                plan = match(self._old, launch, planning.workers(), is_dry)
+                plan = match(self._olds, launch, planning.workers(), is_dry)
             self._staged = stage.as_if(stage.manifest, plan)
             self._drop_engine_if_unused(plan)
             yield
@@ -278,6 +299,8 @@ class RunBuilder:
         if self.resumes:
             with output.explaining(folder):
                 run = self._reopen()
+                if folder.plan.has_old_rules and not folder.is_finished():
+                    self._copy_modules(folder, folder.manifest.plan)
                 epochs.set_aside_outdated(folder)
                 yield run
             return
@@ -285,7 +308,9 @@ class RunBuilder:
             output.remove_trial(folder)
         # A run that has appeared meanwhile is another command's, and must stay where it is.
         aside = output.move_aside(folder, self._aside) if self._found_a_run else None
-        made = [each for each in (folder.path, *folder.path.parents) if not each.exists()]
+        if aside and self._olds and self._olds[0].path == folder.path:
+            self._old_launches[0] = all_launches(RunFolder(aside))[-1]
+        made = [each for each in (folder.place, *folder.place.parents) if not each.exists()]
         try:
             with output.explaining(folder):
                 yield self._create(on_draft, may_defer)
@@ -293,16 +318,16 @@ class RunBuilder:
             if not all_launches(folder):
                 output.undo_creation(folder, self._name, made, aside)
             raise
-        if old := RunFolder(aside) if aside else output.latest_run_aside(folder):
+        for old in [RunFolder(aside)] if aside else lineage.runs_aside(folder.place)[:1]:
             chains.hand_over_notes(old, folder)
         if aside and self._limit is not None:
-            shutil.rmtree(aside, ignore_errors=True)
+            output.replace_trial(RunFolder(aside), folder)
         elif aside:
             log.info("The old run is now at %s.", aside)
 
     def _create(self, on_draft: Callable[[Draft], None] | None, may_defer: bool) -> OpenRun:
         folder, spool = self.folder, self.folder.spool(self._name)
-        folder.path.mkdir(parents=True, exist_ok=True)
+        folder.place.mkdir(parents=True, exist_ok=True)
         for path in self._staged.path.iterdir() if self._staged else ():
             path.rename(folder.path / path.name)
         plan = self._staged.plan if self._staged else self._plan(spool, may_defer)
@@ -318,7 +343,7 @@ class RunBuilder:
         return self._open_run(folder, model)
 
     def _write_plan_files(self, folder: RunFolder, plan: Plan) -> Plan:
-        """Write the spool and the hooks' copies. Return the plan as it is to be saved."""
+        """Write the spool and the copies of the user's code. Return the plan as it is to be saved."""
         spool = folder.spool(self._name)
         if plan.is_draft:
             plan = structs.replace(plan, files=[], shards=[])
@@ -326,19 +351,25 @@ class RunBuilder:
             plan = group_rows(self.job, self._reader(plan, spool), planning.workers())
         sweep(spool, plan)
         for key, hook in self.hooks.items():
-            files.write(folder.hook_file(self._name, key), hook.source)
+            files.write(folder.hook_file(self._name, key), hook.source, mode=files.PRIVATE)
+        self._copy_modules(folder, self._name)
         return plan
+
+    def _copy_modules(self, folder: RunFolder, plan_name: str) -> None:
+        for key, sources in self._modules.items():
+            for path, source in sources.items():
+                CodeCopy(folder.code(plan_name) / key).keep(path, source)
 
     def _manifest(self, plan: Plan, model: Model) -> Manifest:
         return Manifest(
             FORMAT_VERSION,
             timestamp(),
             plan=self._name,
-            work=self._work(model, plan),
+            work=public_work(self._work(model, plan)),
             model=model,
             hook_homes={key: str(hook.path) for key, hook in self.hooks.items()},
             watched_files=self._watched,
-            reuses=(self._aside if self._found_a_run else self._old.path).name if self._old else None,
+            reuses=next(((self._aside if run.path == self.folder.path else run.path).name for run in self._olds), None),
             earlier_gpu_hours=self._earlier_gpu_hours,
         )
 
@@ -367,12 +398,26 @@ class RunBuilder:
                 model = Model(job.model)
                 if needs_files(job):
                     model = resolve_model(job, pinned[name], task, with_weights, self.resumes)
-                models[name] = with_parsers(job, model, task, plan)
+                models[name] = self._identified(name, job, with_parsers(job, model, task, plan), with_weights)
                 if name and (reason := unsupported(job, job_features(job, task), models[name])):
                     raise JobError(reason)
         model = structs.replace(models.pop(MAIN), others=models)
         self.require(_required_features(plan), model)
+        if self._old_launches:
+            changes.refuse_doubtful_reuse(self._old_launches[0], self.job, model, self._modules.get(ENGINE_CODE, {}))
         return model
+
+    def _identified(self, name: str, job: Job, model: Model, is_to_run: bool) -> Model:
+        """Add what tells the model from another of the same name. A mere check of a new job needs none of that."""
+        earlier = self.folder if self.resumes else next(iter(self._olds), None)
+        if name not in self._evidence and (is_to_run or earlier):
+            hashed = tuning_in(earlier.manifest.work, name) if earlier else {}
+            self._evidence[name] = {
+                "files": digests(model_files(job, model)),
+                "served": identity.ask_server(job) if job.engine.name == "openai" else None,
+                "hashed_args": {key: each for key, each in hashed.items() if self.resumes or not is_secret(key, each)},
+            }
+        return structs.replace(model, **self._evidence.get(name, {}))
 
     def _work(self, model: Model, plan: Plan) -> dict[str, Any]:
         return describe_work(self.job, model, plan, {key: hook.describe() for key, hook in self.hooks.items()})
@@ -392,8 +437,8 @@ class RunBuilder:
         if worked and (shrank := context_shrank(worked[-1].job, self.job)):
             differences.append(shrank)
         changes.refuse_changes(folder, differences, changed)
-        if with_weights:
-            changes.warn_of_edited_files(folder)
+        changes.refuse_other_model(folder, self.job, model)
+        changes.refuse_other_code(folder, self.job, self.hooks, None if self._ignores_edits else self._modules)
         return self._open_run(folder, model, found)
 
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from hpcbatch.errors import JobError, log, some_of
 from hpcbatch.launch import output_folder as output
+from hpcbatch.launch.start import continues_here
 from hpcbatch.spec.job import Job, locate
 from hpcbatch.spec.loading import change_job
+from hpcbatch.spec.mode import Mode
 from hpcbatch.spec.sweep import combinations, job_for, label_for
 from hpcbatch.store import recent
 from hpcbatch.store.folder import RunFolder
@@ -23,13 +25,17 @@ class Stage:
     jobs: dict[str, Job]  # by label, which is empty without a sweep
     sweep: Sweep | None = None
 
-    def save(self) -> None:
+    def save(self, mode: Mode) -> None:
         if self.sweep is None:
             return
         with output.explaining(self.folder):
             if self.sweep.is_trial and self.folder.holds_a_run():
                 output.remove_trial(self.folder)
-            save_sweep(self.folder, self.sweep)
+            flag = " --reuse" if mode.reuse else " --restart" if mode.restart else ""
+            # A batch script that starts again goes on with the runs that it has begun.
+            kept = [label for label, job in self.jobs.items() if continues_here(output.output_folder(job, mode.limit))]
+            replaced = self.jobs.keys() - set(kept) if mode.starts_afresh else set()
+            save_sweep(self.folder, self.sweep.replacing(self.folder, replaced, f"submit or run{flag}"))
         recent.remember(self.folder)
         if others := [each.label for each, _ in self.sweep.runs(self.folder, all_members=True) if not each.is_current]:
             log.info("Note: the sweep no longer includes %s. Those folders stay as they are.", some_of(others))
@@ -69,6 +75,8 @@ def stages_of(jobs: Sequence[Job], limit: int | None) -> list[Stage]:
 
 def _sweep_stage(job: Job, folder: RunFolder, is_trial: bool) -> Stage:
     """A combination keeps its label, so repeating the command with more values starts only the new ones."""
+    if is_trial:
+        output.refuse_unless_trial(folder)
     if (before := read_sweep(folder)) is None:
         output.refuse_foreign_files(folder)
         if folder.holds_a_run() and not is_trial:

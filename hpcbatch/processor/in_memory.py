@@ -1,14 +1,14 @@
 """Makes a run of in-memory data, and runs it with this machine's resident engines."""
 
 import contextlib
+import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 from tqdm import tqdm
 
 from hpcbatch.api.runs import OnProgress, run_here
@@ -44,7 +44,7 @@ class LocalEngines:
     def process(
         self, job: Job, data: Any, output: str | os.PathLike[str] | None, mode: Mode, on_progress: OnProgress | None
     ) -> Any:
-        table, restore = kinds.as_table(data)
+        table = (converted := kinds.convert(data)).table
         if not (output or "max_error_rate" in job.model_fields_set):  # One bad row does not fail a try on a few.
             job = change_job(job, {"max_error_rate": max(job.max_error_rate, 1 / len(table))})
         site = with_site(job)
@@ -56,7 +56,12 @@ class LocalEngines:
             output = output or stack.enter_context(_scratch_output(None if is_here else job.workdir))
             job = change_job(job, {"output": output})
             folder = output_folder(job, None)
-            job = change_job(job, {"input": stack.enter_context(_saved_input(table, folder))})
+            write = functools.partial(tables.write_input, table)
+            keeps_old_rules = not mode.starts_afresh and folder.holds_a_run() and folder.plan.has_old_rules
+            if not keeps_old_rules and (rows := converted.exact_rows(job.explode)):
+                table, write = kinds.table_of(rows), functools.partial(tables.write_rows, rows)
+                job = change_job(job, {"format": job.format or "parquet"})
+            job = change_job(job, {"input": stack.enter_context(_saved_input(write, folder))})
             try:
                 run_here(job, mode, on_progress or stack.enter_context(_progress_bar()), resident=self._resident)
             except JobError:  # It was refused before it began, so the engines are as they were.
@@ -68,7 +73,7 @@ class LocalEngines:
             if errors := (progress := ProgressReader(folder).read()).errors:
                 cause = commonest_error(errors, progress.examples)
                 log.warning("Warning: %s row(s) failed, and have an error. %s", f"{errors.total():,}", cause)
-            return restore(data, tables.join(job, table, read_table(folder, None, partial=False)))
+            return converted.restore(data, tables.join(job, table, read_table(folder, None, partial=False)))
 
 
 @contextlib.contextmanager
@@ -90,17 +95,17 @@ def _scratch_output(parent: Path | None) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _saved_input(table: pa.Table, folder: RunFolder) -> Iterator[Path]:
-    """Save the table beside the run, under its checksum. So other data cannot overwrite what the run began with."""
+def _saved_input(write: Callable[[Path], Path], folder: RunFolder) -> Iterator[Path]:
+    """Save the data beside the run, under its checksum. So other data cannot overwrite what the run began with."""
     parent = Path(f"{folder.path}.input")
     with explaining(folder):
         parent.mkdir(parents=True, exist_ok=True)
         staged = Path(tempfile.mkdtemp(dir=parent))
-        home = parent / file_checksum(str(tables.write_input(table, staged)))[:12]
+        home = parent / file_checksum(str(file := write(staged)))[:12]
         is_new = not home.exists()
         staged.rename(home) if is_new else shutil.rmtree(staged)
     try:
-        yield home / tables.INPUT_NAME
+        yield home / file.name
     except JobError:
         if is_new:
             shutil.rmtree(home)

@@ -4,9 +4,11 @@ import contextlib
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -14,21 +16,64 @@ from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.inputs.convert import to_records, to_table
 from hpcbatch.inputs.prompts.media import without_media_bytes
 from hpcbatch.inputs.prompts.templates import plain_name
+from hpcbatch.inputs.python_rows import to_line
+from hpcbatch.inputs.reader import values_of
+from hpcbatch.inputs.rows import numbered
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.processor.tables import Joined
 from hpcbatch.store.results import as_frame
 from hpcbatch.worker.hook_worker import storable
 
 Restore = Callable[[Any, Joined], Any]  # from the caller's data and the result
+_Column: TypeAlias = pa.Table | list[Any]
 
 
-def as_table(data: Any) -> tuple[pa.Table, Restore]:
-    table, restore = _convert(data)
+@dataclass(frozen=True)
+class Converted:
+    """The data as a table. Where that changes a value to suit the other rows, `exact_rows` has the true ones."""
+
+    table: pa.Table
+    restore: Restore
+    given: dict[str, Sequence[Any]]  # the columns that were Python objects
+    keys: Sequence[Collection[Any]] = ()  # of each row, if they were dicts
+
+    def exact_rows(self, exploded: str | None) -> list[dict[str, Any]] | None:
+        """Return None if the table gives each row what it would have alone."""
+        has_same_keys = len({tuple(row) for row in self.keys}) <= 1
+        has_mixed_items = exploded in self.given and self.table.field(exploded).metadata
+        if has_same_keys and not has_mixed_items and all(map(self._is_exact, self.given)):
+            return None
+        columns = {name: self._values_of(name) for name in self.table.column_names}
+        keys = self.keys or [self.table.column_names] * len(self.table)
+        return [{str(key): columns[str(key)][position] for key in row} for position, row in enumerate(keys)]
+
+    def _stored(self, name: str) -> list[Any]:
+        return [row[name] for row in values_of(numbered(self.table.select([name]), 1))]
+
+    def _values_of(self, name: str) -> list[Any]:
+        return _plain_values(name, self.given[name]) if name in self.given else self._stored(name)
+
+    def _is_exact(self, name: str) -> bool:
+        kinds = set(map(type, self.given[name])) - {type(None)}
+        if len(kinds) <= 1 and kinds <= {str, bytes, int, float, bool}:
+            return True
+        return all(to_line(a) == to_line(b) for a, b in zip(self._values_of(name), self._stored(name), strict=True))
+
+
+def convert(data: Any) -> Converted:
+    table = (converted := _convert(data)).table
     for name in (name for name, count in Counter(table.column_names).items() if count > 1):
         raise JobError(f"The data has several columns named '{name}'. Rename all but one.")
     if not (len(table) and table.num_columns):
         raise JobError("The data has no rows, or no columns.")
-    return table, restore
+    return converted
+
+
+def table_of(rows: list[dict[str, Any]]) -> pa.Table:
+    finder = SchemaFinder()
+    for row in rows:
+        finder.add(row)
+    return to_table(rows, finder.schema())
 
 
 def blame_the_index(data: Any, needed: set[str]) -> None:
@@ -39,15 +84,15 @@ def blame_the_index(data: Any, needed: set[str]) -> None:
             raise JobError(f"'{name}' is the DataFrame's index, and not a column. Pass frame.reset_index().") from None
 
 
-def _convert(data: Any) -> tuple[pa.Table, Restore]:
+def _convert(data: Any) -> Converted:
     if isinstance(data, pa.Table):
-        return data, lambda _, joined: joined.table
+        return Converted(data, lambda _, joined: joined.table, {})
     if isinstance(data, pd.DataFrame):
-        return _side_by_side([_from_series(str(name), series) for name, series in data.items()]), _to_frame
+        return _side_by_side([(str(name), _from_series(str(name), each)) for name, each in data.items()], _to_frame)
     if "datasets" in sys.modules and isinstance(data, sys.modules["datasets"].Dataset):
-        return _from_dataset(data), _to_dataset
+        return _from_dataset(data)
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
-        return _from_rows(data), _to_list
+        return _from_rows(data, _to_list)
     kind = "a list with other items than dicts" if isinstance(data, list) else f"a {type(data).__name__}"
     raise JobError(
         "A Processor takes a Ray Dataset, a pandas DataFrame, an Arrow table, one split of a `datasets` Dataset or "
@@ -55,41 +100,43 @@ def _convert(data: Any) -> tuple[pa.Table, Restore]:
     )
 
 
-def _from_rows(rows: Sequence[Mapping[Any, Any]]) -> pa.Table:
+def _from_rows(rows: Sequence[Mapping[Any, Any]], restore: Restore) -> Converted:
     names = dict.fromkeys(name for row in rows for name in row)
-    return _side_by_side([_from_values(str(name), [row.get(name) for row in rows]) for name in names])
+    return replace(_side_by_side([(str(name), [row.get(name) for row in rows]) for name in names], restore), keys=rows)
 
 
-def _from_dataset(dataset: Any) -> pa.Table:
+def _from_dataset(dataset: Any) -> Converted:
     """Return what iterating over it gives. A column stays as it is stored if that means the same."""
     from datasets.table import embed_table_storage
 
     if dataset.format["type"] == "custom":  # It has a transform.
-        return _from_rows(list(dataset))
+        return _from_rows(list(dataset), _to_dataset)
     names = dataset.column_names if dataset.format["output_all_columns"] else dataset.format["columns"]
-    columns = []
+    columns: list[tuple[str, _Column]] = []
     for name in names:
         own, feature = dataset.with_format(None).select_columns(name), repr(dataset.features[name])
         if re.search(r"\bJson\(|Image\(mode='|Array\dD\(", feature):
-            columns.append(_from_values(name, list(own[name])))
+            columns.append((name, list(own[name])))
             continue
         stored = own.with_format("arrow")[:]
         is_in_archives = re.search(r"\b(Image|Audio)\(", feature) and "://" in str(
             without_media_bytes(stored[:1].to_pylist())
         )
-        columns.append(embed_table_storage(stored) if is_in_archives else stored)
-    return _side_by_side(columns)
+        columns.append((name, embed_table_storage(stored) if is_in_archives else stored))
+    return _side_by_side(columns, _to_dataset)
 
 
-def _side_by_side(columns: list[pa.Table]) -> pa.Table:
-    return pa.table([each[0] for each in columns], schema=pa.schema([each.field(0) for each in columns]))
+def _side_by_side(columns: list[tuple[str, _Column]], restore: Restore) -> Converted:
+    tables = [_from_values(name, each) if isinstance(each, list) else each for name, each in columns]
+    table = pa.table([each[0] for each in tables], schema=pa.schema([each.field(0) for each in tables]))
+    return Converted(table, restore, {name: each for name, each in columns if isinstance(each, list)})
 
 
-def _from_series(name: str, series: Any) -> pa.Table:
+def _from_series(name: str, series: Any) -> _Column:
     if not pd.api.types.is_object_dtype(series):
         with contextlib.suppress(pa.ArrowException, TypeError):
             return pa.table({name: pa.array(series, from_pandas=True)})
-    return _from_values(name, [None if is_null else each for each, is_null in zip(series, series.isna(), strict=True)])
+    return [None if is_null else each for each, is_null in zip(series, series.isna(), strict=True)]
 
 
 def _from_values(name: str, values: Sequence[Any]) -> pa.Table:
@@ -98,14 +145,27 @@ def _from_values(name: str, values: Sequence[Any]) -> pa.Table:
     if len(kinds) == 1 and pd.api.types.is_scalar(next(value for value in values if value is not None)):
         with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
             return pa.table({name: pa.array(values)})
+    return table_of([{name: value} for value in _plain_values(name, values)])
+
+
+def _plain_values(name: str, values: Sequence[Any]) -> list[Any]:
+    """Return them with the standard library's types. A time with nanoseconds stays as pandas has it."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.datetime64 | np.timedelta64):
+            value = pd.Series([value])[0]
+        if value is pd.NA or value is pd.NaT:
+            return None
+        if isinstance(value, pd.Timestamp):
+            return value if value.nanosecond else value.to_pydatetime()
+        if isinstance(value, pd.Timedelta):
+            return value if value.nanoseconds else value.to_pytimedelta()
+        return float(str(value)) if isinstance(value, np.floating) else storable({name: value})[name]
+
     try:
-        rows = [{name: value} for value in storable({name: values})[name]]
+        return list(map(plain, values))
     except (HpcbatchError, TypeError, ValueError, RecursionError) as error:
         raise JobError(f"The column '{name}' cannot be sent to the model: {error}. Drop it, or convert it.") from None
-    finder = SchemaFinder()
-    for row in rows:
-        finder.add(row)
-    return to_table(rows, finder.schema())
 
 
 def _to_frame(frame: Any, joined: Joined) -> Any:

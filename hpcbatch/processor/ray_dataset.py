@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import os
 import queue
 import secrets
 import threading
@@ -18,7 +19,7 @@ from ray.exceptions import RayActorError, RayTaskError
 
 from hpcbatch.agent.error_rate import ROWS_BEFORE_JUDGING
 from hpcbatch.errors import HpcbatchError, JobError, RunFailedError
-from hpcbatch.launch.hook_files import read_hooks
+from hpcbatch.launch.code.hook_files import read_hooks
 from hpcbatch.processor import tables
 from hpcbatch.processor.engine_host import EngineHost, Work
 from hpcbatch.spec.job import POOLING, Job
@@ -83,7 +84,10 @@ class KeptHosts:
 
 
 def apply(job: Job, dataset: Any, demand: Demand, kept: KeptHosts | None) -> Any:
-    callables = {key: hook.source for key, hook in read_hooks(job).items() if callable(getattr(job, key))}
+    hooks = {key: hook for key, hook in read_hooks(job).items() if callable(getattr(job, key))}
+    callables = {key: hook.source for key, hook in hooks.items()}
+    # The cluster's nodes need not have this shell's variables.
+    job = change_job(job, {f"env.{name}": os.environ[name] for hook in hooks.values() for name in hook.about.variables})
     # The cluster is already inside the site's allocation and container.
     job = inline_files(change_job(job, dict.fromkeys(callables, "-.py:function") | {"site": job.site or "none"}))
     gpus, upstream = demand.replicas * demand.gpus, dataset.context.get_config(_GPUS_UPSTREAM)

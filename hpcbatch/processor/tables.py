@@ -2,26 +2,34 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from hpcbatch.inputs.convert import to_json, to_records
 from hpcbatch.inputs.prompts.media import without_media_bytes
+from hpcbatch.inputs.python_rows import to_line
 from hpcbatch.inputs.rows import take_rows
 from hpcbatch.spec.job import Job
 
-INPUT_NAME = "rows.arrow"
 _ROWS_A_BATCH = 1024
 
 
 def write_input(table: pa.Table, folder: Path) -> Path:
     """Equal tables give equal files, however they are chunked, so that a resume knows its input again."""
     table = table.replace_schema_metadata()
-    with pa.ipc.new_stream(str(path := folder / INPUT_NAME), table.schema) as file:
+    with pa.ipc.new_stream(str(path := folder / "rows.arrow"), table.schema) as file:
         for start in range(0, len(table), _ROWS_A_BATCH):
             file.write_table(table[start : start + _ROWS_A_BATCH].combine_chunks())
+    return path
+
+
+def write_rows(rows: list[dict[str, Any]], folder: Path) -> Path:
+    """The file is compressed, since only rows that are copied into the run get their marked values back."""
+    with pa.CompressedOutputStream(str(path := folder / "rows.jsonl.zst"), "zstd") as file:
+        for row in rows:
+            file.write(to_line(row) + b"\n")
     return path
 
 
@@ -41,7 +49,8 @@ class Joined:
 def join(job: Job, source: pa.Table, results: pa.Table) -> Joined:
     positions = None
     if job.explode:  # A row without items becomes one error row.
-        counts = pc.list_value_length(source[job.explode]).fill_null(0).to_numpy().clip(min=1)
+        lists = (row[job.explode] for row in to_records(source.select([job.explode])))
+        counts = [max(1, len(items)) if isinstance(items, list) else 1 for items in lists]
         positions = np.repeat(np.arange(len(source)), counts).tolist()
         source = take_rows(source, positions)
         source = source.drop_columns(job.explode) if job.explode not in results.column_names else source

@@ -55,7 +55,7 @@ def export(
     if include_truncated and file_format != "messages":
         raise JobError("--include-truncated goes with --format messages. The other formats have all rows anyway.")
     if target and not is_a_stream(target):
-        scratch = target.parent
+        scratch = target.resolve().parent
     else:
         scratch = folder.path if is_writable(folder.path) else Path(tempfile.gettempdir())
     parts = _parts(folder, partial, "--partial", scratch, with_conversations=file_format == "messages")

@@ -121,8 +121,18 @@ class Selection:
     @functools.cached_property
     def _swept_names(self) -> dict[str, str]:
         """A swept key gives way to a column of the same name."""
-        taken = {name for part in self.parts if part.constants for name in next(part.results.records(), {})}
+        taken = {name for part in self.parts if part.constants for name in self._column_names(part)}
         return {key: f"sweep.{key}" if key in taken else key for key in self.parts[0].constants}
+
+    def _column_names(self, part: Part) -> set[str]:
+        """Any JSON row may have a column that the others lack."""
+        folder = part.results.folder
+        if not (folder.manifest.hook_homes or self.options.explode):
+            return {*folder.plan.columns, *folder.plan.added.names} - set(folder.plan.left_out)
+        without_items = self._without_items
+        names = {name for record in self._exploded_records(part) for name in record}
+        self._without_items = without_items
+        return names
 
     @functools.cached_property
     def _schemas(self) -> list[pa.Schema]:

@@ -65,7 +65,7 @@ def _total(folder: RunFolder, sweep: Sweep, runs: list[Status], rows: list[Sweep
     messages = [f"{label}: {run.message}" for label, run in labelled if run.state in ("failed", "stopped")]
     if unmade:
         messages.append(
-            f"{some_of(unmade)}: not started yet. Unless your submit or run command is still running, repeat it."
+            f"{some_of(unmade)}: not started yet. Unless your {sweep.command} command is still running, repeat it."
         )
     running = [run for run in runs if run.state == "running"]
     totals: dict[str, Any] = {name: sum(getattr(run, name) for run in runs) for name in _SUMMED}

@@ -2,31 +2,45 @@
 
 import contextlib
 import os
+import stat
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from hpcbatch.errors import HpcbatchError, JobError
+from hpcbatch.spec.sweep import SWEEP_FILE
 from hpcbatch.store import files
-from hpcbatch.store.folder import RunFolder
+from hpcbatch.store.folder import RunFolder, is_own_name
 from hpcbatch.store.launches import all_launches
 
 
+def as_target(file: str | os.PathLike[str]) -> Path:
+    """`Path` would drop the slash at the end of a folder's name."""
+    path = Path(file).expanduser().absolute()
+    if os.fspath(file).endswith("/") or path.is_dir():
+        raise JobError(f"{file} names a folder. Name a file, as in {os.path.join(file, 'results.jsonl')}.")
+    return path
+
+
 def refuse_protected_path(folder: RunFolder, target: Path) -> None:
+    """The files of every run are protected, and so is this run's input."""
     real = target.resolve()
-    if folder.sweep_file.exists():
-        if real == folder.sweep_file.resolve():
-            raise JobError(f"{target} is the sweep's own record. Choose another place.")
-        return
-    if real.is_relative_to(folder.data.resolve()):
-        raise JobError(f"{target} would be among the run's shards, and double its rows. Export elsewhere.")
-    own = [folder.manifest_file, folder.receipts, folder.work, folder.epochs, folder.retry, folder.launches]
-    own += [folder.answers, folder.waiting, *folder.path.glob(f"{folder.manifest.plan}.*")]
-    if any(real.is_relative_to(path.resolve()) for path in own):
-        raise JobError(f"{target} would overwrite or mix with the run's own records. Choose another place.")
+    if real.name == SWEEP_FILE:
+        raise JobError(f"{target} is the sweep's own record. Choose another place.")
+    for run in (run for run in map(RunFolder, real.parents) if _is_a_run(run)):
+        if real.is_relative_to(run.data):
+            raise JobError(f"{target} would be among the run's shards, and double its rows. Export elsewhere.")
+        if is_own_name(real.relative_to(run.path).parts[0]):
+            raise JobError(f"{target} would overwrite or mix with the run's own records. Choose another place.")
     if any(real == Path(path).resolve() for launch in all_launches(folder)[-1:] for path in launch.inputs.paths):
         raise JobError(f"{target} is this run's input. Export to another file.")
+
+
+def _is_a_run(folder: RunFolder) -> bool:
+    with contextlib.suppress(OSError):  # Another program's file may have the manifest's name.
+        return folder.holds_a_run()
+    return False
 
 
 def is_a_stream(target: Path) -> bool:
@@ -46,13 +60,26 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
         with target.open("ab") as stream:
             yield stream
         return
-    staged = files.temporary_in(target.parent)
+    real = target.resolve()  # A link stays, and its file is replaced.
+    staged = files.temporary_in(real.parent)
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with staged.open("wb") as file:
+        real.parent.mkdir(parents=True, exist_ok=True)
+        old = real.stat() if real.exists() else None
+        with open(os.open(staged, os.O_WRONLY | os.O_CREAT, files.PRIVATE if old else 0o666), "wb") as file:
             yield file
-        os.replace(staged, target)
+        if old:
+            _copy_permissions(old, staged)
+        os.replace(staged, real)
     except OSError as error:
         raise HpcbatchError(f"Cannot write {target}: {error.strerror or error}. Choose another place.") from None
     finally:
         files.remove(staged)
+
+
+def _copy_permissions(old: os.stat_result, path: Path) -> None:
+    mode = stat.S_IMODE(old.st_mode)
+    try:
+        os.chown(path, -1, old.st_gid)
+    except OSError:  # The new file has another group, which must not gain the old one's rights.
+        mode &= ~stat.S_IRWXG
+    path.chmod(mode)

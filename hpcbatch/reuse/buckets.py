@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from hpcbatch.store import files
 
-_MOST_BYTES_WAITING = 128 << 20
+_MOST_BYTES_WAITING = 64 << 20
 
 
 class Buckets:

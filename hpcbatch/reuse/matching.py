@@ -1,4 +1,4 @@
-"""Finds the old sample for each request of a new run, and copies it to the new shard that needs it.
+"""Finds an old sample for each request of a new run, and copies it to the new shard that needs it.
 
 It lists both sides' keys, pairs them, and then goes through the old shards again to hand their samples over.
 """
@@ -13,7 +13,9 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from msgspec import structs
 
@@ -21,12 +23,11 @@ from hpcbatch.inputs.planning.pool import in_order
 from hpcbatch.reuse.buckets import Buckets
 from hpcbatch.reuse.old_run import OldRun
 from hpcbatch.reuse.pairing import NEW, OLD, PAIR, Records, make_key, pair
-from hpcbatch.reuse.replay import Replayer
+from hpcbatch.reuse.replay import Replayer, SavedCalls
 from hpcbatch.reuse.rules import UNASKED, Rules
 from hpcbatch.spec.plan import Plan, Reuse, checksum, short_key
 from hpcbatch.spec.results import STEP, Sample
 from hpcbatch.spec.row import Row
-from hpcbatch.spec.work import answering_part, work_differences
 from hpcbatch.store import answers, files, journal
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, all_launches
@@ -34,40 +35,39 @@ from hpcbatch.store.progress import ProgressReader
 from hpcbatch.worker.preparer import Preparer
 
 _ROWS_A_WORKER = 20_000
-Handed = tuple[dict[int, bytes], Reuse]  # encoded samples by new shard, and their counts
+_MOST_BYTES_AT_ONCE = 16 << 20  # of the samples that a worker hands over
+Handed = dict[int, bytes]  # encoded samples, by new shard
 
 
-def match(old: RunFolder, new: Launch, workers: int, is_dry: bool = False) -> Plan:
-    """Return the new run's plan, with what it reuses. Unless `is_dry`, its folder gets the samples that it keeps."""
-    old = run_with_answers(old)
+def match(olds: list[RunFolder], new: Launch, workers: int, is_dry: bool = False) -> Plan:
+    """Return the new run's plan, with what it reuses. Unless `is_dry`, its folder gets the samples that it keeps.
+
+    `olds` has the latest run first. Only its answers are counted as not kept.
+    """
     folder, plan = new.folder, new.folder.plan
+    rows = max(plan.rows, sum(old.plan.rows for old in olds))
     with tempfile.TemporaryDirectory(prefix=files.TEMPORARY_PREFIX, dir=folder.path) as scratch:
-        with contextlib.closing(_Shards(old, new, Path(scratch))) as shards:
-            counts = _match(shards, min(workers, max(plan.rows, old.plan.rows) // _ROWS_A_WORKER + 1), is_dry)
+        with contextlib.closing(_Shards(olds, new, Path(scratch))) as shards:
+            counts = _match(shards, min(workers, rows // _ROWS_A_WORKER + 1), is_dry)
         if not is_dry:
             _publish(shards.kept, folder)
     # A kept sample may move to another row, whose own seed must not be the same.
-    salt = checksum(f"{old.plan.seed_salt}/{plan.seed_salt}".encode())
+    salt = checksum("/".join(each.plan.seed_salt for each in (*olds, folder)).encode())
     return structs.replace(plan, reuse=counts, seed_salt=salt)
-
-
-def run_with_answers(run: RunFolder) -> RunFolder:
-    """A run that --reuse has made, and that never started, leaves the answers with the run before it."""
-    while (run.plan.is_draft or not all_launches(run)) and (older := run.reused_run()):
-        run = older
-    return run
 
 
 def _match(shards: "_Shards", workers: int, is_dry: bool) -> Reuse:
     new, total, not_kept = shards.new, Reuse(), shards.not_kept.copy()
-    old_numbers, new_numbers = range(shards.old_count), range(len(new.folder.plan.shards))
+    old_numbers, new_numbers = range(len(shards.old_shards)), range(len(new.folder.plan.shards))
     is_program, olds_listed = bool(new.job.program), 0
 
     def olds() -> Iterator[Records]:
         nonlocal olds_listed
-        for records, reasons in in_order(shards.old_keys, old_numbers, workers):
-            not_kept.update(reasons)
-            olds_listed += len(records)
+        for number, (records, reasons, path) in enumerate(in_order(shards.old_keys, old_numbers, workers)):
+            shards.old_files.append(path)
+            if shards.is_of_the_latest(number):
+                not_kept.update(reasons)
+                olds_listed += len(records)
             yield records
 
     def news() -> Iterator[Records]:
@@ -77,15 +77,17 @@ def _match(shards: "_Shards", workers: int, is_dry: bool) -> Reuse:
 
     shards.pairs = pair(olds(), news(), shards.most_samples, is_program, shards.scratch)
     kept, paired = Buckets(shards.kept), 0
-    for encoded, counts in in_order(shards.hand_over, old_numbers, workers):
-        for number, data in encoded.items() if is_program or not is_dry else ():
-            kept.add(number, data)
+    for number, (last, spilled, counts) in enumerate(in_order(shards.hand_over, old_numbers, workers)):
+        for handed in itertools.chain(map(_take_spilled, spilled), [last]):
+            for target, data in handed.items() if is_program or not is_dry else ():
+                kept.add(target, data)
         total.samples_reused += counts.samples_reused
         total.samples_continued += counts.samples_continued
         total.steps_reused += counts.steps_reused
         total.dimensions = total.dimensions or counts.dimensions
-        not_kept.update(counts.not_kept)
-        paired += counts.samples_reused + counts.samples_continued + sum(counts.not_kept.values())
+        if shards.is_of_the_latest(number):
+            not_kept.update(counts.not_kept)
+            paired += counts.samples_reused + counts.samples_continued + sum(counts.not_kept.values())
     kept.flush()
     not_kept[UNASKED] += olds_listed - paired
     if is_program:  # So far, each paired run has counted as continued.
@@ -94,6 +96,12 @@ def _match(shards: "_Shards", workers: int, is_dry: bool) -> Reuse:
     total.samples_to_generate -= total.samples_reused
     total.not_kept = {reason: count for reason, count in not_kept.most_common() if count}
     return total
+
+
+def _take_spilled(path: Path) -> Handed:
+    handed = msgspec.msgpack.decode(path.read_bytes(), type=Handed)
+    path.unlink()
+    return handed
 
 
 def _publish(kept: Path, folder: RunFolder) -> None:
@@ -122,22 +130,35 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+class _OldShard(NamedTuple):
+    age: int  # of its run: 0 for the latest
+    run: OldRun
+    rules: Rules
+    number: int
+
+
 class _Shards:
-    """The work on one shard of either run. Each worker process gets a copy."""
+    """The work on one shard of the new run, or of an old one. Each worker process gets a copy."""
 
     pairs: Buckets
 
-    def __init__(self, old: RunFolder, new: Launch, scratch: Path) -> None:
+    def __init__(self, olds: list[RunFolder], new: Launch, scratch: Path) -> None:
         self.new, self.scratch, self.kept = new, scratch, scratch / "kept"
-        self.old_count, self.most_samples = 0, new.folder.plan.rows * new.job.sampling.n
-        self.not_kept = Counter[str]()
-        for last in all_launches(old)[-1:]:
-            if reason := _why_nothing_holds(last, new):
-                self.not_kept[reason] = ProgressReader(old).read().samples_done
-                continue
-            self._old, self._rules = OldRun(last), Rules.between(last, new)
-            self._was_program, self.old_count = bool(last.job.program), len(old.plan.shards)
-            self.most_samples = max(self.most_samples, old.plan.rows * last.job.sampling.n)
+        self.not_kept, old_samples = Counter[str](), 0
+        self.old_shards: list[_OldShard] = []
+        self.old_files: list[Path] = []  # for each of those, once its keys are listed
+        for age, old in enumerate(olds):
+            rules = Rules(last := all_launches(old)[-1], new)
+            if rules.why_nothing_holds is None:
+                run = OldRun(last, new)
+                self.old_shards += [_OldShard(age, run, rules, number) for number in range(len(old.plan.shards))]
+                old_samples += old.plan.rows * last.job.sampling.n
+            elif age == 0:
+                self.not_kept[rules.why_nothing_holds] = ProgressReader(old).read().samples_done
+        self.most_samples = max(old_samples, new.folder.plan.rows * new.job.sampling.n)
+
+    def is_of_the_latest(self, shard: int) -> bool:
+        return self.old_shards[shard].age == 0
 
     @functools.cached_property
     def _preparer(self) -> Preparer:
@@ -151,24 +172,32 @@ class _Shards:
         for name in vars(self).keys() & {"_preparer", "_replayer"}:
             getattr(self, name).close()
 
-    def _units(self, shard: int, not_kept: Counter[str]) -> list[list[Sample]]:
-        """Return what is paired as one: a sample, or the calls of one run of a program. It is the same each time."""
-        if (samples := self._old.whole(shard)) is None:
-            if not (path := self.scratch / f"{shard}.zst").exists():
-                path.write_bytes(b"".join(answers.encode(self._old.samples(shard, not_kept))))
-            samples = list(answers.read(path))
-        if not self._was_program:
-            return [[sample] for sample in samples]
-        runs = defaultdict(list)
-        for call in samples:
-            runs[call.row, call.number].append(call)
-        return list(runs.values())
+    def _units(self, path: Path, rules: Rules) -> Iterator[tuple[int, Sample]]:
+        """Yield each sample with the position of what is paired as one: itself, or all calls of a program's run."""
+        if not self.new.job.program:
+            yield from enumerate(sample for sample in answers.read(path) if sample.request)
+            return
+        runs: dict[tuple[int, int], int] = {}
+        for call in filter(None, (rules.judge_call(each) for each in answers.read(path) if each.call)):
+            yield runs.setdefault((call.row, call.number), len(runs)), call
 
     @_without_garbage_collection()
-    def old_keys(self, shard: int) -> tuple[Records, Counter[str]]:
-        units = self._units(shard, not_kept := Counter[str]())
-        keys = map(_keys_of_run if self._was_program else _keys_of_sample, units)
-        return np.array([(*own, shard, position) for position, own in enumerate(keys)], OLD), not_kept
+    def old_keys(self, shard: int) -> tuple[Records, Counter[str], Path]:
+        age, run, rules, number = self.old_shards[shard]
+        path = run.file_of(number, self.scratch / f"{shard}.zst", not_kept := Counter[str]())
+        has_rivals, limit = self.old_shards[-1].age > 0, self.new.job.sampling.max_tokens
+        records: dict[int, tuple[int, ...]] = {}
+        for position, sample in self._units(path, rules):
+            if not sample.call:
+                keys = make_key(sample.request or "", sample.number), 0
+                draw, rank = (_draw(sample), _rank(rules.judge(sample, limit))) if has_rivals else (0, 0)
+                records[position] = (*keys, shard, position, draw, age, rank)
+            elif position not in records or (records[position][-1] and _run_keys(sample)):
+                # A run is known by its row's values, and else by its first call. An unfinished call lacks those.
+                keys_of_run = _run_keys(sample) or (0, short_key(sample.call.encode()))
+                keys = make_key(keys_of_run[0], sample.number), make_key(keys_of_run[1], sample.number)
+                records[position] = (*keys, shard, position, _draw(sample), age, not _run_keys(sample))
+        return np.array(list(records.values()), OLD), not_kept, path
 
     def _program_rows(self, shard: int) -> list[Row]:
         return [row for row in self._preparer.read(shard)[0] if row.program_input is not None]
@@ -177,7 +206,7 @@ class _Shards:
     def new_keys(self, shard: int) -> Records:
         records = []
         if self.new.job.program:
-            firsts = self._replayer.first_misses(rows := self._program_rows(shard), {})
+            firsts = self._replayer.first_misses(rows := self._program_rows(shard), lambda _: None)
             for row in rows:
                 for number in range(row.num_samples):
                     keys = row.program_key, short_key(firsts.get((row.index, number), "").encode())
@@ -192,50 +221,55 @@ class _Shards:
         return np.array(records, NEW)
 
     @_without_garbage_collection()
-    def hand_over(self, shard: int) -> Handed:
-        pairs, counts = np.frombuffer(self.pairs.read(shard), PAIR).tolist(), Reuse()
-        units, handed = self._units(shard, Counter()) if pairs else [], defaultdict(list)
-        for _, position, (key, second_key, target, row, count, limit) in pairs:
-            if self._was_program:
-                counts.samples_continued += 1
-                for call in filter(self._rules.keeps_call, units[position]):
-                    counts.steps_reused += call.finish_reason == STEP
-                    keys = make_key(key, -call.number), make_key(second_key, -call.number)
-                    details = call.details and structs.replace(call.details, run_keys=keys)
-                    handed[target].append(structs.replace(call, row=row, of=count, details=details))
-            elif isinstance(sample := self._rules.judge(units[position][0], limit or None), str):
+    def hand_over(self, shard: int) -> tuple[Handed, list[Path], Reuse]:
+        """Return the samples, and the files that hold those which did not fit in memory."""
+        handed, spilled, counts, size = defaultdict[int, bytearray](bytearray), list[Path](), Reuse(), 0
+        for target, sample in self._kept_samples(shard, counts):
+            handed[target] += (encoded := journal.encode(sample))
+            if (size := size + len(encoded)) > _MOST_BYTES_AT_ONCE:
+                spilled.append(self.scratch / f"{shard}.{len(spilled)}.handed")
+                spilled[-1].write_bytes(msgspec.msgpack.encode(handed))
+                handed, size = defaultdict(bytearray), 0
+        return {target: bytes(data) for target, data in handed.items()}, spilled, counts
+
+    def _kept_samples(self, shard: int, counts: Reuse) -> Iterator[tuple[int, Sample]]:
+        pairs = {position: new for _, position, new in np.frombuffer(self.pairs.read(shard), PAIR).tolist()}
+        rules, is_program = self.old_shards[shard].rules, bool(self.new.job.program)
+        counts.samples_continued += len(pairs) * is_program
+        for position, old in self._units(self.old_files[shard], rules) if pairs else ():
+            if position not in pairs:
+                continue
+            key, second_key, target, row, count, limit = pairs[position]
+            if is_program:
+                counts.steps_reused += old.finish_reason == STEP
+                keys = make_key(key, -old.number), make_key(second_key, -old.number)
+                details = old.details and structs.replace(old.details, run_keys=keys)
+                yield target, structs.replace(old, row=row, of=count, details=details)
+            elif isinstance(sample := rules.judge(old, limit or None), str):
                 counts.not_kept[sample] = counts.not_kept.get(sample, 0) + 1
             else:
-                handed[target].append(structs.replace(sample, row=row, of=count, max_tokens=limit or None))
-                if sample.is_unfinished:
-                    counts.samples_continued += 1
-                else:
-                    counts.samples_reused += 1
+                counts.samples_continued += sample.is_unfinished
+                counts.samples_reused += not sample.is_unfinished
                 if sample.details and sample.details.embedding and not self.new.folder.plan.is_batch:
                     counts.dimensions = len(sample.details.embedding) // 4
-        return {target: b"".join(map(journal.encode, samples)) for target, samples in handed.items()}, counts
+                yield target, structs.replace(sample, row=row, of=count, max_tokens=limit or None)
 
     def replay(self, shard: int) -> tuple[int, int]:
         """Return how many runs of the program need no model, and how many others get some way without one."""
-        saved = {(call.row, call.number, call.call): call for call in answers.read(self.kept / f"{shard}.zst")}
-        misses = self._replayer.first_misses(rows := self._program_rows(shard), saved)
-        with_calls = {key[:2] for key in saved}
-        return sum(row.num_samples for row in rows) - len(misses), len(with_calls & misses.keys())
+        with contextlib.closing(SavedCalls(answers.read(self.kept / f"{shard}.zst"), self.scratch)) as saved:
+            misses = self._replayer.first_misses(rows := self._program_rows(shard), saved.get)
+            return sum(row.num_samples for row in rows) - len(misses), len(saved.runs() & misses.keys())
 
 
-def _why_nothing_holds(old: Launch, new: Launch) -> str | None:
-    if bool(old.job.program) != bool(new.job.program):
-        return "only one of the two jobs has a program"
-    differences = work_differences(*(answering_part(each.folder.manifest.work) for each in (old, new)))
-    return None if new.job.models else "; ".join(differences)
+def _run_keys(call: Sample) -> tuple[int, int] | None:
+    return call.details.run_keys if call.details else None
 
 
-def _keys_of_sample(unit: list[Sample]) -> tuple[int, int]:
-    return make_key(unit[0].request or "", unit[0].number), 0
+def _draw(sample: Sample) -> int:
+    """Tell the samples for one request apart: by their seeds, or without those by how they start."""
+    start = sample.seed or (sample.token_ids or [])[:32] or (sample.text or "")[:1000]
+    return short_key(repr(start).encode())
 
 
-def _keys_of_run(calls: list[Sample]) -> tuple[int, ...]:
-    """A run is known by its row's values, and else by its first call. An unfinished call does not carry those."""
-    known = (call.details.run_keys for call in calls if call.details and call.details.run_keys)
-    keys = next(itertools.chain(known, [(0, short_key(calls[0].call.encode()))]))
-    return tuple(make_key(key, calls[0].number) for key in keys)
+def _rank(judged: Sample | str) -> int:
+    return 2 if isinstance(judged, str) else judged.is_unfinished

@@ -1,7 +1,6 @@
 """Reads every answer that a run has saved, whether or not its shard is committed."""
 
 import functools
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,9 +18,9 @@ _DAMAGED = "their file in data/ has changed since it was written"
 
 
 class OldRun:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, new: Launch) -> None:
         """`launch` is the run's last."""
-        self._launch, self._folder = launch, launch.folder
+        self._launch, self._folder, self._new = launch, launch.folder, new
         self._past = epochs.history(self._folder)
         self._committed, self._begun = self._folder.committed(), self._folder.begun()
         self._checksums: defaultdict[int, list[str]] = defaultdict(list)  # of the files in answers/, by shard
@@ -31,32 +30,37 @@ class OldRun:
 
     @functools.cached_property
     def _rebuilder(self) -> RequestRebuilder:
-        return RequestRebuilder(self._launch)
+        return RequestRebuilder(self._launch, self._new)
 
-    def whole(self, shard: int) -> list[Sample] | None:
-        """Return the shard's file in answers/, if that has all its samples. This is the usual case."""
-        if shard not in self._committed or len(self._checksums[shard]) != 1 or self._needs_output:
-            return None
-        samples = list(answers.read(self._folder.answers_file(shard, self._checksums[shard][0])))
-        is_whole = (
-            self._launch.job.program or len({each.row for each in samples}) == self._folder.plan.shards[shard].rows
-        )
-        if not is_whole or any(map(_lacks_its_request, samples)):
-            return None
-        return [each for each in samples if each.request or each.call]
+    def file_of(self, shard: int, spare: Path, not_kept: Counter[str]) -> Path:
+        """Return a file in the format of answers/ that has each of the shard's samples once. It may be `spare`."""
+        if shard in self._committed and len(self._checksums[shard]) == 1 and not self._needs_output:
+            path = self._folder.answers_file(shard, self._checksums[shard][0])
+            if self._launch.job.program or _is_whole(path, self._folder.plan.shards[shard].rows):
+                return path
+        with spare.open("wb") as file:
+            file.writelines(answers.encode(self._samples(shard, not_kept)))
+        return spare
 
-    def samples(self, shard: int, not_kept: Counter[str]) -> list[Sample]:
-        """Each has its request's hash, or is a program's call. The others are counted in `not_kept`, by reason."""
-        found: dict[tuple[int, int, str], Sample] = {}
-        for sample in self._all(shard, not_kept):
+    def _samples(self, shard: int, not_kept: Counter[str]) -> Iterator[Sample]:
+        """Each has its request's hash, or is a program's call. The others are counted in `not_kept`, by reason.
+
+        It reads the shard twice, so that it need not hold the samples.
+        """
+        chosen: dict[CallKey, tuple[int, bool]] = {}  # a position, and whether that sample is unfinished
+        for position, sample in enumerate(self._all(shard, not_kept)):
             key = sample.row, sample.number, sample.call
-            if key not in found or (found[key].is_unfinished and _is_answered(sample)):
-                found[key] = sample
-        samples = [each for each in found.values() if each.request or each.call]
-        if self._launch.job.program:  # A replay of the calls makes its samples again.
-            return [each for each in samples if each.call]
-        unknown = list(filter(_lacks_its_request, found.values()))
-        return samples + (self._rebuilder.identify(shard, unknown, not_kept) if unknown else [])
+            if key not in chosen or (chosen[key][1] and _is_answered(sample)):
+                chosen[key] = position, sample.is_unfinished
+        positions, unknown = {position for position, _ in chosen.values()}, []
+        for sample in (each for position, each in enumerate(self._all(shard, Counter())) if position in positions):
+            if self._launch.job.program and not sample.call:  # A replay of the calls makes it again.
+                continue
+            if _lacks_its_request(sample):
+                unknown.append(sample)
+            else:
+                yield sample
+        yield from self._rebuilder.identify(shard, unknown, not_kept) if unknown else ()
 
     def _all(self, shard: int, not_kept: Counter[str]) -> Iterator[Sample]:
         """Yield the latest first."""
@@ -80,17 +84,24 @@ class OldRun:
         if folder.plan.reuse:
             yield from answers.read(folder.reused_file(shard))
 
-    def _of_commit(self, shard: int, path: Path, not_kept: Counter[str]) -> list[Sample]:
+    def _of_commit(self, shard: int, path: Path, not_kept: Counter[str]) -> Iterator[Sample]:
         folder, checksum = self._folder, file_checksum(str(path))
-        saved = list(answers.read(folder.answers_file(shard, checksum)))
-        if self._launch.job.program and checksum in self._checksums[shard]:
-            return saved
-        if not files.exists(folder.receipt_file(shard, checksum)):
+        saved, rows = answers.read(folder.answers_file(shard, checksum)), set()
+        if checksum not in self._checksums[shard] and not files.exists(folder.receipt_file(shard, checksum)):
             not_kept[_DAMAGED] += folder.plan.shards[shard].rows * self._launch.job.sampling.n
-            return []
-        if self._needs_output:
-            return samples_in_output(self._launch, path, saved, (), not_kept)
-        return saved + samples_in_output(self._launch, path, [], {each.row for each in saved}, not_kept)
+        elif self._needs_output:
+            yield from samples_in_output(self._launch, path, list(saved), (), not_kept)
+        else:
+            for sample in saved:
+                rows.add(sample.row)
+                yield sample
+            if not (self._launch.job.program and checksum in self._checksums[shard]):
+                yield from samples_in_output(self._launch, path, [], rows, not_kept)
+
+
+def _is_whole(path: Path, count: int) -> bool:
+    rows = {None if _lacks_its_request(sample) else sample.row for sample in answers.read(path)}
+    return len(rows) == count and None not in rows
 
 
 def _lacks_its_request(sample: Sample) -> bool:
@@ -103,11 +114,11 @@ def _is_answered(sample: Sample) -> bool:
 
 
 def _in_journals(folder: RunFolder, shard: int, since_epoch: int) -> Iterator[Sample]:
-    samples, chunks = [], defaultdict[CallKey, list[Chunk]](list)
+    chunks = defaultdict[CallKey, list[Chunk]](list)
     for record, _ in journal.recover(folder, shard, since_epoch):
         if isinstance(record, Sample):
-            samples.append(record)
+            yield record
             chunks.pop((record.row, record.number, record.call), None)
         elif isinstance(record, Chunk):
             chunks[record.row, record.number, record.call].append(record)
-    return itertools.chain(samples, filter(None, map(as_unfinished_sample, chunks.values())))
+    yield from filter(None, map(as_unfinished_sample, chunks.values()))

@@ -14,7 +14,8 @@ Records = NDArray[Any]
 
 # A key stands for a request and a sample's number. Only a program's runs have a second key.
 _KEYS = [("key", "u8"), ("second_key", "u8")]
-OLD = np.dtype([*_KEYS, ("shard", "u4"), ("position", "u4")])
+# `draw` is equal for the copies of one sample in several old runs. Records with a lower `rank` are taken first.
+OLD = np.dtype([*_KEYS, ("shard", "u4"), ("position", "u4"), ("draw", "u8"), ("run", "u2"), ("rank", "u1")])
 NEW = np.dtype([*_KEYS, ("shard", "u4"), ("row", "i8"), ("of", "u4"), ("max_tokens", "i8")])
 PAIR = np.dtype([("shard", "u4"), ("position", "u4"), ("new", NEW)])
 _RECORDS_A_PARTITION = 500_000
@@ -45,6 +46,7 @@ def pair(olds: Iterable[Records], news: Iterable[Records], about: int, has_two_k
         old_rest, new_rest = _new_buckets(scratch), _new_buckets(scratch)
         for partition in range(count):
             old, new = _read(old_side, partition, OLD, key), _read(new_side, partition, NEW, key)
+            old = _in_order_of_choice(old, key)
             at_old, at_new = _join(old[key], new[key])
             found = np.empty(len(at_old), PAIR)
             found["shard"], found["position"], found["new"] = old["shard"][at_old], old["position"][at_old], new[at_new]
@@ -55,6 +57,18 @@ def pair(olds: Iterable[Records], news: Iterable[Records], about: int, has_two_k
         olds, news = _read_all(old_rest, count, OLD), _read_all(new_rest, count, NEW)
     pairs.flush()
     return pairs
+
+
+def _in_order_of_choice(old: Records, key: str) -> Records:
+    """Leave out the copies. Among equal keys, put the best and then the latest samples first."""
+    if old["run"].any():
+        order = np.lexsort((old["run"], old["rank"], old["draw"], old[key]))
+        ordered = old[order]
+        is_first = np.r_[True, (ordered[key][1:] != ordered[key][:-1]) | (ordered["draw"][1:] != ordered["draw"][:-1])]
+        best_runs = ordered["run"][is_first][np.cumsum(is_first) - 1]
+        old = old[np.sort(order[ordered["run"] == best_runs])]
+        old = old[np.lexsort((old["run"], old["rank"], old[key]))]
+    return old
 
 
 def _new_buckets(scratch: Path) -> Buckets:

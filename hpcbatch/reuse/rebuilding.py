@@ -12,7 +12,6 @@ import msgspec
 import numpy as np
 from msgspec import structs
 
-from hpcbatch.errors import HpcbatchError
 from hpcbatch.inputs.prompts.templates import Template
 from hpcbatch.inputs.reader import InputChangedError, apply_upstream
 from hpcbatch.inputs.sources import suffix_of
@@ -96,19 +95,14 @@ def _are_plain(values: Iterable[Any], with_floats: bool) -> bool:
 class RequestRebuilder:
     """Builds the old job's prompts again, where they are sure to be what it sent."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, new: Launch) -> None:
         self._launch, self._folder = launch, launch.folder
+        # Both have the same model and engine. The old job's own folders may be another user's, with code in them.
+        self._tokenizer = Tokenizer(new)
 
     @functools.cached_property
     def _preparer(self) -> Preparer:
         return Preparer(self._launch)
-
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer | None:
-        try:
-            return Tokenizer(self._launch)
-        except (HpcbatchError, OSError):  # The old model is gone.
-            return None
 
     def identify(self, shard: int, samples: list[Sample], not_kept: Counter[str]) -> list[Sample]:
         """Return those whose request is known, with its hash."""
@@ -116,8 +110,7 @@ class RequestRebuilder:
             not_kept[_PREPROCESS] += len(samples)
             return []
         rows = {row.index: row for row in self._rows(shard) if row.prompts}
-        if self._tokenizer:
-            self._tokenizer.tokenize(list(rows.values()))
+        self._tokenizer.tokenize(list(rows.values()))
         found = []
         for sample in samples:
             row = rows.get(sample.row)
@@ -155,7 +148,7 @@ class RequestRebuilder:
     def _has_same_tokens(self, row: Row, sample: Sample) -> bool:
         """A later release may have corrected how a row becomes a prompt. Images and truncation change the count."""
         prompt = row.prompts[sample.number]
-        if self._tokenizer is None or row.problem:
+        if row.problem:
             return False
         is_countable = prompt.token_ids and not (
             prompt.attachments or (sample.details and sample.details.prompt_truncated)

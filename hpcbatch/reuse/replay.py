@@ -1,13 +1,17 @@
 """Runs a program on saved calls alone, to see where it would need a model. No step is run."""
 
 import asyncio
+import os
 import pickle
+import tempfile
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from hpcbatch.spec.results import Sample
 from hpcbatch.spec.row import Row
+from hpcbatch.store import journal
 from hpcbatch.store.launches import Launch
 from hpcbatch.worker.model.call import CallKey, Key
 from hpcbatch.worker.programs.pool import setup_of
@@ -15,6 +19,29 @@ from hpcbatch.worker.programs.process import ProgramProcess
 from hpcbatch.worker.programs.protocol import Abort, Answer, Ask, Finished, Start
 
 _RUNS_AT_ONCE = 64
+Lookup = Callable[[CallKey], Sample | None]
+
+
+class SavedCalls:
+    """Holds a shard's calls and steps in a file, since a step may return a whole web page."""
+
+    def __init__(self, calls: Iterable[Sample], scratch: Path) -> None:
+        self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+        self._places: dict[CallKey, tuple[int, int]] = {}  # a size and an offset
+        for call in calls:
+            offset = self._file.tell()
+            self._places[call.row, call.number, call.call] = self._file.write(journal.encode(call)), offset
+        self._file.flush()
+
+    def get(self, key: CallKey) -> Sample | None:
+        found = journal.decode(os.pread(self._file.fileno(), *self._places[key])) if key in self._places else None
+        return found if isinstance(found, Sample) else None
+
+    def runs(self) -> set[Key]:
+        return {key[:2] for key in self._places}
+
+    def close(self) -> None:
+        self._file.close()
 
 
 class Replayer:
@@ -24,7 +51,7 @@ class Replayer:
         self._thread, self._runner = ThreadPoolExecutor(1), asyncio.Runner()  # A notebook has an event loop running.
         self._serial = 0
 
-    def first_misses(self, rows: list[Row], saved: Mapping[CallKey, Sample]) -> dict[Key, str]:
+    def first_misses(self, rows: list[Row], saved: Lookup) -> dict[Key, str]:
         """Return the id of the first call or step that is not saved, for each run that does not finish."""
         return self._thread.submit(self._runner.run, self._replay(rows, saved)).result()
 
@@ -34,7 +61,7 @@ class Replayer:
         self._thread.submit(self._runner.close)
         self._thread.shutdown()
 
-    async def _replay(self, rows: list[Row], saved: Mapping[CallKey, Sample]) -> dict[Key, str]:
+    async def _replay(self, rows: list[Row], saved: Lookup) -> dict[Key, str]:
         waiting = deque((row, number) for row in rows for number in range(row.num_samples))
         running: dict[int, Key] = {}
         misses: dict[Key, str] = {}
@@ -56,7 +83,7 @@ class Replayer:
                 del running[message.run]
             elif isinstance(message, Ask):
                 key = running[message.run]
-                if (call := saved.get((*key, message.call))) and not call.is_unfinished:
+                if (call := saved((*key, message.call))) and not call.is_unfinished:
                     self._process.send(Answer(message.run, message.call, call))
                 else:
                     misses.setdefault(key, message.call)

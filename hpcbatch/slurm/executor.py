@@ -91,7 +91,7 @@ class Executor(submitit.SlurmExecutor):
     def queue(self) -> SlurmJob:
         """Queue exactly one job. After a NoAnswerError, it is not known whether there is one."""
         request, script = self._request, self._request.folder / "job_submission.sh"
-        files.write(script, self.script().encode(errors="surrogateescape"))
+        files.write(script, self.script().encode(errors="surrogateescape"), mode=files.PRIVATE)
         # A job's id means nothing on another cluster.
         where = [f"--clusters={self._after.cluster}"] if self._after and self._after.cluster and self._clusters else []
         for tries in range(1, _TRIES + 1):

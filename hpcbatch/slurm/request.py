@@ -7,6 +7,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpcbatch.masking import public_line
 from hpcbatch.spec.job import Job, Resources
 from hpcbatch.spec.layout import requested_cpus, requested_gpus
 from hpcbatch.spec.resources import MEMORY_KEYS, SlurmSettings
@@ -112,5 +113,7 @@ def split_options(options: list[str]) -> list[str]:
 
 
 def setup_lines(resources: Resources) -> list[str]:
-    complaints = {line: shlex.quote(f"SetupError: node.setup failed at: {line}") for line in resources.node.setup}
+    complaints = {
+        line: shlex.quote(f"SetupError: node.setup failed at: {public_line(line)}") for line in resources.node.setup
+    }
     return [f"{{ {line.rstrip()}\n}} || {{ echo {complaints[line]} >&2; exit 1; }}" for line in resources.node.setup]

@@ -20,6 +20,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from hpcbatch.errors import JobError, suggest
+from hpcbatch.masking import remember_secrets
 from hpcbatch.spec.resources import ContainerSettings, EngineSettings, NodeSettings, SlurmSettings, Timeouts
 from hpcbatch.spec.sampling import Sampling
 from hpcbatch.spec.section import Function, Section, Text, Texts
@@ -36,6 +37,7 @@ ENDPOINTS: dict[Task, str] = {
     "score": "/score",
 }
 HOOKS = ("preprocess", "postprocess", "program")  # the keys that name a user's function
+ENGINE_CODE = "engine"  # Beside those keys, it names the code of the user's own engines.
 
 
 def is_responses_url(url: object) -> bool:
@@ -121,7 +123,7 @@ class Resources(Section):
     timeouts: Timeouts = Timeouts()
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = {}
     """Variables for the job's processes. `$NAME` is filled in on the node, if it is set there. They are saved with the
-    run, so keep secrets out."""
+    run, in a file that only you can read."""
     workdir: Path = Field(default_factory=Path.cwd)
     """Where relative paths start, and where your own engine's module is looked for. Default: the job file's folder."""
 
@@ -130,6 +132,7 @@ class Resources(Section):
             super().__init__(**settings)
         except ValidationError as error:
             raise JobError(explain_invalid(error)) from None
+        remember_secrets(self.model_dump(include={*Resources.model_fields, "engine", "models"}))
 
     @field_validator("workdir")
     @classmethod
@@ -306,6 +309,12 @@ def flattened(nested: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 
 def wants_audio(job: Job) -> bool:
     return job.task == "transcribe" or bool(job.audio_column)
+
+
+def own_engines(job: Job) -> list[str]:
+    """Return the names of the job's engines that are the user's classes."""
+    names = {job.engine.name, *(each.engine.name for each in job.models.values())}
+    return sorted(name for name in names if ":" in name)
 
 
 def has_user_code(job: Job) -> bool:

@@ -10,6 +10,7 @@ class Mode:
     restart: bool = False
     reuse: bool = False
     limit: int | None = None
+    ignores_edits: bool = False  # A resume goes on with the run's own copy of the user's modules.
 
     def __post_init__(self) -> None:
         if self.limit is not None and self.limit < 1:

@@ -12,11 +12,11 @@ _NOT_INHERITED = {*ModelSettings.model_fields, "models", "sweep", "system", "too
 
 
 def model_job(job: Job, name: str) -> Job:
-    """It takes only the engine's name and the seed from the job's own model."""
+    """It takes only the engine's name, `same_model` and the seed from the job's own model."""
     if name == MAIN:
         return job
     own: dict[str, Any] = job.models[name].model_dump(exclude_defaults=True)
-    own["engine"] = {"name": job.engine.name} | own.get("engine", {})
+    own["engine"] = job.engine.model_dump(include={"name", "same_model"}) | own.get("engine", {})
     own["sampling"] = {"seed": job.sampling.seed} | own.get("sampling", {})
     with naming(name):
         return Job(**job.model_dump(exclude=_NOT_INHERITED, exclude_unset=True) | {"workdir": job.workdir} | own)

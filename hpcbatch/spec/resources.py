@@ -72,8 +72,11 @@ class EngineSettings(Section):
     """The server of the `openai` engine, such as `http://host:8000/v1`."""
     api_key_env: str = "OPENAI_API_KEY"
     """The variable that holds its key."""
+    same_model: bool = False
+    """Says that another server, or an edited engine of your own, [gives the same answers](changing.md#the-same-model)
+    as the run's. `resume` does not repeat it."""
     args: dict[str, JsonValue] = {}
-    """Handed to the engine. Those that only tune speed or memory may change at a resume: `TUNING_ARGS` in
+    """Handed to the engine. Those that only tune speed or memory may change at a resume: `is_tuning` in
     `hpcbatch/spec/work.py` lists them."""
 
     @property

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+from hpcbatch.masking import without_secrets
+
 ErrorKind = Literal[
     "malformed_row",
     "too_large",
@@ -34,7 +36,9 @@ class Problem(Struct, frozen=True):
 
     def at(self, location: str) -> "Problem":
         # The message may quote a broken row, and must stay short and encodable.
-        return Problem(self.kind, f"{location}: {self.message[:1000]}".encode(errors="replace").decode())
+        return Problem(
+            self.kind, f"{location}: {without_secrets(self.message)[:1000]}".encode(errors="replace").decode()
+        )
 
     def moved_to(self, location: str) -> "Problem":
         """Replace the location that `at` has added."""

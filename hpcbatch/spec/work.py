@@ -7,6 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct, to_builtins
 
 from hpcbatch.errors import JobError
+from hpcbatch.masking import with_digests
 from hpcbatch.spec.job import HOOKS, Job, ModelSettings, Task, named_parser
 from hpcbatch.spec.models import key_of, model_job
 from hpcbatch.spec.plan import Plan
@@ -25,6 +26,17 @@ TUNING_ARGS = frozenset(
     chunked_prefill_size context_length cuda_graph_max_bs disable_cuda_graph disable_overlap_schedule
     disable_radix_cache log_level max_prefill_tokens max_running_requests max_total_tokens mem_fraction_static
     schedule_conservativeness schedule_policy watchdog_timeout
+    """.split()  # noqa: SIM905
+)
+# These are tuning too. Runs that began before format 3 have them in their requests' hashes.
+_LATER_TUNING_ARGS = frozenset(
+    """
+    all2all_backend enable_dbo enable_eplb enable_flashinfer_autotune encoder_cache_size eplb_config hf_token
+    kv_offloading_backend kv_offloading_size linear_backend max_num_scheduled_tokens mm_encoder_tp_mode
+    mm_processor_cache_type moe_backend numa_bind optimization_level performance_mode renderer_num_workers
+    scheduling_policy spec_method spec_model spec_tokens speculative_config stream_interval use_tqdm_on_load watermark
+    speculative_algorithm speculative_draft_model_path speculative_draft_model_revision speculative_eagle_topk
+    speculative_num_draft_tokens speculative_num_steps speculative_token_map
     """.split()  # noqa: SIM905
 )
 _SIZE_ARGS = {
@@ -46,7 +58,8 @@ _ANSWERING_KEYS = {
     *("tool_parser", "reasoning_parser", "return_token_ids", "dimensions", "language"),
     "sentence-transformers settings",
 }
-
+AFTER_THE_MODEL = {"postprocess", "keep_columns", "output_prefix", "format"}
+MORE_OF_THE_SAME = {"sampling.n", "sampling.max_tokens"}
 
 SERVER = "server"  # as a parser: that of an OpenAI-compatible server
 Activation = Literal["none", "softmax", "sigmoid", "tanh"]
@@ -91,7 +104,7 @@ class Model(Struct, frozen=True):
 
     location: str  # a local folder, or the name as given for an engine that loads no files
     revision: str | None = None  # the Hub commit
-    fingerprint: str | None = None  # for a folder of the user's, which has no commit
+    fingerprint: str | None = None  # of a folder of the user's, for the requests' hashes. `files` tells more.
     chat_template: str | None = None  # its checksum
     sampling_defaults: dict[str, Any] = {}
     lacks: list[str] = []  # engine features that this model, or its chat template, cannot serve
@@ -102,6 +115,10 @@ class Model(Struct, frozen=True):
     text: TextSettings | None = None  # None without files, and in a run that began before format 3
     reasoning_format: str | None = None  # engines/parsers.py chooses these two.
     tool_format: str | None = None
+    # The next three are None in a launch from before format 3.
+    files: dict[str, str] | None = None  # digests of the user's folders' files: the model's, adapter's and tokenizer's
+    served: str | None = None  # what the server showed of the model behind the name, if anything
+    hashed_args: dict[str, Any] | None = None  # tuning arguments that stay in the hashes, to match an older run's
 
     def named(self, name: str) -> "Model":
         return self.others[name] if name else self
@@ -124,6 +141,30 @@ def effective_sampling(job: Job, model: Model) -> dict[str, Any]:
     return model.sampling_defaults | job.sampling.model_dump(exclude_none=True)
 
 
+def is_tuning(name: str, value: Any) -> bool:
+    if name == "speculative_config" and isinstance(value, dict):  # vLLM's other methods change the answers.
+        return value.get("rejection_sample_method", "standard") in ("standard", "block", "strict", "probabilistic")
+    return name in TUNING_ARGS or name in _LATER_TUNING_ARGS
+
+
+def tuning_in(work: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Return the tuning arguments that a run counts as that model's work."""
+    prefix = key_of(name, "engine.args.")
+    args = {key.removeprefix(prefix): value for key, value in work.items() if key.startswith(prefix)}
+    return {key: value for key, value in args.items() if is_tuning(key, value)}
+
+
+def _args_of_work(job: Job, model: Model) -> dict[str, Any]:
+    if model.hashed_args is None:
+        return {key: value for key, value in job.engine.args.items() if key not in TUNING_ARGS}
+    return model.hashed_args | {key: value for key, value in job.engine.args.items() if not is_tuning(key, value)}
+
+
+def public_work(work: Mapping[str, Any]) -> dict[str, Any]:
+    """Return it without the secrets among the engine's arguments, for the manifest and for messages."""
+    return {key: with_digests(key, value) if "engine.args." in key else value for key, value in work.items()}
+
+
 def describe_work(job: Job, model: Model, plan: Plan, hooks: dict[str, str]) -> dict[str, Any]:
     """Unset values are left out, so that a run stays valid when later releases add keys."""
     work = {
@@ -142,7 +183,7 @@ def describe_work(job: Job, model: Model, plan: Plan, hooks: dict[str, str]) -> 
         **hooks,
         **{f"sampling.{key}": value for key, value in effective_sampling(job, model).items()},
         **{f"read.{key}": value for key, value in job.read.model_dump().items()},
-        **{f"engine.args.{key}": value for key, value in job.engine.args.items() if key not in TUNING_ARGS},
+        **{f"engine.args.{key}": value for key, value in _args_of_work(job, model).items()},
     }
     for name in job.models:
         own = describe_work(model_job(job, name), model.others[name], plan, {})
@@ -159,6 +200,7 @@ def answering_part(work: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def work_differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    before, now = public_work(before), public_work(now)
     return [_difference(key, before.get(key), now.get(key)) for key in before | now if before.get(key) != now.get(key)]
 
 

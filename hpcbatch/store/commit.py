@@ -153,6 +153,8 @@ def verified_receipts(folder: RunFolder) -> dict[int, Receipt]:
     """Return the committed shards' receipts, in order. Raise if a file does not match its checksum."""
     shards, names, receipts = sorted(folder.committed()), receipt_names(folder), {}
     for shard in shards:
+        if not any(files.read_record(folder.receipts / name, Receipt) for name in names[shard]):
+            raise HpcbatchError(f"{folder.shard_file(shard)} cannot be checked. {explain_lost_receipts(folder)}")
         if (receipt := read_receipt(folder, shard, names[shard], check=True)) is None:
             raise HpcbatchError(
                 f"{folder.shard_file(shard)} has changed since it was written. To redo it: "
@@ -160,6 +162,13 @@ def verified_receipts(folder: RunFolder) -> dict[int, Receipt]:
             )
         receipts[shard] = receipt
     return receipts
+
+
+def explain_lost_receipts(folder: RunFolder) -> str:
+    return (
+        f"Its receipt in {folder.receipts} is missing or unreadable, as after a copy that left that folder out. "
+        f"Restore it. Or write the run again from its saved answers: hpcbatch resume {quoted(folder.path)} --reuse"
+    )
 
 
 def clean_up_finished(folder: RunFolder) -> None:

@@ -31,7 +31,7 @@ class ExecJob:
     @classmethod
     def create(cls, path: Path, record: ExecRecord) -> "ExecJob":
         path.mkdir(parents=True)
-        files.write(path / "errand.json", files.encode(record))
+        files.write(path / "errand.json", files.encode(record), mode=files.PRIVATE)
         return cls(path)
 
     @functools.cached_property

@@ -18,6 +18,7 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 TEMPORARY_PREFIX = ".hpcbatch-"
+PRIVATE = 0o600  # the mode of a file that may hold a secret
 CACHE_SECONDS = 65  # By default, NFS remembers for a minute that a file was absent, or how long it was.
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 _ABSENT = (errno.ENOENT, errno.ESTALE, errno.ENOTDIR)

@@ -21,8 +21,18 @@ from hpcbatch.store import files
 
 _MOST_LOOKS = 50
 
+_PLAN_OR_TEMPORARY = rf"{re.escape(files.TEMPORARY_PREFIX)}.*|plan-[0-9a-f]{{16}}\.[\w.]+"
 # What a creation that was cut short leaves behind, and what desktops and file servers put in any folder.
-_HARMLESS = re.compile(rf"{re.escape(files.TEMPORARY_PREFIX)}.*|plan-[0-9a-f]{{16}}\.[\w.]+|\.DS_Store|lost\+found")
+_HARMLESS = re.compile(rf"{_PLAN_OR_TEMPORARY}|\.DS_Store|lost\+found")
+_OWN_NAMES = {
+    *("manifest.json", "data", "receipts", "answers", "work", "epochs", "retry", "damaged", "hook-columns.arrow"),
+    *("launches", "logs", "caches", "waiting"),
+}
+
+
+def is_own_name(name: str) -> bool:
+    """Whether hpcbatch makes a file or folder of this name in a run folder. Users put their own beside them."""
+    return name in _OWN_NAMES or bool(re.fullmatch(_PLAN_OR_TEMPORARY, name))
 
 
 class Manifest(Struct, frozen=True):
@@ -32,8 +42,8 @@ class Manifest(Struct, frozen=True):
     work: dict[str, Any]
     model: Model
     hook_homes: dict[str, str] = {}  # where each hook's file lay, for the modules and files beside it
-    watched_files: dict[str, str] | None = None  # the checksums of the modules and other files that the job named
-    reuses: str | None = None  # the name of the old run beside this one, whose answers --reuse keeps
+    watched_files: dict[str, str] | None = None  # checksums of the settings' files; in format 2, of modules too
+    reuses: str | None = None  # the name of the latest old run beside this one whose answers --reuse keeps
     earlier_gpu_hours: float = 0  # of that run, and of those that it reused
 
 
@@ -58,6 +68,11 @@ class RunFolder:
         self.sweep_file = self.path / SWEEP_FILE  # if the folder holds a sweep's runs, and is none itself
         self.waiting = self.path / "waiting"
         self._plan: Plan | None = None
+
+    @property
+    def place(self) -> Path:
+        """Where the folder really lies. Users make their output a link to scratch space."""
+        return Path(os.path.realpath(self.path)) if self.path.is_symlink() else self.path
 
     def as_if(self, manifest: Manifest, plan: Plan) -> "RunFolder":
         """Return the run as it will be once these are saved."""
@@ -116,10 +131,6 @@ class RunFolder:
     def spool(self, name: str | None = None) -> Path:
         return self.path / f"{name or self.manifest.plan}.spool"
 
-    def reused_run(self) -> "RunFolder | None":
-        old = RunFolder(self.path.with_name(self.manifest.reuses)) if self.manifest.reuses else None
-        return old if old and old.holds_a_run() else None
-
     def reused(self, name: str | None = None) -> Path:
         return self.path / f"{name or self.manifest.plan}.reused"
 
@@ -135,6 +146,10 @@ class RunFolder:
 
     def hook_file(self, name: str, key: str) -> Path:
         return self.path / f"{name}.{key}.py"
+
+    def code(self, name: str | None = None) -> Path:
+        """It has a folder of the user's modules for each hook, for the program and for the engine."""
+        return self.path / f"{name or self.manifest.plan}.code"
 
     def create(self, manifest: Manifest, plan: Plan) -> bool:
         """Write the manifest last, since it makes the folder a run. Return False if another process was first."""

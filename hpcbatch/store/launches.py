@@ -1,5 +1,6 @@
 """A launch is one Slurm job, or one `hpcbatch run`. A job that is requeued makes several attempts."""
 
+import contextlib
 import functools
 import os
 import shutil
@@ -10,6 +11,7 @@ from typing import Any, Literal
 from msgspec import Struct, structs
 
 from hpcbatch.errors import HpcbatchError
+from hpcbatch.masking import public_settings
 from hpcbatch.spec.job import InputFormat, Job
 from hpcbatch.spec.models import model_job
 from hpcbatch.spec.plan import Inputs
@@ -48,6 +50,7 @@ class LaunchRecord(Struct, frozen=True):
     unplanned: list[tuple[InputFormat, str | None]] = []  # for a draft: each input's format and upstream prefix
     waits_for: list[str] = []  # the runs among its input that were not finished
     without_engine: bool = False  # --reuse has left nothing to generate
+    has_hidden_values: bool = False  # It is the copy that others may read.
 
 
 class SlurmJob(Struct, frozen=True):
@@ -75,6 +78,9 @@ class Launch:
         record = files.read_record(self.path / "launch.json", LaunchRecord)
         if record is None:
             raise HpcbatchError(f"Cannot read {self.path}/launch.json. Is the output folder on a shared disk?")
+        if record.has_hidden_values:
+            with contextlib.suppress(PermissionError):
+                return files.read_record(self.path / "private.json", LaunchRecord) or record
         return record
 
     @functools.cached_property
@@ -194,7 +200,11 @@ def add_launch(folder: RunFolder, record: LaunchRecord) -> Launch:
     staged = files.temporary_in(folder.launches)
     files.make_folder(staged)
     try:
-        files.write(staged / "launch.json", files.encode(record))
+        public = structs.replace(record, job=public_settings(record.job), given=public_settings(record.given))
+        if public != record:
+            files.write(staged / "private.json", files.encode(record), mode=files.PRIVATE)
+            public = structs.replace(public, has_hidden_values=True)
+        files.write(staged / "launch.json", files.encode(public))
         while True:
             launch = Launch(folder, max((other.number for other in all_launches(folder)), default=0) + 1)
             try:

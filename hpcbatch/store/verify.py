@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from hpcbatch.store import epochs, files, shard_files
-from hpcbatch.store.commit import read_receipt, receipt_names
+from hpcbatch.store.commit import Receipt, read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import timestamp
+
+NO_RECEIPT = "it has no receipt"
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,8 @@ def verify(folder: RunFolder) -> Verification:
 
 
 def _fault(folder: RunFolder, shard: int, receipts: list[str]) -> str | None:
-    if not receipts:
-        return "it has no receipt"
+    if not any(files.read_record(folder.receipts / name, Receipt) for name in receipts):
+        return NO_RECEIPT
     if read_receipt(folder, shard, receipts, check=True) is None:
         return "its checksum differs from the recorded one"
     try:

@@ -16,9 +16,10 @@ from typing import Any
 
 import msgspec
 
-from hpcbatch.errors import HpcbatchError, describe
+from hpcbatch.errors import HpcbatchError, describe, print_traceback
 from hpcbatch.host import machine
 from hpcbatch.host.process_tree import SLURM_SIGNALS
+from hpcbatch.host.user_code import HOOK_MODULE, CodeCopy, import_from
 from hpcbatch.store import files
 
 _KEPT_TYPES = (bytes, datetime.datetime, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
@@ -27,9 +28,14 @@ _MAX_BITS = 14_000
 signalled: list[int] = []
 
 
-def load(copy: Path, home: Path, name: str) -> Callable[..., Any]:
-    """Run the hook's copy with the original's path, so that it finds the files beside that."""
-    module = sys.modules["hpcbatch_hook"] = types.ModuleType("hpcbatch_hook")
+def load(copy: Path, home: Path, name: str, modules: str) -> Callable[..., Any]:
+    """Run the hook's copy with the original's path, so that it finds the files beside that.
+
+    `modules` is the folder with the run's copy of what it imports. A check has none.
+    """
+    if modules:
+        import_from(CodeCopy(Path(modules)))
+    module = sys.modules[HOOK_MODULE] = types.ModuleType(HOOK_MODULE)
     module.__file__ = str(home)
     sys.path[:0] = [str(home.parent), str(Path.cwd())]
     exec(compile(files.retrying(copy.read_bytes)(), copy, "exec"), module.__dict__)
@@ -99,11 +105,11 @@ def _is_same(old: Any, new: Any) -> bool:
     return False
 
 
-def _serve(connection: Connection, copy: str, home: str, name: str) -> None:
+def _serve(connection: Connection, copy: str, home: str, name: str, modules: str) -> None:
     try:
-        function = load(Path(copy), Path(home), name)
+        function = load(Path(copy), Path(home), name, modules)
     except (Exception, SystemExit) as error:
-        traceback.print_exc()
+        print_traceback(error)
         return connection.send(describe(error))
     connection.send(None)
     with contextlib.suppress(EOFError, ConnectionError):

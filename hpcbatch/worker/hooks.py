@@ -40,12 +40,15 @@ class Hook:
     copy: Path
     home: str  # where the original file lay
     is_in_job: bool
+    modules: str = ""  # the folder with the run's copy of those that it imports
 
     @classmethod
     def of(cls, launch: Launch, key: Literal["preprocess", "postprocess"]) -> "Hook":
         manifest = launch.folder.manifest
         copy = launch.folder.hook_file(manifest.plan, key)
-        return cls(launch.job, key, copy, manifest.hook_homes[key], not launch.is_unsaved)
+        return cls(
+            launch.job, key, copy, manifest.hook_homes[key], not launch.is_unsaved, str(launch.folder.code() / key)
+        )
 
 
 def surroundings(job: Job, is_in_job: bool) -> tuple[dict[str, str], Path | None]:
@@ -76,7 +79,7 @@ class HookLoadError(JobError):
 class _Worker:
     def __init__(self, hook: Hook, on_progress: Callable[[], None]) -> None:
         job = hook.job
-        arguments = [str(hook.copy), hook.home, getattr(job, hook.key).rpartition(":")[2]]
+        arguments = [str(hook.copy), hook.home, getattr(job, hook.key).rpartition(":")[2], hook.modules]
         ours, theirs = socket.socketpair()
         hook_seconds = job.timeouts.hook
         for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):  # A frozen process would block a large row for ever.

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import pickle
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,7 @@ from typing import Any, Self, TypeVar
 from hpcbatch.agent.protocol import SECONDS_BETWEEN_POLLS, Claim, Grant, ReplicaState, Report, ShardRequest
 from hpcbatch.agent.server import AgentServer, input_failure
 from hpcbatch.engines import Engine
-from hpcbatch.errors import describe
+from hpcbatch.errors import describe, print_traceback
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.results import Sample, is_failure, row_error
 from hpcbatch.store.attempts import Stop
@@ -304,7 +303,7 @@ class Replica:
             stop = Stop("failed", f"Cannot save the results: {describe(error)}. See {self._grant.log}.")
             await self._call(self._agent.fail, error if isinstance(error, OSError) else stop)
             with contextlib.suppress(OSError):  # The log is on the same disk.
-                traceback.print_exc()
+                print_traceback(error)
             raise _StopError from error
 
     def _held_rows(self) -> int:

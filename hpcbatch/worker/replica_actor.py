@@ -6,7 +6,6 @@ import functools
 import os
 import threading
 import time
-import traceback
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,7 +17,7 @@ from hpcbatch.agent.protocol import SECONDS_BETWEEN_POLLS, Grant, Setup, ShardRe
 from hpcbatch.agent.replicas.environment import enter_job_environment, seed_cache, tune_gc
 from hpcbatch.agent.server import connect
 from hpcbatch.engines import EngineUnavailableError
-from hpcbatch.errors import HpcbatchError, describe
+from hpcbatch.errors import HpcbatchError, describe, print_traceback
 from hpcbatch.host.process_tree import ignore_slurm_signals
 from hpcbatch.spec.models import MAIN
 from hpcbatch.store import files
@@ -126,7 +125,7 @@ class ReplicaActor:
         """Tell the agent why, and exit. Ray then restarts the actor."""
         try:
             with contextlib.suppress(OSError):  # The log is in the run folder, which may be failing.
-                traceback.print_exception(error)
+                print_traceback(error)
             self._agent.report_death(grant.owner, describe(error), is_final)
         finally:
             os._exit(1)

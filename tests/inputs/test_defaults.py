@@ -92,7 +92,8 @@ def test_prompts_come_from_files_and_the_run_keeps_their_content(project, quick_
     (project.path / "parts/a.txt").write_text("tea")
     assert "system was 'Codes:" in quick_cli("run", code=2)
     assert "a.txt was edited" in quick_cli("resume", "out", "--reuse", code=2)
-    quick_cli("resume", "out")
+    assert "--ignore-edits" in quick_cli("resume", "out", code=2)
+    quick_cli("resume", "out", "--ignore-edits")
     assert texts(project.exported()) == [f"Codes:\ncafé | {q}café{{% include 'x' %}}" for q in "ab"]
 
 

@@ -1,6 +1,9 @@
 """Hooks and programs that are given as callables, and how a change to one is noticed."""
 
 import asyncio
+import base64
+import importlib
+import re
 import subprocess
 import sys
 
@@ -17,7 +20,7 @@ import dataclasses, enum, functools, re
 from random import choice
 import numpy as np, pydantic
 import helper
-from hpcbatch.launch.callables import as_source
+from hpcbatch.launch.code.callables import as_source
 
 WORDS, LIMIT, WEIGHTS, UNUSED = {"one", "two", "three"}, 5, np.arange(4), 1
 
@@ -47,7 +50,7 @@ tool.cost, helper.SIZE = 11, 13
 def make(scale):
     return lambda row: [Rule().size, Kind.A, depth(LIMIT), WORDS, WEIGHTS * scale, helper.clean, tool, 1 in {"x", "y"}]
 
-print(as_source(functools.partial(make(2), row=3))[0].split(b"\\n")[0])
+print(as_source(functools.partial(make(2), row=3)).split(b"\\n")[0])
 """
 CHANGES = {
     '"two"': '"four"',
@@ -106,8 +109,87 @@ def test_a_job_takes_callables_and_its_run_keeps_them(project, quick_cli, caplog
 
     for name in ("own_words.py", "late.py"):
         (project.path / name).write_text((project.path / name).read_text() + "  # edited")
-    assert quick_cli("resume", "out").count(".py was edited") == 2
+    assert quick_cli("resume", "out", code=2).count(".py was edited") == 2
+    quick_cli("resume", "out", "--ignore-edits")
     assert [row["said"] for row in project.exported()] == [f"QUESTION {number}!" for number in range(4)]
+    for name in ("own_words.py", "late.py"):
+        (project.path / name).write_text((project.path / name).read_text().removesuffix("  # edited"))
     assert hpcbatch.run(job).status().state == "done"
     with pytest.raises(hpcbatch.JobError, match="a hook is a plain function"):
         hpcbatch.check(change_job(job, {"postprocess": ask}))
+
+
+HELPERS = """
+import dataclasses, os, threading
+LIMIT = 5
+KEY = "Bearer " + os.environ["GRADER_API_KEY"]
+SETTINGS, MISSING, LOCK = {"level": 1, "cast": int}, object(), threading.Lock()
+class Config:
+    level = 1
+@dataclasses.dataclass
+class Rule:
+    level: int = 1
+RULE = Rule()
+def limit(row): return row | {"seen": [LIMIT, "old"]}
+def levels(row, default=MISSING):
+    return row | {"seen": [Config.level, SETTINGS["level"], RULE.level, int(default is MISSING)]}
+def key(row): return row | {"seen": len(KEY)}
+"""
+
+
+@pytest.fixture
+def helpers(project, quick_cli, monkeypatch):
+    monkeypatch.setenv("GRADER_API_KEY", "sesame-0123456789")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.syspath_prepend(project.path)
+    (project.path / "own_helpers.py").write_text(HELPERS)
+    project.write(questions(1), engine=ECHO)
+    yield importlib.import_module("own_helpers")
+    del sys.modules["own_helpers"]
+
+
+def seen(project, hook, **mode):
+    hpcbatch.run(change_job(project.job, {"postprocess": hook}), **mode)
+    return project.exported()[0]["seen"]
+
+
+def test_a_callable_runs_with_the_values_that_it_has_now(project, helpers):
+    assert seen(project, helpers.levels) == [1, 1, 1, 1]
+    helpers.Config.level, helpers.SETTINGS["level"], helpers.RULE.level = 2, 3, 4
+    assert seen(project, helpers.levels, reuse=True) == [2, 3, 4, 1]
+
+    def through_the_module(row):
+        with helpers.LOCK:
+            return row | {"seen": helpers.RULE.level}
+
+    assert seen(project, through_the_module, reuse=True) == 4
+    helpers.RULE.level = 5
+    with pytest.raises(hpcbatch.JobError, match="a value that it uses, has changed"):
+        seen(project, through_the_module)
+
+
+def test_an_edited_module_never_runs_with_its_old_values(project, quick_cli, helpers):
+    assert seen(project, helpers.limit) == [5, "old"]
+    (project.path / "own_helpers.py").write_text(HELPERS.replace("= 5", "= 9").replace('"old"', '"new"'))
+    with pytest.raises(hpcbatch.JobError, match=r"importlib\.reload"):
+        seen(project, helpers.limit, reuse=True)
+    quick_cli("resume", "out", "--reuse")
+    assert project.exported()[0]["seen"] == [9, "new"]
+
+    importlib.reload(helpers).LIMIT = 7
+    assert seen(project, helpers.limit, reuse=True) == [7, "new"]
+    (project.path / "own_helpers.py").write_text(HELPERS)
+    assert "Repeat the call in Python" in quick_cli("resume", "out", "--reuse", code=2)
+
+
+def test_a_key_from_the_environment_is_not_saved_and_may_be_replaced(project, quick_cli, helpers, monkeypatch):
+    own = helpers.KEY
+    for hook in (helpers.key, lambda row: row | {"seen": len(own)}):
+        assert seen(project, hook, restart=True) == len(own)
+        [copy] = project.out.glob("*.postprocess.py")
+        assert b"sesame" not in base64.b64decode(re.search(r"b64decode\(b'(.*?)'", copy.read_text())[1])
+    monkeypatch.setenv("GRADER_API_KEY", "sesame-rotated")
+    own = "Bearer sesame-rotated"
+    assert seen(project, hook) == len("Bearer sesame-0123456789"), "it is the same run"
+    monkeypatch.delenv("GRADER_API_KEY")
+    assert "$GRADER_API_KEY, which is not saved" in quick_cli("resume", "out", "--reuse", code=2)

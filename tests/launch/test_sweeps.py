@@ -115,3 +115,37 @@ def test_run_goes_on_after_a_run_of_the_sweep_has_failed(project):
     project.write(questions(2))
     said = project.cli("run", "--sweep", f"engine=fake_engine:Unloadable,{ECHO}", code=1)
     assert "no room" in said and [run["state"] for run in project.status()["sweep"]] == ["failed", "done"]
+
+
+@pytest.mark.parametrize("command", [["run", "--reuse"], ["resume", "out", "--reuse"]])
+def test_an_interrupted_reuse_leaves_no_mix_of_old_and_new_runs(project, quick_cli, monkeypatch, command):
+    def interrupt(launch, *_):
+        launch.mark_ended()
+        raise KeyboardInterrupt
+
+    project.write(questions(1), engine=ECHO, prompt="old {{ id }}", sweep={"model": ["a", "b"]})
+    quick_cli("run")
+    quick_cli(*command, "--prompt", "{{ typo }}", code=2)
+    assert status(quick_cli)["state"] == "done", "a refusal changes nothing"
+    with monkeypatch.context() as patch:
+        patch.setattr("hpcbatch.launch.foreground.run_launch", interrupt)
+        quick_cli(*command, "--prompt", "new {{ id }}", code=75)
+    assert f"{command[0]} --reuse command" in quick_cli("resume", "out", code=2)
+    assert status(quick_cli)["state"] == "stopped" and "model-b" in quick_cli("export", "out", "a.jsonl", code=1)
+    quick_cli(*command, "--prompt", "new {{ id }}")
+    assert [row["generated_text"] for row in project.exported()] == ["new 0"] * 2 and len(Echo.requests) == 1
+
+    quick_cli("run", "--limit", "1", "--prompt", "new {{ id }}", "--model", "a", "--output", "out/model-a")
+    for pattern in ("out/model-*", "out/*/data/*.jsonl"):
+        flags = ["--input", pattern, "--output", "judge", "--model", "a", "--set", "output_prefix=j_"]
+        assert json.loads(quick_cli("check", "--here", "--json", *flags))["rows"] == 2
+    assert json.loads(quick_cli("check", "--here", "--json", *flags, "--input", "out/*.old-1"))["rows"] == 4
+
+
+@pytest.mark.parametrize("hook", [None, "hooks.py:hook"])
+def test_a_swept_key_gives_way_to_a_column_of_any_row(project, quick_cli, hook):
+    (project.path / "hooks.py").write_text("def hook(row): return row")
+    project.write([{"q": "a"}, {"q": "b", "model": "Ford"}], engine=ECHO, sweep={"model": ["a"]}, postprocess=hook)
+    quick_cli("run")
+    for rows in (project.exported(), hpcbatch.Run("out").to_arrow().to_pylist()):
+        assert [(row.get("model"), row["sweep.model"]) for row in rows] == [(None, "a"), ("Ford", "a")]

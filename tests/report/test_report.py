@@ -8,8 +8,8 @@ from conftest import unavailable
 from staging import Stage
 from support import ECHO, questions
 
+from hpcbatch.masking import without_likely_secrets
 from hpcbatch.report.history import History
-from hpcbatch.report.page.secrets import Scrubber
 from hpcbatch.report.page.timing import lay_out, throughput
 from hpcbatch.store.heartbeats import Point, Span, Timeline
 from hpcbatch.store.launches import all_launches
@@ -110,7 +110,7 @@ def test_no_secret_appears(project, cli, monkeypatch):
 
 def test_ordinary_text_is_not_taken_for_a_secret():
     text = "max_tokens=5, the token is a word; --max-tokens 9 at http://host:8000/a@b, a task-force-of-many-people"
-    assert Scrubber([]).text(text) == text
+    assert without_likely_secrets(text) == text
 
 
 def test_a_report_of_a_run_in_any_state(project, cli):

@@ -231,7 +231,8 @@ def test_a_finished_run_tells_of_new_input_files_and_edited_modules(project, qui
     assert asked() == ["Q: more"] and len(project.exported()) == 3
 
     (project.path / "helper.py").write_text("LIMIT = 22")
-    assert "helper.py was edited" in quick_cli("run") and "helper.py was edited" in quick_cli("resume", "out")
+    assert "helper.py was edited" in quick_cli("run", code=2)
+    assert "helper.py was edited" in quick_cli("resume", "out", code=2)
     quick_cli("run", "--reuse")
     assert {row["limit"] for row in project.exported()} == {22}
     for path in project.path.glob("rows*.jsonl"):
@@ -376,7 +377,7 @@ def test_pairing_in_partitions_equals_a_plain_count(tmp_path, monkeypatch):
     monkeypatch.setattr("hpcbatch.reuse.buckets._MOST_BYTES_WAITING", 999)
     rng = random.Random(0)
     old, new = ([rng.randrange(200) * 0x9E3779B97F4A7C15 % 2**64 for _ in range(500)] for _ in range(2))
-    olds = np.array([(key, 0, n % 3, n) for n, key in enumerate(old)], pairing.OLD)
+    olds = np.array([(key, 0, n % 3, n, 0, 0, 0) for n, key in enumerate(old)], pairing.OLD)
     news = np.array([(key, 0, 0, n, 1, 0) for n, key in enumerate(new)], pairing.NEW)
     buckets = pairing.pair(np.array_split(olds, 7), np.array_split(news, 5), 500, False, tmp_path)
     pairs = np.concatenate([np.frombuffer(buckets.read(shard), pairing.PAIR) for shard in range(3)])
@@ -397,7 +398,9 @@ def test_reuse_in_several_processes_and_then_through_ray(project, monkeypatch):
     (project.path / "fake_engine.py").write_text(
         (project.path / "fake_engine.py").read_text() + "Seeded.start = None\n"
     )
-    project.write(rows[::-1], shard_rows=7, engine={"name": SEEDED, "tp": 4}, postprocess="hooks.py:hook")
+    project.write(
+        rows[::-1], shard_rows=7, engine={"name": SEEDED, "tp": 4, "same_model": True}, postprocess="hooks.py:hook"
+    )
     monkeypatch.setattr("hpcbatch.reuse.matching._ROWS_A_WORKER", 10)
     assert hpcbatch.check(project.job, reuse=True).samples_reused == 60
     assert "Done: 60 rows" in project.cli("run", "--reuse")

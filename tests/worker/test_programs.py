@@ -15,7 +15,7 @@ from support import ECHO, MODEL, STREAMING, data_uri, picture, questions, runnin
 import hpcbatch
 from hpcbatch.launch.retry import begin_retry
 from hpcbatch.store.epochs import Retry
-from hpcbatch.worker.programs.steps import step_hash
+from hpcbatch.worker.programs.steps import StepIdentities
 
 pytestmark = pytest.mark.lengthy
 HEAD = """import asyncio, ctypes, json, os, re, sys, time, hpcbatch
@@ -328,6 +328,7 @@ def test_steps_that_differ_in_anything_have_different_hashes():
     def each(value):
         return [lambda: value, lambda: [value], functools.partial(str, value), str(value).upper, wrapped(value)]
 
+    step_hash = StepIdentities(each, has_old_rules=False).hash
     hashes = [[step_hash(function) for function in each(value)] for value in (1, 1, 2)]
     assert hashes[0] == hashes[1] and len({*hashes[0], *hashes[2]}) == 10
     assert step_hash(Added(1)) != step_hash(Taken(1)) and step_hash({"a", "b"}) == step_hash({"b", "a"})

@@ -12,7 +12,8 @@ import msgspec
 
 from hpcbatch.agent.replicas import caches
 from hpcbatch.host import gpus, machine, network
-from hpcbatch.spec.job import Job
+from hpcbatch.host.user_code import CodeCopy, import_from
+from hpcbatch.spec.job import ENGINE_CODE, Job, own_engines
 from hpcbatch.spec.plan import checksum
 from hpcbatch.store import files
 from hpcbatch.store.attempts import Attempt
@@ -37,6 +38,12 @@ def enter_job_environment(launch: Launch) -> None:
         os.environ.update(network.without_proxy([server], os.environ))
     if os.path.isdir(job.workdir):
         os.chdir(job.workdir)
+    use_copy_of_engine(launch)
+
+
+def use_copy_of_engine(launch: Launch) -> None:
+    if own_engines(launch.job):
+        import_from(CodeCopy(launch.folder.code() / ENGINE_CODE))
 
 
 def tune_gc() -> None:

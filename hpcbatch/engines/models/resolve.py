@@ -145,7 +145,7 @@ def _adapter(job: Job, pinned: Model | None) -> Model:
 
 
 def _fingerprint(folder: Path) -> str:
-    """Weights are sampled, not read whole: training changes all of them, and they can fill a terabyte."""
+    """It is part of each request's hash, so changing it needs a migration. digests.py tells more models apart."""
     digests = []
     for path in sorted(folder.iterdir()):
         if path.suffix in WEIGHTS or path.name in _DEFINING_FILES:

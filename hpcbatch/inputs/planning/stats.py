@@ -8,12 +8,13 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from hpcbatch.inputs.convert import parse_json, to_records
+from hpcbatch.inputs.convert import to_records
 from hpcbatch.inputs.prompts import audio, batch, images, media
 from hpcbatch.inputs.prompts.builder import USUAL_AUDIO_COLUMNS, USUAL_IMAGE_COLUMNS
 from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, may_have_other_media, media_features
 from hpcbatch.inputs.prompts.overrides import PER_RUN_SETTINGS, row_sampling, structured
 from hpcbatch.inputs.prompts.templates import plain_name
+from hpcbatch.inputs.python_rows import parse_line
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.scan import BlockScanner
 from hpcbatch.inputs.schema_finder import SchemaFinder
@@ -108,7 +109,7 @@ class InputStats:
     def see_rows(self, rows: Rows) -> None:
         if isinstance(rows.data, list):
             for position, line in enumerate(rows.data):
-                self.see(parse_json(line) | (rows.blobs[position] if rows.blobs else {}))
+                self.see(parse_line(line) | (rows.blobs[position] if rows.blobs else {}))
         else:
             self.see_values(rows.data.select(self.see_schema(rows.data.schema)))
 

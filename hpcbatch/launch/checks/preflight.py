@@ -113,7 +113,7 @@ class Preflight:
         return self._allocation.gpus if self._allocation else requested_gpus(self._builder.job)
 
     def _check_output(self) -> None:
-        path = self._builder.folder.path
+        path = self._builder.folder.place
         if not disk.is_writable(path):
             raise JobError(
                 f"You cannot write to {disk.nearest_folder(path)}, so the output cannot go to {path}. Choose another."

@@ -10,11 +10,11 @@ from markupsafe import Markup
 from rich.filesize import decimal as file_size
 
 from hpcbatch.errors import JobError
+from hpcbatch.masking import public_settings, remember_secrets, without_likely_secrets
 from hpcbatch.report import wording
 from hpcbatch.report.history import History
 from hpcbatch.report.page import charts
 from hpcbatch.report.page.sampling import sample_results
-from hpcbatch.report.page.secrets import Scrubber
 from hpcbatch.report.page.timing import lay_out, throughput
 from hpcbatch.report.status import Status
 from hpcbatch.report.target import refuse_protected_path, replacing
@@ -34,14 +34,15 @@ def write_report(folder: RunFolder, status: Status, target: Path) -> None:
         raise JobError(f"A report is an HTML file: end the name {target.name} in .html. For the rows, use export.")
     refuse_protected_path(folder, target)
     launches = all_launches(folder)
-    scrubber = Scrubber([launch.record.job for launch in launches])
+    for launch in launches:
+        remember_secrets(launch.record.job)
 
     def shown(value: Any) -> Any:
         """All that the template prints passes here, and is then escaped."""
-        return scrubber.text(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+        return without_likely_secrets(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
     def clipped(text: str) -> str:
-        text = scrubber.text(text)  # First, since half of a secret would not be recognised.
+        text = without_likely_secrets(text)  # First, since half of a secret would not be recognised.
         rest = len(text) - _MOST_CHARACTERS
         return f"{text[:_MOST_CHARACTERS]} [{rest:,} more characters]" if rest > 0 else text
 
@@ -52,7 +53,7 @@ def write_report(folder: RunFolder, status: Status, target: Path) -> None:
     attempts, sample = lay_out(History().read(launches)), sample_results(folder)
     seconds, rates = throughput(attempts)
     lengths = {"Prompt tokens": sample.input_tokens, "Generated tokens": sample.generated_tokens}
-    job = scrubber.settings(tidy_settings(launches[-1].record.job)) if launches else {}
+    job = public_settings(tidy_settings(launches[-1].record.job)) if launches else {}
     job = dict(sorted(job.items(), key=lambda item: item[0] in Resources.model_fields))  # The work comes first.
     page = template.render(
         status=status,

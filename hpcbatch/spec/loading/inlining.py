@@ -12,7 +12,7 @@ from hpcbatch.errors import JobError
 from hpcbatch.spec.job import Job, locate
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.loading.yaml_files import parse
-from hpcbatch.spec.models import key_of, model_job, naming
+from hpcbatch.spec.models import key_of, model_job, model_jobs, naming
 from hpcbatch.spec.sampling import as_tool_choice, as_tools, schema_fault
 
 _PROMPT_KEYS = ("system", "prompt", "document")
@@ -58,9 +58,12 @@ def inline_files(job: Job, with_prompts: bool = True) -> Job:
     return change_job(job, changes)
 
 
-def prompt_files(job: Job) -> list[str]:
-    """Return the files that the job's prompts name or include."""
-    return [name for _, names in _prompts(job).values() for name in names]
+def settings_files(job: Job, with_prompts: bool) -> list[str]:
+    """Return the paths of the files that `inline_files` reads."""
+    jobs = model_jobs(job).values()
+    named = [value for each in jobs for value in (each.chat_template, each.tools, each.sampling.json_schema)]
+    named += [name for _, names in _prompts(job).values() for name in names] if with_prompts else []
+    return sorted(filter(os.path.isfile, {str(locate(job, value)) for value in named if isinstance(value, str)}))
 
 
 def _prompts(job: Job) -> dict[str, tuple[str, list[str]]]:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -16,6 +15,7 @@ from hpcbatch.agent.replicas.in_flight import NO_ROW
 from hpcbatch.engines import Engine, EngineConfig, EngineUnavailableError, Request, RowError
 from hpcbatch.engines.base import TransientRowError
 from hpcbatch.engines.registry import make_engine
+from hpcbatch.errors import print_traceback
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.features import CONTINUATION, MEDIA_FEATURES
 from hpcbatch.spec.job import GENERATING
@@ -95,8 +95,8 @@ class EngineLoader:
     async def unload(self, engine: Engine) -> None:
         try:
             await engine.close()
-        except Exception:
-            traceback.print_exc()
+        except Exception as error:
+            print_traceback(error)
 
 
 class ModelClient:

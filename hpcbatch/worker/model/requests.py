@@ -38,6 +38,11 @@ def make_probe(task: Task, encode: Callable[[list[Prompt]], Sequence[Prompt | Pr
     return encoded if isinstance(encoded, Prompt) else None
 
 
+def room_for_prompt(context: int, max_tokens: int | None) -> int:
+    """Return the length to which a prompt is truncated."""
+    return context - max(1, min(max_tokens or context // 4, context // 2))
+
+
 class Tokenizer:
     """Tokenizes whole shards at once, in the prepare stage. For an engine that takes text, it changes nothing."""
 
@@ -102,10 +107,8 @@ class RequestMaker:
             tokens = tokens[: max((end for end, token in enumerate(tokens, 1) if token != self._pad_token), default=1)]
             prompt = structs.replace(prompt, token_ids=tokens)
         if self._may_truncate:
-            wanted = prompt.sampling.get("max_tokens") or self._sampling.get("max_tokens") or context // 4
-            limit = (
-                context if self._fills_context else context - max(1, min(wanted, context // 2)) - prompt.reserved_tokens
-            )
+            wanted = prompt.sampling.get("max_tokens") or self._sampling.get("max_tokens")
+            limit = context if self._fills_context else room_for_prompt(context, wanted) - prompt.reserved_tokens
             if len(tokens) > limit and (parts := truncation.keep(len(tokens), list(prompt.spans), limit)):
                 kept, types = (
                     each and sum((each[start:end] for start, end in parts), array("i"))

@@ -25,8 +25,8 @@ class Host:
     def __init__(self, setup: Setup, writer: asyncio.StreamWriter, marker: int) -> None:
         self._setup, self._writer = setup, writer
         name = str(setup.job.program).rpartition(":")[2]
-        self._program = hook_worker.load(Path(setup.source), Path(setup.home), name)
-        self.shared = Shared(setup, writer)
+        self._program = hook_worker.load(Path(setup.source), Path(setup.home), name, setup.modules)
+        self.shared = Shared(setup, writer, self._program)
         self._watchdog = Watchdog(marker, setup.job.timeouts.block, lambda: protocol.send(writer, Beat(0)))
         self._llms: dict[int, ReplicaLLM] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -116,7 +116,23 @@ def _explain(error: BaseException, setup: Setup) -> str:
         return type(error).__name__ + line_among(frames, setup)
 
 
+def _ignore_abandoned_runs() -> None:
+    """An aborted run that goes on calling never gets an answer. Python complains when it collects that run."""
+
+    def on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if "Task was destroyed" not in context["message"]:
+            loop.default_exception_handler(context)
+
+    def on_unraisable(unraisable: Any) -> None:
+        if "ignored GeneratorExit" not in str(unraisable.exc_value):
+            sys.__unraisablehook__(unraisable)
+
+    asyncio.get_running_loop().set_exception_handler(on_loop_error)
+    sys.unraisablehook = on_unraisable
+
+
 async def main(connection: int, marker: int) -> None:
+    _ignore_abandoned_runs()
     reader, writer = await asyncio.open_unix_connection(sock=socket.socket(fileno=connection))
     setup = await protocol.receive(reader)
     try:

@@ -25,7 +25,7 @@ from hpcbatch.worker.model.media import media_loader
 from hpcbatch.worker.programs import protocol
 from hpcbatch.worker.programs.prompts import CallPrompts
 from hpcbatch.worker.programs.protocol import Answer, Ask, Done, Setup, Start
-from hpcbatch.worker.programs.steps import Steps, step_hash
+from hpcbatch.worker.programs.steps import StepIdentities, Steps
 from hpcbatch.worker.programs.watchdog import line_among
 
 _LABEL_CHARACTERS = 120
@@ -34,9 +34,10 @@ _LABEL_CHARACTERS = 120
 class Shared:
     """What all runs of a process use."""
 
-    def __init__(self, setup: Setup, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, setup: Setup, writer: asyncio.StreamWriter, program: Callable[..., Any]) -> None:
         files.set_retry_seconds(setup.job.timeouts.storage)
         self.setup, self.writer, self.steps = setup, writer, Steps(setup)
+        self.identities = StepIdentities(program, setup.plan.has_old_rules)
         self.models = {name: CallPrompts(setup, name) for name in (MAIN, *setup.job.models)}
         self.load_media = files.retrying(media_loader(setup.job, setup.inputs).load)
 
@@ -66,7 +67,7 @@ class ReplicaLLM(LLM):
         return dict(pickle.loads(self._start.values))
 
     async def _ask(self, request: ProgramRequest) -> Reply:
-        self._count()
+        await self._count()
         prompts, model = self._prompts_of(request.model), request.model or MAIN
         try:
             prompt = prompts.build(request, self._row if prompts.job.system else {})
@@ -90,8 +91,8 @@ class ReplicaLLM(LLM):
         return _reply(sample)
 
     async def _step(self, work: Callable[[], str], function: Callable[..., Any], *arguments: object) -> str:
-        self._count()
-        call, result = self._identify(step_hash([function, arguments]).encode()), None
+        await self._count()
+        call, result = self._identify(self._shared.identities.hash([function, arguments]).encode()), None
         label = f"step {getattr(function, '__name__', type(function).__name__)}"
         if saved := await self._exchange(Ask(self._start.run, call, label)):
             return str(saved.text)
@@ -114,12 +115,12 @@ class ReplicaLLM(LLM):
         self._occurrences[digest := checksum(request)] += 1
         return f"{digest}.{self._occurrences[digest]}"
 
-    def _count(self) -> None:
+    async def _count(self) -> None:
         self._made += 1
         if self._made > self._job.max_calls:
             self.abort(f"it made more than {self._job.max_calls:,} calls and steps (max_calls)")
         if self._is_closed or self.aborted.done():
-            raise asyncio.CancelledError
+            await self.aborted.get_loop().create_future()  # For ever: a retry loop would catch any exception.
 
     async def _exchange(self, ask: Ask) -> Sample | None:
         answer = self._answers[ask.call] = asyncio.Future[Sample | None]()

@@ -69,6 +69,7 @@ def setup_of(launch: Launch) -> Setup:
         source=str(folder.hook_file(folder.manifest.plan, "program")),
         home=folder.manifest.hook_homes["program"],
         most_steps=math.ceil(job.max_steps_in_flight / (job.program_cpus or 1)),
+        modules=str(folder.code() / "program"),
     )
 
 

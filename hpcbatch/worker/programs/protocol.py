@@ -28,6 +28,7 @@ class Setup(Struct, frozen=True):
     home: str  # where the user's own copy of it lies
     most_steps: int  # at once
     is_preview: bool = False  # It then tokenizes nothing, and reads no image.
+    modules: str = ""  # the folder with the run's copy of those that it imports
 
 
 class Start(Struct, frozen=True):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import functools
+import inspect
 import json
 import operator
 import pickle
@@ -11,55 +12,81 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
 from hpcbatch.errors import describe
+from hpcbatch.host.user_code import own_modules
 from hpcbatch.spec.plan import checksum
 from hpcbatch.worker import hook_worker
 from hpcbatch.worker.programs.protocol import Setup
 from hpcbatch.worker.programs.watchdog import line_among
 
 
-def step_hash(identity: object) -> str:
-    """Hash a function and its arguments. What a lambda or a method holds counts too, since it decides the result."""
-    try:
-        return checksum(json.dumps(_spelled(identity)).encode())
-    except Exception as error:  # Pickling can raise anything.
-        raise TypeError(
-            f"a step is identified by its function and arguments, and these cannot be pickled ({describe(error)}). "
-            "Keep clients and locks in module-level variables"
-        ) from None
+class StepIdentities:
+    """These hashes are stored in run folders, so changing them needs a migration."""
 
+    def __init__(self, program: Callable[..., Any], has_old_rules: bool) -> None:
+        self._program, self._has_old_rules = program, has_old_rules
+        self._variables: list[Mapping[str, Any]] = []
+        self._modules_seen = 0
 
-def _spelled(value: Any) -> Any:
-    """Return JSON values, with the type of all that is not a scalar."""
-    if (kind := type(value)) in (str, int, float, bool, types.NoneType):
-        return value
-    if kind in (set, frozenset):
-        return [kind.__name__, *sorted(json.dumps(_spelled(item)) for item in value)]
-    if kind in (list, tuple, dict):
-        return [kind.__name__, *map(_spelled, value.items() if kind is dict else value)]
-    return [kind.__qualname__, _spelled(_parts(value))]
+    def hash(self, identity: object) -> str:
+        """Hash a function and its arguments. What a lambda or a method holds counts too, as it decides the result."""
+        try:
+            return checksum(json.dumps(self._spelled(identity)).encode())
+        except Exception as error:  # Pickling can raise anything.
+            raise TypeError(
+                f"a step is identified by its function and arguments, and these cannot be pickled ({describe(error)}). "
+                "Keep clients and locks in module-level variables"
+            ) from None
 
+    def _spelled(self, value: Any) -> Any:
+        """Return JSON values, with the type of all that is not a scalar."""
+        if (kind := type(value)) in (str, int, float, bool, types.NoneType):
+            return value
+        if kind in (set, frozenset):
+            return [kind.__name__, *sorted(json.dumps(self._spelled(item)) for item in value)]
+        if kind in (list, tuple, dict):
+            return [kind.__name__, *map(self._spelled, value.items() if kind is dict else value)]
+        return [kind.__qualname__, self._spelled(self._parts(value))]
 
-def _parts(value: Any) -> Any:
-    if isinstance(value, functools.partial):
-        return value.func, value.args, value.keywords
-    if isinstance(value, types.MethodType):
-        return value.__func__, value.__self__
-    if isinstance(value, types.ModuleType):
-        return value.__name__
-    if not isinstance(value, types.FunctionType):
-        return checksum(pickle.dumps(value, 5))
-    name = value.__module__, value.__qualname__
-    with contextlib.suppress(KeyError, AttributeError):
-        if operator.attrgetter(name[1])(sys.modules[name[0]]) is value:  # It is the same for all rows.
-            return name
-    captured = [cell.cell_contents for cell in value.__closure__ or ()]
-    places = list(value.__code__.co_positions())  # They tell two lambdas apart.
-    return name, places, value.__defaults__, value.__kwdefaults__, captured
+    def _parts(self, value: Any) -> Any:
+        if isinstance(value, functools.partial):
+            return value.func, value.args, value.keywords
+        if inspect.isroutine(value) and (owner := self._variable_of(getattr(value, "__self__", None))):
+            return owner, value.__name__
+        if isinstance(value, types.MethodType):
+            return value.__func__, value.__self__
+        if isinstance(value, types.ModuleType):
+            return value.__name__
+        if not isinstance(value, types.FunctionType):
+            has_state = callable(value) or type(value).__module__.startswith(("random", "numpy.random"))
+            return (has_state and self._variable_of(value)) or checksum(pickle.dumps(value, 5))
+        name = value.__module__, value.__qualname__
+        with contextlib.suppress(KeyError, AttributeError):
+            if operator.attrgetter(name[1])(sys.modules[name[0]]) is value:  # It is the same for all rows.
+                return name
+        captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        places = list(value.__code__.co_positions())  # They tell two lambdas apart.
+        return name, places, value.__defaults__, value.__kwdefaults__, captured
+
+    def _variable_of(self, value: Any) -> tuple[str, str] | None:
+        """Return the module-level variable that holds this object, if any.
+
+        All rows share it, and its state differs in each replay, as that of the generator behind `random.choice` does.
+        """
+        if self._has_old_rules or type(value).__module__ == "builtins":
+            return None
+        if self._modules_seen != len(sys.modules):
+            own = [getattr(self._program, "__globals__", {}), *own_modules()]
+            self._variables, self._modules_seen = own, len(sys.modules)
+        for variables in (getattr(sys.modules.get(type(value).__module__), "__dict__", {}), *self._variables):
+            for name, each in list(variables.items()):
+                if each is value:
+                    return variables.get("__name__", ""), name
+        return None
 
 
 class Steps:

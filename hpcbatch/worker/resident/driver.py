@@ -6,7 +6,6 @@ import secrets
 import shutil
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,10 +19,12 @@ from hpcbatch.agent.protocol import DRIVER_VARIABLE, Setup
 from hpcbatch.agent.replicas.environment import enter_job_environment
 from hpcbatch.agent.server import connect
 from hpcbatch.engines.registry import engine_config
-from hpcbatch.errors import describe
+from hpcbatch.errors import describe, print_traceback
 from hpcbatch.host import gpus, machine, rpc
-from hpcbatch.spec.job import job_variables
+from hpcbatch.host.user_code import CodeCopy, Sources
+from hpcbatch.spec.job import ENGINE_CODE, job_variables
 from hpcbatch.spec.models import model_jobs
+from hpcbatch.store import files
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
 from hpcbatch.worker.prepare_stage import SHARDS_AHEAD, ShardFeeder
@@ -39,6 +40,7 @@ class Driver:
         self._address, self._scratch, self._variables = address, scratch, dict(os.environ)
         self._replicas: list[ReplicaHandle] = []
         self._engines: Any = None  # what the replicas have loaded
+        self._code: Sources = {}  # and the user's modules among that
         self._is_over = threading.Event()
         self._failure: str | None = None
         self._threads: list[threading.Thread] = []
@@ -78,6 +80,7 @@ class Driver:
             self._stream.close()
         self._stream = None
         self._is_over.set()
+        self._code = self._copy.sources()  # The engine may have imported more.
         for link in filter(Path.is_symlink, self._logs.glob("*/*.log")):
             with contextlib.suppress(OSError):
                 log = link.readlink()
@@ -88,6 +91,7 @@ class Driver:
         for thread in self._threads:
             thread.join()
         self._threads, self._failure, self._is_over, self._logs = [], None, threading.Event(), launch.folder.logs
+        self._copy = CodeCopy(launch.folder.code() / ENGINE_CODE)
         os.environ.clear()
         os.environ.update(self._variables)
         os.environ.update(job_variables(launch.job))
@@ -95,7 +99,9 @@ class Driver:
         enter_job_environment(launch)
 
     def _join_replicas(self, setup: Setup) -> None:
-        if (engines := _engines_of(setup)) != self._engines:
+        engines, is_edited = _engines_of(setup), any(files.read(path) != each for path, each in self._code.items())
+        self._code = self._copy.sources()
+        if engines != self._engines or is_edited:
             for replica in self._replicas:
                 replica.kill()
             count = setup.replicas + len(setup.servers)
@@ -124,7 +130,7 @@ class Driver:
             try:
                 work(*arguments)
             except Exception as error:
-                traceback.print_exc()
+                print_traceback(error)
                 self._failure = self._failure or describe(error)
 
         self._threads.append(thread := threading.Thread(target=run, daemon=True))
@@ -139,7 +145,7 @@ def _engines_of(setup: Setup) -> Any:
         (each.engine.name, engine_config(each, model.named(name), (each.task or "chat") if name else task, gpus=0))
         for name, each in model_jobs(job).items()
     ]
-    weights = [(part.fingerprint, part.lora) for part in (model, *model.others.values())]
+    weights = [part.files for part in (model, *model.others.values())]
     return engines, weights, job.env, job.workdir, setup.replicas, setup.gpus_per_replica, setup.servers
 
 

@@ -1,22 +1,18 @@
 """Reads and checks the files of a job's hooks, without running them."""
 
 import ast
-import contextlib
 import importlib.util
 import inspect
-import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hpcbatch.errors import JobError, describe, suggest
-from hpcbatch.launch.callables import FINGERPRINT_LINE, as_source
+from hpcbatch.launch.code.callables import FINGERPRINT_LINE, About, about, as_source
 from hpcbatch.spec.job import HOOKS, Job, locate
-from hpcbatch.spec.loading.inlining import prompt_files
-from hpcbatch.spec.models import model_jobs
-from hpcbatch.spec.plan import checksum, file_checksum
+from hpcbatch.spec.plan import checksum
 
 
 @dataclass(frozen=True)
@@ -24,7 +20,10 @@ class HookFile:
     path: Path  # A callable's does not exist.
     function: str
     source: bytes
-    modules: Sequence[Path] = ()  # the user's own, which a callable uses
+
+    @property
+    def about(self) -> About:
+        return about(self.source) or About(holds_values=False)
 
     def describe(self) -> str:
         if self.source.startswith(FINGERPRINT_LINE):
@@ -32,11 +31,11 @@ class HookFile:
         return f"{self.function} in a file with checksum {checksum(self.source)}"
 
 
-def read_hooks(job: Job) -> dict[str, HookFile]:
+def read_hooks(job: Job, has_old_rules: bool = False) -> dict[str, HookFile]:
     hooks = {}
     for key in HOOKS:
         if callable(named := getattr(job, key)):
-            hooks[key] = _from_a_callable(job, key, named)
+            hooks[key] = _from_a_callable(job, key, named, has_old_rules)
         elif named:
             file, _, function = named.rpartition(":")
             try:
@@ -48,11 +47,13 @@ def read_hooks(job: Job) -> dict[str, HookFile]:
     return hooks
 
 
-def _from_a_callable(job: Job, key: str, function: Callable[..., Any]) -> HookFile:
+def _from_a_callable(job: Job, key: str, function: Callable[..., Any], has_old_rules: bool) -> HookFile:
     if key != "program" and inspect.iscoroutinefunction(function):
         raise JobError(f"{key}: a hook is a plain function, and this one is async. Remove `async`, or use `program`.")
     try:
-        return HookFile(job.workdir / f"<{key}>.py", "function", *as_source(function))
+        return HookFile(job.workdir / f"<{key}>.py", "function", as_source(function, has_old_rules))
+    except JobError:
+        raise
     except Exception as error:  # Pickling runs the objects' own code.
         raise JobError(
             f"{key}: the function runs in other processes, and it uses a value that cannot be sent there: "
@@ -60,32 +61,9 @@ def _from_a_callable(job: Job, key: str, function: Callable[..., Any]) -> HookFi
         ) from None
 
 
-def watched_files(job: Job, hooks: dict[str, HookFile], with_prompts: bool) -> dict[str, str]:
-    """Return the checksums of the files that the job names for its settings, and of the modules beside its hooks."""
-    jobs = model_jobs(job).values()
-    named = [value for each in jobs for value in (each.chat_template, each.tools, each.sampling.json_schema)]
-    named += prompt_files(job) if with_prompts else []
-    paths = {locate(job, value) for value in named if isinstance(value, str) and os.path.isfile(locate(job, value))}
-    for hook in hooks.values():
-        unread, folders = [hook.path, *hook.modules], (hook.path.parent, job.workdir)
-        paths.update(hook.modules)
-        while unread:
-            found = set(_imported_files(unread.pop(), folders)) - paths - {hook.path}
-            paths |= found
-            unread += found
-    return {str(path): file_checksum(str(path)) for path in sorted(paths)}
-
-
-def _imported_files(path: Path, folders: tuple[Path, ...]) -> Iterator[Path]:
-    with contextlib.suppress(SyntaxError, ValueError, FileNotFoundError):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if not isinstance(node, ast.Import | ast.ImportFrom):
-                continue
-            package, level = getattr(node, "module", None) or "", getattr(node, "level", 0)
-            names = [package, *(f"{package}.{alias.name}".lstrip(".") for alias in node.names)]
-            for folder, name in itertools.product(path.parents[level - 1 : level] if level else folders, names):
-                stem = folder / name.replace(".", "/")
-                yield from filter(Path.is_file, [Path(f"{stem}.py"), stem / "__init__.py"] if name else [])
+def require_variables(job: Job, key: str, hook: HookFile) -> None:
+    if unset := [name for name in hook.about.variables if name not in os.environ | job.env]:
+        raise JobError(f"{key}: the function uses the key in ${unset[0]}, which is not saved with the run. Export it.")
 
 
 def check_hook(job: Job, key: str, hook: HookFile, sees_packages: bool) -> None:
