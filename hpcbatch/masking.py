@@ -13,6 +13,8 @@ _SHORTEST_SECRET = 8  # A shorter value, such as 1 or true, stands everywhere by
 _SECRET = (
     r"secret|passw(?:or)?d|_pass(?![a-z])|credential|authorization|cookie|[_-]key(?![a-z])|apikey|token(?![a-z]|_id)"
 )
+_CREDENTIAL = re.compile(r"(?i)secret|passw|(api|access|private)_?key|(hf|hub|api|auth|access)_token")
+_SHORTEST_RANDOM_KEY = 20
 _ASSIGNMENT = re.compile(r"""([\w-]+)=("[^"]*"|'[^']*'|[^\s"'&]+)""")
 # Each hides what follows its first group.
 _SHAPES = [
@@ -113,6 +115,12 @@ def is_secret(name: str, value: Any) -> bool:
     if not (isinstance(value, str) and _is_a_secrets_name(name)):
         return False
     return not (value.startswith(("<", "[")) or (value.startswith("/") and os.path.exists(value)))
+
+
+def is_a_credential(name: str, value: str) -> bool:
+    """Whether it is surely a key, whose replacement changes no result. LABEL_KEY=column_a is hidden, and is none."""
+    looks_random = len(value) >= _SHORTEST_RANDOM_KEY and bool(re.search(r"\d", value))
+    return is_secret(name, value) and (looks_random or bool(_CREDENTIAL.search(name)))
 
 
 def _secrets_in(value: Any) -> Iterator[str]:

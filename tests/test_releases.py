@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from releases.public_names import public_names
-from support import ROOT, Project, snapshot
+from support import ECHO, ROOT, Project, questions, snapshot
 
 import hpcbatch
 
@@ -211,3 +211,17 @@ def test_reuse_keeps_no_answer_that_an_old_default_made_wrong(thaw, quick_cli, n
     thaw(name)
     more = ["--max-tokens", "2000"] if name == "thinking" else []
     assert " 0 samples are kept" in quick_cli("check", "--here", "--reuse", *more)
+
+
+@pytest.mark.lengthy
+def test_tuning_that_a_release_hashed_stays_in_the_hashes_and_a_token_stays_private(project, quick_cli, monkeypatch):
+    args = {"speculative_config": {"method": "ngram"}, "hf_token": "sesame-0123456789"}
+    project.write(questions(2), engine={"name": ECHO, "args": args}, shard_rows=1)
+    with monkeypatch.context() as patch:  # As in format 2, which did not count these as tuning.
+        patch.setattr("hpcbatch.launch.run_builder.RunBuilder._identified", lambda self, name, job, model, _: model)
+        patch.setattr("hpcbatch.launch.run_builder.public_work", dict)
+        project.run_without_ray(shards=[0])
+    quick_cli("run", "--set", "engine.args.speculative_config=null")
+    for _ in range(2):
+        assert "2 samples are kept" in quick_cli("run", "--reuse", "--set", "engine.args.hf_token=null")
+    assert not any(b"sesame" in path.read_bytes() for path in project.out.rglob("[lm]a*.json"))

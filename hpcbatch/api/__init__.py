@@ -69,9 +69,9 @@ def submit(
     stages = several.stages_of(_as_jobs(job), limit)
     checking.check_ahead(stages, mode, here=False)
     for stage in stages:
-        stage.save(mode)
-        for each in stage.jobs.values():
-            start.queue_job(each, mode, alongside=alongside, jobs=jobs)
+        with stage.saved(mode):
+            for each in stage.jobs.values():
+                start.queue_job(each, mode, alongside=alongside, jobs=jobs)
     runs = [Run(stage.folder.path) for stage in stages]
     return runs if isinstance(job, list | tuple) else runs[0]
 
@@ -160,9 +160,9 @@ def run(
     stages = several.stages_of(_as_jobs(job), limit)
     checking.check_ahead(stages, mode, here=True, gpus=gpus)
     for stage in stages:
-        stage.save(mode)
         work = functools.partial(run_here, mode=mode, on_progress=on_progress, gpus=gpus, part=part, requeue=requeue)
-        do_each(stage.folder, {label: functools.partial(work, each) for label, each in stage.jobs.items()})
+        with stage.saved(mode):
+            do_each(stage.folder, {label: functools.partial(work, each) for label, each in stage.jobs.items()})
     runs = [Run(stage.folder.path) for stage in stages]
     return runs if isinstance(job, list | tuple) else runs[0]
 

@@ -1,5 +1,6 @@
 """A run, or a sweep of runs, as an object."""
 
+import contextlib
 import functools
 import os
 import socket
@@ -7,6 +8,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from msgspec import structs
 
 from hpcbatch.errors import HpcbatchError, JobError, RunFailedError, RunStoppedError, log, quoted, some_of
 from hpcbatch.report.faults import is_known
@@ -22,10 +25,11 @@ from hpcbatch.spec.job import Job
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.mode import Mode
 from hpcbatch.spec.models import key_of, model_jobs
+from hpcbatch.spec.plan import checksum
 from hpcbatch.store import epochs
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import all_launches
-from hpcbatch.store.sweeps import read_sweep, save_sweep
+from hpcbatch.store.sweeps import read_sweep, replacing_runs
 
 # What needs Arrow, submitit or the engines is imported where it is used, so that `status` starts at once.
 if TYPE_CHECKING:
@@ -171,29 +175,21 @@ class Run:
             raise JobError(f"To change what is swept ({key}), repeat the submit or run command with the new values.")
         if not (self._sweep and sweep):
             return method(self, overrides or {}, *arguments)
-        as_saved = sweep
-        if replaces and sweep.command == _RESUME_WITH_REUSE:  # It is being repeated.
-            sweep = sweep.replacing(self._folder, (), sweep.command)
-        runs = {member.label: Run(folder.path) for member, folder in sweep.runs(self._folder)}
-        unmade = [each.label for each in sweep.current if each.label not in runs]
-        marked = sweep.replacing(self._folder, runs, _RESUME_WITH_REUSE)
-
-        def call(run: Run) -> None:
-            try:
-                method(run, overrides or {}, *arguments)
-            except JobError:
-                if replaces and not unmade and not marked.runs(self._folder):  # It was refused before it replaced any.
-                    save_sweep(self._folder, as_saved)
-                raise
-
-        if replaces and not unmade:
-            save_sweep(self._folder, marked)
-        do_each(self._folder, {label: functools.partial(call, run) for label, run in runs.items()})
-        if unmade:
+        flags = checksum(repr(sorted((overrides or {}).items())).encode())
+        is_repeated = replaces and (sweep.command, sweep.overrides) == (_RESUME_WITH_REUSE, flags)
+        runs = {
+            member.label: Run(run.path) for member, run in sweep.runs(self._folder, is_repeated) if member.is_current
+        }
+        tasks = {label: functools.partial(method, run, overrides or {}, *arguments) for label, run in runs.items()}
+        if unmade := [each.label for each in sweep.current if each.label not in runs]:
+            do_each(self._folder, {} if replaces else tasks)
             raise JobError(
-                f"{some_of(unmade)} was never started. For that, repeat the sweep's {sweep.command} command."
+                f"{some_of(unmade)} was never started. For that, repeat the sweep's {sweep.command} command, with "
+                "the same flags."
             )
-        return None
+        marked = structs.replace(sweep, command=_RESUME_WITH_REUSE, overrides=flags)
+        with replacing_runs(self._folder, marked, runs) if replaces else contextlib.nullcontext():
+            return do_each(self._folder, tasks)
 
     def status(self) -> Status:
         return self._reader.read()

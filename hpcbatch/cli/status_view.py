@@ -103,7 +103,8 @@ def _messages(status: Status, width: int, everything: bool) -> Iterator[Text]:
     for warning in shown:
         yield from _labelled("warning", shortened(warning), width, "yellow")
     yield from _more(len(status.warnings) - len(shown), "warnings")
-    if status.state == "stopped" and not any(each.kind == "budget" for each in status.diagnoses):
+    has_a_stopped_run = not status.sweep or any(run.state == "stopped" for run in status.sweep)
+    if status.state == "stopped" and has_a_stopped_run and not any(each.kind == "budget" for each in status.diagnoses):
         yield _label("to go on") + _plain(f"hpcbatch resume {quoted(_nearby(status.path))}", "bold")
 
 

@@ -5,6 +5,7 @@ the first copy wins. So all nodes run one version of each file, however it is fo
 """
 
 import importlib.util
+import linecache
 import math
 import os
 import sys
@@ -14,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType
+from typing import Any
 
 from hpcbatch.store import files
 
@@ -62,7 +64,16 @@ class CodeCopy:
 class _Importer:
     def __init__(self) -> None:
         self.loaded: dict[Path, bytes] = {}
-        self._began = time.time()
+        self._written: set[str] = set()  # the Python files that this process has written
+        self._first_child = math.inf  # when it started another process
+
+    def note(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Python's audit hook. A grader may write each answer to a file and import it, and that is not to be copied."""
+        if (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)) or event == "os.rename":
+            if str(path := arguments[event == "os.rename"]).endswith(".py"):
+                self._written.add(os.path.abspath(path))
+        elif event in ("subprocess.Popen", "os.system"):
+            self._first_child = min(self._first_child, time.time())
 
     def use(self, copy: CodeCopy) -> None:
         for path, source in self.loaded.items():  # A Processor's engine stays loaded from one run to the next.
@@ -84,19 +95,29 @@ class _Importer:
 
     def get_code(self, loader: SourceFileLoader, name: str) -> CodeType | None:
         path = Path(os.path.abspath(loader.get_filename(name)))
-        if files.exists(place := self._copy.place_of(path)) if is_own(str(path)) else path in self._copied:
+        place, is_users = self._copy.place_of(path), is_own(str(path))
+        if str(path) in self._written:
+            files.remove(place)  # One that an earlier run left behind may have been copied.
+            return _usual_get_code(loader, name)
+        if files.exists(place) if is_users else path in self._copied:
             source = files.retrying(place.read_bytes)()
-        elif is_own(str(path)) and not self._is_generated(path):
+            if path in self.loaded and self._may_be_a_childs(path) and files.read(path) != source:
+                raise ImportError(
+                    f"{path} is written and imported again and again, but the run has copied it as part of your code. "
+                    "Delete it, and start the job with --reuse"
+                )
+        elif is_users and not self._may_be_a_childs(path):
             source = self._copy.keep(path, loader.get_data(str(path)))
         else:
             return _usual_get_code(loader, name)
         self.loaded[path] = source
-        return compile(source, place, "exec", dont_inherit=True)
+        lines = importlib.util.decode_source(source).splitlines(keepends=True)
+        linecache.cache[str(path)] = len(source), None, lines, str(path)  # for tracebacks
+        return compile(source, path, "exec", dont_inherit=True)
 
-    def _is_generated(self, path: Path) -> bool:
-        """A grader may write each answer to a file, and import that. Some file systems keep only whole seconds."""
-        changed = path.stat().st_mtime
-        return changed >= (self._began if changed % 1 else math.floor(self._began))
+    def _may_be_a_childs(self, path: Path) -> bool:
+        """Some file systems keep only whole seconds."""
+        return path.exists() and path.stat().st_mtime + 1 > self._first_child
 
 
 _importer = _Importer()
@@ -106,6 +127,7 @@ def import_from(copy: CodeCopy) -> None:
     """From now on, this process takes the user's modules from the copy. They keep their own `__file__`."""
     _importer.use(copy)
     if _importer not in sys.meta_path:
+        sys.addaudithook(_importer.note)
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _importer)
         # Editable installs and spec_from_file_location pass by the finders, but not by this loader.
         SourceFileLoader.get_code = lambda loader, name: _importer.get_code(loader, name)  # type: ignore[method-assign,assignment,arg-type]

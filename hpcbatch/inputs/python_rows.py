@@ -9,6 +9,7 @@ import datetime
 import decimal
 import importlib
 import json
+import uuid
 import zoneinfo
 from typing import Any
 
@@ -20,7 +21,7 @@ _MARK_IN_JSON = json.dumps(_MARK)[:-1].encode()
 
 
 def to_line(value: Any) -> bytes:
-    return json.dumps(_marked(value)).encode()
+    return json.dumps(_marked(value), default=str).encode()
 
 
 def has_marks(line: bytes) -> bool:
@@ -53,8 +54,8 @@ def _parts(value: Any) -> list[Any] | None:
         )
     if isinstance(value, bytes):
         return ["bytes", base64.b64encode(value).decode()]
-    if isinstance(value, decimal.Decimal):
-        return ["Decimal", str(value)]
+    if isinstance(value, decimal.Decimal | uuid.UUID):
+        return ["UUID" if isinstance(value, uuid.UUID) else "Decimal", str(value)]
     if isinstance(value, Pairs):
         return ["map", _marked(list(value))]
     return ["text", value] if isinstance(value, str) and value.startswith(_MARK) else None
@@ -85,6 +86,7 @@ _MAKERS: dict[str, Any] = {
     "Timedelta": lambda text: importlib.import_module("pandas").Timedelta(text),
     "bytes": base64.b64decode,
     "Decimal": decimal.Decimal,
+    "UUID": uuid.UUID,
     "map": lambda pairs: Pairs(map(tuple, _restored(pairs))),
     "text": str,
 }

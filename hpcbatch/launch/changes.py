@@ -122,7 +122,8 @@ def refuse_other_code(
     if modules is None:
         return
     edited = _edited_modules(folder)
-    for key, sources in () if folder.plan.has_old_rules else modules.items():  # It may have moved, with an edit.
+    has_moved = any(first.job.workdir != job.workdir for first in all_launches(folder)[:1])
+    for key, sources in modules.items() if has_moved and not folder.plan.has_old_rules else ():
         edited = {path: key for path in sources if sources[path] not in copies.get(key, {}).values()} | edited
     more = f"\nTo continue with the code as it was: hpcbatch resume {quoted(folder.path)} --ignore-edits"
     refuse_changes(folder, [f"{path} was edited" for path in edited], edited.values(), more)
@@ -136,7 +137,7 @@ def _model_changes(old: Launch, job: Job, model: Model, engine_code: Sources | N
             continue
         if answering_part({"engine.name": before.engine.name}) != answering_part({"engine.name": now.engine.name}):
             continue
-        if change := identity.model_change(old.for_model(name), now, own, engine_code):
+        if change := identity.model_change(old.for_model(name), now, own, engine_code, now.engine.same_model):
             yield change._replace(what=f"models.{name}: {change.what}" if name else change.what)
 
 

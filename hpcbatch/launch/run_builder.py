@@ -33,7 +33,6 @@ from hpcbatch.launch import output_folder as output
 from hpcbatch.launch.code.hook_files import HookFile, check_hook, read_hooks, require_variables
 from hpcbatch.launch.code.imports import read_modules
 from hpcbatch.launch.upstream import refuse_failed_runs, shards_of_run
-from hpcbatch.masking import is_secret
 from hpcbatch.reuse import identity, lineage
 from hpcbatch.reuse.matching import match
 from hpcbatch.slurm import chains, liveness
@@ -366,7 +365,7 @@ class RunBuilder:
             timestamp(),
             plan=self._name,
             work=public_work(self._work(model, plan)),
-            model=model,
+            model=model.public(),
             hook_homes={key: str(hook.path) for key, hook in self.hooks.items()},
             watched_files=self._watched,
             reuses=next(((self._aside if run.path == self.folder.path else run.path).name for run in self._olds), None),
@@ -411,11 +410,10 @@ class RunBuilder:
         """Add what tells the model from another of the same name. A mere check of a new job needs none of that."""
         earlier = self.folder if self.resumes else next(iter(self._olds), None)
         if name not in self._evidence and (is_to_run or earlier):
-            hashed = tuning_in(earlier.manifest.work, name) if earlier else {}
             self._evidence[name] = {
                 "files": digests(model_files(job, model)),
                 "served": identity.ask_server(job) if job.engine.name == "openai" else None,
-                "hashed_args": {key: each for key, each in hashed.items() if self.resumes or not is_secret(key, each)},
+                "hashed_args": _hashed_args(earlier, name) if earlier else {},
             }
         return structs.replace(model, **self._evidence.get(name, {}))
 
@@ -434,12 +432,22 @@ class RunBuilder:
         changed = changes.changed_keys(before, now) | ({"input"} if differences else set())
         differences += work_differences(before, now)
         worked = [each for each in all_launches(folder) if any(a.counters().has_progress for a in each.attempts())]
+        if not worked and (folder.committed() or (folder.plan.reuse and folder.plan.reuse.samples_reused)):
+            worked = all_launches(folder)[:1]  # No heartbeat counts those answers.
         if worked and (shrank := context_shrank(worked[-1].job, self.job)):
             differences.append(shrank)
         changes.refuse_changes(folder, differences, changed)
         changes.refuse_other_model(folder, self.job, model)
         changes.refuse_other_code(folder, self.job, self.hooks, None if self._ignores_edits else self._modules)
         return self._open_run(folder, model, found)
+
+
+def _hashed_args(run: RunFolder, name: str) -> dict[str, Any]:
+    """Only a launch has their secrets, if the run began in format 3."""
+    for last in all_launches(run)[-1:]:
+        if (model := pinned_part(last.record.model, name)) and model.hashed_args is not None:
+            return model.hashed_args
+    return tuning_in(run.manifest.work, name)
 
 
 def _required_features(plan: Plan) -> set[str]:

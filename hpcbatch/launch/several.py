@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from hpcbatch.errors import JobError, log, some_of
 from hpcbatch.launch import output_folder as output
 from hpcbatch.launch.start import continues_here
@@ -14,7 +16,7 @@ from hpcbatch.spec.mode import Mode
 from hpcbatch.spec.sweep import combinations, job_for, label_for
 from hpcbatch.store import recent
 from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.sweeps import Member, Sweep, read_sweep, save_sweep
+from hpcbatch.store.sweeps import Member, Sweep, read_sweep, replacing_runs
 
 
 @dataclass(frozen=True)
@@ -25,20 +27,25 @@ class Stage:
     jobs: dict[str, Job]  # by label, which is empty without a sweep
     sweep: Sweep | None = None
 
-    def save(self, mode: Mode) -> None:
+    @contextlib.contextmanager
+    def saved(self, mode: Mode) -> Iterator[None]:
+        """Start the runs within it."""
         if self.sweep is None:
+            yield
             return
-        with output.explaining(self.folder):
-            if self.sweep.is_trial and self.folder.holds_a_run():
-                output.remove_trial(self.folder)
-            flag = " --reuse" if mode.reuse else " --restart" if mode.restart else ""
-            # A batch script that starts again goes on with the runs that it has begun.
-            kept = [label for label, job in self.jobs.items() if continues_here(output.output_folder(job, mode.limit))]
-            replaced = self.jobs.keys() - set(kept) if mode.starts_afresh else set()
-            save_sweep(self.folder, self.sweep.replacing(self.folder, replaced, f"submit or run{flag}"))
-        recent.remember(self.folder)
-        if others := [each.label for each, _ in self.sweep.runs(self.folder, all_members=True) if not each.is_current]:
-            log.info("Note: the sweep no longer includes %s. Those folders stay as they are.", some_of(others))
+        flag = " --reuse" if mode.reuse else " --restart" if mode.restart else ""
+        # A batch script that starts again goes on with the runs that it has begun.
+        fresh = [label for label, job in self.jobs.items() if not continues_here(output.output_folder(job, mode.limit))]
+        with contextlib.ExitStack() as stack:
+            with output.explaining(self.folder):
+                if self.sweep.is_trial and self.folder.holds_a_run():
+                    output.remove_trial(self.folder)
+                sweep = structs.replace(self.sweep, command=f"submit or run{flag}")
+                stack.enter_context(replacing_runs(self.folder, sweep, fresh if mode.starts_afresh else []))
+            recent.remember(self.folder)
+            if others := [each.label for each, _ in sweep.runs(self.folder, all_members=True) if not each.is_current]:
+                log.info("Note: the sweep no longer includes %s. Those folders stay as they are.", some_of(others))
+            yield
 
     @contextlib.contextmanager
     def naming(self, label: str, is_alone: bool) -> Iterator[None]:

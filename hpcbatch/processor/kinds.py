@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -156,6 +157,8 @@ def _plain_values(name: str, values: Sequence[Any]) -> list[Any]:
             value = pd.Series([value])[0]
         if value is pd.NA or value is pd.NaT:
             return None
+        if isinstance(value, uuid.UUID):
+            return value
         if isinstance(value, pd.Timestamp):
             return value if value.nanosecond else value.to_pydatetime()
         if isinstance(value, pd.Timedelta):

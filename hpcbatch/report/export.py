@@ -97,7 +97,7 @@ def _parts(
     finished = [member.label for member, run in runs if run.is_finished()]
     if (unfinished := [each.label for each in sweep.current if each.label not in finished]) and not (partial and runs):
         raise HpcbatchError(
-            f"These runs of the sweep are not finished: {some_of(unfinished)}. Wait for them, or resume the sweep"
+            f"These runs of the sweep are not finished: {some_of(unfinished)}. See `hpcbatch status` for why"
             + (f", or pass {option}." if runs else ".")
         )
     return [Part(results(run), member.values) for member, run in runs]

@@ -16,7 +16,7 @@ from hpcbatch.engines.models.digests import digests, model_files
 from hpcbatch.errors import some_of
 from hpcbatch.host import network
 from hpcbatch.host.user_code import CodeCopy, Sources
-from hpcbatch.masking import is_secret
+from hpcbatch.masking import is_a_credential
 from hpcbatch.spec.job import ENGINE_CODE, Job
 from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.work import Model
@@ -48,7 +48,9 @@ def ask_server(job: Job) -> str | None:
     return None
 
 
-def model_change(old: Launch, job: Job, model: Model, engine_code: Sources | None) -> Change | None:
+def model_change(
+    old: Launch, job: Job, model: Model, engine_code: Sources | None, is_vouched_for: bool
+) -> Change | None:
     """Compare what the work does not show. `engine_code` is None for a resume, which uses the run's own copy."""
     before, resumes = old.record.model, engine_code is None
     doubts, files_before = [], before.files
@@ -61,7 +63,7 @@ def model_change(old: Launch, job: Job, model: Model, engine_code: Sources | Non
     if files_before is not None and files_before != model.files:
         names = sorted({name for name, _ in files_before.items() ^ (model.files or {}).items()})
         return Change(f"the model's files differ from those that gave the run's answers: {some_of(names)}")
-    if job.engine.same_model:
+    if is_vouched_for:
         return None
     if (
         engine_code is not None
@@ -96,7 +98,9 @@ def code_change(old: Launch, job: Job, key: str, now: Sources, hook: bytes = b""
         elif (path.name, source) not in contents_now and (old.job.workdir != job.workdir or files.read(path) != source):
             edited.append(path)
     if edited:
-        return Change(f"{edited[0]} was edited")
+        if seen := [path for path in edited if os.path.exists(path)]:
+            return Change(f"{seen[0]} was edited")
+        return Change(f"{edited[0]}, which the run imported, is not on this machine", is_certain=False)
     return next((Change(each) for each in variable_changes(old.job, job, before.values())), None)
 
 
@@ -123,6 +127,7 @@ def _are_untouched(paths: Iterable[Path], run: RunFolder) -> bool:
 def variable_changes(before: Job, now: Job, sources: Iterable[bytes]) -> list[str]:
     """A variable in `env` counts as part of the code that names it. A key may be replaced."""
     old, new = before.env, now.env
-    changed = sorted(name for name in old | new if old.get(name) != new.get(name) and not is_secret(name, "value"))
+    changed = sorted(name for name in old | new if old.get(name) != new.get(name))
+    changed = [name for name in changed if not is_a_credential(name, new.get(name) or old.get(name, ""))]
     words = {word for source in sources for word in re.findall(rb"\w+", source)} if changed else set()
     return [f"env.{name}, which the code uses, has changed" for name in changed if name.encode() in words]

@@ -32,10 +32,10 @@ def worth_reusing(runs: list[RunFolder]) -> list[RunFolder]:
     Someone who started again with the same model and prompts did not trust the answers before that.
     """
     found = []
-    for run, older in zip(runs, [*runs[1:], None], strict=False):
+    for position, run in enumerate(runs, 1):
         if not run.plan.is_draft and all_launches(run):
             found.append(run)
-        if older and not run.manifest.reuses and _ask_alike(run, older):
+        if not run.manifest.reuses and any(_ask_alike(run, older) for older in runs[position:]):
             break
     return found
 

@@ -147,8 +147,9 @@ class _Shards:
         self.not_kept, old_samples = Counter[str](), 0
         self.old_shards: list[_OldShard] = []
         self.old_files: list[Path] = []  # for each of those, once its keys are listed
-        for age, old in enumerate(olds):
-            rules = Rules(last := all_launches(old)[-1], new)
+        launches = [all_launches(old)[-1] for old in olds]
+        for age, last in enumerate(launches):
+            old, rules = last.folder, Rules(last, new, launches[0])
             if rules.why_nothing_holds is None:
                 run = OldRun(last, new)
                 self.old_shards += [_OldShard(age, run, rules, number) for number in range(len(old.plan.shards))]

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 
 from hpcbatch.host.user_code import CodeCopy
-from hpcbatch.reuse.identity import code_change, model_change
+from hpcbatch.reuse.identity import Change, code_change, model_change
 from hpcbatch.spec.job import ENGINE_CODE, POOLING
 from hpcbatch.spec.models import MAIN, model_jobs
 from hpcbatch.spec.results import STEP, Sample
@@ -82,15 +82,18 @@ class _Limits:
 class Rules:
     """For one old run. `why_nothing_holds` is None if any of its answers may."""
 
-    def __init__(self, old: Launch, new: Launch) -> None:
+    def __init__(self, old: Launch, new: Launch, latest: Launch) -> None:
+        """`latest` is the last launch of the latest old run, of which alone `same_model` speaks."""
         self._limits: dict[str, _Limits] = {}  # of the models that are unchanged
         self.why_nothing_holds = _other_work(old, new)
         if self.why_nothing_holds:
             return
-        engine_code = CodeCopy(new.folder.code() / ENGINE_CODE).sources()
         for name in model_jobs(old.job).keys() & model_jobs(new.job).keys():
             before, now = old.for_model(name), new.for_model(name)
-            if not (change := model_change(before, now.job, now.record.model, engine_code)):
+            is_vouched_for = now.job.engine.same_model and (
+                old is latest or (name in model_jobs(latest.job) and not _change(before, latest.for_model(name)))
+            )
+            if not (change := _change(before, now, is_vouched_for)):
                 self._limits[name] = _Limits.between(before, now)
             elif not new.job.models:
                 self.why_nothing_holds = change.what
@@ -114,6 +117,14 @@ class Rules:
         label = call.details.label.partition(": ")[0]
         limits = self._limits.get(label) or (self._limits.get(MAIN) if label == "llm" else None)
         return kept if limits and isinstance(kept := limits.judge(call, call.max_tokens), Sample) else None
+
+
+def _change(old: Launch, new: Launch, is_vouched_for: bool = False) -> Change | None:
+    try:
+        engine_code = CodeCopy(new.folder.code() / ENGINE_CODE).sources()
+    except PermissionError:
+        return Change("the engine's code cannot be read")
+    return model_change(old, new.job, new.record.model, engine_code, is_vouched_for)
 
 
 def _other_work(old: Launch, new: Launch) -> str | None:

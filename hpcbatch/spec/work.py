@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from msgspec import Struct, to_builtins
+from msgspec import Struct, structs, to_builtins
 
 from hpcbatch.errors import JobError
 from hpcbatch.masking import with_digests
@@ -122,6 +122,11 @@ class Model(Struct, frozen=True):
 
     def named(self, name: str) -> "Model":
         return self.others[name] if name else self
+
+    def public(self) -> "Model":
+        """Return it without secrets."""
+        others = {name: other.public() for name, other in self.others.items()}
+        return structs.replace(self, hashed_args=with_digests("", self.hashed_args), others=others)
 
     def within(self, context: int | None) -> int | None:
         """Return the engine's context, or the length that the model's own files allow if that is less."""

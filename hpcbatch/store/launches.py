@@ -200,7 +200,8 @@ def add_launch(folder: RunFolder, record: LaunchRecord) -> Launch:
     staged = files.temporary_in(folder.launches)
     files.make_folder(staged)
     try:
-        public = structs.replace(record, job=public_settings(record.job), given=public_settings(record.given))
+        job, given = public_settings(record.job), public_settings(record.given)
+        public = structs.replace(record, job=job, given=given, model=record.model.public())
         if public != record:
             files.write(staged / "private.json", files.encode(record), mode=files.PRIVATE)
             public = structs.replace(public, has_hidden_values=True)

@@ -1,6 +1,7 @@
 """The folder of a sweep: its runs, and a file that says which values each of them has."""
 
-from collections.abc import Container
+import contextlib
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from msgspec import Struct, structs
@@ -21,6 +22,7 @@ class Sweep(Struct, frozen=True):
     members: list[Member]
     is_trial: bool = False
     command: str = "submit or run"  # the one that was last given for all members
+    overrides: str = ""  # the checksum of its flags, if that was a resume
 
     @property
     def current(self) -> list[Member]:
@@ -38,11 +40,9 @@ class Sweep(Struct, frozen=True):
             if folder.holds_a_run() and (all_members or folder.manifest.plan != member.replaces)
         ]
 
-    def replacing(self, parent: RunFolder, labels: Container[str], command: str) -> "Sweep":
-        """Mark these members' runs as outdated. Then an interrupted command leaves no mix of old and new ones."""
-        plans = {member.label: run.manifest.plan for member, run in self.runs(parent, True) if member.label in labels}
-        members = [structs.replace(each, replaces=plans.get(each.label)) for each in self.members]
-        return Sweep(members, self.is_trial, command)
+    def plans(self, parent: RunFolder) -> dict[str, str]:
+        """Return the plan's name of each member's run, by label."""
+        return {member.label: run.manifest.plan for member, run in self.runs(parent, all_members=True)}
 
 
 def read_sweep(folder: RunFolder) -> Sweep | None:
@@ -54,3 +54,23 @@ def read_sweep(folder: RunFolder) -> Sweep | None:
 def save_sweep(folder: RunFolder, sweep: Sweep) -> None:
     folder.path.mkdir(parents=True, exist_ok=True)
     files.replace(folder.sweep_file, files.encode(sweep))
+
+
+@contextlib.contextmanager
+def replacing_runs(folder: RunFolder, sweep: Sweep, labels: Collection[str]) -> Iterator[None]:
+    """Save the sweep, with these members' runs marked as outdated. So an interrupt leaves no mix of old and new ones.
+
+    A command that is refused before it has replaced any run changes nothing.
+    """
+    before, plans = read_sweep(folder), sweep.plans(folder)
+    members = [
+        structs.replace(each, replaces=plans.get(each.label) if each.label in labels else None)
+        for each in sweep.members
+    ]
+    save_sweep(folder, structs.replace(sweep, members=members))
+    try:
+        yield
+    except HpcbatchError:
+        if before and labels and sweep.plans(folder) == plans:
+            save_sweep(folder, before)
+        raise

@@ -133,6 +133,8 @@ RULE = Rule()
 def limit(row): return row | {"seen": [LIMIT, "old"]}
 def levels(row, default=MISSING):
     return row | {"seen": [Config.level, SETTINGS["level"], RULE.level, int(default is MISSING)]}
+RNG = __import__('random').Random()
+def draw(): return int(RNG.random())
 def key(row): return row | {"seen": len(KEY)}
 """
 
@@ -166,6 +168,20 @@ def test_a_callable_runs_with_the_values_that_it_has_now(project, helpers):
     helpers.RULE.level = 5
     with pytest.raises(hpcbatch.JobError, match="a value that it uses, has changed"):
         seen(project, through_the_module)
+
+
+def test_values_are_found_through_a_modules_attributes(project, helpers):
+    def hook(row):
+        import own_helpers
+
+        return row | {"seen": [own_helpers.limit({})["seen"][0], helpers.Config.level, helpers.key({}), helpers.draw()]}
+
+    helpers.LIMIT, helpers.Config.level, helpers.key = 7, 8, lambda row: 9
+    assert seen(project, hook) == [7, 8, 9, 0]
+    helpers.RNG.random()
+    assert seen(project, hook) == [7, 8, 9, 0], "a generator's state is no change"
+    helpers.LIMIT = 6
+    assert seen(project, hook, reuse=True) == [6, 8, 9, 0]
 
 
 def test_an_edited_module_never_runs_with_its_old_values(project, quick_cli, helpers):

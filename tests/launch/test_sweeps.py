@@ -131,6 +131,7 @@ def test_an_interrupted_reuse_leaves_no_mix_of_old_and_new_runs(project, quick_c
         patch.setattr("hpcbatch.launch.foreground.run_launch", interrupt)
         quick_cli(*command, "--prompt", "new {{ id }}", code=75)
     assert f"{command[0]} --reuse command" in quick_cli("resume", "out", code=2)
+    assert "the same flags" in quick_cli("resume", "out", "--reuse", code=2)
     assert status(quick_cli)["state"] == "stopped" and "model-b" in quick_cli("export", "out", "a.jsonl", code=1)
     quick_cli(*command, "--prompt", "new {{ id }}")
     assert [row["generated_text"] for row in project.exported()] == ["new 0"] * 2 and len(Echo.requests) == 1

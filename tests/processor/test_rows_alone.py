@@ -5,6 +5,7 @@ import decimal
 import json
 import os
 import random
+import uuid
 import zoneinfo
 
 import numpy as np
@@ -23,7 +24,7 @@ JSON_KINDS += [[[1, 2], [2.5], [], [{"a": 1}, {"b": 1}], [{"b": 1, "a": 2}]]]
 PYTHON_KINDS = [
     [datetime.datetime(2024, 1, 1, 9, tzinfo=zone) for zone in ZONES],
     [datetime.date(2024, 1, 1), pd.Timestamp("2024-01-01 09:00:00.000000001"), np.datetime64("2024-01-01T09:00:00")],
-    [decimal.Decimal("1.5"), decimal.Decimal("2.125"), np.float32(4.3), np.int8(3), b"bytes", "text"],
+    [decimal.Decimal("1.5"), decimal.Decimal("2.125"), np.float32(4.3), np.int8(3), uuid.UUID(int=1), b"bytes", "text"],
     [
         {"at": datetime.time(9)},
         {"for": datetime.timedelta(1), "at": 1},

@@ -104,11 +104,12 @@ VALUES = {
     "sampling.json_schema": [{"type": "string"}],
     "sampling.repetition_detection": [{"max_pattern_size": 3, "min_count": 9}],
     "engine.name": ["deciding_engine:OnText"],
+    "engine.nodes": [1],
     "engine.url": ["http://127.0.0.1:1/v1"],  # The engine only reads it.
     "engine.args": [{"max_model_len": 12, "dtype": "half"}, {"max_model_len": 7}, {"max_model_len": 40}],
     "read.format": ["csv"],
     "read.encoding": ["latin-1"],
-    "read.delimiter": [";"],
+    "read.delimiter": [","],
     "read.columns": [["id", "q"]],
     "read.header_line": [2],
     "slurm.time": ["1h"],
@@ -226,14 +227,16 @@ def after_a_change(job):
 
 def test_every_key(place):
     keys = [key for key in all_keys() if key not in sections() and key not in OTHER_RUNS]
+    untried = {}
     for key in keys:
         named = JOB_FOR.get(key) or JOB_FOR.get(key.partition(".")[0])
-        refusals = []
         for name in [named] if named else JOBS:
             refusals = [try_a_change(name, key, value) for value in values_for(key)]
             if not all(refusals):
                 break
-        assert not all(refusals), f"No job accepts a value for {key}. Add one to VALUES. {refusals}"
+        else:
+            untried[key] = refusals
+    assert not untried, f"No job accepts a value for these keys. Add one to VALUES: {untried}"
 
 
 def try_a_change(name, key, value):

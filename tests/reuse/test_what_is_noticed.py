@@ -1,5 +1,6 @@
 """Changes that no key of the job shows: in the model's files, on a server, and in the user's code."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -11,9 +12,10 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 from fake_engine import Echo
-from support import ECHO, SEEDED, questions, serving, texts, write_model
+from support import ECHO, SEEDED, questions, serving, texts, work_through, write_model
 
 import hpcbatch
+from hpcbatch.engines import EngineUnavailableError
 from hpcbatch.engines.models import digests
 from hpcbatch.launch.late_planning import complete_draft
 from hpcbatch.launch.run_builder import RunBuilder
@@ -164,19 +166,43 @@ def test_a_run_uses_its_own_copy_of_every_module(project, quick_cli):
     assert [row["seen"] for row in project.exported()] == [["new"] * 4 + ["x"]] * 3 and not Echo.requests
 
 
-def test_a_module_that_a_grader_writes_for_each_row_is_not_copied(project):
-    hook = """
-import importlib.util, sys
+@pytest.mark.parametrize("write", ['open("solution.py", "w").write(text)', 'os.system(f"echo {text} > solution.py")'])
+def test_a_module_that_a_grader_writes_for_each_row_is_not_copied(project, quick_cli, write):
+    hook = f"""
+import importlib, os, sys
 sys.dont_write_bytecode = True
 def grade(row):
-    open("solution.py", "w").write(f"VALUE = {row['id']}")
-    spec = importlib.util.spec_from_file_location("solution", "solution.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return row | {"value": module.VALUE}
+    text = f"VALUE={{row['id']}}"
+    {write}
+    importlib.invalidate_caches()
+    import solution
+    return row | {{"value": sys.modules.pop("solution").VALUE}}
 """
-    write_files(project, {"hooks.py": hook})
-    rows = project.results(rows=questions(3), engine=ECHO, postprocess="hooks.py:grade", postprocess_cpus=1)
-    assert [row["value"] for row in rows] == [0, 1, 2]
+    write_files(project, {"hooks.py": hook} | ({"solution.py": "VALUE=99"} if "open" in write else {}))
+    project.write(questions(4), engine=ECHO, postprocess="hooks.py:grade", postprocess_cpus=1, shard_rows=2)
+    project.run_without_ray(shards=[0])
+    quick_cli("run")
+    assert [row["value"] for row in project.exported()] == [0, 1, 2, 3]
+
+
+def test_same_model_speaks_only_of_the_latest_run(project, quick_cli):
+    with server("first") as first, server("second") as second, server("second") as moved:
+        for url, mode, rows in ((first, {}, 2), (second, {"restart": True}, 1)):
+            project.write(questions(2), engine={"name": "openai", "url": url}, prompt=f"{{{{ q }}}} {rows}")
+            project.run_without_ray(**mode)
+        project.write(engine={"name": "openai", "url": moved}, prompt="{{ q }} 2")
+        quick_cli("run", "--reuse", "--same-model")
+    assert texts(project.exported()) == ["second"] * 2
+
+
+def test_a_job_does_not_load_a_model_that_was_overwritten_while_it_waited(project, quick_cli):
+    write_files(project, {"weights.gguf": "old"})
+    project.write(questions(1), engine=ECHO, model="weights.gguf")
+    launch = project.create_run()
+    write_files(project, {"weights.gguf": "new"})
+    with pytest.raises(EngineUnavailableError, match="has changed since the job was submitted"):
+        asyncio.run(work_through(launch))
+    assert "the model's files differ" in quick_cli("run", code=2)
 
 
 ENGINE = """
@@ -209,11 +235,13 @@ def test_a_queued_job_and_a_processor_use_the_engine_that_their_run_has(project,
 
 
 def test_a_variable_that_the_code_names_is_part_of_it(project, quick_cli):
-    write_files(project, {"hooks.py": "import os\ndef grade(row): return row | {'at': os.getenv('LEVEL', 'MY_TOKEN')}"})
+    write_files(
+        project, {"hooks.py": "import os\ndef grade(row): return row | {'at': os.getenv('LABEL_KEY', 'MY_API_KEY')}"}
+    )
     project.write(questions(2), engine=ECHO, postprocess="hooks.py:grade", shard_rows=1)
     project.run_without_ray(shards=[0])
-    assert "env.LEVEL, which the code uses" in quick_cli("run", "--set", "env.LEVEL=2", code=2)
-    quick_cli("run", "--set", "env.NCCL_DEBUG=INFO", "--set", "env.MY_TOKEN=rotated")
+    assert "env.LABEL_KEY, which the code uses" in quick_cli("run", "--set", "env.LABEL_KEY=column_a", code=2)
+    quick_cli("run", "--set", "env.NCCL_DEBUG=INFO", "--set", "env.MY_API_KEY=rotated")
 
 
 def test_tuning_keeps_the_answers(project, quick_cli):

@@ -34,8 +34,11 @@ _UNREAD = re.compile(
 def model_files(job: Job, model: Model) -> dict[str, Path]:
     """Return the files in the user's own folders, each under a name that moving its folder does not change."""
     folders = {}
-    if not model.revision and (locate(job, model.location) / "config.json").exists():
-        folders["model"] = locate(job, model.location)
+    own = locate(job, model.location)
+    # A mere name for a model may happen to be a folder's too, such as the output's.
+    may_be_a_name = job.engine.name == "openai" or own.resolve() == locate(job, job.output).resolve()
+    if not model.revision and (os.path.exists(own / "config.json") or not may_be_a_name):
+        folders["model"] = own
     if job.lora and not (model.lora and model.lora.revision):
         folders["lora"] = locate(job, job.lora)
     if isinstance(tokenizer := other_tokenizer(job.engine.args), str):
@@ -44,6 +47,9 @@ def model_files(job: Job, model: Model) -> dict[str, Path]:
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
+    if not os.path.isdir(folder):
+        yield from filter(os.path.isfile, [folder])
+        return
     inner = {"", "additional_chat_templates", *(module.get("path", "") for module in embedding_modules(folder))}
     for path in sorted(path for name in inner for path in (folder / name).glob("*")):
         if path.is_file() and not _UNREAD.fullmatch(path.name) and os.access(path, os.R_OK):
@@ -87,3 +93,10 @@ def _tensor_starts(path: Path) -> list[int]:
             tensors = json.loads(file.read(min(length, _SMALL_FILE_BYTES)))
         return [8 + length + each["data_offsets"][0] for name, each in tensors.items() if name != "__metadata__"]
     return []
+
+
+def changed_files(job: Job, model: Model, since: float) -> list[str]:
+    """Return the names of those that are no longer the model's. Only files touched after `since` are read."""
+    known, files = model.files or {}, model_files(job, model)
+    touched = {name: path for name, path in files.items() if name in known and path.stat().st_ctime >= since}
+    return [name for name, digest in digests(touched).items() if digest != known[name]]

@@ -21,8 +21,8 @@ import msgspec
 from msgspec import Struct
 
 from hpcbatch.host.user_code import is_own
-from hpcbatch.launch.code.module_values import Value, is_as_written, refuse_stale, values_in
-from hpcbatch.masking import secret_variables
+from hpcbatch.launch.code.module_values import Value, is_as_written, is_left_to_the_import, refuse_stale, values_in
+from hpcbatch.masking import is_a_credential, secret_variables
 from hpcbatch.spec.plan import checksum
 
 FINGERPRINT_LINE = b"# fingerprint: "
@@ -72,19 +72,19 @@ class About(Struct, frozen=True):
 
 def as_source(function: Callable[..., Any], has_old_rules: bool = False) -> bytes:
     """A run that began before format 3 knows its callable by a fingerprint of fewer values."""
-    secrets = _Secrets({} if has_old_rules else secret_variables())
+    credentials = {name: value for name, value in secret_variables().items() if is_a_credential(name, value)}
+    secrets = _Secrets({} if has_old_rules else credentials)
     _dumps(function, secrets)  # For its error, which is clearer than the hasher's.
     hasher = _Hasher(secrets)
     digest = hasher.digest(function)
     fingerprint = hasher.digest([digest, hasher.plain_settings()])
-    values = hasher.module_values()
+    sent = [each for each in hasher.module_values() if not is_as_written(each)]
     if not has_old_rules:
-        fingerprint = hasher.digest([fingerprint, [each[1:] for each in values]])
+        fingerprint = hasher.digest([fingerprint, [each[1:] for each in sent]])
     for each in hasher.imported:
         if isinstance(each, types.FunctionType):
             refuse_stale(each)
-    sent = [tuple(each) for each in values if not is_as_written(each)]
-    pickled, files = _dumps((function, sent), secrets), dict(sorted(hasher.own_modules.items()))
+    pickled, files = _dumps((function, [*map(tuple, sent)]), secrets), dict(sorted(hasher.own_modules.items()))
     roots = (str(file.parents[name.count(".") + (file.stem == "__init__")]) for name, file in files.items())
     about = About(
         modules=list(map(str, files.values())),
@@ -176,6 +176,7 @@ class _Hasher:
         self.own_modules: dict[str, Path] = {}
         self.imported: list[Any] = []  # the functions and classes of those modules
         self._names: set[str] = set()  # the globals and attributes that the code names
+        self._imports: set[str] = set()  # the modules that the code imports as it runs
         self._held: set[str] = set()  # the modules that the pickle names
         self._seen: dict[int, tuple[Any, str]] = {}  # With the object, so that no other gets its id.
 
@@ -195,16 +196,19 @@ class _Hasher:
         """Return what the code may read in the user's modules and their classes. It may have been set at run time."""
         found: dict[tuple[int, str], Value | None] = {}
         while True:  # A value may hold more code.
+            for name in self._imports & sys.modules.keys():
+                self._is_own(name)
             holders = [*(sys.modules[name] for name in sorted(self.own_modules.keys() & self._held)), *self.imported]
             new = [each for each in values_in(holders, self._names) if (id(each.holder), each.name) not in found]
             if not new:
                 return [each for each in found.values() if each]
             for each in new:
                 found[id(each.holder), each.name] = None
+                self.digest(each.value)
                 with contextlib.suppress(Exception):  # The import makes a client or a lock again.
-                    _dumps(each.value, self._secrets)
-                    self.digest(each.value)
-                    found[id(each.holder), each.name] = each
+                    if not is_left_to_the_import(each):
+                        _dumps(each.value, self._secrets)
+                        found[id(each.holder), each.name] = each
 
     def plain_settings(self) -> dict[str, dict[str, Any]]:
         """Return the modules' plain values. The fingerprints in older run folders cover only those."""
@@ -224,6 +228,7 @@ class _Hasher:
         if isinstance(value, types.CodeType):
             self._names.update(value.co_names)
             for name in (each.argval for each in dis.get_instructions(value) if each.opname == "IMPORT_NAME"):
+                self._imports |= {name, name.partition(".")[0]}
                 with contextlib.suppress(ImportError, ValueError):
                     spec = importlib.util.find_spec(package := name.partition(".")[0])
                     self._note_module(package, spec.origin if spec and spec.has_location else None)
@@ -248,7 +253,10 @@ class _Hasher:
         if isinstance(value, _CACHED):
             return [value.__wrapped__]
         reduce = _Pickler.dispatch_table.get(type(value))
-        reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+        try:
+            reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+        except Exception:  # It lies in a module, whose import makes it again.
+            return []
         return [reduced] if isinstance(reduced, str) else [*reduced[:3], *(list(each or ()) for each in reduced[3:5])]
 
     def _is_own(self, module: str | None) -> bool:

@@ -2,10 +2,12 @@
 
 import ast
 import enum
+import importlib.util
+import inspect
 import os
+import random
 import sys
 import types
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,29 +24,48 @@ class Value(NamedTuple):
 
 
 def values_in(holders: Iterable[Any], names: Collection[str]) -> Iterator[Value]:
-    """Yield the holders' variables that have one of these names, without what `def`, `class` and `import` made."""
+    """Yield the holders' variables that have one of these names."""
     for holder in holders:
         for name, value in sorted(vars(holder).items()):
-            is_defined = isinstance(value, type | types.FunctionType) and value.__name__ == name
-            is_structure = isinstance(value, types.ModuleType) or isinstance(holder, enum.EnumType)
-            is_method = hasattr(type(value), "__get__") and not isinstance(value, types.FunctionType)
-            if name in names and not (name.startswith("__") or is_defined or is_structure or is_method):
+            if name in names and not name.startswith("__"):
                 yield Value(holder, name, value)
 
 
+def is_left_to_the_import(each: Value) -> bool:
+    """Whether it is what `def`, `class` or `import` made. So is a random generator, or all rows would draw alike."""
+    holder, name, value = each
+    if isinstance(value, type | types.FunctionType):
+        is_in_a_module = isinstance(holder, types.ModuleType)
+        home = (holder.__name__, name) if is_in_a_module else (holder.__module__, f"{holder.__qualname__}.{name}")
+        return (value.__module__, value.__qualname__) == home
+    is_a_generator = isinstance(value, random.Random) or type(value).__module__.startswith("numpy.random")
+    is_a_method = hasattr(type(value), "__get__")
+    return is_a_generator or is_a_method or isinstance(value, types.ModuleType) or isinstance(holder, enum.EnumType)
+
+
 def is_as_written(each: Value) -> bool:
-    """Whether the module's file gives this very value, as in `LIMIT = 5`."""
+    """Whether the module's file gives this very value, as in `LIMIT = 5` or `from json import loads`."""
     is_module = isinstance(each.holder, types.ModuleType)
     module = each.holder if is_module else sys.modules[each.holder.__module__]
     try:
-        tree = ast.parse(Path(module.__file__ or "").read_bytes())
-        stores = Counter(_name_of(node) for node in ast.walk(tree) if isinstance(getattr(node, "ctx", 0), ast.Store))
+        nodes = list(ast.walk(tree := ast.parse(Path(module.__file__ or "").read_bytes())))
+        stores = sum(_name_of(node) == each.name for node in nodes if isinstance(getattr(node, "ctx", 0), ast.Store))
+        if is_module and inspect.isroutine(each.value) | inspect.isclass(each.value) and not stores:
+            return any(_imports(node, each) for node in nodes if isinstance(node, ast.ImportFrom))
         classes = (node for node in tree.body if isinstance(node, ast.ClassDef))
         [scope] = [tree] if is_module else [node for node in classes if node.name == each.holder.__qualname__]
         [written] = [node.value for node in scope.body if _assigns(node, each.name)]  # type: ignore[attr-defined]
-        return stores[each.name] == 1 and repr(ast.literal_eval(written)) == repr(each.value)
-    except (OSError, SyntaxError, ValueError, TypeError):
+        return stores == 1 and repr(ast.literal_eval(written)) == repr(each.value)
+    except (OSError, SyntaxError, ValueError, TypeError, ImportError):
         return False
+
+
+def _imports(node: ast.ImportFrom, each: Value) -> bool:
+    source = sys.modules.get(
+        importlib.util.resolve_name("." * node.level + (node.module or ""), each.holder.__package__)
+    )
+    names = (alias.name for alias in node.names if (alias.asname or alias.name) == each.name)
+    return any(getattr(source, name, None) is each.value for name in names)
 
 
 def _name_of(node: ast.AST) -> str | None:

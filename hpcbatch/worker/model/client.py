@@ -5,6 +5,7 @@ import contextlib
 import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
+from datetime import datetime
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,6 +15,7 @@ from hpcbatch.agent.protocol import Grant
 from hpcbatch.agent.replicas.in_flight import NO_ROW
 from hpcbatch.engines import Engine, EngineConfig, EngineUnavailableError, Request, RowError
 from hpcbatch.engines.base import TransientRowError
+from hpcbatch.engines.models.digests import changed_files
 from hpcbatch.engines.registry import make_engine
 from hpcbatch.errors import print_traceback
 from hpcbatch.spec.chunks import Chunk
@@ -87,6 +89,10 @@ class EngineLoader:
         job, model = launch.job, launch.record.model
         if launch.record.without_engine:
             return _NoEngine(EngineConfig(model=job.model))
+        if changed := changed_files(job, model, datetime.fromisoformat(launch.record.time).timestamp()):
+            raise EngineUnavailableError(
+                f"{changed[0]} has changed since the job was submitted. Put it back and resume, or use --reuse"
+            )
         task = (job.task or "chat") if grant.model else launch.folder.plan.task
         engine = make_engine(job, model, task, grant.gpus, grant.args, nodes=grant.nodes, leader=grant.leader)
         await engine.start()
