@@ -17,7 +17,7 @@ from hpcbatch.engines.parsers import with_parsers
 from hpcbatch.engines.registry import engine_config
 from hpcbatch.engines.sglang import SglangEngine
 from hpcbatch.engines.transformers.calling import find_calls
-from hpcbatch.spec.plan import FORMAT_VERSION, Plan
+from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Columns
 from hpcbatch.spec.work import Model
@@ -50,7 +50,7 @@ def by_transformers(config, tokenizer, request, text):
 def read(engine, case):
     job = Job(input="-", output="-", model=case["folder"], engine=engine)
     empty = {"left_out": [], "image_columns": [], "files": [], "shards": [], "added": Columns(), "schema": None}
-    flags = {"text_is_prompt": False, "is_batch": False, "began_in_format": FORMAT_VERSION}
+    flags = {"text_is_prompt": False, "is_batch": False}
     plan = Plan(task="chat", output_format="jsonl", features=["tools"] * bool(case["tools"]), **empty, **flags)
     try:
         model = with_parsers(job, Model(job.model, fingerprint="-"), "chat", plan)

@@ -13,6 +13,8 @@ from releases.public_names import public_names
 from support import ECHO, ROOT, Project, questions, snapshot
 
 import hpcbatch
+from hpcbatch.store.launches import all_launches
+from hpcbatch.store.suspects import suspects
 
 RELEASES = ROOT / "tests/releases"
 FORMAT_1 = "8444f40"
@@ -163,6 +165,7 @@ def test_reuse_says_which_answers_it_cannot_be_sure_of(thaw, quick_cli, name, co
 
 
 @pytest.mark.cluster
+@pytest.mark.parametrize("release", [each for each in ALL_RELEASES if each != FORMAT_1])
 def test_a_job_that_was_queued_before_the_upgrade_starts(thaw, cluster):
     old = thaw("queued")
     launch = old.out / "launches/0001"
@@ -170,8 +173,6 @@ def test_a_job_that_was_queued_before_the_upgrade_starts(thaw, cluster):
     path = f"PATH={Path(sys.executable).parent}:/usr/bin:/bin"
     [script] = launch.glob("*_submission.sh")
     job = cluster.slurm("env", path, "sbatch", "--parsable", "--hold", script)
-    for pickled in launch.glob("999999_submitted.pkl"):  # Format 1 has one.
-        pickled.rename(launch / f"{job}_submitted.pkl")
     (launch / "slurm.json").write_text((launch / "slurm.json").read_text().replace("999999", job))
     cluster.slurm("scontrol", "release", job)
     old.cli("status", "out", "--watch")
@@ -179,6 +180,36 @@ def test_a_job_that_was_queued_before_the_upgrade_starts(thaw, cluster):
     assert old.exported() == expected(old), old.logs()
     # The script also calls a module of ours once the tasks have ended.
     assert "No module named" not in old.logs() and "Traceback" not in old.logs()
+
+
+@only_format_1
+def test_a_run_whose_queued_job_cannot_start_is_submitted_again(thaw, quick_cli):
+    old = thaw("queued")
+    (old.out / "launches/0001/ended").touch()  # as once Slurm no longer knows its job
+    quick_cli("resume", "out", "--here")
+    assert old.exported() == expected(old)
+
+
+def test_the_records_of_an_unfinished_run_are_migrated_without_writing(thaw):
+    old = thaw("killed")
+    before, [attempt] = snapshot(old.out), all_launches(old.folder)[0].attempts()
+    stored = json.loads((attempt.path / "rank-0.json").read_text())
+    assert attempt.heartbeat(0).counters.started == stored["tally"]["started"] > 0
+    assert [span.slot for span in attempt.timeline(0).spans] == [0]
+    assert old.progress().samples_done == 20
+    assert snapshot(old.out) == before
+
+    death = {"rows": [5], "company": 16, "probing": False, "kind": "engine_crash", "cause": "it died"}
+    (old.folder.shard_work(1) / "1-0-0-0.death").write_text(json.dumps(death))
+    assert suspects(old.folder, 1)[5].max_concurrency == 2
+
+
+def test_a_run_keeps_the_format_that_it_began_in(thaw, release):
+    old = thaw("jsonl")
+    began = old.folder.manifest.hpcbatch_format
+    old.folder.upgrade()
+    assert (old.folder.manifest.hpcbatch_format, old.folder.plan.began_in_format) == (3, began)
+    assert began == (1 if release == FORMAT_1 else 2)
 
 
 @only_format_1

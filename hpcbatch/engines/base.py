@@ -167,7 +167,6 @@ class Engine:
     # `start` may set these.
     max_in_flight: int = 256  # requests at once, unless the job sets engine.max_in_flight
     context_length: int | None = None  # with token ids: a longer prompt becomes an error row
-    cache_tokens: int | None = None  # Unused. It stays for the engines that set it.
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
@@ -204,10 +203,6 @@ class Engine:
 
     def progress(self) -> float:
         """Any number that changes while the engine works, so that a long answer is not taken for a hang."""
-        return 0
-
-    def tokens_in_progress(self) -> int:
-        """Unused. It stays for the engines that override it."""
         return 0
 
     async def close(self) -> None:

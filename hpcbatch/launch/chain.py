@@ -81,7 +81,7 @@ class Chain:
             raise JobError(f"The run {folder.path} waits for itself, through other runs. Change one job's input.")
         self._visiting.add(folder.path)
         sources = find_input(
-            launch.job, self.opener(launch.job), folder.plan.hub_revisions, folder.began_in_format
+            launch.job, self.opener(launch.job), folder.plan.hub_revisions, folder.plan.began_in_format
         ).sources
         self._visiting.remove(folder.path)
         plan = with_model(

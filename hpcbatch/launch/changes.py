@@ -169,7 +169,7 @@ def refuse_doubtful_reuse(old: Launch, job: Job, model: Model, engine_code: Sour
 def refuse_new_input(folder: RunFolder, job: Job) -> None:
     """For a finished run. Its input may be gone, but must not hold rows that the run lacks."""
     try:
-        now = find_input(job, shards_of_run, folder.plan.hub_revisions, folder.began_in_format)
+        now = find_input(job, shards_of_run, folder.plan.hub_revisions, folder.plan.began_in_format)
         found = match_files(folder.plan.files, now.sources)
     except JobError:
         return
@@ -177,7 +177,7 @@ def refuse_new_input(folder: RunFolder, job: Job) -> None:
 
 
 def _edited_among_watched(folder: RunFolder) -> Iterator[str]:
-    for path, checksum in (folder.manifest.watched_files or {}).items():
+    for path, checksum in folder.manifest.watched_files.items():
         with contextlib.suppress(OSError):
             if file_checksum(path) != checksum:
                 yield path

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
+from hpcbatch.agent.exec_job.folder import ExecJob, ExecRecord, Outcome
 from hpcbatch.errors import HpcbatchError, JobError, log
 from hpcbatch.host import logs
 from hpcbatch.launch.checks.software import check_software
@@ -21,7 +22,6 @@ from hpcbatch.spec.layout import cpus_for
 from hpcbatch.spec.loading import given_settings
 from hpcbatch.spec.resources import SlurmSettings
 from hpcbatch.spec.site import with_site
-from hpcbatch.store.exec_job import ExecJob, ExecRecord, Outcome
 from hpcbatch.store.launches import SlurmJob
 
 _TASK = "hpcbatch.agent.exec_job.main"

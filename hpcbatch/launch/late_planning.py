@@ -34,7 +34,7 @@ def complete_draft(launch: Launch) -> None:
     folder, job, record = launch.folder, launch.job, launch.record
     draft, inputs = folder.plan, launch.inputs
     if record.waits_for:
-        found = find_input(job, shards_of_run, draft.hub_revisions, folder.began_in_format)
+        found = find_input(job, shards_of_run, draft.hub_revisions, folder.plan.began_in_format)
         sources, inputs = found.sources, found.locations()
     else:
         listed = zip(record.inputs, record.media.bases, record.unplanned, strict=True)

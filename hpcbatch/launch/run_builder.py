@@ -132,7 +132,7 @@ class RunBuilder:
         self._found_a_run = self.folder.holds_a_run()
         self.resumes = self._found_a_run and (continues or not mode.starts_afresh)
         self._ignores_edits = mode.ignores_edits or continues  # Nobody is there to answer a script that starts again.
-        self._format = self.folder.began_in_format if self.resumes else FORMAT_VERSION
+        self._format = self.folder.plan.began_in_format if self.resumes else FORMAT_VERSION
         earlier = []
         if mode.reuse and not self.resumes:  # A command that was killed may have moved the latest aside already.
             earlier = [RunFolder(self.folder.path)] * self._found_a_run + lineage.runs_aside(self.folder.place)
@@ -150,7 +150,7 @@ class RunBuilder:
         with_prompts = self._format >= 3
         self._watched = {path: file_checksum(path) for path in settings_files(job, with_prompts)}
         if self._latest:  # After a resume, the job has the content of its settings' files, and no longer their names.
-            before, edited = self._latest.manifest.watched_files or {}, set(changes.edited_settings(self._latest))
+            before, edited = self._latest.manifest.watched_files, set(changes.edited_settings(self._latest))
             self._watched |= {path: before[path] for path in before.keys() - edited if not path.endswith(".py")}
         self._given = inline_files(
             change_job(job, {"engine.name": self._engine_name(job, has_gpus), "output": self.folder.path}),
@@ -363,6 +363,7 @@ class RunBuilder:
         return Manifest(
             FORMAT_VERSION,
             timestamp(),
+            began_in_format=FORMAT_VERSION,
             plan=self._name,
             work=public_work(self._work(model, plan)),
             model=model.public(),

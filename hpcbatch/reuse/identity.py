@@ -110,7 +110,7 @@ def _contents(sources: Sources) -> set[tuple[str, bytes]]:
 
 
 def _change_without_copies(run: RunFolder, now: Sources) -> Change | None:
-    checksums = run.manifest.watched_files or {}
+    checksums = run.manifest.watched_files
     for path, source in now.items():
         if checksums.get(str(path), checksum(source)) != checksum(source):
             return Change(f"{path} was edited")

@@ -118,7 +118,7 @@ class RequestRebuilder:
                 not_kept[_INPUT] += 1
             elif any(image.origin for image in row.prompts[sample.number].attachments):
                 not_kept[_IMAGES] += 1
-            elif self._folder.began_in_format == 1 and not self._prints_alike(row):
+            elif self._folder.plan.began_in_format == 1 and not self._prints_alike(row):
                 not_kept[_PRINTING] += 1
             elif not self._has_same_tokens(row, sample):
                 not_kept[_TOKENS] += 1

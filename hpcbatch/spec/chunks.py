@@ -35,7 +35,7 @@ class Chunk(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
 def as_chunk(unfinished: Sample) -> Chunk:
     """Leave out the last token. It may have ended the answer, and an engine looks for that only in new tokens."""
     tokens, scores = (unfinished.token_ids or [])[:-1], unfinished.details and unfinished.details.logprobs
-    scores = logprobs.head(scores, len(tokens)) if isinstance(scores, bytes) else b""
+    scores = logprobs.head(scores, len(tokens)) if scores else b""
     return Chunk(unfinished.row, unfinished.number, 0, unfinished.request or "", tokens, scores, unfinished.call)
 
 

@@ -110,7 +110,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     seed_salt: str = ""  # keeps the seeds apart from those of the runs that this one builds on
     reuse: Reuse | None = None
     inputs: Inputs | None = None  # for launches that were queued before their input existed
-    began_in_format: int = 2  # A run keeps the rules by which its release made rows into prompts.
+    began_in_format: int = FORMAT_VERSION  # the manifest's. A run keeps its release's rules for files and prompts.
     files: list[InputFile]
     shards: list[Shard]
 

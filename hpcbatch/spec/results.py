@@ -76,7 +76,7 @@ class Details(Struct, frozen=True, omit_defaults=True):
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
     parsed: str | None = None  # JSON text
-    logprobs: bytes | list[TokenLogprobs] | None = None  # packed, see logprobs.py. Format 1 has the list.
+    logprobs: bytes | None = None  # packed, see logprobs.py
     generated_token_ids: list[int] | None = None
     embedding: bytes | None = None  # little-endian float32
     predicted_label: str | None = None
@@ -84,7 +84,7 @@ class Details(Struct, frozen=True, omit_defaults=True):
     score: float | None = None  # For loglikelihood, each sample is one choice, and this is its sum.
     choice_tokens: int | None = None
     audio_seconds: float | None = None  # For transcribe, each sample is one window of the recording.
-    prompt_logprobs: bytes | list[TokenLogprobs] | None = None
+    prompt_logprobs: bytes | None = None
     input_token_ids: list[int] | None = None
     prompt_truncated: bool | None = None
     num_calls: int | None = None

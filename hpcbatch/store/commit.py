@@ -46,8 +46,8 @@ class Receipt(Struct, frozen=True):
     owner: Owner
     taken_over: bool  # the shard was in another rank's share
     epoch: int
-    samples: int | None = None  # Format 1 lacks it.
-    sums: Sums | None = None  # of the numbers that the user's code added. Format 1 lacks it.
+    samples: int = 0
+    sums: Sums | None = None  # of the numbers that the user's code added, if they are known
     cut_in_reasoning: int = 0
 
 

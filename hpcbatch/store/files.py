@@ -14,6 +14,8 @@ import msgspec
 import tenacity
 import xxhash
 
+from hpcbatch.store import migrate
+
 T = TypeVar("T")
 P = ParamSpec("P")
 
@@ -240,7 +242,7 @@ def encode(record: object) -> bytes:
 def read_record(path: Path, kind: type[T]) -> T | None:
     """Return None for a record that is absent, or that a power cut left incomplete."""
     try:
-        return msgspec.json.decode(read(path) or b"", type=kind)
+        return migrate.decode(read(path) or b"", kind)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
 

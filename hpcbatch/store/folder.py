@@ -41,8 +41,9 @@ class Manifest(Struct, frozen=True):
     plan: str  # the name of the plan's files
     work: dict[str, Any]
     model: Model
-    hook_homes: dict[str, str] = {}  # where each hook's file lay, for the modules and files beside it
-    watched_files: dict[str, str] | None = None  # checksums of the settings' files; in format 2, of modules too
+    began_in_format: int
+    hook_homes: dict[str, str]  # where each hook's file lay, for the modules and files beside it
+    watched_files: dict[str, str]  # checksums of the settings' files; in format 2, of modules too
     reuses: str | None = None  # the name of the latest old run beside this one whose answers --reuse keeps
     earlier_gpu_hours: float = 0  # of that run, and of those that it reused
 
@@ -107,12 +108,9 @@ class RunFolder:
     def plan(self) -> Plan:
         if self._plan is None or self._plan.is_draft:
             path, draft = (self.plan_file(self.manifest.plan, is_draft) for is_draft in (False, True))
-            self._plan = files.read_if_listed(path, Plan) or files.read_record(draft, Plan) or self._damaged(path)
+            plan = files.read_if_listed(path, Plan) or files.read_record(draft, Plan) or self._damaged(path)
+            self._plan = msgspec.structs.replace(plan, began_in_format=self.manifest.began_in_format)
         return self._plan
-
-    @property
-    def began_in_format(self) -> int:
-        return 1 if self.manifest.watched_files is None else self.plan.began_in_format
 
     def _run_nearby(self) -> Path | None:
         with contextlib.suppress(OSError):
@@ -165,7 +163,7 @@ class RunFolder:
             files.make_folder(folder)
 
     def upgrade(self) -> None:
-        """Call it before working on the run. Each format only adds to the last, and older code must refuse that."""
+        """Call it before working on the run, so that an older release refuses the folder."""
         files.make_folder(self.answers)
         if self.manifest.hpcbatch_format < FORMAT_VERSION:
             self.manifest = msgspec.structs.replace(self.manifest, hpcbatch_format=FORMAT_VERSION)

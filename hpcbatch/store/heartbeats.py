@@ -100,7 +100,7 @@ class FollowerStart(Struct, frozen=True):
     args: dict[str, int] = {}  # for the engine, beside the job's
 
 
-class Heartbeat(Struct, frozen=True, rename={"counters": "tally", "throughput": "pace", "follower_start": "call"}):
+class Heartbeat(Struct, frozen=True):
     counter: int
     host: str
     state: RankState
@@ -142,7 +142,7 @@ class Point(Struct, frozen=True, array_like=True):
     tokens: int
 
 
-class Span(Struct, rename={"slot": "place"}):
+class Span(Struct):
     """One start of a replica."""
 
     slot: int  # which of the node's replicas it is

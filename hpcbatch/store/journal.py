@@ -13,7 +13,7 @@ import msgspec
 
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.results import Sample, is_failure, is_skipped, row_error
-from hpcbatch.store import files
+from hpcbatch.store import files, migrate
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
 
@@ -74,10 +74,7 @@ class Location(NamedTuple):
 Record = Sample | Chunk | HookRecord | Summary | list[Sample]
 _MARKS: dict[type, bytes] = {Chunk: b"p", HookRecord: b"h", list: b"s"}
 # By a record's first byte.
-_DECODERS: dict[bytes, msgspec.json.Decoder[Any]] = {
-    mark: msgspec.json.Decoder(kind)
-    for mark, kind in {b"[": Sample, b"{": Summary, b"p": Chunk, b"h": HookRecord, b"s": list[Sample]}.items()
-}
+_KINDS: dict[bytes, Any] = {b"[": Sample, b"{": Summary, b"p": Chunk, b"h": HookRecord, b"s": list[Sample]}
 _to_json = msgspec.json.Encoder().encode
 
 
@@ -97,9 +94,9 @@ def encode(record: Record) -> bytes:
 
 
 def decode(line: bytes) -> Record | None:
-    if (text := unframe(line, _DECODERS)) is None:
+    if (text := unframe(line, _KINDS)) is None:
         return None
-    record: Record = _DECODERS[mark := text[:1]].decode(text[1:] if mark.isalpha() else text)
+    record: Record = migrate.decode(text[1:] if text[:1].isalpha() else text, _KINDS[text[:1]])
     return record
 
 

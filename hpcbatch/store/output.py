@@ -15,7 +15,6 @@ import pyarrow as pa
 import pyarrow.json
 
 from hpcbatch.inputs.convert import JSON_TEXT, to_json, to_table
-from hpcbatch.spec import logprobs
 from hpcbatch.spec.logprobs import PackedLogprobs
 from hpcbatch.spec.results import (
     SKIPPED,
@@ -175,7 +174,7 @@ def _sample_values(sample: Sample, optional: list[str]) -> dict[str, Any]:
         elif value is not None and name == "embedding":
             values[name] = np.frombuffer(value, "<f4")
         elif value is not None and name in _PACKED:
-            values[name] = PackedLogprobs(value if isinstance(value, bytes) else logprobs.pack(value))
+            values[name] = PackedLogprobs(value)
         else:
             values[name] = msgspec.to_builtins(value)
     return values

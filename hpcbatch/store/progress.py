@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from hpcbatch.store import epochs, files, journal
+from hpcbatch.store import epochs, files, journal, migrate
 from hpcbatch.store.commit import Receipt, RowCounts, Sums, read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
 
@@ -67,11 +67,11 @@ class ProgressReader:
                 if receipt := read_receipt(folder, shard, names[shard]):
                     self._receipts[shard] = receipt
 
-        shards, samples_a_row = folder.plan.shards, folder.manifest.work.get("sampling.n", 1)
+        shards, work = folder.plan.shards, folder.manifest.work
         progress = Progress(len(committed), sum(shards[shard].rows for shard in committed))
         for shard in sorted(committed & self._receipts.keys()):
             progress.add(receipt := self._receipts[shard])
-            progress.samples_done += receipt.samples or receipt.rows * samples_a_row
+            progress.samples_done += migrate.count_samples(receipt, work)
             progress.sums.append(receipt.sums)
             progress.tokens += receipt.generated_tokens
             progress.commits[*receipt.owner[:3], receipt.taken_over] += 1
@@ -82,7 +82,7 @@ class ProgressReader:
         progress.rows_done += progress.kept_rows
         for summary in (journals[shard] for shard in journals.keys() - committed):
             progress.rows_done += summary.rows
-            progress.samples_done += (summary.samples or summary.rows * samples_a_row) + summary.early_samples
+            progress.samples_done += migrate.count_samples(summary, work) + summary.early_samples
             progress.awaiting_hook += summary.awaiting_hook
             progress.early_samples += summary.early_samples
             progress.tokens += summary.tokens

@@ -19,7 +19,7 @@ _SPLIT = 8
 _STRIKES = 2
 
 
-class Death(Struct, frozen=True, rename={"concurrency": "company"}):
+class Death(Struct, frozen=True):
     rows: list[int]  # this shard's rows that were in the engine
     concurrency: int  # the requests that were in the engine, of any shard
     probing: bool  # it held known suspects, and had first answered a harmless request

@@ -413,6 +413,6 @@ def test_a_format_1_answer_is_not_kept_if_its_values_printed_otherwise(project, 
     project.results(rows=[{"q": each} for each in values], engine=ECHO, prompt="Q: {{ q or 'none' }}")
     shutil.rmtree(project.folder.answers)
     manifest = json.loads(project.folder.manifest_file.read_text())
-    project.folder.manifest_file.write_text(json.dumps(manifest | {"watched_files": None}))
+    project.folder.manifest_file.write_text(json.dumps(manifest | {"began_in_format": 1}))
     said = quick_cli("check", "--reuse")
     assert "2 samples are kept" in said and "3 old answers are not kept" in said and "prints in another way" in said

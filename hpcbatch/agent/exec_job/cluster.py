@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from hpcbatch.agent.exec_job.folder import ExecJob, Outcome
 from hpcbatch.agent.ray_node import RayNode
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.host import logs
@@ -16,7 +17,6 @@ from hpcbatch.host.process_tree import ProcessTree
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.store import files
 from hpcbatch.store.attempts import Head
-from hpcbatch.store.exec_job import ExecJob, Outcome
 
 T = TypeVar("T")
 

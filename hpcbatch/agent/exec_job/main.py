@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from hpcbatch.agent.exec_job.cluster import ExecNode
+from hpcbatch.agent.exec_job.folder import ExecJob, Outcome
 from hpcbatch.agent.exec_job.node_report import examine_node
 from hpcbatch.agent.signals import Signals
 from hpcbatch.container import runtime as container
@@ -15,7 +16,6 @@ from hpcbatch.slurm.executor import hosts_and_index
 from hpcbatch.spec.job import job_variables
 from hpcbatch.store import files
 from hpcbatch.store.attempts import TERMINATED
-from hpcbatch.store.exec_job import ExecJob, Outcome
 
 _INSIDE = "inside"
 

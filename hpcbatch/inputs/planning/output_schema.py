@@ -12,7 +12,7 @@ from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, is_message
 from hpcbatch.inputs.prompts.templates import Template, plain_name
 from hpcbatch.spec.features import job_features, optional_columns, refuse_unused_keys
 from hpcbatch.spec.job import ENDPOINTS, Job, OutputFormat, Task, has_user_code
-from hpcbatch.spec.plan import FORMAT_VERSION, InputFile, Plan, Shard, checksum
+from hpcbatch.spec.plan import InputFile, Plan, Shard, checksum
 from hpcbatch.spec.results import Columns
 from hpcbatch.spec.sampling import CONSTRAINTS
 from hpcbatch.spec.work import Model
@@ -118,7 +118,6 @@ def settle(
         is_batch=is_batch,
         columns=columns,
         seed_salt=_seed_salt(columns, files),
-        began_in_format=FORMAT_VERSION,
         files=files,
         shards=shards,
     )

@@ -194,5 +194,5 @@ def _reply(sample: Sample) -> Reply:
     )
 
 
-def _unpacked(packed: object) -> list[Any] | None:
-    return logprobs.unpack(packed) if isinstance(packed, bytes) else None
+def _unpacked(packed: bytes | None) -> list[Any] | None:
+    return None if packed is None else logprobs.unpack(packed)
