@@ -16,7 +16,8 @@ import hpcbatch
 from hpcbatch.agent.context import Node
 from hpcbatch.agent.heartbeat import Publisher
 from hpcbatch.inputs.planning.sharder import shard_sizes
-from hpcbatch.launch.run_builder import RunBuilder
+from hpcbatch.launch.opening import opened
+from hpcbatch.launch.resolving import resolve
 from hpcbatch.spec.plan import Shard, checksum
 from hpcbatch.spec.results import Sample
 from hpcbatch.store import claims, files, journal
@@ -30,8 +31,9 @@ SECONDS_TO_SETTLE, SECONDS_TO_COUNT = 120, 60  # A node looks at the run folder 
 RESUME = """
 import sys, hpcbatch
 from hpcbatch.agent import main
-from hpcbatch.launch.run_builder import RunBuilder
-with RunBuilder(hpcbatch.Run(sys.argv[1]).job, has_gpus=False).opened() as run:
+from hpcbatch.launch.opening import opened
+from hpcbatch.launch.resolving import resolve
+with opened(resolve(hpcbatch.Run(sys.argv[1]).job, has_gpus=False)) as run:
     launch = run.add_launch("here", 0)
 main._pending(launch)
 launch.mark_ended()
@@ -44,7 +46,7 @@ def open_run(folder, **settings):
     local.write_rows(folder / "rows.jsonl", [{"prompt": "3"}] * 20_000)
     engine = {"name": "simulated_engines:Slots", "args": {"slots": 256, "report": str(folder / "report.json")}}
     job = hpcbatch.load_job(local.write_job(folder, engine=engine, **settings))
-    with RunBuilder(job, has_gpus=False).opened() as run:
+    with opened(resolve(job, has_gpus=False)) as run:
         return run
 
 
@@ -86,7 +88,7 @@ def commit_empty(folder, shards):
 def large_run(place, options):
     total, sizes = options.rows or 100_000_000, []
     run = open_run(place / "large")
-    rule, cut = shard_sizes(run.job, total), 0
+    rule, cut = shard_sizes(run.resolved.job, total), 0
     while cut < total:
         sizes.append(min(rule.at(cut), total - cut))
         cut += sizes[-1]

@@ -16,19 +16,12 @@ import large_run
 import local
 import workloads
 
-RAY_DATA_COPY = """
-import sys, time, ray, ray.data
-ray.init(_node_ip_address="127.0.0.1")
-ray.data.read_json(sys.argv[1], lines=True).limit(1000).write_json(sys.argv[2] + "/warm-up")
-began = time.monotonic()
-ray.data.read_json(sys.argv[1], lines=True).write_json(sys.argv[2] + "/copy")
-open(sys.argv[2] + "/seconds", "w").write(str(time.monotonic() - began))
-"""
 PLAN = """
 import sys, time, hpcbatch
-from hpcbatch.launch.run_builder import RunBuilder
+from hpcbatch.launch.opening import opened
+from hpcbatch.launch.resolving import resolve
 began = time.monotonic()
-with RunBuilder(hpcbatch.load_job(sys.argv[1]), has_gpus=False).opened():
+with opened(resolve(hpcbatch.load_job(sys.argv[1]), has_gpus=False)):
     open(sys.argv[2], "w").write(str(time.monotonic() - began))
 """
 
@@ -69,17 +62,13 @@ def slots(folder, options):
 
 
 def rows(folder, options):
-    path = write_questions(folder, count := options.rows or 1_000_000)
-    rates = {name: [] for name in (*options.tasks, "ray.data")}
+    write_questions(folder, count := options.rows or 400_000)
+    rates = {task: [] for task in options.tasks}
     for _ in range(options.repeats):
         for task in options.tasks:
             rates[task].append(count / run_instantly(folder, task)[0])
-        with local.ray_environment() as env, tempfile.TemporaryDirectory(dir=folder) as target:
-            local.watch([sys.executable, "-c", RAY_DATA_COPY, path, target], env)
-            rates["ray.data"].append(count / float(Path(target, "seconds").read_text()))
-    for name, own in rates.items():
-        rate, theirs = statistics.median(own), statistics.median(rates["ray.data"])
-        print(f"{name}: {rate:,.0f} rows/s ({min(own):,.0f} to {max(own):,.0f}), {rate / theirs:.2f} of ray.data")
+    for task, own in rates.items():
+        print(f"{task}: {statistics.median(own):,.0f} rows/s ({min(own):,.0f} to {max(own):,.0f})")
 
 
 def planning(folder, options):

@@ -14,10 +14,11 @@ import local
 
 MATCH = """
 import sys, hpcbatch
-from hpcbatch.launch.run_builder import RunBuilder
+from hpcbatch.launch.opening import opened, reusing
+from hpcbatch.launch.resolving import resolve
 from hpcbatch.spec.mode import Mode
-builder = RunBuilder(hpcbatch.load_job(sys.argv[1]), Mode(reuse=True), has_gpus=False)
-with builder.matched(), builder.opened() as run:
+resolved = resolve(hpcbatch.load_job(sys.argv[1]), Mode(reuse=True), has_gpus=False)
+with reusing(resolved) as matched, opened(matched) as run:
     assert run.folder.plan.reuse.samples_reused == int(sys.argv[2])
 """
 

@@ -10,7 +10,7 @@ from hpcbatch.errors import CallError, HpcbatchError, JobError, RunFailedError, 
 
 if TYPE_CHECKING:
     from hpcbatch.api import Run, check, recent_runs, run, sbatch_script, submit
-    from hpcbatch.launch.checks.preflight import Check
+    from hpcbatch.launch.checks.summary import Check
     from hpcbatch.processor import Processor
     from hpcbatch.program import LLM, FunctionCall, ProgramRequest, Reply, ScriptedRun, run_scripted
     from hpcbatch.report.estimate import Estimate
@@ -48,7 +48,7 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(("LLM", "FunctionCall", "ProgramRequest", "Reply", "ScriptedRun", "run_scripted"), "program"),
-    "Check": "launch.checks.preflight",
+    "Check": "launch.checks.summary",
     "Estimate": "report.estimate",
     "Job": "spec.job",
     "load_job": "spec.loading",

@@ -8,19 +8,12 @@ from pathlib import Path
 from hpcbatch.cli.flags import KEYS_OF_FLAGS, JobFlags
 from hpcbatch.report.rules import RULES
 from hpcbatch.spec.job import Job
+from hpcbatch.spec.keys import declared
 from hpcbatch.spec.reference import entries, sections
 from hpcbatch.spec.section import Section
-from hpcbatch.spec.work import WORK_KEYS
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 MARK = "<!-- What follows is written by scripts/write_docs.py. -->"
-
-
-def is_work(key: str) -> bool:
-    """Return whether this dotted key determines the results. `describe_work` records the listed ones one by one."""
-    others = "input model revision lora task chat_template format preprocess postprocess program models"
-    others += " engine.name engine.args"
-    return key in {*WORK_KEYS, *others.split()} or key.startswith(("sampling.", "read."))
 
 
 def pages() -> dict[Path, str]:
@@ -39,7 +32,11 @@ def _keys(section: type[Section], prefix: str) -> str:
     flags = {KEYS_OF_FLAGS.get(name, name): f" (`--{name.replace('_', '-')}`)" for name in names}
     keys = {prefix + entry.name: entry for entry in entries(section)}
     rows = (
-        [f"`{key}`{flags.get(key, '')}", entry.default, entry.meaning + (" **work**" if is_work(key) else "")]
+        [
+            f"`{key}`{flags.get(key, '')}",
+            entry.default,
+            entry.meaning + ("" if declared(key).voids == "nothing" else " **work**"),
+        ]
         for key, entry in keys.items()
     )
     return _table(["Key", "Default", "Meaning"], rows)

@@ -19,7 +19,7 @@ from vllm.tokenizers import registry
 from hpcbatch import Job
 from hpcbatch.engines.models.chat_template import TemplateRenderer
 from hpcbatch.engines.models.tokenizer import Encoder, make_encoder
-from hpcbatch.inputs.prompts.messages import read_messages
+from hpcbatch.prompts.messages import read_messages
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem
 from hpcbatch.spec.work import Model

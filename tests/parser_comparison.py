@@ -21,7 +21,7 @@ from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Columns
 from hpcbatch.spec.work import Model
-from hpcbatch.worker.model.answers import split_up
+from hpcbatch.tasks.generating import split_up
 from hpcbatch.worker.model.requests import RequestMaker
 
 ENCODERS = {}

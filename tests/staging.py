@@ -3,7 +3,8 @@
 import msgspec
 from support import questions
 
-from hpcbatch.launch.run_builder import RunBuilder
+from hpcbatch.launch.opening import opened
+from hpcbatch.launch.resolving import resolve
 from hpcbatch.store.attempts import Start, Stop
 from hpcbatch.store.heartbeats import Counters, Heartbeat, Incident, Throughput
 from hpcbatch.store.launches import SlurmJob
@@ -16,7 +17,7 @@ class Stage:
         self.project = project
         project.write(rows or questions(40), **{"shard_rows": 10} | settings)
         project.run_without_ray(shards=shards)
-        with RunBuilder(project.job, has_gpus=False).opened() as run:
+        with opened(resolve(project.job, has_gpus=False)) as run:
             self.launch = run.add_launch("slurm", 2, alongside=alongside)
         self.launch.set_slurm_job(SlurmJob("7", "hpcbatch"))
         project.program_stub("squeue", f'echo "$@" >> {project.path}/calls; echo "$(< {project.path}/queue)"')

@@ -28,11 +28,9 @@ from PIL import Image
 
 import hpcbatch
 from hpcbatch.agent.context import Node
-from hpcbatch.agent.dispatcher import Dispatcher
-from hpcbatch.agent.replicas.followers import Followers
-from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
 from hpcbatch.agent.server import AgentServer
-from hpcbatch.launch.run_builder import RunBuilder
+from hpcbatch.launch.opening import opened, reusing
+from hpcbatch.launch.resolving import resolve
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.mode import Mode
 from hpcbatch.spec.results import sample_seed
@@ -41,7 +39,8 @@ from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import Progress, ProgressReader
 from hpcbatch.worker.lending import Peers
-from hpcbatch.worker.model.client import EngineLoader
+from hpcbatch.worker.model.loader import EngineLoader
+from hpcbatch.worker.prepare_stage import ShardFeeder
 from hpcbatch.worker.preparer import Preparer
 from hpcbatch.worker.replica import Replica
 
@@ -284,8 +283,8 @@ class Project:
 
     def create_run(self, limit=None, restart=False, reuse=False):
         """Plans the run, and records a launch that is over."""
-        builder = RunBuilder(self.job, Mode(restart, reuse, limit), has_gpus=False)
-        with builder.matched(), builder.opened() as run:
+        resolved = resolve(self.job, Mode(restart, reuse, limit), has_gpus=False)
+        with reusing(resolved) as matched, opened(matched) as run:
             launch = run.add_launch("here", 0)
         launch.mark_ended()
         return launch
@@ -318,39 +317,39 @@ class NodeStoppedError(Exception):
 
 @contextlib.asynccontextmanager
 async def running_replica(launch, shards):
-    """Yield a Replica that works with the agent's own classes, and a function that hands it a shard as Ray would."""
-    attempt, own = launch.attempt(0), Launch(launch.folder, launch.number)
+    """Yield a Replica, and a function that feeds it a shard.
+
+    The agent's server, the feeder and the replica are those of a job. They share this process, and do without Ray.
+    """
+    own = Launch(launch.folder, launch.number)
     if launch.job.engine.name == FAKE:
         own.job = change_job(launch.job, {"engine.name": ECHO})
-    preparer, loader = Preparer(launch), EngineLoader()
+    loop, loader = asyncio.get_running_loop(), EngineLoader()
     with (
         tempfile.TemporaryDirectory() as scratch,
+        contextlib.closing(Preparer(launch)) as preparer,
         mock.patch.multiple("hpcbatch.worker.replica", SECONDS_BETWEEN_POLLS=0.005, _SECONDS_BETWEEN_SAVES=0.05),
     ):
-        node = Node(launch, attempt, Start("", ["here"], 0, shards), 0, Path(scratch))
-        supervisor = ReplicaSupervisor(node, Followers(node))
-        dispatcher = Dispatcher(node, lambda owner: owner.launch != launch.number)
-        agent = AgentServer(supervisor, dispatcher, lambda: None)
+        agent = AgentServer(Node(launch, launch.attempt(0), Start("", ["here"], 0, shards), 0, Path(scratch)))
         replica = await Replica.start(own, agent, agent.register(os.getpid(), 0, []), 1, Peers("alone", None), loader)
+        feeder = ShardFeeder(agent, preparer.prepare, [functools.partial(replica.submit_threadsafe, loop)])
 
         async def run():
             await replica.run(loader)
             if agent.failure:
                 raise NodeStoppedError(agent.failure)
 
-        async def hand_over(shard):
-            payload = preparer.prepare(shard).pack()
-            while dispatcher.is_free(shard):
-                if await replica.submit(None, 1):
-                    await replica.submit((shard, payload), 0)
-
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(run())
-                yield replica, hand_over
-                supervisor.stopping = True
+                try:
+                    yield replica, functools.partial(asyncio.to_thread, feeder.feed)
+                finally:
+                    agent.supervisor.stopping = True
         except BaseExceptionGroup as errors:
             raise errors.exceptions[0] from None
+        finally:
+            replica.close()
 
 
 async def work_through(launch, shards=None):

@@ -2,17 +2,25 @@
 
 import ast
 import graphlib
+import re
 from collections import Counter
+from typing import get_args
 
 import pytest
 from support import ROOT
 
+from hpcbatch.spec.engine_traits import BUILT_IN_ENGINES
+from hpcbatch.spec.section import TaskName
+
 # A package may import only the packages of the levels above its own.
 LEVELS = [
     {"masking"},
-    {"errors", "polling"},
+    {"errors", "json_text", "polling"},
     {"spec"},
-    {"engines", "inputs", "program"},
+    {"prompts", "program"},
+    {"engines"},
+    {"tasks"},
+    {"inputs"},
     {"store"},
     {"host"},
     {"slurm"},
@@ -72,3 +80,17 @@ def test_no_modules_import_each_other_in_a_cycle():
 def test_no_folder_has_more_than_20_modules():
     sizes = Counter(path.parent for path in PATHS.values() if path.name != "__init__.py")
     assert [folder for folder, size in sizes.items() if size > 20] == []
+
+
+def test_only_tasks_and_engines_test_their_names():
+    """All other code asks for a trait, so that a new task or engine needs no change there."""
+    names = {*get_args(TaskName), *BUILT_IN_ENGINES}
+    found = [
+        f"{module}, line {node.lineno}"
+        for module, tree in TREES.items()
+        if package_of(module) not in ("tasks", "engines")
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Compare | ast.MatchValue) and re.search(r"task|engine|\bname\b", ast.unparse(node))
+        if any(isinstance(each, ast.Constant) and each.value in names for each in ast.walk(node))
+    ]
+    assert found == []

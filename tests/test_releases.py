@@ -249,8 +249,8 @@ def test_tuning_that_a_release_hashed_stays_in_the_hashes_and_a_token_stays_priv
     args = {"speculative_config": {"method": "ngram"}, "hf_token": "sesame-0123456789"}
     project.write(questions(2), engine={"name": ECHO, "args": args}, shard_rows=1)
     with monkeypatch.context() as patch:  # As in format 2, which did not count these as tuning.
-        patch.setattr("hpcbatch.launch.run_builder.RunBuilder._identified", lambda self, name, job, model, _: model)
-        patch.setattr("hpcbatch.launch.run_builder.public_work", dict)
+        patch.setattr("hpcbatch.launch.pinning._identified", lambda job, model, _: model)
+        patch.setattr("hpcbatch.launch.planning.public_work", dict)
         project.run_without_ray(shards=[0])
     quick_cli("run", "--set", "engine.args.speculative_config=null")
     for _ in range(2):

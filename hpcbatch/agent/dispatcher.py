@@ -89,11 +89,8 @@ class Dispatcher:
         # Without the lock, which a slow claim may hold for longer than the heartbeat can wait.
         return [shard for shard, owner in self._granted.copy().items() if not self._is_dead(owner)]
 
-
-class StreamDispatcher(Dispatcher):
-    """For shards that come and go, and that no plan lists."""
-
     def add(self, shard: int) -> None:
+        """For a Ray Dataset, whose shards come and go, and which no plan lists."""
         self._fair_share = math.inf
         self.pending.add(shard)
 

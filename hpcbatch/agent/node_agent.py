@@ -8,21 +8,17 @@ from collections.abc import Callable
 
 from hpcbatch.agent import stop_conditions
 from hpcbatch.agent.context import Node
-from hpcbatch.agent.dispatcher import Dispatcher
 from hpcbatch.agent.heartbeat import Publisher
 from hpcbatch.agent.peers import ACTIVE, SECONDS_TO_FLUSH, Peers, next_poll
 from hpcbatch.agent.protocol import DRIVER_VARIABLE
 from hpcbatch.agent.ray_runtime import HeadLostError, NodeFailedError, RayRuntime
-from hpcbatch.agent.replicas.followers import Followers
 from hpcbatch.agent.replicas.resident import ResidentRuntime
-from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
 from hpcbatch.agent.server import AgentServer
 from hpcbatch.errors import describe
 from hpcbatch.host import rpc
 from hpcbatch.polling import wait_for
 from hpcbatch.store import files
 from hpcbatch.store.attempts import IDLE, Stop
-from hpcbatch.store.claims import Owner
 from hpcbatch.store.heartbeats import Counters, Endpoint, Heartbeat, RankState
 from hpcbatch.store.progress import ProgressReader
 
@@ -44,15 +40,12 @@ class NodeAgent:
         self._needed_at = node.clock()
         self._has_storage = True
 
-        self._followers = Followers(node)
-        self._supervisor = ReplicaSupervisor(node, self._followers)
-        self._metrics = self._supervisor.metrics
-        self._incidents_logged, self._next_saving = 0, 0.0
         self._peers = Peers(node)
+        self._server = server = AgentServer(node, self._peers.is_dead, self._check_errors, self._lenders_elsewhere)
+        self._followers, self._supervisor, self._dispatcher = server.followers, server.supervisor, server.dispatcher
+        self._metrics, self._error_rate = self._supervisor.metrics, self._dispatcher.error_rate
+        self._incidents_logged, self._next_saving = 0, 0.0
         self._progress = ProgressReader(node.launch.folder)
-        self._dispatcher = Dispatcher(node, self._is_dead)
-        self._error_rate = self._dispatcher.error_rate
-        self._server = AgentServer(self._supervisor, self._dispatcher, self._check_errors, self._lenders_elsewhere)
         address = rpc.serve(self._server)
         self._ray = (
             ResidentRuntime(node, address)
@@ -212,11 +205,6 @@ class NodeAgent:
 
     def _lenders_elsewhere(self) -> dict[str, int]:
         return self._peers.lenders(self._rank) if self._job.rebalance else {}
-
-    def _is_dead(self, owner: Owner) -> bool:
-        if owner[:3] == (self._node.attempt.launch, self._node.attempt.number, self._rank):
-            return owner.serial not in self._supervisor.serials()[1]
-        return self._peers.is_dead(owner)
 
     def _flush(self) -> None:
         self._supervisor.stopping = True

@@ -7,8 +7,10 @@ import random
 from collections.abc import Callable
 from typing import Literal, cast
 
+from hpcbatch.agent.context import Node
 from hpcbatch.agent.dispatcher import Dispatcher
 from hpcbatch.agent.protocol import Claim, Grant, Report, Setup, ShardRequest
+from hpcbatch.agent.replicas.followers import Followers
 from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
 from hpcbatch.errors import describe
 from hpcbatch.host import rpc
@@ -24,72 +26,84 @@ class AgentServer:
 
     def __init__(
         self,
-        supervisor: ReplicaSupervisor,
-        dispatcher: Dispatcher,
-        check_errors: Callable[[], Stop | None],
+        node: Node,
+        is_dead_elsewhere: Callable[[Owner], bool] = lambda owner: True,
+        check_errors: Callable[[], Stop | None] = lambda: None,
         lenders_elsewhere: Callable[[], dict[str, int]] = dict,
     ) -> None:
-        self._supervisor = supervisor
-        self._dispatcher = dispatcher
-        self._check_errors = check_errors
+        """The defaults are for a node that has the run to itself."""
+        self._rank = node.attempt.launch, node.attempt.number, node.rank
+        self._is_dead_elsewhere, self._check_errors = is_dead_elsewhere, check_errors
         self._lenders_elsewhere = lenders_elsewhere
+        self.followers = Followers(node)
+        self.supervisor = ReplicaSupervisor(node, self.followers)
+        self.dispatcher = Dispatcher(node, self._is_dead)
         self.has_pipeline = False
         self.failure: str | Stop | OSError | None = None
 
+    def _is_dead(self, owner: Owner) -> bool:
+        if owner[:3] == self._rank:
+            return owner.serial not in self.supervisor.serials()[1]
+        return self._is_dead_elsewhere(owner)
+
     def register(self, pid: int, index: int, gpus: list[str]) -> Grant | Literal["wait", "retired"]:
-        return self._supervisor.register(pid, index, gpus)
+        return self.supervisor.register(pid, index, gpus)
 
     def report(self, report: Report) -> bool:
         """Return False if the replica is to save its results and stop."""
-        self._supervisor.note_report(report)
+        self.supervisor.note_report(report)
         if stop := self._check_errors():
             self.fail(stop)
-        return not self._supervisor.stopping
+        return not self.supervisor.stopping
 
     def report_death(self, owner: Owner, cause: str, is_final: bool) -> None:
-        self._supervisor.note_death(owner, cause, is_final)
+        self.supervisor.note_death(owner, cause, is_final)
 
     def free_shards(self) -> tuple[list[int], list[int]] | None:
         """Return this rank's own free shards and the other ranks'. None if the node is stopping."""
         self.note_progress()
-        return None if self._supervisor.stopping else self._dispatcher.free_shards()
+        return None if self.supervisor.stopping else self.dispatcher.free_shards()
 
     def is_free(self, shard: int) -> bool:
-        return not self._supervisor.stopping and self._dispatcher.is_free(shard)
+        return not self.supervisor.stopping and self.dispatcher.is_free(shard)
 
     def request_shard(self, owner: Owner, held_rows: int) -> ShardRequest | None:
         self.note_progress()
-        return None if self._supervisor.stopping else self._dispatcher.request(owner, held_rows)
+        return None if self.supervisor.stopping else self.dispatcher.request(owner, held_rows)
 
     def claim(self, report: Report, shard: int) -> Claim | None:
         # Each claim carries a report: error rows take no time, so a bad input could be through between two reports.
         try:
-            return self._dispatcher.claim(report.owner, shard) if self.report(report) else None
+            return self.dispatcher.claim(report.owner, shard) if self.report(report) else None
         except OSError as error:
             self.fail(error)
             return None
 
     def find_lender(self, borrower: str) -> str | None:
         """Choose a replica with calls to spare, once no whole shard is left. By chance, so that borrowers spread."""
-        lenders = self._lenders_elsewhere() | self._supervisor.lenders()
+        lenders = self._lenders_elsewhere() | self.supervisor.lenders()
         lenders.pop(borrower, None)
-        if not lenders or self._supervisor.stopping or self._dispatcher.has_free_shards():
+        if not lenders or self.supervisor.stopping or self.dispatcher.has_free_shards():
             return None
-        if random.random() * self._dispatcher.replicas > _BORROWERS_AT_ONCE * len(lenders):
+        if random.random() * self.dispatcher.replicas > _BORROWERS_AT_ONCE * len(lenders):
             return None
         return random.choices(list(lenders), list(lenders.values()))[0]
+
+    def retired_replicas(self, model: str) -> list[int]:
+        """Return the positions, among that model's replicas on this node, of those that will never load again."""
+        return self.supervisor.retired_replicas(model)
 
     def note_pipeline(self) -> None:
         self.has_pipeline = True
 
     def note_progress(self) -> None:
         """Tell the supervisor that the pipeline is not stuck, as during a slow hook or download."""
-        self._supervisor.note_pipeline_progress()
+        self.supervisor.note_pipeline_progress()
 
     def fail(self, failure: str | Stop | OSError) -> None:
         """Text fails this node, a Stop ends the attempt, and an OSError means that the run folder is lost."""
         self.failure = self.failure or failure
-        self._supervisor.stopping = True
+        self.supervisor.stopping = True
 
 
 def input_failure(error: Exception) -> str | OSError:

@@ -22,7 +22,7 @@ from hpcbatch.store.folder import RunFolder
 
 # What needs Arrow, submitit or the engines is imported where it is used, so that `status` starts at once.
 if TYPE_CHECKING:
-    from hpcbatch.launch.checks.preflight import Check
+    from hpcbatch.launch.checks.summary import Check
 
 __all__ = ["Run", "check", "recent_runs", "run", "sbatch_script", "submit"]
 
@@ -63,10 +63,11 @@ def submit(
 
     A list of jobs is checked as a whole, and gives a list of runs. A job whose input is not finished waits for it.
     """
-    from hpcbatch.launch import checking, several, start
+    from hpcbatch.launch import checking, start
+    from hpcbatch.launch.stages import stages_of
 
     mode = Mode(restart, reuse, limit)
-    stages = several.stages_of(_as_jobs(job), limit)
+    stages = stages_of(_as_jobs(job), limit)
     checking.check_ahead(stages, mode, here=False)
     for stage in stages:
         with stage.saved(mode):
@@ -89,10 +90,11 @@ def check(
 
     It checks the job for `submit`, or with `here` for `run`.
     """
-    from hpcbatch.launch import checking, several
+    from hpcbatch.launch import checking
+    from hpcbatch.launch.stages import stages_of
 
     checks = []
-    for by_label in checking.check_stages(several.stages_of(_as_jobs(job), None), Mode(restart, reuse), here, fetch):
+    for by_label in checking.check_stages(stages_of(_as_jobs(job), None), Mode(restart, reuse), here, fetch):
         first = next(iter(by_label.values()))
         checks.append(first if "" in by_label else dataclasses.replace(first, sweep=by_label))
     return checks if isinstance(job, list | tuple) else checks[0]
@@ -100,9 +102,10 @@ def check(
 
 def sbatch_script(job: JobLike | Jobs, *, restart: bool = False, reuse: bool = False, limit: int | None = None) -> str:
     """Check the job, and return the script that `submit` would queue. Those of several runs follow each other."""
-    from hpcbatch.launch import checking, several
+    from hpcbatch.launch import checking
+    from hpcbatch.launch.stages import stages_of
 
-    return "\n".join(checking.sbatch_scripts(several.stages_of(_as_jobs(job), limit), Mode(restart, reuse, limit)))
+    return "\n".join(checking.sbatch_scripts(stages_of(_as_jobs(job), limit), Mode(restart, reuse, limit)))
 
 
 @overload
@@ -149,7 +152,8 @@ def run(
     a surrounding batch job starts again when its time is up. Under srun, every task but the first exits here.
     A list of jobs, like the runs of a sweep, is run in turn.
     """
-    from hpcbatch.launch import checking, several
+    from hpcbatch.launch import checking
+    from hpcbatch.launch.stages import stages_of
 
     if steps.is_extra_task():
         sys.exit(0)
@@ -157,7 +161,7 @@ def run(
     if (node_rank, num_nodes) != (None, None) and not (part and 0 <= part[0] < part[1]):
         raise JobError("--node-rank and --num-nodes go together, and ranks count from 0: --node-rank 3 --num-nodes 4")
     mode = Mode(restart, reuse, limit)
-    stages = several.stages_of(_as_jobs(job), limit)
+    stages = stages_of(_as_jobs(job), limit)
     checking.check_ahead(stages, mode, here=True, gpus=gpus)
     for stage in stages:
         work = functools.partial(run_here, mode=mode, on_progress=on_progress, gpus=gpus, part=part, requeue=requeue)

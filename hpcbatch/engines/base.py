@@ -8,9 +8,13 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Literal
 
 from hpcbatch.errors import HpcbatchError
-from hpcbatch.spec.job import Task
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.results import TokenLogprobs, ToolCall
+from hpcbatch.spec.section import TaskName
 
+GENERATING = ("chat", "complete")  # the tasks that sample an answer
+POOLING = ("embed", "classify", "score")  # those for which one forward pass gives the result
 ENGINE_PORTS = 7  # SGLang's data-parallel attention needs so many in a row.
 _TOO_LONG = re.compile(r"context.{0,12}(length|size|window)|too (long|large)|maximum (model|allowed) length", re.I)
 
@@ -25,7 +29,7 @@ class EngineConfig:
     gpus: int = 0  # how many are visible to this replica
     url: str | None = None
     api_key_env: str = "OPENAI_API_KEY"
-    task: Task = "chat"
+    task: TaskName = "chat"
     lora: str | None = None  # the adapter's folder
     reasoning_parser: str | None = None
     tool_parser: str | None = None
@@ -170,6 +174,10 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
+
+    @classmethod
+    def check_job(cls, job: Job, plan: Plan | None) -> None:
+        """For a built-in engine: raise JobError before the queue. It is called before planning, and after."""
 
     async def start(self) -> None:
         """Load the model."""

@@ -26,11 +26,14 @@ from hpcbatch.engines.base import (
     Scores,
     refusal,
 )
-from hpcbatch.errors import describe
-from hpcbatch.spec.job import ENDPOINTS
+from hpcbatch.errors import JobError, describe, suggest
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.plan import Plan
 
 T = TypeVar("T")
 
+_ARGS = ("timeout", "max_retries", "extra_body")
+_ENDPOINTS = {"chat": "/chat/completions", "complete": "/completions", "embed": "/embeddings", "score": "/score"}
 _TRANSCRIPTIONS = "/audio/transcriptions"
 _ROW_STATUSES = (400, 422)
 _SLOW_STATUSES = (408, 504, 524)
@@ -85,9 +88,21 @@ class OpenAIEngine(Engine):
         | {"tools", "tool_parser", "reasoning_parser", "chat_template_kwargs"}
     )
 
+    @classmethod
+    def check_job(cls, job: Job, plan: Plan | None) -> None:
+        if arg := min(job.engine.args.keys() - _ARGS, default=None):
+            raise JobError(f"The openai engine has no argument '{arg}'. {suggest(arg, _ARGS)}")
+        if plan is None or plan.task != "complete":
+            return
+        if not (job.sampling.max_tokens or plan.is_batch or job.program or "sampling_params" in plan.columns):
+            raise JobError(
+                "Without max_tokens, a server's completions API ends each answer after 16 tokens. Set a limit that "
+                "fits its context, as with --max-tokens 1024."
+            )
+
     async def start(self) -> None:
         config = self.config
-        self._base_url = str(config.url).rstrip("/").removesuffix(ENDPOINTS.get(config.task, _TRANSCRIPTIONS))
+        self._base_url = str(config.url).rstrip("/").removesuffix(_ENDPOINTS.get(config.task, _TRANSCRIPTIONS))
         self._key = os.environ.get(config.api_key_env, "").strip()
         self._resume_at, self._throttle = 0.0, _Throttle()
         self._dialect = openai_format.Dialect()
@@ -99,13 +114,13 @@ class OpenAIEngine(Engine):
         )
 
     async def generate(self, request: Request) -> Completion:
-        url = self._base_url + ENDPOINTS["chat" if request.text is None else "complete"]
+        url = self._base_url + _ENDPOINTS["chat" if request.text is None else "complete"]
         read = functools.partial(openai_format.read_completion, finds_reasoning=bool(self.config.reasoning_parser))
         return await self._post(url, openai_format.generation_body(request), read)
 
     async def embed(self, request: Request) -> Embedding:
         return await self._post(
-            self._base_url + ENDPOINTS["embed"], {"input": request.text}, openai_format.read_embedding
+            self._base_url + _ENDPOINTS["embed"], {"input": request.text}, openai_format.read_embedding
         )
 
     async def classify(self, request: Request) -> Scores:
@@ -115,7 +130,7 @@ class OpenAIEngine(Engine):
             return Scores([float(reply["data"][0]["score"])], (reply.get("usage") or {}).get("prompt_tokens"))
 
         return await self._post(
-            self._base_url + ENDPOINTS["score"], {"text_1": request.text, "text_2": request.document}, read
+            self._base_url + _ENDPOINTS["score"], {"text_1": request.text, "text_2": request.document}, read
         )
 
     async def transcribe(self, request: Request) -> Completion:

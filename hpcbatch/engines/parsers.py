@@ -13,9 +13,10 @@ from hpcbatch.engines.models.resolve import is_rendered_by_vllm, reasoning_forma
 from hpcbatch.engines.models.tool_calls import TOOL_FORMATS
 from hpcbatch.engines.sources import engine_source
 from hpcbatch.errors import JobError, suggest
-from hpcbatch.spec.job import Job, Task, named_parser
+from hpcbatch.spec.engine_traits import BUILT_IN_ENGINES
+from hpcbatch.spec.job import Job, named_parser
 from hpcbatch.spec.plan import Plan
-from hpcbatch.spec.resources import BUILT_IN_ENGINES
+from hpcbatch.spec.section import TaskName
 from hpcbatch.spec.work import SERVER, Model
 
 # Where each engine lists its parsers: a file of its package, and a dict in that file.
@@ -34,7 +35,7 @@ _FOR_TRANSFORMERS = {
 }
 
 
-def with_parsers(job: Job, model: Model, task: Task, plan: Plan) -> Model:
+def with_parsers(job: Job, model: Model, task: TaskName, plan: Plan) -> Model:
     """Return the model with the formats that apply. Before format 3, the default was to have no parser."""
     may_choose = task == "chat" and not plan.has_old_rules
     engine, folder = job.engine.name, Path(model.location)
@@ -42,7 +43,9 @@ def with_parsers(job: Job, model: Model, task: Task, plan: Plan) -> Model:
     if engine == "transformers":
         reasoning, tools = (_FOR_TRANSFORMERS[key].get(getattr(job, key)) for key in _FOR_TRANSFORMERS)
     if may_choose and job.reasoning_parser is None:
-        reasoning = SERVER if engine == "openai" else reasoning_format(job, folder) if model.has_files else None
+        reasoning = (
+            SERVER if job.engine.traits.is_server else reasoning_format(job, folder) if model.has_files else None
+        )
         if model.has_files and not reasoning:
             _refuse_other_reasoning(job, folder)
     may_call = ("tools" in plan.features or job.program) and "tools" not in model.lacks

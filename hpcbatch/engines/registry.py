@@ -1,6 +1,5 @@
 """From an engine's name to its class, and what can be checked of it before queueing."""
 
-import ast
 import importlib
 import sys
 from collections.abc import Iterable, Mapping
@@ -9,24 +8,15 @@ from typing import Any
 
 from hpcbatch.engines.base import Engine, EngineConfig
 from hpcbatch.engines.parsers import check_parsers, engine_parsers
-from hpcbatch.engines.sources import engine_source
-from hpcbatch.errors import JobError, describe, suggest
+from hpcbatch.errors import JobError, describe
+from hpcbatch.spec.engine_traits import BUILT_IN_ENGINES, traits_of
 from hpcbatch.spec.features import TOKENIZER_FEATURES
-from hpcbatch.spec.job import Job, Task
+from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.sampling import CONSTRAINTS
+from hpcbatch.spec.section import TaskName
 from hpcbatch.spec.work import Model, numeric_args
 
-# These modules import their engine only when it starts, so a login node can load them.
-_BUILT_IN = {
-    "vllm": "hpcbatch.engines.vllm:VllmEngine",
-    "sglang": "hpcbatch.engines.sglang:SglangEngine",
-    "transformers": "hpcbatch.engines.transformers.engine:TransformersEngine",
-    "openai": "hpcbatch.engines.openai:OpenAIEngine",
-}
-_PACKAGES = {"vllm": ["vllm"], "sglang": ["sglang"], "transformers": ["torch", "transformers"]}
-_OPENAI_ARGS = ("timeout", "max_retries", "extra_body")
-_VLLM_MAX_LOGPROBS = 20
 _MODEL_LACKS = {
     "images": "it is not an image model. Choose one that is, or send the text alone with image_column: false",
     "audio": "it is not an audio model. Choose one that is, or a Whisper model with task: transcribe",
@@ -35,8 +25,8 @@ _MODEL_LACKS = {
 
 
 def engine_class(name: str, workdir: Path) -> type[Engine]:
-    module, _, attribute = _BUILT_IN.get(name, name).partition(":")
-    if name not in _BUILT_IN and module not in sys.modules and str(workdir) not in sys.path:
+    module, _, attribute = (traits_of(name).path or name).partition(":")
+    if name not in BUILT_IN_ENGINES and module not in sys.modules and str(workdir) not in sys.path:
         sys.path.append(str(workdir))
     try:
         found = getattr(importlib.import_module(module), attribute)
@@ -55,7 +45,7 @@ def make_engine(job: Job, *settings: Any, **multi_node: Any) -> Engine:
 
 
 def engine_config(
-    job: Job, model: Model, task: Task, gpus: int, more_args: Mapping[str, Any] | None = None, **multi_node: Any
+    job: Job, model: Model, task: TaskName, gpus: int, more_args: Mapping[str, Any] | None = None, **multi_node: Any
 ) -> EngineConfig:
     """`more_args` are added to the job's. `multi_node` holds EngineConfig's fields for a replica that spans nodes."""
     return EngineConfig(
@@ -70,50 +60,38 @@ def engine_config(
     )
 
 
+def default_engine(has_gpus: bool) -> str:
+    return "vllm" if has_gpus else "transformers"
+
+
 def engine_packages(job: Job) -> list[str]:
-    packages = _PACKAGES.get(job.engine.name, [])
-    return [*packages, "peft"] if job.engine.name == "transformers" and job.lora else packages
+    traits = job.engine.traits
+    return [*traits.packages, *(traits.lora_packages if job.lora else ())]
 
 
-def check_engine(job: Job) -> None:
-    name = job.engine.name
+def check_engine(job: Job, plan: Plan | None = None) -> None:
+    """A user's subclass of a built-in engine may take other arguments, so it is not checked."""
     numeric_args(job)  # Refuses an invalid size.
-    if name == "vllm" and (job.sampling.temperature or 0) > 2:
-        raise JobError(f"vLLM takes a temperature of at most 2, not {job.sampling.temperature:g}. Lower it.")
-    if name == "openai":
-        for arg in job.engine.args.keys() - _OPENAI_ARGS:
-            raise JobError(f"The openai engine has no argument '{arg}'. {suggest(arg, _OPENAI_ARGS)}")
-    if name == "vllm" and job.engine.args and (arguments := _vllm_arguments(job)):
-        for arg in job.engine.args.keys() - arguments:
-            raise JobError(f"vLLM has no argument '{arg}' (engine.args). {suggest(arg, arguments)}")
-    if name == "vllm" and "max_logprobs" not in job.engine.args:
-        most = max(job.sampling.logprobs or 0, job.sampling.prompt_logprobs or 0)
-        if most > _VLLM_MAX_LOGPROBS:
-            raise JobError(f"For {most} logprobs per token, vLLM needs --set engine.args.max_logprobs={most}.")
+    if job.engine.name in BUILT_IN_ENGINES:
+        engine_class(job.engine.name, job.workdir).check_job(job, plan)
     check_parsers(job)
 
 
-def check_answer_limit(job: Job, plan: Plan) -> None:
-    has_own = plan.is_batch or job.program or "sampling_params" in plan.columns
-    if job.engine.name == "openai" and plan.task == "complete" and not (job.sampling.max_tokens or has_own):
-        raise JobError(
-            "Without max_tokens, a server's completions API ends each answer after 16 tokens. Set a limit that fits "
-            "its context, as with --max-tokens 1024."
-        )
+def needs_files(job: Job) -> bool:
+    return engine_class(job.engine.name, job.workdir).takes_token_ids
 
 
-def _vllm_arguments(job: Job) -> list[str]:
-    classes = (node for node in engine_source(job, "engine/arg_utils.py").body if isinstance(node, ast.ClassDef))
-    lines = (line for node in classes if node.name in ("EngineArgs", "AsyncEngineArgs") for line in node.body)
-    return [ast.unparse(line.target) for line in lines if isinstance(line, ast.AnnAssign)]
+def require_features(job: Job, features: Iterable[str], model: Model | None = None) -> None:
+    if reason := unsupported(job, features, model):
+        raise JobError(reason)
 
 
 def unsupported(job: Job, features: Iterable[str], model: Model | None = None) -> str | None:
     for feature in sorted(features):
         if feature not in _features_of(job.engine.name, job.workdir):
-            able = [name for name in _BUILT_IN if feature in _features_of(name, job.workdir)]
+            able = [name for name in BUILT_IN_ENGINES if feature in _features_of(name, job.workdir)]
             fix = "Leave it out" if feature != "images" else "Send the text alone with image_column: false"
-            if job.engine.name not in _BUILT_IN:
+            if job.engine.name not in BUILT_IN_ENGINES:
                 fix += ", add it to the engine's `features`"
             return f"The {job.engine.name} engine cannot do '{feature}'. {fix}, or use --engine {' or '.join(able)}."
         if model and (reason := _needs_a_parser(job, model, feature)):

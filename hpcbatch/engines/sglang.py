@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcbatch.engines.base import (
+    POOLING,
     Completion,
     Embedding,
     Engine,
@@ -27,7 +28,6 @@ from hpcbatch.engines.base import (
 from hpcbatch.engines.models.adapters import lora_rank
 from hpcbatch.errors import suggest
 from hpcbatch.spec.features import ALL_FEATURES, CONTINUATION
-from hpcbatch.spec.job import POOLING
 from hpcbatch.spec.results import Logprob, TokenLogprobs, ToolCall
 from hpcbatch.spec.sampling import CONSTRAINTS
 

@@ -1,47 +1,18 @@
 """Converts between JSON rows and Arrow tables, without losing a value."""
 
 import contextlib
-import datetime
 import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from hpcbatch.json_text import to_json
 
 # A column whose values no one Arrow type can hold exactly has their JSON text instead.
 JSON_TEXT = {b"hpcbatch": b"json"}
 _UNREPRESENTABLE = (ValueError, OverflowError, pa.ArrowException)
-
-
-def _plain(value: Any) -> Any:
-    """For the types that msgspec lacks. Those of pandas hold nanoseconds, and are written like Python's own."""
-    if isinstance(value, datetime.datetime):
-        return value.isoformat().replace("+00:00", "Z")
-    if isinstance(value, datetime.timedelta):
-        return value.isoformat() if value.nanoseconds else value.to_pytimedelta()  # type: ignore[attr-defined]
-    return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-_encode = msgspec.json.Encoder(enc_hook=_plain).encode
-
-
-def parse_json(text: bytes) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        # Python's own writer puts NaN and lone surrogates in its output, and only its reader takes them.
-        return json.loads(text.decode())
-
-
-def is_encodable(text: str) -> bool:
-    """JSON can hold half of a surrogate pair. UTF-8, and so Arrow and the tokenizers, cannot."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
 
 
 def to_table(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
@@ -160,11 +131,3 @@ def _cell(scalar: pa.Scalar) -> Any:
     with contextlib.suppress(*_UNREPRESENTABLE):
         return scalar.cast(pa.large_string()).as_buffer().to_pybytes().decode(errors="replace")
     return None
-
-
-def to_json(value: Any) -> bytes:
-    """Times become ISO 8601, decimals text, bytes base64, and NaN null."""
-    try:
-        return _encode(value)
-    except UnicodeEncodeError:
-        return json.dumps(value, default=lambda other: json.loads(_encode(other))).encode()

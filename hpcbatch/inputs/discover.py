@@ -10,18 +10,20 @@ from pathlib import Path
 
 from hpcbatch.errors import JobError, quoted, some_of
 from hpcbatch.inputs import hub, splits, table_logs
-from hpcbatch.inputs.sources import (
+from hpcbatch.inputs.file_names import (
     COMPRESSED,
     MEDIA_FORMATS,
-    Source,
     conversion_advice,
     data_files,
     describe_left_out,
     format_by_name,
 )
-from hpcbatch.spec.job import InputFormat, Job, locate, wants_audio
-from hpcbatch.spec.plan import FORMAT_VERSION, Inputs
+from hpcbatch.inputs.formats import FORMATS
+from hpcbatch.inputs.sources import Source
+from hpcbatch.spec.job import InputFormat, Job, locate
+from hpcbatch.spec.plan import FORMAT_VERSION, Inputs, Plan
 from hpcbatch.spec.sweep import SWEEP_FILE
+from hpcbatch.tasks import wants_audio
 
 # A finished run's shards, or the stand-in for an unfinished one. None if the folder holds no run.
 OpenRun = Callable[[Path], list[Source] | None]
@@ -45,14 +47,14 @@ class Input:
         return Inputs(paths, bases, sorted(map(str, self.roots)))
 
 
-def find_input(
-    job: Job, open_run: OpenRun, hub_revisions: Mapping[str, str], run_format: int = FORMAT_VERSION
-) -> Input:
+def find_input(job: Job, open_run: OpenRun, plan: Plan | None = None) -> Input:
     """Return the sources in the order given, each once. A glob's or a folder's files are sorted by name.
 
-    A folder's files are chosen as a run that began in `run_format` chose them, so that it can resume.
+    With the `plan` of a run that has begun, they are chosen by its release's rules, and at its Hub revisions.
     """
-    return _Finder(job, open_run, run_format).find(hub_revisions)
+    return _Finder(job, open_run, plan.began_in_format if plan else FORMAT_VERSION).find(
+        plan.hub_revisions if plan else {}
+    )
 
 
 class _Finder:
@@ -126,8 +128,7 @@ class _Finder:
                 self._found.sources.append(Source(file, kind, self._base or file.parent))
             else:
                 raise JobError(
-                    f"Cannot tell the format of {file} from its name. Set read.format to jsonl, json, csv, parquet, "
-                    "arrow, text, webdataset, images or audio."
+                    f"Cannot tell the format of {file} from its name. Set read.format to one of: {', '.join(FORMATS)}."
                 )
         for kind, listed in media.items():
             named = Path(os.path.abspath(locate(self._job, pattern)))

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import msgspec
 import pyarrow as pa
 
-from hpcbatch.inputs.convert import fits, to_column, to_json
+from hpcbatch.inputs.convert import fits, to_column
+from hpcbatch.json_text import to_json
 
 _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from hpcbatch.errors import JobError, describe, some_of
 from hpcbatch.inputs import splits
-from hpcbatch.inputs.sources import MEDIA_FORMATS, data_files, format_by_name
+from hpcbatch.inputs.file_names import MEDIA_FORMATS, data_files, format_by_name
 from hpcbatch.spec.job import Job, hub_cache
 
 _ADDRESS = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/(?:convert/\w+|pr/\d+)|[^/]+))?/?(.*)")

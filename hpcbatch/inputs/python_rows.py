@@ -13,8 +13,8 @@ import uuid
 import zoneinfo
 from typing import Any
 
-from hpcbatch.inputs.convert import parse_json
 from hpcbatch.inputs.values import Pairs
+from hpcbatch.json_text import parse_json
 
 _MARK = "\0hpcbatch"
 _MARK_IN_JSON = json.dumps(_MARK)[:-1].encode()

@@ -12,17 +12,15 @@ import pyarrow as pa
 from hpcbatch.errors import JobError
 from hpcbatch.inputs import convert
 from hpcbatch.inputs.edits import Edit, edit_json
-from hpcbatch.inputs.formats.arrow import read_batches
-from hpcbatch.inputs.formats.jsonl import read_lines
-from hpcbatch.inputs.formats.parquet import read_row_groups
-from hpcbatch.inputs.formats.webdataset import read_members
-from hpcbatch.inputs.prompts.overrides import PER_RUN_SETTINGS
-from hpcbatch.inputs.prompts.templates import plain_name
+from hpcbatch.inputs.formats import FORMATS
 from hpcbatch.inputs.python_rows import has_marks, parse_line
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.spool import unspool
 from hpcbatch.inputs.values import restore_types
-from hpcbatch.spec.plan import Piece, Plan, checksum
+from hpcbatch.json_text import to_json
+from hpcbatch.prompts.overrides import PER_RUN_SETTINGS
+from hpcbatch.prompts.templates import plain_name
+from hpcbatch.spec.plan import Piece, Plan
 from hpcbatch.spec.results import SKIPPED, Problem
 from hpcbatch.spec.row import Row
 
@@ -94,22 +92,11 @@ class Reader:
 
 
 def _read(plan: Plan, piece: Piece, path: Path, positions: Sequence[int] | None) -> Rows | None:
-    if piece.kind == "row_groups":
-        rows = read_row_groups(path, piece)
-    else:
-        with path.open("rb") as file:
-            file.seek(piece.start)
-            data = file.read(piece.end - piece.start)
-        if checksum(data) != piece.checksum:
-            return None
-        if piece.kind == "lines":
-            return read_lines(data, piece.first_line, plan.files[piece.file].encoding, positions)
-        if piece.kind == "batches":
-            rows = read_batches(path, piece, data)
-        else:
-            encoding = plan.files[piece.file].encoding
-            rows = unspool(piece, data) if piece.kind == "spool" else read_members(piece, data, encoding)
-    return rows if rows is None or positions is None else rows.take(positions)
+    if piece.spool:
+        data = piece.read_from(path)
+        return None if data is None else unspool(piece, data).take(positions)
+    [own] = (each for each in FORMATS.values() if each.piece_kind == piece.kind)
+    return own.read(path, piece, plan.files[piece.file].encoding, positions)
 
 
 def values_of(rows: Rows) -> list[dict[str, Any]]:
@@ -123,7 +110,7 @@ def values_of(rows: Rows) -> list[dict[str, Any]]:
 
 def _as_json(rows: Rows, values: list[dict[str, Any]], left_out: set[str]) -> list[bytes]:
     if not isinstance(rows.data, list) or (not rows.parsed and any(map(has_marks, rows.data))):
-        return [convert.to_json({key: row[key] for key in row if key not in left_out}) for row in values]
+        return [to_json({key: row[key] for key in row if key not in left_out}) for row in values]
     if not (left_out or rows.blobs):
         return rows.data
     blobs = [{key: each[key] for key in each.keys() - left_out} for each in rows.blobs or [{}] * len(rows)]

@@ -35,7 +35,10 @@ class Rows:
             return sum(map(len, self.data)) + sum(len(blob) for blobs in self.blobs for blob in blobs.values())
         return int(self.data.nbytes)
 
-    def take(self, positions: Sequence[int]) -> "Rows":
+    def take(self, positions: Sequence[int] | None) -> "Rows":
+        """None takes them all."""
+        if positions is None:
+            return self
         if isinstance(self.data, list):
             data = [self.data[position] for position in positions]
         elif isinstance(positions, range):

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import msgspec
 import pyarrow as pa
 
-from hpcbatch.inputs.convert import JSON_TEXT, is_encodable
+from hpcbatch.inputs.convert import JSON_TEXT
 from hpcbatch.inputs.scan import struct_of
+from hpcbatch.json_text import is_encodable
 
 _MIXED = "mixed"
 _MAX_DEPTH = 30

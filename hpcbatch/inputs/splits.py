@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from hpcbatch.inputs.sources import MEDIA_FORMATS, format_by_name
+from hpcbatch.inputs.file_names import MEDIA_FORMATS, format_by_name
 
 _SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(?:\D.*)?")
 _KEYWORDS = {

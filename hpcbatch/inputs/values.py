@@ -11,7 +11,9 @@ _Change = Callable[[Any], Any]
 
 
 class Pairs(list[tuple[Any, Any]]):
-    """The keys and values of a map."""
+    """The keys and values of a map. The ids of programs' steps hold this class's path, so moving it changes them."""
+
+    is_map = True
 
 
 def restore_types(records: list[dict[str, Any]], schema: pa.Schema) -> list[dict[str, Any]]:

@@ -15,14 +15,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hpcbatch.errors import JobError, log, suggest
-from hpcbatch.inputs.convert import parse_json, to_json
 from hpcbatch.inputs.discover import OpenRun, find_input
 from hpcbatch.inputs.planning.output_schema import named_columns, with_model
 from hpcbatch.inputs.planning.planner import draft_plan
-from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.sources import Source
+from hpcbatch.json_text import parse_json, to_json
 from hpcbatch.launch.upstream import shards_of_run
+from hpcbatch.prompts.templates import plain_name
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.loading.inlining import inline_files
 from hpcbatch.spec.plan import Plan
@@ -80,9 +80,7 @@ class Chain:
         if folder.path in self._visiting:
             raise JobError(f"The run {folder.path} waits for itself, through other runs. Change one job's input.")
         self._visiting.add(folder.path)
-        sources = find_input(
-            launch.job, self.opener(launch.job), folder.plan.hub_revisions, folder.plan.began_in_format
-        ).sources
+        sources = find_input(launch.job, self.opener(launch.job), folder.plan).sources
         self._visiting.remove(folder.path)
         plan = with_model(
             draft_plan(launch.job, sources, spool := self._scratch / secrets.token_hex(4)), manifest.model
@@ -91,7 +89,7 @@ class Chain:
 
     def _write(self, job: Job, run: Path, outline: _Outline, file: Path) -> None:
         columns, carried = outline.plan.added, outline.carried
-        added = output.added_values([Sample(0, 0, "", "stop", 0, 0)], columns)
+        added = output.added_values([Sample(0, 0, "", "stop", 0, 0)], outline.plan)
         if isinstance(carried, list):
             # A column that is null in all rows would count as absent.
             added |= _placeholders(job, [name for name in added if added[name] in (None, "") and "error" not in name])

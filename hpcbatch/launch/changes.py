@@ -169,7 +169,7 @@ def refuse_doubtful_reuse(old: Launch, job: Job, model: Model, engine_code: Sour
 def refuse_new_input(folder: RunFolder, job: Job) -> None:
     """For a finished run. Its input may be gone, but must not hold rows that the run lacks."""
     try:
-        now = find_input(job, shards_of_run, folder.plan.hub_revisions, folder.plan.began_in_format)
+        now = find_input(job, shards_of_run, folder.plan)
         found = match_files(folder.plan.files, now.sources)
     except JobError:
         return

@@ -8,11 +8,14 @@ from typing import TypeVar
 from hpcbatch.errors import log
 from hpcbatch.inputs.planning.grouping import choose_grouping, describe_grouping
 from hpcbatch.launch.chain import Chain, open_chain
-from hpcbatch.launch.checks.preflight import Check, Preflight
+from hpcbatch.launch.checks.preflight import preflight, sbatch_script
+from hpcbatch.launch.checks.summary import Check, check_draft
+from hpcbatch.launch.opening import drafted, reusing
 from hpcbatch.launch.output_folder import output_folder, refuse_if_live
-from hpcbatch.launch.run_builder import Draft, RunBuilder
-from hpcbatch.launch.several import Stage
-from hpcbatch.launch.start import allocation_here, continues_here, open_for_slurm
+from hpcbatch.launch.pinning import pin_models
+from hpcbatch.launch.resolving import Draft, Resolved, resolve
+from hpcbatch.launch.stages import Stage
+from hpcbatch.launch.start import allocation_here, continues_here, resolve_for_slurm
 from hpcbatch.slurm.steps import Allocation
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.mode import Mode
@@ -25,27 +28,27 @@ def check_stages(stages: list[Stage], mode: Mode, here: bool, fetch: bool) -> li
     """Return each run's check, by its label."""
 
     def check(job: Job, chain: Chain) -> Check:
-        builder, allocation = _open(job, mode, chain, here)
-        return _check_job(builder, allocation, chain, fetch, may_defer=False)[0]
+        resolved, allocation = _resolve(job, mode, chain, here)
+        return _check_job(resolved, allocation, chain, fetch, may_defer=False)[0]
 
     return _for_each_run(stages, check)
 
 
 def sbatch_scripts(stages: list[Stage], mode: Mode) -> list[str]:
     def script(job: Job, chain: Chain) -> str:
-        return _check_job(open_for_slurm(job, mode, chain), None, chain, fetch=False, may_defer=True)[1].script()
+        resolved = resolve_for_slurm(job, mode, chain)
+        return sbatch_script(_check_job(resolved, None, chain, fetch=False, may_defer=True)[1])
 
     return [each for stage in _for_each_run(stages, script) for each in stage.values()]
 
 
-def _open(
+def _resolve(
     job: Job, mode: Mode, chain: Chain, here: bool, gpus: Sequence[int | str] | None = None
-) -> tuple[RunBuilder, Allocation | None]:
+) -> tuple[Resolved, Allocation | None]:
     if not here:
-        return open_for_slurm(job, mode, chain), None
+        return resolve_for_slurm(job, mode, chain), None
     allocation, continues = allocation_here(with_site(job), gpus)[0], continues_here(output_folder(job, mode.limit))
-    builder = RunBuilder(job, mode, has_gpus=allocation.gpus > 0, continues=continues, open_run=chain.opener(job))
-    return builder, allocation
+    return resolve(job, mode, has_gpus=allocation.gpus > 0, continues=continues, open_run=chain.opener(job)), allocation
 
 
 def _for_each_run(stages: list[Stage], check: Callable[[Job, Chain], T]) -> list[dict[str, T]]:
@@ -59,34 +62,36 @@ def _for_each_run(stages: list[Stage], check: Callable[[Job, Chain], T]) -> list
 
 
 def _check_job(
-    builder: RunBuilder, here: Allocation | None, chain: Chain, fetch: bool, may_defer: bool
-) -> tuple[Check, Preflight]:
-    with builder.matched(may_defer, is_dry=True):
-        preflight = Preflight(builder, here)
-        with builder.dry_run(may_defer) as draft:
-            found = preflight.check_input(draft, runs_hook=not may_defer)  # Like `submit`, its dry run runs no hook.
-            may_group = not (builder.resumes or builder.waits_for)
-            if grouping := draft.reader.plan.grouping or (may_group and choose_grouping(builder.job, draft.reader)):
+    resolved: Resolved, here: Allocation | None, chain: Chain, fetch: bool, may_defer: bool
+) -> tuple[Check, Resolved]:
+    """Return also the job as the preflight has settled it."""
+    with reusing(resolved, may_defer, is_dry=True) as matched:
+        checked = preflight(matched, here)
+        with drafted(resolved := checked.resolved, may_defer) as draft:
+            found = check_draft(checked, draft, runs_hook=not may_defer)  # Like `submit`, its dry run runs no hook.
+            may_group = not (resolved.target.resumes or resolved.input.waits_for)
+            if grouping := draft.reader.plan.grouping or (may_group and choose_grouping(resolved.job, draft.reader)):
                 found.notes.append(f"{describe_grouping(grouping)} The run folder holds a copy of the input for that.")
-            _expect(chain, builder, draft)
+            _expect(chain, resolved, draft)
     if fetch:
-        builder.fetch_model(draft.reader.plan)
-    return found, preflight
+        pin_models(resolved, draft.reader.plan, with_weights=True, drafted=draft.model)
+    return found, resolved
 
 
 def check_ahead(stages: list[Stage], mode: Mode, here: bool, gpus: Sequence[int | str] | None = None) -> None:
     """Check several runs at once, so that none starts if a later one is wrong."""
 
     def check(job: Job, chain: Chain) -> None:
-        builder, allocation = _open(job, mode, chain, here, gpus)
-        if builder.replaces_a_run:
-            refuse_if_live(builder.folder)
+        resolved, allocation = _resolve(job, mode, chain, here, gpus)
+        target = resolved.target
+        if target.has_run and not target.resumes:
+            refuse_if_live(target.folder)
         # --reuse may turn out to need no GPU.
-        preflight = None if builder.is_finished() or (here and mode.reuse) else Preflight(builder, allocation)
-        with builder.dry_run(may_defer=True) as draft:
-            if preflight:
-                preflight.check_input(draft)
-            _expect(chain, builder, draft)
+        checked = None if target.is_finished or (here and mode.reuse) else preflight(resolved, allocation)
+        with drafted(checked.resolved if checked else resolved, may_defer=True) as draft:
+            if checked:
+                check_draft(checked, draft)
+            _expect(chain, resolved, draft)
 
     if len(stages) > 1 or stages[0].sweep:
         with _quietly():
@@ -107,6 +112,6 @@ def _quietly() -> Iterator[None]:
         log.removeFilter(is_a_warning)
 
 
-def _expect(chain: Chain, builder: RunBuilder, draft: Draft) -> None:
-    if not builder.is_finished():
-        chain.expect(builder.folder, draft.reader, [hook.source for hook in builder.hooks.values()])
+def _expect(chain: Chain, resolved: Resolved, draft: Draft) -> None:
+    if not resolved.target.is_finished:
+        chain.expect(resolved.target.folder, draft.reader, [hook.source for hook in resolved.hooks.values()])

@@ -9,37 +9,33 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from hpcbatch.engines.models.abilities import task_of
 from hpcbatch.engines.models.fetching import find
-from hpcbatch.engines.models.resolve import is_rendered_by_vllm, template_text
+from hpcbatch.engines.models.resolve import likely_task
 from hpcbatch.errors import JobError, log, quoted
 from hpcbatch.inputs.discover import find_input
+from hpcbatch.inputs.file_names import MEDIA_FORMATS, data_files, format_by_name
 from hpcbatch.inputs.planning.column_notes import refuse_missing_header, table_notes
 from hpcbatch.inputs.planning.head import InputHead
-from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, as_turns, read_messages
-from hpcbatch.inputs.prompts.overrides import structured
-from hpcbatch.inputs.prompts.templates import look_up, plain_name
-from hpcbatch.inputs.sources import MEDIA_FORMATS, data_files, format_by_name
 from hpcbatch.inputs.splits import pattern_for, splits_of
 from hpcbatch.launch.upstream import shards_of_run
+from hpcbatch.prompts.messages import CONVERSATION_COLUMNS, as_turns, read_messages
+from hpcbatch.prompts.overrides import structured
+from hpcbatch.prompts.templates import look_up, plain_name
 from hpcbatch.slurm import partitions
-from hpcbatch.spec.features import optional_columns
-from hpcbatch.spec.job import GENERATING, Job, Task
-from hpcbatch.spec.loading import build_job, change_job, given_settings
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.loading import build_job, given_settings
 from hpcbatch.spec.loading.inlining import inline_files
 from hpcbatch.spec.resources import SlurmSettings
-from hpcbatch.spec.results import Columns, ProblemError
+from hpcbatch.spec.results import STANDARD_COLUMNS, Columns, ProblemError
 from hpcbatch.spec.site import with_site
+from hpcbatch.tasks import TASKS, task_of, transcribe
+from hpcbatch.tasks.base import Entry
 
-_MODELS = {"text": "Qwen/Qwen3-8B", "images": "Qwen/Qwen3-VL-8B-Instruct"}
-_MODELS |= {"classify": "HuggingFaceFW/fineweb-edu-classifier", "score": "BAAI/bge-reranker-v2-m3"}
-_MODELS |= {"transcribe": "openai/whisper-large-v3-turbo"}
+_IMAGE_MODEL = "Qwen/Qwen3-VL-8B-Instruct"
 _LIKELY_COLUMNS = ("question", "instruction", "problem", "query", "text", "input", "content")
 _USUAL_HOURS = 4
 _MAX_TOKENS = 8192
 _SECTIONS = ("sampling", "engine", "slurm")
-
-Entry = tuple[Any, str]  # a value, or None for a line that is commented out, and its comment
 
 
 def write_job_file(file: Path, overrides: dict[str, Any], force: bool) -> str:
@@ -82,18 +78,13 @@ def _find_data(folder: Path) -> list[str]:
 def _model_files(job: Job) -> Path | None:
     """`check` says what is wrong with a model that cannot be had here."""
     try:
-        return find(job, "model", job.revision, with_weights=False)[0] if job.engine.name != "openai" else None
+        return None if job.engine.traits.is_server else find(job, "model", job.revision, with_weights=False)[0]
     except JobError:
         return None
 
 
-def _task_of(job: Job, model: Path) -> Task:
-    is_a_base_model = not (template_text(job, model) or is_rendered_by_vllm(change_job(job, {"engine": "vllm"}), model))
-    return "complete" if (task := task_of(model)) == "chat" and is_a_base_model else task
-
-
 def _about_the_data(job: Job, model: Path | None) -> dict[str, Entry]:
-    sources = find_input(job, shards_of_run, {}).sources
+    sources = find_input(job, shards_of_run).sources
     seen = InputHead(job, sources[0])
     if not seen.columns:
         raise JobError(f"{sources[0].path} has no rows that can be read. Name other data with --input.")
@@ -104,16 +95,14 @@ def _about_the_data(job: Job, model: Path | None) -> dict[str, Entry]:
     has_images = bool(seen.image_columns) or "images" in seen.features
     prompt: Entry
     for_task: dict[str, Entry] = {}
-    if model and job.task is None and not seen.batch_tasks and (task := _task_of(job, model)) != "chat":
-        job, for_task["task"] = change_job(job, {"task": task}), (task, "as that is what the model does")
+    if model and job.task is None and not seen.batch_tasks and not TASKS[name := likely_task(job, model)].is_chat:
+        for_task["task"] = name, "as that is what the model does"
     elif seen.is_audio and job.task is None and job.prompt is None:
-        job, for_task["task"] = change_job(job, {"task": "transcribe"}), ("transcribe", "as the input is audio")
-    if job.task == "transcribe":
-        prompt = None, "names and spellings that the model should expect"
-        for_task["language"] = None, "such as en; by default it is detected"
-    elif seen.batch_tasks or names.keys() & {"messages", "prompt"} or seen.conversation_columns():
+        for_task["task"] = transcribe.TASK.name, "as the input is audio"
+    task = TASKS[for_task["task"][0]] if for_task else task_of(job)
+    if seen.batch_tasks or names.keys() & {"messages", "prompt"} or seen.conversation_columns():
         prompt = None, "not needed: the rows have their own"
-        if job.task in (None, "chat") and not job.chat_template_kwargs and _ends_with_an_answer(seen.first_row):
+        if task.is_chat and not job.chat_template_kwargs and _ends_with_an_answer(seen.first_row):
             for_task["replace_final_message"] = True, "the rows end with an answer, which the model is to write anew"
     else:
         texts = {plain_name(name): length for name, length in seen.text_lengths.items()}
@@ -122,22 +111,18 @@ def _about_the_data(job: Job, model: Path | None) -> dict[str, Entry]:
         template = f"{{{{ {column if column.isidentifier() else f'row[{names[column]!r}]'} }}}}"
         asks_of_images = seen.image_columns and column not in _LIKELY_COLUMNS[:4]
         prompt = "Describe this image." if asks_of_images else template, "EDIT: what to ask about each row, in Jinja"
-    generates = {job.task or "chat", *filter(None, seen.batch_tasks)} <= set(GENERATING)
-    features = {"score" if job.task == "classify" else job.task or "reasoning_parser"}
-    may_be_added = Columns(optional=optional_columns(features, False))
-    clashes = seen.columns.keys() & set(may_be_added.names)
-    if job.task == "score" and not seen.batch_tasks and "document" not in names:
-        others = (name for name in seen.text_lengths if f" {plain_name(name)} " not in str(prompt[0]))
-        longest = plain_name(max(others, key=seen.text_lengths.__getitem__, default="document"))
-        for_task["document"] = f"{{{{ {longest} }}}}", "EDIT: what is scored against the prompt"
-    if job.task == "loglikelihood":
-        lists = (name for name, value in seen.first_row.items() if isinstance(value, list))
-        for_task["choices"] = names.get("choices") or next(lists, "choices"), "the column with the list of choices"
+    generates = task.generates and all(TASKS[name].generates for name in seen.batch_tasks if name)
+    may_be_added = [*STANDARD_COLUMNS, *task.column_types(Columns(), None), *(["reasoning"] if task.is_chat else [])]
+    clashes = seen.columns.keys() & set(may_be_added)
+    if not seen.batch_tasks:
+        spare = (name for name in seen.text_lengths if f" {plain_name(name)} " not in str(prompt[0]))
+        spare_texts = sorted(spare, key=seen.text_lengths.__getitem__, reverse=True)
+        for_task |= task.starter_keys(dict(seen.columns) | seen.first_row, spare_texts)
     listed = ", ".join(list(names)[:12]) + (", ..." if len(names) > 12 else "")
     return {
         "input": (_relative(job.input, job.workdir), f"{len(sources):,} file(s), with the columns {listed}"),
         "output": (job.output, "on a file system that the nodes share"),
-        "model": (_MODELS.get(job.task or "") or _MODELS["images" if has_images else "text"], "a Hub name or a folder"),
+        "model": (_IMAGE_MODEL if has_images and task.is_chat else task.example_model, "a Hub name or a folder"),
         "system": (None, "a system message"),
         "prompt": prompt,
         **for_task,

@@ -9,7 +9,7 @@ from msgspec import structs
 from hpcbatch.agent.planning import workers
 from hpcbatch.agent.replicas.environment import use_copy_of_engine
 from hpcbatch.engines.parsers import with_parsers
-from hpcbatch.engines.registry import unsupported
+from hpcbatch.engines.registry import require_features
 from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.inputs.discover import find_input
 from hpcbatch.inputs.planning.grouping import group_rows
@@ -34,7 +34,7 @@ def complete_draft(launch: Launch) -> None:
     folder, job, record = launch.folder, launch.job, launch.record
     draft, inputs = folder.plan, launch.inputs
     if record.waits_for:
-        found = find_input(job, shards_of_run, draft.hub_revisions, folder.plan.began_in_format)
+        found = find_input(job, shards_of_run, draft)
         sources, inputs = found.sources, found.locations()
     else:
         listed = zip(record.inputs, record.media.bases, record.unplanned, strict=True)
@@ -47,8 +47,7 @@ def complete_draft(launch: Launch) -> None:
         plan = structs.replace(plan, began_in_format=draft.began_in_format, system_column=None)
     if plan.task != draft.task:
         raise JobError(f"its first rows ask for the task {draft.task}, and later ones for {plan.task}. Split it.")
-    if reason := unsupported(job, plan.features, record.model):
-        raise JobError(reason)
+    require_features(job, plan.required_features, record.model)
     if with_parsers(job, record.model, plan.task, plan).tool_format != record.model.tool_format:
         raise JobError("its first rows have no tools, and later ones have. Name a tool_parser, and use --restart.")
     plan = group_rows(job, Reader(plan, [each.path for each in sources], folder.spool()), workers())

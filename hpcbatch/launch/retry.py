@@ -3,22 +3,24 @@
 from hpcbatch.engines.registry import engine_packages
 from hpcbatch.errors import HpcbatchError, JobError, log, quoted
 from hpcbatch.launch.checks.software import check_software
-from hpcbatch.launch.run_builder import RunBuilder
+from hpcbatch.launch.opening import drafted
+from hpcbatch.launch.resolving import resolve
 from hpcbatch.slurm import liveness
-from hpcbatch.spec.job import GENERATING, Job
+from hpcbatch.spec.job import Job
 from hpcbatch.spec.mode import Mode
 from hpcbatch.store import epochs, shard_files
 from hpcbatch.store.commit import RowCounts, verified_receipts
 from hpcbatch.store.epochs import Epoch, Redo, Retry
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import timestamp
+from hpcbatch.tasks import task_of
 
 
 def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
     """Return whether there is anything to redo."""
     if not (retry.failed or retry.truncated):
         raise JobError("Say which rows to redo: --failed, --truncated or both.")
-    if retry.max_tokens is not None and (retry.max_tokens < 1 or folder.plan.task not in GENERATING):
+    if retry.max_tokens is not None and (retry.max_tokens < 1 or not task_of(folder.plan).generates):
         raise JobError("--max-tokens takes a number of tokens, at least 1, for a run that generates text.")
     if job.program and (retry.truncated or retry.max_tokens):
         raise JobError("A program deals with its truncated calls itself, by reply.finish_reason. Use --failed alone.")
@@ -34,9 +36,9 @@ def begin_retry(folder: RunFolder, job: Job, retry: Retry) -> bool:
             log.info("Continuing the earlier retry.")
             return True
         raise HpcbatchError(f"The run is not finished. First: hpcbatch resume {quoted(folder.path)}")
-    builder = RunBuilder(job, Mode(ignores_edits=True), has_gpus=False)
-    with builder.dry_run():  # A job that cannot start must undo nothing.
-        check_software(builder.job, builder.job.engine.name, engine_packages(builder.job))
+    resolved = resolve(job, Mode(ignores_edits=True), has_gpus=False)
+    with drafted(resolved):  # A job that cannot start must undo nothing.
+        check_software(resolved.job, resolved.job.engine.name, engine_packages(resolved.job))
 
     try:
         shards = _rows_to_redo(folder, retry)

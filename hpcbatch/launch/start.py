@@ -14,9 +14,11 @@ from hpcbatch.host import gpus as node_gpus
 from hpcbatch.launch import foreground
 from hpcbatch.launch.batch_script import BatchScript, earlier_launches, is_begun_by_own_array
 from hpcbatch.launch.chain import Chain, open_chain
-from hpcbatch.launch.checks.preflight import Preflight, notes_on_reuse
+from hpcbatch.launch.checks.preflight import Checked, preflight
+from hpcbatch.launch.checks.summary import check_draft, check_limits, notes_on_reuse
+from hpcbatch.launch.opening import OpenRun, opened, reusing
 from hpcbatch.launch.output_folder import ConcurrentCommandError, output_folder
-from hpcbatch.launch.run_builder import Draft, OpenRun, RunBuilder
+from hpcbatch.launch.resolving import Draft, Resolved, resolve
 from hpcbatch.slurm import chains, executor, liveness, steps
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm.request import Request
@@ -34,36 +36,35 @@ def queue_job(job: Job, mode: Mode, *, alongside: bool, jobs: int) -> RunFolder:
     if jobs < 1:
         raise JobError(f"--jobs takes a number of jobs, at least 1, not {jobs}.")
     with open_chain() as chain:
-        builder = open_for_slurm(job, mode, chain)
-        if not _is_finished(builder):
-            with builder.matched(may_defer=True):
-                _queue(builder, alongside, jobs)
-    return builder.folder
+        resolved = resolve_for_slurm(job, mode, chain)
+        if not _is_finished(resolved):
+            with reusing(resolved, may_defer=True) as matched:
+                _queue(preflight(matched), alongside, jobs)
+    return resolved.target.folder
 
 
-def _queue(builder: RunBuilder, alongside: bool, jobs: int) -> None:
-    preflight = Preflight(builder)
+def _queue(checked: Checked, alongside: bool, jobs: int) -> None:
     executor.check_sbatch()
-    with builder.opened(lambda draft: _log_prompts(preflight, draft), may_defer=True) as run:
+    with opened(checked.resolved, functools.partial(_check_rows, checked), may_defer=True) as run:
         if _has_nothing_to_do(run):
             return
         known = len(all_launches(run.folder))
         if not alongside:
             if live := _release_held(liveness.confirmed_live_launches(run.folder)):
-                chains.register(run.folder, builder.waits_for)
+                chains.register(run.folder, run.resolved.input.waits_for)
                 if released := chains.release(run.folder):
                     log.info("Released Slurm job %s, whose input is done.", ", ".join(released))
                 elif not any(slurm.is_held(each.reason) for each in live):
                     log.info("%s Nothing was queued. --alongside adds a job to it.", _already_live(live))
                 return
             executor.cancel_unrecorded_jobs(run.folder)
-        _log_plan(run, preflight, is_new=not builder.resumes)
+        _log_plan(run, checked)
         for _ in range(jobs):
-            launch = run.add_launch("slurm", preflight.layout.gpus_per_node, alongside=alongside or jobs > 1)
+            launch = run.add_launch("slurm", checked.layout.gpus_per_node, alongside=alongside or jobs > 1)
             known += 1
             if not alongside and jobs == 1:
                 _refuse_concurrent_launch(launch, known)
-            request = Request.for_run(run.job, run.folder.path, launch.path)
+            request = Request.for_run(run.resolved.job, run.folder.path, launch.path)
             log.info("Queued Slurm job %s: %s.", executor.queue_launch(launch).id, request.describe())
     chains.release(run.folder)  # Its input may have finished meanwhile.
 
@@ -91,17 +92,16 @@ def run_job(
     continues, earlier = lost_a_race or continues_here(folder), earlier_launches(folder)
     for launch in earlier:
         launch.mark_ended()
-    builder = RunBuilder(job, mode, has_gpus=allocation.gpus > 0, continues=continues)
-    if _is_finished(builder):
-        return builder.folder
+    resolved = resolve(job, mode, has_gpus=allocation.gpus > 0, continues=continues)
+    if _is_finished(resolved):
+        return resolved.target.folder
     try:
-        with builder.matched():
-            allocation = dataclasses.replace(allocation, gpus=0) if builder.without_engine else allocation
-            preflight = Preflight(builder, allocation, [str(gpu) for gpu in gpus or ()])
+        with reusing(resolved) as matched:
+            allocation = dataclasses.replace(allocation, gpus=0) if matched.without_engine else allocation
+            checked = preflight(matched, allocation, [str(gpu) for gpu in gpus or ()])
             # A hook's prompts cannot be previewed, and without a queue that needs no warning.
             has_preview = not (job.preprocess or job.program or (resident and resident.has_loaded))
-            check = functools.partial(_log_prompts, preflight) if has_preview else preflight.check_room_to_think
-            with builder.opened(check) as run:
+            with opened(checked.resolved, functools.partial(_check_rows, checked, has_preview=has_preview)) as run:
                 if _has_nothing_to_do(run):
                     return run.folder
                 known = len(all_launches(run.folder))
@@ -109,7 +109,7 @@ def run_job(
                     raise HpcbatchError(
                         f"{_already_live(live)} Wait for it, or: hpcbatch cancel {quoted(run.folder.path)}"
                     )
-                _log_plan(run, preflight, is_new=not builder.resumes)
+                _log_plan(run, checked)
                 origin = earlier[-1].origin if earlier else None
                 launch = run.add_launch("here", allocation.gpus, alongside=bool(part), origin=origin, part=part)
                 if not part:
@@ -119,7 +119,7 @@ def run_job(
             raise
         again = Mode(limit=mode.limit)
         return run_job(job, again, gpus=gpus, part=part, requeue=requeue, watch=watch, lost_a_race=True)
-    if resident and not builder.without_engine:
+    if resident and not run.resolved.without_engine:
         resident.connect()
         mask, resident.has_loaded = mask | resident.variables, True
     script = BatchScript.find() if requeue else None
@@ -145,7 +145,7 @@ def allocation_here(job: Job, chosen: Sequence[int | str] | None) -> tuple[steps
         mask, count = node_gpus.chosen_mask(chosen, os.environ), len(chosen)
     elif job.slurm.gpus_per_node is not None:
         count = min(count, job.slurm.gpus_per_node)
-    return dataclasses.replace(allocation, gpus=0 if job.engine.name == "openai" else count), mask
+    return dataclasses.replace(allocation, gpus=0 if job.engine.traits.is_server else count), mask
 
 
 def cancel_run(folder: RunFolder) -> bool:
@@ -160,21 +160,21 @@ def cancel_run(folder: RunFolder) -> bool:
     return bool(live)
 
 
-def open_for_slurm(job: Job, mode: Mode, chain: Chain) -> RunBuilder:
-    builder = RunBuilder(job, mode, has_gpus=requested_gpus(with_site(job)) > 0, open_run=chain.opener(job))
-    if builder.waits_for and mode.limit is not None:
+def resolve_for_slurm(job: Job, mode: Mode, chain: Chain) -> Resolved:
+    resolved = resolve(job, mode, has_gpus=requested_gpus(with_site(job)) > 0, open_run=chain.opener(job))
+    if (waits_for := resolved.input.waits_for) and mode.limit is not None:
         raise JobError(
-            f"--limit needs the input's rows, and the run {builder.waits_for[0]} is not finished. To try a whole "
-            "chain, use `hpcbatch run` with all its job files."
+            f"--limit needs the input's rows, and the run {waits_for[0]} is not finished. To try a whole chain, use "
+            "`hpcbatch run` with all its job files."
         )
-    return builder
+    return resolved
 
 
-def _is_finished(builder: RunBuilder) -> bool:
+def _is_finished(resolved: Resolved) -> bool:
     """A finished run needs neither Slurm nor an engine, but a change to its work is still refused."""
-    if not builder.is_finished():
+    if not resolved.target.is_finished:
         return False
-    with builder.opened() as run:
+    with opened(resolved) as run:
         return _has_nothing_to_do(run)
 
 
@@ -185,15 +185,15 @@ def _has_nothing_to_do(run: OpenRun) -> bool:
         chains.start_waiting_runs(run.folder)
         log.info("The run at %s is already finished.", run.folder.path)
         return True
-    if stop := over_budget(run.folder, run.job.max_gpu_hours, run.without_engine):
+    if stop := over_budget(run.folder, run.resolved.job.max_gpu_hours, run.resolved.without_engine):
         raise RunStoppedError(stop.message)
     return False
 
 
 def _record_error_limit(run: OpenRun) -> None:
     """The latest launch sets the limit for the verdict. So a higher one gets a launch, which has nothing to do."""
-    last, limit = all_launches(run.folder)[-1], {"max_error_rate": run.job.max_error_rate}
-    if run.job.max_error_rate > last.job.max_error_rate:
+    last, limit = all_launches(run.folder)[-1], {"max_error_rate": run.resolved.job.max_error_rate}
+    if run.resolved.job.max_error_rate > last.job.max_error_rate:
         job, given = last.record.job | limit, last.record.given | limit
         add_launch(run.folder, structs.replace(last.record, job=job, given=given, origin=last.origin)).mark_ended()
 
@@ -227,13 +227,19 @@ def _refuse_concurrent_launch(launch: Launch, expected_count: int) -> None:
         raise HpcbatchError(f"Another command has just started the run at {launch.folder.path}.")
 
 
-def _log_prompts(preflight: Preflight, draft: Draft) -> None:
-    if tokens := preflight.check_input(draft).prompt_tokens:
+def _check_rows(checked: Checked, draft: Draft, has_preview: bool = True) -> list[str]:
+    if not has_preview:
+        check_limits(checked, draft)
+        return []
+    found = check_draft(checked, draft)
+    if tokens := found.prompt_tokens:
         log.info("Prompts in a sample: median %s tokens, longest %s.", f"{tokens['p50']:,}", f"{tokens['max']:,}")
+    return found.notes
 
 
-def _log_plan(run: OpenRun, preflight: Preflight, is_new: bool) -> None:
-    plan, engine, layout = run.folder.plan, run.job.engine, preflight.layout
+def _log_plan(run: OpenRun, checked: Checked) -> None:
+    plan, engine, layout = run.folder.plan, run.resolved.job.engine, checked.layout
+    reuse = None if run.resolved.target.resumes else plan.reuse
     done = len(run.folder.committed())
     size = "the job will plan the input" if plan.is_draft else f"{plan.rows:,} rows in {len(plan.shards):,} shards"
     spread = f", each on {layout.nodes_per_rank} nodes" if layout.nodes_per_rank > 1 else ""
@@ -241,13 +247,13 @@ def _log_plan(run: OpenRun, preflight: Preflight, is_new: bool) -> None:
     log.info(
         "%s: %s%s. %s.",
         *(run.folder.path, size, f", {done:,} of them done" if done else ""),
-        "No engine" if run.without_engine else replicas,
+        "No engine" if run.resolved.without_engine else replicas,
     )
-    if is_new and (reuse := plan.reuse):
+    if reuse:
         log.info(
             "%s samples are kept, and %s are to be generated.",
             f"{reuse.samples_reused:,}",
             f"{reuse.samples_to_generate:,}",
         )
-    for note in dict.fromkeys([*preflight.notes, *(notes_on_reuse(plan.reuse) if is_new and plan.reuse else ())]):
+    for note in dict.fromkeys([*checked.notes, *run.notes, *(notes_on_reuse(reuse) if reuse else ())]):
         log.info("Note: %s", note)

@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from hpcbatch.errors import RunFailedError
 from hpcbatch.host import rpc
-from hpcbatch.launch.checks.preflight import Preflight
-from hpcbatch.launch.run_builder import RunBuilder
+from hpcbatch.launch.checks.preflight import preflight
+from hpcbatch.launch.opening import opened
+from hpcbatch.launch.resolving import resolve
 from hpcbatch.processor import tables
 from hpcbatch.slurm.steps import Allocation
 from hpcbatch.spec.job import Job
@@ -86,10 +87,10 @@ class EngineHost:
             for key, source in work.callables.items():
                 (folder / f"{key}.py").write_bytes(source)
                 changes[key] = f"{folder / key}.py:function"
-            builder = RunBuilder(change_job(for_batch(work.job, batch), changes), has_gpus=self._gpus > 0)
-            preflight = Preflight(builder, Allocation(1, self._gpus, needs_srun=False))
-            with builder.opened() as run:
-                launch = run.add_launch("here", preflight.layout.gpus_per_node)
+            resolved = resolve(change_job(for_batch(work.job, batch), changes), has_gpus=self._gpus > 0)
+            checked = preflight(resolved, Allocation(1, self._gpus, needs_srun=False))
+            with opened(checked.resolved) as run:
+                launch = run.add_launch("here", checked.layout.gpus_per_node)
             recent.forget(launch.folder)
             self._driver = resident.connect()
             if self._launch:

@@ -15,15 +15,15 @@ import pyarrow as pa
 
 from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.inputs.convert import to_records, to_table
-from hpcbatch.inputs.prompts.media import without_media_bytes
-from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.python_rows import to_line
 from hpcbatch.inputs.reader import values_of
 from hpcbatch.inputs.rows import numbered
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.processor.tables import Joined
+from hpcbatch.prompts.media import without_media_bytes
+from hpcbatch.prompts.templates import plain_name
 from hpcbatch.store.results import as_frame
-from hpcbatch.worker.hook_worker import storable
+from hpcbatch.worker.children.storable import storable
 
 Restore = Callable[[Any, Joined], Any]  # from the caller's data and the result
 _Column: TypeAlias = pa.Table | list[Any]

@@ -22,11 +22,12 @@ from hpcbatch.errors import HpcbatchError, JobError, RunFailedError
 from hpcbatch.launch.code.hook_files import read_hooks
 from hpcbatch.processor import tables
 from hpcbatch.processor.engine_host import EngineHost, Work
-from hpcbatch.spec.job import POOLING, Job
+from hpcbatch.spec.job import Job
 from hpcbatch.spec.layout import requested_gpus
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.loading.inlining import inline_files
 from hpcbatch.store.verdict import commonest_error
+from hpcbatch.tasks import task_of
 
 _SAMPLES_A_BATCH, _POOLED_ROWS_A_BATCH = 256, 2048
 # A batch is in flight until its longest answer ends, so it takes many to keep an engine full.
@@ -94,7 +95,7 @@ def apply(job: Job, dataset: Any, demand: Demand, kept: KeptHosts | None) -> Any
     if upstream is not None and (kept or upstream + gpus > ray.cluster_resources().get("GPU", 0)):
         dataset, upstream = _after_all_rows(dataset), 0
     wanted = _BATCHES_A_REPLICA * demand.replicas
-    usual = _POOLED_ROWS_A_BATCH if job.task in POOLING else math.ceil(_SAMPLES_A_BATCH / job.sampling.n)
+    usual = _POOLED_ROWS_A_BATCH if task_of(job).is_pooled else math.ceil(_SAMPLES_A_BATCH / job.sampling.n)
     rows, batches = job.shard_rows or usual * math.ceil(wanted / _MOST_BATCHES), min(wanted, _MOST_BATCHES)
     # Ray Data passes the batches of one block one after another, so each block is one batch.
     dataset = dataset.repartition(target_num_rows_per_block=rows).map_batches(

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from hpcbatch.inputs.convert import to_json, to_records
-from hpcbatch.inputs.prompts.media import without_media_bytes
+from hpcbatch.inputs.convert import to_records
 from hpcbatch.inputs.python_rows import to_line
 from hpcbatch.inputs.rows import take_rows
+from hpcbatch.json_text import to_json
+from hpcbatch.prompts.media import without_media_bytes
 from hpcbatch.spec.job import Job
 
 _ROWS_A_BATCH = 1024

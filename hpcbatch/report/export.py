@@ -15,10 +15,11 @@ import pyarrow.parquet as pq
 
 from hpcbatch.errors import HpcbatchError, JobError, some_of
 from hpcbatch.host.disk import is_writable
-from hpcbatch.inputs.convert import parse_json, to_json, to_table
+from hpcbatch.inputs.convert import to_table
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sorting import rebatch
 from hpcbatch.inputs.values import restore_types
+from hpcbatch.json_text import parse_json, to_json
 from hpcbatch.report.batch_output import batch_lines
 from hpcbatch.report.messages import TrainingRows
 from hpcbatch.report.selection import Options, Part, Selection

@@ -47,7 +47,7 @@ class Snapshot:
     def idle_gpu_hours(self) -> float:
         seconds = {MAIN: self.counters.busy_seconds} | self.counters.busy_by_model
         engines = {name: job.engine for name, job in model_jobs(self.launch.job).items()}
-        busy = sum(seconds[name] * engines[name].size for name in seconds if engines[name].name != "openai") / 3600
+        busy = sum(seconds[name] * engines[name].size for name in seconds if not engines[name].traits.is_server) / 3600
         return max(0, self.start.gpu_hours(self.beats.values()) - busy)
 
     def overall_throughput(self) -> Throughput:

@@ -12,6 +12,7 @@ from hpcbatch.spec.prompt import Messages, parts_of, text_of, with_parsed_argume
 from hpcbatch.spec.results import SKIPPED
 from hpcbatch.store.answers import Conversation
 from hpcbatch.store.results import CONVERSATION
+from hpcbatch.tasks import task_of
 
 
 class TrainingRows:
@@ -21,7 +22,7 @@ class TrainingRows:
         for plan in (part.results.folder.plan for part in selection.parts):
             if plan.added.program_samples:
                 raise JobError("A program's row has no single conversation. Return one as a column, and use --columns.")
-            if plan.task != "chat":
+            if not task_of(plan).is_chat:
                 raise JobError(f"--format messages is for the task chat, and this run's is {plan.task}. Use --columns.")
         self._selection, self._include_truncated = selection, include_truncated
         self._left_out: Counter[str] = Counter()

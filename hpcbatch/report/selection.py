@@ -9,10 +9,11 @@ from typing import Any
 import pyarrow as pa
 
 from hpcbatch.errors import JobError, log, suggest
-from hpcbatch.inputs.convert import conform, parse_json, to_json, to_records, to_table
+from hpcbatch.inputs.convert import conform, to_records, to_table
 from hpcbatch.inputs.explode import explode, index_column
 from hpcbatch.inputs.rows import Rows, take_rows
 from hpcbatch.inputs.schema_finder import SchemaFinder
+from hpcbatch.json_text import parse_json, to_json
 from hpcbatch.report.where import Where
 from hpcbatch.store.results import Results
 

@@ -116,7 +116,7 @@ def slow_model(facts: Facts) -> Diagnosis | None:
         return None
     seconds = seconds_by_model(facts.launch, counters.full_seconds, counters.full_by_model)
     slowest = max(seconds, key=seconds.__getitem__)
-    local = {name: seconds[name] for name, each in model_jobs(job).items() if each.engine.name != "openai"}
+    local = {name: seconds[name] for name, each in model_jobs(job).items() if not each.engine.traits.is_server}
     idlest = min(local, key=local.__getitem__, default=slowest)
     if seconds[slowest] < max(_SECONDS_TO_JUDGE_A_NODE, seconds[idlest] / _SLOW):
         return None

@@ -9,7 +9,7 @@ import jinja2.meta
 import msgspec
 
 from hpcbatch.errors import JobError, describe
-from hpcbatch.inputs.prompts.templates import WHOLE_ROW, RowEnvironment, look_up, plain_name
+from hpcbatch.prompts.templates import WHOLE_ROW, RowEnvironment, look_up, plain_name
 
 _FOR_A_LIST = (
     " For one sample's item, pass --explode samples and write {name}[sample_index]. For the whole list, write "

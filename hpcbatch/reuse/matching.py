@@ -180,7 +180,7 @@ class _Shards:
             return
         runs: dict[tuple[int, int], int] = {}
         for call in filter(None, (rules.judge_call(each) for each in answers.read(path) if each.call)):
-            yield runs.setdefault((call.row, call.number), len(runs)), call
+            yield runs.setdefault((call.row, call.sample_index), len(runs)), call
 
     @_without_garbage_collection()
     def old_keys(self, shard: int) -> tuple[Records, Counter[str], Path]:
@@ -190,13 +190,13 @@ class _Shards:
         records: dict[int, tuple[int, ...]] = {}
         for position, sample in self._units(path, rules):
             if not sample.call:
-                keys = make_key(sample.request or "", sample.number), 0
+                keys = make_key(sample.request or "", sample.sample_index), 0
                 draw, rank = (_draw(sample), _rank(rules.judge(sample, limit))) if has_rivals else (0, 0)
                 records[position] = (*keys, shard, position, draw, age, rank)
             elif position not in records or (records[position][-1] and _run_keys(sample)):
                 # A run is known by its row's values, and else by its first call. An unfinished call lacks those.
                 keys_of_run = _run_keys(sample) or (0, short_key(sample.call.encode()))
-                keys = make_key(keys_of_run[0], sample.number), make_key(keys_of_run[1], sample.number)
+                keys = make_key(keys_of_run[0], sample.sample_index), make_key(keys_of_run[1], sample.sample_index)
                 records[position] = (*keys, shard, position, _draw(sample), age, not _run_keys(sample))
         return np.array(list(records.values()), OLD), not_kept, path
 
@@ -215,10 +215,11 @@ class _Shards:
             return np.array(records, NEW)
         hash_of = self._preparer.media.hash_of
         for row in self._preparer.read(shard)[0]:
-            for number, prompt in enumerate(row.prompts):
+            for part, prompt in enumerate(row.prompts):
                 if request := hash_of(prompt) if prompt.attachments else prompt.hash:
-                    limit = min(prompt.max_tokens or 0, 2**63 - 1)
-                    records.append((make_key(request, number), 0, shard, row.index, row.num_samples, limit))
+                    limit, first = min(prompt.max_tokens or 0, 2**63 - 1), part * row.samples_per_part
+                    for index in range(first, first + row.samples_per_part):
+                        records.append((make_key(request, index), 0, shard, row.index, row.num_samples, limit))
         return np.array(records, NEW)
 
     @_without_garbage_collection()
@@ -243,9 +244,9 @@ class _Shards:
             key, second_key, target, row, count, limit = pairs[position]
             if is_program:
                 counts.steps_reused += old.finish_reason == STEP
-                keys = make_key(key, -old.number), make_key(second_key, -old.number)
+                keys = make_key(key, -old.sample_index), make_key(second_key, -old.sample_index)
                 details = old.details and structs.replace(old.details, run_keys=keys)
-                yield target, structs.replace(old, row=row, of=count, details=details)
+                yield target, structs.replace(old, row=row, num_samples=count, details=details)
             elif isinstance(sample := rules.judge(old, limit or None), str):
                 counts.not_kept[sample] = counts.not_kept.get(sample, 0) + 1
             else:
@@ -253,7 +254,7 @@ class _Shards:
                 counts.samples_reused += not sample.is_unfinished
                 if sample.details and sample.details.embedding and not self.new.folder.plan.is_batch:
                     counts.dimensions = len(sample.details.embedding) // 4
-                yield target, structs.replace(sample, row=row, of=count, max_tokens=limit or None)
+                yield target, structs.replace(sample, row=row, num_samples=count, max_tokens=limit or None)
 
     def replay(self, shard: int) -> tuple[int, int]:
         """Return how many runs of the program need no model, and how many others get some way without one."""

@@ -8,11 +8,10 @@ from pathlib import Path
 from hpcbatch.reuse.rebuilding import RequestRebuilder, samples_in_output
 from hpcbatch.spec.chunks import Chunk, as_unfinished_sample
 from hpcbatch.spec.plan import file_checksum
-from hpcbatch.spec.results import SKIPPED, Sample
+from hpcbatch.spec.results import SKIPPED, CallKey, Sample
 from hpcbatch.store import answers, epochs, files, journal
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.model.call import CallKey
 
 _DAMAGED = "their file in data/ has changed since it was written"
 
@@ -26,7 +25,7 @@ class OldRun:
         self._checksums: defaultdict[int, list[str]] = defaultdict(list)  # of the files in answers/, by shard
         for name in files.names_in(self._folder.answers):
             self._checksums[int(name.split(".")[0])].append(name.split(".")[1])
-        self._needs_output = self._folder.plan.task == "embed" and not launch.job.postprocess
+        self._needs_output = self._folder.plan.added.has_embeddings and not launch.job.postprocess
 
     @functools.cached_property
     def _rebuilder(self) -> RequestRebuilder:
@@ -49,7 +48,7 @@ class OldRun:
         """
         chosen: dict[CallKey, tuple[int, bool]] = {}  # a position, and whether that sample is unfinished
         for position, sample in enumerate(self._all(shard, not_kept)):
-            key = sample.row, sample.number, sample.call
+            key = sample.key
             if key not in chosen or (chosen[key][1] and _is_answered(sample)):
                 chosen[key] = position, sample.is_unfinished
         positions, unknown = {position for position, _ in chosen.values()}, []
@@ -118,7 +117,7 @@ def _in_journals(folder: RunFolder, shard: int, since_epoch: int) -> Iterator[Sa
     for record, _ in journal.recover(folder, shard, since_epoch):
         if isinstance(record, Sample):
             yield record
-            chunks.pop((record.row, record.number, record.call), None)
+            chunks.pop(record.key, None)
         elif isinstance(record, Chunk):
-            chunks[record.row, record.number, record.call].append(record)
+            chunks[record.key].append(record)
     yield from filter(None, map(as_unfinished_sample, chunks.values()))

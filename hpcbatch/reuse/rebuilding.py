@@ -12,15 +12,17 @@ import msgspec
 import numpy as np
 from msgspec import structs
 
-from hpcbatch.inputs.prompts.templates import Template
+from hpcbatch.inputs.file_names import suffix_of
 from hpcbatch.inputs.reader import InputChangedError, apply_upstream
-from hpcbatch.inputs.sources import suffix_of
+from hpcbatch.prompts.templates import Template
 from hpcbatch.spec.logprobs import pack
+from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import SKIPPED, Details, Problem, Sample, TokenLogprobs
 from hpcbatch.spec.row import Row
 from hpcbatch.store import epochs, shard_files
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.results import Results
+from hpcbatch.tasks import task_of
 from hpcbatch.worker.model.requests import Tokenizer
 from hpcbatch.worker.preparer import Preparer
 
@@ -39,13 +41,13 @@ def samples_in_output(
 ) -> list[Sample]:
     """Read the samples back from a shard's file, but for the `skipped` rows. `saved` lack only their embeddings."""
     plan, job, results = launch.folder.plan, launch.job, Results(launch.folder, [])
-    known, found = {(each.row, each.number): each for each in saved}, []
+    known, found = {(each.row, each.sample_index): each for each in saved}, []
     for batch in shard_files.read_batches(path, plan.output_format):
         for record in results.records_of(batch):
             row: dict[str, Any] = {name.removeprefix(plan.added.prefix): record.get(name) for name in plan.added.names}
             if row["row_index"] in skipped:
                 continue
-            if job.program or plan.task in ("loglikelihood", "transcribe"):
+            if job.program or task_of(plan).joins_parts:
                 not_kept[_SUMMED] += job.sampling.n
                 continue
             # A hook may not change `samples`, and one that failed has changed nothing.
@@ -78,7 +80,7 @@ def _sample(row: int, number: int, count: int, values: dict[str, Any]) -> Sample
         input_tokens=values["num_input_tokens"],
         generated_tokens=values["num_generated_tokens"],
         error=values["error"] and Problem(**values["error"]),
-        of=count,
+        num_samples=count,
         details=msgspec.convert(details, Details),
     )
 
@@ -90,6 +92,12 @@ def _are_plain(values: Iterable[Any], with_floats: bool) -> bool:
         return value is None or isinstance(value, str | int) or (with_floats and value == value)
 
     return all(map(is_plain, values))
+
+
+def _has_same_tokens(prompt: Prompt, sample: Sample) -> bool:
+    """A later release may have corrected how a row becomes a prompt. Images and truncation change the count."""
+    is_countable = not (prompt.attachments or (sample.details and sample.details.prompt_truncated))
+    return not (prompt.token_ids and is_countable) or len(prompt.token_ids or ()) == sample.input_tokens
 
 
 class RequestRebuilder:
@@ -114,16 +122,16 @@ class RequestRebuilder:
         found = []
         for sample in samples:
             row = rows.get(sample.row)
-            if row is None or sample.number >= len(row.prompts):
+            if row is None or (prompt := row.prompt_of(sample.sample_index)) is None:
                 not_kept[_INPUT] += 1
-            elif any(image.origin for image in row.prompts[sample.number].attachments):
+            elif any(image.origin for image in prompt.attachments):
                 not_kept[_IMAGES] += 1
             elif self._folder.plan.began_in_format == 1 and not self._prints_alike(row):
                 not_kept[_PRINTING] += 1
-            elif not self._has_same_tokens(row, sample):
+            elif row.problem or not _has_same_tokens(prompt, sample):
                 not_kept[_TOKENS] += 1
             else:
-                request = self._preparer.media.hash_of(prompt := row.prompts[sample.number])
+                request = self._preparer.media.hash_of(prompt)
                 found.append(structs.replace(sample, request=request, max_tokens=prompt.max_tokens))
         return found
 
@@ -144,16 +152,6 @@ class RequestRebuilder:
             if is_nested and re.search(r"[\[{]", "".join(template.render(row.values or {})[1])):
                 return False
         return True
-
-    def _has_same_tokens(self, row: Row, sample: Sample) -> bool:
-        """A later release may have corrected how a row becomes a prompt. Images and truncation change the count."""
-        prompt = row.prompts[sample.number]
-        if row.problem:
-            return False
-        is_countable = prompt.token_ids and not (
-            prompt.attachments or (sample.details and sample.details.prompt_truncated)
-        )
-        return not is_countable or len(prompt.token_ids or ()) == sample.input_tokens
 
     def _rows(self, shard: int) -> list[Row]:
         try:

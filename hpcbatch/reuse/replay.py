@@ -9,16 +9,15 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from hpcbatch.spec.results import Sample
+from hpcbatch.spec.results import CallKey, Sample
 from hpcbatch.spec.row import Row
 from hpcbatch.store import journal
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.model.call import CallKey, Key
-from hpcbatch.worker.programs.pool import setup_of
-from hpcbatch.worker.programs.process import ProgramProcess
-from hpcbatch.worker.programs.protocol import Abort, Answer, Ask, Finished, Start
+from hpcbatch.worker.children.child import Child
+from hpcbatch.worker.programs.protocol import Abort, Answer, Ask, Finished, Setup, Start
 
 _RUNS_AT_ONCE = 64
+Key = tuple[int, int]  # a row's index, and a sample's
 Lookup = Callable[[CallKey], Sample | None]
 
 
@@ -30,7 +29,7 @@ class SavedCalls:
         self._places: dict[CallKey, tuple[int, int]] = {}  # a size and an offset
         for call in calls:
             offset = self._file.tell()
-            self._places[call.row, call.number, call.call] = self._file.write(journal.encode(call)), offset
+            self._places[call.key] = self._file.write(journal.encode(call)), offset
         self._file.flush()
 
     def get(self, key: CallKey) -> Sample | None:
@@ -46,8 +45,8 @@ class SavedCalls:
 
 class Replayer:
     def __init__(self, launch: Launch) -> None:
-        self._setup = setup_of(launch)
-        self._process: ProgramProcess | None = None
+        self._setup = Setup.of(launch)
+        self._process: Child | None = None
         self._thread, self._runner = ThreadPoolExecutor(1), asyncio.Runner()  # A notebook has an event loop running.
         self._serial = 0
 
@@ -67,8 +66,7 @@ class Replayer:
         misses: dict[Key, str] = {}
         while waiting or running:
             if self._process is None:
-                self._process = ProgramProcess(self._setup, is_in_job=False)
-                await self._process.load()
+                self._process = (await self._setup.start_child())[0]
             while waiting and len(running) < _RUNS_AT_ONCE:
                 (row, number), self._serial = waiting.popleft(), self._serial + 1
                 running[self._serial] = row.index, number

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from hpcbatch.host.user_code import CodeCopy
 from hpcbatch.reuse.identity import Change, code_change, model_change
-from hpcbatch.spec.job import ENGINE_CODE, POOLING
+from hpcbatch.spec.job import ENGINE_CODE
 from hpcbatch.spec.models import MAIN, model_jobs
 from hpcbatch.spec.results import STEP, Sample
 from hpcbatch.spec.work import answering_part, context_key, token_count, work_differences
 from hpcbatch.store import files
 from hpcbatch.store.launches import Launch
+from hpcbatch.tasks import task_of
 from hpcbatch.worker.model.requests import room_for_prompt
 
 UNASKED = "the new job does not make their requests"
@@ -45,7 +46,7 @@ class _Limits:
             has_same_context=old_context == context,
             truncates=new.job.on_overflow == "truncate",
             truncated_before=old.job.on_overflow == "truncate",
-            fills_context=new.folder.plan.task in (*POOLING, "transcribe"),
+            fills_context=task_of(new.folder.plan).fills_context,
             context=context,
             longest=new.record.model.within(None),
         )

@@ -11,17 +11,21 @@ import xxhash
 from msgspec import Struct
 
 from hpcbatch.spec import logprobs
-from hpcbatch.spec.results import Details, Sample
+from hpcbatch.spec.results import CallKey, Details, Sample
 
 
 class Chunk(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     row: int
-    number: int  # of the sample
+    sample_index: int
     start: int  # how many tokens come before it
     after: str
     token_ids: list[int]
     logprobs: bytes = b""  # packed
     call: str = ""  # its id, in a program
+
+    @property
+    def key(self) -> CallKey:
+        return self.row, self.sample_index, self.call
 
     @property
     def end(self) -> int:
@@ -36,7 +40,7 @@ def as_chunk(unfinished: Sample) -> Chunk:
     """Leave out the last token. It may have ended the answer, and an engine looks for that only in new tokens."""
     tokens, scores = (unfinished.token_ids or [])[:-1], unfinished.details and unfinished.details.logprobs
     scores = logprobs.head(scores, len(tokens)) if scores else b""
-    return Chunk(unfinished.row, unfinished.number, 0, unfinished.request or "", tokens, scores, unfinished.call)
+    return Chunk(unfinished.row, unfinished.sample_index, 0, unfinished.request or "", tokens, scores, unfinished.call)
 
 
 def as_unfinished_sample(chunks: Sequence[Chunk]) -> Sample | None:
@@ -47,7 +51,9 @@ def as_unfinished_sample(chunks: Sequence[Chunk]) -> Sample | None:
         return None
     first, tokens = chain[0], [token for chunk in chain for token in chunk.token_ids]
     details = Details(logprobs=b"".join(chunk.logprobs for chunk in chain) or None)
-    return Sample(first.row, first.number, details=details, request=first.after, token_ids=tokens, call=first.call)
+    return Sample(
+        first.row, first.sample_index, details=details, request=first.after, token_ids=tokens, call=first.call
+    )
 
 
 def longest_chain(chunks: Sequence[Chunk], request: str) -> list[Chunk]:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -22,32 +22,18 @@ from pydantic_core import ErrorDetails
 from hpcbatch.errors import JobError, suggest
 from hpcbatch.masking import remember_secrets
 from hpcbatch.spec.resources import ContainerSettings, EngineSettings, NodeSettings, SlurmSettings, Timeouts
-from hpcbatch.spec.sampling import Sampling
-from hpcbatch.spec.section import Function, Section, Text, Texts
+from hpcbatch.spec.sampling import SAMPLING_TASKS, Sampling
+from hpcbatch.spec.section import Free, Function, Key, Section, TaskName, Text, Texts
 
 OutputFormat = Literal["jsonl", "jsonl.zst", "parquet"]
 InputFormat = Literal["jsonl", "json", "csv", "parquet", "arrow", "text", "webdataset", "images", "audio"]
-Task = Literal["chat", "complete", "embed", "classify", "score", "loglikelihood", "transcribe"]
-GENERATING: tuple[Task, ...] = ("chat", "complete")
-POOLING: tuple[Task, ...] = ("embed", "classify", "score")  # One forward pass gives the result.
-ENDPOINTS: dict[Task, str] = {
-    "chat": "/chat/completions",
-    "complete": "/completions",
-    "embed": "/embeddings",
-    "score": "/score",
-}
+_WITH_MESSAGES: tuple[TaskName, ...] = ("chat", "classify")
 HOOKS = ("preprocess", "postprocess", "program")  # the keys that name a user's function
 ENGINE_CODE = "engine"  # Beside those keys, it names the code of the user's own engines.
 
 
-def is_responses_url(url: object) -> bool:
-    """Whether a Batch line is for OpenAI's Responses API. Its task is chat."""
-    return str(url).rstrip("/").endswith("/responses")
-
-
-def is_rerank_url(url: object) -> bool:
-    """Whether a Batch line is for vLLM's rerank API. Its task is score."""
-    return str(url).rstrip("/").endswith("/rerank")
+def _all_but(*tasks: TaskName) -> tuple[TaskName, ...]:
+    return tuple(name for name in get_args(TaskName) if name not in tasks)
 
 
 class ReadSettings(Section):
@@ -115,16 +101,16 @@ class ModelSettings(Section):
 class Resources(Section):
     """Where and how something runs on a cluster. All but `site` and `workdir` may come from a site profile."""
 
-    site: Text | None = None
+    site: Free[Text | None] = None
     """A [site profile](sites.md#the-site-profile). Default: your default profile."""
-    slurm: SlurmSettings = SlurmSettings()
-    node: NodeSettings = NodeSettings()
-    container: ContainerSettings = ContainerSettings()
-    timeouts: Timeouts = Timeouts()
-    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = {}
+    slurm: Free[SlurmSettings] = SlurmSettings()
+    node: Free[NodeSettings] = NodeSettings()
+    container: Free[ContainerSettings] = ContainerSettings()
+    timeouts: Free[Timeouts] = Timeouts()
+    env: Free[dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str]] = {}
     """Variables for the job's processes. `$NAME` is filled in on the node, if it is set there. They are saved with the
     run, in a file that only you can read."""
-    workdir: Path = Field(default_factory=Path.cwd)
+    workdir: Free[Path] = Field(default_factory=Path.cwd)
     """Where relative paths start, and where your own engine's module is looked for. Default: the job file's folder."""
 
     def __init__(self, /, **settings: Any) -> None:
@@ -143,126 +129,128 @@ class Resources(Section):
 class Job(Resources):
     """A job file as an object: `Job(input="rows.jsonl", output="runs/a", model="Qwen/Qwen3-8B")`."""
 
-    input: Texts = Field(min_length=1)
+    input: Annotated[Texts, Key("requests")] = Field(min_length=1)
     """Files, globs, folders, finished runs or `hf://datasets/...`: one, or a list. See [Input](input.md)."""
-    output: Text
+    output: Free[Text]
     """The run folder. It must be new, empty or this job's run, and visible from every node."""
     model: Text
     """A Hub name or a folder."""
     revision: str | None = None
     """The Hub branch, tag or commit. The run keeps the commit. Default: the cached one, else `main`."""
-    lora: Text | None = None
+    lora: Annotated[Text | None, Key(tasks=_all_but("transcribe"))] = None
     """A LoRA adapter: a Hub name or a folder."""
-    task: Task | None = None
+    task: TaskName | None = None
     """`chat`, `complete` (no chat template), `embed`, `classify`, `score`, `loglikelihood` or `transcribe`. See
     [Tasks](tasks.md). Default: `chat`, or what a Batch file's `url` says."""
-    system: str | None = None
+    system: Annotated[str | None, Key("requests", tasks=_WITH_MESSAGES)] = None
     """The system message: a template, or its file. A system message among a row's `messages` wins."""
-    system_column: Text | Literal[False] | None = None
+    system_column: Annotated[Text | Literal[False] | None, Key("requests", tasks=("chat",), program=False)] = None
     """The column with a row's system message, or `false` to send none. Default: `system`, `system_prompt` or
     `system_message`."""
-    prompt: str | None = None
+    prompt: Annotated[str | None, Key("requests", program=False)] = None
     """A Jinja template over the row, or its file. Default: the row's `messages`, else its `prompt`."""
-    document: str | None = None
+    document: Annotated[str | None, Key("requests", tasks=("classify", "score"))] = None
     """For `score`, a second template: what is scored against `prompt`. With `classify`, the second text of a pair.
     Default: for `score`, the row's `document`."""
-    choices: Text | None = None
+    choices: Annotated[Text | None, Key("requests", tasks=("loglikelihood",))] = None
     """For `loglikelihood`: the column that lists the texts which may follow the prompt. Default: `choices`."""
-    choice_separator: str | None = None
+    choice_separator: Annotated[str | None, Key("requests", tasks=("loglikelihood",))] = None
     """The text between the prompt and a choice. Default: a space, unless there is white space already."""
-    chat_template: Text | None = None
+    chat_template: Annotated[Text | None, Key(tasks=_WITH_MESSAGES)] = None
     """A Jinja file, or the template itself. Default: the model's."""
-    chat_template_kwargs: dict[str, JsonValue] = {}
+    chat_template_kwargs: Annotated[dict[str, JsonValue], Key("requests", tasks=_WITH_MESSAGES)] = {}
     """Its arguments, such as `{enable_thinking: false}` or `{continue_final_message: true}`."""
-    replace_final_message: bool = False
+    replace_final_message: Annotated[bool, Key("requests", tasks=("chat",), program=False)] = False
     """Drops a row's last message if it is the assistant's, so that the model answers anew."""
-    add_special_tokens: bool = True
+    add_special_tokens: Annotated[bool, Key("requests", tasks=_all_but("chat", "transcribe"))] = True
     """False adds none of the tokenizer's own, such as BOS, to a prompt that takes no chat template."""
-    tools: list[dict[str, JsonValue]] | Text | None = None
+    tools: Annotated[list[dict[str, JsonValue]] | Text | None, Key("requests", tasks=("chat",))] = None
     """A list of tools in OpenAI's shape, or a JSON or YAML file with one."""
-    tool_choice: Text | None = None
+    tool_choice: Annotated[Text | None, Key("requests", tasks=("chat",))] = None
     """`auto`, `none`, `required` or a tool's name. Default: `auto`."""
-    tool_parser: _Parser = None
+    tool_parser: Annotated[_Parser, Key(tasks=("chat",))] = None
     """`auto` [finds the model's tool calls](tasks.md#reasoning-and-tools), and `none` leaves them in the text. Or the
     engine's own name for a parser, such as `hermes`. Default: `auto`."""
-    reasoning_parser: _Parser = None
+    reasoning_parser: Annotated[_Parser, Key(tasks=SAMPLING_TASKS)] = None
     """Likewise for its reasoning, such as `qwen3`. Default: `auto`."""
-    return_token_ids: bool = False
+    return_token_ids: Annotated[bool, Key(tasks=_all_but("loglikelihood", "transcribe"), program=False)] = False
     """Adds the prompt's and the answer's token ids to the output."""
-    dimensions: PositiveInt | None = None
+    dimensions: Annotated[PositiveInt | None, Key(tasks=("embed",))] = None
     """Keeps this many of an embedding's numbers, and scales it back to length 1. Default: the model's."""
-    on_overflow: Literal["error", "truncate"] = "error"
+    on_overflow: Annotated[Literal["error", "truncate"], Key("requests", program=False)] = "error"
     """`truncate` shortens a prompt that is too long."""
-    image_column: Texts | Literal[False] | None = None
+    image_column: Annotated[Texts | Literal[False] | None, Key("requests")] = None
     """One column or a list of them, or `false` to send no column's images. Default: `image` or `images`, if it holds
     images."""
-    audio_column: Texts | Literal[False] | None = None
+    audio_column: Annotated[Texts | Literal[False] | None, Key("requests", tasks=("chat", "transcribe"))] = None
     """The column with a row's [audio](tasks.md#audio), a list of them, or `false` to send none. Default: for
     `transcribe`, `audio` or another usual name."""
-    language: Text | None = None
+    language: Annotated[Text | None, Key(tasks=("transcribe",))] = None
     """For `transcribe`: the spoken language, as a code such as `en`. Default: detected in each window."""
-    media_base: Text | None = None
+    media_base: Annotated[Text | None, Key("requests")] = None
     """The folder where the rows' relative paths start. Default: that of the row's file."""
-    media_roots: Texts = []
+    media_roots: Free[Texts] = []
     """More folders, besides the input's, that rows may read images and audio from."""
-    allow_media_urls: bool = False
+    allow_media_urls: Free[bool] = False
     """Lets rows name images and audio by `http` and `https` URLs."""
-    explode: Text | None = None
+    explode: Annotated[Text | None, Key("requests")] = None
     """A list column. Each of its items becomes a row."""
-    keep_columns: Texts | None = None
+    keep_columns: Annotated[Texts | None, Key("output")] = None
     """The input columns that the output carries. Default: all, without the bytes of images and audio."""
-    preprocess: Function | None = None
+    preprocess: Annotated[Function | None, Key("requests")] = None
     """A [hook](hooks.md) before the model, as `file.py:function`, or in Python any callable."""
-    postprocess: Function | None = None
+    postprocess: Annotated[Function | None, Key("output")] = None
     """A hook after the model."""
-    preprocess_cpus: PositiveInt | None = None
+    preprocess_cpus: Free[PositiveInt | None] = None
     """The hook's processes for each replica. If set, `submit` asks for that many more CPUs. Default: 1."""
-    postprocess_cpus: PositiveInt | None = None
+    postprocess_cpus: Free[PositiveInt | None] = None
     """Likewise for `postprocess`. Default: more as long as rows wait, up to the replica's share of the node's CPUs."""
-    program: Function | None = None
+    program: Annotated[Function | None, Key("requests", tasks=SAMPLING_TASKS)] = None
     """An async function that makes [all of a row's calls](programs.md), as `file.py:function`. In place of `prompt`."""
-    models: dict[Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")], ModelSettings] = {}
+    models: Annotated[
+        dict[Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")], ModelSettings], Key("requests", program=True)
+    ] = {}
     """[More models](programs.md#more-models) for the program, by name."""
-    program_cpus: PositiveInt | None = None
+    program_cpus: Free[PositiveInt | None] = None
     """The program's processes for each replica. If set, `submit` asks for that many more CPUs. Default: 1."""
-    max_calls: PositiveInt = 1000
+    max_calls: Annotated[PositiveInt, Key("nothing", program=True)] = 1000
     """The calls and steps that a program may make for one sample."""
-    max_rows_in_flight: PositiveInt | None = None
+    max_rows_in_flight: Annotated[PositiveInt | None, Key("nothing", program=True)] = None
     """The rows whose programs have begun, on each replica. Default: as many as keep the engine full, with up to 8
     samples for each request that it takes."""
-    max_steps_in_flight: PositiveInt = 1024
+    max_steps_in_flight: Annotated[PositiveInt, Key("nothing", program=True)] = 1024
     """A program's steps that run at once, on each replica."""
-    sampling: Sampling = Sampling()
+    sampling: Annotated[Sampling, Key("requests", tasks=SAMPLING_TASKS)] = Sampling()
     engine: _EngineOrName = EngineSettings()
-    read: ReadSettings = ReadSettings()
-    format: OutputFormat | None = None
+    read: Annotated[ReadSettings, Key("requests")] = ReadSettings()
+    format: Annotated[OutputFormat | None, Key("output")] = None
     """The shards' format: `jsonl`, `jsonl.zst` or `parquet`. Default: `jsonl` for JSON input; else, and for `task:
     embed`, `parquet`."""
-    output_prefix: str = ""
+    output_prefix: Annotated[str, Key("output")] = ""
     """A prefix for the names of the added columns."""
-    shard_rows: PositiveInt | None = None
+    shard_rows: Free[PositiveInt | None] = None
     """Rows in a shard, which also ends at 64 MB. Large default shards give way to ones of a quarter the size for the
     last 15% of the input, so that replicas finish together. Read once, when the run is planned. Default: half the
     square root of the number of samples, fewer for long answers and logprobs, more for `embed`, `classify` and `score`,
     and at most about 7,000 shards."""
-    order: Literal["auto", "input"] = "auto"
+    order: Free[Literal["auto", "input"]] = "auto"
     """`auto` [groups rows](input.md#grouping-by-prefix) whose prompts start alike. `input` never groups. Used only
     when the run is created."""
-    group_by: Text | None = None
+    group_by: Free[Text | None] = None
     """A column. Rows with the same value go together, whatever their prompts. Used only when the run is created."""
-    plan_in_job: bool | None = None
+    plan_in_job: Free[bool | None] = None
     """Whether `submit` leaves [planning](input.md#planning) to the job. False also makes `check` and `--limit` read
     all of a large input. Used only when the run is created. Default: true above 50 GB of
     input."""
-    max_error_rate: float = Field(0.1, ge=0, le=1)
+    max_error_rate: Free[float] = Field(0.1, ge=0, le=1)
     """The run fails if more than this share of its rows has failed, or [will fail](running.md#too-many-error-rows)."""
-    max_gpu_hours: PositiveFloat | None = None
+    max_gpu_hours: Free[PositiveFloat | None] = None
     """The run stops when all its attempts together have held GPUs for this long. The runs that it reuses count
     too."""
-    rebalance: bool = True
+    rebalance: Free[bool] = True
     """False keeps each node to its own share of the shards."""
 
-    sweep: dict[str, Annotated[list[JsonValue], Field(min_length=1)]] = {}
+    sweep: Free[dict[str, Annotated[list[JsonValue], Field(min_length=1)]]] = {}
     """Keys and their values, such as `{model: [a, b], sampling.temperature: [0, 0.7]}`. Each combination is [a run of
     its own](changing.md#sweeps)."""
 
@@ -305,10 +293,6 @@ class Job(Resources):
 def flattened(nested: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in nested.items():
         yield from flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
-
-
-def wants_audio(job: Job) -> bool:
-    return job.task == "transcribe" or bool(job.audio_column)
 
 
 def own_engines(job: Job) -> list[str]:

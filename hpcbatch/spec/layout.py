@@ -92,7 +92,7 @@ def memory_share(
 
 
 def _shares(job: Job) -> list[_Share]:
-    engines = {name: each.engine for name, each in model_jobs(job).items() if each.engine.name != "openai"}
+    engines = {name: each.engine for name, each in model_jobs(job).items() if not each.engine.traits.is_server}
     memory = {name: share for name, engine in engines.items() if (share := _asked_share(engine))}
     together = {name: engines[name] for name in memory} if round(sum(memory.values()), 6) <= 1 else {}
     shares = [_Share({name: engine}) for name, engine in engines.items() if name not in together]
@@ -105,7 +105,7 @@ def requested_gpus(job: Job) -> int:
     engine = job.engine
     if job.slurm.gpus_per_node is not None:
         return job.slurm.gpus_per_node
-    if (engine.nodes or 1) > 1 and engine.name != "openai":
+    if (engine.nodes or 1) > 1 and not engine.traits.is_server:
         return math.ceil(engine.size / (engine.nodes or 1))
     return sum(share.least(job.slurm.node_range[0]) for share in _shares(job))
 
@@ -164,9 +164,9 @@ def fit_job(job: Job, nodes: int, gpus_per_node: int) -> Layout:
 def fit_layout(engine: EngineSettings, nodes: int, gpus_per_node: int) -> Layout:
     """Return the layout on these nodes, or raise with the layouts that fit. Nodes that fill no group are spare."""
     size = engine.size
-    if size > 1 and engine.name in ("transformers", "openai"):
+    if size > 1 and not engine.traits.can_split:
         raise JobError(f"The {engine.name} engine cannot split a model: set tp and pp to 1, or use vllm.")
-    gpus = gpus_per_node if engine.name != "openai" else 0
+    gpus = 0 if engine.traits.is_server else gpus_per_node
     group = engine.nodes or next(n for n in range(1, size + 1) if size % n == 0 and (not gpus or size // n <= gpus))
     if size % group:
         raise JobError(f"engine.nodes is {group}, which does not divide tp x pp = {size}. Change one of them.")

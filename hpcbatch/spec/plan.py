@@ -1,16 +1,16 @@
 """The plan: how the input is cut into shards. It is fixed for the life of a run."""
 
-from typing import Literal
+from pathlib import Path
 
 import msgspec
 import xxhash
 from msgspec import Struct
 
-from hpcbatch.spec.job import OutputFormat, Task
+from hpcbatch.spec.job import OutputFormat
 from hpcbatch.spec.results import Columns
+from hpcbatch.spec.section import TaskName
 
 FORMAT_VERSION = 3  # of the run folder
-PieceKind = Literal["lines", "row_groups", "batches", "members", "spool"]
 
 
 class InputFile(Struct, frozen=True):
@@ -30,7 +30,7 @@ class Piece(Struct, frozen=True, omit_defaults=True):
     tar file, or in the run's spool, which holds the rows of files that cannot be read in slices.
     """
 
-    kind: PieceKind
+    kind: str  # "spool", or a format's `piece_kind`
     file: int
     start: int
     end: int
@@ -40,6 +40,13 @@ class Piece(Struct, frozen=True, omit_defaults=True):
     checksum: str
     skip: int = 0  # rows at the start of the span that belong to an earlier piece
     spool: str | None = None  # its file there
+
+    def read_from(self, path: Path) -> bytes | None:
+        """Return its range of the file's bytes, or None if they have changed."""
+        with path.open("rb") as file:
+            file.seek(self.start)
+            data = file.read(self.end - self.start)
+        return data if checksum(data) == self.checksum else None
 
 
 class Shard(Struct, frozen=True, omit_defaults=True):
@@ -90,7 +97,7 @@ class Inputs(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True, kw_only=True):
-    task: Task
+    task: TaskName
     output_format: OutputFormat
     added: Columns
     schema: bytes | None  # of the carried columns, in Arrow's encoding; None for JSON Lines output
@@ -117,6 +124,15 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def rows(self) -> int:
         return sum(shard.rows for shard in self.shards)
+
+    @property
+    def required_features(self) -> set[str]:
+        """Audio in some rows' messages does not stop a job. Where the model takes none, they become error rows."""
+        return set(self.features) - (set() if self.audio_columns else {"audio"})
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self.audio_columns) or "images" in self.features or "audio" in self.features
 
     @property
     def has_old_rules(self) -> bool:

@@ -9,9 +9,8 @@ from urllib.parse import urlsplit
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from hpcbatch.errors import suggest
-from hpcbatch.spec.section import Section, Text, Texts
-
-BUILT_IN_ENGINES = ("vllm", "sglang", "transformers", "openai")
+from hpcbatch.spec.engine_traits import BUILT_IN_ENGINES, EngineTraits, traits_of
+from hpcbatch.spec.section import Free, Section, Text, Texts
 
 # Engine arguments that a key of the job file sets, so that the run can record and check them.
 _RESERVED_ARGS = {
@@ -53,31 +52,35 @@ class EngineSettings(Section):
     name: str = "auto"
     """`vllm`, `sglang`, `transformers`, `openai` or `package.module:Class`. `auto` is vLLM where the job has GPUs, else
     transformers."""
-    tp: PositiveInt | Literal["auto"] = 1
+    tp: Free[PositiveInt | Literal["auto"]] = 1
     """Tensor-parallel GPUs, or [`auto`](commands.md#tp-auto). A replica takes tp x pp GPUs."""
-    pp: PositiveInt = 1
+    pp: Free[PositiveInt] = 1
     """Pipeline stages."""
-    dp: PositiveInt | None = None
+    dp: Free[PositiveInt | None] = None
     """Replicas in the whole job. Default: as many as fit; one per node without GPUs."""
-    attention_dp: PositiveInt = 1
+    attention_dp: Free[PositiveInt] = 1
     """For a mixture-of-experts model: splits a replica's tp GPUs into this many [attention
     groups](engines.md#data-parallel-attention), which share the experts."""
-    nodes: PositiveInt | None = None
+    nodes: Free[PositiveInt | None] = None
     """The nodes that [one replica spans](sites.md#replicas-larger-than-a-node). Default: as few as hold it."""
-    max_in_flight: int | None = Field(None, ge=1, le=65536)
+    max_in_flight: Free[int | None] = Field(None, ge=1, le=65536)
     """Requests that a replica holds at once. Default: the engine's choice."""
-    max_restarts: NonNegativeInt = 3
+    max_restarts: Free[NonNegativeInt] = 3
     """How often a replica may die for reasons other than a row that crashes it."""
-    url: str | None = None
+    url: Free[str | None] = None
     """The server of the `openai` engine, such as `http://host:8000/v1`."""
-    api_key_env: str = "OPENAI_API_KEY"
+    api_key_env: Free[str] = "OPENAI_API_KEY"
     """The variable that holds its key."""
-    same_model: bool = False
+    same_model: Free[bool] = False
     """Says that another server, or an edited engine of your own, [gives the same answers](changing.md#the-same-model)
     as the run's. `resume` does not repeat it."""
     args: dict[str, JsonValue] = {}
     """Handed to the engine. Those that only tune speed or memory may change at a resume: `is_tuning` in
     `hpcbatch/spec/work.py` lists them."""
+
+    @property
+    def traits(self) -> EngineTraits:
+        return traits_of(self.name)
 
     @property
     def tp_count(self) -> int:
@@ -133,10 +136,10 @@ class EngineSettings(Section):
         return self
 
     @model_validator(mode="after")
-    def _url_goes_with_openai(self) -> Self:
-        if self.name == "openai" and not self.url:
-            raise ValueError("the openai engine needs engine.url, such as http://host:8000/v1")
-        if self.url and self.name in ("auto", "vllm", "sglang", "transformers"):
+    def _url_goes_with_a_server(self) -> Self:
+        if self.traits.is_server and not self.url:
+            raise ValueError(f"the {self.name} engine needs engine.url, such as http://host:8000/v1")
+        if self.url and (self.name == "auto" or self.traits.is_local):
             raise ValueError("engine.url is for the openai engine; add --engine openai, or remove it")
         return self
 

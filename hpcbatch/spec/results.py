@@ -25,6 +25,7 @@ ErrorKind = Literal[
     "engine_crash",
     "engine_hang",
 ]
+CallKey = tuple[int, int, str]  # a row's index, a sample's index, and the id of a program's call or else ""
 SKIPPED = "skipped"  # the finish reason of a row that was never meant to reach the engine
 STEP = "step"  # that of a program's step, whose result is the sample's text
 STANDARD_COLUMNS = ("row_index", "generated_text", "finish_reason", "num_input_tokens", "num_generated_tokens", "error")
@@ -81,9 +82,9 @@ class Details(Struct, frozen=True, omit_defaults=True):
     embedding: bytes | None = None  # little-endian float32
     predicted_label: str | None = None
     probabilities: dict[str, float] | None = None
-    score: float | None = None  # For loglikelihood, each sample is one choice, and this is its sum.
+    score: float | None = None  # of a pair or a text, or the sum of a choice's logprobs
     choice_tokens: int | None = None
-    audio_seconds: float | None = None  # For transcribe, each sample is one window of the recording.
+    audio_seconds: float | None = None  # of one window of a recording
     prompt_logprobs: bytes | None = None
     input_token_ids: list[int] | None = None
     prompt_truncated: bool | None = None
@@ -94,22 +95,26 @@ class Details(Struct, frozen=True, omit_defaults=True):
 
 
 class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
-    """One of a row's answers, or the reason that there is none."""
+    """One sample of one part of a row: an answer, or the reason that there is none."""
 
     row: int
-    number: int
+    sample_index: int  # among the samples of all of the row's parts, part by part
     text: str | None = None
     finish_reason: str | None = None
     input_tokens: int | None = None
     generated_tokens: int | None = None
     error: Problem | None = None
-    of: int = 1  # how many the row has
+    num_samples: int = 1  # of the whole row
     details: Details | None = None
     request: str | None = None  # the hash of what the model was asked, without the seed and max_tokens
     seed: int | None = None
     max_tokens: int | None = None  # that the row or the job gave it. A retry may have allowed more.
     token_ids: list[int] | None = None  # of a truncated answer that can be continued
     call: str = ""  # If set, this is not the sample itself, but the result of that call or step of its program.
+
+    @property
+    def key(self) -> CallKey:
+        return self.row, self.sample_index, self.call
 
     @property
     def is_unfinished(self) -> bool:
@@ -190,12 +195,16 @@ class Columns(Struct, frozen=True):
         return [self.prefix + name for name in (*self.standard, *self.optional)]
 
     @property
+    def has_embeddings(self) -> bool:
+        return "embedding" in self.optional
+
+    @property
     def overflow(self) -> str:
         """In Parquet, for what a hook returns that no column can hold."""
         return self.prefix + "other_columns"
 
 
-def sample_seed(job_seed: int | str, row: int, number: int | str) -> int:
-    """Return 63 bits, which every engine takes. This is part of the run format: a resume must get the same seeds."""
-    digest = hashlib.blake2b(f"{job_seed}/{row}/{number}".encode(), digest_size=8).digest()
+def sample_seed(job_seed: int | str, row: int, sample_index: int | str) -> int:
+    """Return 63 bits, which every engine takes. A resume must get the same seeds, so this may not change."""
+    digest = hashlib.blake2b(f"{job_seed}/{row}/{sample_index}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big") >> 1

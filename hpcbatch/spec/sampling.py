@@ -6,9 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from hpcbatch.spec.section import Section, Text, Texts
+from hpcbatch.spec.section import Key, Section, TaskName, Text, Texts
 
 CONSTRAINTS = ("json_schema", "choice", "regex")
+SAMPLING_TASKS: tuple[TaskName, ...] = ("chat", "complete")
+_WRITING_TEXT: tuple[TaskName, ...] = (*SAMPLING_TASKS, "transcribe")
 _TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 
 
@@ -29,7 +31,7 @@ class Sampling(Section):
     `generation_config.json`. For `openai`, the server chooses. A row may [override](tasks.md#a-rows-own-settings)
     any."""
 
-    temperature: float | None = Field(None, ge=0)
+    temperature: Annotated[float | None, Key(tasks=_WRITING_TEXT)] = Field(None, ge=0)
     """0 is greedy. Default: the model's, else 1."""
     top_p: float | None = Field(None, gt=0, le=1)
     """Samples from the likeliest tokens that make up this share. Default: the model's."""
@@ -47,7 +49,7 @@ class Sampling(Section):
         dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] | None
     ) = None
     """Maps token ids to what is added to their logits."""
-    max_tokens: PositiveInt | None = None
+    max_tokens: Annotated[PositiveInt | None, Key(tasks=_WRITING_TEXT)] = None
     """The longest answer. Default: the rest of the context."""
     min_tokens: NonNegativeInt | None = None
     """The shortest answer."""
@@ -77,7 +79,7 @@ class Sampling(Section):
     """Or a pattern that the answer matches."""
     n: int = Field(1, gt=0, le=65536)
     """Samples for each row."""
-    seed: int | Literal["random"] = 0
+    seed: Annotated[int | Literal["random"], Key("answers", tasks=_WRITING_TEXT)] = 0
     """Each sample's seed derives from this, its row index and its number. So equal prompts get different samples, and a
     resume the same seeds. `random` sends no seed, which is faster on some samplers."""
 

@@ -3,10 +3,34 @@
 import os
 import re
 from collections.abc import Callable
-from typing import Annotated, Any
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetPydanticSchema, WithJsonSchema
 from pydantic_core import core_schema
+
+T = TypeVar("T")
+
+TaskName = Literal["chat", "complete", "embed", "classify", "score", "loglikelihood", "transcribe"]  # each in tasks/
+Voids = Literal["answers", "requests", "output", "nothing"]
+
+
+@dataclass(frozen=True)
+class Key:
+    """Annotates a job key. A section's keys take what they leave unsaid from the section's own annotation.
+
+    `voids` is what a change of the key makes outdated. Only a key that voids nothing may change at a resume.
+      answers    every answer. The key is part of each request's hash.
+      requests   the answers whose requests it changes
+      output     the output files, but no answer
+    """
+
+    voids: Voids | None = None  # By default, the answers.
+    tasks: tuple[TaskName, ...] | None = None  # that take it. By default, all.
+    program: bool | None = None  # True: only a job with a program takes it. False: only one without.
+
+
+Free = Annotated[T, Key("nothing")]
 
 
 def _as_text(value: Any) -> Any:

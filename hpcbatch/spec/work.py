@@ -8,10 +8,11 @@ from msgspec import Struct, structs, to_builtins
 
 from hpcbatch.errors import JobError
 from hpcbatch.masking import with_digests
-from hpcbatch.spec.job import HOOKS, Job, ModelSettings, Task, named_parser
+from hpcbatch.spec.engine_traits import BUILT_IN_ENGINES, traits_of
+from hpcbatch.spec.job import HOOKS, Job, ModelSettings, all_keys, named_parser
+from hpcbatch.spec.keys import declared, given_keys
 from hpcbatch.spec.models import key_of, model_job
 from hpcbatch.spec.plan import Plan
-from hpcbatch.spec.resources import BUILT_IN_ENGINES
 
 # Engine arguments that change speed or memory use only. Any other counts as part of the work.
 TUNING_ARGS = frozenset(
@@ -44,21 +45,7 @@ _SIZE_ARGS = {
     *("context_length", "max_total_tokens", "max_prefill_tokens", "chunked_prefill_size"),
 }
 _MODEL_KEYS = set(ModelSettings.model_fields)
-WORK_KEYS = {
-    *("system", "prompt", "chat_template_kwargs", "tools", "tool_choice", "tool_parser", "reasoning_parser"),
-    *("return_token_ids", "dimensions", "on_overflow", "image_column", "explode", "keep_columns", "output_prefix"),
-    *("add_special_tokens", "document", "choices", "choice_separator", "audio_column", "language"),
-    *("media_base", "replace_final_message", "system_column"),
-}
-
-
-# What decides an answer, beside its prompt and its sampling settings.
-_ANSWERING_KEYS = {
-    *("model", "lora", "task", "revision", "chat template", "engine.name", "sampling.seed"),
-    *("tool_parser", "reasoning_parser", "return_token_ids", "dimensions", "language"),
-    "sentence-transformers settings",
-}
-AFTER_THE_MODEL = {"postprocess", "keep_columns", "output_prefix", "format"}
+AFTER_THE_MODEL = {key for key in all_keys() if declared(key).voids == "output"}
 MORE_OF_THE_SAME = {"sampling.n", "sampling.max_tokens"}
 
 SERVER = "server"  # as a parser: that of an OpenAI-compatible server
@@ -78,9 +65,6 @@ class AudioInput(Struct, frozen=True):
 
     rate: int = 16_000
     seconds: float | None = None  # at once
-
-    def limit(self, task: Task) -> float:
-        return self.seconds or (30 if task == "transcribe" else 1200)
 
 
 class TextSettings(Struct, frozen=True, omit_defaults=True):
@@ -172,7 +156,9 @@ def public_work(work: Mapping[str, Any]) -> dict[str, Any]:
 
 def describe_work(job: Job, model: Model, plan: Plan, hooks: dict[str, str]) -> dict[str, Any]:
     """Unset values are left out, so that a run stays valid when later releases add keys."""
-    work = {
+    work = {key: value for key, value in given_keys(job).items() if declared(key).voids != "nothing"}
+    work |= dict.fromkeys(("input", "chat_template", "models", "engine.args", *HOOKS))  # Their content counts instead.
+    work |= {
         "model": f"a folder with checksum {model.fingerprint}" if model.fingerprint else job.model,
         "lora": f"an adapter with checksum {model.lora.fingerprint}" if model.lora else job.lora,
         "task": job.task or plan.task,
@@ -181,13 +167,11 @@ def describe_work(job: Job, model: Model, plan: Plan, hooks: dict[str, str]) -> 
         "sentence-transformers settings": model.text and model.text.describe(),
         "engine.name": job.engine.name,
         "format": job.format or plan.output_format,
-        **job.model_dump(include=WORK_KEYS, exclude_defaults=True),
         "reasoning_parser": model.reasoning_format or named_parser(job.reasoning_parser),
         # A program's calls with tools are refused without a parser, so none has been answered in another way.
         "tool_parser": named_parser(job.tool_parser) or (None if job.program else model.tool_format),
         **hooks,
         **{f"sampling.{key}": value for key, value in effective_sampling(job, model).items()},
-        **{f"read.{key}": value for key, value in job.read.model_dump().items()},
         **{f"engine.args.{key}": value for key, value in _args_of_work(job, model).items()},
     }
     for name in job.models:
@@ -198,8 +182,8 @@ def describe_work(job: Job, model: Model, plan: Plan, hooks: dict[str, str]) -> 
 
 def answering_part(work: Mapping[str, Any]) -> dict[str, Any]:
     """Return the part of the work whose change voids every answer. It is part of each request's hash."""
-    part = {key: work[key] for key in sorted(work) if key in _ANSWERING_KEYS or key.startswith("engine.args.")}
-    if part.get("engine.name") in ("vllm", "sglang", "transformers"):  # They all run the model that the job names.
+    part = {key: work[key] for key in sorted(work) if declared(key).voids == "answers"}
+    if traits_of(part.get("engine.name") or "").is_local:
         del part["engine.name"]
     return part
 
@@ -230,7 +214,7 @@ def other_tokenizer(args: Mapping[str, Any]) -> Any:
 
 
 def context_key(job: Job) -> str:
-    return "context_length" if job.engine.name == "sglang" else "max_model_len"
+    return job.engine.traits.context_arg
 
 
 def token_count(value: Any) -> int | None:
@@ -247,7 +231,7 @@ def numeric_args(job: Job) -> dict[str, Any]:
     args: dict[str, Any] = dict(job.engine.args)
     for name in args.keys() & _SIZE_ARGS if job.engine.name in BUILT_IN_ENGINES else ():
         if name == context_key(job) and str(args[name]).lower() in ("auto", "-1"):
-            args[name] = -1 if job.engine.name == "vllm" else None  # The others fit the context by default.
+            args[name] = job.engine.traits.auto_context
         elif isinstance(args[name], str):
             if (count := token_count(args[name])) is None:
                 choices = "8192, 8K or auto" if name == context_key(job) else "8192 or 8K"

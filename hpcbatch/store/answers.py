@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from hpcbatch.inputs.convert import parse_json, to_json
+from hpcbatch.json_text import parse_json, to_json
 from hpcbatch.spec.prompt import Messages
 from hpcbatch.spec.results import Sample
 from hpcbatch.store import files, journal

@@ -2,10 +2,8 @@
 
 import functools
 import itertools
-import json
 import operator
 import pickle
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,8 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from hpcbatch.inputs.convert import JSON_TEXT, to_json, to_table
+from hpcbatch.inputs.convert import JSON_TEXT, to_table
+from hpcbatch.json_text import to_json
 from hpcbatch.spec.logprobs import PackedLogprobs
+from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.results import (
     SKIPPED,
     Columns,
@@ -27,45 +27,39 @@ from hpcbatch.spec.results import (
     is_skipped,
     row_error,
 )
+from hpcbatch.tasks import TASKS, task_of
+from hpcbatch.tasks.columns import NOT_IN_SAMPLES, PACKED
 
 OUTCOME_COLUMNS = ("row_index", "finish_reason", "num_input_tokens", "num_generated_tokens", "error")
-_PACKED = ("logprobs", "prompt_logprobs")
 _PACKED_BYTES_AT_ONCE = 1 << 20
 _LOGPROB = {"token_id": pa.int32(), "token": pa.string(), "logprob": pa.float64()}
 _LOGPROBS = pa.list_(pa.struct(_LOGPROB | {"top_logprobs": pa.list_(pa.struct(_LOGPROB))}))
 _TYPES = {
     **dict.fromkeys(("row_index", "num_input_tokens", "num_generated_tokens", "num_calls"), pa.int64()),
     **dict.fromkeys(("generated_text", "finish_reason", "reasoning"), pa.string()),
-    **dict.fromkeys(_PACKED, _LOGPROBS),
+    **dict.fromkeys(PACKED, _LOGPROBS),
     **dict.fromkeys(("input_token_ids", "generated_token_ids"), pa.list_(pa.int32())),
     "error": pa.struct({"kind": pa.string(), "message": pa.string()}),
     "tool_calls": pa.list_(pa.struct({"name": pa.string(), "arguments": pa.string()})),
     "prompt_truncated": pa.bool_(),
-    "predicted_label": pa.string(),
-    "score": pa.float64(),
-    "audio_seconds": pa.float64(),
-    "loglikelihoods": pa.list_(pa.float64()),
-    "choice_tokens": pa.list_(pa.int64()),
-    "best_choice": pa.int64(),
 }
-_NOT_IN_SAMPLES = ("row_index", "prompt_logprobs", "input_token_ids", "prompt_truncated", "samples")
 _JSON_SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
-_UNSPACED = re.compile("[\u3000-\u30ff\u4e00-\u9fff\uff00-\uffef]")
 _COLON = ord(":")
 _NO_DETAILS = Details()
 
 
 def added_schema(columns: Columns, dimensions: int | None) -> pa.Schema:
     """Embeddings of unknown `dimensions` are lists of any length."""
-    types = _TYPES | {"embedding": pa.list_(pa.float32(), dimensions or -1), "parsed": _type_of(columns.parsed_schema)}
-    types["probabilities"] = pa.struct(dict.fromkeys(columns.labels, pa.float64()))
+    types = _TYPES | {"parsed": _type_of(columns.parsed_schema)}
+    for task in TASKS.values():
+        types |= task.column_types(columns, dimensions)
     fields = [
         pa.field(name, pa.string(), metadata=JSON_TEXT) if types[name] is None else pa.field(name, types[name])
         for name in (*columns.standard, *columns.optional)
         if name != "samples"
     ]
     if "samples" in columns.optional:
-        fields.append(pa.field("samples", pa.list_(pa.struct([f for f in fields if f.name not in _NOT_IN_SAMPLES]))))
+        fields.append(pa.field("samples", pa.list_(pa.struct([f for f in fields if f.name not in NOT_IN_SAMPLES]))))
     return pa.schema([field.with_name(columns.prefix + field.name) for field in fields])
 
 
@@ -81,57 +75,10 @@ def _type_of(schema: Any) -> pa.DataType | None:
     return _JSON_SCALARS.get(kind) if isinstance(kind, str) else None
 
 
-def added_values(samples: list[Sample], columns: Columns) -> dict[str, Any]:
-    if len(samples) == 1 and not (columns.optional or columns.prefix):
-        return _sample_values(samples[0], [])
-    if columns.program_samples:
-        return {columns.prefix + name: value for name, value in _program_values(samples).items()}
-    if "loglikelihoods" in columns.optional or "audio_seconds" in columns.optional:
-        values = _choice_values(samples) if "loglikelihoods" in columns.optional else _window_values(samples)
-        return {columns.prefix + name: values[name] for name in (*columns.standard, *columns.optional)}
-    each = [_sample_values(sample, columns.optional) for sample in samples]
-    values = each[0] | {"error": msgspec.to_builtins(row_error(samples))}
-    if "samples" in columns.optional:
-        values["samples"] = [{key: one[key] for key in one if key not in _NOT_IN_SAMPLES} for one in each]
-    if "prompt_truncated" in values:
-        values["prompt_truncated"] = any(one["prompt_truncated"] for one in each)
+def added_values(samples: list[Sample], plan: Plan) -> dict[str, Any]:
+    columns = plan.added
+    values = _program_values(samples) if columns.program_samples else task_of(plan).row_values(samples, columns)
     return {columns.prefix + name: value for name, value in values.items()} if columns.prefix else values
-
-
-def _choice_values(samples: list[Sample]) -> dict[str, Any]:
-    """Each sample is one choice. If one has failed, the row has no result."""
-    values = _sample_values(next((sample for sample in samples if sample.error), samples[0]), [])
-    values |= dict.fromkeys(("loglikelihoods", "choice_tokens", "best_choice"))
-    details = [sample.details or _NO_DETAILS for sample in samples]
-    if None not in (scores := [each.score for each in details]):
-        values["loglikelihoods"], values["choice_tokens"] = scores, [each.choice_tokens for each in details]
-        values["best_choice"] = int(np.argmax(scores))  # type: ignore[arg-type]
-        values["num_input_tokens"] = sum(sample.input_tokens or 0 for sample in samples)
-    return values | {"prompt_truncated": any(each.prompt_truncated for each in details)}
-
-
-def _window_values(samples: list[Sample]) -> dict[str, Any]:
-    """Each sample is one window of a recording. If one has failed, the row has no transcript."""
-    values = _sample_values(next((sample for sample in samples if sample.error), samples[0]), [])
-    details = [sample.details or _NO_DETAILS for sample in samples]
-    values |= {"audio_seconds": None, "prompt_truncated": any(each.prompt_truncated for each in details)}
-    if values["generated_text"] is None:
-        return values
-    return values | {
-        "generated_text": _joined([sample.text for sample in samples if sample.text]),
-        "finish_reason": next((sample.finish_reason for sample in samples if sample.finish_reason != "stop"), "stop"),
-        "num_input_tokens": sum(sample.input_tokens or 0 for sample in samples),
-        "num_generated_tokens": sum(sample.generated_tokens or 0 for sample in samples),
-        "audio_seconds": round(sum(each.audio_seconds or 0 for each in details), 3),
-    }
-
-
-def _joined(texts: list[str]) -> str:
-    """Chinese and Japanese put no space between words."""
-    pieces = texts[:1]
-    for before, text in itertools.pairwise(texts):
-        pieces += ["" if _UNSPACED.match(before[-1]) and _UNSPACED.match(text) else " ", text]
-    return "".join(pieces)
 
 
 def _program_values(samples: list[Sample]) -> dict[str, Any]:
@@ -156,28 +103,6 @@ def returned_columns(samples: list[Sample], columns: Columns) -> dict[str, Any]:
     if columns.program_samples == 1:
         return found[0] or {}
     return {f"{columns.prefix}samples": found}
-
-
-def _sample_values(sample: Sample, optional: list[str]) -> dict[str, Any]:
-    values: dict[str, Any] = {
-        "row_index": sample.row,
-        "generated_text": sample.text,
-        "finish_reason": sample.finish_reason,
-        "num_input_tokens": sample.input_tokens,
-        "num_generated_tokens": sample.generated_tokens,
-        "error": sample.error and msgspec.to_builtins(sample.error),
-    }
-    for name in optional:
-        value = getattr(sample.details or _NO_DETAILS, name, None)
-        if value is not None and name == "parsed":
-            values[name] = json.loads(value)
-        elif value is not None and name == "embedding":
-            values[name] = np.frombuffer(value, "<f4")
-        elif value is not None and name in _PACKED:
-            values[name] = PackedLogprobs(value)
-        else:
-            values[name] = msgspec.to_builtins(value)
-    return values
 
 
 @functools.cache
@@ -242,7 +167,7 @@ def _json_pieces(value: Any) -> Iterator[bytes]:
 
 def added_table(rows: list[dict[str, Any]], schema: pa.Schema, prefix: str) -> pa.Table:
     """Logprobs go from their packed form to Arrow, without becoming Python objects."""
-    names, samples = [prefix + name for name in _PACKED if prefix + name in schema.names], f"{prefix}samples"
+    names, samples = [prefix + name for name in PACKED if prefix + name in schema.names], f"{prefix}samples"
     if not names:
         return to_table(rows, schema)
     in_samples = samples in schema.names and f"{prefix}logprobs" in names

@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hpcbatch.errors import HpcbatchError, JobError, suggest
-from hpcbatch.inputs.convert import fits, lift, parse_json, to_json, to_records, to_table
+from hpcbatch.inputs.convert import fits, lift, to_records, to_table
 from hpcbatch.inputs.edits import Edit, edit_json
 from hpcbatch.inputs.rows import take_rows
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sorting import sort_tables
+from hpcbatch.json_text import parse_json, to_json
 from hpcbatch.spec.plan import file_checksum
 from hpcbatch.store import answers, output, shard_files
 from hpcbatch.store.commit import verified_receipts

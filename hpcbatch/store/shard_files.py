@@ -11,8 +11,9 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hpcbatch.inputs.convert import lift, parse_json, to_records
+from hpcbatch.inputs.convert import lift, to_records
 from hpcbatch.inputs.edits import json_fields
+from hpcbatch.json_text import parse_json
 from hpcbatch.spec.job import OutputFormat
 from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.results import Outcome

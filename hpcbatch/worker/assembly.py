@@ -20,7 +20,7 @@ from hpcbatch.store.commit import Receipt, Sums, add_up
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.shard_files import Batch
 from hpcbatch.worker import flat_output
-from hpcbatch.worker.hooks import HookResult
+from hpcbatch.worker.children.hooks import HookResult
 from hpcbatch.worker.prepared import PreparedShard
 from hpcbatch.worker.records import LargeSamples
 
@@ -63,9 +63,7 @@ class Assembly:
             if row.index in hook_results:
                 self._apply_postprocess(position, hook_results[row.index], edits)
         self._edits = edits
-        is_plain = not (large.places or has_user_code(self._job) or shard.base) and flat_output.are_flat(
-            self._plan.added
-        )
+        is_plain = flat_output.takes(self._plan) and not (large.places or has_user_code(self._job) or shard.base)
         samples = [sample for row in shard.rows for sample in row.samples] if is_plain else []
         self._flat = samples if len(samples) == len(shard.rows) else []
         self._lines: list[bytes] = []
@@ -86,7 +84,7 @@ class Assembly:
     def outcomes(self) -> list[Outcome]:
         """Call it, like the next three, after `data`."""
         if self._flat:
-            return flat_output.outcomes(self._flat, self._plan.added)
+            return flat_output.outcomes(self._flat, self._plan)
         if (base := self._shard.base) is None:
             return list(self._outcomes.values())
         new = dict(zip(base.positions, self._outcomes.values(), strict=True))
@@ -121,7 +119,7 @@ class Assembly:
         # A replay of a program's calls gives its samples again.
         own = self._calls() if self._job.program else itertools.chain.from_iterable(map(self._samples_of, fitting))
         samples: Iterable[Sample] = self._flat or own
-        if self._plan.task == "embed" and not self._job.postprocess:  # The output has them, unchanged.
+        if self._plan.added.has_embeddings and not self._job.postprocess:  # The output has them, unchanged.
             samples = (structs.replace(sample, details=None) for sample in samples)
         if base := self._shard.base:
             redone, old = {row.index for row in rows}, self._folder.answers_file(self._shard.number, base.checksum)
@@ -171,7 +169,7 @@ class Assembly:
                 batch, size = [], 0
 
     def _values(self, position: int, samples: list[Sample]) -> Values:
-        values = output.added_values(samples, self._plan.added)
+        values = output.added_values(samples, self._plan)
         if position in self._changed:
             values |= self._changed[position]
         if not self._lines and self._drop_misfits(values):

@@ -37,7 +37,7 @@ def drive(setup: Setup) -> None:
     actor = ray.remote(
         num_cpus=0,
         label_selector=this_node,
-        max_concurrency=2 * setup.preparers + 1 + _EXCHANGES_AT_ONCE,
+        max_concurrency=2 * setup.preparers + 1 + _EXCHANGES_AT_ONCE + len(setup.servers),
         max_restarts=-1,  # The agent decides whether a restarted actor may load its engine.
         max_task_retries=-1,
     )(ReplicaActor)

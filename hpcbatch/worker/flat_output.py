@@ -1,4 +1,4 @@
-"""Makes the added columns a column at a time, for the usual rows: of one small sample, and without hooks."""
+"""Makes the added columns a column at a time, for pooled rows of one small sample and no hook."""
 
 import functools
 from typing import Any
@@ -8,17 +8,19 @@ import numpy as np
 import pyarrow as pa
 from msgspec import structs
 
-from hpcbatch.inputs.convert import to_json
+from hpcbatch.json_text import to_json
+from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.results import STANDARD_COLUMNS, Columns, Outcome, Sample
 from hpcbatch.store.output import added_values, outcome
+from hpcbatch.tasks import task_of
 
-_FLAT = {"embedding", "score", "predicted_label", "probabilities", "prompt_truncated", "reasoning"}
 _COLON = ord(":")
 
 
-def are_flat(columns: Columns) -> bool:
-    """Whether each of them is a plain field of a row's one sample."""
-    return not columns.program_samples and _FLAT.issuperset(columns.optional)
+def takes(plan: Plan) -> bool:
+    """Whether each added column is a plain field of a row's one sample."""
+    task = task_of(plan)
+    return task.is_pooled and {*task.column_types(plan.added, None), "prompt_truncated"}.issuperset(plan.added.optional)
 
 
 def by_column(samples: list[Sample], columns: Columns) -> dict[str, list[Any]]:
@@ -34,11 +36,11 @@ def by_column(samples: list[Sample], columns: Columns) -> dict[str, list[Any]]:
     return {columns.prefix + name: column for name, column in values.items()}
 
 
-def outcomes(samples: list[Sample], columns: Columns) -> list[Outcome]:
+def outcomes(samples: list[Sample], plan: Plan) -> list[Outcome]:
     return [
         Outcome(each.row, None, False, False, each.input_tokens or 0, each.generated_tokens or 0, 1)
         if each.finish_reason == "stop" and not each.error
-        else outcome(added_values([each], columns), columns)
+        else outcome(added_values([each], plan), plan.added)
         for each in samples
     ]
 

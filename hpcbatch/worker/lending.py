@@ -1,33 +1,41 @@
-"""Near the end of a run, a replica with room borrows calls from a busy one.
+"""The one way to run a call on another replica: that replica borrows it.
+
+Near the end of a run, a replica with room borrows from a busy one. A replica of a program's other model has no shards,
+and borrows all of its calls from the replicas on its node.
 
 The lender keeps the shard's claim, journal and commit. The borrower asks, and brings back tokens and samples. If
-either dies, the other only has to forget: the lender runs the calls itself, or the shard's next owner does.
+either dies, the other only has to forget: the lender takes the calls back, or the shard's next owner makes them anew.
 """
 
 import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from hpcbatch.spec.chunks import Chunk
-from hpcbatch.spec.results import Sample
-from hpcbatch.worker.model.call import Call, Key
+from hpcbatch.spec.models import MAIN
+from hpcbatch.spec.prompt import Prompt
+from hpcbatch.spec.results import CallKey, Sample
+from hpcbatch.worker.model.call import Call
 from hpcbatch.worker.model.client import ModelClient, OnResult
 
 SECONDS_TO_ANSWER = 5
 _SECONDS_A_LEASE = 15
+_SECONDS_BETWEEN_SERVINGS = 0.04
+_CALLS_AN_EXCHANGE = 128  # With their images, more might not arrive in time.
 _MOST_QUEUED = 8  # borrowed calls that may wait at the borrower
 _LEAST_CONTEXT_TOKENS = 64_000  # Below this, an engine's steps would hardly be faster with fewer answers.
 
 
 class Exchange(Struct):
     borrower: str
+    model: str
     results: list[Sample | Chunk]
-    held: list[Key]  # Any other loan is given back.
+    held: list[CallKey]  # Any other loan is given back.
     wanted: int = 0
     context_tokens: int = 0  # in the borrower's engine
     has_stopped: bool = False
@@ -35,7 +43,8 @@ class Exchange(Struct):
 
 class Reply(Struct):
     calls: list[Call]
-    recalled: list[Key]  # They are no longer lent to this borrower.
+    recalled: list[CallKey]  # They are no longer lent to this borrower.
+    probe: Prompt | None = None  # a harmless request, to be answered before these calls
 
 
 class Peers(NamedTuple):
@@ -43,20 +52,67 @@ class Peers(NamedTuple):
 
     own_name: str
     send: Callable[[str, Any], Awaitable[Any]]  # a message to a name. It returns None if there is no reply.
-    servers: Mapping[str, list[str]] = {}  # the names of this node's replicas of a program's other models
+    names: Mapping[str, list[str]] = {}  # of this node's replicas, by model
 
 
 @dataclass
 class _Lease:
-    calls: dict[Key, Call]
-    ends: float
+    calls: dict[CallKey, Call] = field(default_factory=dict)
+    ends: float = 0
 
 
 class Lender:
-    def __init__(self, client: ModelClient, on_result: OnResult) -> None:
-        self._client, self._on_result = client, on_result
+    """Keeps track of the loans of one model's calls. A subclass says which calls there are to lend."""
+
+    probe: Prompt | None = None
+
+    def __init__(self, on_result: OnResult) -> None:
+        self._on_result = on_result
         self._leases: dict[str, _Lease] = {}  # by borrower
         self.is_open = True
+
+    async def _lend(self, message: Exchange) -> list[Call]:
+        """Take up to `message.wanted` calls from where they wait."""
+        raise NotImplementedError
+
+    def _take_back(self, borrower: str, calls: list[Call], has_stopped: bool) -> None:
+        raise NotImplementedError
+
+    @property
+    def has_loans(self) -> bool:
+        return any(lease.calls for lease in self._leases.values())
+
+    async def exchange(self, message: Exchange) -> Reply:
+        lease = self._leases.setdefault(message.borrower, _Lease())
+        lent, held, lease.ends = lease.calls, set(message.held), time.monotonic() + _SECONDS_A_LEASE
+        for result in message.results:
+            if call := lent.get(result.key):
+                if isinstance(result, Chunk):
+                    call.chunks.append(result)
+                else:
+                    del lent[result.key]
+                self._on_result(call, result)
+        if returned := [lent.pop(key) for key in list(lent) if key not in held]:
+            self._take_back(message.borrower, returned, message.has_stopped)
+        recalled = [key for key in held if key not in lent]
+        calls = await self._lend(message) if message.wanted and self.is_open else []
+        lent |= {call.key: call for call in calls}
+        return Reply(calls, recalled, self.probe if any(call.max_concurrency for call in calls) else None)
+
+    def recall_overdue(self) -> None:
+        for borrower, lease in self._leases.items():
+            if lease.calls and time.monotonic() > lease.ends:
+                calls = list(lease.calls.values())
+                lease.calls.clear()
+                self._take_back(borrower, calls, has_stopped=True)
+
+
+class SpareCalls(Lender):
+    """Lends calls that this replica's own engine could answer, but not soon."""
+
+    def __init__(self, client: ModelClient, on_result: OnResult) -> None:
+        super().__init__(on_result)
+        self._client = client
 
     def spare_calls(self, borrowers_tokens: int = 0) -> list[Call]:
         """Return the later half of the waiting calls. Without any, return running ones that would even out the load."""
@@ -74,46 +130,23 @@ class Lender:
             call for call in calls if self.is_open and call.may_be_lent and not (call.lender or call.max_concurrency)
         ]
 
-    @property
-    def has_loans(self) -> bool:
-        return bool(self._leases)
-
-    def exchange(self, message: Exchange) -> Reply:
-        lease = self._leases.pop(message.borrower, None)
-        lent, held = lease.calls if lease else {}, set(message.held)
-        for result in message.results:
-            if call := lent.get(key := (result.row, result.number)):
-                if isinstance(result, Chunk):
-                    call.chunks.append(result)
-                else:
-                    del lent[key]
-                self._on_result(call, result)
-        returned = [lent.pop(key) for key in list(lent) if key not in held]
-        recalled = [key for key in held if key not in lent]
-
-        calls = self.spare_calls(message.context_tokens)[-message.wanted :] if message.wanted else []
+    async def _lend(self, message: Exchange) -> list[Call]:
+        calls = self.spare_calls(message.context_tokens)[-message.wanted :]
         self._client.withdraw(calls)
-        self._take_back(returned, may_be_lent=not message.has_stopped)
-        if lent := lent | {call.key: call for call in calls}:
-            self._leases[message.borrower] = _Lease(lent, time.monotonic() + _SECONDS_A_LEASE)
-        return Reply(calls, recalled)
+        return calls
 
-    def recall_overdue(self) -> None:
-        for borrower in [name for name, lease in self._leases.items() if time.monotonic() > lease.ends]:
-            self._take_back(list(self._leases.pop(borrower).calls.values()), may_be_lent=False)
-
-    def _take_back(self, calls: list[Call], may_be_lent: bool) -> None:
+    def _take_back(self, borrower: str, calls: list[Call], has_stopped: bool) -> None:
         """Any call of a borrower that has stopped may be what crashed it, and must not crash the next one."""
         for call in calls:
-            call.may_be_lent = may_be_lent
+            call.may_be_lent = not has_stopped
         self._client.submit(calls)
 
 
 class Borrower:
-    def __init__(self, client: ModelClient, peers: Peers) -> None:
-        self._client, self._name, self._send = client, peers.own_name, peers.send
+    def __init__(self, client: ModelClient, peers: Peers, model: str = MAIN) -> None:
+        self._client, self._name, self._send, self._model = client, peers.own_name, peers.send, model
         # Both by lender.
-        self._calls: defaultdict[str, dict[Key, Call]] = defaultdict(dict)
+        self._calls: defaultdict[str, dict[CallKey, Call]] = defaultdict(dict)
         self._results: defaultdict[str, list[Sample | Chunk]] = defaultdict(list)
 
     def __len__(self) -> int:
@@ -134,24 +167,36 @@ class Borrower:
         wanted = self._client.room_for_more()
         await asyncio.gather(*(self._exchange(each, wanted if each == source else 0) for each in lenders))
 
+    async def keep_serving(self, lender: str) -> None:
+        """For a program's other model: take all of its calls that this lender has."""
+        while True:
+            await self._exchange(lender, _CALLS_AN_EXCHANGE)
+            await asyncio.sleep(_SECONDS_BETWEEN_SERVINGS)
+
     async def stop(self) -> None:
         """Give all calls back. Call it once the client has stopped."""
         lenders = {*self._calls, *self._results}
         self._calls.clear()
         await asyncio.gather(
-            *(self._send(name, Exchange(self._name, self._results[name], [], has_stopped=True)) for name in lenders)
+            *(
+                self._send(name, Exchange(self._name, self._model, self._results[name], [], has_stopped=True))
+                for name in lenders
+            )
         )
 
     async def _exchange(self, lender: str, wanted: int) -> None:
         held, results = self._calls[lender], self._results[lender]
         sent = len(results)
         reply = await self._send(
-            lender, Exchange(self._name, results[:sent], list(held), wanted, self._client.context_tokens())
+            lender, Exchange(self._name, self._model, results[:sent], list(held), wanted, self._client.context_tokens())
         )
         del results[:sent]  # Not before: if this is cancelled, `stop` sends them.
         self._client.withdraw([held.pop(key) for key in (reply.recalled if reply else list(held)) if key in held])
-        for call in reply.calls if reply else ():
-            call.lender, held[call.key] = lender, call
-        self._client.submit(reply.calls if reply else ())
+        if reply:
+            for call in reply.calls:
+                call.lender, held[call.key] = lender, call
+            if reply.probe:
+                await self._client.check_engine(reply.probe, reply.calls[0].shard, is_in_doubt=True)
+            self._client.submit(reply.calls)
         if not (held or results):
             del self._calls[lender], self._results[lender]

@@ -8,26 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from msgspec import structs
 
 from hpcbatch.engines.registry import unsupported
-from hpcbatch.inputs.convert import to_json
 from hpcbatch.inputs.edits import Edit, edit_json, edit_table
-from hpcbatch.inputs.prompts import audio
-from hpcbatch.inputs.prompts.builder import PromptBuilder
-from hpcbatch.inputs.prompts.media import origin_of, without_media_bytes
-from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS
-from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.rows import pack_table
-from hpcbatch.spec.features import MEDIA_FEATURES, optional_columns
+from hpcbatch.json_text import to_json
+from hpcbatch.prompts.builder import PromptBuilder
+from hpcbatch.prompts.media import origin_of, without_media_bytes
+from hpcbatch.prompts.messages import CONVERSATION_COLUMNS
+from hpcbatch.prompts.templates import plain_name
 from hpcbatch.spec.plan import short_key
-from hpcbatch.spec.prompt import Prompt
+from hpcbatch.spec.prompt import Attachment, Prompt
 from hpcbatch.spec.results import Problem, ProblemError
 from hpcbatch.spec.row import Row
 from hpcbatch.store import answers, epochs, files
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.hooks import Hook, HookPool, preprocessed
+from hpcbatch.tasks import parts_of_row, task_of
+from hpcbatch.worker.children.child import UserCode
+from hpcbatch.worker.children.hooks import HookPool, preprocessed
 from hpcbatch.worker.model.media import MediaFeed
 from hpcbatch.worker.model.requests import RequestMaker, Tokenizer
 from hpcbatch.worker.prepared import PreparedShard
@@ -42,7 +41,9 @@ class Preparer:
         self._launch, self._job = launch, launch.job
         job = self._job
         self.use(Reader(launch.folder.plan, [Path(path) for path in launch.inputs.paths], launch.folder.spool()))
-        self._hook = HookPool(Hook.of(launch, "preprocess"), hook_processes, on_progress) if job.preprocess else None
+        self._hook = (
+            HookPool(UserCode.of(launch, "preprocess"), hook_processes, on_progress) if job.preprocess else None
+        )
         self._on_progress = on_progress
         self._requests = RequestMaker(job, launch.record.model, self._plan, context=None)
         self._kept = None if job.keep_columns is None else {plain_name(name) for name in job.keep_columns}
@@ -52,6 +53,7 @@ class Preparer:
     def use(self, reader: Reader) -> None:
         """Take the next shards from this input."""
         self._reader, self._plan, self._builder = reader, reader.plan, PromptBuilder(self._job, reader.plan)
+        self._task = task_of(self._plan)
         self._media_columns = {*self._plan.image_columns, *self._plan.audio_columns}
         self._media_holders = {
             plain_name(name) for name in (*self._media_columns, *CONVERSATION_COLUMNS, "prompt", "body")
@@ -75,13 +77,13 @@ class Preparer:
         inputs = [row.values for row in rows]  # as they were before the hook
         if self._hook:
             self._preprocess(self._hook, [row for row in rows if row.values is not None])
-        is_program, count = bool(self._job.program), self._job.sampling.n
         for row, values in zip(rows, inputs, strict=True):
-            if row.values is not None and is_program:
+            if row.values is not None and self._job.program:
                 row.program_input, row.program_key = dict(row.values), short_key(to_json(row.values))
             elif row.values is not None:
                 self._add_prompts(row, row.values)
-            row.num_samples = len(row.prompts) or (count if row.problem or is_program else 1)
+            if row.problem or self._job.program:
+                row.samples_per_part = self._job.sampling.n
             row.values = values
         if with_media := [row for row in rows if row.prompts and row.prompts[0].attachments]:
             self._load_media(with_media)
@@ -93,15 +95,14 @@ class Preparer:
         conversations = answers.encode_conversations(self._conversations(rows))
         raised, seed = epochs.history(folder).max_tokens, self._requests.seed
         for row in rows:
-            if len(row.prompts) == 1:  # A comprehension would take longer than the hash.
-                row.seeds = [seed(row.prompts[0], row.index, 0)]
-            else:
-                row.seeds = [seed(prompt, row.index, number) for number, prompt in enumerate(row.prompts)]
-            for prompt in row.prompts if row.index in raised else ():
-                prompt.sampling = prompt.sampling | {"max_tokens": raised[row.index]}
+            for prompt in row.prompts:
+                for _ in range(row.samples_per_part):
+                    row.seeds.append(seed(prompt, row.index, len(row.seeds)))
+                if row.index in raised:
+                    prompt.sampling = prompt.sampling | {"max_tokens": raised[row.index]}
         self._tokenizer.tokenize(rows)
 
-        edits = self._drop_media_bytes(rows)
+        edits = self._drop_media_bytes(rows) if self._plan.has_media else {}
         for row in rows:
             for prompt in row.prompts:
                 prompt.row_texts = ()
@@ -135,50 +136,57 @@ class Preparer:
 
     def _add_prompts(self, row: Row, values: dict[str, Any]) -> None:
         try:
-            prompts = self._builder.prompts(values)
+            parts = parts_of_row(self._builder, values)
         except ProblemError as error:
             row.problem = error.problem
             return
-        has_samples = len(prompts) > 1 and not prompts[0].choices
-        if (features := prompts[0].features()) or has_samples:
+        count = parts[0].sampling.get("n", self._job.sampling.n)
+        has_samples = count > 1 or (len(parts) > 1 and not self._task.joins_parts)
+        if (features := parts[0].features()) or has_samples:
             if (needs := (frozenset(features), has_samples)) not in self._refusals:
                 self._refusals[needs] = self._refusal(*needs)
             row.problem = self._refusals[needs]
         if not row.problem:
-            row.prompts = prompts
-            for prompt in prompts:
-                if not prompt.hash:  # Samples share their prompt.
-                    self._requests.identify(prompt)
+            row.prompts, row.num_parts, row.samples_per_part = parts, len(parts), count
+            for prompt in parts:
+                self._requests.identify(prompt)
 
     def _refusal(self, features: frozenset[str], has_samples: bool) -> Problem | None:
         """Check what planning could not see, such as the settings that a hook gives a row."""
         if reason := unsupported(self._job, features, self._launch.record.model):
             return Problem("refused", reason)
-        for column in set(optional_columns(features, has_samples)).difference(self._plan.added.optional):
-            return Problem("refused", f"the row's settings need the column '{column}'; ask for the same in the job")
+        if lacking := set(self._task.optional_columns(features, has_samples)) - set(self._plan.added.optional):
+            return Problem(
+                "refused", f"the row's settings need the column '{min(lacking)}'; ask for the same in the job"
+            )
         return None
 
     def _load_media(self, rows: list[Row]) -> None:
-        room = _IMAGE_BYTES_AHEAD
+        room, model = _IMAGE_BYTES_AHEAD, self._launch.record.model
+
+        def load_ahead(given: Attachment) -> Attachment:
+            nonlocal room
+            if given.digest or room <= 0:
+                return given
+            loaded = self.media.load_one(given)
+            room -= len(loaded.data)
+            return loaded
 
         def load(row: Row) -> None:
-            nonlocal room
             # The rows of a folder of media are our own listing, which may follow links to anywhere.
             listed = row.values or {} if self._reader.paths[row.file].is_dir() else {}
             prompt, base = row.prompts[0], self._launch.inputs.bases[row.file]
-            prompt.attachments = found = [
+            prompt.attachments = [
                 replace(
                     each, base=base, trusted=each.source == listed.get(each.kind), origin=origin_of(each.source, base)
                 )
                 for each in prompt.attachments
             ]
             try:
-                if self._plan.task == "transcribe":
-                    self._split_into_windows(row)
-                for index, each in enumerate(found if self._plan.task != "transcribe" else ()):
-                    if room > 0:
-                        found[index] = loaded = self.media.load_one(each)
-                        room -= len(loaded.data)
+                row.prompts = self._task.with_media(row.prompts, self.media.load_one, self._plan, model)
+                row.num_parts = len(row.prompts)
+                for part in row.prompts:
+                    part.attachments = list(map(load_ahead, part.attachments))
             except ProblemError as error:
                 row.problem, row.prompts = error.problem, []
             self._on_progress()
@@ -186,16 +194,10 @@ class Preparer:
         with ThreadPoolExecutor(_MEDIA_THREADS, "media") as threads:
             list(threads.map(load, rows))
 
-    def _split_into_windows(self, row: Row) -> None:
-        """Each window is a sample. So the windows run side by side, and a stop loses none that is finished."""
-        [prompt], seconds = row.prompts, self._launch.record.model.audio.limit("transcribe")
-        windows = audio.windows(self.media.load_one(prompt.attachments[0]), seconds, not self._plan.has_old_rules)
-        row.prompts, row.num_samples = [structs.replace(prompt, attachments=[each]) for each in windows], len(windows)
-
     def _drop_media_bytes(self, rows: list[Row]) -> dict[int, Edit]:
         """Take them out of the rows' values. Return the same change for the carried columns, by position."""
         edits, left_out = {}, self._plan.left_out
-        for position, row in enumerate(() if MEDIA_FEATURES.isdisjoint(self._plan.features) else rows):
+        for position, row in enumerate(rows):
             if (values := row.values) is None:
                 continue
             holders = (key for key in values if plain_name(key) in self._media_holders and key not in left_out)

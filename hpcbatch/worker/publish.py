@@ -14,7 +14,7 @@ from hpcbatch.store.claims import Owner
 from hpcbatch.store.commit import commit
 from hpcbatch.store.launches import Launch
 from hpcbatch.worker.assembly import Assembly
-from hpcbatch.worker.hooks import HookResult
+from hpcbatch.worker.children.hooks import HookResult
 from hpcbatch.worker.prepared import PreparedShard
 from hpcbatch.worker.records import LargeSamples
 

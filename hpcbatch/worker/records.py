@@ -12,13 +12,12 @@ from msgspec import structs
 from hpcbatch.spec.chunks import Chunk, as_chunk
 from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.prompt import Prompt
-from hpcbatch.spec.results import Details, Sample, is_answered
+from hpcbatch.spec.results import CallKey, Details, Sample, is_answered
 from hpcbatch.spec.row import Row
 from hpcbatch.store import answers, epochs, files, journal
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.journal import HookRecord, Location
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.model.call import CallKey
 from hpcbatch.worker.prepared import PreparedShard
 
 HashOf = Callable[[Prompt], str | None]  # Returns the hash of the request that a prompt would make.
@@ -40,8 +39,8 @@ class LargeSamples:
 
     def put(self, sample: Sample, where: Sample | Location) -> Sample:
         """Return the stand-in. Its checksum keeps a hook's saved result from being taken for another answer's."""
-        self.places[sample.row, sample.number, sample.call] = where
-        self.row_bytes = max(self.row_bytes, sample.size * sample.of)
+        self.places[sample.key] = where
+        self.row_bytes = max(self.row_bytes, sample.size * sample.num_samples)
         digest = checksum(msgspec.json.encode(sample))
         if sample.is_cut_in_reasoning:  # It is counted by its lack of text.
             return structs.replace(sample, details=Details(reasoning=digest), token_ids=None)
@@ -51,7 +50,7 @@ class LargeSamples:
         """Return the row's real samples. It may read the disk."""
         if not self.places:
             return row.samples
-        found = (self.places.get((row.index, sample.number, ""), sample) for sample in row.samples)
+        found = (self.places.get((row.index, sample.sample_index, ""), sample) for sample in row.samples)
         return [self.reader.read(each) if isinstance(each, Location) else each for each in found]
 
     def calls(self) -> Iterator[Sample]:
@@ -107,15 +106,15 @@ class ShardRecords:
 
     def _takes(self, sample: Sample) -> bool:
         """Return True once for each of the shard's samples. A hook may have set another n when one was made."""
-        row, key = self.rows.get(sample.row), (sample.row, sample.number, sample.call)
-        if row is None or sample.of != row.num_samples or key in self._recovered:
+        row, key = self.rows.get(sample.row), sample.key
+        if row is None or sample.num_samples != row.num_samples or key in self._recovered:
             return False
         self._recovered.add(key)
         return True
 
     def _answers_its_prompt(self, sample: Sample) -> bool:
-        prompts = self.rows[sample.row].prompts
-        return sample.number < len(prompts) and sample.request == self._hash_of(prompts[sample.number]) is not None
+        prompt = self.rows[sample.row].prompt_of(sample.sample_index)
+        return prompt is not None and sample.request == self._hash_of(prompt) is not None
 
     def _is_outdated(self, sample: Sample) -> bool:
         """A preprocess hook that shuffles, say, has made another prompt, which is the one that the run will record."""
@@ -132,8 +131,8 @@ class ShardRecords:
             if isinstance(record, HookRecord):
                 self.hook_results[record.row, record.samples_checksum] = record.pickled
                 self._postprocessed.add(record.row)
-            elif isinstance(record, Chunk) and (record.row, record.number, record.call) not in self._recovered:
-                self.chunks[record.row, record.number, record.call].append(record)
+            elif isinstance(record, Chunk) and record.key not in self._recovered:
+                self.chunks[record.key].append(record)
                 self._count(self._summary, record, None)
             elif isinstance(record, Sample) and not self._is_outdated(record) and self._takes(record):
                 self._count(self._summary, record, self._put(record, location))
@@ -147,9 +146,9 @@ class ShardRecords:
             if not (sample.call or self._answers_its_prompt(sample)):
                 continue
             if sample.is_unfinished:
-                self.chunks[sample.row, sample.number, sample.call].append(as_chunk(sample))
+                self.chunks[sample.key].append(as_chunk(sample))
                 if sample.seed is not None and not sample.call:
-                    row.seeds[sample.number] = sample.seed
+                    row.seeds[sample.sample_index] = sample.seed
                 continue
             if sample.error and not sample.call:
                 sample = structs.replace(sample, error=sample.error.moved_to(row.location))
@@ -173,9 +172,9 @@ class ShardRecords:
 
     def _put(self, sample: Sample, where: Sample | Location) -> Row | None:
         if self.chunks:
-            self.chunks.pop((sample.row, sample.number, sample.call), None)
+            self.chunks.pop(sample.key, None)
         if sample.call:
-            self.large.places[sample.row, sample.number, sample.call] = where
+            self.large.places[sample.key] = where
             return None
         if _is_large(sample):
             sample = self.large.put(sample, where)
@@ -186,9 +185,9 @@ class ShardRecords:
         if isinstance(record, Sample):
             summary.count_sample(record)
             if self._saved_tokens:
-                self._saved_tokens.pop((record.row, record.number, record.call), None)
+                self._saved_tokens.pop(record.key, None)
         elif isinstance(record, Chunk):
-            key = record.row, record.number, record.call
+            key = record.key
             self._saved_tokens[key] = max(record.end, self._saved_tokens.get(key, 0))
         else:
             self._postprocessed.add(record.row)
@@ -220,10 +219,8 @@ class ShardRecords:
         with self._folder.ignoring_errors_if_committed(self._shard.number):
             offset = self._journal.append(encoded, sync=is_last or not all(isinstance(each, Chunk) for each in records))
             for record, line in zip(records, encoded, strict=False) if self.large.places else ():
-                if isinstance(record, Sample) and (record.row, record.number, record.call) in self.large.places:
-                    self.large.places[record.row, record.number, record.call] = Location(
-                        self._journal.path, offset, len(line)
-                    )
+                if isinstance(record, Sample) and record.key in self.large.places:
+                    self.large.places[record.key] = Location(self._journal.path, offset, len(line))
                 offset += len(line)
         self._summary, self._owes_a_summary = summary, False
         del self._unsaved[: len(unsaved)]

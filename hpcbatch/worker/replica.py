@@ -7,7 +7,7 @@ import pickle
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -16,25 +16,28 @@ from hpcbatch.agent.server import AgentServer, input_failure
 from hpcbatch.engines import Engine
 from hpcbatch.errors import describe, print_traceback
 from hpcbatch.spec.chunks import Chunk
+from hpcbatch.spec.models import MAIN
 from hpcbatch.spec.results import Sample, is_failure, row_error
 from hpcbatch.store.attempts import Stop
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import ProgressReader
 from hpcbatch.worker.assembly import knows_hook_columns
-from hpcbatch.worker.hooks import Hook, HookPool
-from hpcbatch.worker.lending import Borrower, Exchange, Lender, Peers, Reply
+from hpcbatch.worker.children.child import UserCode
+from hpcbatch.worker.children.hooks import HookPool
+from hpcbatch.worker.lending import Borrower, Exchange, Lender, Peers, Reply, SpareCalls
 from hpcbatch.worker.model.call import Call
-from hpcbatch.worker.model.client import LOOKS_BETWEEN_SAVES, SECONDS_BETWEEN_LOOKS, EngineLoader, ModelClient
+from hpcbatch.worker.model.client import POLLS_PER_SAVE, SECONDS_BETWEEN_TOKEN_POLLS, ModelClient
+from hpcbatch.worker.model.loader import EngineLoader
 from hpcbatch.worker.model.media import MediaReadError
 from hpcbatch.worker.prepared import Payload
-from hpcbatch.worker.programs.pool import ProgramPool, load_processes
-from hpcbatch.worker.programs.process import ProgramProcess
+from hpcbatch.worker.programs.pool import Loaded, ProgramPool, load_processes
 from hpcbatch.worker.writer import ShardWriter
 
 T = TypeVar("T")
 
-_SECONDS_BETWEEN_SAVES = SECONDS_BETWEEN_LOOKS
+SECONDS_A_REQUEST = 1  # for which `submit` waits for room
+_SECONDS_BETWEEN_SAVES = SECONDS_BETWEEN_TOKEN_POLLS
 _SECONDS_BETWEEN_EXCHANGES = 1
 _SECONDS_TO_RETURN_LOANS = 2
 _SECONDS_BETWEEN_CHECKS = 0.01
@@ -48,6 +51,8 @@ class _StopError(Exception):
 
 
 class Replica:
+    """A replica of one of a program's other models is given no shard, and borrows all of its calls."""
+
     def __init__(
         self,
         launch: Launch,
@@ -56,17 +61,19 @@ class Replica:
         engine: Engine,
         hook: HookPool | None,
         peers: Peers,
-        processes: list[ProgramProcess],
+        processes: list[Loaded],
     ) -> None:
         self._launch, self._agent, self._grant, self._engine, self._hook = launch, agent, grant, engine, hook
         self._counters = Counters()
         table = Path(grant.in_flight_table)
         self._client = ModelClient(launch, engine, table, self._counters, self._take_result, self._take_batch)
-        self._name = peers.own_name
-        self._lender, self._borrower = Lender(self._client, self._take_result), Borrower(self._client, peers)
-        self._programs: ProgramPool | None = None
-        if processes:
-            self._programs = ProgramPool(launch, processes, self._client, peers, self._add, self._read)
+        self._peers, self._borrower = peers, Borrower(self._client, peers, grant.model)
+        self._programs = (
+            ProgramPool(launch, processes, self._client, peers, self._add, self._read) if processes else None
+        )
+        self._spare = SpareCalls(self._client, self._take_result)
+        self._other_models = self._programs.other_models if self._programs else {}
+        self._lenders: dict[str, Lender] = {MAIN: self._spare, **self._other_models}
         self._tasks = asyncio.TaskGroup()
         self._claiming = asyncio.Lock()
         self._claimed: asyncio.Queue[tuple[Claim, bytes]] = asyncio.Queue()
@@ -85,12 +92,12 @@ class Replica:
         cls, launch: Launch, agent: AgentServer, grant: Grant, cpus: int, peers: Peers, loader: EngineLoader
     ) -> Self:
         job, hook = launch.job, None
-        if job.postprocess:
+        if job.postprocess and not grant.model:
             processes = job.postprocess_cpus or cpus
             grows = not job.postprocess_cpus
-            hook = HookPool(Hook.of(launch, "postprocess"), processes, agent.note_progress, grows)
+            hook = HookPool(UserCode.of(launch, "postprocess"), processes, agent.note_progress, grows)
             hook.check()
-        programs = await load_processes(launch) if job.program else []
+        programs = await load_processes(launch) if job.program and not grant.model else []
         return cls(launch, agent, grant, await loader.load(launch, grant), hook, peers, programs)
 
     async def run(self, loader: EngineLoader) -> None:
@@ -98,15 +105,13 @@ class Replica:
         crash = None
         try:
             async with self._tasks:
-                for work in (
-                    self._keep_reporting,
-                    self._keep_saving,
-                    self._keep_borrowing,
-                    self._client.raise_on_crash,
-                ):
-                    self._tasks.create_task(work())
-                for serving in self._programs.tasks() if self._programs else ():
-                    self._tasks.create_task(serving)
+                works = [self._keep_reporting(), self._keep_saving(), self._client.raise_on_crash()]
+                if self._grant.model:
+                    works += map(self._borrower.keep_serving, self._peers.names[MAIN])
+                else:
+                    works += [self._keep_borrowing(), *(self._programs.tasks() if self._programs else ())]
+                for work in works:
+                    self._tasks.create_task(work)
                 while True:
                     await self._step()
         except BaseExceptionGroup as errors:
@@ -141,10 +146,6 @@ class Replica:
         calls: list[Call] = []
         started = 0
         for row in writer.shard.rows:
-            if row.prompts and not (row.problem or row.samples):
-                started += 1
-                calls += writer.all_calls(row)
-                continue
             # Skipped rows, and the rows of a retry, say nothing about the job's error rate.
             is_tried = is_failure(row.problem) if row.problem else row.prompts or row.program_input is not None
             started += bool(is_tried) and len(row.samples) < row.num_samples
@@ -158,17 +159,18 @@ class Replica:
         return calls
 
     def _take_batch(self, shard: int, samples: list[Sample]) -> None:
-        writer, sound = self._writers[shard], [sample for sample in samples if not sample.error]
-        for sample in (sample for sample in samples if sample.error) if len(sound) < len(samples) else ():
-            self._add(writer, writer.located(sample))
-        if sound:
+        writer = self._writers[shard]
+        for failed in (sample for sample in samples if sample.error):
+            self._add(writer, writer.located(failed))
+        if sound := [sample for sample in samples if not sample.error]:
             self._counters.answered += len(sound)
             self._counters.finished += len(sound)
-            self._latest += [(each.row, each.text[:_CHARACTERS_SHOWN]) for each in sound[-_ANSWERS_SHOWN:] if each.text]
             writer.add_whole_rows(sound)
             self._commit_if_finished(writer)
 
     def _take_result(self, call: Call, result: Sample | Chunk) -> None:
+        if self._grant.model:  # The lender counts only its own model's answers.
+            self._counters.answered += isinstance(result, Sample) and not result.error
         if call.lender:
             return self._borrower.add_result(call.lender, call, result)
         if isinstance(result, Sample) and not result.error:
@@ -190,19 +192,22 @@ class Replica:
         return await self._store(self._shard_threads, function, *args)
 
     async def exchange(self, message: Exchange) -> Reply:
-        return self._lender.exchange(message)
+        return await self._lenders[message.model].exchange(message)
 
-    async def submit(self, offer: tuple[int, Payload] | None, seconds: float) -> ShardRequest | None:
-        """Claim the offered shard, if there is room. Then wait up to `seconds` for room, and ask for the next.
+    def submit_threadsafe(
+        self, loop: asyncio.AbstractEventLoop, shard: int | None = None, payload: Payload | None = None
+    ) -> Future[ShardRequest | None]:
+        """Offer a prepared shard, or none. Within a few seconds, the result is a request if there is room for more."""
+        offer = None if shard is None or payload is None else (shard, payload)
+        return asyncio.run_coroutine_threadsafe(self._submit(offer), loop)
 
-        An offer is a shard's number and its content.
-        """
+    async def _submit(self, offer: tuple[int, Payload] | None) -> ShardRequest | None:
         async with self._claiming:
             if offer and self._has_room() and (claim := await self._call(self._agent.claim, self._report(), offer[0])):
                 self._queued[claim.shard] = offer[1].rows
                 self._claimed.put_nowait((claim, offer[1].pickled))
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(SECONDS_A_REQUEST):
                 while True:
                     if not self._has_room():
                         await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
@@ -266,7 +271,7 @@ class Replica:
     async def _keep_saving(self) -> None:
         for count in itertools.count(1):
             await asyncio.sleep(_SECONDS_BETWEEN_SAVES)
-            self._client.collect_tokens(save=count % LOOKS_BETWEEN_SAVES == 0)
+            self._client.collect_tokens(save=count % POLLS_PER_SAVE == 0)
             await self._save()
 
     async def _save(self, is_last: bool = False) -> None:
@@ -276,17 +281,24 @@ class Replica:
     async def _keep_borrowing(self) -> None:
         while True:
             await asyncio.sleep(_SECONDS_BETWEEN_EXCHANGES)
-            self._lender.recall_overdue()
-            has_room = not self._queued and self._client.room_for_more()
-            await self._borrower.exchange(await self._call(self._agent.find_lender, self._name) if has_room else None)
+            for lender in self._lenders.values():
+                lender.recall_overdue()
+            for name, model in self._other_models.items():
+                for position in await self._call(self._agent.retired_replicas, name):
+                    await model.retire(self._peers.names[name][position])
+            has_room, name = not self._queued and self._client.room_for_more(), self._peers.own_name
+            await self._borrower.exchange(await self._call(self._agent.find_lender, name) if has_room else None)
 
     async def _flush(self) -> None:
         self._client.stop()
-        self._lender.is_open = False
+        for lender in self._lenders.values():
+            lender.is_open = False
+        if self._programs:
+            self._programs.stop()
         with contextlib.suppress(_StopError):
-            await asyncio.gather(self._save(is_last=True), (self._programs or self._borrower).stop())
+            await asyncio.gather(self._save(is_last=True), self._borrower.stop())
             deadline = time.monotonic() + _SECONDS_TO_RETURN_LOANS
-            while self._lender.has_loans and time.monotonic() < deadline:
+            while any(lender.has_loans for lender in self._lenders.values()) and time.monotonic() < deadline:
                 await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
             await self._save(is_last=True)
         await asyncio.to_thread(self._shard_threads.shutdown)  # Commits that have begun go to their end.
@@ -312,6 +324,8 @@ class Replica:
 
     def _report(self, state: ReplicaState = "working") -> Report:
         seconds = self._client.window.seconds()
+        if model := self._grant.model:
+            seconds = Counters(busy_by_model={model: seconds.busy_seconds}, full_by_model={model: seconds.full_seconds})
         seconds.hook_seconds = self._hook.seconds if self._hook else 0
         seconds.awaiting_hook = self._hook.backlog if self._hook else 0
         seconds.program_seconds = self._programs.seconds if self._programs else 0
@@ -320,7 +334,7 @@ class Replica:
             state=state,
             activity=self._client.answers + self._engine.progress(),
             held_rows=self._held_rows() + len(self._borrower),
-            lending={self._name: spare} if (spare := len(self._lender.spare_calls())) else {},
+            lending={self._peers.own_name: spare} if (spare := len(self._spare.spare_calls())) else {},
             counters=self._counters + seconds,
             answers=list(reversed(self._latest)),
         )

@@ -10,20 +10,20 @@ from typing import Any
 import msgspec
 
 from hpcbatch.agent.protocol import Claim
-from hpcbatch.inputs import convert
 from hpcbatch.inputs.edits import Edit
+from hpcbatch.json_text import parse_json, to_json
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.prompt import Prompt
-from hpcbatch.spec.results import SKIPPED, Problem, Sample, is_answered
+from hpcbatch.spec.results import SKIPPED, CallKey, Problem, Sample, is_answered
 from hpcbatch.spec.row import Row
 from hpcbatch.store import epochs, journal, output, shard_files
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.commit import drop_journals
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.suspects import suspects
-from hpcbatch.worker.hooks import HookPool, HookResult
-from hpcbatch.worker.model.call import Call, CallKey
+from hpcbatch.worker.children.hooks import HookPool, HookResult
+from hpcbatch.worker.model.call import Call
 from hpcbatch.worker.prepared import PreparedShard
 from hpcbatch.worker.publish import FinishedShard
 from hpcbatch.worker.records import HashOf, ShardRecords
@@ -58,33 +58,25 @@ class ShardWriter:
             elif (row.prompts or row.program_input is not None) and (suspect := found.get(row.index)):
                 row.problem, row.max_concurrency = suspect.problem, suspect.max_concurrency
 
-    def all_calls(self, row: Row) -> list[Call]:
-        """For a row with prompts, and without a sample or a problem. It is the usual case of `missing`."""
-        prompts, row.prompts = row.prompts, []
-        if len(prompts) > 1 or self._records.chunks:
-            return [self.call(row, number, prompt, row.seeds[number]) for number, prompt in enumerate(prompts)]
-        return [
-            Call(self.shard.number, row.index, 0, 1, row.location, prompts[0], row.seeds[0], row.max_concurrency, [])
-        ]
-
     def missing(self, row: Row) -> Iterator[Call | Sample]:
         """Yield a call for each sample that the row lacks, or the sample itself if it needs no engine."""
-        for number in row.missing_samples():
+        for index in row.missing_samples():
+            prompt = row.prompt_of(index)
             if row.problem:
-                failed = Sample(row.index, number, error=row.problem.at(row.location), of=row.num_samples)
-                if row.prompts and not (prompt := row.prompts[number]).attachments:
+                failed = Sample(row.index, index, error=row.problem.at(row.location), num_samples=row.num_samples)
+                if prompt and not prompt.attachments:
                     failed = msgspec.structs.replace(failed, request=prompt.hash, max_tokens=prompt.max_tokens)
                 yield failed
-            elif not row.prompts:
-                yield Sample(row.index, number, finish_reason=SKIPPED, of=row.num_samples)
+            elif prompt is None:
+                yield Sample(row.index, index, finish_reason=SKIPPED, num_samples=row.num_samples)
             else:
-                yield self.call(row, number, row.prompts[number], row.seeds[number])
+                yield self.call(row, index, prompt, row.seeds[index])
         row.prompts = []  # They may hold images, and the row stays in memory until the commit.
 
-    def call(self, row: Row, number: int, prompt: Prompt, seed: int | None, call_id: str = "") -> Call:
-        shard, chunks = self.shard.number, self._records.chunks.pop((row.index, number, call_id), [])
+    def call(self, row: Row, index: int, prompt: Prompt, seed: int | None, call_id: str = "") -> Call:
+        shard, chunks = self.shard.number, self._records.chunks.pop((row.index, index, call_id), [])
         return Call(
-            shard, row.index, number, row.num_samples, row.location, prompt, seed, row.max_concurrency, chunks, call_id
+            shard, row.index, index, row.num_samples, row.location, prompt, seed, row.max_concurrency, chunks, call_id
         )
 
     def saved_call(self, key: CallKey) -> Sample | journal.Location | None:
@@ -134,9 +126,9 @@ class ShardWriter:
 
     def _hook_input(self, row: Row) -> dict[str, Any]:
         plan = self._folder.plan
-        added = output.added_values(self._records.large.samples_of(row), plan.added)
-        if plan.task == "embed":
-            added = convert.parse_json(convert.to_json(added))
+        added = output.added_values(self._records.large.samples_of(row), plan)
+        if plan.added.has_embeddings:
+            added = parse_json(to_json(added))
         return (row.values or {}) | (row.hook_columns or {}) | added
 
     @property

@@ -11,8 +11,9 @@ from fake_engine import Echo
 from support import ECHO, questions, snapshot, write_model
 
 import hpcbatch
+from hpcbatch.launch.opening import opened
 from hpcbatch.launch.output_folder import ConcurrentCommandError
-from hpcbatch.launch.run_builder import RunBuilder
+from hpcbatch.launch.resolving import resolve
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.work import context_shrank
 
@@ -71,10 +72,10 @@ def test_a_folder_that_is_no_run(project, cli, command):
 
 def test_a_run_that_a_rival_has_just_created_is_left_in_place(project):
     project.write(questions(3))
-    late = RunBuilder(project.job, has_gpus=False)
+    late = resolve(project.job, has_gpus=False)
     project.run_without_ray()
     before = snapshot(project.out)
-    with pytest.raises(ConcurrentCommandError), late.opened():
+    with pytest.raises(ConcurrentCommandError), opened(late):
         pass
     assert snapshot(project.out) == before and not list(project.path.glob("out.old*"))
 

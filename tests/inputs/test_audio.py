@@ -14,7 +14,7 @@ from fake_engine import Echo, pitches
 from support import ECHO, picture, serving, texts
 
 import hpcbatch
-from hpcbatch.inputs.prompts import audio
+from hpcbatch.prompts import audio
 
 pytestmark = pytest.mark.lengthy
 JOB = {"task": "transcribe", "prompt": None, "engine": ECHO, "max_error_rate": 1}

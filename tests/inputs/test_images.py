@@ -16,8 +16,8 @@ from fake_engine import Echo
 from PIL import Image
 from support import ECHO, NodeStoppedError, data_uri, picture, serving, texts
 
-from hpcbatch.inputs.prompts.images import as_file, decode
-from hpcbatch.inputs.prompts.media import MediaLoader
+from hpcbatch.prompts.images import as_file, decode
+from hpcbatch.prompts.media import MediaLoader
 from hpcbatch.store import files
 from hpcbatch.worker import preparer
 
@@ -125,7 +125,7 @@ def test_rows_read_only_under_the_inputs_folder_and_the_media_roots(project):
 
 def test_urls_are_fetched_only_where_the_job_allows_it(project, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("hpcbatch.inputs.prompts.media._fetch.retry.sleep", lambda seconds: None)
+    monkeypatch.setattr("hpcbatch.prompts.media._fetch.retry.sleep", lambda seconds: None)
     asked = []
 
     class Pictures(BaseHTTPRequestHandler):

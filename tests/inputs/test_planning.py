@@ -26,7 +26,8 @@ from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.spool import Spool
 from hpcbatch.launch.late_planning import complete_draft
-from hpcbatch.launch.run_builder import RunBuilder
+from hpcbatch.launch.opening import opened
+from hpcbatch.launch.resolving import resolve
 from hpcbatch.store.folder import RunFolder
 
 LINES = [b'{"q": "a"}', b'{"q": "b", "late": 1}', b"", b"  ", b"{broken", b'{"q": "c"}\r', b' {"q": "d"}', b"{} {}"]
@@ -139,7 +140,7 @@ def test_shards_are_sized_by_their_samples_and_tokens():
 
 
 def defer(project):
-    with RunBuilder(project.job, has_gpus=False).opened(may_defer=True) as run:
+    with opened(resolve(project.job, has_gpus=False), may_defer=True) as run:
         launch = run.add_launch("here", 0)
     launch.mark_ended()
     return launch
@@ -199,7 +200,7 @@ def test_planning_outlives_its_node_and_says_why_it_fails(project, cluster):
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl.gz", "parquet"])
 def test_a_look_at_a_large_input_reads_only_the_start_of_its_files(project, monkeypatch, suffix):
-    monkeypatch.setattr(planner, "MOST_BYTES_FOR_A_LOOK", 1000)
+    monkeypatch.setattr(planner, "MOST_BYTES_TO_COPY", 1000)
     monkeypatch.setattr(planner, "_ROWS_FOR_A_DRAFT", 200)
     copied, add = [], Spool.add
     monkeypatch.setattr(Spool, "add", lambda self, rows, *rest: copied.append(len(rows)) or add(self, rows, *rest))

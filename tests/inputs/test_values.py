@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 from support import texts
 
-from hpcbatch.inputs.prompts.templates import Template
 from hpcbatch.inputs.reader import values_of
 from hpcbatch.inputs.rows import numbered
+from hpcbatch.prompts.templates import Template
 from hpcbatch.spec.results import ProblemError
 
 NOON, NAN = dt.datetime(2024, 3, 1, 12), float("nan")

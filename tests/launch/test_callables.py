@@ -11,7 +11,8 @@ import pytest
 from support import ECHO, questions, work_through
 
 import hpcbatch
-from hpcbatch.launch.run_builder import RunBuilder
+from hpcbatch.launch.opening import opened
+from hpcbatch.launch.resolving import resolve
 from hpcbatch.spec.loading import change_job
 
 pytestmark = pytest.mark.lengthy
@@ -102,7 +103,7 @@ def test_a_job_takes_callables_and_its_run_keeps_them(project, quick_cli, caplog
     assert "question 0!" in hpcbatch.check(change_job(project.job, {"program": ask})).first_prompt
     job = change_job(project.job, {"program": ask, "preprocess": shout})
     assert job.program is ask
-    with RunBuilder(job, has_gpus=False).opened() as run:
+    with opened(resolve(job, has_gpus=False)) as run:
         launch = run.add_launch("here", 0)
     asyncio.run(work_through(launch, [0]))
     launch.mark_ended()

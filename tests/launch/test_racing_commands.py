@@ -8,8 +8,9 @@ from faults import before_each_operation
 from support import ECHO, questions
 
 from hpcbatch import HpcbatchError
+from hpcbatch.launch.opening import opened
+from hpcbatch.launch.resolving import resolve
 from hpcbatch.launch.retry import begin_retry
-from hpcbatch.launch.run_builder import RunBuilder
 from hpcbatch.spec.mode import Mode
 from hpcbatch.store.epochs import Retry
 
@@ -59,10 +60,10 @@ def test_of_two_restarts_one_makes_the_new_run_and_the_other_says_so(project):
     old = project.results(rows=questions(3))
 
     def prepare():
-        opening = RunBuilder(project.job, Mode(restart=True), has_gpus=False)
+        opening = resolve(project.job, Mode(restart=True), has_gpus=False)
 
         def restart():
-            with opening.opened() as run:
+            with opened(opening) as run:
                 return bool(run.add_launch("here", 0))
 
         return restart

@@ -20,7 +20,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import hpcbatch
 from hpcbatch.errors import HpcbatchError, JobError
-from hpcbatch.launch.run_builder import RunBuilder
+from hpcbatch.launch.opening import opened, reusing
+from hpcbatch.launch.resolving import resolve
 from hpcbatch.spec.job import Job, all_keys
 from hpcbatch.spec.loading import build_job, change_job
 from hpcbatch.spec.mode import Mode
@@ -198,9 +199,9 @@ def forget_engine():
 
 def run(job, shards=None, **mode):
     """Return the output rows, after the real path from the job to its commits."""
-    builder = RunBuilder(job, Mode(**mode), has_gpus=False)
-    with builder.matched(), builder.opened() as opened:
-        launch = opened.add_launch("here", 0)
+    resolved = resolve(job, Mode(**mode), has_gpus=False)
+    with reusing(resolved) as matched, opened(matched) as run:
+        launch = run.add_launch("here", 0)
     with pytest.MonkeyPatch.context() as patch:
         for name, value in job.env.items():  # The agent does this.
             patch.setenv(name, value)

@@ -18,7 +18,8 @@ import hpcbatch
 from hpcbatch.engines import EngineUnavailableError
 from hpcbatch.engines.models import digests
 from hpcbatch.launch.late_planning import complete_draft
-from hpcbatch.launch.run_builder import RunBuilder
+from hpcbatch.launch.opening import opened, reusing
+from hpcbatch.launch.resolving import resolve
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.mode import Mode
 
@@ -280,8 +281,8 @@ def test_the_whole_answer_in_an_older_run_wins_over_a_cut_one(project, quick_cli
 def test_a_waiting_run_never_reuses_itself(project, quick_cli):
     def queue(prompt):
         project.write(questions(2), engine=ECHO, prompt=prompt, plan_in_job=True)
-        builder = RunBuilder(project.job, Mode(reuse=True), has_gpus=False)
-        with builder.matched(may_defer=True), builder.opened(may_defer=True) as run:
+        resolved = resolve(project.job, Mode(reuse=True), has_gpus=False)
+        with reusing(resolved, may_defer=True) as matched, opened(matched, may_defer=True) as run:
             (launch := run.add_launch("here", 0)).mark_ended()
         return launch
 

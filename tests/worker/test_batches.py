@@ -1,4 +1,4 @@
-"""Each fast path gives what the general path gives."""
+"""Batches of pooled rows give what single rows give."""
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +11,7 @@ from support import ECHO, data_uri, questions
 
 import hpcbatch
 from hpcbatch.engines import Scores
-from hpcbatch.inputs.formats.jsonl import read_lines
-from hpcbatch.inputs.prompts.templates import Template
+from hpcbatch.inputs.formats.json_rows import read_lines
 
 pytestmark = pytest.mark.lengthy
 ROWS = [*questions(50, REFUSE=[3, 20], NAN=[4, 49]), {"id": 50}, {}]
@@ -25,7 +24,6 @@ ROWS = [*questions(50, REFUSE=[3, 20], NAN=[4, 49]), {"id": 50}, {}]
         {"task": "embed"},
         {"task": "embed", "dimensions": 2},
         {"task": "score", "document": "{{ id }}"},
-        {"task": "chat"},
     ],
 )
 def test_batches_and_whole_columns_give_what_single_rows_give(project, monkeypatch, output_format, job):
@@ -33,13 +31,12 @@ def test_batches_and_whole_columns_give_what_single_rows_give(project, monkeypat
     Batching.sizes.clear()
     fast = project.results(rows=ROWS, engine={"name": "fake_engine:Batching", "max_in_flight": 60}, **job)
     schema = hpcbatch.Run("out").to_arrow().schema
-    assert job["task"] == "chat" or (max(Batching.sizes), sum(Batching.sizes)) == (10, 50)
+    assert (max(Batching.sizes), sum(Batching.sizes)) == (10, 50)
     assert fast[3]["my_error"] == {"kind": "refused", "message": "rows.jsonl, line 4: not this one"}
-    assert job["task"] == "chat" or fast[4]["my_error"]["message"].startswith("rows.jsonl, line 5: the ")
+    assert fast[4]["my_error"]["message"].startswith("rows.jsonl, line 5: the ")
     receipts = {shard: receipt | {"owner": 0, "checksum": 0} for shard, receipt in project.receipts().items()}
 
-    monkeypatch.setattr("hpcbatch.worker.flat_output.are_flat", lambda columns: False)
-    monkeypatch.setattr("hpcbatch.inputs.prompts.builder.PromptBuilder._lacks_settings", lambda self, row: False)
+    monkeypatch.setattr("hpcbatch.worker.flat_output.takes", lambda plan: False)
     assert project.results(engine="fake_engine:OneByOne", **job) == fast
     assert hpcbatch.Run("out").to_arrow().schema == schema
     assert {shard: receipt | {"owner": 0, "checksum": 0} for shard, receipt in project.receipts().items()} == receipts
@@ -62,16 +59,6 @@ def test_a_row_that_crashes_a_batch_is_found(project, caplog):
     rows = hpcbatch.Processor(model="none", task="embed", engine=engine, prompt="{{ q }}")(questions(9, CRASH=[5]))
     assert [row["error"] and row["error"]["kind"] for row in rows] == [*[None] * 5, "engine_crash", *[None] * 3]
     assert "1 row(s) failed" in caplog.text
-
-
-@given(
-    st.lists(
-        st.sampled_from(["{{ a }}", "{{b}}", " {{- a -}} ", "\r\n", "\n", " } ", "{# c #}", "{% raw %}{}{% endraw %}"])
-    )
-)
-def test_a_simple_template_is_filled_in_as_jinja_does_it(parts):
-    source, row = "".join(parts), {"a": "{0} <é>\r\n", "b": ""}
-    assert Template("prompt", source).render(row) == Template("prompt", source + "{% if 0 %}{% endif %}").render(row)
 
 
 LINES = [

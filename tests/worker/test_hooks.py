@@ -17,7 +17,8 @@ from hpcbatch.agent.metrics import Metrics
 from hpcbatch.report.eta import seconds_left
 from hpcbatch.store.heartbeats import Throughput
 from hpcbatch.store.progress import ProgressReader
-from hpcbatch.worker.hooks import Hook, HookPool
+from hpcbatch.worker.children.child import UserCode
+from hpcbatch.worker.children.hooks import HookPool
 
 HOOKS = """
 import os, pathlib, time
@@ -67,7 +68,7 @@ def test_what_hooks_can_do_to_a_row(project, output_format):
     assert [row["error"]["message"] for row in rows[2:7]] == [
         "rows.jsonl, line 3: KeyError: 'no such thing' (line 10 of the hook's file)",
         "rows.jsonl, line 4: its process died, with status 3",
-        "rows.jsonl, line 5: it took more than 1.5 s (timeouts.hook)",
+        "rows.jsonl, line 5: its process did not answer for 1.5 s (timeouts.hook) (line 14 of the hook's file)",
         "rows.jsonl, line 6: ZeroDivisionError: division by zero (line 20 of the hook's file)",
         "rows.jsonl, line 7: it may not change 'row_index'; add a column of its own",
     ]
@@ -254,7 +255,7 @@ def test_shards_without_an_answer_wait_for_the_hooks_columns_but_not_for_ever(pr
 def test_a_frozen_hook_costs_one_row_however_large_that_is(project):
     write_hooks(project, "import os\ndef hook(row):\n    return {'pid': os.getpid()}")
     project.write(rows=questions(1), preprocess="code/hooks.py:hook", timeouts={"hook": 1})
-    pool = HookPool(Hook.of(project.create_run(), "preprocess"), 1, lambda: None)
+    pool = HookPool(UserCode.of(project.create_run(), "preprocess"), 1, lambda: None)
     os.kill(pool.submit(dict).result().changed["pid"], signal.SIGSTOP)
     frozen, fine = pool.map([{"text": "x" * 10_000_000}] * 2)
     assert "timeouts.hook" in frozen.message and "pid" in fine.changed

@@ -13,7 +13,7 @@ from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.results import sample_seed
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.worker import lending
-from hpcbatch.worker.lending import Borrower, Lender, Peers
+from hpcbatch.worker.lending import Borrower, Peers, SpareCalls
 from hpcbatch.worker.model.call import Call
 from hpcbatch.worker.model.client import ModelClient
 from hpcbatch.worker.preparer import Preparer
@@ -36,7 +36,7 @@ class Pair:
             self.clients.append(
                 ModelClient(launch, engine, project.path / f"{len(self.clients)}", Counters(), on_result)
             )
-        self.lender = Lender(self.clients[0], self.take)
+        self.lender = SpareCalls(self.clients[0], self.take)
         self.borrower = Borrower(self.clients[1], Peers("borrower", self.send))
         rows = Preparer(launch).prepare(0).rows
         self.clients[0].submit(Call(0, row.index, 0, 1, "", row.prompts[0], row.seeds[0], None, []) for row in rows)
@@ -49,7 +49,7 @@ class Pair:
         self.borrower.add_result(call.lender, call, result)
 
     async def send(self, name, message):
-        reply = pickle.dumps(self.lender.exchange(pickle.loads(pickle.dumps(message))))
+        reply = pickle.dumps(await self.lender.exchange(pickle.loads(pickle.dumps(message))))
         return pickle.loads(reply) if self.is_reachable else None
 
     async def run(self, until, exchanges=True):

@@ -14,6 +14,7 @@ from support import ECHO, STREAMING, questions, running_replica, unbroken, wait_
 import hpcbatch
 from hpcbatch.agent import continuation
 from hpcbatch.engines import TokenLogprobs
+from hpcbatch.engines.chunked_answer import ChunkedAnswer
 from hpcbatch.launch.retry import begin_retry
 from hpcbatch.report.eta import seconds_left
 from hpcbatch.spec.chunks import longest_chain
@@ -23,7 +24,6 @@ from hpcbatch.store.attempts import TIME_LIMIT, Start
 from hpcbatch.store.epochs import Retry
 from hpcbatch.store.heartbeats import Counters, Heartbeat, Throughput
 from hpcbatch.store.progress import Progress
-from hpcbatch.worker.model.call import Call, ChunkedAnswer
 from hpcbatch.worker.publish import FinishedShard
 
 
@@ -123,7 +123,7 @@ def test_logprobs_in_a_journal_of_format_1(project, output_format):
 
 
 def answer_of(chunks, max_tokens=None):
-    return ChunkedAnswer(Call(0, 0, 0, 1, "", None, 0, None, list(chunks)), "request", max_tokens, has_logprobs=True)
+    return ChunkedAnswer((0, 0, ""), list(chunks), "request", max_tokens, has_logprobs=True)
 
 
 def go_on(answer, tokens):

@@ -238,7 +238,7 @@ async def solve(row, llm):
             {
                 "blocks": ("timeouts.block", "sleep(600)"),
                 "strays": ("status 5", None),
-                "freezes": ("froze", "9 ** 9"),
+                "freezes": ("did not answer", "9 ** 9"),
             },
             marks=pytest.mark.slow,
         ),
@@ -316,7 +316,7 @@ async def solve(row, llm):
     return {}
 """
     rows = results(project, source, questions(12), tools=[{"name": "usual"}], timeouts={"block": 2})
-    assert [row["finish_reason"] for row in rows] == ["stop"] * 12 and "froze" not in capfd.readouterr().out
+    assert [row["finish_reason"] for row in rows] == ["stop"] * 12 and "did not answer" not in capfd.readouterr().out
     sent = {request.messages[0]["content"]: request.tools for request in Echo.requests}
     assert sent["km"] == [] and sent["own"][0]["function"]["parameters"] == {"enum": ["km"], "default": None}
 

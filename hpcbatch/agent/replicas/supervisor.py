@@ -100,7 +100,7 @@ class ReplicaSupervisor:
             args, nodes = self._engine_args.get(model, {}), 1 if model else self._node.layout.nodes_per_rank
             start = None if model else self._followers.start(serial, args)
             leader = (start.address, start.port) if start else None
-            if not leader and slot.engine.name == "sglang" and slot.engine.attention_dp > 1:
+            if not leader and slot.engine.traits.needs_group_ports and slot.engine.attention_dp > 1:
                 leader = network.LOOPBACK, network.free_port(ENGINE_PORTS)  # Else all replicas take the same ports.
             processes = sum(each.engine.size for each in self._slots) // self._node.layout.nodes_per_rank
             grant = Grant(
@@ -300,6 +300,10 @@ class ReplicaSupervisor:
         """Count those of the job's own model. There are none if another model has none."""
         usable = [slot.placement.model for slot in self._slots if not slot.retired_for]
         return usable.count(MAIN) if all(slot.placement.model in usable for slot in self._slots) else 0
+
+    def retired_replicas(self, model: str) -> list[int]:
+        slots = (slot for slot in self._slots if slot.placement.model == model)
+        return [position for position, slot in enumerate(slots) if slot.retired_for]
 
     @property
     def retirements(self) -> list[str]:

@@ -8,8 +8,9 @@ from typing import Any
 from hpcbatch.engines.models.fetching import embedding_modules, read_json
 from hpcbatch.engines.models.speech import WHISPER
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import Job, Task
-from hpcbatch.spec.resources import BUILT_IN_ENGINES
+from hpcbatch.spec.engine_traits import BUILT_IN_ENGINES
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.section import TaskName
 
 _SCORING_HEAD = re.compile(r"Classification|RewardModel|ForQuestionAnswering|ForMultipleChoice|ForCTC")
 _ENCODER = re.compile(r"ForMaskedLM|(?i:bert\w*|mpnet|clip|siglip2?|electra)Model")
@@ -17,7 +18,7 @@ _ENCODER = re.compile(r"ForMaskedLM|(?i:bert\w*|mpnet|clip|siglip2?|electra)Mode
 _CONVERTING_ARGS = {"runner", "convert", "hf_overrides", "json_model_override_args"}
 
 
-def task_of(folder: Path) -> Task:
+def made_for(folder: Path) -> TaskName:
     """Return what the model is made for."""
     config = read_json(folder / "config.json")
     name = next(iter(config.get("architectures") or ()), "")
@@ -34,7 +35,7 @@ def task_of(folder: Path) -> Task:
     return "embed" if _ENCODER.search(name) else "chat"
 
 
-def check_task(job: Job, folder: Path, task: Task) -> None:
+def check_task(job: Job, folder: Path, task: TaskName) -> None:
     """Refuse a model that would fail to load for this task, or would load with random weights in its head."""
     if job.engine.name not in BUILT_IN_ENGINES or job.engine.args.keys() & _CONVERTING_ARGS:
         return

@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from hpcbatch.prompts.template_limits import StepBudget
 from hpcbatch.spec.prompt import Messages, parts_of, text_of, with_parsed_arguments, with_text_arguments
-from hpcbatch.spec.template_limits import StepBudget
 
 _PROBE = "a probe of the template"
 _MAX_STEPS = 2_000_000  # Gemma 4's template takes that many for 2,000 messages.

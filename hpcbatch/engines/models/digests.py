@@ -36,7 +36,7 @@ def model_files(job: Job, model: Model) -> dict[str, Path]:
     folders = {}
     own = locate(job, model.location)
     # A mere name for a model may happen to be a folder's too, such as the output's.
-    may_be_a_name = job.engine.name == "openai" or own.resolve() == locate(job, job.output).resolve()
+    may_be_a_name = job.engine.traits.is_server or own.resolve() == locate(job, job.output).resolve()
     if not model.revision and (os.path.exists(own / "config.json") or not may_be_a_name):
         folders["model"] = own
     if job.lora and not (model.lora and model.lora.revision):

@@ -6,13 +6,14 @@ from typing import Any
 
 from hpcbatch.engines.models.fetching import read_json
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import Job, Task
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.section import TaskName
 from hpcbatch.spec.work import Activation, Head
 
 _BY_CLASS: dict[str, Activation] = {"Identity": "none", "Sigmoid": "sigmoid", "Tanh": "tanh"}
 
 
-def read_head(job: Job, folder: Path, task: Task) -> Head:
+def read_head(job: Job, folder: Path, task: TaskName) -> Head:
     overrides = job.engine.args.get("hf_overrides")
     config: dict[str, Any] = read_json(folder / "config.json") | (overrides if isinstance(overrides, dict) else {})
     named = {int(index): str(label) for index, label in (config.get("id2label") or {}).items()}

@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 from typing import Any, cast
 
-from hpcbatch.engines.models.abilities import check_task, takes_images
+from hpcbatch.engines.base import GENERATING
+from hpcbatch.engines.models.abilities import check_task, made_for, takes_images
 from hpcbatch.engines.models.adapters import check_adapter
 from hpcbatch.engines.models.fetching import (
     WEIGHTS,
@@ -24,10 +25,11 @@ from hpcbatch.engines.models.reasoning import REASONING_FORMATS
 from hpcbatch.engines.models.sentence_transformers import check_modules, text_settings
 from hpcbatch.engines.models.speech import audio_input, check_language, takes_audio
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import GENERATING, Job, Task, locate
+from hpcbatch.spec.engine_traits import BUILT_IN_ENGINES
+from hpcbatch.spec.job import Job, locate
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.plan import checksum
-from hpcbatch.spec.resources import BUILT_IN_ENGINES
+from hpcbatch.spec.section import TaskName
 from hpcbatch.spec.work import Model, other_tokenizer
 
 _SAMPLING_KEYS = (
@@ -59,6 +61,12 @@ def is_rendered_by_vllm(job: Job, model: str | Path) -> bool:
     return has_tokenizer and any(folder.glob("consolidated*.safetensors"))
 
 
+def likely_task(job: Job, folder: Path) -> TaskName:
+    """Return what the model is made for. A language model without any chat template is a base model."""
+    can_chat = template_text(job, folder) or is_rendered_by_vllm(change_job(job, {"engine": "vllm"}), folder)
+    return "complete" if (task := made_for(folder)) == "chat" and not can_chat else task
+
+
 def model_outline(job: Job, pinned: Model | None) -> tuple[Path, int | None]:
     folder, revision = _find_model(job, pinned, with_weights=False)
     return folder, weight_bytes(job, folder, revision)
@@ -74,7 +82,7 @@ def _find_model(job: Job, pinned: Model | None, with_weights: bool) -> tuple[Pat
 
 
 def resolve_model(
-    job: Job, pinned: Model | None = None, task: Task = "chat", with_weights: bool = True, resumes: bool = False
+    job: Job, pinned: Model | None = None, task: TaskName = "chat", with_weights: bool = True, resumes: bool = False
 ) -> Model:
     """`pinned` is what the run, or the run to reuse, started with. A run that resumes is not refused for its model."""
     folder, revision = _find_model(job, pinned, with_weights)

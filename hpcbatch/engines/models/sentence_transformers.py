@@ -7,7 +7,8 @@ from typing import Any
 
 from hpcbatch.engines.models.fetching import embedding_modules, read_json
 from hpcbatch.errors import JobError
-from hpcbatch.spec.job import Job, Task
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.section import TaskName
 from hpcbatch.spec.work import TextSettings, context_key
 
 _MODES = ("mean", "cls", "lasttoken")
@@ -45,7 +46,7 @@ def read_transformer_settings(folder: Path) -> dict[str, Any]:
     return next(map(read_json, sorted(folder.glob("sentence_*_config.json"))), {})
 
 
-def text_settings(job: Job, folder: Path, task: Task) -> TextSettings:
+def text_settings(job: Job, folder: Path, task: TaskName) -> TextSettings:
     tokenizer = read_json(folder / "tokenizer_config.json")
     bos = tokenizer.get("bos_token") or tokenizer.get("cls_token") or ""
     bos = bos["content"] if isinstance(bos, dict) else bos
@@ -69,7 +70,7 @@ def text_settings(job: Job, folder: Path, task: Task) -> TextSettings:
     )
 
 
-def check_modules(job: Job, folder: Path, task: Task, text: TextSettings) -> None:
+def check_modules(job: Job, folder: Path, task: TaskName, text: TextSettings) -> None:
     """Refuse a model for which the job's engine would give other results than sentence-transformers."""
     engine, own = job.engine.name, read_transformer_settings(folder)
     if task == "score":

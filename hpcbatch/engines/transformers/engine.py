@@ -6,12 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hpcbatch.engines.base import Completion, Embedding, Engine, Request, Scores, check_vocabulary
+from hpcbatch.engines.base import POOLING, Completion, Embedding, Engine, Request, Scores, check_vocabulary
 from hpcbatch.engines.models.fetching import read_json
 from hpcbatch.engines.models.tokenizer_files import load_tokenizer
 from hpcbatch.engines.transformers.calling import find_calls
 from hpcbatch.spec.features import CONTINUATION
-from hpcbatch.spec.job import POOLING
 
 _OWN_ARGS = ("batch_size", "max_model_len", "tokenizer", "download_dir")
 _MODEL_CLASSES = {"embed": "AutoModel", "transcribe": "AutoModelForSpeechSeq2Seq"}

@@ -1,5 +1,6 @@
 """The arguments that vLLM starts with."""
 
+import ast
 import dataclasses
 import re
 import secrets
@@ -7,12 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hpcbatch.engines.base import EngineConfig, EngineUnavailableError
+from hpcbatch.engines.base import POOLING, EngineConfig, EngineUnavailableError
 from hpcbatch.engines.models.adapters import adapts_embeddings, lora_rank
 from hpcbatch.engines.models.tokenizer_files import corrected_tokenizer
-from hpcbatch.errors import suggest
-from hpcbatch.spec.job import POOLING
+from hpcbatch.engines.sources import engine_source
+from hpcbatch.errors import JobError, suggest
+from hpcbatch.spec.job import Job
 
+_MAX_LOGPROBS = 20
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM takes no others
 # vLLM makes objects of its other mappings, and of these only on its command line.
 _CONFIG_CLASSES = {
@@ -22,6 +25,23 @@ _CONFIG_CLASSES = {
 }
 _MAMBA_BLOCKS = r"exceeds available Mamba cache blocks \((?P<blocks>\d+)\)"
 _SHARE_OF_MAMBA_BLOCKS = 0.9  # The free memory, and so the number of blocks, varies a little between starts.
+
+
+def check_settings(job: Job) -> None:
+    sampling, args = job.sampling, job.engine.args
+    if (sampling.temperature or 0) > 2:
+        raise JobError(f"vLLM takes a temperature of at most 2, not {sampling.temperature:g}. Lower it.")
+    if args and (known := _argument_names(job)) and (name := min(args.keys() - known, default=None)):
+        raise JobError(f"vLLM has no argument '{name}' (engine.args). {suggest(name, known)}")
+    most = max(sampling.logprobs or 0, sampling.prompt_logprobs or 0)
+    if most > _MAX_LOGPROBS and "max_logprobs" not in args:
+        raise JobError(f"For {most} logprobs per token, vLLM needs --set engine.args.max_logprobs={most}.")
+
+
+def _argument_names(job: Job) -> list[str]:
+    classes = (node for node in engine_source(job, "engine/arg_utils.py").body if isinstance(node, ast.ClassDef))
+    lines = (line for node in classes if node.name in ("EngineArgs", "AsyncEngineArgs") for line in node.body)
+    return [ast.unparse(line.target) for line in lines if isinstance(line, ast.AnnAssign)]
 
 
 def engine_args(config: EngineConfig) -> Any:

@@ -23,13 +23,15 @@ from hpcbatch.engines.base import (
     refusal,
 )
 from hpcbatch.engines.models.speech import Whisper
-from hpcbatch.engines.vllm.arguments import engine_args
+from hpcbatch.engines.vllm.arguments import check_settings, engine_args
 from hpcbatch.engines.vllm.continuation import REPETITION, UnfinishedAnswers, to_logprobs
 from hpcbatch.engines.vllm.detokenizer import detokenize
 from hpcbatch.engines.vllm.parsers import Parser, Parsers
 from hpcbatch.engines.vllm.toolchain import adapt_to_toolchain
 from hpcbatch.errors import describe
 from hpcbatch.spec.features import ALL_FEATURES, CONTINUATION
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.results import sample_seed
 from hpcbatch.spec.sampling import CONSTRAINTS
 
@@ -39,6 +41,11 @@ _NEED_DECODING = ("stop", "logprobs", "prompt_logprobs", "include_stop_str_in_ou
 class VllmEngine(Engine):
     takes_token_ids = True
     features = ALL_FEATURES | {CONTINUATION}
+
+    @classmethod
+    def check_job(cls, job: Job, plan: Plan | None) -> None:
+        if plan is None:
+            check_settings(job)
 
     async def start(self) -> None:
         if self.config.gpus:

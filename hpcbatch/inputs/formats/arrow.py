@@ -1,20 +1,38 @@
 """Arrow IPC, as a stream (which `datasets` writes) or as a file (Feather)."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
 
 from hpcbatch.inputs.formats import compression
+from hpcbatch.inputs.formats.base import BinaryFormat
 from hpcbatch.inputs.planning.sharder import MAX_SHARD_BYTES, Sharder
 from hpcbatch.inputs.rows import Rows, numbered
+from hpcbatch.inputs.sources import Source
+from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Piece, file_checksum
 
 _MOST_READS_OF_A_BATCH = 8
 
 
-def count_rows(path: Path) -> int:
-    return sum(len(batch) for batch, _ in _batches(path))
+class Arrow(BinaryFormat):
+    name, suffixes, piece_kind = "arrow", (".arrow", ".arrows", ".feather", ".ipc"), "batches"
+
+    def estimate_rows(self, source: Source) -> int:
+        return sum(len(batch) for batch, _ in _batches(source.path))
+
+    def cut(self, job: Job, source: Source, encoding: str, sharder: Sharder) -> None:
+        _cut(source.path, sharder)
+
+    def read(self, path: Path, piece: Piece, encoding: str, positions: Sequence[int] | None) -> Rows | None:
+        if (data := piece.read_from(path)) is None:
+            return None
+        with path.open("rb") as file:
+            schema = pa.ipc.open_stream(file).schema
+        batches = (pa.ipc.read_record_batch(message, schema) for message in pa.ipc.MessageReader.open_stream(data))
+        table = pa.Table.from_batches(batches, schema)[piece.skip : piece.skip + piece.rows]
+        return numbered(table, piece.first_line).take(positions)
 
 
 def _batches(path: Path) -> Iterator[tuple[pa.RecordBatch, tuple[int, int] | None]]:
@@ -36,7 +54,7 @@ def _batches(path: Path) -> Iterator[tuple[pa.RecordBatch, tuple[int, int] | Non
             start = file.tell()
 
 
-def cut_arrow(path: Path, sharder: Sharder) -> None:
+def _cut(path: Path, sharder: Sharder) -> None:
     first = 1  # the number of the next row
     start = end = skip = rows = 0  # of the piece that is being gathered
 
@@ -75,10 +93,3 @@ def cut_arrow(path: Path, sharder: Sharder) -> None:
             if sharder.is_full(rows, end - start):
                 add_piece()
     add_piece()
-
-
-def read_batches(path: Path, piece: Piece, data: bytes) -> Rows:
-    with path.open("rb") as file:
-        schema = pa.ipc.open_stream(file).schema
-    batches = (pa.ipc.read_record_batch(message, schema) for message in pa.ipc.MessageReader.open_stream(data))
-    return numbered(pa.Table.from_batches(batches, schema)[piece.skip : piece.skip + piece.rows], piece.first_line)

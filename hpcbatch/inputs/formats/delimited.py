@@ -12,10 +12,13 @@ import pyarrow as pa
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.formats import text
+from hpcbatch.inputs.formats.base import Format
+from hpcbatch.inputs.planning.output_schema import wanted_columns
 from hpcbatch.inputs.planning.sharder import Sharder
-from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Rows
-from hpcbatch.spec.job import ReadSettings
+from hpcbatch.inputs.sources import Source
+from hpcbatch.prompts.templates import plain_name
+from hpcbatch.spec.job import Job, ReadSettings
 from hpcbatch.spec.results import Problem
 
 _DELIMITERS = ",;\t|"
@@ -31,7 +34,14 @@ class _Record:
     problem: Problem | None = None
 
 
-def cut_csv(path: Path, encoding: str, sharder: Sharder, settings: ReadSettings, wanted: set[str]) -> None:
+class Csv(Format):
+    name, suffixes = "csv", (".csv", ".tsv")
+
+    def cut(self, job: Job, source: Source, encoding: str, sharder: Sharder) -> None:
+        _cut(source.path, encoding, sharder, job.read, wanted_columns(job))
+
+
+def _cut(path: Path, encoding: str, sharder: Sharder, settings: ReadSettings, wanted: set[str]) -> None:
     """`wanted` holds the plain names of the columns that the prompt uses: they mark the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     with text.open_text(path, encoding, newline="") as stream:

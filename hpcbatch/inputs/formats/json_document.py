@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import TextIO
 
 from hpcbatch.errors import JobError
-from hpcbatch.inputs.formats import jsonl, text
+from hpcbatch.inputs.formats import json_rows, text
+from hpcbatch.inputs.formats.base import Format
 from hpcbatch.inputs.planning.sharder import Sharder
 from hpcbatch.inputs.rows import MAX_ROW_BYTES
+from hpcbatch.inputs.sources import Source
+from hpcbatch.spec.job import Job
 from hpcbatch.spec.results import ProblemError
 
 # A string also ends at a line break, which it cannot hold. So a stray quote spoils no more than its line.
@@ -22,9 +25,17 @@ _MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reaso
 _CHUNK = 1 << 20
 
 
+class JsonDocument(Format):
+    name, family, has_json_rows = "json", "JSON", True
+
+    def cut(self, job: Job, source: Source, encoding: str, sharder: Sharder) -> None:
+        with text.open_text(source.path, encoding, newline=None) as stream:
+            json_rows.spool_rows(_Scanner(source.path, stream).rows(), sharder)
+
+
 def is_document(path: Path, encoding: str) -> bool:
     """Decide by the first two lines, of which one may be a broken row of JSON Lines."""
-    lines = (line if isinstance(line, int) else jsonl.clean(line) for line in jsonl.lines_of(path, encoding))
+    lines = (line if isinstance(line, int) else json_rows.clean(line) for line in json_rows.lines_of(path, encoding))
     first, second = itertools.islice(itertools.chain(filter(None, lines), [b"", b""]), 2)
     if isinstance(first, int):
         with text.open_text(path, encoding, newline="") as file:
@@ -32,7 +43,7 @@ def is_document(path: Path, encoding: str) -> bool:
     if first in (b"[", b"{") or (first.startswith(b"[") and first.endswith(b",")):
         return True
     if first.startswith(b"[") and not second and _is_row(first):  # one conversation, or rows that have a `role`
-        return any(item.keys() - _MESSAGE_KEYS for item in jsonl.read_row(first, "utf-8")[1]["messages"])
+        return any(item.keys() - _MESSAGE_KEYS for item in json_rows.read_row(first, "utf-8")[1]["messages"])
     if _is_row(first) or _is_row(second):
         return False
     return first.startswith(b"[") or b"}\r{" in first or (first.startswith(b"{") and ".json" in path.suffixes)
@@ -40,14 +51,9 @@ def is_document(path: Path, encoding: str) -> bool:
 
 def _is_row(line: bytes | int) -> bool:
     try:
-        return isinstance(line, bytes) and bool(jsonl.read_row(line, "utf-8"))
+        return isinstance(line, bytes) and bool(json_rows.read_row(line, "utf-8"))
     except ProblemError:
         return False
-
-
-def cut_document(path: Path, encoding: str, sharder: Sharder) -> None:
-    with text.open_text(path, encoding, newline=None) as stream:
-        jsonl.spool_rows(_Scanner(path, stream).rows(), sharder)
 
 
 class _Scanner:

@@ -1,134 +1,147 @@
-"""JSON Lines. A row stays the text that it was, so no value is ever rounded or retyped."""
+"""JSON Lines. A plain file is cut into byte ranges, a block at a time, so that Python looks at few of the rows."""
 
-import codecs
-import json
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
-import msgspec
+import numpy as np
+import xxhash
 
-from hpcbatch.inputs.convert import is_encodable, parse_json
-from hpcbatch.inputs.formats import text
+from hpcbatch.inputs.formats import compression, text
+from hpcbatch.inputs.formats.base import Format
+from hpcbatch.inputs.formats.json_document import JsonDocument, is_document
+from hpcbatch.inputs.formats.json_rows import clean, lines_of, read_lines, read_row, refuse_other_encoding, spool_rows
 from hpcbatch.inputs.planning.sharder import Sharder
+from hpcbatch.inputs.planning.stats import InputStats
 from hpcbatch.inputs.rows import TOO_LARGE, Rows
-from hpcbatch.spec.results import Problem, ProblemError
+from hpcbatch.inputs.sources import Source
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.plan import Piece
+from hpcbatch.spec.results import ProblemError
 
-MAX_NESTING = 200
-_MOST_STRAY_LINES = 2
-_BLANK = b" \t\r\n\x0b\x0c\x1a"  # 1a ends a file on DOS
-_decode_object = msgspec.json.Decoder(dict).decode
-
-
-def spool_jsonl(path: Path, encoding: str, sharder: Sharder) -> None:
-    lines = (None if isinstance(raw, int) else clean(raw) for raw in lines_of(path, encoding))
-    spool_rows(((number, line) for number, line in enumerate(lines, 1) if line != b""), sharder)
+_BLOCK_BYTES = 1 << 18  # It stays in the CPU's cache for its several passes.
 
 
-def spool_rows(texts: Iterable[tuple[int, bytes | None]], sharder: Sharder) -> None:
-    """`texts` has each row's line number and its JSON in UTF-8, or None if it is over the size limit."""
-    for batch in sharder.batches(texts, lambda row: len(row[1] or b"")):
-        rows = Rows([], [])
-        for number, line in batch:
-            if line is None:
-                rows.problems[len(rows)] = TOO_LARGE
-            append_row(rows, line or b"{}", number, "utf-8")
-        sharder.add_spooled(rows)
+class JsonLines(Format):
+    """A file of this name may also be a JSON document, which its first lines show."""
+
+    name, suffixes, piece_kind = "jsonl", (".jsonl", ".ndjson", ".json"), "lines"
+    family, has_json_rows = "JSON", True
+
+    def encoding(self, job: Job, source: Source) -> str:
+        refuse_other_encoding(source.path, encoding := super().encoding(job, source))
+        return encoding
+
+    def cut(self, job: Job, source: Source, encoding: str, sharder: Sharder) -> None:
+        if job.read.format is None and is_document(source.path, encoding):
+            JsonDocument().cut(job, source, encoding, sharder)
+        elif sharder.allows_in_place and _has_plain_lines(source.path, encoding):
+            _cut_range(source.path, encoding, sharder, (0, source.path.stat().st_size))
+        else:
+            lines = (None if isinstance(raw, int) else clean(raw) for raw in lines_of(source.path, encoding))
+            spool_rows(((number, line) for number, line in enumerate(lines, 1) if line != b""), sharder)
+
+    def is_read_in_place(self, job: Job, source: Source) -> bool:
+        return not is_document(source.path, job.read.encoding or "utf-8")
+
+    def is_divisible(self, job: Job, source: Source, encoding: str) -> bool:
+        is_lines = job.read.format is not None or not is_document(source.path, encoding)
+        return is_lines and _has_plain_lines(source.path, encoding)
+
+    def cut_range(self, source: Source, encoding: str, sharder: Sharder, span: tuple[int, int]) -> int:
+        return _cut_range(source.path, encoding, sharder, span)
+
+    def read(self, path: Path, piece: Piece, encoding: str, positions: Sequence[int] | None) -> Rows | None:
+        data = piece.read_from(path)
+        return None if data is None else read_lines(data, piece.first_line, encoding, positions)
 
 
-def read_lines(data: bytes, first_line: int, encoding: str, positions: Sequence[int] | None) -> Rows:
-    if positions is None and encoding == "utf-8" and (usual := _read_usual_lines(data, first_line)):
-        return usual
-    filled = [(line, number) for number, line in enumerate(map(clean, data.split(b"\n")), first_line) if line]
-    rows = Rows([], [])
-    for line, number in filled if positions is None else map(filled.__getitem__, positions):
-        rows.parsed.append(append_row(rows, line, number, encoding))
-    return rows
+def _has_plain_lines(path: Path, encoding: str) -> bool:
+    return not compression.codec_of(path) and "\n".encode(encoding) == b"\n"
 
 
-def _read_usual_lines(data: bytes, first_line: int) -> Rows | None:
-    """Return None unless every line is an object that `read_row` would leave as it is."""
-    if b"\r" in data or b"\\ud" in data or b"\\uD" in data:
-        return None
-    lines = [line.strip() for line in data.removesuffix(b"\n").split(b"\n")]
-    if any(line.count(b"[") + line.count(b"{") > MAX_NESTING for line in lines if len(line) > 2 * MAX_NESTING):
-        return None
+def _cut_range(path: Path, encoding: str, sharder: Sharder, span: tuple[int, int]) -> int:
+    with path.open("rb") as file:
+        start, end = (_next_line_start(file, offset) for offset in span)
+        digest, first_line = xxhash.xxh3_128(), 1
+        lines = rows = size = 0
+
+        def add_piece(next_line: int, gap: int = 0) -> None:
+            nonlocal start, first_line, rows, size
+            if rows:
+                piece, whole = (start, start + size), digest.hexdigest()
+                sharder.add_in_place("lines", piece, rows=rows, size=size, first_line=first_line, checksum=whole)
+            start, first_line, rows, size = start + size + gap, next_line, 0, 0
+            digest.reset()
+
+        for block in _blocks(file, start, end):
+            if isinstance(block, int):
+                add_piece((lines := lines + 1) + 1, gap=block)
+                sharder.add_spooled(Rows([b"{}"], [lines], problems={0: TOO_LARGE}))
+                continue
+            ends, filled = _scan_block(block, encoding, sharder.stats)
+            view, at, taken = memoryview(block), 0, 0
+            while taken < len(filled):
+                count = min(sharder.room - rows, len(filled) - taken)
+                line = int(filled[(taken := taken + count) - 1])
+                digest.update(view[at : ends[line]])
+                rows, size, at = rows + count, size + int(ends[line]) - at, int(ends[line])
+                if sharder.is_full(rows, size):
+                    add_piece(lines + line + 2)
+            digest.update(view[at:])
+            size, lines = size + len(block) - at, lines + len(ends)
+        add_piece(lines + 1)
+    return lines
+
+
+def _next_line_start(file: BinaryIO, offset: int) -> int:
+    file.seek(max(0, offset - 1))
+    if offset:
+        next(text.bounded_lines(file), None)
+    return file.tell()
+
+
+def _blocks(file: BinaryIO, start: int, end: int) -> Iterator[bytes | int]:
+    """Yield blocks of whole lines, or a line's length if it is over the size limit."""
+    while start < end:
+        data = os.pread(file.fileno(), min(_BLOCK_BYTES, end - start), start)
+        block: bytes | int = data[: data.rfind(b"\n") + 1]
+        if not block:
+            file.seek(start)
+            block = next(text.bounded_lines(file), b"")
+        if not block:
+            raise OSError("it became shorter while it was read")
+        yield block
+        start += block if isinstance(block, int) else len(block)
+
+
+def _scan_block(block: bytes, encoding: str, stats: InputStats) -> tuple[np.ndarray, np.ndarray]:
+    """Return where each line ends, and which lines are not blank."""
+    array = np.frombuffer(block, np.uint8)
+    starts = _newlines(array[:-1]) + 1
+    ends = np.append(starts, len(block))
+    if not stats.columns:  # The first row usually shows all that the others could.
+        _see(clean(block[: ends[0]]), encoding, stats)
+    if encoding == "utf-8" and block[0] == ord("{") and (array[starts] == ord("{")).all() and stats.scan(block):
+        return ends, np.arange(len(ends))
+    lines = [clean(raw) for raw in block.split(b"\n")[: len(ends)]]
+    for line in lines:
+        _see(line, encoding, stats)
+    return ends, np.flatnonzero([bool(line) for line in lines])
+
+
+def _newlines(array: np.ndarray) -> np.ndarray:
+    """Search eight bytes at a time, which halves the time of `flatnonzero`."""
+    found = np.zeros(len(array) + -len(array) % 8, bool)
+    np.equal(array, ord("\n"), out=found[: len(array)])
+    words = np.flatnonzero(found.view(np.uint64) != 0)
+    within = np.flatnonzero(found.view(np.uint64)[words].view(bool))
+    return np.asarray(words[within // 8] * 8 + within % 8)
+
+
+def _see(line: bytes, encoding: str, stats: InputStats) -> None:
     try:
-        return Rows(lines, list(range(first_line, first_line + len(lines))), parsed=list(map(_decode_object, lines)))
-    except (ValueError, msgspec.DecodeError):
-        return None
-
-
-def append_row(rows: Rows, line: bytes, number: int, encoding: str) -> dict[str, Any]:
-    """Return the row's values."""
-    try:
-        line, values = read_row(line, encoding)
-    except ProblemError as error:
-        message = f"{error}. The row starts: {line[:120].decode(errors='replace')}"
-        rows.problems[len(rows)] = Problem(error.problem.kind, message)
-        line, values = b"{}", {}
-    rows.data.append(line)
-    rows.lines.append(number)
-    return values
-
-
-def lines_of(path: Path, encoding: str) -> Iterator[bytes | int]:
-    """Yield each line in UTF-8, or its length if it is over the size limit."""
-    with text.open_text(path, encoding, "\n", "surrogateescape") as file:
-        for line in text.bounded_lines(file):
-            yield line if isinstance(line, int) else line.encode(errors="surrogateescape")
-
-
-def refuse_other_encoding(path: Path, encoding: str) -> None:
-    """A stray bad line is one error row. If most of the first lines that are not ASCII are bad, the file is."""
-    with text.open_text(path, encoding, "\n", "surrogateescape") as file:
-        lines = [line for line in file.read(1 << 20).split("\n") if not line.isascii()]
-    if (bad := sum(not is_encodable(line) for line in lines)) > _MOST_STRAY_LINES and 2 * bad > len(lines):
-        raise text.wrong_encoding(path, encoding)
-
-
-def clean(raw: bytes) -> bytes:
-    # Files joined with `cat` have a BOM on later lines too.
-    return raw.removeprefix(codecs.BOM_UTF8).strip(_BLANK)
-
-
-def read_row(line: bytes, encoding: str) -> tuple[bytes, dict[str, Any]]:
-    """Return the row as a JSON object on one line in UTF-8, and its values."""
-    try:
-        if encoding != "utf-8":
-            line = line.decode(encoding).encode()
-        value = parse_json(line)
-        if len(line) > 2 * MAX_NESTING and line.count(b"[") + line.count(b"{") > MAX_NESTING and _is_too_deep(value):
-            raise RecursionError
-    except UnicodeDecodeError:
-        raise ProblemError("malformed_row", text.undecodable(encoding).message) from None
-    except RecursionError:
-        raise ProblemError("too_large", f"nested more deeply than the limit of {MAX_NESTING} levels") from None
-    except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise ProblemError("malformed_row", f"not valid JSON: {cause}, at column {error.colno}") from None
-    except ValueError as error:  # an integer of thousands of digits
-        raise ProblemError("too_large", str(error).partition(";")[0]) from None
-    # Between values, a line break means nothing to JSON, but ends the row for many readers.
-    if b"\r" in line or b"\n" in line:
-        line = b"".join(part.strip() for part in line.splitlines())
-    if isinstance(value, list) and value and all(map(_is_message, value)):
-        return b'{"messages":' + line + b"}", {"messages": value}
-    if not isinstance(value, dict):
-        raise ProblemError("malformed_row", "neither a JSON object nor a list of messages")
-    if (b"\\ud" in line or b"\\uD" in line) and not all(map(is_encodable, value)):
-        raise ProblemError("malformed_row", "a key holds half of a Unicode surrogate pair")
-    return line, value
-
-
-def _is_message(item: Any) -> bool:
-    return isinstance(item, dict) and "role" in item and ("content" in item or "tool_calls" in item)
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        if not (level := [item for items in inner for item in items if isinstance(item, dict | list)]):
-            return False
-    return True
+        stats.see(read_row(line, encoding)[1])
+    except ProblemError:
+        return  # An error row, when its shard is read.

@@ -1,25 +1,52 @@
 """Parquet. Row groups that fit a shard are read in place; larger ones go through the spool."""
 
+import itertools
+import urllib.parse
+from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from hpcbatch.inputs.formats.base import BinaryFormat
 from hpcbatch.inputs.planning.sharder import MAX_SHARD_BYTES, Sharder
 from hpcbatch.inputs.rows import Rows, numbered
-from hpcbatch.inputs.sources import joined_checksum
+from hpcbatch.inputs.sources import Source, joined_checksum
+from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Piece, checksum
 
-
-def count_rows(path: Path) -> int:
-    return int(pq.read_metadata(path).num_rows)
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-def column_names(path: Path) -> list[str]:
-    return list(pq.read_schema(path).names)
+class Parquet(BinaryFormat):
+    name, suffixes, piece_kind = "parquet", (".parquet", ".pq"), "row_groups"
+
+    def estimate_rows(self, source: Source) -> int:
+        return int(pq.read_metadata(source.path).num_rows)
+
+    def cut(self, job: Job, source: Source, encoding: str, sharder: Sharder) -> None:
+        _cut(source.path, sharder)
+
+    def read(self, path: Path, piece: Piece, encoding: str, positions: Sequence[int] | None) -> Rows | None:
+        try:
+            with pq.ParquetFile(path) as parquet:
+                if _groups_checksum(path, parquet, piece.start, piece.end) != piece.checksum:
+                    return None
+                table = parquet.read_row_groups(range(piece.start, piece.end))
+        except (pa.ArrowInvalid, IndexError):
+            return None
+        return numbered(table, piece.first_line).take(positions)
+
+    def partitions(self, source: Source) -> dict[str, str]:
+        """Spark and pyarrow keep columns in folder names, as in lang=en/part-0.parquet."""
+        folders = list(itertools.takewhile(lambda name: "=" in name[1:], reversed(source.path.parent.parts)))
+        if not folders or source.upstream_prefix is not None:
+            return {}
+        own, pairs = pq.read_schema(source.path).names, (name.split("=", 1) for name in reversed(folders))
+        return {key: urllib.parse.unquote(value) for key, value in pairs if value != _HIVE_NULL and key not in own}
 
 
-def cut_parquet(path: Path, sharder: Sharder) -> None:
+def _cut(path: Path, sharder: Sharder) -> None:
     # Buffered, so that a huge row group is not loaded whole.
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as parquet:
         first = 1
@@ -58,17 +85,6 @@ def _spool_group(parquet: pq.ParquetFile, number: int, first: int, sharder: Shar
     for batch in parquet.iter_batches(min(sharder.shard_rows, fitting), row_groups=[number]):
         sharder.add_spooled(numbered(pa.Table.from_batches([batch]), first))
         first += len(batch)
-
-
-def read_row_groups(path: Path, piece: Piece) -> Rows | None:
-    """Return None if the file has changed since it was planned."""
-    try:
-        with pq.ParquetFile(path) as parquet:
-            if _groups_checksum(path, parquet, piece.start, piece.end) != piece.checksum:
-                return None
-            return numbered(parquet.read_row_groups(range(piece.start, piece.end)), piece.first_line)
-    except (pa.ArrowInvalid, IndexError):
-        return None
 
 
 def _groups_checksum(path: Path, parquet: pq.ParquetFile, start: int, end: int) -> str:

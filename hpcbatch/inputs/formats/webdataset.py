@@ -4,20 +4,50 @@ import io
 import itertools
 import posixpath
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from hpcbatch.errors import JobError
-from hpcbatch.inputs.convert import to_json
 from hpcbatch.inputs.edits import json_object
-from hpcbatch.inputs.formats import compression, jsonl, text
+from hpcbatch.inputs.formats import compression, json_rows, text
+from hpcbatch.inputs.formats.base import Format
 from hpcbatch.inputs.planning.sharder import Sharder
 from hpcbatch.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Rows
+from hpcbatch.inputs.sources import Source
+from hpcbatch.json_text import to_json
+from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Piece, file_checksum
 
 _TEXT_MEMBERS = ("txt", "text", "cls", "caption", "md", "html")
 _ROWS_TO_MEASURE = 50
+
+
+class WebDataset(Format):
+    name, suffixes, piece_kind = "webdataset", (".tar", ".tgz", ".tbz2", ".txz", ".tzst"), "members"
+    family, has_json_rows = "WebDataset", True
+
+    def encoding(self, job: Job, source: Source) -> str:
+        return job.read.encoding or "utf-8"
+
+    def estimate_rows(self, source: Source) -> int:
+        with compression.open_bytes(source.path) as stream:
+            ends = [sample.end for sample in itertools.islice(_samples(stream), _ROWS_TO_MEASURE)]
+        if len(ends) < _ROWS_TO_MEASURE:
+            return len(ends)
+        return max(len(ends), compression.estimate_bytes(source.path) * len(ends) // ends[-1])
+
+    def cut(self, job: Job, source: Source, encoding: str, sharder: Sharder) -> None:
+        _cut(source.path, encoding, sharder)
+
+    def is_read_in_place(self, job: Job, source: Source) -> bool:
+        return True
+
+    def read(self, path: Path, piece: Piece, encoding: str, positions: Sequence[int] | None) -> Rows | None:
+        if (data := piece.read_from(path)) is None:
+            return None
+        samples = list(_samples(io.BytesIO(data + bytes(tarfile.BLOCKSIZE))))
+        return _to_rows(samples, piece.first_line, encoding).take(positions)
 
 
 class _Sample(NamedTuple):
@@ -67,15 +97,7 @@ def _members(tar: Any) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
             yield posixpath.join(folder, stem), column.lower(), info
 
 
-def estimate_rows(path: Path) -> int:
-    with compression.open_bytes(path) as stream:
-        ends = [sample.end for sample in itertools.islice(_samples(stream), _ROWS_TO_MEASURE)]
-    if len(ends) < _ROWS_TO_MEASURE:
-        return len(ends)
-    return max(len(ends), compression.estimate_bytes(path) * len(ends) // ends[-1])
-
-
-def cut_tar(path: Path, encoding: str, sharder: Sharder) -> None:
+def _cut(path: Path, encoding: str, sharder: Sharder) -> None:
     in_place = sharder.allows_in_place and not compression.codec_of(path)
     batch: list[_Sample] = []
     keys: set[str] = set()
@@ -108,10 +130,6 @@ def cut_tar(path: Path, encoding: str, sharder: Sharder) -> None:
     add_piece(len(keys) - len(batch) + 1)
 
 
-def read_members(piece: Piece, data: bytes, encoding: str) -> Rows:
-    return _to_rows(list(_samples(io.BytesIO(data + bytes(tarfile.BLOCKSIZE)))), piece.first_line, encoding)
-
-
 def _to_rows(samples: list[_Sample], first: int, encoding: str) -> Rows:
     rows = Rows([], [], unit="sample")
     for number, sample in enumerate(samples, first):
@@ -119,7 +137,7 @@ def _to_rows(samples: list[_Sample], first: int, encoding: str) -> Rows:
         problem = TOO_LARGE if sample.members is None else None
         for column, data in (sample.members or {}).items():
             if (kind := column.rpartition(".")[2]) == "json":
-                fields[column] = jsonl.clean(data)
+                fields[column] = json_rows.clean(data)
             elif kind in _TEXT_MEMBERS:
                 own = text.encoding_by_bom(data) if encoding == "utf-8" else encoding
                 try:
@@ -128,7 +146,7 @@ def _to_rows(samples: list[_Sample], first: int, encoding: str) -> Rows:
                     problem = text.undecodable(own)
             else:
                 blobs[column] = data
-        jsonl.append_row(rows, json_object(fields), number, "utf-8")
+        json_rows.append_row(rows, json_object(fields), number, "utf-8")
         if problem:
             rows.problems[len(rows) - 1] = problem
         if len(rows) - 1 in rows.problems:

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from hpcbatch.errors import JobError, quoted, some_of
+from hpcbatch.inputs.file_names import format_by_name
 from hpcbatch.inputs.planning.output_schema import wanted_columns
-from hpcbatch.inputs.prompts.media import looks_like_audio, looks_like_image, looks_like_video
-from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, as_turns, is_message
-from hpcbatch.inputs.prompts.templates import plain_name
-from hpcbatch.inputs.sources import format_by_name
-from hpcbatch.spec.job import GENERATING, Job
+from hpcbatch.prompts.media import looks_like_audio, looks_like_image, looks_like_video
+from hpcbatch.prompts.messages import CONVERSATION_COLUMNS, as_turns, is_message
+from hpcbatch.prompts.templates import plain_name
+from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Plan
+from hpcbatch.tasks import task_of
 
 _NAMING = "--set 'read.columns=[id, text]'"
 _SAMPLING_COLUMNS = (
@@ -55,7 +56,7 @@ def _looks_like_a_value(cell: str) -> bool:
 
 def unused_column_notes(job: Job, plan: Plan, values: dict[str, Any]) -> Iterator[str]:
     """`values` holds one value of each column."""
-    if plan.is_batch or plan.task not in GENERATING:
+    if plan.is_batch or not task_of(plan).generates:
         return
     if settings := [f"'{name}'" for name in _unused(job, values) if plain_name(name) in _SAMPLING_COLUMNS]:
         yield (
@@ -68,7 +69,7 @@ def unused_column_notes(job: Job, plan: Plan, values: dict[str, Any]) -> Iterato
 
 def refuse_unsent_columns(job: Job, plan: Plan, values: dict[str, Any], can_take: Callable[[str], bool]) -> None:
     """Refuse a job that may be about a column which the model would not get. `can_take` is asked about features."""
-    if plan.is_batch or plan.task != "chat":
+    if plan.is_batch or not task_of(plan).is_chat:
         return
     for name, value in _unused(job, values).items():
         is_for_the_model = plain_name(name) in ("image", "images", "audio", "video", "videos")

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from hpcbatch.inputs.formats.dispatch import reading
+from hpcbatch.inputs.formats.base import reading
 from hpcbatch.inputs.sources import Source
 from hpcbatch.spec.plan import InputFile
 

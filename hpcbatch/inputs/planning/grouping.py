@@ -11,21 +11,22 @@ import pyarrow as pa
 import xxhash
 
 from hpcbatch.errors import JobError, log
-from hpcbatch.inputs.convert import to_json
 from hpcbatch.inputs.planning import prefixes
 from hpcbatch.inputs.planning.pool import in_order
 from hpcbatch.inputs.planning.sharder import MAX_SHARD_BYTES, Sharder, ShardSizes, shard_sizes
 from hpcbatch.inputs.planning.stats import InputStats
-from hpcbatch.inputs.prompts.builder import PromptBuilder
-from hpcbatch.inputs.prompts.templates import look_up
 from hpcbatch.inputs.reader import Reader, values_of
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.sorting import sort_tables
 from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.spool import Spool
-from hpcbatch.spec.job import GENERATING, Job
+from hpcbatch.json_text import to_json
+from hpcbatch.prompts.builder import PromptBuilder
+from hpcbatch.prompts.templates import look_up
+from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Grouping, Piece, Plan, Shard, indexes_checksum
 from hpcbatch.spec.results import Problem
+from hpcbatch.tasks import task_of
 
 _INDEX_BYTES = 8  # at the end of each key
 _OWN_COLUMNS = 5
@@ -44,8 +45,8 @@ def choose_grouping(job: Job, reader: Reader) -> Grouping | None:
         return None
     if job.group_by:
         return Grouping(job.group_by)
-    # Embeddings and transformers use no prefix cache, and the prompts of a hook or a program cannot be foreseen.
-    if plan.task not in GENERATING or job.engine.name == "transformers" or job.preprocess or job.program:
+    # The prompts of a hook or a program cannot be foreseen.
+    if not task_of(plan).generates or not job.engine.traits.has_prefix_cache or job.preprocess or job.program:
         return None
     return prefixes.find_shared_prefixes(job, reader)
 

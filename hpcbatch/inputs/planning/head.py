@@ -10,7 +10,8 @@ from typing import Any
 import pyarrow as pa
 
 from hpcbatch.inputs.convert import to_records
-from hpcbatch.inputs.formats.dispatch import cut_source, reading
+from hpcbatch.inputs.formats import FORMATS
+from hpcbatch.inputs.formats.base import reading
 from hpcbatch.inputs.planning.sharder import MAX_SHARD_BYTES, Sharder, ShardSizes
 from hpcbatch.inputs.planning.stats import InputStats
 from hpcbatch.inputs.rows import Rows
@@ -47,7 +48,8 @@ class _FirstRows(Sharder):
         self.file, self.upstream_prefix = file, source.upstream_prefix
         self._share, self._last_line = share, 0
         with reading(source.path), contextlib.suppress(_EnoughError):
-            cut_source(self._job, source, self)
+            kind = FORMATS[source.format]
+            kind.cut(self._job, source, kind.encoding(self._job, source), self)
         self._lines += self._last_line
 
     def add_spooled(self, rows: Rows) -> None:

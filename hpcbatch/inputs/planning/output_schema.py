@@ -7,15 +7,18 @@ from msgspec import structs
 from hpcbatch.errors import JobError, log, suggest
 from hpcbatch.inputs.explode import index_column
 from hpcbatch.inputs.planning.stats import InputStats, is_audio_member
-from hpcbatch.inputs.prompts.builder import USUAL_AUDIO_COLUMNS
-from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, is_message
-from hpcbatch.inputs.prompts.templates import Template, plain_name
-from hpcbatch.spec.features import job_features, optional_columns, refuse_unused_keys
-from hpcbatch.spec.job import ENDPOINTS, Job, OutputFormat, Task, has_user_code
+from hpcbatch.prompts.builder import USUAL_AUDIO_COLUMNS
+from hpcbatch.prompts.messages import CONVERSATION_COLUMNS, is_message
+from hpcbatch.prompts.templates import Template, plain_name
+from hpcbatch.spec.features import job_features
+from hpcbatch.spec.job import Job, OutputFormat, has_user_code, named_parser
+from hpcbatch.spec.keys import refuse_unused_keys
 from hpcbatch.spec.plan import InputFile, Plan, Shard, checksum
 from hpcbatch.spec.results import Columns
 from hpcbatch.spec.sampling import CONSTRAINTS
 from hpcbatch.spec.work import Model
+from hpcbatch.tasks import TASKS, task_of
+from hpcbatch.tasks.base import Task
 
 _PROMPT_COLUMNS = {"messages", "prompt", "prompt_token_ids"}
 _SYSTEM_COLUMNS = {"system", "system_prompt", "system_message"}
@@ -37,14 +40,12 @@ def named_columns(job: Job) -> set[str]:
         *filter(None, [job.explode, job.group_by, job.system_column or None]),
     }
     named |= _task_columns(job)
-    has_own_prompt = job.prompt or job.preprocess or job.program or job.task == "transcribe"
+    has_own_prompt = job.prompt or job.preprocess or job.program or task_of(job).needs_audio
     return named if has_own_prompt else named | {"prompt"}
 
 
 def _task_columns(job: Job) -> set[str]:
-    if job.task == "loglikelihood":
-        return {job.choices or "choices"}
-    return {"document"} if job.task == "score" and job.document is None else set(job.audio_column or ())
+    return {*task_of(job).needed_columns(job), *(job.audio_column or ())}
 
 
 def _templates(job: Job) -> dict[str, Template]:
@@ -60,8 +61,8 @@ def settle(
 ) -> Plan:
     columns = list(stats.columns)
     is_batch = bool(stats.batch_tasks) and not job.program
-    task = _batch_task(job, stats) if is_batch else job.task or "chat"
-    refuse_unused_keys(job, task)
+    task = _batch_task(job, stats) if is_batch else task_of(job)
+    refuse_unused_keys(job, task.name)
     if is_batch and job.document is not None:
         raise JobError("The lines of a Batch file have their own documents. Remove 'document'.")
     if job.read.columns and not stats.has_csv:
@@ -74,26 +75,23 @@ def settle(
     if job.group_by and plain_name(job.group_by) not in map(plain_name, columns):
         raise JobError(f"group_by: no row has the column '{job.group_by}'. {suggest(job.group_by, columns)}")
     image_columns, audio_columns = _image_columns(job, stats, task), _audio_columns(job, stats, task)
-    text_is_prompt = task != "chat" or [plain_name(name) for name in columns] == ["text"]
+    text_is_prompt = not task.is_chat or [plain_name(name) for name in columns] == ["text"]
     if not (job.preprocess or job.program or is_batch):  # A hook can make any column.
         _check_prompt(job, stats, task, text_is_prompt, bool(image_columns or audio_columns))
 
-    asked = stats.features - (set() if task == "chat" else {"images", "audio", "tools", "chat_template_kwargs"})
-    ignores_row_settings = task in ("classify", "score", "loglikelihood", "transcribe")
-    if ignores_row_settings:
-        asked &= set() if task == "transcribe" else {"prompt_token_ids"}
+    asked = task.row_features(stats.features)
     if job.program:  # It decides what its rows' columns mean.
         asked &= {"images", "audio"}
-    features = job_features(job, task) | asked | ({"images"} if image_columns else set())
-    features |= {"audio"} if audio_columns and task == "chat" else set()
+    features = job_features(job, task.name) | asked | ({"images"} if image_columns else set())
+    features |= {"audio"} if audio_columns and task.is_chat else set()
     if not (job.prompt or job.program) and {plain_name(name) for name in columns} & _PROMPT_COLUMNS == {
         "prompt_token_ids"
     }:
         features.add("prompt_token_ids")
-    for key in () if "tools" in features or job.program else ("tool_choice", "tool_parser"):
-        if getattr(job, key) and (key, job.tool_parser) != ("tool_parser", "none"):
-            raise JobError(f"{key} is set, but neither the job nor any row has 'tools'. Add them, or remove the key.")
-    optional = optional_columns(features, stats.has_samples and (is_batch or not ignores_row_settings))
+    if (job.tool_choice or named_parser(job.tool_parser)) and not ("tools" in features or job.program):
+        key = "tool_choice" if job.tool_choice else "tool_parser"
+        raise JobError(f"{key} is set, but neither the job nor any row has 'tools'. Add them, or remove the key.")
+    optional = task.optional_columns(features, stats.has_samples and (is_batch or task.takes_row_sampling))
     added = Columns(job.output_prefix, optional, None if asked.intersection(CONSTRAINTS) else _parsed_schema(job))
     if job.program:
         added = Columns(job.output_prefix, ["num_calls"], program_samples=job.sampling.n)
@@ -105,14 +103,14 @@ def settle(
         taken.append(f"{added.prefix}samples")
     _refuse_clashes(taken, columns, left_out)
     return Plan(
-        task=task,
+        task=task.name,
         output_format=output_format,
         added=added,
         schema=None,
         left_out=left_out,
         image_columns=image_columns,
         audio_columns=audio_columns,
-        system_column=_system_column(job, stats, files) if task == "chat" and not (is_batch or job.program) else None,
+        system_column=_system_column(job, stats, files) if task.is_chat and not (is_batch or job.program) else None,
         features=sorted(features),
         text_is_prompt=text_is_prompt,
         is_batch=is_batch,
@@ -132,14 +130,8 @@ def _refuse_clashes(added: list[str], columns: list[str], left_out: list[str]) -
 
 
 def with_model(plan: Plan, model: Model) -> Plan:
-    """Add the columns that depend on the model: its reasoning, and the results of the task classify."""
-    names, labels = [], []
-    if plan.task == "classify":
-        labels = model.head.labels if model.head and len(model.head.labels) > 1 else []
-        names = ["predicted_label", "probabilities"] if labels else ["score"]
-    elif model.reasoning_format and not plan.added.program_samples and "reasoning" not in plan.added.optional:
-        names = ["reasoning"]
-    added = structs.replace(plan.added, optional=[*names, *plan.added.optional], labels=labels)
+    """Add the columns that depend on the model, such as its reasoning."""
+    added = task_of(plan).columns_with(model, plan.added)
     _refuse_clashes(added.names, plan.columns, plan.left_out)
     return structs.replace(plan, added=added)
 
@@ -157,7 +149,7 @@ def _seed_salt(columns: list[str], files: list[InputFile]) -> str:
 def _batch_task(job: Job, stats: InputStats) -> Task:
     found = [task for task, _ in stats.batch_tasks.most_common() if task]
     if not found:
-        urls = ", ".join(f"/v1{path}" for path in (*ENDPOINTS.values(), "/responses", "/rerank"))
+        urls = ", ".join(f"/v1{path}" for task in TASKS.values() for path in task.batch_urls)
         raise JobError(f"The input is an OpenAI Batch file, but no line's url is one of: {urls}. Convert it to one.")
     if len(found) > 1 or job.task not in (None, found[0]):
         tasks = " and ".join(sorted({*found, job.task or found[0]}))
@@ -171,17 +163,17 @@ def _batch_task(job: Job, stats: InputStats) -> Task:
         )
     for model in stats.batch_models - {job.model}:
         log.info("Note: the batch file names the model %s. Its lines go to the job's, %s.", model, job.model)
-    return found[0]
+    return TASKS[found[0]]
 
 
 def _image_columns(job: Job, stats: InputStats, task: Task) -> list[str]:
     if job.image_column is None:
-        if task == "transcribe":
+        if task.needs_audio:
             return []
         found = [name for name in stats.columns if name in stats.image_columns]
     else:
         found = [_column(job, stats, "image_column", name) for name in job.image_column or ()]
-    if found and task != "chat":
+    if found and not task.is_chat:
         raise JobError(
             f"The column '{found[0]}' holds images, which only the task chat takes. For the text alone, "
             "set image_column: false."
@@ -193,9 +185,9 @@ def _audio_columns(job: Job, stats: InputStats, task: Task) -> list[str]:
     """A chat job sends a table's audio only if it names the column, which may be there for another job."""
     if job.audio_column:
         return [_column(job, stats, "audio_column", name) for name in job.audio_column]
-    if stats.is_audio and task not in ("chat", "transcribe"):
-        raise JobError(f"The input is audio, which the task {task} cannot take. Set task: transcribe.")
-    if not (stats.is_audio or task == "transcribe"):
+    if stats.is_audio and not (task.is_chat or task.needs_audio):
+        raise JobError(f"The input is audio, which the task {task.name} cannot take. Set task: transcribe.")
+    if not (stats.is_audio or task.needs_audio):
         return []
     usual = [name for usual in USUAL_AUDIO_COLUMNS for name in stats.columns if plain_name(name) == usual]
     members = [name for name in stats.columns if is_audio_member(name) and "__key__" in stats.columns]
@@ -241,23 +233,21 @@ def _check_prompt(job: Job, stats: InputStats, task: Task, text_is_prompt: bool,
     for name in sorted(name for template in templates.values() for name in template.columns):
         if plain_name(name) not in plain:
             raise JobError(f"The template uses '{name}', but no row has that column. {suggest(name, columns)}{hint}")
-    for name in (name for name in _task_columns(job) if plain_name(name) not in plain):
-        fix = (
-            "Name the column with the list of choices in 'choices'"
-            if task != "score"
-            else "Set 'document' to a template"
-        )
-        raise JobError(f"The task {task} needs the column '{name}', which no row has. {fix}. {suggest(name, columns)}")
-    if task == "transcribe":  # It needs no prompt.
+    for name, fix in task.needed_columns(job).items():
+        if plain_name(name) not in plain:
+            raise JobError(
+                f"The task {task.name} needs the column '{name}', which no row has. {fix}. {suggest(name, columns)}"
+            )
+    if task.needs_audio:
         return
     if stats.is_audio and job.prompt is None:
         raise JobError("The input is audio, and the job has no 'prompt'. Set task: transcribe, or ask about each file.")
-    may_chat = task == "chat" or (task == "classify" and job.document is None)
+    may_chat = task.takes_messages(job)
     example = f"{{{{ {plain_name(next(iter(columns), 'question'))} }}}}"
     usable = _PROMPT_COLUMNS - (set() if may_chat else {"messages"}) | ({"text"} if text_is_prompt else set())
     if job.prompt is None and not plain & usable and not (may_chat and stats.conversation_columns()):
         raise JobError(
-            f"The job has no 'prompt', and no row has a '{'messages' if task == 'chat' else 'text'}' or 'prompt' "
+            f"The job has no 'prompt', and no row has a '{'messages' if task.is_chat else 'text'}' or 'prompt' "
             f"column. Add a template, such as --prompt '{'Describe this image.' if stats.image_columns else example}'. "
             f"The columns are: {', '.join(columns[:30]) or 'none'}.{hint}"
         )

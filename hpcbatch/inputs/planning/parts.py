@@ -11,8 +11,8 @@ from pathlib import Path
 import pyarrow as pa
 from msgspec.structs import replace
 
-from hpcbatch.inputs.formats import dispatch, parquet
-from hpcbatch.inputs.formats.jsonl_ranges import cut_range
+from hpcbatch.inputs.formats import FORMATS
+from hpcbatch.inputs.formats.base import reading
 from hpcbatch.inputs.planning.pool import in_order
 from hpcbatch.inputs.planning.sharder import Sharder, ShardSizes
 from hpcbatch.inputs.planning.stats import InputStats
@@ -54,7 +54,7 @@ def cut_input(
     """The result does not depend on the number of workers."""
     file_stats = []
     for source in sources:
-        with dispatch.reading(source.path):
+        with reading(source.path):
             file_stats.append(source.path.stat())
     parts = list(_divide(job, sources, [stat.st_size for stat in file_stats]))
     cut = functools.partial(_cut_part, job, copy.deepcopy(stats), sizes, spool)
@@ -96,8 +96,8 @@ def _divide(job: Job, sources: list[Source], sizes: list[int]) -> Iterator[_Part
     gathered: list[_Stretch] = []
     begun = passed = 0
     for file, (source, size) in enumerate(zip(sources, sizes, strict=True)):
-        with dispatch.reading(source.path):
-            encoding = dispatch.encoding_if_divisible(job, source) if size > step else None
+        with reading(source.path):
+            encoding = _encoding_if_divisible(job, source) if size > step else None
         if gathered and (encoding or passed - begun + size > step):
             yield _Part(gathered, begun / total)
             gathered = []
@@ -114,27 +114,31 @@ def _divide(job: Job, sources: list[Source], sizes: list[int]) -> Iterator[_Part
         yield _Part(gathered, begun / total)
 
 
+def _encoding_if_divisible(job: Job, source: Source) -> str | None:
+    encoding = (kind := FORMATS[source.format]).encoding(job, source)
+    return encoding if not job.explode and kind.is_divisible(job, source, encoding) else None
+
+
 def _cut_part(job: Job, blank: InputStats, sizes: ShardSizes, spool_folder: Path, part: _Part) -> _Part:
     """Rows and lines count from the part's own start."""
     part.stats = stats = copy.deepcopy(blank)
     with Spool(spool_folder) as spool:
         sharder = Sharder(sizes.after(part.share_before), spool, stats, job.explode)
         for stretch in part.stretches:
-            source = stretch.source
+            source, kind = stretch.source, FORMATS[stretch.source.format]
             sharder.file, sharder.upstream_prefix = stretch.file, source.upstream_prefix
-            with dispatch.reading(source.path):
+            with reading(source.path):
                 if stretch.span:
-                    stretch.lines = cut_range(source.path, stretch.encoding, sharder, stretch.span)
+                    stretch.lines = kind.cut_range(source, stretch.encoding, sharder, stretch.span)
                 else:
-                    stretch.encoding = dispatch.cut_source(job, source, sharder)
+                    stretch.encoding = kind.encoding(job, source)
+                    kind.cut(job, source, stretch.encoding, sharder)
                 stretch.digests, stretch.partitions = source.digests(stretch.span), find_partitions(source, stats)
         part.shards = sharder.finish()
     return part
 
 
 def find_partitions(source: Source, stats: InputStats) -> dict[str, str]:
-    if partitions := source.partitions():
-        own = parquet.column_names(source.path)
-        partitions = {name: value for name, value in partitions.items() if name not in own}
+    if partitions := FORMATS[source.format].partitions(source):
         stats.see_schema(pa.schema([(name, pa.string()) for name in partitions]))
     return partitions

@@ -1,5 +1,6 @@
 """Cuts the input into shards: all of it, its first rows for a draft, or random rows for a trial."""
 
+import math
 import os
 import random
 import tempfile
@@ -9,8 +10,8 @@ from typing import Any
 import msgspec
 
 from hpcbatch.errors import JobError
-from hpcbatch.inputs.formats import compression, text
-from hpcbatch.inputs.formats.dispatch import estimate_rows, would_copy_more_than
+from hpcbatch.inputs.formats import FORMATS, compression, text
+from hpcbatch.inputs.formats.base import reading
 from hpcbatch.inputs.planning import output_schema
 from hpcbatch.inputs.planning.carried_schema import carried_schema
 from hpcbatch.inputs.planning.grouping import restore_input_order
@@ -23,22 +24,20 @@ from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.spool import Spool, spooled_bytes
 from hpcbatch.spec.job import Job, OutputFormat
 from hpcbatch.spec.plan import FullJob, InputFile, Plan, checksum
+from hpcbatch.tasks import task_of
 
-# One job's input must be of one family, since their rows are typed in different ways.
-_FAMILIES = {"jsonl": "JSON", "json": "JSON", "webdataset": "WebDataset", "text": "text"}
-_FAMILIES |= {"images": "images", "audio": "audio"}
-_TABLES = "Parquet, Arrow or CSV"
+_FILES_TO_ESTIMATE_BY = 32
 _ROWS_FOR_A_DRAFT = 10_000
 _MOST_ROWS_A_LINE = 1000
-MOST_BYTES_FOR_A_LOOK = 256 << 20
+MOST_BYTES_TO_COPY = 256 << 20
 
 
 def _begin(job: Job, sources: list[Source]) -> tuple[str, OutputFormat, InputStats]:
-    family, *others = dict.fromkeys(_FAMILIES.get(source.format, _TABLES) for source in sources)
+    family, *others = dict.fromkeys(FORMATS[source.format].family for source in sources)
     if others:
         raise JobError(f"The input mixes {family} with {others[0]}. Narrow 'input' to one kind, as in data/*.jsonl.")
-    output_format = job.format or ("jsonl" if family == "JSON" and job.task != "embed" else "parquet")
-    finds_schema = output_format == "parquet" and family in ("JSON", "WebDataset")
+    output_format = job.format or ("jsonl" if family == "JSON" and not task_of(job).prefers_parquet else "parquet")
+    finds_schema = output_format == "parquet" and FORMATS[sources[0].format].has_json_rows
     return family, output_format, InputStats(job, sources, finds_schema)
 
 
@@ -73,9 +72,35 @@ def _unread_file(source: Source, partitions: dict[str, str]) -> InputFile:
     return InputFile(name, stat.st_size, stat.st_mtime_ns, stamp, "utf-8", source.upstream_prefix, partitions)
 
 
-def is_too_large_for_a_look(job: Job, sources: list[Source]) -> bool:
-    """Whether a check or a trial should do with a draft, because planning would copy too much."""
-    return job.plan_in_job is not False and would_copy_more_than(MOST_BYTES_FOR_A_LOOK, job, sources)
+def estimate_rows(sources: list[Source]) -> int:
+    """Count the rows of a few files, and let each stand for those of a like size."""
+    sizes = []
+    for source in sources:
+        with reading(source.path):
+            sizes.append(len(source.media) or source.path.stat().st_size)
+    by_size = sorted(range(len(sources)), key=sizes.__getitem__, reverse=True)
+    step, rows = math.ceil(len(sources) / _FILES_TO_ESTIMATE_BY), 0
+    for peers in (by_size[start : start + step] for start in range(0, len(sources), step)):
+        source = sources[peers[0]]
+        with reading(source.path):
+            own = FORMATS[source.format].estimate_rows(source)
+        rows += own * sum(sizes[peer] for peer in peers) // max(1, sizes[peers[0]])
+    return rows
+
+
+def would_copy_too_much(job: Job, sources: list[Source]) -> bool:
+    """Whether a check or a trial should do with a draft."""
+    if job.plan_in_job is False:
+        return False
+    total = 0
+    for source in (source for source in sources if not source.media):
+        with reading(source.path):
+            is_plain = not (job.explode or source.is_grouped or compression.codec_of(source.path))
+            if not (is_plain and FORMATS[source.format].is_read_in_place(job, source)):
+                total += compression.estimate_bytes(source.path)
+        if total > MOST_BYTES_TO_COPY:
+            return True
+    return False
 
 
 def make_plan(job: Job, sources: list[Source], spool: Path, workers: int) -> Plan:
@@ -123,7 +148,7 @@ def make_trial_plan(job: Job, sources: list[Source], spool: Path, workers: int, 
     """Plan `limit` random rows, always the same ones. They keep their row indexes, and so their seeds."""
     paths = [source.path for source in sources]
     with tempfile.TemporaryDirectory(prefix=spool.name, dir=spool.parent) as whole_spool, Spool(spool) as own_spool:
-        if is_too_large_for_a_look(job, sources):
+        if would_copy_too_much(job, sources):
             whole = draft_plan(job, sources, Path(whole_spool), limit)
         else:
             whole = make_plan(job, sources, Path(whole_spool), workers)

@@ -10,13 +10,14 @@ from typing import Any
 
 import xxhash
 
-from hpcbatch.inputs.convert import to_json
-from hpcbatch.inputs.prompts.builder import PromptBuilder
 from hpcbatch.inputs.reader import Reader, values_of
+from hpcbatch.json_text import to_json
+from hpcbatch.prompts.builder import PromptBuilder
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Grouping
 from hpcbatch.spec.prompt import parts_of
 from hpcbatch.spec.results import ProblemError
+from hpcbatch.tasks import parts_of_row
 
 # A prompt is known by its checksums up to these lengths, counted from where prompts begin to differ.
 _DEPTHS = [round(400 * 1.4**level) for level in range(20)]
@@ -29,7 +30,7 @@ _LEAST_REPEATS = 3
 def prompt_bytes(builder: PromptBuilder, row: dict[str, Any]) -> bytes:
     """Return the prompt's content in order. The chat template would only add the same text around each part."""
     try:
-        prompt = builder.prompts(row)[0]
+        prompt = parts_of_row(builder, row)[0]
     except ProblemError:
         return b""
     if prompt.messages is None:

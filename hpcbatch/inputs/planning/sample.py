@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from hpcbatch.inputs.prompts.builder import PromptBuilder
 from hpcbatch.inputs.reader import Reader
+from hpcbatch.prompts.builder import PromptBuilder
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.prompt import Attachment, Prompt
 from hpcbatch.spec.results import Problem, ProblemError
+from hpcbatch.tasks import parts_of_row
 
 _ROWS = 1000
 SAMPLED_SHARDS = 20
@@ -43,7 +44,7 @@ def sample_rows(job: Job, reader: Reader, preprocess: Preprocess | None = None) 
             filled = {name: value for name, value in (row.values or {}).items() if value not in (None, "", [])}
             found.values = filled | found.values
             try:
-                prompt = row.problem if row.values is None else builder.prompts(row.values)[0]
+                prompt = row.problem if row.values is None else parts_of_row(builder, row.values)[0]
             except ProblemError as error:
                 prompt = error.problem
             if isinstance(prompt, Prompt):

@@ -8,8 +8,9 @@ from hpcbatch.inputs.explode import explode
 from hpcbatch.inputs.planning.stats import InputStats
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.spool import Spool
-from hpcbatch.spec.job import POOLING, Job
-from hpcbatch.spec.plan import Piece, PieceKind, Shard
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.plan import Piece, Shard
+from hpcbatch.tasks import task_of
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ def shard_sizes(job: Job, total_rows: int) -> ShardSizes:
         return ShardSizes(job.shard_rows, job.shard_rows)
     sampling = job.sampling
     tokens = (sampling.max_tokens or _USUAL_TOKENS) * (1 if sampling.logprobs is None else 2 + sampling.logprobs)
-    scale = _POOLED_FOR_AN_ANSWER if job.task in POOLING else 1
+    scale = _POOLED_FOR_AN_ANSWER if task_of(job).is_pooled else 1
     samples = min(max(4, scale * math.sqrt(total_rows * sampling.n) / 2), _TOKENS_A_SHARD / tokens)
     rows = max(1, round(samples / sampling.n), math.ceil(total_rows / _MOST_LARGE_SHARDS))
     return ShardSizes(rows, max(rows // 4, min(rows, 1000)), round(total_rows * _SHARE_IN_LARGE_SHARDS))
@@ -85,7 +86,7 @@ class Sharder:
 
     def add_in_place(
         self,
-        kind: PieceKind,
+        kind: str,
         span: tuple[int, int],
         *,
         rows: int,

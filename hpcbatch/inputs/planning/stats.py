@@ -9,19 +9,21 @@ import msgspec
 import pyarrow as pa
 
 from hpcbatch.inputs.convert import to_records
-from hpcbatch.inputs.prompts import audio, batch, images, media
-from hpcbatch.inputs.prompts.builder import USUAL_AUDIO_COLUMNS, USUAL_IMAGE_COLUMNS
-from hpcbatch.inputs.prompts.messages import CONVERSATION_COLUMNS, may_have_other_media, media_features
-from hpcbatch.inputs.prompts.overrides import PER_RUN_SETTINGS, row_sampling, structured
-from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.python_rows import parse_line
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.scan import BlockScanner
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sources import Source
+from hpcbatch.prompts import audio, batch, images, media
+from hpcbatch.prompts.builder import USUAL_AUDIO_COLUMNS, USUAL_IMAGE_COLUMNS
+from hpcbatch.prompts.messages import CONVERSATION_COLUMNS, may_have_other_media, media_features
+from hpcbatch.prompts.overrides import PER_RUN_SETTINGS, row_sampling, structured
+from hpcbatch.prompts.templates import plain_name
 from hpcbatch.spec.features import sampling_features
-from hpcbatch.spec.job import Job, Task, is_rerank_url, is_responses_url, wants_audio
+from hpcbatch.spec.job import Job
 from hpcbatch.spec.results import ProblemError
+from hpcbatch.spec.section import TaskName
+from hpcbatch.tasks import task_of_line, wants_audio
 
 
 def is_audio_member(column: str) -> bool:
@@ -40,7 +42,7 @@ class InputStats:
         self.image_columns: set[str] = set()
         self.byte_columns: set[str] = set()  # image and audio columns that hold bytes
         self.is_audio = any(source.format == "audio" for source in sources)
-        self.batch_tasks: Counter[Task | None] = Counter()
+        self.batch_tasks: Counter[TaskName | None] = Counter()
         self.batch_models: set[str] = set()
         self.needs_url = False  # Batch lines whose url decides the shape of the export
         self.first_row: dict[str, Any] = {}
@@ -182,12 +184,13 @@ class InputStats:
     def _see_batch_line(self, line: dict[str, Any]) -> None:
         if "custom_id" not in self.columns or not isinstance(line["body"], dict):
             return
-        self.batch_tasks[task := batch.task_of(line)] += 1
-        self.needs_url |= is_responses_url(line.get("url")) or is_rerank_url(line.get("url"))
+        task = task_of_line(line)
+        self.batch_tasks[task.name if task else None] += 1
         if (model := line["body"].get("model")) and len(self.batch_models) < 10:
             self.batch_models.add(str(model))
         if task:
-            rows = batch.unpack(line, task)
+            self.needs_url |= any(batch.has_url(line, url) for url in task.batch_urls[1:])
+            rows = task.batch_requests(line)
             self.has_samples |= len(rows) > 1
             self.features |= media_features(rows[0].get("messages"))
             self.features |= {"prompt_token_ids"} & rows[0].keys()

@@ -15,7 +15,6 @@ from hpcbatch.spec.layout import Layout, requested_cpus
 from hpcbatch.spec.models import model_jobs
 from hpcbatch.spec.resources import MEMORY_KEYS, SlurmSettings
 
-_LOCAL_ENGINES = ("vllm", "sglang", "transformers")
 _VARIABLES = {"mem": "SBATCH_MEM_PER_NODE", "mem_per_gpu": "SBATCH_MEM_PER_GPU", "mem_per_cpu": "SBATCH_MEM_PER_CPU"}
 
 
@@ -39,7 +38,7 @@ def check_memory(job: Job, layout: Layout, weight_bytes: dict[str, float]) -> tu
     Raises JobError if the job itself asks for too little.
     """
     least, ample = (_need(job, layout, weight_bytes, sizes) for sizes in (_LEAST, _AMPLE))
-    if not any(each.engine.name in _LOCAL_ENGINES for each in model_jobs(job).values()):  # Their needs are unknown.
+    if not any(each.engine.traits.is_local for each in model_jobs(job).values()):  # Their needs are unknown.
         ample = least
     kind = min(partitions.fitting_kinds(job.slurm, layout.gpus_per_node), key=lambda each: each.memory, default=None)
     counts = {"mem": 1, "mem_per_gpu": max(1, layout.gpus_per_node), "mem_per_cpu": _cpus(job, kind)}
@@ -74,7 +73,7 @@ def _need(job: Job, layout: Layout, weight_bytes: dict[str, float], sizes: _Size
 
 
 def _need_of_model(job: Job, layout: Layout, weight_bytes: float, sizes: _Sizes) -> float:
-    if job.engine.name not in _LOCAL_ENGINES:
+    if not job.engine.traits.is_local:
         return 0
     weights = weight_bytes / job.engine.size
     offloaded = value if isinstance(value := job.engine.args.get("cpu_offload_gb"), int | float) else 0

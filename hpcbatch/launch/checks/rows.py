@@ -4,11 +4,9 @@ import asyncio
 import contextlib
 import functools
 import math
-import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from hpcbatch.engines.models.preview import Preview, preview
@@ -21,7 +19,9 @@ from hpcbatch.inputs.planning.column_notes import (
     unused_column_notes,
 )
 from hpcbatch.inputs.planning.sample import SAMPLED_SHARDS, RowSample, sample_rows
-from hpcbatch.launch.run_builder import Draft
+from hpcbatch.inputs.reader import Reader
+from hpcbatch.launch.code.hook_files import HookFile
+from hpcbatch.launch.resolving import Draft, Resolved
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.models import model_job
 from hpcbatch.spec.plan import Inputs, Plan
@@ -29,7 +29,9 @@ from hpcbatch.spec.prompt import Prompt, parts_of
 from hpcbatch.spec.results import Problem, is_failure
 from hpcbatch.spec.site import uses_other_python
 from hpcbatch.spec.work import Model, context_key
-from hpcbatch.worker.hooks import Hook, HookLoadError, HookPool, preprocessed
+from hpcbatch.tasks import task_of
+from hpcbatch.worker.children.child import LoadError, UserCode
+from hpcbatch.worker.children.hooks import HookPool, preprocessed
 from hpcbatch.worker.programs.preview import first_request
 from hpcbatch.worker.programs.protocol import Setup
 
@@ -37,16 +39,18 @@ _LEAST_ROOM_TO_THINK = 1024  # tokens
 _USUAL_ROOM_TO_THINK = 8192
 
 
-def preview_rows(job: Job, draft: Draft, is_new: bool, notes: list[str], runs_hook: bool) -> Preview:
+def preview_rows(resolved: Resolved, draft: Draft, notes: list[str], runs_hook: bool) -> Preview:
     """A run that has begun is not refused for its rows."""
+    job, is_new = resolved.job, not resolved.target.resumes
     plan, file = draft.reader.plan, draft.reader.paths[0]
     if is_new:
         refuse_missing_header(job, file, plan.columns)
     if job.program:
-        return _preview_program(job, draft, notes)
+        return _preview_program(job, resolved.hooks["program"], draft, notes)
     if not plan.shards:
         return Preview(None, [])
-    sample = _sample_with_hook(job, draft, notes, runs_hook) if job.preprocess else sample_rows(job, draft.reader)
+    hook = resolved.hooks.get("preprocess")
+    sample = _sample_with_hook(job, hook, draft.reader, notes, runs_hook) if hook else sample_rows(job, draft.reader)
     refusal = functools.cache(lambda features: unsupported(job, features, draft.model))
     for position, each in enumerate(sample.prompts):
         if isinstance(each, Prompt) and (reason := refusal(frozenset(each.features()))):
@@ -57,13 +61,13 @@ def preview_rows(job: Job, draft: Draft, is_new: bool, notes: list[str], runs_ho
     if is_new and not job.preprocess:
         refuse_unsent_columns(job, plan, sample.values, lambda feature: not unsupported(job, {feature}, draft.model))
         notes += unused_column_notes(job, plan, sample.values)
-    may_be_empty = plan.task in ("loglikelihood", "transcribe")
+    may_be_empty = task_of(plan).takes_empty_prompts
     if job.prompt and not may_be_empty and (empty := sum(not all(map(str.strip, each.row_texts)) for each in prompts)):
         notes.append(
             f"In {empty} of {len(sample.prompts)} sampled rows, the template prints an empty value. To word those "
             "prompts differently, test the column: {% if name %}...{% endif %}."
         )
-    if draft.model.has_files and prompts and plan.task != "transcribe":
+    if draft.model.has_files and prompts and not task_of(plan).needs_audio:
         try:
             seen = preview(job, draft.model, prompts)
             return replace(seen, lengths=[*seen.lengths, *problems])
@@ -72,18 +76,16 @@ def preview_rows(job: Job, draft: Draft, is_new: bool, notes: list[str], runs_ho
     return Preview(_spelled_out(prompts[0]) if prompts else None, [*[None] * len(prompts), *problems])
 
 
-def _sample_with_hook(job: Job, draft: Draft, notes: list[str], runs_hook: bool) -> RowSample:
+def _sample_with_hook(job: Job, file: HookFile, reader: Reader, notes: list[str], runs_hook: bool) -> RowSample:
     if uses_other_python(job) or not runs_hook:
         fix = "Try --limit 10" if uses_other_python(job) else "`hpcbatch check` runs it on a sample"
         notes.append(f"The prompts were not checked, as the preprocess hook makes them. {fix}.")
         return RowSample()
-    reader, file = draft.reader, draft.hooks["preprocess"]
-    with tempfile.NamedTemporaryFile(suffix=".py") as copy:
-        Path(copy.name).write_bytes(file.source)
-        pool = HookPool(Hook(job, "preprocess", Path(copy.name), str(file.path), is_in_job=False), 1, lambda: None)
+    with UserCode.for_a_check(job, "preprocess", file.source, file.path) as code:
+        pool = HookPool(code, 1, lambda: None)
         try:
             pool.check()
-        except HookLoadError as error:  # It may need what only the nodes have.
+        except LoadError as error:  # It may need what only the nodes have.
             notes.append(f"The prompts were not checked. On this machine, {error.cause}.")
             return RowSample()
         else:
@@ -92,18 +94,16 @@ def _sample_with_hook(job: Job, draft: Draft, notes: list[str], runs_hook: bool)
             pool.close()
 
 
-def _preview_program(job: Job, draft: Draft, notes: list[str]) -> Preview:
+def _preview_program(job: Job, program: HookFile, draft: Draft, notes: list[str]) -> Preview:
     """Import the program, and run it on the first row up to its first call."""
     if uses_other_python(job):
         notes.append("The program was not imported, as the nodes use another Python. Try --limit 10.")
         return Preview(None, [])
-    reader, program = draft.reader, draft.hooks["program"]
+    reader = draft.reader
     rows = reader.read_shard(0, [0])[0] if reader.plan.shards and not job.preprocess else []
     # On a thread, since a notebook's own event loop is running.
-    with tempfile.NamedTemporaryFile(suffix=".py") as copy, ThreadPoolExecutor(1) as thread:
-        Path(copy.name).write_bytes(program.source)
-        paths = copy.name, str(program.path)
-        setup = Setup(job, reader.plan, draft.model, Inputs([], [], []), *paths, most_steps=1, is_preview=True)
+    with UserCode.for_a_check(job, "program", program.source, program.path) as code, ThreadPoolExecutor(1) as thread:
+        setup = Setup(code, reader.plan, draft.model, Inputs([], [], []), is_preview=True)
         found = thread.submit(asyncio.run, first_request(setup, rows[0].values if rows else None)).result()
     if isinstance(found, Problem):
         notes.append(f"The program fails on the first row: {found.message}")

@@ -74,7 +74,8 @@ def check_memory(shape: Shape, engine: EngineSettings, gpu_memory: float) -> lis
     weights, cache, room = _needs(shape, engine, tp, gpu_memory)
     if weights + cache <= room:
         return []
-    if engine.name == "vllm" and "gpu_memory_utilization" not in engine.args and weights + cache <= gpu_memory * GB:
+    takes_all = engine.traits.may_take_all_memory and "gpu_memory_utilization" not in engine.args
+    if takes_all and weights + cache <= gpu_memory * GB:
         return ["The weights and one context's KV cache nearly fill each GPU, so the model may not load. Raise tp."]
     fitting = (each for each in shape.good_tps(engine.attention_dp) if _fits(shape, engine, each, gpu_memory))
     better = _roomy_tp(shape, engine, gpu_memory) or next(fitting, None)
@@ -95,10 +96,7 @@ def _needs(shape: Shape, engine: EngineSettings, tp: int, gpu_memory: float) -> 
         return value if isinstance(value := engine.args.get(name), int | float) else 0
 
     weights = max(0, shape.weights_a_gpu(tp, engine.pp) - number("cpu_offload_gb") * GB)
-    # SGLang shortens the context to what fits.
-    cache = (
-        shape.cache_a_gpu(tp // engine.attention_dp, engine.pp) if engine.name not in ("sglang", "transformers") else 0
-    )
+    cache = shape.cache_a_gpu(tp // engine.attention_dp, engine.pp) if engine.traits.needs_a_whole_context else 0
     share = number("gpu_memory_utilization") or number("mem_fraction_static") or _USUAL_SHARE
     return weights, cache, gpu_memory * GB * share
 

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
-from hpcbatch.inputs.convert import to_json
+from hpcbatch.json_text import to_json
 from hpcbatch.store import answers, shard_files
 from hpcbatch.store.commit import read_receipt, receipt_names
 from hpcbatch.store.folder import RunFolder
@@ -54,7 +54,7 @@ def _calls_of(folder: RunFolder, shard: int, rows: set[int]) -> dict[int, dict[s
     found: dict[int, dict[str, str]] = {row: {} for row in rows}
     receipt = read_receipt(folder, shard, receipt_names(folder)[shard])
     for call in answers.read(folder.answers_file(shard, receipt.checksum)) if receipt else ():
-        if call.row in rows and call.number == 0 and len(own := found[call.row]) < _MOST_ITEMS and call.details:
+        if call.row in rows and call.sample_index == 0 and len(own := found[call.row]) < _MOST_ITEMS and call.details:
             tools = _as_text(call.details.tool_calls) if call.details.tool_calls else ""
             own[f"call {len(own) + 1}"] = f"{call.details.label}\n-> {call.text or ''}{tools}"
     return found

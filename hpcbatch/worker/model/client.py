@@ -3,43 +3,40 @@
 import asyncio
 import contextlib
 import functools
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable
-from datetime import datetime
 from pathlib import Path
-from typing import NoReturn
 
 from msgspec import Struct, structs
 
-from hpcbatch.agent.protocol import Grant
 from hpcbatch.agent.replicas.in_flight import NO_ROW
-from hpcbatch.engines import Engine, EngineConfig, EngineUnavailableError, Request, RowError
+from hpcbatch.engines import Engine, Request, RowError
 from hpcbatch.engines.base import TransientRowError
-from hpcbatch.engines.models.digests import changed_files
-from hpcbatch.engines.registry import make_engine
-from hpcbatch.errors import print_traceback
+from hpcbatch.engines.chunked_answer import ChunkedAnswer
 from hpcbatch.spec.chunks import Chunk
-from hpcbatch.spec.features import CONTINUATION, MEDIA_FEATURES
-from hpcbatch.spec.job import GENERATING
+from hpcbatch.spec.features import CONTINUATION
 from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, ProblemError, Sample
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import Launch
+from hpcbatch.tasks import task_of
+from hpcbatch.tasks.base import Session
+from hpcbatch.tasks.pooled import Pooled
 from hpcbatch.worker.model.batches import Batcher, OnBatch, takes_batches
-from hpcbatch.worker.model.call import Call, ChunkedAnswer
+from hpcbatch.worker.model.call import Call
 from hpcbatch.worker.model.media import MediaFeed
 from hpcbatch.worker.model.requests import RequestMaker
-from hpcbatch.worker.model.tasks import HANDLERS, PoolingHandler
 from hpcbatch.worker.model.window import Window
 
-SECONDS_BETWEEN_LOOKS = 1.5  # at the tokens of unfinished answers
-LOOKS_BETWEEN_SAVES = 3
+SECONDS_BETWEEN_TOKEN_POLLS = 1.5  # for the new tokens of unfinished answers
+POLLS_PER_SAVE = 3
 _TRIES = 3  # for a request that a healthy engine ends with an error
 _MAX_IN_FLIGHT_WITH_MEDIA = 256  # Each request holds its images or audio in memory.
-_LOOKS_UNTIL_QUEUED = 3  # A request without new tokens for so long is waiting inside the engine.
+_POLLS_UNTIL_QUEUED = 3  # A request without new tokens for so long is waiting inside the engine.
 _LEAST_ROOM = 64
 _SECONDS_BETWEEN_CHECKS = 0.01
+_DETAILS_OF_A_REPLY = ("reasoning", "tool_calls", "parsed", "logprobs", "prompt_logprobs")  # of a program's call
 
 OnResult = Callable[[Call, Sample | Chunk], None]
 
@@ -49,11 +46,11 @@ class _InFlight(Struct, eq=False):
     slot: int
     task: asyncio.Task[None] | None = None
     answer: ChunkedAnswer | None = None
-    quiet_looks: int = 0  # how often in a row `collect_tokens` found none
+    quiet_polls: int = 0  # how often in a row `collect_tokens` found none
 
     @property
     def is_queued(self) -> bool:
-        return self.quiet_looks >= _LOOKS_UNTIL_QUEUED
+        return self.quiet_polls >= _POLLS_UNTIL_QUEUED
 
     @property
     def can_move(self) -> bool:
@@ -70,39 +67,9 @@ def _saved_answer(call: Call, prompt: Prompt, request: Request, root: str) -> Ch
     """`root` is the request's hash."""
     if prompt.truncated and prompt.token_ids:  # Another context or max_tokens would cut it elsewhere.
         root = checksum(root.encode() + prompt.token_ids.tobytes())
-    return ChunkedAnswer(call, root, request.sampling.get("max_tokens"), "logprobs" in request.sampling)
-
-
-class _NoEngine(Engine):
-    """For a launch whose answers all exist already."""
-
-    async def generate(self, request: Request) -> NoReturn:
-        raise EngineUnavailableError(
-            "a request differs from the one that --reuse saw, and this job has no model. Resume the run to generate it"
-        )
-
-    embed = classify = transcribe = generate
-
-
-class EngineLoader:
-    async def load(self, launch: Launch, grant: Grant) -> Engine:
-        job, model = launch.job, launch.record.model
-        if launch.record.without_engine:
-            return _NoEngine(EngineConfig(model=job.model))
-        if changed := changed_files(job, model, datetime.fromisoformat(launch.record.time).timestamp()):
-            raise EngineUnavailableError(
-                f"{changed[0]} has changed since the job was submitted. Put it back and resume, or use --reuse"
-            )
-        task = (job.task or "chat") if grant.model else launch.folder.plan.task
-        engine = make_engine(job, model, task, grant.gpus, grant.args, nodes=grant.nodes, leader=grant.leader)
-        await engine.start()
-        return engine
-
-    async def unload(self, engine: Engine) -> None:
-        try:
-            await engine.close()
-        except Exception as error:
-            print_traceback(error)
+    return ChunkedAnswer(
+        call.key, call.chunks, root, request.sampling.get("max_tokens"), "logprobs" in request.sampling
+    )
 
 
 class ModelClient:
@@ -119,32 +86,29 @@ class ModelClient:
         job, plan = launch.job, launch.folder.plan
         self._engine, self._counters, self._on_result = engine, counters, on_result
         self._requests = RequestMaker(job, launch.record.model, plan, engine.context_length)
-        self._task = HANDLERS[plan.task](launch, engine, self._requests, counters)
-        self._continues = _continues(engine) and plan.task in GENERATING
+        self._task = task = task_of(plan)
+        columns = frozenset(_DETAILS_OF_A_REPLY if job.program else plan.added.optional)
+        dimensions = job.dimensions or (plan.reuse.dimensions if plan.reuse else None)
+        self._session = Session(engine, launch.record.model, columns, dimensions)
+        self._continues = _continues(engine) and task.generates
         self.media = MediaFeed(launch)
-        size = (
-            None if MEDIA_FEATURES.isdisjoint(plan.features) else min(engine.max_in_flight, _MAX_IN_FLIGHT_WITH_MEDIA)
-        )
-        self.window = Window(job.engine.max_in_flight or size or engine.max_in_flight, in_flight_table)
-        self._loop = asyncio.get_running_loop()
+        size = min(engine.max_in_flight, _MAX_IN_FLIGHT_WITH_MEDIA) if plan.has_media else engine.max_in_flight
+        self.window = Window(job.engine.max_in_flight or size, in_flight_table)
         self._waiting: deque[Call] = deque()
         self._admitted = asyncio.Event()
         self._in_flight: dict[int, _InFlight] = {}  # by slot, oldest first
-        self._idle: list[tuple[asyncio.Task[None] | None, asyncio.Future[_InFlight]]] = []
         self._crashes: asyncio.Queue[Exception] = asyncio.Queue()
         self._is_checked, self._is_generating, self._is_stopped = launch.record.without_engine, False, False
         self.answers = 0
-        self._on_batch = on_batch
-        self._finished: defaultdict[int, list[Sample]] = defaultdict(list)  # by shard, until the event loop's next turn
         self._batcher: Batcher | None = None
         # The lines of a Batch file each choose the size of their embeddings.
-        if on_batch and isinstance(self._task, PoolingHandler) and takes_batches(engine) and not plan.is_batch:
+        if on_batch and isinstance(task, Pooled) and takes_batches(engine) and not plan.is_batch:
             finish = functools.partial(self._finish_batch, on_batch)
-            self._batcher = Batcher(engine, self._task, self._requests, self.window, finish, self._start)
+            self._batcher = Batcher(task, self._session, self._requests, self.window, finish, self._start)
 
     @property
     def dimensions(self) -> int | None:
-        return self._task.dimensions
+        return self._session.dimensions
 
     def submit(self, calls: Iterable[Call]) -> None:
         self._waiting += calls
@@ -174,11 +138,7 @@ class ModelClient:
 
     def _start(self, call: Call, slot: int) -> None:
         entry = self._in_flight[slot] = _InFlight(call, slot)
-        if self._idle:
-            entry.task, next_entry = self._idle.pop()
-            next_entry.set_result(entry)
-        else:
-            entry.task = self._loop.create_task(self._keep_serving(entry))
+        entry.task = asyncio.create_task(self._serve(entry))
 
     def _finish_batch(self, on_batch: OnBatch, shard: int, samples: list[Sample]) -> None:
         self.answers += len(samples)
@@ -194,57 +154,34 @@ class ModelClient:
         del self._in_flight[entry.slot]
         self.window.leave(entry.slot)
 
-    async def _keep_serving(self, entry: _InFlight) -> None:
-        """A task serves one call after another, since making one for each would be a tenth of a row's cost."""
-        task = entry.task
+    async def _serve(self, entry: _InFlight) -> None:
         try:
-            while self._finish(entry, await self._sample(entry)):
-                del entry
-                self._idle.append((task, next_entry := self._loop.create_future()))
-                if self._waiting:
-                    self._admit()
-                entry = await next_entry
+            sample = await self._sample(entry)
+            if self._in_flight.get(entry.slot) is entry:  # Else it was withdrawn, and the engine ignored that.
+                self._finish(entry, sample)
         except Exception as error:
             self._crashes.put_nowait(error)
 
-    def _finish(self, entry: _InFlight, sample: Sample) -> bool:
-        """Return False if the call was withdrawn, and the engine ignored that."""
-        if self._in_flight.get(entry.slot) is not entry:
-            return False
+    def _finish(self, entry: _InFlight, sample: Sample) -> None:
         self._leave(entry)  # Not after a crash: the supervisor reads which rows were in the engine.
         self.answers += 1
-        tokens = (sample.input_tokens if self._task.counts_input else sample.generated_tokens) or 0
-        self._counters.tokens += entry.answer.count_new_tokens(tokens) if entry.answer else tokens
-        if self._on_batch and (call := entry.call).of == 1 and not (call.id or call.lender):
-            if not self._finished:
-                self._loop.call_soon(self._deliver)
-            self._finished[call.shard].append(sample)
-            return True
+        counters, tokens = self._counters, sample.generated_tokens if self._task.writes_text else sample.input_tokens
+        counters.tokens += entry.answer.count_new_tokens(tokens or 0) if entry.answer else tokens or 0
+        counters.prompt_tokens, counters.cached_tokens = self._session.prompt_tokens, self._session.cached_tokens
         if sample.error and not entry.call.id:  # A program's row gets its location if the program fails.
             sample = structs.replace(sample, error=sample.error.at(entry.call.location))
         self._on_result(entry.call, sample)
-        return True
-
-    def _deliver(self) -> None:
-        """An engine's step ends many answers, and they are cheaper to record together."""
-        try:
-            while self._on_batch and self._finished:
-                self._on_batch(*self._finished.popitem())
-        except Exception as error:
-            self._crashes.put_nowait(error)
+        self._admit()
 
     async def _sample(self, entry: _InFlight) -> Sample:
         call, media = entry.call, entry.call.prompt.attachments
         try:
             media = media and await self.media.load(media)
         except ProblemError as error:
-            return Sample(call.row, call.number, error=error.problem, of=call.of)
-        request_hash, limit = call.prompt.request_hash(media) if media else call.prompt.hash, call.prompt.max_tokens
-        empty = Sample(
-            call.row, call.number, of=call.of, request=request_hash, seed=call.seed, max_tokens=limit, call=call.id
-        )
+            return call.blank(error=error.problem)
+        blank = call.blank(request_hash := call.prompt.request_hash(media))
         if isinstance(prompt := self._requests.fit(call.prompt), Problem):
-            return structs.replace(empty, error=prompt)
+            return structs.replace(blank, error=prompt)
         tries = 0
         while True:
             try:
@@ -252,15 +189,15 @@ class ModelClient:
                 if self._continues:
                     request.partial = entry.answer = _saved_answer(call, prompt, request, request_hash)
                 if not media:
-                    return await self._task.ask(request, prompt, empty)
+                    return await self._task.ask(self._session, request, prompt, blank)
                 async with self.media.attached(request, media) as with_media:
-                    return await self._task.ask(with_media, prompt, empty)
+                    return await self._task.ask(self._session, with_media, prompt, blank)
             except ProblemError as error:
-                return structs.replace(empty, error=error.problem)
+                return structs.replace(blank, error=error.problem)
             except RowError as error:
                 tries += 1
                 if tries == _TRIES or not isinstance(error, TransientRowError):
-                    return structs.replace(empty, error=Problem(error.kind, str(error)))
+                    return structs.replace(blank, error=Problem(error.kind, str(error)))
 
     def collect_tokens(self, save: bool) -> None:
         """Count the new tokens of all unfinished answers. With `save`, also hand them to `on_result`."""
@@ -272,7 +209,7 @@ class ModelClient:
             new = entry.answer.count_new_tokens() if entry.answer else 0
             self._counters.tokens += new
             self._is_generating |= new > 0
-            entry.quiet_looks = 0 if new else entry.quiet_looks + 1
+            entry.quiet_polls = 0 if new else entry.quiet_polls + 1
             if save:
                 self._save_tokens(entry)
 
@@ -284,10 +221,9 @@ class ModelClient:
 
     def stop(self) -> None:
         self._is_stopped = True
-        self._deliver()
         with contextlib.suppress(Exception):  # The engine may have crashed.
             self.collect_tokens(save=True)
-        tasks = [*(entry.task for entry in self._in_flight.values()), *(each[0] for each in self._idle)]
+        tasks = [entry.task for entry in self._in_flight.values()]
         for task in filter(None, [*tasks, *(self._batcher.tasks if self._batcher else ())]):
             task.cancel()
 
@@ -348,6 +284,7 @@ class ModelClient:
         while not self.window.has_room():
             await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
         slot = self.window.enter(shard, NO_ROW)  # So that the supervisor notices a hang.
-        await self._task.probe(probe)
+        if isinstance(fitting := self._requests.fit(probe), Prompt):
+            await self._task.probe(self._session, self._requests.request(fitting, 0))
         self.window.leave(slot)
         self._is_checked = True

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hpcbatch.engines import Audio, Request
-from hpcbatch.inputs.prompts import audio, images
-from hpcbatch.inputs.prompts.media import MediaLoader
+from hpcbatch.prompts import audio, images
+from hpcbatch.prompts.media import MediaLoader
 from hpcbatch.spec.job import Job, locate
 from hpcbatch.spec.plan import Inputs
 from hpcbatch.spec.prompt import Attachment, Messages, Prompt
 from hpcbatch.spec.results import ProblemError
 from hpcbatch.store import files
 from hpcbatch.store.launches import Launch
+from hpcbatch.tasks import task_of
 
 T = TypeVar("T")
 
@@ -37,7 +38,8 @@ class MediaFeed:
     def __init__(self, launch: Launch) -> None:
         self._load = files.retrying(media_loader(launch.job, launch.inputs).load)
         self._seconds_to_load, self._loads = launch.job.timeouts.storage, 0
-        self._rate, self._most_seconds = (takes := launch.record.model.audio).rate, takes.limit(launch.folder.plan.task)
+        takes = launch.record.model.audio
+        self._rate, self._most_seconds = takes.rate, takes.seconds or task_of(launch.folder.plan).audio_seconds
         self._pixels = 0
         self._freed = asyncio.Event()
 

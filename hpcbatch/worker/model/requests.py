@@ -5,36 +5,32 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from msgspec import structs
 
-from hpcbatch.engines import Audio, Request
+from hpcbatch.engines import Request
 from hpcbatch.engines.models import truncation
 from hpcbatch.engines.models.reasoning import REASONING_FORMATS
-from hpcbatch.engines.models.tokenizer import Encoder, make_encoder
+from hpcbatch.engines.models.tokenizer import make_encoder
 from hpcbatch.engines.models.tool_calls import TOOL_FORMATS
 from hpcbatch.engines.parsers import engine_parsers
-from hpcbatch.engines.registry import engine_class
-from hpcbatch.inputs.convert import to_json
-from hpcbatch.inputs.prompts.choices import after_a_start, with_choice_tokens
-from hpcbatch.spec.job import POOLING, Job, Task
+from hpcbatch.engines.registry import needs_files
+from hpcbatch.json_text import to_json
+from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Plan, checksum
-from hpcbatch.spec.prompt import Choices, Prompt
+from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, sample_seed
 from hpcbatch.spec.row import Row
 from hpcbatch.spec.sampling import overridden
 from hpcbatch.spec.work import Model, answering_part, describe_work, effective_sampling
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.model import answers
-
-_PROBE = "Count from one to twenty, in words."
+from hpcbatch.tasks import task_of
+from hpcbatch.tasks.base import Task
+from hpcbatch.tasks.generating import schema_of_call
 
 
 def make_probe(task: Task, encode: Callable[[list[Prompt]], Sequence[Prompt | Problem]]) -> Prompt | None:
     """Return a harmless request, if the chat template takes one."""
-    probe = Prompt(messages=[{"role": "user", "content": _PROBE}]) if task == "chat" else Prompt(text=_PROBE)
-    probe.document = _PROBE if task == "score" else None
-    [encoded] = encode([probe])
+    [encoded] = encode([task.probe_prompt()])
     return encoded if isinstance(encoded, Prompt) else None
 
 
@@ -48,46 +44,33 @@ class Tokenizer:
 
     def __init__(self, launch: Launch) -> None:
         job = launch.job
-        takes_token_ids = engine_class(job.engine.name, job.workdir).takes_token_ids
-        self._encoder = make_encoder(job, launch.record.model) if takes_token_ids else None
-        self.probe = make_probe(launch.folder.plan.task, self._encoder.encode if self._encoder else list)
+        self._encoder = make_encoder(job, launch.record.model) if needs_files(job) else None
+        self._task = task_of(launch.folder.plan)
+        self.probe = make_probe(self._task, self._encoder.encode if self._encoder else list)
 
     def tokenize(self, rows: list[Row]) -> None:
         if self._encoder is None:
             return
-        distinct = {id(prompt): prompt for row in rows for prompt in row.prompts}
-        encoded = dict(zip(distinct, self._encoder.encode(list(distinct.values())), strict=True))
+        encoded = iter(self._encoder.encode([prompt for row in rows for prompt in row.prompts]))
         for row in (row for row in rows if row.prompts):
-            results = [encoded[id(prompt)] for prompt in row.prompts]
-            if (choices := row.prompts[0].choices) and all(isinstance(each, Prompt) for each in results):
-                results = self._mark_choices(self._encoder, choices, results)  # type: ignore[arg-type]
+            results: Sequence[Prompt | Problem] = [next(encoded) for _ in row.prompts]
+            if len(parts := [each for each in results if isinstance(each, Prompt)]) == len(results):
+                results = self._task.with_tokens(parts, self._encoder)
             row.problem = next((each for each in results if isinstance(each, Problem)), None)
             if not row.problem:  # Else the prompts stay, for the hashes of the failed samples.
                 row.prompts = [each for each in results if isinstance(each, Prompt)]
 
-    def _mark_choices(self, encoder: Encoder, choices: Choices, prompts: list[Prompt]) -> list[Prompt | Problem]:
-        tokenizer = encoder.tokenizer
-        if not choices.context:
-            start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-            return after_a_start(prompts, start, tokenizer.eos_token_id)
-        [context] = encoder.encode([Prompt(text=choices.context, add_special_tokens=prompts[0].add_special_tokens)])
-        if isinstance(context, Problem):
-            return [context]
-        return with_choice_tokens(prompts, context.token_ids or (), tokenizer.eos_token_id)
-
 
 class RequestMaker:
     def __init__(self, job: Job, model: Model, plan: Plan, context: int | None) -> None:
-        self._context, self._language, self._audio_rate = model.within(context), job.language, model.audio.rate
+        self._context, self._language, task = model.within(context), job.language, task_of(plan)
         self._bos = model.text.bos if model.text else ""
-        self._fills_context = plan.task in (*POOLING, "transcribe")  # The prompt need leave no room for an answer.
-        self._pools = plan.task in POOLING
+        self._fills_context, self._pools = task.fills_context, task.is_pooled
         self._pad_token = model.head.pad_token if model.head else None
         self._may_truncate = "prompt_truncated" in plan.added.optional
-        self._sampling = effective_sampling(job, model)
-        self._seed, _ = self._sampling.pop("seed"), self._sampling.pop("n")
-        if plan.task == "loglikelihood":  # Engines score a prompt only on the way to generating a token.
-            self._sampling = {"max_tokens": 1, "prompt_logprobs": 0, "temperature": 0}
+        sampling = effective_sampling(job, model)
+        self._seed, _ = sampling.pop("seed"), sampling.pop("n")
+        self._sampling = task.sampling(sampling)
         self._salted_seed = f"{self._seed}+{plan.seed_salt}" if plan.seed_salt else self._seed
         self._hashed_model = checksum(to_json(answering_part(describe_work(job, model, plan, {})))).encode()
         self._hashed_sampling = _hashed(self._sampling)
@@ -122,7 +105,7 @@ class RequestMaker:
         return Problem("too_long", f"the prompt has {len(tokens)} tokens, which {room} a context of {context}; {fix}")
 
     def identify(self, prompt: Prompt) -> None:
-        """Hash all that decides an answer but max_tokens and a derived seed. This is part of the run format.
+        """Hash all that decides an answer but max_tokens and a derived seed. Run folders store this hash.
 
         The hash is of the messages and not their tokens, so that a chat template which prints the date voids nothing.
         """
@@ -140,15 +123,15 @@ class RequestMaker:
         )
         prompt.max_tokens = own.get("max_tokens") or self._sampling.get("max_tokens")
 
-    def seed(self, prompt: Prompt, row: int, number: int, call: str = "") -> int | None:
+    def seed(self, prompt: Prompt, row: int, sample_index: int, call: str = "") -> int | None:
         if self._pools:  # Nothing is drawn.
             return 0
         own = prompt.sampling.get("seed")
         if (self._seed if own is None else own) == "random":
             return None
         if own is not None:
-            return int((own + number) % 2**63)
-        return sample_seed(self._salted_seed, row, f"{number}/{call}" if call else number)
+            return int((own + sample_index) % 2**63)
+        return sample_seed(self._salted_seed, row, f"{sample_index}/{call}" if call else sample_index)
 
     def request(self, prompt: Prompt, seed: int | None) -> Request:
         sampling = self._sampling_of(prompt) if prompt.sampling or prompt.tools else self._sampling.copy()
@@ -181,17 +164,12 @@ class RequestMaker:
             find_calls=find_calls,
         )
 
-    def silence(self) -> Request:
-        """Return a harmless request for the task transcribe."""
-        second = Audio(np.zeros(self._audio_rate, "float32"), self._audio_rate)
-        return Request(sampling={"temperature": 0, "max_tokens": 4}, seed=0, audio=[second], language=self._language)
-
     def _sampling_of(self, prompt: Prompt) -> dict[str, Any]:
         own = dict(prompt.sampling)
         own.pop("n", None)
         own.pop("seed", None)
         if prompt.token_ids and prompt.forces_a_call:
-            own["json_schema"] = answers.schema_of_call(prompt)
+            own["json_schema"] = schema_of_call(prompt)
         return overridden(self._sampling, own) if own else dict(self._sampling)
 
 

@@ -1,33 +1,31 @@
 """The process that holds a user's program, and runs it for many rows at once on one event loop."""
 
 import asyncio
-import faulthandler
 import inspect
 import os
 import pickle
-import socket
 import sys
 import time
 import traceback
-from pathlib import Path
 from typing import Any
 
 from hpcbatch.errors import describe
 from hpcbatch.spec.results import SKIPPED, Details, Problem, Sample
-from hpcbatch.worker import hook_worker
+from hpcbatch.worker.children import channel, inside
+from hpcbatch.worker.children.channel import Ready
+from hpcbatch.worker.children.storable import storable
 from hpcbatch.worker.programs import protocol
 from hpcbatch.worker.programs.llm import ReplicaLLM, Shared
-from hpcbatch.worker.programs.protocol import Abort, Answer, Beat, Finished, Ready, Setup, Start
+from hpcbatch.worker.programs.protocol import Abort, Answer, Beat, Finished, Setup, Start
 from hpcbatch.worker.programs.watchdog import Watchdog, current_run, line_among
 
 
 class Host:
-    def __init__(self, setup: Setup, writer: asyncio.StreamWriter, marker: int) -> None:
+    def __init__(self, setup: Setup, writer: asyncio.StreamWriter, given: inside.Arguments) -> None:
         self._setup, self._writer = setup, writer
-        name = str(setup.job.program).rpartition(":")[2]
-        self._program = hook_worker.load(Path(setup.source), Path(setup.home), name, setup.modules)
+        self._program = inside.load(given)
         self.shared = Shared(setup, writer, self._program)
-        self._watchdog = Watchdog(marker, setup.job.timeouts.block, lambda: protocol.send(writer, Beat(0)))
+        self._watchdog = Watchdog(given.marker, setup.job.timeouts.block, lambda: channel.send(writer, Beat(0)))
         self._llms: dict[int, ReplicaLLM] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
         columns = setup.plan.added
@@ -35,7 +33,7 @@ class Host:
 
     async def serve(self, reader: asyncio.StreamReader) -> None:
         beating = asyncio.create_task(self._keep_beating())
-        while message := await protocol.receive(reader):
+        while message := await channel.receive(reader):
             if isinstance(message, Answer):
                 if llm := self._llms.get(message.run):
                     llm.take(message)
@@ -51,7 +49,7 @@ class Host:
         while True:
             cpu, on_the_loop = time.process_time(), self._watchdog.seconds
             await asyncio.sleep(protocol.SECONDS_BETWEEN_BEATS)
-            protocol.send(self._writer, Beat(max(time.process_time() - cpu, self._watchdog.seconds - on_the_loop)))
+            channel.send(self._writer, Beat(max(time.process_time() - cpu, self._watchdog.seconds - on_the_loop)))
             for llm in self._llms.values():
                 if llm.idle_seconds() > seconds:
                     llm.abort(f"it made no call or step for {seconds:g} s (timeouts.step)")
@@ -59,14 +57,14 @@ class Host:
     async def _run(self, start: Start) -> None:
         """Slurm's signal may have ended the program's children, so a run that it met is replayed."""
         while True:
-            signals = len(hook_worker.signalled)
+            signals = len(inside.signalled)
             llm = self._llms[start.run] = ReplicaLLM(self.shared, start)
             sample = await self._sample(start, llm)
             llm.close()
-            if signals == len(hook_worker.signalled):
+            if signals == len(inside.signalled):
                 break
         del self._llms[start.run], self._tasks[start.run]
-        protocol.send(self._writer, Finished(start.run, sample))
+        channel.send(self._writer, Finished(start.run, sample))
 
     async def _sample(self, start: Start, llm: ReplicaLLM) -> Sample:
         token = current_run.set(start.run)
@@ -85,7 +83,7 @@ class Host:
         reason = "length" if llm.has_truncated_call else "stop"
         return Sample(
             start.row,
-            start.number,
+            start.sample_index,
             finish_reason=None if failure else reason if returned else SKIPPED,
             input_tokens=llm.input_tokens,
             generated_tokens=llm.generated_tokens,
@@ -101,9 +99,9 @@ class Host:
             return None
         if not (isinstance(result, dict) and all(isinstance(key, str) for key in result)):
             raise TypeError(f"it must return a dict of columns or None, not {result!r:.80}")
-        for name in sorted(result.keys() & self._reserved):
+        if name := min(result.keys() & self._reserved, default=None):
             raise ValueError(f"it returned '{name}', which is an output column; rename it")
-        return pickle.dumps(hook_worker.storable(result), 5)
+        return pickle.dumps(storable(result), 5)
 
 
 def _explain(error: BaseException, setup: Setup) -> str:
@@ -131,27 +129,20 @@ def _ignore_abandoned_runs() -> None:
     sys.unraisablehook = on_unraisable
 
 
-async def main(connection: int, marker: int) -> None:
+async def main(given: inside.Arguments) -> None:
     _ignore_abandoned_runs()
-    reader, writer = await asyncio.open_unix_connection(sock=socket.socket(fileno=connection))
-    setup = await protocol.receive(reader)
+    reader, writer = await asyncio.open_unix_connection(sock=given.connection)
+    setup = await channel.receive(reader)
     try:
-        host = Host(setup, writer, marker)
+        host = Host(setup, writer, given)
     except (Exception, SystemExit) as error:
-        protocol.send(writer, Ready(_explain(error, setup)))
+        channel.send(writer, Ready(_explain(error, setup)))
         await writer.drain()
     else:
-        protocol.send(writer, Ready(None, {name: model.probe for name, model in host.shared.models.items()}))
+        channel.send(writer, Ready(None, {name: model.probe for name, model in host.shared.models.items()}))
         await host.serve(reader)
     os._exit(0)  # The program may have left tasks or threads that never end.
 
 
 if __name__ == "__main__":
-    *descriptors, dump = map(int, sys.argv[1:])
-    for descriptor in (*descriptors, dump):
-        os.set_inheritable(descriptor, False)
-    faulthandler.enable(dump)
-    faulthandler.register(protocol.DUMP_SIGNAL, dump, chain=True)
-    hook_worker.outlive_signals()
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    asyncio.run(main(*descriptors))
+    asyncio.run(main(inside.enter()))

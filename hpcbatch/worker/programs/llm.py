@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from hpcbatch.errors import CallError, suggest
-from hpcbatch.inputs.convert import to_json
+from hpcbatch.json_text import to_json
 from hpcbatch.program import LLM, FunctionCall, ProgramRequest, Reply
 from hpcbatch.spec import logprobs
 from hpcbatch.spec.models import MAIN
@@ -21,8 +21,8 @@ from hpcbatch.spec.plan import checksum
 from hpcbatch.spec.prompt import Attachment
 from hpcbatch.spec.results import Details, ProblemError, Sample
 from hpcbatch.store import files
+from hpcbatch.worker.children import channel
 from hpcbatch.worker.model.media import media_loader
-from hpcbatch.worker.programs import protocol
 from hpcbatch.worker.programs.prompts import CallPrompts
 from hpcbatch.worker.programs.protocol import Answer, Ask, Done, Setup, Start
 from hpcbatch.worker.programs.steps import StepIdentities, Steps
@@ -79,7 +79,7 @@ class ReplicaLLM(LLM):
             raise CallError(error.problem.kind, error.problem.message) from None
         # The request's hash leaves out max_tokens, which makes another call.
         call = self._identify(to_json([model, prompt.request_hash(prompt.attachments), prompt.max_tokens]))
-        seed = prompts.requests.seed(prompt, self._start.row, self._start.number, call)
+        seed = prompts.requests.seed(prompt, self._start.row, self._start.sample_index, call)
         sample = await self._exchange(Ask(self._start.run, call, _label(request), prompt, seed, model))
         assert sample
         self.calls += 1
@@ -137,7 +137,7 @@ class ReplicaLLM(LLM):
 
     def _send(self, message: Ask | Done) -> None:
         if not self._is_closed:
-            protocol.send(self._shared.writer, message)
+            channel.send(self._shared.writer, message)
 
     def _end_wait(self) -> None:
         self._pending, self._idle_since = self._pending - 1, time.monotonic()

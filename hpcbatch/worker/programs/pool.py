@@ -1,10 +1,8 @@
 """The replica's side of a program: it starts runs, answers their calls, and finds the run that kills a process."""
 
 import asyncio
-import contextlib
 import functools
 import itertools
-import math
 import pickle
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
@@ -16,21 +14,23 @@ from msgspec import structs
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.models import MAIN
 from hpcbatch.spec.plan import short_key
+from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import STEP, Details, Problem, Sample
 from hpcbatch.spec.row import Row
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.suspects import retry_concurrency, suspects
+from hpcbatch.worker.children.child import Child
 from hpcbatch.worker.lending import Peers
 from hpcbatch.worker.model.call import Call
 from hpcbatch.worker.model.client import ModelClient
 from hpcbatch.worker.model.window import Window
-from hpcbatch.worker.programs.process import ProgramProcess
+from hpcbatch.worker.programs.other_model import OtherModel
 from hpcbatch.worker.programs.protocol import Answer, Ask, Beat, Done, Finished, Setup, Start
-from hpcbatch.worker.programs.remote_model import RemoteModel
 from hpcbatch.worker.writer import ShardWriter
 
 _RUNS_A_SLOT = 8  # of the engine's window
 _SECONDS_OF_GRACE = 3  # in which the process ends a blocking run itself
+Loaded = tuple[Child, dict[str, Prompt | None]]  # with a harmless request for each model
 
 
 @dataclass(eq=False)
@@ -38,7 +38,7 @@ class _Run:
     serial: int
     writer: ShardWriter
     row: Row
-    number: int
+    sample_index: int
     values: bytes
     worker: "_Worker | None" = None
     calls: dict[str, tuple[Ask, Call]] = field(default_factory=dict)  # They outlast the process.
@@ -54,33 +54,15 @@ class _Run:
 
 @dataclass(eq=False)
 class _Worker:
-    process: ProgramProcess | None = None  # while it is loaded
+    process: Child | None = None  # while it is loaded
     runs: dict[int, _Run] = field(default_factory=dict)
     started: int = 0  # runs, in this process. One that is over may have left a thread.
 
 
-def setup_of(launch: Launch) -> Setup:
-    job, folder, record = launch.job, launch.folder, launch.record
-    return Setup(
-        job=job,
-        plan=structs.replace(folder.plan, files=[], shards=[]),
-        model=record.model,
-        inputs=launch.inputs,
-        source=str(folder.hook_file(folder.manifest.plan, "program")),
-        home=folder.manifest.hook_homes["program"],
-        most_steps=math.ceil(job.max_steps_in_flight / (job.program_cpus or 1)),
-        modules=str(folder.code() / "program"),
-    )
-
-
-async def load_processes(launch: Launch) -> list[ProgramProcess]:
-    processes = [ProgramProcess(setup_of(launch)) for _ in range(launch.job.program_cpus or 1)]
-    with contextlib.ExitStack() as failing:
-        for process in processes:
-            failing.callback(process.close)
-        await asyncio.gather(*(process.load() for process in processes))
-        failing.pop_all()
-    return processes
+async def load_processes(launch: Launch) -> list[Loaded]:
+    """If one fails, the replica's process ends, and the others with it."""
+    setup = Setup.of(launch)
+    return await asyncio.gather(*(setup.start_child() for _ in range(launch.job.program_cpus or 1)))
 
 
 class ProgramPool:
@@ -89,25 +71,25 @@ class ProgramPool:
     def __init__(
         self,
         launch: Launch,
-        processes: list[ProgramProcess],
+        processes: list[Loaded],
         client: ModelClient,
         peers: Peers,
         on_result: Callable[[ShardWriter, Sample | Chunk], None],
         read: Callable[..., Awaitable[Any]],
     ) -> None:
         """`read` calls a function that reads the run folder."""
-        self._setup, self._client, self._on_result, self._read = setup_of(launch), client, on_result, read
+        self._setup, self._client, self._on_result, self._read = Setup.of(launch), client, on_result, read
         suspects_of = functools.partial(read, suspects, launch.folder)
-        self._remote = {
-            name: RemoteModel(servers, peers, processes[0].probes[name], self.take_result, suspects_of)
-            for name, servers in peers.servers.items()
+        self.other_models = {
+            name: OtherModel(peers.names[name], processes[0][1][name], self.take_result, suspects_of)
+            for name in peers.names.keys() - {MAIN}
         }
-        self._models: dict[str, ModelClient | RemoteModel] = {MAIN: client, **self._remote}
+        self._models: dict[str, ModelClient | OtherModel] = {MAIN: client, **self.other_models}
         self._job = launch.job
         rows = self._job.max_rows_in_flight
         self._most_runs = rows * self._job.sampling.n if rows else _RUNS_A_SLOT * client.window.size
         self._serials = itertools.count(1)
-        self._workers, self._isolated = [_Worker(process) for process in processes], _Worker()
+        self._workers, self._isolated = [_Worker(process) for process, _ in processes], _Worker()
         self._runs: dict[tuple[int, int], _Run] = {}  # that have begun, by row and sample
         self._waiting: deque[_Run] = deque()
         self._starting: set[_Run] = set()  # They have not asked for anything yet.
@@ -118,8 +100,7 @@ class ProgramPool:
         self.seconds = 0.0  # for which the processes were busy, divided by their number
 
     def tasks(self) -> list[Coroutine[Any, Any, None]]:
-        serving = [self._keep_serving(worker) for worker in (*self._workers, self._isolated)]
-        return serving + [task for model in self._remote.values() for task in model.tasks()]
+        return [self._keep_serving(worker) for worker in (*self._workers, self._isolated)]
 
     def submit(self, writer: ShardWriter, row: Row) -> None:
         values, row.program_input = pickle.dumps(row.program_input, pickle.HIGHEST_PROTOCOL), None
@@ -133,7 +114,7 @@ class ProgramPool:
 
     def take_result(self, call: Call, result: Sample | Chunk) -> None:
         """An error that took no tokens is not saved, so a replay asks again."""
-        run = self._runs[call.key]
+        run = self._runs[call.row, call.sample_index]
         if isinstance(result, Chunk):
             return self._on_result(run.writer, result)
         ask, _ = run.calls.pop(call.id)
@@ -141,12 +122,11 @@ class ProgramPool:
             self._on_result(run.writer, structs.replace(result, details=run.describe(result.details, ask.label)))
         return self._answer(run, call.id, result)
 
-    async def stop(self) -> None:
+    def stop(self) -> None:
         for worker in (*self._workers, self._isolated):
             if process := worker.process:
                 worker.process = None
                 process.close()
-        await asyncio.gather(*(model.close() for model in self._remote.values()))
 
     def _admit(self) -> None:
         """Start a new run only for a slot that no begun run wants. So their number grows with the time in steps."""
@@ -155,7 +135,7 @@ class ProgramPool:
             if not loaded or self._client.spare_slots <= len(self._starting):
                 break
             run = self._waiting.popleft()
-            self._runs[run.row.index, run.number] = run
+            self._runs[run.row.index, run.sample_index] = run
             self._starting.add(run)
             self._start(run, min(loaded, key=lambda worker: len(worker.runs)))
         if not self._waiting:
@@ -170,7 +150,7 @@ class ProgramPool:
         run.worker, worker.runs[run.serial] = worker, run
         if worker.process:
             worker.started += 1
-            worker.process.send(Start(run.serial, run.row.index, run.number, run.row.file, run.values))
+            worker.process.send(Start(run.serial, run.row.index, run.sample_index, run.row.file, run.values))
 
     def _leave(self, run: _Run) -> None:
         """Take the run out of its process."""
@@ -197,21 +177,16 @@ class ProgramPool:
             worker.process = None
             try:
                 if worker.runs:
-                    cause = await process.explain_end("timeouts.block")
-                    self._note_death(worker, worker.runs.get(process.marked_run), cause)
+                    cause = await process.explain_end("block")
+                    self._note_death(worker, worker.runs.get(process.marked), cause)
             finally:
                 process.close()
 
-    async def _load(self, worker: _Worker) -> ProgramProcess:
+    async def _load(self, worker: _Worker) -> Child:
         while worker is self._isolated and not self._suspects:
             self._has_suspects.clear()
             await self._has_suspects.wait()
-        process = ProgramProcess(self._setup)
-        try:
-            await process.load()
-        except BaseException:
-            process.close()
-            raise
+        process, _ = await self._setup.start_child()
         worker.process, worker.started = process, 0
         for run in list(worker.runs.values()):
             self._start(run, worker)
@@ -232,7 +207,15 @@ class ProgramPool:
             self._steps -= 1
             if message.result is not None:
                 row, text = run.row, message.result
-                step = Sample(row.index, run.number, text, STEP, of=row.num_samples, details=details, call=message.call)
+                step = Sample(
+                    row.index,
+                    run.sample_index,
+                    text,
+                    STEP,
+                    num_samples=row.num_samples,
+                    details=details,
+                    call=message.call,
+                )
                 self._on_result(run.writer, step)
         elif message.call in run.calls:
             self._withdraw(run, message.call)
@@ -240,7 +223,7 @@ class ProgramPool:
     async def _take_ask(self, run: _Run, ask: Ask) -> None:
         self._starting.discard(run)
         run.first_call = run.first_call or ask.call
-        writer, row, key = run.writer, run.row, (run.row.index, run.number, ask.call)
+        writer, row, key = run.writer, run.row, (run.row.index, run.sample_index, ask.call)
         if saved := writer.saved_call(key):
             self._answer(
                 run, ask.call, saved if isinstance(saved, Sample) else await self._read(writer.read_saved, saved)
@@ -250,7 +233,7 @@ class ProgramPool:
             run.steps[ask.call] = ask.label
             self._answer(run, ask.call, None)
         elif ask.call not in run.calls:
-            call = writer.call(row, run.number, ask.prompt, ask.seed, ask.call)
+            call = writer.call(row, run.sample_index, ask.prompt, ask.seed, ask.call)
             call.may_be_lent = False  # The prefix cache here has the row's earlier turns.
             run.calls[ask.call] = ask, call
             self._models[ask.model].submit([call])
@@ -263,9 +246,9 @@ class ProgramPool:
         for call_id in list(run.calls):
             self._withdraw(run, call_id)
         self._leave(run)
-        del self._runs[run.row.index, run.number]
+        del self._runs[run.row.index, run.sample_index]
         error = sample.error and sample.error.at(run.row.location)
-        self._on_result(run.writer, structs.replace(sample, of=run.row.num_samples, error=error))
+        self._on_result(run.writer, structs.replace(sample, num_samples=run.row.num_samples, error=error))
 
     def _note_death(self, worker: _Worker, marked: _Run | None, cause: str) -> None:
         """A run fails only once it has killed a process that it had to itself."""
@@ -273,7 +256,7 @@ class ProgramPool:
         print(f"A program stopped: {cause}. It held {len(runs)} sample(s).", flush=True)
         if worker is self._isolated and worker.started == 1:
             return self._finish(
-                runs[0], Sample(runs[0].row.index, runs[0].number, error=Problem("program_failed", cause))
+                runs[0], Sample(runs[0].row.index, runs[0].sample_index, error=Problem("program_failed", cause))
             )
         found = [marked] if marked else [run for run in runs if run.steps or not run.calls] or runs
         for run in found:

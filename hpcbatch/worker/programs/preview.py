@@ -5,7 +5,6 @@ import pickle
 from typing import Any
 
 from hpcbatch.spec.results import Problem
-from hpcbatch.worker.programs.process import ProgramProcess
 from hpcbatch.worker.programs.protocol import Ask, Beat, Setup, Start
 
 _SECONDS = 30
@@ -13,9 +12,8 @@ _SECONDS = 30
 
 async def first_request(setup: Setup, values: dict[str, Any] | None) -> Ask | Problem | None:
     """Return None if the program asks for nothing, or there is no row. Raise if it cannot be loaded."""
-    process = ProgramProcess(setup, is_in_job=False)
+    process, _ = await setup.start_child()
     try:
-        await process.load()
         if values is None:
             return None
         process.send(Start(1, 0, 0, 0, pickle.dumps(values)))
@@ -23,7 +21,7 @@ async def first_request(setup: Setup, values: dict[str, Any] | None) -> Ask | Pr
             while isinstance(message := await process.receive(2 * _SECONDS), Beat):
                 pass
         if message is None:
-            return Problem("program_failed", await process.explain_end("timeouts.block"))
+            return Problem("program_failed", await process.explain_end("block"))
         found: Ask | Problem | None = message if isinstance(message, Ask) else message.sample.error
         return found
     except TimeoutError:

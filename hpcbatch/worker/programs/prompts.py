@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hpcbatch.engines.models.tokenizer import Encoder, make_encoder
-from hpcbatch.engines.registry import engine_class, unsupported
-from hpcbatch.inputs.prompts.builder import PromptBuilder
+from hpcbatch.engines.registry import needs_files, unsupported
 from hpcbatch.program import ProgramRequest
+from hpcbatch.prompts.builder import PromptBuilder
 from hpcbatch.spec.job import named_parser
 from hpcbatch.spec.models import model_job
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, ProblemError
+from hpcbatch.tasks import task_of
 from hpcbatch.worker.model.requests import RequestMaker, make_probe
 from hpcbatch.worker.programs.protocol import Setup
 
@@ -23,12 +24,12 @@ class CallPrompts:
         self._model = model = setup.model.named(name)
         self._builder = PromptBuilder(job, setup.plan)
         self.requests = RequestMaker(job, model, setup.plan, context=None)
-        self._takes_token_ids = engine_class(job.engine.name, job.workdir).takes_token_ids
+        self._takes_token_ids = needs_files(job)
         self._refusal = functools.cache(lambda features: unsupported(job, features, model))
         self._encode: Callable[[list[Prompt]], Sequence[Prompt | Problem]] = list
         if self._takes_token_ids and not setup.is_preview:
             self._encode = self.encoder.encode
-        self.probe = make_probe(job.task or "chat", self._encode)
+        self.probe = make_probe(task_of(job), self._encode)
 
     @functools.cached_property
     def encoder(self) -> Encoder:

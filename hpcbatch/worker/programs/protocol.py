@@ -1,40 +1,45 @@
 """The messages between a replica and a program's process. A run is one sample of one row, and has a serial number."""
 
-import asyncio
-import pickle
-import signal
-import struct
-from typing import Any
-
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Inputs, Plan
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Sample
 from hpcbatch.spec.work import Model
+from hpcbatch.store.launches import Launch
+from hpcbatch.worker.children.child import Child, UserCode
 
-NUMBER = struct.Struct("q")
 SECONDS_BETWEEN_BEATS = 0.5
-DUMP_SIGNAL = signal.SIGVTALRM  # The process writes its stacks, and dies without a core file.
 
 
 class Setup(Struct, frozen=True):
-    job: Job
+    code: UserCode
     plan: Plan
     model: Model
     inputs: Inputs
-    source: str  # the file to run
-    home: str  # where the user's own copy of it lies
-    most_steps: int  # at once
     is_preview: bool = False  # It then tokenizes nothing, and reads no image.
-    modules: str = ""  # the folder with the run's copy of those that it imports
+
+    @classmethod
+    def of(cls, launch: Launch) -> "Setup":
+        plan = structs.replace(launch.folder.plan, files=[], shards=[])
+        return cls(UserCode.of(launch, "program"), plan, launch.record.model, launch.inputs)
+
+    @property
+    def job(self) -> Job:
+        return self.code.job
+
+    async def start_child(self) -> tuple[Child, dict[str, Prompt | None]]:
+        """Return it loaded, with a harmless request for each model."""
+        # With a fixed seed, a set has the same order in a replay.
+        child = Child(self.code, "hpcbatch.worker.programs.host", {"PYTHONHASHSEED": "0"})
+        return child, await child.load(self)
 
 
 class Start(Struct, frozen=True):
     run: int
     row: int
-    number: int
+    sample_index: int
     file: int
     values: bytes  # pickled, so that each run gets its own copy
 
@@ -47,11 +52,6 @@ class Answer(Struct, frozen=True):
 
 class Abort(Struct, frozen=True):
     run: int
-
-
-class Ready(Struct, frozen=True):
-    failure: str | None
-    probes: dict[str, Prompt | None] = {}  # a harmless request for each model
 
 
 class Ask(Struct, frozen=True):
@@ -78,18 +78,3 @@ class Finished(Struct, frozen=True):
 
 class Beat(Struct, frozen=True):
     busy_seconds: float  # since the last
-
-
-def send(writer: asyncio.StreamWriter, message: Struct) -> None:
-    if not writer.is_closing():
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        writer.write(NUMBER.pack(len(data)) + data)
-
-
-async def receive(reader: asyncio.StreamReader) -> Any:
-    """Return None once the other process is gone."""
-    try:
-        [size] = NUMBER.unpack(await reader.readexactly(NUMBER.size))
-        return pickle.loads(await reader.readexactly(size))
-    except (asyncio.IncompleteReadError, ConnectionError):
-        return None

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import inspect
 import json
+import math
 import operator
 import pickle
 import sys
@@ -19,7 +20,7 @@ from typing import Any
 from hpcbatch.errors import describe
 from hpcbatch.host.user_code import own_modules
 from hpcbatch.spec.plan import checksum
-from hpcbatch.worker import hook_worker
+from hpcbatch.worker.children import inside
 from hpcbatch.worker.programs.protocol import Setup
 from hpcbatch.worker.programs.watchdog import line_among
 
@@ -91,7 +92,8 @@ class StepIdentities:
 
 class Steps:
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._room = setup, asyncio.Semaphore(setup.most_steps)
+        job = setup.job
+        self._setup, self._room = setup, asyncio.Semaphore(math.ceil(job.max_steps_in_flight / (job.program_cpus or 1)))
 
     async def run(self, work: Callable[[], str]) -> str:
         result: Future[str] = Future()
@@ -119,9 +121,9 @@ class Steps:
 def _work(work: Callable[[], str], result: Future[str]) -> None:
     """Slurm's signal may have ended the step's children, and a grader would take that for a wrong answer."""
     try:
-        signals = len(hook_worker.signalled)
+        signals = len(inside.signalled)
         text = work()
-        result.set_result(text if signals == len(hook_worker.signalled) else work())
+        result.set_result(text if signals == len(inside.signalled) else work())
     except BaseException as error:
         is_ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
         result.set_exception(

@@ -9,7 +9,8 @@ from collections.abc import Callable, Coroutine, Generator
 from contextvars import ContextVar
 from typing import Any
 
-from hpcbatch.worker.programs.protocol import NUMBER, SECONDS_BETWEEN_BEATS, Setup
+from hpcbatch.worker.children.channel import NUMBER
+from hpcbatch.worker.programs.protocol import SECONDS_BETWEEN_BEATS, Setup
 
 current_run: ContextVar[int] = ContextVar("current_run", default=0)
 _INTERRUPT = signal.SIGPROF  # Graders use SIGALRM themselves.
@@ -85,5 +86,5 @@ class _Watched(Coroutine[Any, Any, Any]):
 
 def line_among(frames: list[tuple[str, int]], setup: Setup) -> str:
     """Name the innermost line of the user's file. Frames are files and lines, outermost first."""
-    lines = [line for file, line in frames if file == setup.source]
+    lines = [line for file, line in frames if file == setup.code.source]
     return f" (line {lines[-1]} of the program's file)" if lines else ""

@@ -15,6 +15,7 @@ from typing import Any
 
 from hpcbatch.agent.protocol import SECONDS_BETWEEN_POLLS, Setup, ShardRequest
 from hpcbatch.host import logs, rpc
+from hpcbatch.worker.replica_host import LastingFiles
 from hpcbatch.worker.resident import replica_process
 
 _SECONDS_BETWEEN_CHECKS = 0.05
@@ -43,7 +44,7 @@ class ReplicaHandle:
 
     def _start(self) -> "subprocess.Popen[bytes]":
         log = self._scratch / f"replica-{secrets.token_hex(4)}.log"
-        start = replica_process.Start(rpc.new_address(), self._driver, log, self._cache)
+        start = replica_process.Arguments(rpc.new_address(), self._driver, LastingFiles(log, self._cache))
         command = [sys.executable, "-P", "-c", f"import {replica_process.__name__} as module; module.main()"]
         with log.open("ab") as output:
             self._process = process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output)

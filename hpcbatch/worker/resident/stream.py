@@ -14,18 +14,15 @@ import pyarrow as pa
 from msgspec import structs
 
 from hpcbatch.agent.context import Node
-from hpcbatch.agent.dispatcher import StreamDispatcher
-from hpcbatch.agent.replicas.followers import Followers
-from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
 from hpcbatch.agent.server import AgentServer
 from hpcbatch.errors import RunFailedError
 from hpcbatch.host import machine, rpc
 from hpcbatch.inputs.planning.planner import make_plan
-from hpcbatch.inputs.prompts.builder import USUAL_IMAGE_COLUMNS
-from hpcbatch.inputs.prompts.templates import plain_name
 from hpcbatch.inputs.reader import Reader
 from hpcbatch.inputs.sources import Source
 from hpcbatch.polling import wait_for
+from hpcbatch.prompts.builder import USUAL_IMAGE_COLUMNS
+from hpcbatch.prompts.templates import plain_name
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.plan import Plan, file_checksum
@@ -33,6 +30,7 @@ from hpcbatch.store import commit, files
 from hpcbatch.store.attempts import Start, Stop
 from hpcbatch.store.launches import Launch, timestamp
 from hpcbatch.store.results import Results
+from hpcbatch.tasks import task_of
 from hpcbatch.worker.prepare_stage import ShardFeeder, Submit
 from hpcbatch.worker.prepared import PreparedShard
 from hpcbatch.worker.preparer import Preparer
@@ -43,22 +41,21 @@ _SECONDS_TO_STOP = 10
 
 def for_batch(job: Job, batch: pa.Table) -> Job:
     """Planning finds a column of images by its values. A batch without any must not be sent as text alone."""
-    if job.image_column is not None or job.prompt is None or job.task not in (None, "chat"):
+    if job.image_column is not None or job.prompt is None or not task_of(job).is_chat:
         return job
     named = (name for name in batch.column_names if plain_name(name) in USUAL_IMAGE_COLUMNS)
     return change_job(job, {"image_column": [name for name in named if batch[name].null_count == len(batch)] or None})
 
 
 class Stream:
-    """It stands in for the agent too: the supervisor restarts the engine, and finds the rows that crash it."""
+    """It has the agent's server, whose supervisor restarts the engine and finds the rows that crash it."""
 
     def __init__(self, launch: Launch, scratch: Path, other_failure: Callable[[], str | None]) -> None:
         self._launch, self._folder, self._other_failure = launch, launch.folder, other_failure
         start = Start(timestamp(), [socket.gethostname()], launch.record.gpus_per_node, [])
         node = Node(launch, launch.attempt(0), start, 0, Path(tempfile.mkdtemp(dir=scratch)))
-        self._supervisor = supervisor = ReplicaSupervisor(node, Followers(node))
-        self._dispatcher = StreamDispatcher(node, lambda owner: owner.serial not in supervisor.serials()[1])
-        self._agent = AgentServer(supervisor, self._dispatcher, lambda: None)
+        self._agent = AgentServer(node)
+        self._supervisor, self._dispatcher = self._agent.supervisor, self._agent.dispatcher
         self.setup = node.setup(rpc.serve(self._agent))
         self._preparer = Preparer(launch, launch.job.preprocess_cpus or 1)
         self._thread = ThreadPoolExecutor(1, "prepare", machine.lower_thread_priority)

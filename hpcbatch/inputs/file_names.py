@@ -1,0 +1,64 @@
+"""What files' names say: their formats, and which of a folder's files hold its rows."""
+
+import os
+import shlex
+from collections import Counter
+from pathlib import Path
+
+from hpcbatch.errors import quoted
+from hpcbatch.inputs.formats import FORMATS
+from hpcbatch.spec.job import InputFormat
+
+COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4")
+MEDIA_FORMATS = [name for name, each in FORMATS.items() if each.media]
+_BY_SUFFIX = {suffix: name for name, each in FORMATS.items() for suffix in each.suffixes}
+
+
+def suffix_of(name: str) -> str:
+    stem, suffix = os.path.splitext(name.lower())
+    return os.path.splitext(stem)[1] if suffix in COMPRESSED else suffix
+
+
+def format_by_name(name: str) -> InputFormat | None:
+    return _BY_SUFFIX.get(suffix_of(name))
+
+
+def data_files(names: list[str], wants_audio: bool = False) -> list[str]:
+    """Return those of a folder's files that hold its rows. The others are metadata, or files that the rows name."""
+    media: InputFormat = "audio" if wants_audio else "images"
+
+    def rank(name: str) -> int:
+        kind = _BY_SUFFIX[suffix_of(name)]
+        return 1 if suffix_of(name) == ".json" else 2 if kind == media else FORMATS[kind].rank
+
+    known = [name for name in names if format_by_name(name) and not _describes(name)]
+    stems = {os.path.splitext(name)[0] for name in known if format_by_name(name) == media}
+    known = [name for name in known if not (rank(name) == 1 and os.path.splitext(name)[0] in stems)]
+    best = min(map(rank, known), default=0)
+    return [name for name in known if rank(name) == best]
+
+
+def conversion_advice(path: Path) -> str | None:
+    """For the files that data often comes in, and that hpcbatch does not read."""
+    suffix, folder = path.suffix.lower(), shlex.quote(str(path.with_suffix("")))
+    if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
+        return f"{path} is a workbook. Save its sheet as 'CSV UTF-8' in your spreadsheet program, and use that file."
+    if suffix == ".zip":
+        unpack = f"python3 -m zipfile -e {quoted(path)} {folder}"
+        return f"{path} is a zip archive. Unpack it, and set input to that folder or to its files: {unpack}"
+    return f"{path} is an archive. Unpack it, and set input to its files." if suffix in (".7z", ".rar") else None
+
+
+def describe_left_out(where: object, names: list[str]) -> str:
+    suffixes = Counter(
+        "".join(Path(name).suffixes[-2:]) if name.endswith(COMPRESSED) else suffix_of(name) for name in names
+    )
+    kinds = ", ".join(f"{count:,} {suffix or 'without a suffix'}" for suffix, count in suffixes.most_common(6))
+    return (
+        f"{len(names):,} other file(s) in {where} are not read as rows ({kinds}), such as {names[0]}. "
+        "If they hold rows, name them in 'input'."
+    )
+
+
+def _describes(name: str) -> bool:
+    return os.path.basename(name).lower() in ("dataset_info.json", "dataset_infos.json", "readme.txt", "license.txt")

@@ -1,0 +1,185 @@
+"""What a task is: how its rows become prompts, which of the engine's methods it calls, and the columns that it adds."""
+
+import contextlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from hpcbatch.engines import Engine, Request, RowError
+from hpcbatch.engines.models.tokenizer import Encoder
+from hpcbatch.prompts.builder import PromptBuilder
+from hpcbatch.spec.job import Job
+from hpcbatch.spec.plan import Plan
+from hpcbatch.spec.prompt import Attachment, Prompt
+from hpcbatch.spec.results import Columns, Problem, Sample, row_error
+from hpcbatch.spec.sampling import CONSTRAINTS
+from hpcbatch.spec.section import TaskName
+from hpcbatch.spec.work import Model
+from hpcbatch.tasks.columns import NOT_IN_SAMPLES, is_any_truncated, sample_values
+
+PROBE = "Count from one to twenty, in words."
+Values = dict[str, Any]
+Entry = tuple[Any, str]  # of a job file that `init` writes: a value or None, and its comment
+
+
+@dataclass
+class Session:
+    """A replica's engine, and what its task needs to read the answers."""
+
+    engine: Engine
+    model: Model
+    columns: Collection[str]  # the optional ones that a sample is to fill
+    dimensions: int | None  # of the embeddings
+    prompt_tokens: int = 0  # of the requests for which the engine said how many it had cached
+    cached_tokens: int = 0
+
+
+class BatchAnswer(NamedTuple):
+    """A finished row, on its way to the output format of OpenAI's Batch API."""
+
+    line: Values  # that asked for it. Its body is empty if the input was no Batch file.
+    samples: list[Values]
+    id: str
+    created: int
+
+
+class Task:
+    """The defaults are for a task that sends a row's text as it is."""
+
+    name: ClassVar[TaskName]
+    example_model: ClassVar[str] = "Qwen/Qwen3-8B"  # for `init`
+    columns: ClassVar[dict[str, pa.DataType]] = {}  # that it adds to the standard ones
+
+    is_chat: ClassVar[bool] = False  # Every prompt is a conversation, which may have images, audio and tools.
+    generates: ClassVar[bool] = False  # It samples an answer, which can be cut off and continued.
+    writes_text: ClassVar[bool] = False  # Its throughput is in generated tokens, and not in input tokens.
+    is_pooled: ClassVar[bool] = False  # One forward pass gives the result, so its requests go in batches.
+    fills_context: ClassVar[bool] = False  # The prompt need leave no room for an answer.
+    needs_audio: ClassVar[bool] = False  # A row is a recording, and needs no prompt.
+    takes_empty_prompts: ClassVar[bool] = False
+    takes_row_sampling: ClassVar[bool] = False  # Else a row's sampling_params may be meant for another job.
+    joins_parts: ClassVar[bool] = False  # A row's parts give one result, and are not listed in `samples`.
+    always_probes: ClassVar[bool] = False
+    prefers_parquet: ClassVar[bool] = False
+    audio_seconds: ClassVar[float] = 1200  # that a request may hold, where the model's files do not say
+
+    batch_urls: ClassVar[tuple[str, ...]] = ()  # the endings of its Batch lines' urls, the usual one first
+    batch_key: ClassVar[str | None] = None  # the key of the body by which a line without a url is known
+
+    # Planning
+
+    def needed_columns(self, job: Job) -> dict[str, str]:
+        """Return the input columns that it reads beside the prompt's, each with what to do if it is missing."""
+        return {}
+
+    def takes_messages(self, job: Job) -> bool:
+        return self.is_chat
+
+    def row_features(self, asked: set[str]) -> set[str]:
+        """Return those that it heeds, of the engine features that the rows ask for."""
+        if self.takes_row_sampling:
+            return asked - {"images", "audio", "tools", "chat_template_kwargs"}
+        return asked & {"prompt_token_ids"}
+
+    def optional_columns(self, features: Collection[str], has_samples: bool) -> list[str]:
+        wanted = {
+            "reasoning": "reasoning_parser" in features,
+            "tool_calls": "tools" in features,
+            "parsed": any(each in features for each in CONSTRAINTS),
+            "logprobs": "logprobs" in features,
+            "prompt_logprobs": "prompt_logprobs" in features,
+            "input_token_ids": "return_token_ids" in features,
+            "generated_token_ids": "return_token_ids" in features and self.generates,
+            **dict.fromkeys(self.columns, True),
+            "prompt_truncated": "on_overflow" in features,
+            "samples": has_samples,
+        }
+        return [name for name, is_wanted in wanted.items() if is_wanted]
+
+    def columns_with(self, model: Model, columns: Columns) -> Columns:
+        """Add the columns that depend on the model."""
+        return columns
+
+    def column_types(self, columns: Columns, dimensions: int | None) -> dict[str, pa.DataType]:
+        """Return the type of each column of its own that a run may have."""
+        return self.columns
+
+    def starter_keys(self, columns: Values, spare_texts: list[str]) -> dict[str, Entry]:
+        """Return the keys that `init` adds. `spare_texts` are the text columns beside the prompt, longest first."""
+        return {}
+
+    # From a row to requests
+
+    def prompt(self, builder: PromptBuilder, row: Values, fields: Values) -> Prompt:
+        """`fields` is the row itself, or one request of a Batch line."""
+        builder.refuse_if_empty(prompt := builder.prompt(row, fields))
+        return prompt
+
+    def parts(self, builder: PromptBuilder, row: Values) -> list[Prompt]:
+        """Return a prompt for each of the row's parts, or raise ProblemError."""
+        return [self.prompt(builder, row, row)]
+
+    def with_media(
+        self, parts: list[Prompt], load: Callable[[Attachment], Attachment], plan: Plan, model: Model
+    ) -> list[Prompt]:
+        """Return the parts of a row that has attachments, whose content may divide it further."""
+        return parts
+
+    def with_tokens(self, parts: list[Prompt], encoder: Encoder) -> Sequence[Prompt | Problem]:
+        """Finish a row's parts, once they are tokenized."""
+        return parts
+
+    def sampling(self, given: Values) -> Values:
+        """Return the sampling settings of its requests, from the job's."""
+        return given
+
+    # The engine
+
+    async def ask(self, session: Session, request: Request, prompt: Prompt, blank: Sample) -> Sample:
+        """`blank` has all of the sample but the answer."""
+        raise NotImplementedError
+
+    def probe_prompt(self) -> Prompt:
+        return Prompt(text=PROBE)
+
+    async def probe(self, session: Session, request: Request) -> None:
+        """Send the harmless request that `probe_prompt` became. A refusal is an answer too."""
+        sampling = {key: value for key, value in request.sampling.items() if key != "min_tokens"}
+        sampling["max_tokens"] = min(16, (session.engine.context_length or 1 << 30) - len(request.token_ids))
+        sampling |= {"ignore_eos": True} if request.token_ids else {}
+        with contextlib.suppress(RowError):
+            await session.engine.generate(replace(request, sampling=sampling))
+
+    # The output
+
+    def row_values(self, samples: list[Sample], columns: Columns) -> Values:
+        """Return the values of the added columns, in their order. Those of the first sample stand for the row."""
+        each = [sample_values(sample, columns.optional) for sample in samples]
+        values = each[0] | {"error": msgspec.to_builtins(row_error(samples))}
+        if "samples" in values:
+            values["samples"] = [{key: one[key] for key in one if key not in NOT_IN_SAMPLES} for one in each]
+        if "prompt_truncated" in values:
+            values["prompt_truncated"] = is_any_truncated(samples)
+        return values
+
+    # OpenAI's Batch format
+
+    def batch_requests(self, line: Values) -> list[Values]:
+        """Return the line's requests, each with the columns that any row may have."""
+        raise NotImplementedError
+
+    def batch_reply(self, answer: BatchAnswer) -> Values:
+        """Return the body of the line's response."""
+        raise NotImplementedError
+
+
+def joined_values(samples: list[Sample], columns: Columns, joined: Callable[[], Mapping[str, Any]]) -> Values:
+    """Return the values of a row whose parts give one result. It has none if a part has failed."""
+    first = next((sample for sample in samples if sample.error), samples[0])
+    values = sample_values(first) | {"prompt_truncated": is_any_truncated(samples)}
+    if first.details and not first.error:
+        values |= joined()
+    return {name: values.get(name) for name in (*columns.standard, *columns.optional)}
