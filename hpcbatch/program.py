@@ -149,8 +149,8 @@ def _checked(settings: dict[str, Any], others: Sequence[str]) -> dict[str, Any]:
     if "n" in settings:
         raise TypeError("a call gives one answer, and takes no 'n'. For several, use asyncio.gather")
     known = [*Sampling.model_fields, *others]
-    for name in (name for name in settings if name not in known):
-        raise TypeError(f"a call has no setting '{name}'. {suggest(name, known)}")
+    if unknown := [name for name in settings if name not in known]:
+        raise TypeError(f"a call has no setting '{unknown[0]}'. {suggest(unknown[0], known)}")
     given = {name: value for name, value in settings.items() if value is not None}
     try:
         Sampling(**{name: value for name, value in given.items() if name not in others})

@@ -38,7 +38,7 @@ from hpcbatch.store.attempts import Start
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import Progress, ProgressReader
-from hpcbatch.worker.lending import Peers
+from hpcbatch.worker.lending import OtherReplicas
 from hpcbatch.worker.model.loader import EngineLoader
 from hpcbatch.worker.prepare_stage import ShardFeeder
 from hpcbatch.worker.preparer import Preparer
@@ -331,7 +331,9 @@ async def running_replica(launch, shards):
         mock.patch.multiple("hpcbatch.worker.replica", SECONDS_BETWEEN_POLLS=0.005, _SECONDS_BETWEEN_SAVES=0.05),
     ):
         agent = AgentServer(Node(launch, launch.attempt(0), Start("", ["here"], 0, shards), 0, Path(scratch)))
-        replica = await Replica.start(own, agent, agent.register(os.getpid(), 0, []), 1, Peers("alone", None), loader)
+        replica = await Replica.start(
+            own, agent, agent.register(os.getpid(), 0, []), 1, OtherReplicas("alone", None), loader
+        )
         feeder = ShardFeeder(agent, preparer.prepare, [functools.partial(replica.submit_threadsafe, loop)])
 
         async def run():

@@ -11,7 +11,7 @@ from hpcbatch.agent.protocol import Claim, ShardRequest
 from hpcbatch.store import claims
 from hpcbatch.store.claims import Owner
 
-_NAMES_LISTED_A_SECOND = 2000
+_NAMES_LISTED_PER_SECOND = 2000
 
 
 class Dispatcher:
@@ -41,7 +41,7 @@ class Dispatcher:
         pending = self.pending
         if time.monotonic() >= self._next_listing:
             pending = set(range(len(self._rows))) - (committed := self._folder.committed())
-            self._next_listing = time.monotonic() + len(committed) / _NAMES_LISTED_A_SECOND
+            self._next_listing = time.monotonic() + len(committed) / _NAMES_LISTED_PER_SECOND
         shared = pending if self._rebalance else pending.intersection(self._own)
         with self._lock:
             self.pending, self._taken, self.replicas = pending, held_elsewhere, replicas

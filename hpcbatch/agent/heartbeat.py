@@ -44,7 +44,7 @@ class Publisher(Generic[Beat]):
         self._counters = itertools.count()
         self._making, self._saving = threading.Lock(), threading.Lock()
         self._is_finished = False
-        self.error: OSError | None = None  # of a save, after all its tries
+        self.error: OSError | None = None  # why a save failed, after all its tries
         if (token := wait_for(node.attempt.token, node.job.timeouts.storage)) is None:
             raise OSError(errno.ETIMEDOUT, "its token stays empty", str(node.attempt.path))
         self._key = _key(token)

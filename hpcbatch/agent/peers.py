@@ -33,9 +33,9 @@ class _Observation:
 
 
 def next_poll(age: float, began: float) -> float:
-    """Return when to look at the run folder again, after a look that `began` when the attempt was `age` seconds old.
+    """Return when to poll the run folder again, after a poll that `began` when the attempt was `age` seconds old.
 
-    The looks are frequent at first, and take at most a twentieth of the time however slow the file system is.
+    Polls are frequent at first, and take at most a twentieth of the time however slow the file system is.
     """
     return began + min(5, max(0.3, min(3, age / 40), 20 * (time.monotonic() - began)))
 

@@ -56,7 +56,7 @@ _THREAD_POOLS = (
     *("RAY_worker_num_grpc_internal_threads", "RAY_gcs_server_rpc_server_thread_num"),
     "RAY_gcs_server_rpc_client_thread_num",
 )
-_MOST_THREADS_A_POOL = 4
+_MOST_THREADS_PER_POOL = 4
 READY_MARKER = "ray_current_cluster"
 
 
@@ -84,7 +84,7 @@ class RayNode:
         (self._folder / "token").touch(mode=0o600)
         (self._folder / "token").write_bytes(token)
         inherited = {name: value for name, value in os.environ.items() if name not in _FOREIGN}
-        pools = dict.fromkeys(_THREAD_POOLS, str(min(_MOST_THREADS_A_POOL, machine.usable_cpus())))
+        pools = dict.fromkeys(_THREAD_POOLS, str(min(_MOST_THREADS_PER_POOL, machine.usable_cpus())))
         self.env = pools | inherited | _SETTINGS | (_PIPELINE_SETTINGS if for_pipeline else {})
         self.env |= {"RAY_AUTH_TOKEN_PATH": str(self._folder / "token"), "TMPDIR": str(scratch)}
         if runs_user_script:

@@ -15,7 +15,7 @@ from hpcbatch.errors import HpcbatchError
 from hpcbatch.host import logs
 from hpcbatch.host.process_tree import ProcessTree
 from hpcbatch.host.rpc import Address
-from hpcbatch.store.attempts import Head
+from hpcbatch.store.attempts import RayHead
 
 _START_TRIES = 2
 _MAX_RESTARTS = 3
@@ -39,7 +39,7 @@ class RayRuntime:
         self._ray_started = self._driver_started = 0.0
         self._failed_starts = 0
         self._restarts: list[float] = []
-        self.head: Head | None = None
+        self.head: RayHead | None = None
 
     @property
     def is_head(self) -> bool:
@@ -65,8 +65,8 @@ class RayRuntime:
         elif (cluster := self._ray.cluster_address()) is None:
             self._check_ray_start(self._ray)
         elif self._ray.is_head and not self.is_head:
-            if self._node.attempt.announce_head(Head(self._node.rank, cluster)):
-                self.head = Head(self._node.rank, cluster)
+            if self._node.attempt.announce_head(RayHead(self._node.rank, cluster)):
+                self.head = RayHead(self._node.rank, cluster)
             else:
                 self.stop()
         elif not self._ray.process.is_running():

@@ -105,7 +105,7 @@ def _require_done(status: Status) -> None:
     if status.state == "failed":
         fixes = [f"{each.cause} {each.fix}\n{each.command or ''}" for each in status.diagnoses if is_known(each)]
         raise RunFailedError("\n".join([f"The run failed. {status.message}", *fixes]).rstrip())
-    for stuck in (each for each in status.diagnoses if each.kind == INPUT_STOPPED):
+    if stuck := next((each for each in status.diagnoses if each.kind == INPUT_STOPPED), None):
         raise RunStoppedError(f"{stuck.cause} {stuck.fix}\n{stuck.command}")
     if status.state in ("queued", "running"):
         raise RunStoppedError(f"It stopped here with {status.rows_done:,} rows done, and continues in another job.")
@@ -171,7 +171,7 @@ class Run:
         """Call the method on this run, or on each run of this sweep. With `replaces`, it makes new runs of them."""
         sweep = read_sweep(self._folder) or read_sweep(RunFolder(self.path.parent))
         swept = {key for member in (sweep.current if sweep else ()) for key in member.values}
-        for key in (key for key in overrides or {} if key in swept or key.partition(".")[0] == "sweep"):
+        if key := next((key for key in overrides or {} if key in swept or key.partition(".")[0] == "sweep"), None):
             raise JobError(f"To change what is swept ({key}), repeat the submit or run command with the new values.")
         if not (self._sweep and sweep):
             return method(self, overrides or {}, *arguments)

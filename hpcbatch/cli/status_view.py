@@ -187,7 +187,9 @@ def _answers(status: Status, width: int) -> Iterator[Text]:
 
 def _table(heads: Sequence[str], rows: list[list[str]], sides: str) -> Iterator[Text]:
     widths = [max(map(cell_len, column)) for column in zip(heads, *rows, strict=True)]
-    for row in [heads, *rows] if rows else []:
+    if not rows:
+        return
+    for row in [heads, *rows]:
         cells = (
             _plain(f"{cell:{side}{width}}", "dim" if row is heads else _COLOURS.get(cell.partition(" ")[0], ""))
             for cell, side, width in zip(row, sides, widths, strict=True)

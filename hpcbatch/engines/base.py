@@ -80,7 +80,7 @@ class Request:
     token_type_ids: Sequence[int] = ()  # with the token ids of a pair: 1 for the document's, if the model takes that
     images: Sequence[Any] = ()  # with token ids: a PIL image in RGB for each placeholder among them
     audio: Sequence[Audio] = ()  # likewise, or the one window that is to be transcribed
-    language: str | None = None  # of that window, if the job names it
+    language: str | None = None  # the spoken language, if the job names it
     tools: Sequence[Mapping[str, Any]] = ()
     tool_choice: str = "auto"  # or none, required, or a tool's name
     parallel_tool_calls: bool = True
@@ -106,7 +106,7 @@ class Completion:
     prompt_logprobs: list[TokenLogprobs] | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
-    num_cached_tokens: int | None = None  # of the prompt, which the prefix cache held
+    num_cached_tokens: int | None = None  # the prompt's tokens that the prefix cache held
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,7 +43,7 @@ _VARIABLES = {
     "SGLANG_FORCE_STREAM_INTERVAL": "16",  # The default of 50 tokens between reports can take longer than a save.
     "SGLANG_RETURN_ORIGINAL_LOGPROB": "1",  # As in vLLM, the temperature does not change them.
 }
-_CONTEXT_TOKENS = 5  # of the prompt, after which SGLang decodes an answer
+_CONTEXT_TOKENS = 5  # SGLang decodes an answer after this many of the prompt's last tokens.
 
 
 class SglangEngine(Engine):

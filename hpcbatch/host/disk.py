@@ -20,7 +20,7 @@ def is_writable(path: Path) -> bool:
 def file_system(path: Path) -> str:
     real = nearest_folder(path).resolve()
     mounts = [each for each in psutil.disk_partitions(all=True) if real.is_relative_to(each.mountpoint)]
-    # Of two mounts at one path, as with an automounter, the later is visible.
+    # An automounter leaves two mounts at one path. The later one is visible.
     return max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype if mounts else "unknown"
 
 

@@ -100,7 +100,9 @@ class _Finder:
 
     def _repeats_a_run(self, path: str | Path) -> bool:
         """Whether it lies in an old run, a trial or a Processor's input, which the pattern does not ask for by name."""
-        for found in () if self._merges_splits else _BESIDE_A_RUN.finditer(name := os.path.abspath(path)):
+        if self._merges_splits:
+            return False
+        for found in _BESIDE_A_RUN.finditer(name := os.path.abspath(path)):
             folder = name[: found.start()] if found[1] == ".input" else name[: found.end()]
             is_ours = any(os.path.exists(os.path.join(folder, each)) for each in ("launches", SWEEP_FILE))
             if is_ours and found[1] not in os.path.abspath(locate(self._job, self._pattern)):
@@ -194,7 +196,7 @@ class _Finder:
         names = list(self._walk(folder, passed_over))
         chosen = set(self._choose(names))
         if others := [name for name in (*names, *passed_over) if name not in chosen]:
-            for advice in filter(None, (conversion_advice(Path(name)) for name in others if not chosen)):
+            if not chosen and (advice := next(filter(None, map(conversion_advice, map(Path, others))), None)):
                 raise JobError(advice)
             self._found.notes.append(describe_left_out(folder, [os.path.relpath(name, folder) for name in others]))
         found = [name for name in names if name in chosen]

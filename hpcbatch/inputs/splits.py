@@ -51,11 +51,12 @@ def declared_files(card: Path) -> dict[str, list[str]]:
     found = {}
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
         header = re.match(r"(?s)\s*---\n(.*?)\n---", card.read_text("utf-8-sig"))
-        for config in yaml.safe_load(header[1])["configs"] if header else ():
-            name, folder = config.get("config_name", "default"), config.get("data_dir", "")
-            for split, patterns in _by_split(config.get("data_files", "*")).items():
-                label = split if name == "default" else f"{name} {split}"
-                found[label] = [posixpath.normpath(posixpath.join(folder, each)) for each in _listed(patterns)]
+        if header:
+            for config in yaml.safe_load(header[1])["configs"]:
+                name, folder = config.get("config_name", "default"), config.get("data_dir", "")
+                for split, patterns in _by_split(config.get("data_files", "*")).items():
+                    label = split if name == "default" else f"{name} {split}"
+                    found[label] = [posixpath.normpath(posixpath.join(folder, each)) for each in _listed(patterns)]
     return found
 
 

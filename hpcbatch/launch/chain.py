@@ -40,7 +40,7 @@ class _Outline:
 
     plan: Plan
     carried: list[bytes] | pa.Table  # a few input rows, as the output will repeat them
-    code: str  # of its hooks and its program, which may add any column
+    code: str  # the source of its hooks and its program, which may add any column
 
 
 class Chain:

@@ -123,8 +123,9 @@ def refuse_other_code(
         return
     edited = _edited_modules(folder)
     has_moved = any(first.job.workdir != job.workdir for first in all_launches(folder)[:1])
-    for key, sources in modules.items() if has_moved and not folder.plan.has_old_rules else ():
-        edited = {path: key for path in sources if sources[path] not in copies.get(key, {}).values()} | edited
+    if has_moved and not folder.plan.has_old_rules:
+        for key, sources in modules.items():
+            edited = {path: key for path in sources if sources[path] not in copies.get(key, {}).values()} | edited
     more = f"\nTo continue with the code as it was: hpcbatch resume {quoted(folder.path)} --ignore-edits"
     refuse_changes(folder, [f"{path} was edited" for path in edited], edited.values(), more)
 

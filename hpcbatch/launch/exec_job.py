@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from hpcbatch.agent.exec_job.folder import ExecJob, ExecRecord, Outcome
+from hpcbatch.agent.exec_job.folder import CommandResult, ExecJob, ExecRecord
 from hpcbatch.errors import HpcbatchError, JobError, log
 from hpcbatch.host import logs
 from hpcbatch.launch.checks.software import check_software
@@ -104,7 +104,7 @@ def _run_here(exec_job: ExecJob, allocation: steps.Allocation, on_tick: Callable
             time.sleep(0.2)
     finally:
         if task.poll() is None:
-            exec_job.finish(Outcome(1, "It was interrupted."))
+            exec_job.finish(CommandResult(1, "It was interrupted."))
             task.wait()
 
 

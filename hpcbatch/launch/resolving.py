@@ -41,7 +41,7 @@ class Target:
     resumes: bool
     limit: int | None
     ignores_edits: bool
-    plan_name: str  # of a new run
+    plan_name: str  # what a new run's plan is to be called
     aside: Path  # where its run is to go. Two commands that restart it choose the same, and only one gets it.
     previous: RunFolder | None  # for --reuse: the latest run that the folder has held
     olds: list[Launch]  # for --reuse: the last launch of each run that may have answers, the latest first
@@ -66,7 +66,7 @@ class Resolved:
     job: Job  # as it runs: with the site profile, and the content of its settings' files
     given: Job  # without the site profile, which a resume applies afresh
     hooks: dict[str, HookFile]
-    modules: dict[str, Sources]  # of the user's, by the key of the code that imports them
+    modules: dict[str, Sources]  # the user's modules, by the job key whose code imports them
     watched_files: dict[str, str]
     input: discover.Input
     matched: Draft | None = None  # once --reuse has planned the run and found its answers

@@ -24,7 +24,7 @@ from hpcbatch.worker.resident.handle import Resident
 from hpcbatch.worker.resident.stream import for_batch
 
 _LINES_OF_A_LOG = 60
-_ROWS_A_SHARD = 1 << 30  # So that a batch is one shard, unless it passes a shard's limit in bytes.
+_ROWS_PER_SHARD = 1 << 30  # So that a batch is one shard, unless it passes a shard's limit in bytes.
 
 
 class Work(NamedTuple):
@@ -40,7 +40,7 @@ class EngineHost:
         self._gpus = gpus
         self._resident: Resident | None = None
         self._launch: Launch | None = None
-        self._name, self._batches = "", 0  # of the current work, and how many of its batches are here
+        self._name, self._batches = "", 0  # the current work's name, and how many of its batches are here
         self._changed = threading.Condition()
         self._admitted: dict[tuple[str, int], threading.Event] = collections.defaultdict(threading.Event)
 
@@ -83,7 +83,7 @@ class EngineHost:
         if work.name != self._name or not self._launch:
             folder = Path(tempfile.mkdtemp(dir=resident.scratch))
             changes = {"input": tables.write_input(batch, folder), "output": folder / "run", "engine.dp": 1}
-            changes |= {"format": "parquet", "shard_rows": _ROWS_A_SHARD, "order": "input", "group_by": None}
+            changes |= {"format": "parquet", "shard_rows": _ROWS_PER_SHARD, "order": "input", "group_by": None}
             for key, source in work.callables.items():
                 (folder / f"{key}.py").write_bytes(source)
                 changes[key] = f"{folder / key}.py:function"

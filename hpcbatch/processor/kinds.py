@@ -36,7 +36,7 @@ class Converted:
     table: pa.Table
     restore: Restore
     given: dict[str, Sequence[Any]]  # the columns that were Python objects
-    keys: Sequence[Collection[Any]] = ()  # of each row, if they were dicts
+    keys: Sequence[Collection[Any]] = ()  # each row's keys, if the rows were dicts
 
     def exact_rows(self, exploded: str | None) -> list[dict[str, Any]] | None:
         """Return None if the table gives each row what it would have alone."""
@@ -63,8 +63,8 @@ class Converted:
 
 def convert(data: Any) -> Converted:
     table = (converted := _convert(data)).table
-    for name in (name for name, count in Counter(table.column_names).items() if count > 1):
-        raise JobError(f"The data has several columns named '{name}'. Rename all but one.")
+    if repeated := [name for name, count in Counter(table.column_names).items() if count > 1]:
+        raise JobError(f"The data has several columns named '{repeated[0]}'. Rename all but one.")
     if not (len(table) and table.num_columns):
         raise JobError("The data has no rows, or no columns.")
     return converted
@@ -81,8 +81,9 @@ def blame_the_index(data: Any, needed: set[str]) -> None:
     """For a job that was refused: raise a clearer error if it takes a DataFrame's index for a column."""
     if isinstance(data, pd.DataFrame):
         missing = set(map(plain_name, needed)) - {plain_name(str(name)) for name in data.columns}
-        for name in (name for name in data.index.names if name is not None and plain_name(str(name)) in missing):
-            raise JobError(f"'{name}' is the DataFrame's index, and not a column. Pass frame.reset_index().") from None
+        if names := [name for name in data.index.names if name is not None and plain_name(str(name)) in missing]:
+            advice = "Pass frame.reset_index()."
+            raise JobError(f"'{names[0]}' is the DataFrame's index, and not a column. {advice}") from None
 
 
 def _convert(data: Any) -> Converted:
@@ -201,7 +202,8 @@ def _to_dataset(dataset: Any, joined: Joined) -> Any:
     table, is_transformed = joined.table, dataset.format["type"] == "custom"
     features = datasets.Features.from_arrow_schema(table.schema.remove_metadata())
     stored = dataset.with_format("arrow")[slice(None) if joined.positions is None else joined.positions]
-    for name in () if is_transformed else joined.unchanged:
-        table = table.set_column(table.schema.get_field_index(name), stored.field(name), stored[name])
-        features[name] = dataset.features[name]
+    if not is_transformed:
+        for name in joined.unchanged:
+            table = table.set_column(table.schema.get_field_index(name), stored.field(name), stored[name])
+            features[name] = dataset.features[name]
     return datasets.Dataset(table, datasets.DatasetInfo(features=features), dataset.split)

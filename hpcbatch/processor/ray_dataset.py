@@ -29,12 +29,12 @@ from hpcbatch.spec.loading.inlining import inline_files
 from hpcbatch.store.verdict import commonest_error
 from hpcbatch.tasks import task_of
 
-_SAMPLES_A_BATCH, _POOLED_ROWS_A_BATCH = 256, 2048
+_SAMPLES_PER_BATCH, _POOLED_ROWS_PER_BATCH = 256, 2048
 # A batch is in flight until its longest answer ends, so it takes many to keep an engine full.
-_BATCHES_A_REPLICA, _MOST_BATCHES = 64, 1024
+_BATCHES_PER_REPLICA, _MOST_BATCHES = 64, 1024
 _BATCHES_AHEAD = 2  # that wait for each replica
-_MOST_NODES = 10_000  # of a kind that has no limit
-_INDEXES_A_BATCH = 1 << 32
+_MOST_NODES = 10_000  # assumed for a node group that has no limit
+_INDEXES_PER_BATCH = 1 << 32
 _GPUS_UPSTREAM = "hpcbatch.gpus"  # in a dataset's context: those that its processors take
 _SECONDS_BETWEEN_CHECKS = 1
 
@@ -70,7 +70,7 @@ def _nodes_of_the_autoscaler() -> list[int]:
 
 def _start_host(gpus: int) -> Any:
     options = {"num_cpus": 0, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
-    return ray.remote(EngineHost).options(**options, max_concurrency=4 * _BATCHES_A_REPLICA).remote(gpus)
+    return ray.remote(EngineHost).options(**options, max_concurrency=4 * _BATCHES_PER_REPLICA).remote(gpus)
 
 
 class KeptHosts:
@@ -80,8 +80,9 @@ class KeptHosts:
         self.demand, self.hosts = demand, [_start_host(demand.gpus) for _ in range(demand.replicas)]
 
     def close(self) -> None:
-        for host in self.hosts if ray.is_initialized() else ():
-            ray.kill(host)
+        if ray.is_initialized():
+            for host in self.hosts:
+                ray.kill(host)
 
 
 def apply(job: Job, dataset: Any, demand: Demand, kept: KeptHosts | None) -> Any:
@@ -94,8 +95,8 @@ def apply(job: Job, dataset: Any, demand: Demand, kept: KeptHosts | None) -> Any
     gpus, upstream = demand.replicas * demand.gpus, dataset.context.get_config(_GPUS_UPSTREAM)
     if upstream is not None and (kept or upstream + gpus > ray.cluster_resources().get("GPU", 0)):
         dataset, upstream = _after_all_rows(dataset), 0
-    wanted = _BATCHES_A_REPLICA * demand.replicas
-    usual = _POOLED_ROWS_A_BATCH if task_of(job).is_pooled else math.ceil(_SAMPLES_A_BATCH / job.sampling.n)
+    wanted = _BATCHES_PER_REPLICA * demand.replicas
+    usual = _POOLED_ROWS_PER_BATCH if task_of(job).is_pooled else math.ceil(_SAMPLES_PER_BATCH / job.sampling.n)
     rows, batches = job.shard_rows or usual * math.ceil(wanted / _MOST_BATCHES), min(wanted, _MOST_BATCHES)
     # Ray Data passes the batches of one block one after another, so each block is one batch.
     dataset = dataset.repartition(target_num_rows_per_block=rows).map_batches(
@@ -140,9 +141,10 @@ class ProcessorStage:
         if not len(batch):
             return batch
         with self._lock:
-            for host in [] if self._hosts else self._kept or [None] * self._demand.replicas:
-                self._add(host)
-        job, results = self._work.job, self._answer(batch, next(self._numbers) * _INDEXES_A_BATCH)
+            if not self._hosts:
+                for host in self._kept or [None] * self._demand.replicas:
+                    self._add(host)
+        job, results = self._work.job, self._answer(batch, next(self._numbers) * _INDEXES_PER_BATCH)
         self._count_errors(results)
         return tables.join(job, batch, results).table.drop_columns(f"{job.output_prefix}row_index")
 

@@ -14,15 +14,15 @@ from hpcbatch.json_text import to_json
 from hpcbatch.prompts.media import without_media_bytes
 from hpcbatch.spec.job import Job
 
-_ROWS_A_BATCH = 1024
+_ROWS_PER_BATCH = 1024
 
 
 def write_input(table: pa.Table, folder: Path) -> Path:
     """Equal tables give equal files, however they are chunked, so that a resume knows its input again."""
     table = table.replace_schema_metadata()
     with pa.ipc.new_stream(str(path := folder / "rows.arrow"), table.schema) as file:
-        for start in range(0, len(table), _ROWS_A_BATCH):
-            file.write_table(table[start : start + _ROWS_A_BATCH].combine_chunks())
+        for start in range(0, len(table), _ROWS_PER_BATCH):
+            file.write_table(table[start : start + _ROWS_PER_BATCH].combine_chunks())
     return path
 
 

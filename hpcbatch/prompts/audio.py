@@ -20,11 +20,11 @@ from hpcbatch.spec.results import ProblemError
 
 SUFFIXES = ("wav", "flac", "mp3", "ogg", "oga", "opus", "aif", "aiff")
 MAX_HOURS = 10
-_STEPS_A_SECOND = 10  # at which the loudness is measured
-_STEPS_A_BLOCK = 100
+_STEPS_PER_SECOND = 10  # at which the loudness is measured
+_STEPS_PER_BLOCK = 100
 _STEPS_OF_A_PAUSE = 3
-_SHARE_SEARCHED = 1 / 3  # of a window, at its end, for a pause
-_LEAST_STEPS = 20  # of the last window. A model invents words for a very short one.
+_SHARE_SEARCHED = 1 / 3  # A pause is looked for in this last part of a window.
+_LEAST_STEPS = 20  # the shortest last window. A model invents words for a very short one.
 _MOST_TAG_BYTES = 8 << 10  # after the audio of a compressed file
 _LOUDEST = 4  # A lossy decoder may go somewhat past 1.
 _SECONDS_OF_ROUNDING = 1  # by which a manifest's duration may miss the recording's end
@@ -72,7 +72,7 @@ def inspect(source: str | bytes, segment: Segment | None = None) -> Recording:
         rate, step = sound.samplerate, _step(sound.samplerate)
         start, end = _frames_of(segment, rate, sound.frames)
         frames, loudness = sound.seek(start) if start else 0, []
-        while len(block := sound.read(min(step * _STEPS_A_BLOCK, end - frames), "float32", always_2d=True)):
+        while len(block := sound.read(min(step * _STEPS_PER_BLOCK, end - frames), "float32", always_2d=True)):
             if (frames := frames + len(block)) - start > MAX_HOURS * 3600 * rate:
                 raise ProblemError("too_large", f"is longer than the limit of {MAX_HOURS} hours. Split it")
             loudness.append(np.add.reduceat(np.square(block).sum(1), range(0, len(block), step)))
@@ -105,7 +105,7 @@ def _unread_bytes(file: Any) -> int:
 
 
 def _step(rate: int) -> int:
-    return max(1, rate // _STEPS_A_SECOND)
+    return max(1, rate // _STEPS_PER_SECOND)
 
 
 def windows(loaded: Attachment, seconds: float, finds_silence: bool = True) -> list[Attachment]:

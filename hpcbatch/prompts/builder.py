@@ -112,9 +112,10 @@ class PromptBuilder:
             if self._system or self.from_columns(row, "image"):
                 raise ProblemError("bad_prompt", "token ids are the whole prompt, and take no system message or image")
             return array("i", tokens), []
-        for column in CONVERSATION_COLUMNS[1:] if is_chat else ():
-            if messages := structured(look_up(row, column), column):
-                return as_turns(messages), []
+        if is_chat:
+            for column in CONVERSATION_COLUMNS[1:]:
+                if messages := structured(look_up(row, column), column):
+                    return as_turns(messages), []
         raise ProblemError("missing_column", f"the row has neither '{'messages' if is_chat else 'text'}' nor 'prompt'")
 
     def _fill_chat(self, prompt: Prompt, content: Any, row: dict[str, Any], settings: dict[str, Any]) -> None:

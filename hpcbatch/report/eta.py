@@ -22,8 +22,8 @@ def _tokens_left(rows_left: int, job: Job, progress: Progress) -> float | None:
     if not (made := progress.tokens + progress.saved_tokens):
         return None
     whole_rows = progress.rows_done - progress.kept_rows
-    samples_a_row = (progress.samples_done - progress.early_samples) / whole_rows if whole_rows else job.sampling.n
-    samples_left = max(rows_left, rows_left * samples_a_row - progress.early_samples)
+    samples_per_row = (progress.samples_done - progress.early_samples) / whole_rows if whole_rows else job.sampling.n
+    samples_left = max(rows_left, rows_left * samples_per_row - progress.early_samples)
     # Short answers finish first. So the tokens of the unfinished ones count towards the mean too.
     estimates = [samples_left * made / progress.samples_done] if progress.samples_done else []
     # Rows and retries may allow more tokens than the job does.

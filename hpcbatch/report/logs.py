@@ -11,7 +11,7 @@ from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, all_launches
 
 _SLURM_LOG = re.compile(r"\d+_(\d+)_log\.out")  # with the task's number
-_BYTES_A_LINE = 2000  # how far back a tail reaches
+_BYTES_PER_LINE = 2000  # how far back a tail reaches
 _BLOCK_BYTES = 1 << 20
 
 
@@ -45,7 +45,7 @@ class LogReader:
             try:
                 with path.open("rb") as file:
                     if path not in self._offsets and self._last_lines and not self._has_read:
-                        start = file.seek(max(0, path.stat().st_size - self._last_lines * _BYTES_A_LINE))
+                        start = file.seek(max(0, path.stat().st_size - self._last_lines * _BYTES_PER_LINE))
                         tail = file.read().removesuffix(b"\n").split(b"\n")
                         self._offsets[path] = start + sum(len(line) + 1 for line in tail[: -self._last_lines])
                     file.seek(self._offsets.setdefault(path, 0))

@@ -17,7 +17,7 @@ class Rule:
 _FIX_FOR_CONTEXT = "Raise engine.tp, or lower engine.args.max_model_len, which takes --reuse once a row is done."
 _GPU_MEMORY = r"(CUDA|HIP)( error:)? out of memory|torch\.(cuda\.)?OutOfMemoryError"
 
-# Of the rules that match a line, the first holds.
+# The first rule that matches a line is used.
 RULES = (
     Rule(
         "context_too_large",

@@ -50,7 +50,7 @@ class Diagnosis:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answer:
+class AnswerPreview:
     row_index: int
     text: str  # its start
 
@@ -60,7 +60,7 @@ class SweepRun:
     """One run of a sweep. Fields that `Status` has too mean the same."""
 
     label: str
-    values: dict[str, Any]  # of the swept keys
+    values: dict[str, Any]  # what each swept key is set to
     path: str
     state: State
     rows_total: int
@@ -102,9 +102,9 @@ class Status:
     cache_hit_rate: float | None  # the share of prompt tokens that the prefix cache held, if the engine says
     nodes: list[NodeStatus]
     attempts: list[AttemptStatus]
-    latest_answers: list[Answer]
+    latest_answers: list[AnswerPreview]
     diagnoses: list[Diagnosis]  # the first real cause of a failure comes first
     warnings: list[str]  # nodes and replicas that the latest attempt did without
-    # Of the numeric and true/false columns that hooks or the program added, over the committed rows that have a value.
+    # For each numeric or true/false column that the user's code added: the mean of its committed values.
     column_means: dict[str, float] = field(default_factory=dict)
     sweep: list[SweepRun] = field(default_factory=list)  # for a sweep's folder. The other fields are then totals.

@@ -12,7 +12,7 @@ from hpcbatch.report import waiting
 from hpcbatch.report.eta import seconds_left
 from hpcbatch.report.faults import first_fault, relevant_attempts
 from hpcbatch.report.history import History, Snapshot, latest_of_each_launch
-from hpcbatch.report.status import Answer, Diagnosis, State, Status
+from hpcbatch.report.status import AnswerPreview, Diagnosis, State, Status
 from hpcbatch.report.symptoms import SYMPTOMS, Facts
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import liveness
@@ -142,7 +142,9 @@ class StatusReader:
             cache_hit_rate=counters.cached_tokens / counters.prompt_tokens if counters.prompt_tokens else None,
             nodes=nodes,
             attempts=attempts,
-            latest_answers=[Answer(row_index=row, text=text) for row, text in itertools.islice(answers, _ANSWERS)],
+            latest_answers=[
+                AnswerPreview(row_index=row, text=text) for row, text in itertools.islice(answers, _ANSWERS)
+            ],
             diagnoses=self._held()
             + self._waiting_diagnoses()
             + (_diagnose(Facts(state, progress, last, shown), snapshots, live) if last else []),

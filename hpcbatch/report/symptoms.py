@@ -17,7 +17,7 @@ from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.launches import Launch
 from hpcbatch.store.progress import Progress
 
-_SLOW = 0.5  # of the other nodes' throughput
+_SLOW = 0.5  # A node is slow below this share of the others' throughput.
 _SECONDS_TO_JUDGE_A_NODE = 10
 _SECONDS_TO_JUDGE_A_HOOK = 5
 _SLOWER_HOOK = 1.25
@@ -39,7 +39,7 @@ class Facts:
     state: State
     progress: Progress
     launch: Launch  # the latest
-    snapshots: list[Snapshot]  # of the live attempts, or else the last
+    snapshots: list[Snapshot]  # from the live attempts, or else from the last
 
     @property
     def counters(self) -> Counters:

@@ -34,8 +34,8 @@ from hpcbatch.store.launches import Launch, all_launches
 from hpcbatch.store.progress import ProgressReader
 from hpcbatch.worker.preparer import Preparer
 
-_ROWS_A_WORKER = 20_000
-_MOST_BYTES_AT_ONCE = 16 << 20  # of the samples that a worker hands over
+_ROWS_PER_WORKER = 20_000
+_MOST_BYTES_AT_ONCE = 16 << 20  # A worker spills the samples beyond this to a file.
 Handed = dict[int, bytes]  # encoded samples, by new shard
 
 
@@ -48,7 +48,7 @@ def match(olds: list[RunFolder], new: Launch, workers: int, is_dry: bool = False
     rows = max(plan.rows, sum(old.plan.rows for old in olds))
     with tempfile.TemporaryDirectory(prefix=files.TEMPORARY_PREFIX, dir=folder.path) as scratch:
         with contextlib.closing(_Shards(olds, new, Path(scratch))) as shards:
-            counts = _match(shards, min(workers, rows // _ROWS_A_WORKER + 1), is_dry)
+            counts = _match(shards, min(workers, rows // _ROWS_PER_WORKER + 1), is_dry)
         if not is_dry:
             _publish(shards.kept, folder)
     # A kept sample may move to another row, whose own seed must not be the same.
@@ -79,8 +79,9 @@ def _match(shards: "_Shards", workers: int, is_dry: bool) -> Reuse:
     kept, paired = Buckets(shards.kept), 0
     for number, (last, spilled, counts) in enumerate(in_order(shards.hand_over, old_numbers, workers)):
         for handed in itertools.chain(map(_take_spilled, spilled), [last]):
-            for target, data in handed.items() if is_program or not is_dry else ():
-                kept.add(target, data)
+            if is_program or not is_dry:
+                for target, data in handed.items():
+                    kept.add(target, data)
         total.samples_reused += counts.samples_reused
         total.samples_continued += counts.samples_continued
         total.steps_reused += counts.steps_reused
@@ -90,7 +91,7 @@ def _match(shards: "_Shards", workers: int, is_dry: bool) -> Reuse:
             paired += counts.samples_reused + counts.samples_continued + sum(counts.not_kept.values())
     kept.flush()
     not_kept[UNASKED] += olds_listed - paired
-    if is_program:  # So far, each paired run has counted as continued.
+    if is_program:  # So far, each paired rollout has counted as continued.
         replayed = list(in_order(shards.replay, new_numbers, workers))
         total.samples_reused, total.samples_continued = map(sum, zip(*replayed, strict=True))
     total.samples_to_generate -= total.samples_reused
@@ -131,7 +132,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 class _OldShard(NamedTuple):
-    age: int  # of its run: 0 for the latest
+    age: int  # 0 for the latest run
     run: OldRun
     rules: Rules
     number: int
@@ -174,13 +175,13 @@ class _Shards:
             getattr(self, name).close()
 
     def _units(self, path: Path, rules: Rules) -> Iterator[tuple[int, Sample]]:
-        """Yield each sample with the position of what is paired as one: itself, or all calls of a program's run."""
+        """Yield each sample with the position of what is paired as one: itself, or all calls of a program's rollout."""
         if not self.new.job.program:
             yield from enumerate(sample for sample in answers.read(path) if sample.request)
             return
-        runs: dict[tuple[int, int], int] = {}
+        rollouts: dict[tuple[int, int], int] = {}
         for call in filter(None, (rules.judge_call(each) for each in answers.read(path) if each.call)):
-            yield runs.setdefault((call.row, call.sample_index), len(runs)), call
+            yield rollouts.setdefault((call.row, call.sample_index), len(rollouts)), call
 
     @_without_garbage_collection()
     def old_keys(self, shard: int) -> tuple[Records, Counter[str], Path]:
@@ -193,11 +194,11 @@ class _Shards:
                 keys = make_key(sample.request or "", sample.sample_index), 0
                 draw, rank = (_draw(sample), _rank(rules.judge(sample, limit))) if has_rivals else (0, 0)
                 records[position] = (*keys, shard, position, draw, age, rank)
-            elif position not in records or (records[position][-1] and _run_keys(sample)):
-                # A run is known by its row's values, and else by its first call. An unfinished call lacks those.
-                keys_of_run = _run_keys(sample) or (0, short_key(sample.call.encode()))
-                keys = make_key(keys_of_run[0], sample.sample_index), make_key(keys_of_run[1], sample.sample_index)
-                records[position] = (*keys, shard, position, _draw(sample), age, not _run_keys(sample))
+            elif position not in records or (records[position][-1] and _rollout_keys(sample)):
+                # A rollout is known by its row's values, and else by its first call. An unfinished call lacks those.
+                of_rollout = _rollout_keys(sample) or (0, short_key(sample.call.encode()))
+                keys = make_key(of_rollout[0], sample.sample_index), make_key(of_rollout[1], sample.sample_index)
+                records[position] = (*keys, shard, position, _draw(sample), age, not _rollout_keys(sample))
         return np.array(list(records.values()), OLD), not_kept, path
 
     def _program_rows(self, shard: int) -> list[Row]:
@@ -238,14 +239,16 @@ class _Shards:
         pairs = {position: new for _, position, new in np.frombuffer(self.pairs.read(shard), PAIR).tolist()}
         rules, is_program = self.old_shards[shard].rules, bool(self.new.job.program)
         counts.samples_continued += len(pairs) * is_program
-        for position, old in self._units(self.old_files[shard], rules) if pairs else ():
+        if not pairs:
+            return
+        for position, old in self._units(self.old_files[shard], rules):
             if position not in pairs:
                 continue
             key, second_key, target, row, count, limit = pairs[position]
             if is_program:
                 counts.steps_reused += old.finish_reason == STEP
                 keys = make_key(key, -old.sample_index), make_key(second_key, -old.sample_index)
-                details = old.details and structs.replace(old.details, run_keys=keys)
+                details = old.details and structs.replace(old.details, rollout_keys=keys)
                 yield target, structs.replace(old, row=row, num_samples=count, details=details)
             elif isinstance(sample := rules.judge(old, limit or None), str):
                 counts.not_kept[sample] = counts.not_kept.get(sample, 0) + 1
@@ -257,14 +260,14 @@ class _Shards:
                 yield target, structs.replace(sample, row=row, num_samples=count, max_tokens=limit or None)
 
     def replay(self, shard: int) -> tuple[int, int]:
-        """Return how many runs of the program need no model, and how many others get some way without one."""
+        """Return how many rollouts need no model, and how many others get some way without one."""
         with contextlib.closing(SavedCalls(answers.read(self.kept / f"{shard}.zst"), self.scratch)) as saved:
             misses = self._replayer.first_misses(rows := self._program_rows(shard), saved.get)
-            return sum(row.num_samples for row in rows) - len(misses), len(saved.runs() & misses.keys())
+            return sum(row.num_samples for row in rows) - len(misses), len(saved.rollouts() & misses.keys())
 
 
-def _run_keys(call: Sample) -> tuple[int, int] | None:
-    return call.details.run_keys if call.details else None
+def _rollout_keys(call: Sample) -> tuple[int, int] | None:
+    return call.details.rollout_keys if call.details else None
 
 
 def _draw(sample: Sample) -> int:

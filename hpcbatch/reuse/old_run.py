@@ -22,7 +22,7 @@ class OldRun:
         self._launch, self._folder, self._new = launch, launch.folder, new
         self._past = epochs.history(self._folder)
         self._committed, self._begun = self._folder.committed(), self._folder.begun()
-        self._checksums: defaultdict[int, list[str]] = defaultdict(list)  # of the files in answers/, by shard
+        self._checksums: defaultdict[int, list[str]] = defaultdict(list)  # each shard's files in answers/
         for name in files.names_in(self._folder.answers):
             self._checksums[int(name.split(".")[0])].append(name.split(".")[1])
         self._needs_output = self._folder.plan.added.has_embeddings and not launch.job.postprocess
@@ -77,8 +77,8 @@ class OldRun:
         folder = self._folder
         if self._past.redo.get(shard) and files.exists(base := epochs.base_file(folder, shard)):
             yield from self._of_commit(shard, base, not_kept)
-        else:  # A repair takes a damaged file out of data/, and its answers may still be there.
-            for checksum in self._checksums[shard][:1] if not self._needs_output else ():
+        elif not self._needs_output:  # A repair takes a damaged file out of data/, and its answers may still be there.
+            for checksum in self._checksums[shard][:1]:
                 yield from answers.read(folder.answers_file(shard, checksum))
         if folder.plan.reuse:
             yield from answers.read(folder.reused_file(shard))

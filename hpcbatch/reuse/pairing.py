@@ -12,13 +12,13 @@ from hpcbatch.reuse.buckets import Buckets
 
 Records = NDArray[Any]
 
-# A key stands for a request and a sample's number. Only a program's runs have a second key.
+# A key stands for a request and a sample's number. Only a program's rollouts have a second key.
 _KEYS = [("key", "u8"), ("second_key", "u8")]
 # `draw` is equal for the copies of one sample in several old runs. Records with a lower `rank` are taken first.
 OLD = np.dtype([*_KEYS, ("shard", "u4"), ("position", "u4"), ("draw", "u8"), ("run", "u2"), ("rank", "u1")])
-NEW = np.dtype([*_KEYS, ("shard", "u4"), ("row", "i8"), ("of", "u4"), ("max_tokens", "i8")])
+NEW = np.dtype([*_KEYS, ("shard", "u4"), ("row", "i8"), ("num_samples", "u4"), ("max_tokens", "i8")])
 PAIR = np.dtype([("shard", "u4"), ("position", "u4"), ("new", NEW)])
-_RECORDS_A_PARTITION = 500_000
+_RECORDS_PER_PARTITION = 500_000
 _WORD = 2**64
 
 
@@ -32,7 +32,7 @@ def pair(olds: Iterable[Records], news: Iterable[Records], about: int, has_two_k
 
     Records with equal keys are paired in their order, and each at most once. So equal rows get distinct samples.
     """
-    count, pairs = about // _RECORDS_A_PARTITION + 1, Buckets(scratch / "pairs")
+    count, pairs = about // _RECORDS_PER_PARTITION + 1, Buckets(scratch / "pairs")
 
     def partitioned(batches: Iterable[Records], key: str) -> Buckets:
         buckets = _new_buckets(scratch)

@@ -14,7 +14,7 @@ from hpcbatch.spec.row import Row
 from hpcbatch.store import journal
 from hpcbatch.store.launches import Launch
 from hpcbatch.worker.children.child import Child
-from hpcbatch.worker.programs.protocol import Abort, Answer, Ask, Finished, Setup, Start
+from hpcbatch.worker.programs.protocol import Abort, Answer, Ask, Finished, ProgramSetup, StartRollout
 
 _RUNS_AT_ONCE = 64
 Key = tuple[int, int]  # a row's index, and a sample's
@@ -36,7 +36,7 @@ class SavedCalls:
         found = journal.decode(os.pread(self._file.fileno(), *self._places[key])) if key in self._places else None
         return found if isinstance(found, Sample) else None
 
-    def runs(self) -> set[Key]:
+    def rollouts(self) -> set[Key]:
         return {key[:2] for key in self._places}
 
     def close(self) -> None:
@@ -45,13 +45,13 @@ class SavedCalls:
 
 class Replayer:
     def __init__(self, launch: Launch) -> None:
-        self._setup = Setup.of(launch)
+        self._setup = ProgramSetup.of(launch)
         self._process: Child | None = None
         self._thread, self._runner = ThreadPoolExecutor(1), asyncio.Runner()  # A notebook has an event loop running.
         self._serial = 0
 
     def first_misses(self, rows: list[Row], saved: Lookup) -> dict[Key, str]:
-        """Return the id of the first call or step that is not saved, for each run that does not finish."""
+        """Return the id of the first call or step that is not saved, for each rollout that does not finish."""
         return self._thread.submit(self._runner.run, self._replay(rows, saved)).result()
 
     def close(self) -> None:
@@ -70,20 +70,22 @@ class Replayer:
             while waiting and len(running) < _RUNS_AT_ONCE:
                 (row, number), self._serial = waiting.popleft(), self._serial + 1
                 running[self._serial] = row.index, number
-                self._process.send(Start(self._serial, row.index, number, row.file, pickle.dumps(row.program_input)))
+                self._process.send(
+                    StartRollout(self._serial, row.index, number, row.file, pickle.dumps(row.program_input))
+                )
             message = await self._process.receive(2 * self._setup.job.timeouts.block)
-            if message is None:  # The job will find the run that kills its process.
+            if message is None:  # The job will find the rollout that kills its process.
                 misses = dict.fromkeys(running.values(), "") | misses
                 running.clear()
                 self._process.close()
                 self._process = None
             elif isinstance(message, Finished):
-                del running[message.run]
+                del running[message.rollout]
             elif isinstance(message, Ask):
-                key = running[message.run]
+                key = running[message.rollout]
                 if (call := saved((*key, message.call))) and not call.is_unfinished:
-                    self._process.send(Answer(message.run, message.call, call))
+                    self._process.send(Answer(message.rollout, message.call, call))
                 else:
                     misses.setdefault(key, message.call)
-                    self._process.send(Abort(message.run))
+                    self._process.send(Abort(message.rollout))
         return misses

@@ -85,7 +85,7 @@ class Rules:
 
     def __init__(self, old: Launch, new: Launch, latest: Launch) -> None:
         """`latest` is the last launch of the latest old run, of which alone `same_model` speaks."""
-        self._limits: dict[str, _Limits] = {}  # of the models that are unchanged
+        self._limits: dict[str, _Limits] = {}  # only for the models that are unchanged
         self.why_nothing_holds = _other_work(old, new)
         if self.why_nothing_holds:
             return

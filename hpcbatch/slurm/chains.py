@@ -51,7 +51,9 @@ def release(folder: RunFolder) -> list[str]:
 
 def start_waiting_runs(finished: RunFolder) -> None:
     """It may be repeated, and should be after a SlurmError."""
-    for name in files.names_in(finished.waiting) if slurm.is_installed("scontrol") else ():
+    if not slurm.is_installed("scontrol"):
+        return
+    for name in files.names_in(finished.waiting):
         if (path := files.read(finished.waiting / name)) and (ids := release(RunFolder(os.fsdecode(path)))):
             say(f"Released Slurm job {', '.join(ids)}, of the run {os.fsdecode(path)}, which waited for this one.")
 

@@ -95,10 +95,11 @@ class Request:
         env = {name: value for name, value in os.environ.items() if name not in unset}
         if clusters := requested_clusters(settings):
             env["SBATCH_CLUSTERS"] = ",".join(clusters)
-        for name in ("SBATCH_GRES", "SBATCH_TRES_PER_TASK") if settings.gpu_request != "none" else ():
-            # They may also ask for something else, such as a local disk.
-            if others := [each for each in env.pop(name, "").split(",") if each and not _GPU.match(each)]:
-                env[name] = ",".join(others)
+        if settings.gpu_request != "none":
+            for name in ("SBATCH_GRES", "SBATCH_TRES_PER_TASK"):
+                # They may also ask for something else, such as a local disk.
+                if others := [each for each in env.pop(name, "").split(",") if each and not _GPU.match(each)]:
+                    env[name] = ",".join(others)
         return env
 
     def describe(self) -> str:

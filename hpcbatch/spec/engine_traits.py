@@ -10,7 +10,7 @@ from dataclasses import dataclass
 class EngineTraits:
     """The defaults are for a user's own engine."""
 
-    path: str | None = None  # of its class, in a module that imports the engine's library only when it starts
+    path: str | None = None  # where its class is; that module imports the engine's library only in `start`
     packages: tuple[str, ...] = ()  # that the nodes need
     lora_packages: tuple[str, ...] = ()  # and those that they also need for an adapter
     is_local: bool = False  # It runs the job's model files as they are, so any such engine gives the same answers.
@@ -21,7 +21,7 @@ class EngineTraits:
     context_arg: str = "max_model_len"
     auto_context: int | None = None  # the value of that argument by which it fits the context to its memory
     long_context_variable: str | None = None  # Unless this is set, it refuses a context longer than the model's.
-    may_take_all_memory: bool = False  # of a GPU, unless the job gives it a share
+    may_take_all_memory: bool = False  # It may fill a GPU, unless the job gives it a share.
     needs_group_ports: bool = False  # Its attention groups meet on fixed ports, unless it is given others.
 
 

@@ -270,8 +270,8 @@ class Job(Resources):
         for key, values in sweep.items():
             if key.partition(".")[0] in ("output", "workdir", "sweep"):
                 raise ValueError(f"'{key}' cannot be swept")
-            for value in (value for position, value in enumerate(values) if value in values[:position]):
-                raise ValueError(f"{key} has the value {value!r} twice")
+            if repeated := [value for position, value in enumerate(values) if value in values[:position]]:
+                raise ValueError(f"{key} has the value {repeated[0]!r} twice")
         return sweep
 
     @model_validator(mode="after")
@@ -285,7 +285,7 @@ class Job(Resources):
     @model_validator(mode="after")
     def _holds_no_key(self) -> Self:
         engines = [self.engine, *(each.engine for each in self.models.values())]
-        for name in {engine.api_key_env for engine in engines} & self.env.keys():
+        if name := min(self.env.keys() & {engine.api_key_env for engine in engines}, default=None):
             raise ValueError(f"env: is saved with the run, so it cannot hold {name}; export it in your shell")
         return self
 

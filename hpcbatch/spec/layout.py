@@ -13,7 +13,7 @@ from hpcbatch.spec.models import MAIN, key_of, model_jobs, naming
 from hpcbatch.spec.resources import EngineSettings
 
 _MEMORY_SHARES = ("gpu_memory_utilization", "mem_fraction_static")  # in vLLM and in SGLang
-_MOST_SHARED = 0.9  # of a GPU's memory. Each engine's CUDA context takes some of the rest.
+_MOST_SHARED = 0.9  # the share of a GPU's memory. Each engine's CUDA context takes some of the rest.
 
 
 class Placement(NamedTuple):
@@ -33,7 +33,7 @@ class Layout:
     replicas: int
     nodes_per_rank: int = 1
     first_gpu: int = 0
-    others: "dict[str, Layout]" = field(default_factory=dict)  # of a program's other models
+    others: "dict[str, Layout]" = field(default_factory=dict)  # the layouts of a program's other models
 
     @property
     def ranks(self) -> int:

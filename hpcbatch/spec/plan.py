@@ -10,7 +10,7 @@ from hpcbatch.spec.job import OutputFormat
 from hpcbatch.spec.results import Columns
 from hpcbatch.spec.section import TaskName
 
-FORMAT_VERSION = 3  # of the run folder
+FORMAT_VERSION = 3  # the run folder's format
 
 
 class InputFile(Struct, frozen=True):
@@ -83,9 +83,9 @@ class Reuse(Struct):
     samples_reused: int = 0
     samples_to_generate: int = 0
     samples_continued: int = 0  # those to generate that go on from saved tokens or calls
-    steps_reused: int = 0  # of a program
+    steps_reused: int = 0  # how many of a program's steps are kept
     not_kept: dict[str, int] = {}  # the old run's other samples, by reason
-    dimensions: int | None = None  # of the kept embeddings
+    dimensions: int | None = None  # the size of the kept embeddings
 
 
 class Inputs(Struct, frozen=True):
@@ -100,7 +100,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     task: TaskName
     output_format: OutputFormat
     added: Columns
-    schema: bytes | None  # of the carried columns, in Arrow's encoding; None for JSON Lines output
+    schema: bytes | None  # the carried columns' Arrow schema; None for JSON Lines output
     left_out: list[str]  # input columns that the output does not carry
     image_columns: list[str]
     features: list[str]  # what the job and its rows need of the engine
@@ -110,7 +110,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     whole: FullJob | None = None
     grouping: Grouping | None = None  # if set, the shards are not in input order
     is_draft: bool = False  # from the first rows, and saved without files and shards: the job is to plan the input
-    estimated_rows: int | None = None  # of the whole input, if only the first rows of its files were read
+    estimated_rows: int | None = None  # the whole input's rows, if only the first rows of its files were read
     columns: list[str] = []  # the input's, for a job that is checked against this run before it is done
     audio_columns: list[str] = []
     system_column: str | None = None

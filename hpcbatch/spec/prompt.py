@@ -55,8 +55,8 @@ class Recording(NamedTuple):
     rate: int
     start: int  # in frames
     end: int
-    loudness: Any = None  # of a whole recording, over time
-    is_silent: bool = False  # of a window
+    loudness: Any = None  # an array that covers the whole recording
+    is_silent: bool = False  # set for a window without sound
 
     @property
     def seconds(self) -> float:
@@ -70,12 +70,12 @@ class Attachment:
     base: str = ""  # where a relative path starts
     trusted: bool = False  # hpcbatch listed the file; no row named it
     origin: str | None = None  # its whole path or its URL, unless the input holds its bytes
-    segment: Segment | None = None  # of a recording, if not all of it is meant
+    segment: Segment | None = None  # the part of a recording that is meant, if not all
 
     # Set once it is loaded and found sound.
     digest: str = ""
     data: bytes = b""  # A recording's file is not held in memory.
-    pixels: int = 0  # of an image
+    pixels: int = 0  # an image's width times its height
     recording: Recording | None = None
 
 
@@ -100,11 +100,11 @@ class Prompt(Struct, gc=False):
     spans: Sequence[Span] = ()  # where those lie among the tokens
     truncated: bool = False
     document: str | None = None  # the second text of a pair
-    token_types: "array[int] | None" = None  # of a pair: 1 for the document's tokens, if the model tells them apart
+    token_types: "array[int] | None" = None  # 1 for a pair's document tokens, if the model tells them apart
     choices: Choices | None = None
     choice_tokens: int = 0  # how many tokens at its end are scored
     reserved_tokens: int = 0  # by which the row's longest choice is longer, so that all are truncated alike
-    hash: str = ""  # of its request, without its attachments' content. It is set before the prompt is tokenized.
+    hash: str = ""  # the request's hash without its attachments' content, set before tokenizing
     max_tokens: int | None = None  # that the row or the job gives it
     thinking: Thinking = "no"  # It is set with the tokens.
 

@@ -110,7 +110,7 @@ class EngineSettings(Section):
     @field_validator("args")
     @classmethod
     def _has_no_reserved_arg(cls, args: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        for name in args.keys() & _RESERVED_ARGS.keys():
+        if name := min(args.keys() & _RESERVED_ARGS.keys(), default=None):
             other = ", or 'engine.attention_dp' within one replica" if _RESERVED_ARGS[name] == "engine.dp" else ""
             raise ValueError(f"'{name}' cannot be set here; use the key '{_RESERVED_ARGS[name]}'{other}")
         return args

@@ -4,7 +4,7 @@ import hashlib
 import re
 from typing import Any, Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from hpcbatch.masking import without_secrets
 
@@ -82,16 +82,17 @@ class Details(Struct, frozen=True, omit_defaults=True):
     embedding: bytes | None = None  # little-endian float32
     predicted_label: str | None = None
     probabilities: dict[str, float] | None = None
-    score: float | None = None  # of a pair or a text, or the sum of a choice's logprobs
+    score: float | None = None  # the model's score, or the sum of a choice's logprobs
     choice_tokens: int | None = None
-    audio_seconds: float | None = None  # of one window of a recording
+    audio_seconds: float | None = None  # the length of this window
     prompt_logprobs: bytes | None = None
     input_token_ids: list[int] | None = None
     prompt_truncated: bool | None = None
     num_calls: int | None = None
     returned: bytes | None = None  # a program's columns, pickled
     label: str | None = None  # what a program's call or step asked, in short
-    run_keys: tuple[int, int] | None = None  # of a call or step: `short_key` of its row's values, and of the first id
+    # For a call or a step: the short keys of its row's values and of its rollout's first call.
+    rollout_keys: tuple[int, int] | None = field(default=None, name="run_keys")
 
 
 class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -104,12 +105,12 @@ class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     input_tokens: int | None = None
     generated_tokens: int | None = None
     error: Problem | None = None
-    num_samples: int = 1  # of the whole row
+    num_samples: int = 1  # how many samples the whole row has
     details: Details | None = None
     request: str | None = None  # the hash of what the model was asked, without the seed and max_tokens
     seed: int | None = None
     max_tokens: int | None = None  # that the row or the job gave it. A retry may have allowed more.
-    token_ids: list[int] | None = None  # of a truncated answer that can be continued
+    token_ids: list[int] | None = None  # kept only if the answer was cut off and can be continued
     call: str = ""  # If set, this is not the sample itself, but the result of that call or step of its program.
 
     @property
@@ -184,7 +185,7 @@ class Columns(Struct, frozen=True):
     optional: list[str] = []  # fields of Details, and "samples"
     parsed_schema: dict[str, Any] | None = None  # if one JSON Schema describes `parsed` in every row
     program_samples: int = 0  # how often a program runs for each row
-    labels: list[str] = []  # of a classifier
+    labels: list[str] = []  # a classifier's labels
 
     @property
     def standard(self) -> list[str]:

@@ -44,7 +44,7 @@ def find_site(resources: Resources) -> Path | None:
 def read_site(file: Path) -> dict[str, Any]:
     settings = tidy_settings(read_settings(file, "site profile", "slurm, node and container"))
     try:
-        for key in settings.keys() & {"site", "workdir"}:
+        if key := min(settings.keys() & {"site", "workdir"}, default=None):
             raise JobError(f"Unknown key '{key}'.")
         return _anchored(given_settings(Resources(**settings)), file.parent)
     except JobError as error:

@@ -52,8 +52,8 @@ SERVER = "server"  # as a parser: that of an OpenAI-compatible server
 Activation = Literal["none", "softmax", "sigmoid", "tanh"]
 
 
-class Head(Struct, frozen=True):
-    """Of a model for classify or score."""
+class ClassifierHead(Struct, frozen=True):
+    """The last layer of a model for classify or score."""
 
     labels: list[str]  # one for each output
     activation: Activation
@@ -88,12 +88,12 @@ class Model(Struct, frozen=True):
 
     location: str  # a local folder, or the name as given for an engine that loads no files
     revision: str | None = None  # the Hub commit
-    fingerprint: str | None = None  # of a folder of the user's, for the requests' hashes. `files` tells more.
+    fingerprint: str | None = None  # names a local model folder in the requests' hashes; `files` tells more
     chat_template: str | None = None  # its checksum
     sampling_defaults: dict[str, Any] = {}
     lacks: list[str] = []  # engine features that this model, or its chat template, cannot serve
     lora: "Model | None" = None
-    head: Head | None = None
+    head: ClassifierHead | None = None
     audio: AudioInput = AudioInput()
     others: "dict[str, Model]" = {}  # a program's, by name
     text: TextSettings | None = None  # None without files, and in a run that began before format 3
@@ -229,7 +229,9 @@ def token_count(value: Any) -> int | None:
 def numeric_args(job: Job) -> dict[str, Any]:
     """Return `engine.args` with sizes such as 8k as numbers. The engines parse those only on their command lines."""
     args: dict[str, Any] = dict(job.engine.args)
-    for name in args.keys() & _SIZE_ARGS if job.engine.name in BUILT_IN_ENGINES else ():
+    if job.engine.name not in BUILT_IN_ENGINES:
+        return args
+    for name in args.keys() & _SIZE_ARGS:
         if name == context_key(job) and str(args[name]).lower() in ("auto", "-1"):
             args[name] = job.engine.traits.auto_context
         elif isinstance(args[name], str):

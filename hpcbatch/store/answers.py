@@ -14,7 +14,7 @@ from hpcbatch.spec.results import Sample
 from hpcbatch.store import files, journal
 
 _BLOCK_BYTES = 4 << 20
-_SMALL_SAMPLES_A_BLOCK = 512
+_SMALL_SAMPLES_PER_BLOCK = 512
 _CONVERSATIONS = b"c"
 
 
@@ -34,7 +34,7 @@ def encode(samples: Iterable[Sample], are_small: bool = False) -> Iterator[bytes
 
 
 def _blocks_by_count(samples: Iterator[Sample]) -> Iterator[list[Sample]]:
-    return iter(lambda: list(itertools.islice(samples, _SMALL_SAMPLES_A_BLOCK)), [])
+    return iter(lambda: list(itertools.islice(samples, _SMALL_SAMPLES_PER_BLOCK)), [])
 
 
 def _blocks_by_size(samples: Iterable[Sample]) -> Iterator[list[Sample]]:

@@ -54,7 +54,7 @@ class Start(Struct, frozen=True):
         return [host for rank, leader in enumerate(self.hosts) for host in (leader, *self.followers_of(rank))]
 
 
-class Head(Struct, frozen=True):
+class RayHead(Struct, frozen=True):
     rank: int
     address: str
 
@@ -109,11 +109,11 @@ class Attempt:
             return files.read(self._token) or None
         return None
 
-    def announce_head(self, head: Head) -> bool:
+    def announce_head(self, head: RayHead) -> bool:
         return files.create(self.path / "head.json", files.encode(head))
 
-    def head(self) -> Head | None:
-        return files.read_if_listed(self.path / "head.json", Head)
+    def head(self) -> RayHead | None:
+        return files.read_if_listed(self.path / "head.json", RayHead)
 
     def beat(self, rank: int, heartbeat: Heartbeat) -> None:
         files.replace(self.path / f"rank-{rank}.json", msgspec.json.encode(heartbeat), sync=False)

@@ -47,7 +47,7 @@ class Receipt(Struct, frozen=True):
     taken_over: bool  # the shard was in another rank's share
     epoch: int
     samples: int = 0
-    sums: Sums | None = None  # of the numbers that the user's code added, if they are known
+    sums: Sums | None = None  # the totals of the numbers that the user's code added, if known
     cut_in_reasoning: int = 0
 
 
@@ -64,7 +64,7 @@ class Publication(Protocol):
 
 
 def add_up(rows: Iterable[Mapping[str, Any]], samples: str | None) -> Sums:
-    """`samples` names the column that lists what each run of a program returned."""
+    """`samples` names the column that lists what each rollout of a program returned."""
     sums: Sums = {}
     for row in rows:
         listed = row.get(samples) if samples else None

@@ -30,13 +30,13 @@ class Redo(Struct, frozen=True):
 
     rows: list[int]
     base_checksum: str
-    kept: RowCounts = RowCounts()  # of the other rows
+    kept: RowCounts = RowCounts()  # the rows that are not redone
 
 
 class Base(Struct, frozen=True):
     checksum: str
-    outcomes: list[Outcome]  # of all its rows
-    positions: list[int]  # of the rows to redo
+    outcomes: list[Outcome]  # one for each row of the shard
+    positions: list[int]  # where the rows to redo are
 
 
 class Epoch(Struct, frozen=True):
@@ -46,7 +46,7 @@ class Epoch(Struct, frozen=True):
 
 
 @dataclass
-class History:
+class RetryHistory:
     epochs: list[Epoch] = field(default_factory=list)
     since: dict[int, int] = field(default_factory=dict)  # by shard: the epoch before which its journals are void
     redo: dict[int, Redo | None] = field(default_factory=dict)
@@ -61,14 +61,14 @@ class History:
         return self.epochs[-1] if self.epochs else None
 
 
-def history(folder: RunFolder) -> History:
+def history(folder: RunFolder) -> RetryHistory:
     return _read(folder.epochs, folder.manifest.plan, folder.epoch())
 
 
 @functools.lru_cache(2)
-def _read(epochs: Path, plan: str, last: int) -> History:
+def _read(epochs: Path, plan: str, last: int) -> RetryHistory:
     """`plan` is in the cache key, to tell this run from an earlier one at the same path."""
-    found = History()
+    found = RetryHistory()
     for number in range(1, last + 1):
         if (epoch := files.read_record(epochs / f"{number}.json", Epoch)) is None:
             raise HpcbatchError(

@@ -19,7 +19,7 @@ from hpcbatch.spec.sweep import SWEEP_FILE
 from hpcbatch.spec.work import Model
 from hpcbatch.store import files
 
-_MOST_LOOKS = 50
+_MOST_SUBFOLDERS_TRIED = 50
 
 _PLAN_OR_TEMPORARY = rf"{re.escape(files.TEMPORARY_PREFIX)}.*|plan-[0-9a-f]{{16}}\.[\w.]+"
 # What a creation that was cut short leaves behind, and what desktops and file servers put in any folder.
@@ -45,7 +45,7 @@ class Manifest(Struct, frozen=True):
     hook_homes: dict[str, str]  # where each hook's file lay, for the modules and files beside it
     watched_files: dict[str, str]  # checksums of the settings' files; in format 2, of modules too
     reuses: str | None = None  # the name of the latest old run beside this one whose answers --reuse keeps
-    earlier_gpu_hours: float = 0  # of that run, and of those that it reused
+    earlier_gpu_hours: float = 0  # what that run used, with the runs that it reused
 
 
 class _Version(Struct):
@@ -115,7 +115,7 @@ class RunFolder:
     def _run_nearby(self) -> Path | None:
         with contextlib.suppress(OSError):
             alike = difflib.get_close_matches(self.path.name, files.names_in(self.path.parent))
-            inside = sorted(files.names_in(self.path))[:_MOST_LOOKS]
+            inside = sorted(files.names_in(self.path))[:_MOST_SUBFOLDERS_TRIED]
             near = [self.path.parent, *(self.path / n for n in inside), *(self.path.parent / name for name in alike)]
             return next((path for path in near if RunFolder(path).holds_a_run()), None)
         return None

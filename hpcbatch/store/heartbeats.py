@@ -19,7 +19,7 @@ class Counters(Struct):
     examples: dict[str, str] = {}
     busy_seconds: float = 0  # in which a replica held any request
     full_seconds: float = 0  # the same, weighted by how full its window was
-    prompt_tokens: int = 0  # of the requests for which the engine said how many it had cached
+    prompt_tokens: int = 0  # counted only where the engine also said how many it had cached
     cached_tokens: int = 0
     tokens: int = 0  # generated, or else embedded. Where the engine tells, they count as they are made.
     saved_tokens: int = 0  # by which unfinished answers got further than in any earlier attempt
@@ -128,7 +128,7 @@ class Heartbeat(Struct, frozen=True):
 
 class FollowerHeartbeat(Struct, frozen=True):
     counter: int
-    serial: int | None  # of the replica that it last started
+    serial: int | None  # the serial number of the replica that it last started
     death: str | None  # why its part of that replica ended
     failure: str | None  # why this node cannot work at all
     has_left: bool

@@ -23,7 +23,7 @@ _TAIL_BYTES = 1 << 12
 class Summary(msgspec.Struct):
     """A shard's progress. It ends each append, so that counting needs only a journal's tail."""
 
-    # Of its whole rows.
+    # These count only the finished rows.
     rows: int = 0
     skipped: int = 0
     truncated: int = 0
@@ -34,8 +34,8 @@ class Summary(msgspec.Struct):
     awaiting_hook: int = 0  # those for which postprocess has not returned yet
 
     early_samples: int = 0  # finished ones, of rows that are not whole
-    tokens: int = 0  # of all finished samples
-    saved_tokens: int = 0  # of unfinished samples
+    tokens: int = 0  # the tokens in all finished samples
+    saved_tokens: int = 0  # the tokens in unfinished samples
 
     def count_sample(self, sample: Sample) -> None:
         self.early_samples += not sample.call
@@ -61,7 +61,7 @@ class HookRecord(msgspec.Struct, frozen=True, array_like=True):
     """What the postprocess hook returned for a row."""
 
     row: int
-    samples_checksum: str  # of the samples that the hook was given
+    samples_checksum: str  # identifies the samples that the hook was given
     pickled: bytes
 
 

@@ -26,7 +26,7 @@ class Process(Struct, frozen=True):
     pid: int
     started: float
     allocation: "SlurmJob | None" = None  # the job that it runs in
-    restarts: int = 0  # of that job
+    restarts: int = 0  # how often Slurm had restarted that job
 
 
 class Media(Struct, frozen=True):

@@ -172,8 +172,9 @@ def added_table(rows: list[dict[str, Any]], schema: pa.Schema, prefix: str) -> p
         return to_table(rows, schema)
     in_samples = samples in schema.names and f"{prefix}logprobs" in names
     plain: list[dict[str, Any]] = [row | dict.fromkeys(names) for row in rows]
-    for row in plain if in_samples else ():
-        row[samples] = [sample | {"logprobs": None} for sample in row[samples]]
+    if in_samples:
+        for row in plain:
+            row[samples] = [sample | {"logprobs": None} for sample in row[samples]]
     table = to_table(plain, schema)
     columns = {name: _logprobs_array([row[name] for row in rows]) for name in names}
     if in_samples:

@@ -17,18 +17,20 @@ class Progress:
     rows_cut_in_reasoning: int = 0  # among them
     samples_done: int = 0
     early_samples: int = 0  # those among them whose rows are not whole
-    tokens: int = 0  # of finished samples
-    saved_tokens: int = 0  # of unfinished ones
+    tokens: int = 0  # the tokens in finished samples
+    saved_tokens: int = 0  # the tokens in unfinished ones
     awaiting_hook: int = 0  # among rows_done: those for which postprocess has not returned yet
     kept_rows: int = 0  # in a retry: the other rows of its shards. Their samples and tokens are not counted.
     errors: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     commits: Counter[tuple[int, int, int, bool]] = field(default_factory=Counter)  # launch, attempt, rank, taken over
-    sums: list[Sums | None] = field(default_factory=list)  # of each committed shard
+    sums: list[Sums | None] = field(default_factory=list)  # one for each committed shard
 
     def column_means(self) -> dict[str, float]:
+        if None in self.sums:
+            return {}
         totals, counts = defaultdict[str, float](float), Counter[str]()
-        for sums in () if None in self.sums else filter(None, self.sums):
+        for sums in filter(None, self.sums):
             for name, (total, count) in sums.items():
                 totals[name] += total
                 counts[name] += count

@@ -41,8 +41,8 @@ def read_table(folder: RunFolder, columns: Sequence[str] | None, partial: bool) 
     results = Results(folder, checked_shards(folder, partial, "partial=True"))
     schema, index = results.schema(), f"{folder.plan.added.prefix}row_index"
     names = schema.names if columns is None else [columns] if isinstance(columns, str) else list(columns)
-    for name in (name for name in names if name not in schema.names):
-        raise JobError(f"The results have no column '{name}'. {suggest(name, schema.names)}")
+    if unknown := [name for name in names if name not in schema.names]:
+        raise JobError(f"The results have no column '{unknown[0]}'. {suggest(unknown[0], schema.names)}")
     kept = pa.schema(field for field in schema if field.name in (index, *names))
     table = pa.concat_tables(list(results.tables(kept)) or [kept.empty_table()])
     if folder.plan.grouping and len(table):

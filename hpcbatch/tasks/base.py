@@ -22,7 +22,7 @@ from hpcbatch.tasks.columns import NOT_IN_SAMPLES, is_any_truncated, sample_valu
 
 PROBE = "Count from one to twenty, in words."
 Values = dict[str, Any]
-Entry = tuple[Any, str]  # of a job file that `init` writes: a value or None, and its comment
+Entry = tuple[Any, str]  # a line that `init` writes: a value or None, and its comment
 
 
 @dataclass
@@ -32,8 +32,8 @@ class Session:
     engine: Engine
     model: Model
     columns: Collection[str]  # the optional ones that a sample is to fill
-    dimensions: int | None  # of the embeddings
-    prompt_tokens: int = 0  # of the requests for which the engine said how many it had cached
+    dimensions: int | None  # the embeddings' size
+    prompt_tokens: int = 0  # counted only where the engine also said how many it had cached
     cached_tokens: int = 0
 
 

@@ -14,7 +14,7 @@ from hpcbatch.prompts.builder import PromptBuilder
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Columns, Details, Problem, ProblemError
-from hpcbatch.spec.work import Activation, Head, Model
+from hpcbatch.spec.work import Activation, ClassifierHead, Model
 from hpcbatch.tasks.base import Session, Values
 from hpcbatch.tasks.pooled import Pooled
 
@@ -24,7 +24,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Any], Any]] = {
     "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
     "tanh": np.tanh,
 }
-_NO_HEAD = Head(["score"], "none")  # The engine gives finished scores.
+_NO_HEAD = ClassifierHead(["score"], "none")  # The engine gives finished scores.
 _NOT_FINITE = Problem("bad_output", "the model's output is not finite; try another dtype in engine.args")
 
 

@@ -26,7 +26,7 @@ from hpcbatch.worker.records import LargeSamples
 
 Values = dict[str, Any]
 
-_FLAT_ROWS_A_BATCH = 4096  # At most 8 kB a sample, they make a batch of 32 MB.
+_FLAT_ROWS_PER_BATCH = 4096  # At most 8 kB a sample, they make a batch of 32 MB.
 # Receipts and retries depend on these columns, so a hook may not change them.
 _PROTECTED = ("row_index", "error", "finish_reason", "num_input_tokens", "num_generated_tokens", "samples")
 
@@ -56,7 +56,7 @@ class Assembly:
         self._added = output.added_schema(self._plan.added, None if self._plan.is_batch else dimensions)
         # These are by position.
         self._outcomes: dict[int, Outcome] = {}
-        self._late: dict[int, Problem] = {}  # of rows whose samples were fine
+        self._late: dict[int, Problem] = {}  # errors that arose after the samples were done
         self._changed: dict[int, Values] = {}  # what the postprocess hook changed in the added columns
         edits = {position: Edit(row.hook_columns) for position, row in enumerate(shard.rows) if row.hook_columns}
         for position, row in enumerate(shard.rows if hook_results else ()):
@@ -148,8 +148,8 @@ class Assembly:
         return None
 
     def _flat_batches(self) -> Iterator[Batch]:
-        for start in range(0, len(self._flat), _FLAT_ROWS_A_BATCH):
-            part = slice(start, start + _FLAT_ROWS_A_BATCH)
+        for start in range(0, len(self._flat), _FLAT_ROWS_PER_BATCH):
+            part = slice(start, start + _FLAT_ROWS_PER_BATCH)
             values = flat_output.by_column(self._flat[part], self._plan.added)
             if self._lines:
                 yield flat_output.as_lines(self._lines[part], values, self._plan.added)

@@ -24,9 +24,9 @@ from hpcbatch.worker.model.call import Call
 from hpcbatch.worker.model.client import ModelClient, OnResult
 
 SECONDS_TO_ANSWER = 5
-_SECONDS_A_LEASE = 15
+_SECONDS_PER_LEASE = 15
 _SECONDS_BETWEEN_SERVINGS = 0.04
-_CALLS_AN_EXCHANGE = 128  # With their images, more might not arrive in time.
+_CALLS_PER_EXCHANGE = 128  # With their images, more might not arrive in time.
 _MOST_QUEUED = 8  # borrowed calls that may wait at the borrower
 _LEAST_CONTEXT_TOKENS = 64_000  # Below this, an engine's steps would hardly be faster with fewer answers.
 
@@ -41,18 +41,18 @@ class Exchange(Struct):
     has_stopped: bool = False
 
 
-class Reply(Struct):
+class LenderReply(Struct):
     calls: list[Call]
     recalled: list[CallKey]  # They are no longer lent to this borrower.
     probe: Prompt | None = None  # a harmless request, to be answered before these calls
 
 
-class Peers(NamedTuple):
+class OtherReplicas(NamedTuple):
     """How a replica reaches the others."""
 
     own_name: str
     send: Callable[[str, Any], Awaitable[Any]]  # a message to a name. It returns None if there is no reply.
-    names: Mapping[str, list[str]] = {}  # of this node's replicas, by model
+    names: Mapping[str, list[str]] = {}  # the names of this node's replicas, by model
 
 
 @dataclass
@@ -82,9 +82,9 @@ class Lender:
     def has_loans(self) -> bool:
         return any(lease.calls for lease in self._leases.values())
 
-    async def exchange(self, message: Exchange) -> Reply:
+    async def exchange(self, message: Exchange) -> LenderReply:
         lease = self._leases.setdefault(message.borrower, _Lease())
-        lent, held, lease.ends = lease.calls, set(message.held), time.monotonic() + _SECONDS_A_LEASE
+        lent, held, lease.ends = lease.calls, set(message.held), time.monotonic() + _SECONDS_PER_LEASE
         for result in message.results:
             if call := lent.get(result.key):
                 if isinstance(result, Chunk):
@@ -97,7 +97,7 @@ class Lender:
         recalled = [key for key in held if key not in lent]
         calls = await self._lend(message) if message.wanted and self.is_open else []
         lent |= {call.key: call for call in calls}
-        return Reply(calls, recalled, self.probe if any(call.max_concurrency for call in calls) else None)
+        return LenderReply(calls, recalled, self.probe if any(call.max_concurrency for call in calls) else None)
 
     def recall_overdue(self) -> None:
         for borrower, lease in self._leases.items():
@@ -143,7 +143,7 @@ class SpareCalls(Lender):
 
 
 class Borrower:
-    def __init__(self, client: ModelClient, peers: Peers, model: str = MAIN) -> None:
+    def __init__(self, client: ModelClient, peers: OtherReplicas, model: str = MAIN) -> None:
         self._client, self._name, self._send, self._model = client, peers.own_name, peers.send, model
         # Both by lender.
         self._calls: defaultdict[str, dict[CallKey, Call]] = defaultdict(dict)
@@ -170,7 +170,7 @@ class Borrower:
     async def keep_serving(self, lender: str) -> None:
         """For a program's other model: take all of its calls that this lender has."""
         while True:
-            await self._exchange(lender, _CALLS_AN_EXCHANGE)
+            await self._exchange(lender, _CALLS_PER_EXCHANGE)
             await asyncio.sleep(_SECONDS_BETWEEN_SERVINGS)
 
     async def stop(self) -> None:

@@ -27,7 +27,7 @@ from hpcbatch.worker.preparer import Preparer
 Submit = Callable[..., Future[ShardRequest | None]]  # calls a replica's `submit`
 SHARDS_AHEAD = 3  # prepared shards that wait for each replica
 _MOST_ROUNDS = 16
-_LEAST_SHARDS_A_BUNDLE = 8
+_LEAST_SHARDS_PER_BUNDLE = 8
 _SECONDS_TO_SUBMIT = 5  # After that, the replica may be frozen, and must not hold up the others.
 
 
@@ -37,7 +37,7 @@ def bundles(own: list[int], others: list[int], calls: int) -> list[list[int]]:
     `calls` bundles are worked on at once, so they take turns through the shards, which keeps their order. Most of the
     other ranks' shards will only be skipped, so one round holds them all.
     """
-    size = max(calls * _LEAST_SHARDS_A_BUNDLE, math.ceil(len(own) / _MOST_ROUNDS))
+    size = max(calls * _LEAST_SHARDS_PER_BUNDLE, math.ceil(len(own) / _MOST_ROUNDS))
     rounds = [*(own[start : start + size] for start in range(0, len(own), size)), others]
     return [shards[call::calls] for shards in rounds for call in range(min(calls, len(shards)))]
 

@@ -218,10 +218,11 @@ class ShardRecords:
         encoded = [*map(journal.encode, records), journal.encode(summary)]
         with self._folder.ignoring_errors_if_committed(self._shard.number):
             offset = self._journal.append(encoded, sync=is_last or not all(isinstance(each, Chunk) for each in records))
-            for record, line in zip(records, encoded, strict=False) if self.large.places else ():
-                if isinstance(record, Sample) and record.key in self.large.places:
-                    self.large.places[record.key] = Location(self._journal.path, offset, len(line))
-                offset += len(line)
+            if self.large.places:
+                for record, line in zip(records, encoded, strict=False):
+                    if isinstance(record, Sample) and record.key in self.large.places:
+                        self.large.places[record.key] = Location(self._journal.path, offset, len(line))
+                    offset += len(line)
         self._summary, self._owes_a_summary = summary, False
         del self._unsaved[: len(unsaved)]
 

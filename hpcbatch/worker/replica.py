@@ -25,7 +25,7 @@ from hpcbatch.store.progress import ProgressReader
 from hpcbatch.worker.assembly import knows_hook_columns
 from hpcbatch.worker.children.child import UserCode
 from hpcbatch.worker.children.hooks import HookPool
-from hpcbatch.worker.lending import Borrower, Exchange, Lender, Peers, Reply, SpareCalls
+from hpcbatch.worker.lending import Borrower, Exchange, Lender, LenderReply, OtherReplicas, SpareCalls
 from hpcbatch.worker.model.call import Call
 from hpcbatch.worker.model.client import POLLS_PER_SAVE, SECONDS_BETWEEN_TOKEN_POLLS, ModelClient
 from hpcbatch.worker.model.loader import EngineLoader
@@ -36,7 +36,7 @@ from hpcbatch.worker.writer import ShardWriter
 
 T = TypeVar("T")
 
-SECONDS_A_REQUEST = 1  # for which `submit` waits for room
+SECONDS_PER_REQUEST = 1  # for which `submit` waits for room
 _SECONDS_BETWEEN_SAVES = SECONDS_BETWEEN_TOKEN_POLLS
 _SECONDS_BETWEEN_EXCHANGES = 1
 _SECONDS_TO_RETURN_LOANS = 2
@@ -60,7 +60,7 @@ class Replica:
         grant: Grant,
         engine: Engine,
         hook: HookPool | None,
-        peers: Peers,
+        peers: OtherReplicas,
         processes: list[Loaded],
     ) -> None:
         self._launch, self._agent, self._grant, self._engine, self._hook = launch, agent, grant, engine, hook
@@ -89,7 +89,7 @@ class Replica:
 
     @classmethod
     async def start(
-        cls, launch: Launch, agent: AgentServer, grant: Grant, cpus: int, peers: Peers, loader: EngineLoader
+        cls, launch: Launch, agent: AgentServer, grant: Grant, cpus: int, peers: OtherReplicas, loader: EngineLoader
     ) -> Self:
         job, hook = launch.job, None
         if job.postprocess and not grant.model:
@@ -191,7 +191,7 @@ class Replica:
     async def _read(self, function: Callable[..., T], *args: Any) -> T:
         return await self._store(self._shard_threads, function, *args)
 
-    async def exchange(self, message: Exchange) -> Reply:
+    async def exchange(self, message: Exchange) -> LenderReply:
         return await self._lenders[message.model].exchange(message)
 
     def submit_threadsafe(
@@ -207,7 +207,7 @@ class Replica:
                 self._queued[claim.shard] = offer[1].rows
                 self._claimed.put_nowait((claim, offer[1].pickled))
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(SECONDS_A_REQUEST):
+            async with asyncio.timeout(SECONDS_PER_REQUEST):
                 while True:
                     if not self._has_room():
                         await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)

@@ -4,7 +4,7 @@ import ray
 from ray.exceptions import RayError
 
 from hpcbatch.agent.protocol import Setup
-from hpcbatch.worker.lending import SECONDS_TO_ANSWER, Exchange, Reply
+from hpcbatch.worker.lending import SECONDS_TO_ANSWER, Exchange, LenderReply
 from hpcbatch.worker.replica_host import ReplicaHost
 
 
@@ -19,11 +19,11 @@ class ReplicaActor(ReplicaHost):
         self.join(setup, index, names, [str(gpu).strip() for gpu in ray.get_gpu_ids()])
 
 
-def _call_actor(name: str, message: Exchange) -> Reply | None:
+def _call_actor(name: str, message: Exchange) -> LenderReply | None:
     try:
         # Not repeated after a restart: the new process knows nothing of the loans.
         method = ray.get_actor(name).exchange.options(max_task_retries=0)
-        reply: Reply | None = ray.get(method.remote(message), timeout=SECONDS_TO_ANSWER)
+        reply: LenderReply | None = ray.get(method.remote(message), timeout=SECONDS_TO_ANSWER)
     except (RayError, ValueError):  # ValueError: no actor has that name any more.
         return None
     return reply

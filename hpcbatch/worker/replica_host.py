@@ -22,10 +22,10 @@ from hpcbatch.errors import HpcbatchError, describe, print_traceback
 from hpcbatch.host.process_tree import ignore_slurm_signals
 from hpcbatch.spec.models import MAIN
 from hpcbatch.store import files
-from hpcbatch.worker.lending import SECONDS_TO_ANSWER, Exchange, Peers, Reply
+from hpcbatch.worker.lending import SECONDS_TO_ANSWER, Exchange, LenderReply, OtherReplicas
 from hpcbatch.worker.model.loader import EngineLoader
 from hpcbatch.worker.prepared import Payload
-from hpcbatch.worker.replica import SECONDS_A_REQUEST, Replica
+from hpcbatch.worker.replica import SECONDS_PER_REQUEST, Replica
 
 _sending = ThreadPoolExecutor(64, "exchange")  # A lender may hold a question for a second.
 
@@ -40,7 +40,9 @@ class LastingFiles(NamedTuple):
 class ReplicaHost:
     """No method may be async, or Ray would run its actor on an event loop of its own."""
 
-    def __init__(self, call_peer: Callable[[str, Exchange], Reply | None], lasting: LastingFiles | None = None) -> None:
+    def __init__(
+        self, call_peer: Callable[[str, Exchange], LenderReply | None], lasting: LastingFiles | None = None
+    ) -> None:
         # The engine's children join this group, so the supervisor finds them even after their parent has died.
         with contextlib.suppress(PermissionError):  # It leads a session, and so a group, already.
             os.setpgid(0, 0)
@@ -59,13 +61,13 @@ class ReplicaHost:
 
         `names` are those of all this node's replicas: first of the job's own model, and then of the others.
         """
-        if self._replica:  # of the launch before
+        if self._replica:  # It has worked for an earlier launch.
             self._closed.wait()
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._replica.close()
         models = [MAIN] * setup.replicas + setup.servers
         by_model = {model: [name for name, own in zip(names, models, strict=True) if own == model] for model in models}
-        self._peers = Peers(names[index], functools.partial(_send, self._call_peer), by_model)
+        self._peers = OtherReplicas(names[index], functools.partial(_send, self._call_peer), by_model)
         self._launch, self._agent = setup.open_launch().for_model(models[index]), connect(setup)
         enter_job_environment(self._launch)
         self._replica, self._loaded, self._closed = None, threading.Event(), threading.Event()
@@ -89,11 +91,11 @@ class ReplicaHost:
 
     def submit(self, shard: int | None = None, payload: Payload | None = None) -> ShardRequest | None:
         if self._replica is None:
-            time.sleep(SECONDS_A_REQUEST)
+            time.sleep(SECONDS_PER_REQUEST)
             return None
         return self._replica.submit_threadsafe(self._loop, shard, payload).result()
 
-    def exchange(self, message: Exchange) -> Reply | None:
+    def exchange(self, message: Exchange) -> LenderReply | None:
         """Another replica borrows calls, or brings their results."""
         if self._replica is None:
             return None

@@ -170,7 +170,7 @@ def test_a_gpus_memory_by_its_name(name, memory):
 )
 def test_the_kv_cache_of_other_kinds_of_attention(tmp_path, config, args, gigabytes):
     write_model(tmp_path, **{"config.json": json.dumps(LARGE | config)})
-    assert read_shape(tmp_path, args, None).cache_a_gpu(16, 1) == gigabytes * GB
+    assert read_shape(tmp_path, args, None).cache_per_gpu(16, 1) == gigabytes * GB
 
 
 def test_missing_parts_of_a_model_folder(cli, large):

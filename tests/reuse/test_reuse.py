@@ -373,7 +373,7 @@ def test_a_program_keeps_its_unchanged_calls(project, quick_cli, monkeypatch):
 
 
 def test_pairing_in_partitions_equals_a_plain_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(pairing, "_RECORDS_A_PARTITION", 50)
+    monkeypatch.setattr(pairing, "_RECORDS_PER_PARTITION", 50)
     monkeypatch.setattr("hpcbatch.reuse.buckets._MOST_BYTES_WAITING", 999)
     rng = random.Random(0)
     old, new = ([rng.randrange(200) * 0x9E3779B97F4A7C15 % 2**64 for _ in range(500)] for _ in range(2))
@@ -401,7 +401,7 @@ def test_reuse_in_several_processes_and_then_through_ray(project, monkeypatch):
     project.write(
         rows[::-1], shard_rows=7, engine={"name": SEEDED, "tp": 4, "same_model": True}, postprocess="hooks.py:hook"
     )
-    monkeypatch.setattr("hpcbatch.reuse.matching._ROWS_A_WORKER", 10)
+    monkeypatch.setattr("hpcbatch.reuse.matching._ROWS_PER_WORKER", 10)
     assert hpcbatch.check(project.job, reuse=True).samples_reused == 60
     assert "Done: 60 rows" in project.cli("run", "--reuse")
     assert texts(project.exported()) == old[::-1] and not list(project.out.glob("*.reused"))

@@ -57,7 +57,7 @@ def test_the_digest_sees_each_tensor_and_reads_little(tmp_path, monkeypatch):
     assert len(set(digests.digests(files).values())) == 4 and sum(read) < 4 * (8 << 20)
 
     monkeypatch.setattr(digests, "_SMALL_FILE_BYTES", 0)
-    monkeypatch.setattr(digests, "_BLOCKS_A_FILE", 1)
+    monkeypatch.setattr(digests, "_BLOCKS_PER_FILE", 1)
     for name in "ab":
         with zipfile.ZipFile(tmp_path / f"{name}.bin", "w") as archive:
             for member, content in enumerate([bytes(1 << 20), name.encode(), bytes(1 << 20), b"last"]):

@@ -13,7 +13,7 @@ from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.results import sample_seed
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.worker import lending
-from hpcbatch.worker.lending import Borrower, Peers, SpareCalls
+from hpcbatch.worker.lending import Borrower, OtherReplicas, SpareCalls
 from hpcbatch.worker.model.call import Call
 from hpcbatch.worker.model.client import ModelClient
 from hpcbatch.worker.preparer import Preparer
@@ -37,7 +37,7 @@ class Pair:
                 ModelClient(launch, engine, project.path / f"{len(self.clients)}", Counters(), on_result)
             )
         self.lender = SpareCalls(self.clients[0], self.take)
-        self.borrower = Borrower(self.clients[1], Peers("borrower", self.send))
+        self.borrower = Borrower(self.clients[1], OtherReplicas("borrower", self.send))
         rows = Preparer(launch).prepare(0).rows
         self.clients[0].submit(Call(0, row.index, 0, 1, "", row.prompts[0], row.seeds[0], None, []) for row in rows)
         return self
@@ -112,7 +112,7 @@ def test_a_borrower_returns_what_it_cannot_start(project, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["stops", "dies", "pauses", "loses a reply"])
 def test_each_sample_comes_once_whatever_the_borrower_does(project, monkeypatch, fault):
-    monkeypatch.setattr(lending, "_SECONDS_A_LEASE", 0.1 if fault in ("dies", "pauses") else 100)
+    monkeypatch.setattr(lending, "_SECONDS_PER_LEASE", 0.1 if fault in ("dies", "pauses") else 100)
 
     async def scenario():
         pair = await Pair().start(project, monkeypatch)

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from hpcbatch.agent.exec_job.folder import ExecJob, Outcome
+from hpcbatch.agent.exec_job.folder import CommandResult, ExecJob
 from hpcbatch.agent.ray_node import RayNode
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.host import logs
 from hpcbatch.host.process_tree import ProcessTree
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.store import files
-from hpcbatch.store.attempts import Head
+from hpcbatch.store.attempts import RayHead
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class ExecNode:
             if self.index:
                 self._wait(lambda: None)
             else:
-                self.attempt.announce_head(Head(0, cluster))
+                self.attempt.announce_head(RayHead(0, cluster))
                 self._wait(lambda: not self._absent(), lambda: f"{', '.join(self._absent())} did not join")
                 self._run_script(ray, cluster)
         except _OverError:
@@ -84,7 +84,7 @@ class ExecNode:
         command = ["/bin/sh", "-c", 'exec "$@"', "hpcbatch exec", *(self.job.record.command or ())]
         self._script = script = ProcessTree(command, env, self.job.output, self.scratch, self.job.resources.workdir)
         self._wait(lambda: not script.is_running())
-        self.job.finish(Outcome(script.exit_code or 0))
+        self.job.finish(CommandResult(script.exit_code or 0))
 
     def _wait(self, check: Callable[[], T | None], on_timeout: Callable[[], str] | None = None) -> T:
         """Poll until `check` has a result. Without `on_timeout`, there is not a time limit."""

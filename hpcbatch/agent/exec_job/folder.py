@@ -18,7 +18,7 @@ class ExecRecord(Struct, frozen=True):
     command: list[str] | None  # None: the nodes report on themselves
 
 
-class Outcome(Struct, frozen=True):
+class CommandResult(Struct, frozen=True):
     exit_code: int
     failure: str | None = None  # ours, and not the command's
 
@@ -50,9 +50,9 @@ class ExecJob:
         files.make_folder(attempt.path)
         return attempt
 
-    def finish(self, outcome: Outcome) -> None:
+    def finish(self, outcome: CommandResult) -> None:
         """The first outcome holds."""
         files.create(self.path / "outcome.json", files.encode(outcome))
 
-    def outcome(self) -> Outcome | None:
-        return files.read_if_listed(self.path / "outcome.json", Outcome)
+    def outcome(self) -> CommandResult | None:
+        return files.read_if_listed(self.path / "outcome.json", CommandResult)

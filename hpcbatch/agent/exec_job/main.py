@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from hpcbatch.agent.exec_job.cluster import ExecNode
-from hpcbatch.agent.exec_job.folder import ExecJob, Outcome
+from hpcbatch.agent.exec_job.folder import CommandResult, ExecJob
 from hpcbatch.agent.exec_job.node_report import examine_node
 from hpcbatch.agent.signals import Signals
 from hpcbatch.container import runtime as container
@@ -35,7 +35,7 @@ def run_exec_task(folder: str, in_step: bool) -> int:
                 resources, arguments, [exec_job.path], exec_job.record.gpus, scratch, log, lambda: signals.stop
             )
             if not (scratch / "served").exists() and not signals.terminated():
-                exec_job.finish(Outcome(1, f"On {hosts[node]}, the container failed: {logs.last_error(log)}"))
+                exec_job.finish(CommandResult(1, f"On {hosts[node]}, the container failed: {logs.last_error(log)}"))
     return outcome.exit_code if (outcome := exec_job.outcome()) else 0
 
 
@@ -47,7 +47,7 @@ def _serve(node: ExecNode) -> None:
         else:
             node.serve()
     except (HpcbatchError, OSError) as error:
-        node.job.finish(Outcome(1, f"On {node.hosts[node.index]}, {describe(error)}"))
+        node.job.finish(CommandResult(1, f"On {node.hosts[node.index]}, {describe(error)}"))
 
 
 def _serve_inside(folder: str, scratch: Path, node: int, hosts: list[str]) -> None:

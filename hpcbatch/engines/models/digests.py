@@ -21,7 +21,7 @@ from hpcbatch.spec.work import Model, other_tokenizer
 
 _SMALL_FILE_BYTES = 64 << 20
 _BLOCK_BYTES = 16 << 10
-_BLOCKS_A_FILE = 512  # or one for each tensor, if that is more
+_BLOCKS_PER_FILE = 512  # or one for each tensor, if that is more
 _THREADS = 32  # A cluster's file system takes milliseconds for each read.
 # No engine reads these: notes, a trainer's state, and the jobs and results that people keep beside a checkpoint.
 _UNREAD = re.compile(
@@ -71,7 +71,7 @@ def _digest(path: Path) -> str:
 def _sampled_digest(path: Path, size: int, changed: int) -> str:
     """`changed` is for the cache: a Processor or a sweep asks again and again."""
     starts = sorted({0, size, *(start for start in _tensor_starts(path) if 0 < start < size)})
-    digest, blocks = xxhash.xxh3_128(str(starts).encode()), max(1, _BLOCKS_A_FILE // (len(starts) - 1))
+    digest, blocks = xxhash.xxh3_128(str(starts).encode()), max(1, _BLOCKS_PER_FILE // (len(starts) - 1))
     with path.open("rb", buffering=0) as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         for start, end in itertools.pairwise(starts):

@@ -99,8 +99,9 @@ def _is_a_path(name: str) -> bool:
 
 
 def _require_weights(folder: Path) -> None:
-    for module in (each for each in embedding_modules(folder, "Dense") if not _has_weights(folder / each["path"])):
-        raise JobError(f"{folder} lacks the weights in {module['path']}. Download or save the model again.")
+    for module in embedding_modules(folder, "Dense"):
+        if not _has_weights(folder / module["path"]):
+            raise JobError(f"{folder} lacks the weights in {module['path']}. Download or save the model again.")
     present = {path.name for path in folder.iterdir() if path.exists()}
     if not any(name.endswith(WEIGHTS + _OTHER_WEIGHTS) for name in present):
         raise JobError(f"{folder} holds no weights. Download or save the model again.")
@@ -197,9 +198,10 @@ def weight_bytes(job: Job, folder: Path, revision: str | None) -> int | None:
             return int(total)
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-    for name in _WEIGHT_FILES if revision else ():
-        with contextlib.suppress(Exception):  # As many kinds as above. Not knowing the size is only a note.
-            return get_hf_file_metadata(hf_hub_url(job.model, name, revision=revision)).size
+    if revision:
+        for name in _WEIGHT_FILES:
+            with contextlib.suppress(Exception):  # As many kinds as above. Not knowing the size is only a note.
+                return get_hf_file_metadata(hf_hub_url(job.model, name, revision=revision)).size
     return None
 
 

@@ -8,12 +8,12 @@ from hpcbatch.engines.models.fetching import read_json
 from hpcbatch.errors import JobError
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.section import TaskName
-from hpcbatch.spec.work import Activation, Head
+from hpcbatch.spec.work import Activation, ClassifierHead
 
 _BY_CLASS: dict[str, Activation] = {"Identity": "none", "Sigmoid": "sigmoid", "Tanh": "tanh"}
 
 
-def read_head(job: Job, folder: Path, task: TaskName) -> Head:
+def read_head(job: Job, folder: Path, task: TaskName) -> ClassifierHead:
     overrides = job.engine.args.get("hf_overrides")
     config: dict[str, Any] = read_json(folder / "config.json") | (overrides if isinstance(overrides, dict) else {})
     named = {int(index): str(label) for index, label in (config.get("id2label") or {}).items()}
@@ -28,7 +28,7 @@ def read_head(job: Job, folder: Path, task: TaskName) -> Head:
     pad_token = (config.get("text_config") or {}).get("pad_token_id", config.get("pad_token_id"))
     if task == "classify":
         by_problem: dict[str, Activation] = {"regression": "none", "multi_label_classification": "sigmoid"}
-        return Head(
+        return ClassifierHead(
             labels, "none" if count == 1 else by_problem.get(config.get("problem_type", ""), "softmax"), pad_token
         )
     if count != 1:
@@ -47,4 +47,4 @@ def read_head(job: Job, folder: Path, task: TaskName) -> Head:
         raise JobError(
             f"{job.model} ends in the function {name}, which is not known here. task: classify gives its raw output."
         )
-    return Head(labels, activation, pad_token)
+    return ClassifierHead(labels, activation, pad_token)

@@ -198,8 +198,8 @@ def _chat_template(job: Job, folder: Path) -> str | None:
             f"The model {job.model} has no chat template. Use its instruct or chat version, or set chat_template. "
             "For a base or embedding model, set task: complete or task: embed."
         )
-    for name in job.chat_template_kwargs.keys() - set(re.findall(r"\w+", text)) - _TEMPLATE_OPTIONS:
-        raise JobError(f"The chat template does not use '{name}'. Remove it from chat_template_kwargs.")
+    if unused := job.chat_template_kwargs.keys() - set(re.findall(r"\w+", text)) - _TEMPLATE_OPTIONS:
+        raise JobError(f"The chat template does not use '{min(unused)}'. Remove it from chat_template_kwargs.")
     return text
 
 

@@ -77,7 +77,7 @@ def check_modules(job: Job, folder: Path, task: TaskName, text: TextSettings) ->
         steps = [each["type"].rpartition(".")[2] for each in embedding_modules(folder)]
         if steps not in ([], ["Transformer"]):
             raise JobError(f"{job.model} has the steps {', '.join(steps)}, and only the first would run. {_OWN_ENGINE}")
-    for option in (name for name in _OTHER_OPTIONS if own.get(name)):
+    if option := next(filter(own.get, _OTHER_OPTIONS), None):
         raise JobError(f"{job.model} sets {option} for sentence-transformers, which would be ignored. {_OWN_ENGINE}")
     if task == "score" or (engine == "vllm" and "pooler_config" in job.engine.args):
         return
@@ -109,6 +109,6 @@ def check_modules(job: Job, folder: Path, task: TaskName, text: TextSettings) ->
         "does not scale its vectors to length 1": [] if pooling.normalizes else ["sglang"],
     }
     able = [name for name in ("vllm", "transformers") if not any(name in each for each in obstacles.values())]
-    for obstacle in (obstacle for obstacle, engines in obstacles.items() if engine in engines):
+    if obstacle := next((each for each, engines in obstacles.items() if engine in engines), None):
         fix = f"Use --engine {' or '.join(able)}." if able else _OWN_ENGINE
         raise JobError(f"{job.model} {obstacle}, so the {engine} engine would give other embeddings. {fix}")

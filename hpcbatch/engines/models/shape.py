@@ -24,8 +24,8 @@ class Shape:
     cache_bytes: float  # for one sequence of that context; a lower bound for hybrid models
     splits_cache: bool  # false for multi-head latent attention (MLA)
     experts: int | None = None
-    block: int | None = None  # of block-wise FP8 weights: each GPU's part of a layer must be whole blocks
-    dense_widths: tuple[int, ...] = ()  # of the feed-forward layers that every token passes
+    block: int | None = None  # the block size of FP8 weights; each GPU must get whole blocks
+    dense_widths: tuple[int, ...] = ()  # the widths of the feed-forward layers that every token passes
     expert_width: int | None = None  # None also where expert parallelism leaves each expert whole
 
     def takes(self, tp: int, attention_dp: int = 1) -> bool:
@@ -45,10 +45,10 @@ class Shape:
         parts = (each for each in range(1, (self.heads or 64) + 1) if all(w % each == 0 for w in self.other_widths))
         return [each * attention_dp for each in parts if self.takes(each * attention_dp, attention_dp)]
 
-    def weights_a_gpu(self, tp: int, pp: int) -> float:
+    def weights_per_gpu(self, tp: int, pp: int) -> float:
         return (self.weight_bytes or 0) / (tp * pp)
 
-    def cache_a_gpu(self, tp: int, pp: int) -> float:
+    def cache_per_gpu(self, tp: int, pp: int) -> float:
         """`tp` counts the GPUs of one attention group. Past the number of KV heads, they hold copies."""
         return self.cache_bytes / ((min(tp, self.kv_heads or tp) if self.splits_cache else 1) * pp)
 
@@ -65,7 +65,7 @@ def read_shape(folder: Path, args: Mapping[str, Any], saved_bytes: int | None) -
     kv_heads = 1 if config.get("multi_query") else number("num_key_value_heads", "num_kv_heads") or heads
     head_size = number("head_dim") or (number("hidden_size", "n_embd", "d_model") or 0) // (heads or 1)
     latent = number("kv_lora_rank")
-    numbers_a_token = latent + (number("qk_rope_head_dim") or 0) if latent else 2 * (kv_heads or 0) * head_size
+    numbers_per_token = latent + (number("qk_rope_head_dim") or 0) if latent else 2 * (kv_heads or 0) * head_size
 
     saved_width = _BYTES.get(str(config.get("dtype") or config.get("torch_dtype")), 2)
     width = _BYTES.get(str(args.get("dtype")), 2)  # The engines halve float32 unless told otherwise.
@@ -93,7 +93,7 @@ def read_shape(folder: Path, args: Mapping[str, Any], saved_bytes: int | None) -
         context=context,
         longest_context=None if may_extend else longest,
         weight_bytes=(saved_bytes or 0) * scale or None,
-        cache_bytes=cached * numbers_a_token * cache_width,
+        cache_bytes=cached * numbers_per_token * cache_width,
         splits_cache=not latent,
         experts=experts,
         block=max(block) if isinstance(block, list) and block else None,

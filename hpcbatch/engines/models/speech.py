@@ -14,7 +14,7 @@ WHISPER = "WhisperForConditionalGeneration"
 # Their processors split long audio. Others drop what is past their feature extractor's chunk_length.
 _SPLITTING = re.compile(r"Voxtral|Ultravox|AudioFlamingo|GlmAsr|MiniCPMO|Qwen3Omni|Qwen3ASR")
 _GEMMA_SECONDS = 30  # Its files do not say so.
-_OWN_TOKENS = 5  # of Whisper's prompt
+_OWN_TOKENS = 5  # the special tokens in Whisper's prompt
 
 
 def takes_audio(folder: Path) -> bool:

@@ -22,7 +22,7 @@ from hpcbatch.spec.results import Problem, ProblemError
 from hpcbatch.spec.work import Model, TextSettings, numeric_args
 
 MAX_PROMPT_CHARACTERS = 8_000_000
-_CHARACTERS_A_CALL = 1_000_000  # The tokenizer needs about 100 bytes for each token.
+_CHARACTERS_PER_CALL = 1_000_000  # The tokenizer needs about 100 bytes for each token.
 _Pending = tuple[int, Prompt, str, list[Span]]  # a position, its prompt, its text, and the row's own parts of that
 
 
@@ -97,7 +97,7 @@ class Encoder:
                     results[position] = self._tokenized(prompt, rendered, self._spans_among(rendered, prompt))
             except ProblemError as error:
                 results[position] = error.problem
-            if size >= _CHARACTERS_A_CALL:
+            if size >= _CHARACTERS_PER_CALL:
                 self._tokenize(batch, results)
                 batch, size = [], 0
         self._tokenize(batch, results)

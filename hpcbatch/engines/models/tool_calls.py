@@ -15,7 +15,7 @@ class ToolFormat:
     vllm: str | None
     sglang: str | None
     transformers: Mapping[str, Any] | None = None  # the field tool_calls of one of its response templates
-    pattern: str | None = None  # of a call, with the groups `name` and `arguments`. It serves in place of any parser.
+    pattern: str | None = None  # matches a call's `name` and `arguments`, and replaces the engine's parser
 
     def find(self, text: str) -> tuple[str, list[ToolCall] | None]:
         """Return the rest of the text, and the calls. A call that is not well-formed stays text."""

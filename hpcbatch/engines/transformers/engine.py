@@ -66,7 +66,7 @@ class TransformersEngine(Engine):
         self._batch_size = args.get("batch_size", 16)
         self.max_in_flight = 2 * self._batch_size
         self._steps = 0
-        self._decodings: list[Any] = []  # of the current batch
+        self._decodings: list[Any] = []  # one for each request in the current batch
         self._waiting: list[tuple[Request, asyncio.Future[Any]]] = []
         self._server: asyncio.Task[None] | None = None
 

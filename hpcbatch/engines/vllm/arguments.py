@@ -49,7 +49,8 @@ def engine_args(config: EngineConfig) -> Any:
     from vllm import AsyncEngineArgs
 
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
-    for name in config.args.keys() - known:
+    if unknown := config.args.keys() - known:
+        name = min(unknown)
         raise EngineUnavailableError(f"vLLM has no argument '{name}' (engine.args). {suggest(name, known)}")
     args = {**_layout(config), **_defaults(config), **config.args}
     if tokenizer := corrected_tokenizer(config.model, config.args):

@@ -56,7 +56,7 @@ def _batches(path: Path) -> Iterator[tuple[pa.RecordBatch, tuple[int, int] | Non
 
 def _cut(path: Path, sharder: Sharder) -> None:
     first = 1  # the number of the next row
-    start = end = skip = rows = 0  # of the piece that is being gathered
+    start = end = skip = rows = 0  # These describe the piece that is being gathered.
 
     def add_piece() -> None:
         nonlocal rows

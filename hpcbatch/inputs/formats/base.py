@@ -25,9 +25,9 @@ class Format:
     suffixes: ClassVar[tuple[str, ...]] = ()
     family: ClassVar[str] = "Parquet, Arrow or CSV"  # One job's files are of one family, which types its rows alike.
     has_json_rows: ClassVar[bool] = False  # Else its rows are Arrow tables.
-    rank: ClassVar[int] = 0  # Of a folder's files, those of the lowest rank hold the rows.
+    rank: ClassVar[int] = 0  # In a folder, the files with the lowest rank hold the rows.
     media: ClassVar[MediaKind | None] = None  # If set, each file is a row, with its path in this column.
-    piece_kind: ClassVar[str | None] = None  # of the pieces that it leaves in their files
+    piece_kind: ClassVar[str | None] = None  # `Piece.kind` for the rows that are read in place
 
     def encoding(self, job: Job, source: Source) -> str:
         return job.read.encoding or text.encoding_of(source.path)

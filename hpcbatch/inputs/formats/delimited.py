@@ -125,7 +125,7 @@ def _fit_columns(path: Path, splits: dict[str, list[_Record]], names: list[str])
 
 
 def _is_the_header(first: _Record, settings: ReadSettings) -> bool:
-    """Of a file that was cut into parts, only the first part has the header."""
+    """If a file was cut into parts, only the first has the header."""
     if settings.columns is None or settings.header_line:
         return True
     return list(map(plain_name, first.cells)) == list(map(plain_name, settings.columns))

@@ -95,9 +95,11 @@ def restore_input_order(job: Job, reader: Reader, sources: list[Source]) -> Plan
     with Spool(spool) as writer:
         sharder = Sharder(shard_sizes(job, plan.rows), writer, InputStats(job, sources))
         for run, pieces in itertools.groupby((piece for each in plan.shards for piece in each.pieces), grouped_run):
-            for piece in () if run else pieces:
-                sharder.add(piece, piece.end - piece.start)
-            for table in sort_tables(map(keyed, pieces), spool) if run else ():
+            if run is None:
+                for piece in pieces:
+                    sharder.add(piece, piece.end - piece.start)
+                continue
+            for table in sort_tables(map(keyed, pieces), spool):
                 while len(table):
                     rows = _to_rows(table[: sharder.room])
                     rows.indexes, table = list(range(sharder.rows, sharder.rows + len(rows))), table[len(rows) :]

@@ -29,10 +29,10 @@ class _EnoughError(Exception):
 
 
 @dataclass
-class Head:
+class FirstShards:
     shards: list[Shard]
-    rows_a_line: float  # below 1 where a row takes several lines, and above 1 with `explode`
-    bytes_a_row: float
+    rows_per_line: float  # below 1 where a row takes several lines, and above 1 with `explode`
+    bytes_per_row: float
 
 
 class _FirstRows(Sharder):
@@ -60,11 +60,13 @@ class _FirstRows(Sharder):
         if self.rows >= self._most * self._share or (is_large and self.rows >= self._least * self._share):
             raise _EnoughError
 
-    def head(self) -> Head:
-        return Head(self.finish(), self.rows / max(1, self._lines), self._size / max(1, self.rows))
+    def head(self) -> FirstShards:
+        return FirstShards(self.finish(), self.rows / max(1, self._lines), self._size / max(1, self.rows))
 
 
-def cut_heads(job: Job, sources: list[Source], stats: InputStats, spool: Path, rows: int, least: int = 1) -> Head:
+def cut_heads(
+    job: Job, sources: list[Source], stats: InputStats, spool: Path, rows: int, least: int = 1
+) -> FirstShards:
     """Copy about this many rows from files all over the input. Large rows end it sooner, but not below `least`."""
     step = math.ceil(len(sources) / _FILES)
     # The other files follow only if these hold too few rows.
@@ -99,8 +101,9 @@ class InputHead(InputStats):
 
     def see_values(self, table: pa.Table) -> None:
         super().see_values(first := table.slice(0, _ROWS))
-        for row in to_records(first) if table.num_columns else ():
-            self._measure(row)
+        if table.num_columns:
+            for row in to_records(first):
+                self._measure(row)
 
     def _measure(self, row: dict[str, Any]) -> None:
         for name, value in row.items():

@@ -122,9 +122,9 @@ def settle(
 
 
 def _refuse_clashes(added: list[str], columns: list[str], left_out: list[str]) -> None:
-    for name in (name for name in added if name in columns and name not in left_out):
+    if clashing := [name for name in added if name in columns and name not in left_out]:
         raise JobError(
-            f"The input has a column '{name}', which the output would overwrite. Give the added "
+            f"The input has a column '{clashing[0]}', which the output would overwrite. Give the added "
             "columns other names with output_prefix, for example: --set output_prefix=new_"
         )
 

@@ -43,7 +43,7 @@ class _Stretch:
 @dataclass
 class _Part:
     stretches: list[_Stretch]
-    share_before: float = 0  # of the input
+    share_before: float = 0  # the share of the input that comes before this part
     shards: list[Shard] = field(default_factory=list)
     stats: InputStats | None = None
 

@@ -28,7 +28,7 @@ from hpcbatch.tasks import task_of
 
 _FILES_TO_ESTIMATE_BY = 32
 _ROWS_FOR_A_DRAFT = 10_000
-_MOST_ROWS_A_LINE = 1000
+_MOST_ROWS_PER_LINE = 1000
 MOST_BYTES_TO_COPY = 256 << 20
 
 
@@ -58,10 +58,10 @@ def draft_plan(job: Job, sources: list[Source], spool: Path, least_rows: int = 1
         if runs := [source.stands_for for source in sources if source.stands_for]:
             raise JobError(f"{error}\nThis was checked against the columns that the run {runs[0]} will have.") from None
         raise JobError(f"{error}\nOnly the first rows were read. To read all, set plan_in_job: false.") from None
-    if head.rows_a_line > _MOST_ROWS_A_LINE:  # A JSON array on one line.
-        rows = sum(compression.estimate_bytes(source.path) for source in sources) / max(1, head.bytes_a_row)
+    if head.rows_per_line > _MOST_ROWS_PER_LINE:  # A JSON array on one line.
+        rows = sum(compression.estimate_bytes(source.path) for source in sources) / max(1, head.bytes_per_row)
     else:
-        rows = estimate_rows(sources) * head.rows_a_line
+        rows = estimate_rows(sources) * head.rows_per_line
     return msgspec.structs.replace(plan, is_draft=True, estimated_rows=max(plan.rows, round(rows)))
 
 

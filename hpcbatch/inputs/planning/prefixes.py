@@ -23,7 +23,7 @@ from hpcbatch.tasks import parts_of_row
 _DEPTHS = [round(400 * 1.4**level) for level in range(20)]
 MARK_BYTES = 4
 _BYTES_FOR_AN_IMAGE = 2000  # about as many tokens as text of this length
-_LEAST_SAVING = 0.1  # of the bytes beyond what all prompts share
+_LEAST_SAVING = 0.1  # as a share of the bytes beyond what all prompts have in common
 _LEAST_REPEATS = 3
 
 

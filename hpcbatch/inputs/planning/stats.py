@@ -52,7 +52,7 @@ class InputStats:
         named = job.image_column or ([*USUAL_IMAGE_COLUMNS, "file_name"] if has_file_names else USUAL_IMAGE_COLUMNS)
         self._image_names = {plain_name(name) for name in named}
         self._audio_names = {plain_name(name) for name in job.audio_column or USUAL_AUDIO_COLUMNS}
-        self._roles: dict[str, str] = {}  # of the columns whose values matter
+        self._roles: dict[str, str] = {}  # what each column is used for, if its values matter
         self._scanner: BlockScanner | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -133,9 +133,10 @@ class InputStats:
         return [*watched, "url"] if "body" in watched and "url" in schema.names else watched
 
     def see_values(self, table: pa.Table) -> None:
-        for row in to_records(table) if table.num_columns else ():
-            self.first_row = self.first_row or row
-            self._see_values(row)
+        if table.num_columns:
+            for row in to_records(table):
+                self.first_row = self.first_row or row
+                self._see_values(row)
 
     def _add_columns(self, names: list[str]) -> None:
         uses_rows = self._job.prompt is None

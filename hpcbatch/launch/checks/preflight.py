@@ -34,7 +34,7 @@ class Checked:
     resolved: Resolved  # with `tp: auto` and `slurm.mem` settled
     here: Allocation | None  # None for a job that is to be queued
     layout: Layout
-    shape: Shape | None  # of the job's own model
+    shape: Shape | None  # for the job's own model
     notes: list[str]
 
 

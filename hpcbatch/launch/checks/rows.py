@@ -33,7 +33,7 @@ from hpcbatch.tasks import task_of
 from hpcbatch.worker.children.child import LoadError, UserCode
 from hpcbatch.worker.children.hooks import HookPool, preprocessed
 from hpcbatch.worker.programs.preview import first_request
-from hpcbatch.worker.programs.protocol import Setup
+from hpcbatch.worker.programs.protocol import ProgramSetup
 
 _LEAST_ROOM_TO_THINK = 1024  # tokens
 _USUAL_ROOM_TO_THINK = 8192
@@ -103,7 +103,7 @@ def _preview_program(job: Job, program: HookFile, draft: Draft, notes: list[str]
     rows = reader.read_shard(0, [0])[0] if reader.plan.shards and not job.preprocess else []
     # On a thread, since a notebook's own event loop is running.
     with UserCode.for_a_check(job, "program", program.source, program.path) as code, ThreadPoolExecutor(1) as thread:
-        setup = Setup(code, reader.plan, draft.model, Inputs([], [], []), is_preview=True)
+        setup = ProgramSetup(code, reader.plan, draft.model, Inputs([], [], []), is_preview=True)
         found = thread.submit(asyncio.run, first_request(setup, rows[0].values if rows else None)).result()
     if isinstance(found, Problem):
         notes.append(f"The program fails on the first row: {found.message}")

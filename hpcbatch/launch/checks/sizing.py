@@ -5,7 +5,7 @@ from hpcbatch.errors import JobError
 from hpcbatch.spec.resources import EngineSettings
 
 GB = 1 << 30  # as GPU makers count
-_USUAL_SHARE = 0.92  # of a GPU's memory: what the engines take by default, and vLLM 0.35 up to all of it
+_USUAL_SHARE = 0.92  # the engines' default share of a GPU's memory; vLLM 0.35 may take it all
 _WEIGHTS_SHARE_WITH_MLA = 0.75
 
 
@@ -95,8 +95,8 @@ def _needs(shape: Shape, engine: EngineSettings, tp: int, gpu_memory: float) -> 
     def number(name: str) -> float:
         return value if isinstance(value := engine.args.get(name), int | float) else 0
 
-    weights = max(0, shape.weights_a_gpu(tp, engine.pp) - number("cpu_offload_gb") * GB)
-    cache = shape.cache_a_gpu(tp // engine.attention_dp, engine.pp) if engine.traits.needs_a_whole_context else 0
+    weights = max(0, shape.weights_per_gpu(tp, engine.pp) - number("cpu_offload_gb") * GB)
+    cache = shape.cache_per_gpu(tp // engine.attention_dp, engine.pp) if engine.traits.needs_a_whole_context else 0
     share = number("gpu_memory_utilization") or number("mem_fraction_static") or _USUAL_SHARE
     return weights, cache, gpu_memory * GB * share
 
@@ -110,4 +110,4 @@ def _roomy_tp(shape: Shape, engine: EngineSettings, gpu_memory: float) -> int | 
     fitting = [tp for tp in shape.good_tps(engine.attention_dp) if _fits(shape, engine, tp, gpu_memory)]
     # With MLA, more GPUs only hold more copies of the cache, so a larger tp gains little once the model fits well.
     most = gpu_memory * GB * (0.5 if shape.splits_cache or engine.attention_dp > 1 else _WEIGHTS_SHARE_WITH_MLA)
-    return next((tp for tp in fitting if shape.weights_a_gpu(tp, engine.pp) <= most), None)
+    return next((tp for tp in fitting if shape.weights_per_gpu(tp, engine.pp) <= most), None)

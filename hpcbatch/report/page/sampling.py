@@ -12,7 +12,7 @@ from hpcbatch.store.results import Results
 
 _MOST_ROWS, _MOST_BYTES = 200_000, 256 << 20
 _ROWS_SHOWN, _FAILURES_SHOWN = 8, 4
-_MOST_ITEMS = 16  # of a list, such as an embedding
+_MOST_ITEMS = 16  # A longer list, such as an embedding, is cut.
 
 
 @dataclass
@@ -53,10 +53,16 @@ def _calls_of(folder: RunFolder, shard: int, rows: set[int]) -> dict[int, dict[s
     """Return the first calls and steps of each row's first sample, in the order in which they ended."""
     found: dict[int, dict[str, str]] = {row: {} for row in rows}
     receipt = read_receipt(folder, shard, receipt_names(folder)[shard])
-    for call in answers.read(folder.answers_file(shard, receipt.checksum)) if receipt else ():
-        if call.row in rows and call.sample_index == 0 and len(own := found[call.row]) < _MOST_ITEMS and call.details:
-            tools = _as_text(call.details.tool_calls) if call.details.tool_calls else ""
-            own[f"call {len(own) + 1}"] = f"{call.details.label}\n-> {call.text or ''}{tools}"
+    if receipt:
+        for call in answers.read(folder.answers_file(shard, receipt.checksum)):
+            if (
+                call.row in rows
+                and call.sample_index == 0
+                and len(own := found[call.row]) < _MOST_ITEMS
+                and call.details
+            ):
+                tools = _as_text(call.details.tool_calls) if call.details.tool_calls else ""
+                own[f"call {len(own) + 1}"] = f"{call.details.label}\n-> {call.text or ''}{tools}"
     return found
 
 

@@ -11,7 +11,7 @@ from hpcbatch.store.heartbeats import Timeline
 
 Numbers: TypeAlias = npt.NDArray[np.float64]
 _MOST_STEPS = 150
-_LEAST_SECONDS_A_STEP = 2
+_LEAST_SECONDS_PER_STEP = 2
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def total_seconds(attempts: list[PlacedAttempt]) -> float:
 def throughput(attempts: list[PlacedAttempt]) -> tuple[Numbers, dict[str, Numbers]]:
     """Return the edges of equal steps, and the rates within each."""
     total = total_seconds(attempts)
-    edges = np.linspace(0, total, 1 + max(1, min(_MOST_STEPS, int(total / _LEAST_SECONDS_A_STEP))))
+    edges = np.linspace(0, total, 1 + max(1, min(_MOST_STEPS, int(total / _LEAST_SECONDS_PER_STEP))))
     rows, tokens = np.zeros_like(edges), np.zeros_like(edges)
     for attempt in attempts:
         for timeline in attempt.timelines.values():

@@ -15,7 +15,7 @@ from hpcbatch.worker.model.window import Window
 
 # It gets a shard's number, and samples that are each the only one of their row. Their errors have no location yet.
 OnBatch = Callable[[int, list[Sample]], None]
-_BATCHES_A_WINDOW = 6  # So that a batch's end leaves the engine's own queue filled.
+_BATCHES_PER_WINDOW = 6  # So that a batch's end leaves the engine's own queue filled.
 
 
 def takes_batches(engine: Engine) -> bool:
@@ -37,7 +37,7 @@ class Batcher:
         """`send_alone` takes over a call, with its slot, that is too long or that the engine has not answered."""
         self._task, self._session, self._requests, self._window = task, session, requests, window
         self._on_batch, self._send_alone = on_batch, send_alone
-        self._size = max(1, window.size // _BATCHES_A_WINDOW)
+        self._size = max(1, window.size // _BATCHES_PER_WINDOW)
         self.tasks: set[asyncio.Task[None]] = set()
 
     @staticmethod

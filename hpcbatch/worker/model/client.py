@@ -36,7 +36,7 @@ _MAX_IN_FLIGHT_WITH_MEDIA = 256  # Each request holds its images or audio in mem
 _POLLS_UNTIL_QUEUED = 3  # A request without new tokens for so long is waiting inside the engine.
 _LEAST_ROOM = 64
 _SECONDS_BETWEEN_CHECKS = 0.01
-_DETAILS_OF_A_REPLY = ("reasoning", "tool_calls", "parsed", "logprobs", "prompt_logprobs")  # of a program's call
+_DETAILS_OF_A_REPLY = ("reasoning", "tool_calls", "parsed", "logprobs", "prompt_logprobs")  # what a program may read
 
 OnResult = Callable[[Call, Sample | Chunk], None]
 

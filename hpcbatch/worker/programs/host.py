@@ -16,12 +16,12 @@ from hpcbatch.worker.children.channel import Ready
 from hpcbatch.worker.children.storable import storable
 from hpcbatch.worker.programs import protocol
 from hpcbatch.worker.programs.llm import ReplicaLLM, Shared
-from hpcbatch.worker.programs.protocol import Abort, Answer, Beat, Finished, Setup, Start
-from hpcbatch.worker.programs.watchdog import Watchdog, current_run, line_among
+from hpcbatch.worker.programs.protocol import Abort, Answer, Beat, Finished, ProgramSetup, StartRollout
+from hpcbatch.worker.programs.watchdog import Watchdog, current_rollout, line_among
 
 
 class Host:
-    def __init__(self, setup: Setup, writer: asyncio.StreamWriter, given: inside.Arguments) -> None:
+    def __init__(self, setup: ProgramSetup, writer: asyncio.StreamWriter, given: inside.Arguments) -> None:
         self._setup, self._writer = setup, writer
         self._program = inside.load(given)
         self.shared = Shared(setup, writer, self._program)
@@ -35,13 +35,13 @@ class Host:
         beating = asyncio.create_task(self._keep_beating())
         while message := await channel.receive(reader):
             if isinstance(message, Answer):
-                if llm := self._llms.get(message.run):
+                if llm := self._llms.get(message.rollout):
                     llm.take(message)
             elif isinstance(message, Abort):
-                if llm := self._llms.get(message.run):
+                if llm := self._llms.get(message.rollout):
                     llm.abort("it was stopped")
             else:
-                self._tasks[message.run] = asyncio.create_task(self._run(message))
+                self._tasks[message.rollout] = asyncio.create_task(self._roll_out(message))
         beating.cancel()
 
     async def _keep_beating(self) -> None:
@@ -54,22 +54,22 @@ class Host:
                 if llm.idle_seconds() > seconds:
                     llm.abort(f"it made no call or step for {seconds:g} s (timeouts.step)")
 
-    async def _run(self, start: Start) -> None:
-        """Slurm's signal may have ended the program's children, so a run that it met is replayed."""
+    async def _roll_out(self, start: StartRollout) -> None:
+        """Slurm's signal may have ended the program's children, so a rollout that it met is replayed."""
         while True:
             signals = len(inside.signalled)
-            llm = self._llms[start.run] = ReplicaLLM(self.shared, start)
+            llm = self._llms[start.rollout] = ReplicaLLM(self.shared, start)
             sample = await self._sample(start, llm)
             llm.close()
             if signals == len(inside.signalled):
                 break
-        del self._llms[start.run], self._tasks[start.run]
-        channel.send(self._writer, Finished(start.run, sample))
+        del self._llms[start.rollout], self._tasks[start.rollout]
+        channel.send(self._writer, Finished(start.rollout, sample))
 
-    async def _sample(self, start: Start, llm: ReplicaLLM) -> Sample:
-        token = current_run.set(start.run)
+    async def _sample(self, start: StartRollout, llm: ReplicaLLM) -> Sample:
+        token = current_rollout.set(start.rollout)
         llm.task = asyncio.create_task(self._columns(pickle.loads(start.values), llm))
-        current_run.reset(token)
+        current_rollout.reset(token)
         await asyncio.wait([llm.task, llm.aborted], return_when=asyncio.FIRST_COMPLETED)
         returned, failure = None, None
         if llm.aborted.done():
@@ -104,7 +104,7 @@ class Host:
         return pickle.dumps(storable(result), 5)
 
 
-def _explain(error: BaseException, setup: Setup) -> str:
+def _explain(error: BaseException, setup: ProgramSetup) -> str:
     while isinstance(error, BaseExceptionGroup):  # as from a TaskGroup
         error = error.exceptions[0]
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
@@ -114,8 +114,8 @@ def _explain(error: BaseException, setup: Setup) -> str:
         return type(error).__name__ + line_among(frames, setup)
 
 
-def _ignore_abandoned_runs() -> None:
-    """An aborted run that goes on calling never gets an answer. Python complains when it collects that run."""
+def _ignore_abandoned_rollouts() -> None:
+    """An aborted rollout that goes on calling never gets an answer. Python complains when it collects that rollout."""
 
     def on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         if "Task was destroyed" not in context["message"]:
@@ -130,7 +130,7 @@ def _ignore_abandoned_runs() -> None:
 
 
 async def main(given: inside.Arguments) -> None:
-    _ignore_abandoned_runs()
+    _ignore_abandoned_rollouts()
     reader, writer = await asyncio.open_unix_connection(sock=given.connection)
     setup = await channel.receive(reader)
     try:

@@ -1,4 +1,4 @@
-"""The `llm` of a real run: it turns a call into a prompt with an id, and asks the replica."""
+"""The `llm` of a rollout: it turns a call into a prompt with an id, and asks the replica."""
 
 import asyncio
 import functools
@@ -24,7 +24,7 @@ from hpcbatch.store import files
 from hpcbatch.worker.children import channel
 from hpcbatch.worker.model.media import media_loader
 from hpcbatch.worker.programs.prompts import CallPrompts
-from hpcbatch.worker.programs.protocol import Answer, Ask, Done, Setup, Start
+from hpcbatch.worker.programs.protocol import Answer, Ask, Done, ProgramSetup, StartRollout
 from hpcbatch.worker.programs.steps import StepIdentities, Steps
 from hpcbatch.worker.programs.watchdog import line_among
 
@@ -32,9 +32,9 @@ _LABEL_CHARACTERS = 120
 
 
 class Shared:
-    """What all runs of a process use."""
+    """What all rollouts of a process use."""
 
-    def __init__(self, setup: Setup, writer: asyncio.StreamWriter, program: Callable[..., Any]) -> None:
+    def __init__(self, setup: ProgramSetup, writer: asyncio.StreamWriter, program: Callable[..., Any]) -> None:
         files.set_retry_seconds(setup.job.timeouts.storage)
         self.setup, self.writer, self.steps = setup, writer, Steps(setup)
         self.identities = StepIdentities(program, setup.plan.has_old_rules)
@@ -43,7 +43,7 @@ class Shared:
 
 
 class ReplicaLLM(LLM):
-    def __init__(self, shared: Shared, start: Start) -> None:
+    def __init__(self, shared: Shared, start: StartRollout) -> None:
         self._shared, self._start, self._job = shared, start, shared.setup.job
         self._occurrences: Counter[str] = Counter()
         self._answers: dict[str, asyncio.Future[Sample | None]] = {}
@@ -80,7 +80,7 @@ class ReplicaLLM(LLM):
         # The request's hash leaves out max_tokens, which makes another call.
         call = self._identify(to_json([model, prompt.request_hash(prompt.attachments), prompt.max_tokens]))
         seed = prompts.requests.seed(prompt, self._start.row, self._start.sample_index, call)
-        sample = await self._exchange(Ask(self._start.run, call, _label(request), prompt, seed, model))
+        sample = await self._exchange(Ask(self._start.rollout, call, _label(request), prompt, seed, model))
         assert sample
         self.calls += 1
         self.input_tokens += sample.input_tokens or 0
@@ -94,7 +94,7 @@ class ReplicaLLM(LLM):
         await self._count()
         call, result = self._identify(self._shared.identities.hash([function, arguments]).encode()), None
         label = f"step {getattr(function, '__name__', type(function).__name__)}"
-        if saved := await self._exchange(Ask(self._start.run, call, label)):
+        if saved := await self._exchange(Ask(self._start.rollout, call, label)):
             return str(saved.text)
         self._pending += 1
         try:
@@ -102,7 +102,7 @@ class ReplicaLLM(LLM):
             return result
         finally:
             self._end_wait()
-            self._send(Done(self._start.run, call, result))
+            self._send(Done(self._start.rollout, call, result))
 
     def _load(self, given: Attachment) -> Attachment:
         """The rows of a folder of media are our own listing, which may follow links to anywhere."""
@@ -111,7 +111,10 @@ class ReplicaLLM(LLM):
         return self._shared.load_media(replace(given, base=setup.inputs.bases[file], trusted=is_listed))
 
     def _identify(self, request: bytes) -> str:
-        """Return the call's id. A counter would not do, since the order under `gather` varies. It is in the format."""
+        """Return the call's id. A counter would not do, since the order under `gather` varies.
+
+        The id is stored in run folders, so changing it needs a migration.
+        """
         self._occurrences[digest := checksum(request)] += 1
         return f"{digest}.{self._occurrences[digest]}"
 
@@ -129,7 +132,7 @@ class ReplicaLLM(LLM):
         try:
             return await answer
         except asyncio.CancelledError:
-            self._send(Done(ask.run, ask.call))
+            self._send(Done(ask.rollout, ask.call))
             raise
         finally:
             del self._answers[ask.call]
@@ -150,7 +153,7 @@ class ReplicaLLM(LLM):
         return 0 if self._pending else time.monotonic() - self._idle_since
 
     def abort(self, reason: str) -> None:
-        """Fail the run, in a way that the program cannot catch."""
+        """Fail the rollout, in a way that the program cannot catch."""
         if not self.aborted.done():
             frames, coroutine = [], self.task and self.task.get_coro()
             while frame := getattr(coroutine, "cr_frame", None):

@@ -13,7 +13,7 @@ from hpcbatch.worker.lending import Exchange, Lender
 from hpcbatch.worker.model.call import Call
 from hpcbatch.worker.model.client import OnResult
 
-_SECONDS_TO_HOLD_A_QUESTION = 1  # of a borrower that has no calls, so that it need not ask often
+_SECONDS_TO_HOLD_A_QUESTION = 1  # An idle borrower gets its answer this late, so it need not ask often.
 
 
 @dataclass

@@ -5,18 +5,18 @@ import pickle
 from typing import Any
 
 from hpcbatch.spec.results import Problem
-from hpcbatch.worker.programs.protocol import Ask, Beat, Setup, Start
+from hpcbatch.worker.programs.protocol import Ask, Beat, ProgramSetup, StartRollout
 
 _SECONDS = 30
 
 
-async def first_request(setup: Setup, values: dict[str, Any] | None) -> Ask | Problem | None:
+async def first_request(setup: ProgramSetup, values: dict[str, Any] | None) -> Ask | Problem | None:
     """Return None if the program asks for nothing, or there is no row. Raise if it cannot be loaded."""
     process, _ = await setup.start_child()
     try:
         if values is None:
             return None
-        process.send(Start(1, 0, 0, 0, pickle.dumps(values)))
+        process.send(StartRollout(1, 0, 0, 0, pickle.dumps(values)))
         async with asyncio.timeout(_SECONDS):
             while isinstance(message := await process.receive(2 * _SECONDS), Beat):
                 pass

@@ -15,11 +15,11 @@ from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, ProblemError
 from hpcbatch.tasks import task_of
 from hpcbatch.worker.model.requests import RequestMaker, make_probe
-from hpcbatch.worker.programs.protocol import Setup
+from hpcbatch.worker.programs.protocol import ProgramSetup
 
 
 class CallPrompts:
-    def __init__(self, setup: Setup, name: str) -> None:
+    def __init__(self, setup: ProgramSetup, name: str) -> None:
         self.job = job = model_job(setup.job, name)
         self._model = model = setup.model.named(name)
         self._builder = PromptBuilder(job, setup.plan)

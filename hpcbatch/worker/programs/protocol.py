@@ -1,4 +1,4 @@
-"""The messages between a replica and a program's process. A run is one sample of one row, and has a serial number."""
+"""The messages between a replica and a program's process. A rollout is the program's work on one sample."""
 
 from msgspec import Struct, structs
 
@@ -13,7 +13,7 @@ from hpcbatch.worker.children.child import Child, UserCode
 SECONDS_BETWEEN_BEATS = 0.5
 
 
-class Setup(Struct, frozen=True):
+class ProgramSetup(Struct, frozen=True):
     code: UserCode
     plan: Plan
     model: Model
@@ -21,7 +21,7 @@ class Setup(Struct, frozen=True):
     is_preview: bool = False  # It then tokenizes nothing, and reads no image.
 
     @classmethod
-    def of(cls, launch: Launch) -> "Setup":
+    def of(cls, launch: Launch) -> "ProgramSetup":
         plan = structs.replace(launch.folder.plan, files=[], shards=[])
         return cls(UserCode.of(launch, "program"), plan, launch.record.model, launch.inputs)
 
@@ -36,26 +36,26 @@ class Setup(Struct, frozen=True):
         return child, await child.load(self)
 
 
-class Start(Struct, frozen=True):
-    run: int
+class StartRollout(Struct, frozen=True):
+    rollout: int  # its serial number
     row: int
     sample_index: int
     file: int
-    values: bytes  # pickled, so that each run gets its own copy
+    values: bytes  # pickled, so that each rollout gets its own copy
 
 
 class Answer(Struct, frozen=True):
-    run: int
+    rollout: int
     call: str
     sample: Sample | None  # None: the step has no saved result, and is to be run
 
 
 class Abort(Struct, frozen=True):
-    run: int
+    rollout: int
 
 
 class Ask(Struct, frozen=True):
-    run: int
+    rollout: int
     call: str
     label: str
     prompt: Prompt | None = None  # None for a step
@@ -66,13 +66,13 @@ class Ask(Struct, frozen=True):
 class Done(Struct, frozen=True):
     """A step has ended, or the program no longer waits for a call."""
 
-    run: int
+    rollout: int
     call: str
     result: str | None = None  # a step's, as JSON
 
 
 class Finished(Struct, frozen=True):
-    run: int
+    rollout: int
     sample: Sample
 
 

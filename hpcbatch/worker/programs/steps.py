@@ -21,7 +21,7 @@ from hpcbatch.errors import describe
 from hpcbatch.host.user_code import own_modules
 from hpcbatch.spec.plan import checksum
 from hpcbatch.worker.children import inside
-from hpcbatch.worker.programs.protocol import Setup
+from hpcbatch.worker.programs.protocol import ProgramSetup
 from hpcbatch.worker.programs.watchdog import line_among
 
 
@@ -91,7 +91,7 @@ class StepIdentities:
 
 
 class Steps:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: ProgramSetup) -> None:
         job = setup.job
         self._setup, self._room = setup, asyncio.Semaphore(math.ceil(job.max_steps_in_flight / (job.program_cpus or 1)))
 

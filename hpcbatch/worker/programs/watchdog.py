@@ -1,4 +1,4 @@
-"""Notes which run's code is on the event loop, and interrupts it if it never gives the loop back."""
+"""Notes which rollout's code is on the event loop, and interrupts it if it never gives the loop back."""
 
 import asyncio
 import mmap
@@ -10,9 +10,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from hpcbatch.worker.children.channel import NUMBER
-from hpcbatch.worker.programs.protocol import SECONDS_BETWEEN_BEATS, Setup
+from hpcbatch.worker.programs.protocol import SECONDS_BETWEEN_BEATS, ProgramSetup
 
-current_run: ContextVar[int] = ContextVar("current_run", default=0)
+current_rollout: ContextVar[int] = ContextVar("current_rollout", default=0)
 _INTERRUPT = signal.SIGPROF  # Graders use SIGALRM themselves.
 
 
@@ -26,17 +26,17 @@ class Watchdog:
         self._marker, self._limit = mmap.mmap(marker, NUMBER.size), limit
         self._beat, self._next_beat = beat, 0.0
         self._since: float | None = None
-        self.seconds = 0.0  # for which runs held the loop
+        self.seconds = 0.0  # for which rollouts held the loop
         asyncio.get_running_loop().set_task_factory(self._make_task)
         signal.signal(_INTERRUPT, self._interrupt)
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def _make_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
-        run = current_run.get()
-        return asyncio.Task(_Watched(coroutine, run, self) if run else coroutine, loop=loop, **options)
+        rollout = current_rollout.get()
+        return asyncio.Task(_Watched(coroutine, rollout, self) if rollout else coroutine, loop=loop, **options)
 
-    def call(self, run: int, resume: Callable[..., Any], *args: Any) -> Any:
-        NUMBER.pack_into(self._marker, 0, run)
+    def call(self, rollout: int, resume: Callable[..., Any], *args: Any) -> Any:
+        NUMBER.pack_into(self._marker, 0, rollout)
         self._since = since = time.monotonic()
         try:
             return resume(*args)
@@ -46,7 +46,7 @@ class Watchdog:
             self._since = None
             self.seconds += time.monotonic() - since
             NUMBER.pack_into(self._marker, 0, 0)
-            if self.seconds > self._next_beat:  # Many slow runs can share one turn of the loop.
+            if self.seconds > self._next_beat:  # Many slow rollouts can share one turn of the loop.
                 self._next_beat = self.seconds + SECONDS_BETWEEN_BEATS
                 self._beat()
 
@@ -65,14 +65,14 @@ class Watchdog:
 
 
 class _Watched(Coroutine[Any, Any, Any]):
-    def __init__(self, inner: Coroutine[Any, Any, Any], run: int, watchdog: Watchdog) -> None:
-        self._inner, self._run, self._watchdog = inner, run, watchdog
+    def __init__(self, inner: Coroutine[Any, Any, Any], rollout: int, watchdog: Watchdog) -> None:
+        self._inner, self._rollout, self._watchdog = inner, rollout, watchdog
 
     def send(self, value: Any) -> Any:
-        return self._watchdog.call(self._run, self._inner.send, value)
+        return self._watchdog.call(self._rollout, self._inner.send, value)
 
     def throw(self, *error: Any) -> Any:
-        return self._watchdog.call(self._run, self._inner.throw, *error)
+        return self._watchdog.call(self._rollout, self._inner.throw, *error)
 
     def close(self) -> None:
         self._inner.close()
@@ -84,7 +84,7 @@ class _Watched(Coroutine[Any, Any, Any]):
         return getattr(self._inner, name)  # anyio reads a task's frame.
 
 
-def line_among(frames: list[tuple[str, int]], setup: Setup) -> str:
+def line_among(frames: list[tuple[str, int]], setup: ProgramSetup) -> str:
     """Name the innermost line of the user's file. Frames are files and lines, outermost first."""
     lines = [line for file, line in frames if file == setup.code.source]
     return f" (line {lines[-1]} of the program's file)" if lines else ""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from hpcbatch.agent.protocol import SECONDS_BETWEEN_POLLS, Setup, ShardRequest
 from hpcbatch.host import rpc
-from hpcbatch.worker.lending import Exchange, Reply
+from hpcbatch.worker.lending import Exchange, LenderReply
 from hpcbatch.worker.replica_host import LastingFiles, ReplicaHost
 
 
@@ -37,7 +37,7 @@ class _Service:
         time.sleep(SECONDS_BETWEEN_POLLS)
         return None
 
-    def exchange(self, name: str, message: Exchange) -> Reply | None:
+    def exchange(self, name: str, message: Exchange) -> LenderReply | None:
         return self._host.exchange(message) if name == self._name else None
 
     def _keep_joining(self) -> None:
