@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from hpcbatch.errors import JobError, suggest
 from hpcbatch.inputs.edits import json_fields, json_items, json_object
-from hpcbatch.inputs.rows import Rows
+from hpcbatch.inputs.rows import JsonRows, Rows, TableRows
 from hpcbatch.spec.results import Problem
 
 _HOOK_FAILED = "postprocess_failed"  # This error is the row's and no sample's, so each of its samples keeps it.
@@ -21,7 +21,7 @@ def explode(rows: Rows, column: str, upstream_prefix: str | None, most_bytes: in
     """Yield batches, since every item gets a copy of the rest of its row."""
     is_samples = upstream_prefix is not None and column == f"{upstream_prefix}samples"
     prefix = upstream_prefix if is_samples else None
-    if isinstance(rows.data, list):
+    if isinstance(rows, JsonRows):
         yield from _explode_json(rows, column, prefix, most_bytes)
     else:
         yield from _explode_table(rows, column, prefix, most_bytes)
@@ -33,7 +33,7 @@ def _no_items(column: str) -> Problem:
 
 def _explode_json(rows: Rows, column: str, prefix: str | None, most_bytes: int) -> Iterator[Rows]:
     data: list[bytes] = []
-    batch, size = Rows(data, [], rows.unit), 0
+    batch, size = JsonRows(data, [], rows.unit), 0
     for position, row in enumerate(rows.data):
         fields = json_fields(row)
         listed = fields.pop(column, b"" if prefix is None else b"[{}]")  # A run with n = 1 lists no samples.
@@ -57,7 +57,7 @@ def _explode_json(rows: Rows, column: str, prefix: str | None, most_bytes: int) 
             if size >= most_bytes:
                 yield batch
                 data = []
-                batch, size = Rows(data, [], rows.unit), 0
+                batch, size = JsonRows(data, [], rows.unit), 0
     yield batch
 
 
@@ -66,12 +66,14 @@ def _explode_table(rows: Rows, column: str, prefix: str | None, most_bytes: int)
     if column not in table.column_names:
         if prefix is None:
             raise JobError(f"explode: the input has no column '{column}'. {suggest(column, table.column_names)}")
-        yield Rows(_with(table, pa.field(index_column(column), pa.int64()), [0] * len(table)), rows.lines, rows.unit)
+        yield TableRows(
+            _with(table, pa.field(index_column(column), pa.int64()), [0] * len(table)), rows.lines, rows.unit
+        )
         return
     if not hasattr(kind := table[column].type, "value_field"):
         raise JobError(f"explode: the column '{column}' holds {kind}, and not lists. Name a column of lists.")
     lists = table[column].combine_chunks()
-    items, rest = pc.list_flatten(lists), Rows(table.drop_columns(column), rows.lines, rows.unit, rows.problems)
+    items, rest = pc.list_flatten(lists), TableRows(table.drop_columns(column), rows.lines, rows.unit, rows.problems)
     origins: list[tuple[int, int | None, int | None]] = []  # the row, the index in its list, and that among all items
     seen = 0
     for position, count in enumerate(pc.list_value_length(lists).to_pylist()):
@@ -85,9 +87,9 @@ def _explode_table(rows: Rows, column: str, prefix: str | None, most_bytes: int)
         fields = list(picked.type) if is_struct else [kind.value_field.with_name(column)]
         for field, values in zip(fields, picked.flatten() if is_struct else [picked], strict=True):
             if prefix is None and field.name in table.column_names and field.name != column:
-                batch.data = batch.data.rename_columns({field.name: f"parent_{field.name}"})  # type: ignore[union-attr]
+                batch.data = batch.data.rename_columns({field.name: f"parent_{field.name}"})
             if prefix is not None and field.name == "error":
-                of_row = batch.data[f"{prefix}error"].combine_chunks()  # type: ignore[call-overload]
+                of_row = batch.data[f"{prefix}error"].combine_chunks()
                 values = pc.if_else(
                     pc.equal(pc.struct_field(of_row, "kind"), _HOOK_FAILED).fill_null(False), of_row, values
                 )

@@ -10,14 +10,9 @@ from typing import Any
 import pyarrow as pa
 
 from hpcbatch.errors import JobError
-from hpcbatch.inputs import convert
-from hpcbatch.inputs.edits import Edit, edit_json
 from hpcbatch.inputs.formats import FORMATS
-from hpcbatch.inputs.python_rows import has_marks, parse_line
 from hpcbatch.inputs.rows import Rows
 from hpcbatch.inputs.spool import unspool
-from hpcbatch.inputs.values import restore_types
-from hpcbatch.json_text import to_json
 from hpcbatch.prompts.overrides import PER_RUN_SETTINGS
 from hpcbatch.prompts.templates import plain_name
 from hpcbatch.spec.plan import Piece, Plan
@@ -42,11 +37,11 @@ class Reader:
         schema = pa.ipc.read_schema(pa.py_buffer(self.plan.schema)) if self.plan.schema else None
         rows, lines, tables = list[Row](), [], []
         for raw in self.read_pieces(shard, positions):
-            values, is_json = values_of(raw), isinstance(raw.data, list)
+            values = raw.values()
             if schema is not None:
-                tables.append(convert.to_table(values, schema) if is_json else convert.conform(raw.data, schema))
+                tables.append(raw.as_table(values, schema))
             else:
-                lines += _as_json(raw, values, set(self.plan.left_out))
+                lines += raw.as_lines(values, set(self.plan.left_out))
             starts = {number: f"{self.plan.files[number].name}, {raw.unit} " for number in set(raw.files)}
             locations = [f"{starts[number]}{line}" for number, line in zip(raw.files, raw.lines, strict=True)]
             rows += (made := list(map(Row, raw.indexes, raw.files, locations, values)))
@@ -78,7 +73,7 @@ class Reader:
             rows.indexes = [piece.first_row + at for at in (range(piece.rows) if positions is None else positions)]
             rows.files = [piece.file] * len(rows)
             for name, text in self.plan.files[piece.file].partitions.items():
-                rows.data = rows.data.append_column(name, pa.array([text] * len(rows), pa.string()))  # type: ignore[union-attr]
+                rows.data = rows.data.append_column(name, pa.array([text] * len(rows), pa.string()))
         return rows
 
     def sample(self, shards: float, rows: float, rng: random.Random) -> Iterator[tuple[int, list[int]]]:
@@ -97,24 +92,6 @@ def _read(plan: Plan, piece: Piece, path: Path, positions: Sequence[int] | None)
         return None if data is None else unspool(piece, data).take(positions)
     [own] = (each for each in FORMATS.values() if each.piece_kind == piece.kind)
     return own.read(path, piece, plan.files[piece.file].encoding, positions)
-
-
-def values_of(rows: Rows) -> list[dict[str, Any]]:
-    if not isinstance(rows.data, list):
-        return restore_types(convert.to_records(rows.data), rows.data.schema)
-    values = rows.parsed or [parse_line(line) for line in rows.data]
-    for value, blobs in zip(values, rows.blobs, strict=False):
-        value |= blobs
-    return values
-
-
-def _as_json(rows: Rows, values: list[dict[str, Any]], left_out: set[str]) -> list[bytes]:
-    if not isinstance(rows.data, list) or (not rows.parsed and any(map(has_marks, rows.data))):
-        return [to_json({key: row[key] for key in row if key not in left_out}) for row in values]
-    if not (left_out or rows.blobs):
-        return rows.data
-    blobs = [{key: each[key] for key in each.keys() - left_out} for each in rows.blobs or [{}] * len(rows)]
-    return [edit_json(row, Edit(kept, left_out)) for row, kept in zip(rows.data, blobs, strict=True)]
 
 
 def apply_upstream(row: Row, values: dict[str, Any], prefix: str) -> None:

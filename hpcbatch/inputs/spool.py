@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 import msgspec
-import pyarrow as pa
 
-from hpcbatch.inputs.rows import Rows, pack_table, unpack_table
+from hpcbatch.inputs.rows import JsonRows, Rows, TableRows, unpack_table
 from hpcbatch.spec.plan import Piece, Plan, checksum
 from hpcbatch.spec.results import Problem
 
@@ -45,8 +44,7 @@ class Spool:
         if self._file is None:
             self._path.parent.mkdir(exist_ok=True)
             self._file = self._path.open("xb")
-        data = rows.data if isinstance(rows.data, list) else pack_table(rows.data, "zstd")
-        stored = _Stored(data, rows.lines, rows.unit, rows.problems, rows.blobs, rows.indexes, rows.files)
+        stored = _Stored(rows.packed(), rows.lines, rows.unit, rows.problems, rows.blobs, rows.indexes, rows.files)
         start, blob = self._file.tell(), msgspec.msgpack.encode(stored)
         self._file.write(blob)
         return Piece(
@@ -64,10 +62,12 @@ class Spool:
 
 def unspool(piece: Piece, blob: bytes) -> Rows:
     stored = msgspec.msgpack.decode(blob, type=_Stored)
-    data: list[bytes] | pa.Table = stored.data if isinstance(stored.data, list) else unpack_table(stored.data)
     # The process that planned a later part of a file did not know how many lines came before it.
     lines = [line + piece.first_line - stored.lines[0] for line in stored.lines]
-    return Rows(data, lines, stored.unit, stored.problems, stored.blobs, stored.indexes, stored.files)
+    rest = lines, stored.unit, stored.problems, stored.blobs, stored.indexes, stored.files
+    if isinstance(stored.data, list):
+        return JsonRows(stored.data, *rest)
+    return TableRows(unpack_table(stored.data), *rest)
 
 
 def spooled_bytes(plan: Plan) -> int:

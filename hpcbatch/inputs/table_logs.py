@@ -52,8 +52,8 @@ def _live_files(table: Path) -> set[Path]:
         if any(live.values()):
             raise ValueError("it marks deleted rows with deletion vectors")
         files = {table / urllib.parse.unquote(path) for path in live}
-        for missing in (file for file in files if not file.exists()):
-            raise ValueError(f"it lists {missing}, which is missing")
+        if missing := [file for file in files if not file.exists()]:
+            raise ValueError(f"it lists {min(missing)}, which is missing")
     except (ValueError, LookupError, AttributeError, pa.ArrowException) as error:
         raise JobError(f"Cannot read the Delta table by its log, {log}: {error}. {_ADVICE}") from None
     return files

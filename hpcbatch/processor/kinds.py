@@ -16,7 +16,6 @@ import pyarrow as pa
 from hpcbatch.errors import HpcbatchError, JobError
 from hpcbatch.inputs.convert import to_records, to_table
 from hpcbatch.inputs.python_rows import to_line
-from hpcbatch.inputs.reader import values_of
 from hpcbatch.inputs.rows import numbered
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.processor.tables import Joined
@@ -49,7 +48,7 @@ class Converted:
         return [{str(key): columns[str(key)][position] for key in row} for position, row in enumerate(keys)]
 
     def _stored(self, name: str) -> list[Any]:
-        return [row[name] for row in values_of(numbered(self.table.select([name]), 1))]
+        return [row[name] for row in numbered(self.table.select([name]), 1).values()]
 
     def _values_of(self, name: str) -> list[Any]:
         return _plain_values(name, self.given[name]) if name in self.given else self._stored(name)

@@ -20,11 +20,11 @@ from typing import Any
 import tenacity
 
 from hpcbatch.errors import describe
-from hpcbatch.inputs.rows import MAX_ROW_BYTES
 from hpcbatch.prompts import audio, images
 from hpcbatch.spec.plan import checksum, file_checksum
 from hpcbatch.spec.prompt import Attachment, MediaKind
 from hpcbatch.spec.results import ErrorKind, ProblemError
+from hpcbatch.spec.row import MAX_ROW_BYTES
 
 SUFFIXES: dict[MediaKind, tuple[str, ...]] = {"image": images.SUFFIXES, "audio": audio.SUFFIXES}
 # A data URI, or how the formats begin in base64.

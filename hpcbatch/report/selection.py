@@ -11,7 +11,7 @@ import pyarrow as pa
 from hpcbatch.errors import JobError, log, suggest
 from hpcbatch.inputs.convert import conform, to_records, to_table
 from hpcbatch.inputs.explode import explode, index_column
-from hpcbatch.inputs.rows import Rows, take_rows
+from hpcbatch.inputs.rows import JsonRows, Rows, TableRows, take_rows
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.json_text import parse_json, to_json
 from hpcbatch.report.where import Where
@@ -105,7 +105,7 @@ class Selection:
             return
         lines = part.results.lines()
         while batch := list(itertools.islice(lines, _LINES_AT_ONCE)):
-            for rows in self._explode(part, Rows(batch, [0] * len(batch))):
+            for rows in self._explode(part, JsonRows(batch, [0] * len(batch))):
                 yield from map(parse_json, rows.data)
 
     def _explode(self, part: Part, rows: Rows) -> Iterator[Rows]:
@@ -149,8 +149,8 @@ class Selection:
     def _part_tables(self, position: int) -> Iterator[pa.Table]:
         part, constants = self.parts[position], self._constants_table
         for whole in part.results.tables(self._schemas[position]):
-            rows = [Rows(whole, [0] * len(whole))]
-            for each in self._explode(part, rows[0]) if self.options.explode else rows:
+            rows = TableRows(whole, [0] * len(whole))
+            for each in self._explode(part, rows) if self.options.explode else [rows]:
                 table: pa.Table = each.data
                 for column, values in zip(constants.schema, constants.columns, strict=True):
                     table = table.append_column(column, values.take(pa.array([position] * len(table), pa.int64())))

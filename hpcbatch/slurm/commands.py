@@ -2,16 +2,16 @@
 
 import functools
 import os
-import random
 import re
 import shutil
 import subprocess
 import tempfile
-import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+import tenacity
 
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.host.logs import say
@@ -178,21 +178,18 @@ def control(action: Literal["requeue", "release"], job: SlurmJob) -> bool:
     return True
 
 
+@tenacity.retry(  # Slurm also refuses a list with a node that has just left.
+    retry=tenacity.retry_if_exception_type(SlurmError),
+    stop=tenacity.stop_after_attempt(_TRIES_TO_SHRINK),
+    wait=tenacity.wait_random_exponential(max=_TRIES_TO_SHRINK),
+    reraise=True,
+)
 def give_back(job: SlurmJob, hosts: Collection[str]) -> None:
     """Shrink a running job. Slurm kills the job's processes on these hosts."""
-    for tries_left in reversed(range(_TRIES_TO_SHRINK)):
-        held = _call("scontrol", "show", "hostnames", job_fields(job, ["NodeList"])["NodeList"].strip()).split()
-        kept = ",".join(host for host in held if host not in hosts)
-        try:
-            with tempfile.TemporaryDirectory() as folder:  # scontrol leaves two scripts in its working folder.
-                _call(
-                    "scontrol", "update", f"JobId={job.id}", f"NodeList={kept}", cluster=_other_cluster(job), cwd=folder
-                )
-            return
-        except SlurmError:  # Slurm also refuses a list with a node that has just left.
-            if not tries_left:
-                raise
-            time.sleep(random.uniform(0, _TRIES_TO_SHRINK - tries_left))
+    held = _call("scontrol", "show", "hostnames", job_fields(job, ["NodeList"])["NodeList"].strip()).split()
+    kept = ",".join(host for host in held if host not in hosts)
+    with tempfile.TemporaryDirectory() as folder:  # scontrol leaves two scripts in its working folder.
+        _call("scontrol", "update", f"JobId={job.id}", f"NodeList={kept}", cluster=_other_cluster(job), cwd=folder)
 
 
 def submit(arguments: list[str], env: Mapping[str, str], name: str, folder: Path | None = None) -> SlurmJob:

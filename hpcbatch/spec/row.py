@@ -8,6 +8,8 @@ from msgspec import Struct
 from hpcbatch.spec.prompt import Prompt
 from hpcbatch.spec.results import Problem, Sample
 
+MAX_ROW_BYTES = 64 << 20
+
 
 class Row(Struct, gc=False):
     """A row has one part or several, such as its choices or its windows of audio. Each has a prompt, and n samples.

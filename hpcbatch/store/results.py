@@ -130,7 +130,9 @@ class Results:
     @functools.cached_property
     def overflowing(self) -> set[str]:
         name, names = self.added.overflow, set[str]()
-        for shard in self._shards if self._has_overflow else ():
+        if not self._has_overflow:
+            return names
+        for shard in self._shards:
             for record in to_records(pq.ParquetFile(self.folder.shard_file(shard)).read([name])):
                 names.update(record[name] or ())
         return names
@@ -138,8 +140,9 @@ class Results:
     def schema(self) -> pa.Schema:
         finder = SchemaFinder()
         if self._is_parquet and self._shards:
-            for record in self._records_as_stored() if self.overflowing else ():
-                finder.add({name: value for name, value in record.items() if name in self.overflowing})
+            if self.overflowing:
+                for record in self._records_as_stored():
+                    finder.add({name: value for name, value in record.items() if name in self.overflowing})
             stored = {field.name: field for field in pq.read_schema(self.folder.shard_file(self._shards[0]))}
             if self._has_overflow:
                 del stored[self.added.overflow]

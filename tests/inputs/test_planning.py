@@ -15,7 +15,7 @@ from support import ECHO, questions, texts, unbroken, wait_until
 import hpcbatch
 from hpcbatch.agent import planning
 from hpcbatch.inputs import sources
-from hpcbatch.inputs.formats import jsonl_ranges, text
+from hpcbatch.inputs.formats import jsonl, text
 from hpcbatch.inputs.planning import parts, planner
 from hpcbatch.inputs.planning.planner import make_plan
 from hpcbatch.inputs.planning.pool import in_order
@@ -51,7 +51,7 @@ def test_parts_and_blocks_of_any_size_give_each_line_once(tmp_path_factory, line
         patch.setattr(parts, "PART_BYTES", part_bytes)
         patch.setattr(parts, "_BYTES_TO_OPEN_A_FILE", 0)
         patch.setattr(sources, "SEGMENT_BYTES", 50)
-        patch.setattr(jsonl_ranges, "_BLOCK_BYTES", block_bytes)
+        patch.setattr(jsonl, "_BLOCK_BYTES", block_bytes)
         patch.setattr(text, "MAX_ROW_BYTES", 200)
         plan = make_plan(job, [source], folder / "spool", 1)
         assert plan.files[0].checksum == source.checksum()

@@ -13,7 +13,6 @@ import pyarrow.parquet as pq
 import pytest
 from support import texts
 
-from hpcbatch.inputs.reader import values_of
 from hpcbatch.inputs.rows import numbered
 from hpcbatch.prompts.templates import Template
 from hpcbatch.spec.results import ProblemError
@@ -63,7 +62,7 @@ PRINTED = [
 
 
 def rendered(source, **columns):
-    [row] = values_of(numbered(pa.table(columns), 1))
+    [row] = numbered(pa.table(columns), 1).values()
     try:
         return Template("prompt", source).render(row)[0]
     except ProblemError as error:

@@ -15,11 +15,12 @@ from hpcbatch.inputs.formats import text
 from hpcbatch.inputs.formats.base import Format
 from hpcbatch.inputs.planning.output_schema import wanted_columns
 from hpcbatch.inputs.planning.sharder import Sharder
-from hpcbatch.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Rows
+from hpcbatch.inputs.rows import TOO_LARGE, Rows, TableRows
 from hpcbatch.inputs.sources import Source
 from hpcbatch.prompts.templates import plain_name
 from hpcbatch.spec.job import Job, ReadSettings
 from hpcbatch.spec.results import Problem
+from hpcbatch.spec.row import MAX_ROW_BYTES
 
 _DELIMITERS = ",;\t|"
 _LINES_TO_SNIFF = 2000
@@ -200,4 +201,4 @@ def _to_rows(batch: list[_Record], schema: pa.Schema) -> Rows:
             problems[position] = problem
         table.append([*cells[:width], *[None] * (width - len(cells))])
     columns = [pa.array([row[index] for row in table], pa.string()) for index in range(width)]
-    return Rows(pa.table(columns, schema=schema), [record.line for record in batch], problems=problems)
+    return TableRows(pa.table(columns, schema=schema), [record.line for record in batch], problems=problems)

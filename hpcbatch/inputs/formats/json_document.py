@@ -10,10 +10,10 @@ from hpcbatch.errors import JobError
 from hpcbatch.inputs.formats import json_rows, text
 from hpcbatch.inputs.formats.base import Format
 from hpcbatch.inputs.planning.sharder import Sharder
-from hpcbatch.inputs.rows import MAX_ROW_BYTES
 from hpcbatch.inputs.sources import Source
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.results import ProblemError
+from hpcbatch.spec.row import MAX_ROW_BYTES
 
 # A string also ends at a line break, which it cannot hold. So a stray quote spoils no more than its line.
 _IN_STRING = r'(?:[^"\\\n]++|\\.)*+'

@@ -10,7 +10,7 @@ import msgspec
 
 from hpcbatch.inputs.formats import text
 from hpcbatch.inputs.planning.sharder import Sharder
-from hpcbatch.inputs.rows import TOO_LARGE, Rows
+from hpcbatch.inputs.rows import TOO_LARGE, JsonRows, Rows
 from hpcbatch.json_text import is_encodable, parse_json
 from hpcbatch.spec.results import Problem, ProblemError
 
@@ -23,7 +23,7 @@ _decode_object = msgspec.json.Decoder(dict).decode
 def spool_rows(texts: Iterable[tuple[int, bytes | None]], sharder: Sharder) -> None:
     """`texts` has each row's line number and its JSON in UTF-8, or None if it is over the size limit."""
     for batch in sharder.batches(texts, lambda row: len(row[1] or b"")):
-        rows = Rows([], [])
+        rows = JsonRows([], [])
         for number, line in batch:
             if line is None:
                 rows.problems[len(rows)] = TOO_LARGE
@@ -35,7 +35,7 @@ def read_lines(data: bytes, first_line: int, encoding: str, positions: Sequence[
     if positions is None and encoding == "utf-8" and (usual := _read_usual_lines(data, first_line)):
         return usual
     filled = [(line, number) for number, line in enumerate(map(clean, data.split(b"\n")), first_line) if line]
-    rows = Rows([], [])
+    rows = JsonRows([], [])
     for line, number in filled if positions is None else map(filled.__getitem__, positions):
         rows.parsed.append(append_row(rows, line, number, encoding))
     return rows
@@ -49,7 +49,9 @@ def _read_usual_lines(data: bytes, first_line: int) -> Rows | None:
     if any(line.count(b"[") + line.count(b"{") > MAX_NESTING for line in lines if len(line) > 2 * MAX_NESTING):
         return None
     try:
-        return Rows(lines, list(range(first_line, first_line + len(lines))), parsed=list(map(_decode_object, lines)))
+        return JsonRows(
+            lines, list(range(first_line, first_line + len(lines))), parsed=list(map(_decode_object, lines))
+        )
     except (ValueError, msgspec.DecodeError):
         return None
 

@@ -14,7 +14,7 @@ from hpcbatch.inputs.formats.json_document import JsonDocument, is_document
 from hpcbatch.inputs.formats.json_rows import clean, lines_of, read_lines, read_row, refuse_other_encoding, spool_rows
 from hpcbatch.inputs.planning.sharder import Sharder
 from hpcbatch.inputs.planning.stats import InputStats
-from hpcbatch.inputs.rows import TOO_LARGE, Rows
+from hpcbatch.inputs.rows import TOO_LARGE, JsonRows, Rows
 from hpcbatch.inputs.sources import Source
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Piece
@@ -78,7 +78,7 @@ def _cut_range(path: Path, encoding: str, sharder: Sharder, span: tuple[int, int
         for block in _blocks(file, start, end):
             if isinstance(block, int):
                 add_piece((lines := lines + 1) + 1, gap=block)
-                sharder.add_spooled(Rows([b"{}"], [lines], problems={0: TOO_LARGE}))
+                sharder.add_spooled(JsonRows([b"{}"], [lines], problems={0: TOO_LARGE}))
                 continue
             ends, filled = _scan_block(block, encoding, sharder.stats)
             view, at, taken = memoryview(block), 0, 0

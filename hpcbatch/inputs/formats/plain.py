@@ -8,7 +8,7 @@ import pyarrow as pa
 from hpcbatch.inputs.formats import text
 from hpcbatch.inputs.formats.base import Format
 from hpcbatch.inputs.planning.sharder import Sharder
-from hpcbatch.inputs.rows import TOO_LARGE, Rows
+from hpcbatch.inputs.rows import TOO_LARGE, TableRows
 from hpcbatch.inputs.sources import Source
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.results import Problem
@@ -22,7 +22,9 @@ class Text(Format):
         for batch in sharder.batches(lines, lambda row: len(row[1]) if isinstance(row[1], str) else 0):
             column = pa.array([line if isinstance(line, str) else None for _, line in batch], pa.string())
             problems = {position: line for position, (_, line) in enumerate(batch) if isinstance(line, Problem)}
-            sharder.add_spooled(Rows(pa.table({"text": column}), [number for number, _ in batch], problems=problems))
+            sharder.add_spooled(
+                TableRows(pa.table({"text": column}), [number for number, _ in batch], problems=problems)
+            )
 
 
 def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str | Problem]]:

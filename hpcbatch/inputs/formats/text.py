@@ -9,8 +9,8 @@ from typing import IO, AnyStr, TextIO
 
 from hpcbatch.errors import JobError
 from hpcbatch.inputs.formats.compression import estimate_bytes, open_bytes
-from hpcbatch.inputs.rows import MAX_ROW_BYTES
 from hpcbatch.spec.results import Problem
+from hpcbatch.spec.row import MAX_ROW_BYTES
 
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",

@@ -13,11 +13,12 @@ from hpcbatch.inputs.edits import json_object
 from hpcbatch.inputs.formats import compression, json_rows, text
 from hpcbatch.inputs.formats.base import Format
 from hpcbatch.inputs.planning.sharder import Sharder
-from hpcbatch.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Rows
+from hpcbatch.inputs.rows import TOO_LARGE, JsonRows, Rows
 from hpcbatch.inputs.sources import Source
 from hpcbatch.json_text import to_json
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.plan import Piece, file_checksum
+from hpcbatch.spec.row import MAX_ROW_BYTES
 
 _TEXT_MEMBERS = ("txt", "text", "cls", "caption", "md", "html")
 _ROWS_TO_MEASURE = 50
@@ -131,7 +132,7 @@ def _cut(path: Path, encoding: str, sharder: Sharder) -> None:
 
 
 def _to_rows(samples: list[_Sample], first: int, encoding: str) -> Rows:
-    rows = Rows([], [], unit="sample")
+    rows = JsonRows([], [], unit="sample")
     for number, sample in enumerate(samples, first):
         fields, blobs = {"__key__": to_json(sample.key)}, {}
         problem = TOO_LARGE if sample.members is None else None

@@ -15,8 +15,8 @@ from hpcbatch.inputs.planning import prefixes
 from hpcbatch.inputs.planning.pool import in_order
 from hpcbatch.inputs.planning.sharder import MAX_SHARD_BYTES, Sharder, ShardSizes, shard_sizes
 from hpcbatch.inputs.planning.stats import InputStats
-from hpcbatch.inputs.reader import Reader, values_of
-from hpcbatch.inputs.rows import Rows
+from hpcbatch.inputs.reader import Reader
+from hpcbatch.inputs.rows import JsonRows, Rows, TableRows
 from hpcbatch.inputs.sorting import sort_tables
 from hpcbatch.inputs.sources import Source
 from hpcbatch.inputs.spool import Spool
@@ -87,7 +87,7 @@ def restore_input_order(job: Job, reader: Reader, sources: list[Source]) -> Plan
 
     def keyed(piece: Piece) -> pa.Table:
         rows, column = reader.read_piece(piece), f"{sources[piece.file].upstream_prefix}row_index"
-        pairs = zip(values_of(rows), rows.indexes, strict=True)
+        pairs = zip(rows.values(), rows.indexes, strict=True)
         keys = [(row.get(column) or 0).to_bytes(_INDEX_BYTES) + index.to_bytes(_INDEX_BYTES) for row, index in pairs]
         return _to_table(rows, keys)
 
@@ -127,7 +127,7 @@ class _KeyedReader:
         return [_to_table(rows, self._keys(rows)) for rows in self.reader.read_pieces(shard)]
 
     def _keys(self, rows: Rows) -> list[bytes]:
-        values, common = values_of(rows), self.grouping.common_bytes
+        values, common = rows.values(), self.grouping.common_bytes
         if column := self.grouping.column:
             groups = (xxhash.xxh3_64_digest(to_json(look_up(row, column))) for row in values)
         else:
@@ -144,7 +144,7 @@ def _to_table(rows: Rows, keys: list[bytes]) -> pa.Table:
         "line": rows.lines,
         "extra": pa.array([msgspec.msgpack.encode(each) if any(each) else None for each in extras], pa.large_binary()),
     }
-    is_json = isinstance(rows.data, list)
+    is_json = isinstance(rows, JsonRows)
     data: pa.Table = pa.table({"json": pa.array(rows.data, pa.large_binary())}) if is_json else rows.data
     tables = pa.table(own), data
     fields = [field for table in tables for field in table.schema]
@@ -156,8 +156,9 @@ def _to_rows(table: pa.Table) -> Rows:
     indexes, files, lines, packed = (table[column].to_pylist() for column in range(1, _OWN_COLUMNS))
     extras = [_decode_extra(each) if each else (None, {}) for each in packed]
     data = table.select(range(_OWN_COLUMNS, table.num_columns)).replace_schema_metadata()
-    return Rows(
-        data=data[0].to_pylist() if table.schema.metadata[b"json"] else data.combine_chunks(),
+    is_json = table.schema.metadata[b"json"]
+    return (JsonRows if is_json else TableRows)(
+        data=data[0].to_pylist() if is_json else data.combine_chunks(),
         lines=lines,
         unit=table.schema.metadata[b"unit"].decode(),
         problems={position: problem for position, (problem, _) in enumerate(extras) if problem},

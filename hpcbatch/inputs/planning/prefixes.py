@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from hpcbatch.inputs.reader import Reader, values_of
+from hpcbatch.inputs.reader import Reader
 from hpcbatch.json_text import to_json
 from hpcbatch.prompts.builder import PromptBuilder
 from hpcbatch.spec.job import Job
@@ -64,7 +64,7 @@ def find_shared_prefixes(job: Job, reader: Reader) -> Grouping | None:
     def sample(shards: float, rows: float) -> Iterator[bytes]:
         for shard, positions in reader.sample(shards, rows, rng):
             for piece in reader.read_pieces(shard, positions):
-                yield from (prompt_bytes(builder, row) for row in values_of(piece))
+                yield from (prompt_bytes(builder, row) for row in piece.values())
 
     # A small sample is enough for short prompts.
     common, lengths = None, []

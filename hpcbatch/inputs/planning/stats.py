@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from hpcbatch.inputs.convert import to_records
 from hpcbatch.inputs.python_rows import parse_line
-from hpcbatch.inputs.rows import Rows
+from hpcbatch.inputs.rows import JsonRows, Rows
 from hpcbatch.inputs.scan import BlockScanner
 from hpcbatch.inputs.schema_finder import SchemaFinder
 from hpcbatch.inputs.sources import Source
@@ -109,7 +109,7 @@ class InputStats:
         self._see_values(row)
 
     def see_rows(self, rows: Rows) -> None:
-        if isinstance(rows.data, list):
+        if isinstance(rows, JsonRows):
             for position, line in enumerate(rows.data):
                 self.see(parse_line(line) | (rows.blobs[position] if rows.blobs else {}))
         else:
