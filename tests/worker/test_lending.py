@@ -10,13 +10,16 @@ from support import STREAMING, questions, unbroken, wait_until
 
 from hpcbatch.engines.registry import make_engine
 from hpcbatch.spec.chunks import Chunk
-from hpcbatch.spec.results import sample_seed
+from hpcbatch.spec.prompt import Prompt
+from hpcbatch.spec.results import Problem, sample_seed
 from hpcbatch.store.heartbeats import Counters
+from hpcbatch.store.suspects import Suspect
 from hpcbatch.worker import lending
-from hpcbatch.worker.lending import Borrower, OtherReplicas, SpareCalls
+from hpcbatch.worker.lending import Borrower, Exchange, OtherReplicas, SpareCalls
 from hpcbatch.worker.model.call import Call
 from hpcbatch.worker.model.client import ModelClient
 from hpcbatch.worker.preparer import Preparer
+from hpcbatch.worker.programs.other_model import OtherModel
 
 pytestmark = pytest.mark.lengthy
 
@@ -178,3 +181,32 @@ def test_a_node_stays_while_its_hook_works_and_where_slurm_refuses_to_shrink(pro
     project.let_finish(cluster, rows)
     [attempt] = project.status()["attempts"]
     assert attempt["gpu_hours"] == pytest.approx(3 * attempt["seconds"] / 3600)
+
+
+def test_another_models_calls_stay_with_their_borrower_until_it_is_retired():
+    async def scenario():
+        suspects, results = {}, []
+
+        async def suspects_of(shard):
+            return suspects
+
+        async def borrow(name):
+            reply = await model.exchange(Exchange(name, "judge", [], [], wanted=100))
+            return {call.row: call.max_concurrency for call in reply.calls}
+
+        model = OtherModel(["a", "b"], None, lambda call, result: results.append(result), suspects_of)
+        model.submit(Call(0, row, 0, 1, "", Prompt(), None, None, [], "call") for row in range(40))
+        of_a, of_b = await borrow("a"), await borrow("b")
+        assert len(of_a) > 2 and of_b and sorted([*of_a, *of_b]) == list(range(40))
+
+        # "a" crashes, and comes back holding nothing. The other borrower is not given what may have crashed it.
+        poison, suspect, *others = of_a
+        suspects |= {poison: Suspect(1, Problem("engine_crash", "it crashed")), suspect: Suspect(2, None)}
+        assert await borrow("a") == {suspect: 2} | dict.fromkeys(others)
+        assert [(each.row, each.error.kind) for each in results] == [(poison, "engine_crash")]
+
+        await model.retire("a")
+        assert await borrow("b") == of_b | {suspect: 2} | dict.fromkeys(others)
+        assert await borrow("a") == {}
+
+    asyncio.run(scenario())

@@ -126,7 +126,10 @@ def test_two_models_through_a_time_limit_and_a_dead_node(project, cluster):
     project.cli("submit", "--nodes", 2, "--time", 2)
     project.wait_for_attempt(2)
     wait_until(lambda: any(project.out.glob("work/*/*.1-1-1-*.journal")), "a journal of the second node's")
-    cluster.call("kill-node", "node2")
+    # A requeued job may get other nodes, and then node2 may be the head.
+    cluster.call(
+        "kill-node", json.loads(next(project.out.glob("launches/*/attempt-*1/start.json")).read_text())["hosts"][1]
+    )
     (project.path / "hurry").touch()
     project.cli("status", "out", "--watch")
     assert project.stops()[0] == "time_limit" and project.stops()[-1] == "done", project.logs()
