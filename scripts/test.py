@@ -49,4 +49,5 @@ if options.lint:
     call(BIN / "ruff", "format", "--check", ".")
     call(BIN / "mypy")
 selection = ["-m", "not (ray or cluster or model or lengthy)"] if options.quick else []
-call(BIN / "pytest", *selection, *pytest_arguments)
+# The cluster's tests mostly wait, so the others run beside them. tests/selecting.py makes the groups.
+call(BIN / "pytest", "--numprocesses=2", "--dist=loadgroup", "--no-loadscope-reorder", *selection, *pytest_arguments)

@@ -21,17 +21,6 @@ from hpcbatch.cli import execute
 from hpcbatch.engines.models.resolve import resolve_model
 
 
-def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="also run the tests marked slow")
-
-
-def pytest_collection_modifyitems(config, items):
-    for marker, is_wanted in {"slow": config.getoption("--full"), "gpu": GPU}.items():
-        if not is_wanted:
-            config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
-            items[:] = [item for item in items if not item.get_closest_marker(marker)]
-
-
 def unavailable(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
