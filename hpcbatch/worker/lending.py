@@ -43,7 +43,7 @@ class Exchange(Struct):
 
 class LenderReply(Struct):
     calls: list[Call]
-    recalled: list[CallKey]  # They are no longer lent to this borrower.
+    recalled: list[CallKey]  # The borrower is to stop work on these.
     probe: Prompt | None = None  # a harmless request, to be answered before these calls
 
 
@@ -92,16 +92,17 @@ class Lender:
                 else:
                     del lent[result.key]
                 self._on_result(call, result)
-        if returned := [lent.pop(key) for key in list(lent) if key not in held]:
+        if (returned := [lent.pop(key) for key in list(lent) if key not in held]) or message.has_stopped:
             self._take_back(message.borrower, returned, message.has_stopped)
-        recalled = [key for key in held if key not in lent]
+        # A lender that is stopping recalls all, so that the next exchange brings their latest tokens.
+        recalled = [key for key in held if key not in lent or not self.is_open]
         calls = await self._lend(message) if message.wanted and self.is_open else []
         lent |= {call.key: call for call in calls}
         return LenderReply(calls, recalled, self.probe if any(call.max_concurrency for call in calls) else None)
 
     def recall_overdue(self) -> None:
         for borrower, lease in self._leases.items():
-            if lease.calls and time.monotonic() > lease.ends:
+            if time.monotonic() > lease.ends:
                 calls = list(lease.calls.values())
                 lease.calls.clear()
                 self._take_back(borrower, calls, has_stopped=True)

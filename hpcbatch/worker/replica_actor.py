@@ -1,5 +1,8 @@
 """The Ray actor around a replica's process. Ray gives it its GPUs, carries its calls, and restarts it."""
 
+import contextlib
+from typing import cast
+
 import ray
 from ray.exceptions import RayError
 
@@ -20,10 +23,10 @@ class ReplicaActor(ReplicaHost):
 
 
 def _call_actor(name: str, message: Exchange) -> LenderReply | None:
-    try:
+    with contextlib.suppress(RayError, ValueError):  # ValueError: no actor has that name any more.
         # Not repeated after a restart: the new process knows nothing of the loans.
-        method = ray.get_actor(name).exchange.options(max_task_retries=0)
-        reply: LenderReply | None = ray.get(method.remote(message), timeout=SECONDS_TO_ANSWER)
-    except (RayError, ValueError):  # ValueError: no actor has that name any more.
-        return None
-    return reply
+        call = ray.get_actor(name).exchange.options(max_task_retries=0).remote(message)
+        if ray.wait([call], timeout=SECONDS_TO_ANSWER)[0]:
+            return cast(LenderReply | None, ray.get(call))
+        ray.cancel(call)  # Else such calls would pile up at an actor that is loading.
+    return None

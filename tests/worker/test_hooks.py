@@ -68,7 +68,7 @@ def test_what_hooks_can_do_to_a_row(project, output_format):
     assert [row["error"]["message"] for row in rows[2:7]] == [
         "rows.jsonl, line 3: KeyError: 'no such thing' (line 10 of the hook's file)",
         "rows.jsonl, line 4: its process died, with status 3",
-        "rows.jsonl, line 5: its process did not answer for 1.5 s (timeouts.hook) (line 14 of the hook's file)",
+        "rows.jsonl, line 5: it took more than 1.5 s (timeouts.hook) (line 14 of the hook's file)",
         "rows.jsonl, line 6: ZeroDivisionError: division by zero (line 20 of the hook's file)",
         "rows.jsonl, line 7: it may not change 'row_index'; add a column of its own",
     ]

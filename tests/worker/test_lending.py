@@ -11,7 +11,7 @@ from support import STREAMING, questions, unbroken, wait_until
 from hpcbatch.engines.registry import make_engine
 from hpcbatch.spec.chunks import Chunk
 from hpcbatch.spec.prompt import Prompt
-from hpcbatch.spec.results import Problem, sample_seed
+from hpcbatch.spec.results import Problem, Sample, sample_seed
 from hpcbatch.store.heartbeats import Counters
 from hpcbatch.store.suspects import Suspect
 from hpcbatch.worker import lending
@@ -27,8 +27,8 @@ pytestmark = pytest.mark.lengthy
 class Pair:
     """A lender whose engine runs one of 24 answers at a time, and a borrower. Messages are copied, as Ray would."""
 
-    async def start(self, project, monkeypatch, lender_slots=1, borrower_slots=100):
-        project.write(questions(24, **{"TOKENS=60": range(24)}), engine=STREAMING, shard_rows=24)
+    async def start(self, project, monkeypatch, lender_slots=1, borrower_slots=100, **engine):
+        project.write(questions(24, **{"TOKENS=60": range(24)}), engine={"name": STREAMING} | engine, shard_rows=24)
         launch = project.create_run()
         self.samples, self.chunks, self.clients, self.engines, self.is_reachable = [], [], [], [], True
         monkeypatch.setenv("FAKE_STEP", "0.004")
@@ -208,5 +208,64 @@ def test_another_models_calls_stay_with_their_borrower_until_it_is_retired():
         await model.retire("a")
         assert await borrow("b") == of_b | {suspect: 2} | dict.fromkeys(others)
         assert await borrow("a") == {}
+
+    asyncio.run(scenario())
+
+
+def test_no_call_goes_to_a_borrower_that_has_stopped_or_is_being_retired():
+    async def scenario():
+        storage_answers = asyncio.Event()
+
+        async def suspects_of(shard):
+            await storage_answers.wait()
+            return {}
+
+        def submit(rows):
+            model.submit(Call(0, row, 0, 1, "", Prompt(), None, None, [], "call") for row in rows)
+
+        async def borrow(name):
+            return sorted(call.row for call in (await model.exchange(Exchange(name, "judge", [], [], 100))).calls)
+
+        model = OtherModel(["a", "b", "c"], None, lambda call, result: None, suspects_of)
+        submit(range(30))
+        late, retiring = asyncio.create_task(borrow("a")), asyncio.create_task(model.retire("a"))
+        await asyncio.sleep(0)
+        storage_answers.set()
+        await retiring
+        of_c = await borrow("c")
+        assert await late == [] and sorted(await borrow("b") + of_c) == list(range(30))
+
+        done = [Sample(row, 0, call="call") for row in of_c]
+        await model.exchange(Exchange("c", "judge", done, [], has_stopped=True))
+        await borrow("b")
+        submit(range(30, 60))
+        assert set(await borrow("b")) >= set(range(30, 60))
+
+    asyncio.run(scenario())
+
+
+def test_a_lender_that_stops_gets_the_borrowers_latest_tokens(project, monkeypatch):
+    async def scenario():
+        pair = await Pair().start(project, monkeypatch)
+        await pair.run(lambda: len(pair.borrower))
+        async with asyncio.timeout(60):
+            while pair.engines[1].steps < 10 * len(pair.borrower):
+                await asyncio.sleep(0.001)
+        pair.clients[1].collect_tokens(save=False)
+        pair.clients[0].stop()
+        pair.lender.is_open = False
+        for _ in range(2):
+            await pair.borrower.exchange(None)
+        assert pair.has_borrowed_tokens() and not pair.lender.has_loans
+
+    asyncio.run(scenario())
+
+
+def test_a_probe_goes_before_the_calls_that_wait(project, monkeypatch):
+    async def scenario():
+        pair = await Pair().start(project, monkeypatch, max_in_flight=2)
+        await pair.clients[0].check_engine(Prompt([{"role": "user", "content": "hello"}]), 0, is_in_doubt=True)
+        assert len(pair.samples) <= 2
+        assert await pair.finish(exchanges=False) == 0
 
     asyncio.run(scenario())

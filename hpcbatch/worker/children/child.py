@@ -130,7 +130,8 @@ class Child:
         pattern = rf'{re.escape(os.path.basename(self._code.source))}", line (\d+)'
         line = re.search(pattern, stacks.partition("Current thread")[2]) or re.search(pattern, stacks)
         if is_silent and self._process.returncode in (None, -channel.DUMP_SIGNAL):
-            cause = f"its process did not answer for {getattr(self._code.job.timeouts, limit):g} s (timeouts.{limit})"
+            what = "its process froze for" if limit == "block" else "it took"
+            cause = f"{what} more than {getattr(self._code.job.timeouts, limit):g} s (timeouts.{limit})"
         else:
             cause = f"its process died, with status {self._process.returncode}"
         return cause + (f" (line {line[1]} of the {self._code.kind}'s file)" if line else "")

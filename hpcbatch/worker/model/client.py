@@ -99,6 +99,7 @@ class ModelClient:
         self._in_flight: dict[int, _InFlight] = {}  # by slot, oldest first
         self._crashes: asyncio.Queue[Exception] = asyncio.Queue()
         self._is_checked, self._is_generating, self._is_stopped = launch.record.without_engine, False, False
+        self._probing = asyncio.Lock()  # While it is held, no call is admitted, or the probe might never get a slot.
         self.answers = 0
         self._batcher: Batcher | None = None
         # The lines of a Batch file each choose the size of their embeddings.
@@ -125,7 +126,8 @@ class ModelClient:
         return 0 if self._waiting else self.window.free_slots
 
     def _admit(self) -> None:
-        while self._waiting and self.window.has_room(self._waiting[0].max_concurrency) and not self._is_stopped:
+        is_open = not (self._is_stopped or self._probing.locked())
+        while is_open and self._waiting and self.window.has_room(self._waiting[0].max_concurrency):
             if self._batcher and self._batcher.takes(self._waiting[0]) and not self.window.has_suspects:
                 if (task := self._batcher.start(self._waiting)) is None:
                     break
@@ -281,10 +283,12 @@ class ModelClient:
         """
         if self._is_checked or not (probe and (self._task.always_probes or is_in_doubt)):
             return
-        while not self.window.has_room():
-            await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
-        slot = self.window.enter(shard, NO_ROW)  # So that the supervisor notices a hang.
-        if isinstance(fitting := self._requests.fit(probe), Prompt):
-            await self._task.probe(self._session, self._requests.request(fitting, 0))
-        self.window.leave(slot)
-        self._is_checked = True
+        async with self._probing:
+            while not self.window.has_room():
+                await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
+            slot = self.window.enter(shard, NO_ROW)  # So that the supervisor notices a hang.
+            if isinstance(fitting := self._requests.fit(probe), Prompt):
+                await self._task.probe(self._session, self._requests.request(fitting, 0))
+            self.window.leave(slot)
+            self._is_checked = True
+        self._admit()

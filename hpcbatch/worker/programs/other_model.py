@@ -21,6 +21,7 @@ class _Queue:
     calls: dict[CallKey, Call] = field(default_factory=dict)
     has_calls: asyncio.Event = field(default_factory=asyncio.Event)
     is_served: bool = False  # Its borrower has asked since it last gave calls back, which it does when it dies.
+    is_retired: bool = False
 
 
 class OtherModel(Lender):
@@ -39,7 +40,7 @@ class OtherModel(Lender):
 
     def submit(self, calls: Iterable[Call]) -> None:
         """A row's calls go to one borrower, for its prefix cache."""
-        queues = [queue for queue in self._queues.values() if queue.is_served] or list(self._queues.values())
+        queues = [queue for queue in self._in_use() if queue.is_served] or self._in_use()
         for call in calls:
             queue = queues[hash((call.row, "spread")) % len(queues)]
             queue.calls[call.key] = call
@@ -54,16 +55,19 @@ class OtherModel(Lender):
 
     async def retire(self, borrower: str) -> None:
         """Give its calls to the others. Without any other, the agent gives the node up."""
-        if borrower in self._queues and len(self._queues) > 1:
-            queue, lease = self._queues[borrower], self._leases.pop(borrower, None)
-            queue.calls |= lease.calls if lease else {}
-            queue.is_served = False
-            await self._note_suspects(queue)
-            self.submit(self._queues.pop(borrower).calls.values())
+        if (queue := self._queues[borrower]).is_retired or len(self._in_use()) == 1:
+            return
+        queue.is_retired, lease = True, self._leases.pop(borrower, None)
+        queue.calls |= lease.calls if lease else {}
+        await self._note_suspects(queue)
+        self.submit(queue.calls.values())
+        queue.calls.clear()
+
+    def _in_use(self) -> list[_Queue]:
+        return [queue for queue in self._queues.values() if not queue.is_retired]
 
     async def _lend(self, message: Exchange) -> list[Call]:
-        if (queue := self._queues.get(message.borrower)) is None:
-            return []
+        queue = self._queues[message.borrower]
         if not queue.is_served:  # The agent has recorded the suspects before it let the borrower start again.
             await self._note_suspects(queue)
             queue.is_served = True
@@ -71,7 +75,7 @@ class OtherModel(Lender):
             queue.has_calls.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(queue.has_calls.wait(), _SECONDS_TO_HOLD_A_QUESTION)
-        wanted = message.wanted if self.is_open and queue.is_served else 0
+        wanted = message.wanted if self.is_open and queue.is_served and not queue.is_retired else 0
         return [queue.calls.pop(key) for key in list(itertools.islice(queue.calls, wanted))]
 
     def _take_back(self, borrower: str, calls: list[Call], has_stopped: bool) -> None:
