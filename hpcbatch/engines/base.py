@@ -13,7 +13,6 @@ from hpcbatch.spec.plan import Plan
 from hpcbatch.spec.results import TokenLogprobs, ToolCall
 from hpcbatch.spec.section import TaskName
 
-GENERATING = ("chat", "complete")  # the tasks that sample an answer
 POOLING = ("embed", "classify", "score")  # those for which one forward pass gives the result
 ENGINE_PORTS = 7  # SGLang's data-parallel attention needs so many in a row.
 _TOO_LONG = re.compile(r"context.{0,12}(length|size|window)|too (long|large)|maximum (model|allowed) length", re.I)

@@ -4,7 +4,7 @@ No file is rewritten. So a folder that we may not write opens too, and a crash c
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -28,23 +28,16 @@ def decode(text: bytes, kind: type[T]) -> T:
             raise error from None
 
 
-class _Counts(Protocol):
-    @property
-    def rows(self) -> int: ...
-
-    @property
-    def samples(self) -> int: ...
-
-
-def count_samples(counts: _Counts, work: Mapping[str, Any]) -> int:
+def count_samples(samples: int, rows: int, work: Mapping[str, Any]) -> int:
     """Format 1's receipts and journals count only rows."""
-    return counts.samples or counts.rows * int(work.get("sampling.n", 1))
+    return samples or rows * int(work.get("sampling.n", 1))
 
 
 def _manifest(old: Record) -> Record:
     """A run of format 1 says that it has format 2 once that release has worked on it, and still lists no files."""
     watched = old.get("watched_files")
-    return old | {"watched_files": watched or {}, "began_in_format": 1 if watched is None else 2}
+    began_in = {1: 1, 2: 1 if watched is None else 2}[old["hpcbatch_format"]]
+    return old | {"watched_files": watched or {}, "began_in_format": began_in}
 
 
 def _renamed(old: Record, **names: str) -> Record:

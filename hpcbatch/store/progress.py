@@ -73,7 +73,7 @@ class ProgressReader:
         progress = Progress(len(committed), sum(shards[shard].rows for shard in committed))
         for shard in sorted(committed & self._receipts.keys()):
             progress.add(receipt := self._receipts[shard])
-            progress.samples_done += migrate.count_samples(receipt, work)
+            progress.samples_done += migrate.count_samples(receipt.samples, receipt.rows, work)
             progress.sums.append(receipt.sums)
             progress.tokens += receipt.generated_tokens
             progress.commits[*receipt.owner[:3], receipt.taken_over] += 1
@@ -84,7 +84,7 @@ class ProgressReader:
         progress.rows_done += progress.kept_rows
         for summary in (journals[shard] for shard in journals.keys() - committed):
             progress.rows_done += summary.rows
-            progress.samples_done += migrate.count_samples(summary, work) + summary.early_samples
+            progress.samples_done += migrate.count_samples(summary.samples, summary.rows, work) + summary.early_samples
             progress.awaiting_hook += summary.awaiting_hook
             progress.early_samples += summary.early_samples
             progress.tokens += summary.tokens

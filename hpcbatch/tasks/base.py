@@ -59,7 +59,7 @@ class Task:
     is_pooled: ClassVar[bool] = False  # One forward pass gives the result, so its requests go in batches.
     fills_context: ClassVar[bool] = False  # The prompt need leave no room for an answer.
     needs_audio: ClassVar[bool] = False  # A row is a recording, and needs no prompt.
-    takes_empty_prompts: ClassVar[bool] = False
+    expects_empty_prompts: ClassVar[bool] = False  # So `check` does not note them.
     takes_row_sampling: ClassVar[bool] = False  # Else a row's sampling_params may be meant for another job.
     joins_parts: ClassVar[bool] = False  # A row's parts give one result, and are not listed in `samples`.
     always_probes: ClassVar[bool] = False

@@ -32,7 +32,7 @@ class Loglikelihood(Task):
         "choice_tokens": pa.list_(pa.int64()),
         "best_choice": pa.int64(),
     }
-    takes_empty_prompts = joins_parts = True
+    expects_empty_prompts = joins_parts = True
 
     def needed_columns(self, job: Job) -> dict[str, str]:
         return {job.choices or "choices": "Name the column with the list of choices in 'choices'"}

@@ -28,7 +28,7 @@ class Transcribe(Task):
     name = "transcribe"
     example_model = "openai/whisper-large-v3-turbo"
     columns: ClassVar = {"audio_seconds": pa.float64()}
-    writes_text = fills_context = needs_audio = takes_empty_prompts = joins_parts = True
+    writes_text = fills_context = needs_audio = expects_empty_prompts = joins_parts = True
     audio_seconds = 30
 
     def row_features(self, asked: set[str]) -> set[str]:

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 from typing import Any, cast
 
-from hpcbatch.engines.base import GENERATING
 from hpcbatch.engines.models.abilities import check_task, made_for, takes_images
 from hpcbatch.engines.models.adapters import check_adapter
 from hpcbatch.engines.models.fetching import (
@@ -29,6 +28,7 @@ from hpcbatch.spec.engine_traits import BUILT_IN_ENGINES
 from hpcbatch.spec.job import Job, locate
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.plan import checksum
+from hpcbatch.spec.sampling import SAMPLING_TASKS
 from hpcbatch.spec.section import TaskName
 from hpcbatch.spec.work import Model, other_tokenizer
 
@@ -105,7 +105,7 @@ def resolve_model(
         )
     if task == "transcribe" and job.engine.name in BUILT_IN_ENGINES:
         check_language(job, folder)
-    defaults = old.sampling_defaults if old else _sampling_defaults(job, folder) if task in GENERATING else {}
+    defaults = old.sampling_defaults if old else _sampling_defaults(job, folder) if task in SAMPLING_TASKS else {}
     may_chat = task == "chat" or (task == "classify" and (job.chat_template or saved_template(folder)))
     template = _chat_template(job, folder) if may_chat else None
     lacks = [] if takes_images(folder, job.engine.args) else ["images"]

@@ -23,7 +23,44 @@ class Arrow(BinaryFormat):
         return sum(len(batch) for batch, _ in _batches(source.path))
 
     def cut(self, job: Job, source: Source, encoding: str, sharder: Sharder) -> None:
-        _cut(source.path, sharder)
+        first = 1  # the number of the next row
+        start = end = skip = rows = 0  # These describe the piece that is being gathered.
+
+        def add_piece() -> None:
+            nonlocal rows
+            if rows:
+                digest = file_checksum(str(source.path), start, end - start)
+                sharder.add_in_place(
+                    "batches",
+                    (start, end),
+                    rows=rows,
+                    size=end - start,
+                    first_line=first - rows,
+                    checksum=digest,
+                    skip=skip,
+                )
+            rows = 0
+
+        for batch, span in _batches(source.path):
+            table = pa.Table.from_batches([batch])
+            is_large = len(table) > _MOST_READS_OF_A_BATCH * sharder.shard_rows or table.nbytes > MAX_SHARD_BYTES
+            if span is None or is_large or not sharder.allows_in_place:
+                add_piece()
+                step = max(1, min(sharder.shard_rows, MAX_SHARD_BYTES * len(table) // max(1, table.nbytes)))
+                for offset in range(0, len(table), step):
+                    sharder.add_spooled(numbered(table[offset : offset + step], first + offset))
+                first += len(table)
+                continue
+            sharder.stats.see_values(table.select(sharder.stats.see_schema(table.schema)))
+            offset = 0
+            while offset < len(table):
+                if not rows:
+                    start, skip = span[0], offset
+                taken = min(len(table) - offset, sharder.room - rows)
+                end, rows, offset, first = span[1], rows + taken, offset + taken, first + taken
+                if sharder.is_full(rows, end - start):
+                    add_piece()
+        add_piece()
 
     def read(self, path: Path, piece: Piece, encoding: str, positions: Sequence[int] | None) -> Rows | None:
         if (data := piece.read_from(path)) is None:
@@ -52,44 +89,3 @@ def _batches(path: Path) -> Iterator[tuple[pa.RecordBatch, tuple[int, int] | Non
         for batch in reader:
             yield batch, None if reader.stats.num_dictionary_batches else (start, file.tell())
             start = file.tell()
-
-
-def _cut(path: Path, sharder: Sharder) -> None:
-    first = 1  # the number of the next row
-    start = end = skip = rows = 0  # These describe the piece that is being gathered.
-
-    def add_piece() -> None:
-        nonlocal rows
-        if rows:
-            digest = file_checksum(str(path), start, end - start)
-            sharder.add_in_place(
-                "batches",
-                (start, end),
-                rows=rows,
-                size=end - start,
-                first_line=first - rows,
-                checksum=digest,
-                skip=skip,
-            )
-        rows = 0
-
-    for batch, span in _batches(path):
-        table = pa.Table.from_batches([batch])
-        is_large = len(table) > _MOST_READS_OF_A_BATCH * sharder.shard_rows or table.nbytes > MAX_SHARD_BYTES
-        if span is None or is_large or not sharder.allows_in_place:
-            add_piece()
-            step = max(1, min(sharder.shard_rows, MAX_SHARD_BYTES * len(table) // max(1, table.nbytes)))
-            for offset in range(0, len(table), step):
-                sharder.add_spooled(numbered(table[offset : offset + step], first + offset))
-            first += len(table)
-            continue
-        sharder.stats.see_values(table.select(sharder.stats.see_schema(table.schema)))
-        offset = 0
-        while offset < len(table):
-            if not rows:
-                start, skip = span[0], offset
-            taken = min(len(table) - offset, sharder.room - rows)
-            end, rows, offset, first = span[1], rows + taken, offset + taken, first + taken
-            if sharder.is_full(rows, end - start):
-                add_piece()
-    add_piece()

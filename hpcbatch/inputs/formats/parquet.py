@@ -25,7 +25,38 @@ class Parquet(BinaryFormat):
         return int(pq.read_metadata(source.path).num_rows)
 
     def cut(self, job: Job, source: Source, encoding: str, sharder: Sharder) -> None:
-        _cut(source.path, sharder)
+        # Buffered, so that a huge row group is not loaded whole.
+        with pq.ParquetFile(source.path, buffer_size=1 << 20, pre_buffer=False) as parquet:
+            first = 1
+            groups = range(parquet.num_row_groups)
+            run: list[int] = []  # groups of the piece that is being gathered
+            rows = size = 0
+
+            def add_run() -> None:
+                nonlocal run, rows, size
+                if rows:
+                    if watched := sharder.stats.see_schema(parquet.schema_arrow):
+                        sharder.stats.see_values(parquet.read_row_groups(run, columns=watched))
+                    span = (run[0], run[-1] + 1)
+                    digest = _groups_checksum(source.path, parquet, *span)
+                    sharder.add_in_place(
+                        "row_groups", span, rows=rows, size=size, first_line=first - rows, checksum=digest
+                    )
+                run, rows, size = [], 0, 0
+
+            for number in groups:
+                group = parquet.metadata.row_group(number)
+                is_large = group.num_rows > sharder.shard_rows or group.total_byte_size > 4 * MAX_SHARD_BYTES
+                if is_large or not sharder.allows_in_place:
+                    add_run()
+                    _spool_group(parquet, number, first, sharder)
+                else:
+                    if rows + group.num_rows > sharder.room or sharder.is_full(rows, size):
+                        add_run()
+                    run.append(number)
+                    rows, size = rows + group.num_rows, size + group.total_byte_size
+                first += group.num_rows
+            add_run()
 
     def read(self, path: Path, piece: Piece, encoding: str, positions: Sequence[int] | None) -> Rows | None:
         try:
@@ -44,39 +75,6 @@ class Parquet(BinaryFormat):
             return {}
         own, pairs = pq.read_schema(source.path).names, (name.split("=", 1) for name in reversed(folders))
         return {key: urllib.parse.unquote(value) for key, value in pairs if value != _HIVE_NULL and key not in own}
-
-
-def _cut(path: Path, sharder: Sharder) -> None:
-    # Buffered, so that a huge row group is not loaded whole.
-    with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as parquet:
-        first = 1
-        groups = range(parquet.num_row_groups)
-        run: list[int] = []  # groups of the piece that is being gathered
-        rows = size = 0
-
-        def add_run() -> None:
-            nonlocal run, rows, size
-            if rows:
-                if watched := sharder.stats.see_schema(parquet.schema_arrow):
-                    sharder.stats.see_values(parquet.read_row_groups(run, columns=watched))
-                span = (run[0], run[-1] + 1)
-                digest = _groups_checksum(path, parquet, *span)
-                sharder.add_in_place("row_groups", span, rows=rows, size=size, first_line=first - rows, checksum=digest)
-            run, rows, size = [], 0, 0
-
-        for number in groups:
-            group = parquet.metadata.row_group(number)
-            is_large = group.num_rows > sharder.shard_rows or group.total_byte_size > 4 * MAX_SHARD_BYTES
-            if is_large or not sharder.allows_in_place:
-                add_run()
-                _spool_group(parquet, number, first, sharder)
-            else:
-                if rows + group.num_rows > sharder.room or sharder.is_full(rows, size):
-                    add_run()
-                run.append(number)
-                rows, size = rows + group.num_rows, size + group.total_byte_size
-            first += group.num_rows
-        add_run()
 
 
 def _spool_group(parquet: pq.ParquetFile, number: int, first: int, sharder: Sharder) -> None:

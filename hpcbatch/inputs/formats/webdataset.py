@@ -39,7 +39,36 @@ class WebDataset(Format):
         return max(len(ends), compression.estimate_bytes(source.path) * len(ends) // ends[-1])
 
     def cut(self, job: Job, source: Source, encoding: str, sharder: Sharder) -> None:
-        _cut(source.path, encoding, sharder)
+        in_place = sharder.allows_in_place and not compression.codec_of(source.path)
+        batch: list[_Sample] = []
+        keys: set[str] = set()
+
+        def add_piece(first: int) -> None:
+            if batch and in_place and batch[0].members is not None:
+                sharder.stats.see_rows(_to_rows(batch, first, encoding))
+                start, end = batch[0].start, batch[-1].end
+                digest = file_checksum(str(source.path), start, end - start)
+                sharder.add_in_place(
+                    "members", (start, end), rows=len(batch), size=end - start, first_line=first, checksum=digest
+                )
+            elif batch:
+                sharder.add_spooled(_to_rows(batch, first, encoding))
+            batch.clear()
+
+        with compression.open_bytes(source.path) as stream:
+            for sample in _samples(stream):
+                if sample.key in keys:
+                    raise JobError(
+                        f"In {source.path}, the files of '{sample.key}' are not next to each other, "
+                        "as WebDataset needs. Pack it again with: tar --sort=name"
+                    )
+                if sample.members is None:
+                    add_piece(len(keys) - len(batch) + 1)
+                keys.add(sample.key)
+                batch.append(sample)
+                if sample.members is None or sharder.is_full(len(batch), sample.end - batch[0].start):
+                    add_piece(len(keys) - len(batch) + 1)
+        add_piece(len(keys) - len(batch) + 1)
 
     def is_read_in_place(self, job: Job, source: Source) -> bool:
         return True
@@ -96,39 +125,6 @@ def _members(tar: Any) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
                     f"{info.name} is a link. Pack it again with: tar --dereference --hard-dereference"
                 )
             yield posixpath.join(folder, stem), column.lower(), info
-
-
-def _cut(path: Path, encoding: str, sharder: Sharder) -> None:
-    in_place = sharder.allows_in_place and not compression.codec_of(path)
-    batch: list[_Sample] = []
-    keys: set[str] = set()
-
-    def add_piece(first: int) -> None:
-        if batch and in_place and batch[0].members is not None:
-            sharder.stats.see_rows(_to_rows(batch, first, encoding))
-            start, end = batch[0].start, batch[-1].end
-            digest = file_checksum(str(path), start, end - start)
-            sharder.add_in_place(
-                "members", (start, end), rows=len(batch), size=end - start, first_line=first, checksum=digest
-            )
-        elif batch:
-            sharder.add_spooled(_to_rows(batch, first, encoding))
-        batch.clear()
-
-    with compression.open_bytes(path) as stream:
-        for sample in _samples(stream):
-            if sample.key in keys:
-                raise JobError(
-                    f"In {path}, the files of '{sample.key}' are not next to each other, as WebDataset needs. "
-                    "Pack it again with: tar --sort=name"
-                )
-            if sample.members is None:
-                add_piece(len(keys) - len(batch) + 1)
-            keys.add(sample.key)
-            batch.append(sample)
-            if sample.members is None or sharder.is_full(len(batch), sample.end - batch[0].start):
-                add_piece(len(keys) - len(batch) + 1)
-    add_piece(len(keys) - len(batch) + 1)
 
 
 def _to_rows(samples: list[_Sample], first: int, encoding: str) -> Rows:

@@ -61,7 +61,7 @@ def preview_rows(resolved: Resolved, draft: Draft, notes: list[str], runs_hook: 
     if is_new and not job.preprocess:
         refuse_unsent_columns(job, plan, sample.values, lambda feature: not unsupported(job, {feature}, draft.model))
         notes += unused_column_notes(job, plan, sample.values)
-    may_be_empty = task_of(plan).takes_empty_prompts
+    may_be_empty = task_of(plan).expects_empty_prompts
     if job.prompt and not may_be_empty and (empty := sum(not all(map(str.strip, each.row_texts)) for each in prompts)):
         notes.append(
             f"In {empty} of {len(sample.prompts)} sampled rows, the template prints an empty value. To word those "
