@@ -52,5 +52,5 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _group(item):
-    """A group runs on one worker. So the cluster's tests share one cluster, and a file's tests its engines."""
-    return "cluster" if item.get_closest_marker("cluster") else item.path.stem
+    """A group runs on one worker, so its tests share a cluster or an engine. The slow ones are too many for one."""
+    return "cluster" if item.get_closest_marker("cluster") and not item.get_closest_marker("slow") else item.path.stem
