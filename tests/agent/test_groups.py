@@ -91,7 +91,8 @@ def test_one_real_replica_spans_three_nodes(project, cluster, request, name, arg
     request.getfixturevalue(name)
     project.env |= {"SGLANG_CPU_OMP_THREADS_BIND": "0|0|0", "SGLANG_NCCL_SO_PATH": str(project.path / "none")}
     too_long = {"question": "word " * 300, "expected": None}
-    project.write([*QUESTIONS[:4], too_long], engine={"name": name, "tp": 3, "nodes": 3, "args": args}, **CPU_VLLM)
+    engine = {"name": name, "tp": 3, "nodes": 3, "args": args}
+    project.write([*QUESTIONS[:4], too_long], engine=engine, max_error_rate=0.5, **CPU_VLLM)
     job = project.start("submit", "--nodes", 3, "--gpus-per-node", 0, "--wait")
     title = {"vllm": "Worker_TP", "sglang": "scheduler_TP"}[name]
     places = [(f"node{rank + 1}", f"{title}{rank}") for rank in range(3)]
