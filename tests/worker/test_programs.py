@@ -238,7 +238,7 @@ async def solve(row, llm):
             {
                 "blocks": ("timeouts.block", "sleep(600)"),
                 "strays": ("status 5", None),
-                "freezes": ("did not answer", "9 ** 9"),
+                "freezes": ("process froze", "9 ** 9"),
             },
             marks=pytest.mark.slow,
         ),
