@@ -11,7 +11,7 @@ import psutil
 from harness import STREAMING, project_on_cluster, questions, unbroken, wait_until
 
 NODES = ["node1", "node2", "node3"]
-PROCESSES = {"replica": "ReplicaActor", "driver": "-m hpcbatch.worker.driver", "raylet": "raylet/raylet"}
+PROCESSES = {"replica": "replica_host", "driver": "-m hpcbatch.worker.driver", "raylet": "raylet/raylet"}
 OPERATIONS = ["open", "write", "sync", "rename", "link", "stat", "list", "mkdir"]
 WEIGHTS = {"one I/O error": 120, "I/O errors": 30, "stall": 30, "replica": 12, "controller": 3}
 WEIGHTS |= {"driver": 2, "raylet": 1, "node": 1, "preemption": 1}

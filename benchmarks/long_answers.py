@@ -96,7 +96,7 @@ def memory(folder, options):
     process = psutil.Popen([*local.HPCBATCH, "run", job], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
     peak = child = 0
     while process.poll() is None:
-        peak = max(peak, local.high_water_megabytes(process, "ReplicaActor"))
+        peak = max(peak, local.high_water_megabytes(process, "replica_host"))
         child = max(child, local.high_water_megabytes(process, "worker.publish"))
         time.sleep(0.2)
     status, size = Run(folder / "out").status(), sum(path.stat().st_size for path in folder.glob("out/data/*"))

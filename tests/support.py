@@ -332,7 +332,7 @@ async def running_replica(launch, shards):
     ):
         agent = AgentServer(Node(launch, launch.attempt(0), Start("", ["here"], 0, shards), 0, Path(scratch)))
         replica = await Replica.start(
-            own, agent, agent.register(os.getpid(), 0, []), 1, OtherReplicas("alone", None), loader
+            own, agent, agent.register(os.getpid(), 0), 1, OtherReplicas("alone", None), loader
         )
         feeder = ShardFeeder(agent, preparer.prepare, [functools.partial(replica.submit_threadsafe, loop)])
 

@@ -41,6 +41,7 @@ class Node:
         return Setup(
             run=str(self.launch.folder.path),
             launch=self.launch.number,
+            attempt=self.attempt.number,
             rank=self.rank,
             replicas=self.layout.replicas_on(self.rank),
             gpus_per_replica=self.layout.gpus_per_replica,

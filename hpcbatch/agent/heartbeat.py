@@ -1,25 +1,25 @@
 """Publishes a node's heartbeat twice: in the run folder, and on a socket for the other nodes.
 
 A file system may stall, or show an old file for a minute. The socket then still tells that the node lives.
+It also takes the messages of other nodes' replicas that borrow calls here.
 """
 
 import contextlib
 import errno
-import hashlib
-import hmac
 import itertools
 import socket
 import socketserver
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 import msgspec
 
 from hpcbatch.agent.context import Node
+from hpcbatch.agent.replicas.link import SECONDS_TO_ANSWER, ReplicaLink
 from hpcbatch.errors import HpcbatchError
-from hpcbatch.host import network
+from hpcbatch.host import network, rpc
 from hpcbatch.polling import wait_for
 from hpcbatch.store.heartbeats import Endpoint, FollowerHeartbeat, Heartbeat
 
@@ -27,7 +27,7 @@ Beat = TypeVar("Beat", Heartbeat, FollowerHeartbeat)
 
 _SECONDS_BETWEEN_BEATS = 0.5
 _SECONDS_BETWEEN_SAVES = 2
-_SECONDS_TO_ANSWER = 2
+_SECONDS_FOR_A_BEAT = 2
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -36,8 +36,15 @@ class _Server(socketserver.ThreadingTCPServer):
 
 
 class Publisher(Generic[Beat]):
-    def __init__(self, node: Node, make: Callable[[int, Endpoint], Beat], save: Callable[[Beat], None]) -> None:
+    def __init__(
+        self,
+        node: Node,
+        make: Callable[[int, Endpoint], Beat],
+        save: Callable[[Beat], None],
+        replicas: Sequence[ReplicaLink] = (),
+    ) -> None:
         """`make` gets a counter, and must not touch the run folder."""
+        self._replicas = replicas
         self._make: Callable[[int, Endpoint], Beat] = make
         self._save: Callable[[Beat], None] = save
         self._clock, self._saved_at = node.clock, node.clock()
@@ -47,7 +54,7 @@ class Publisher(Generic[Beat]):
         self.error: OSError | None = None  # why a save failed, after all its tries
         if (token := wait_for(node.attempt.token, node.job.timeouts.storage)) is None:
             raise OSError(errno.ETIMEDOUT, "its token stays empty", str(node.attempt.path))
-        self._key = _key(token)
+        self._token = token
         self._server = _Server((_address(node), 0), self._answer)  # type: ignore[arg-type]
         address, port = self._server.socket.getsockname()
         self._endpoint = Endpoint(socket.gethostname(), address, port)
@@ -89,30 +96,32 @@ class Publisher(Generic[Beat]):
             time.sleep(_SECONDS_BETWEEN_SAVES)
 
     def _answer(self, connection: socket.socket, *_: object) -> None:
-        with contextlib.suppress(OSError), connection.makefile("rb") as request:
-            connection.settimeout(_SECONDS_TO_ANSWER)
-            if hmac.compare_digest(request.read(len(self._key)), self._key):
-                connection.sendall(msgspec.json.encode(self._latest))
+        rpc.answer(connection, self._token, self._reply_to, SECONDS_TO_ANSWER)
+
+    def _reply_to(self, request: bytes) -> bytes:
+        if not request:
+            return msgspec.json.encode(self._latest)
+        position, _, message = request.partition(b" ")
+        return self._replicas[int(position)].exchange(message) or b""
 
 
 def ask(last: Beat, token: bytes | None) -> Beat | None:
     """Ask the node that sent `last` for its heartbeat. None if it does not answer."""
-    endpoint = last.endpoint
+    with contextlib.suppress(msgspec.DecodeError):
+        beat = msgspec.json.decode(_send(last.endpoint, token, b"", _SECONDS_FOR_A_BEAT) or b"", type=type(last))
+        return beat if beat.endpoint == last.endpoint else None
+    return None
+
+
+def exchange(last: Heartbeat, token: bytes | None, position: int, message: bytes) -> bytes | None:
+    """Send a borrower's message to a replica of the node that sent `last`."""
+    return _send(last.endpoint, token, b"%d %b" % (position, message), SECONDS_TO_ANSWER) or None
+
+
+def _send(endpoint: Endpoint | None, token: bytes | None, request: bytes, seconds: float) -> bytes | None:
     if not (token and endpoint) or (endpoint.address == network.LOOPBACK and endpoint.host != socket.gethostname()):
         return None
-    try:
-        with socket.create_connection((endpoint.address, endpoint.port), _SECONDS_TO_ANSWER) as connection:
-            connection.sendall(_key(token))
-            with connection.makefile("rb") as reply:
-                beat = msgspec.json.decode(reply.read(), type=type(last))
-    except (OSError, msgspec.DecodeError):
-        return None
-    return beat if beat.endpoint == endpoint else None
-
-
-def _key(token: bytes) -> bytes:
-    """Hash the token, which also admits to Ray: another program may have the port by now."""
-    return hashlib.sha256(b"heartbeat" + token).digest()
+    return rpc.ask(endpoint.address, endpoint.port, token, request, seconds)
 
 
 def _address(node: Node) -> str:

@@ -12,6 +12,7 @@ from hpcbatch.agent.heartbeat import Publisher
 from hpcbatch.agent.peers import ACTIVE, SECONDS_TO_FLUSH, Peers, next_poll
 from hpcbatch.agent.protocol import DRIVER_VARIABLE
 from hpcbatch.agent.ray_runtime import HeadLostError, NodeFailedError, RayRuntime
+from hpcbatch.agent.replicas.link import ReplicaLink
 from hpcbatch.agent.replicas.resident import ResidentRuntime
 from hpcbatch.agent.server import AgentServer
 from hpcbatch.errors import describe
@@ -41,7 +42,9 @@ class NodeAgent:
         self._has_storage = True
 
         self._peers = Peers(node)
-        self._server = server = AgentServer(node, self._peers.is_dead, self._check_errors, self._lenders_elsewhere)
+        self._server = server = AgentServer(
+            node, self._peers.is_dead, self._check_errors, self._lenders_elsewhere, self._peers.exchange
+        )
         self._followers, self._supervisor, self._dispatcher = server.followers, server.supervisor, server.dispatcher
         self._metrics, self._error_rate = self._supervisor.metrics, self._dispatcher.error_rate
         self._incidents_logged, self._next_saving = 0, 0.0
@@ -52,7 +55,8 @@ class NodeAgent:
             if DRIVER_VARIABLE in os.environ
             else RayRuntime(node, address, self._peers, self._supervisor)
         )
-        self._publisher = Publisher(node, self._heartbeat, self._save_heartbeat)
+        replicas = [ReplicaLink(server.contact_of, index) for index in range(node.layout.replicas_on(node.rank))]
+        self._publisher = Publisher(node, self._heartbeat, self._save_heartbeat, replicas)
 
     def work(self) -> Stop:
         self._publisher.start()
@@ -96,7 +100,7 @@ class NodeAgent:
             with contextlib.suppress(OSError):
                 self._publisher.finish()
             self._wait(lambda: not self._supervisor.any_in("flushed"), _SECONDS_TO_CLOSE)
-            if self._ray.is_head:  # The others' replicas need it until they have flushed.
+            if self._ray.is_head:  # The others' drivers would die with it, and take their replicas along.
                 self.wait_for_others()
         finally:
             self._ray.stop()

@@ -11,6 +11,7 @@ from msgspec import structs
 
 from hpcbatch.agent import heartbeat
 from hpcbatch.agent.context import Node
+from hpcbatch.agent.protocol import ReplicaName
 from hpcbatch.store.attempts import Attempt
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.heartbeats import Heartbeat, RankState
@@ -30,6 +31,7 @@ class _Observation:
     beat: Heartbeat
     since: float  # when its counter was first seen at this value
     checked_at: float  # Silence is measured up to here, so that a pause of our own is not taken for theirs.
+    is_reachable: bool  # It answered on its socket, and not only through the run folder.
 
 
 def next_poll(age: float, began: float) -> float:
@@ -93,10 +95,11 @@ class Peers:
                 return last
             if last and self._status(last) != "silent":
                 beat = heartbeat.ask(last.beat, self._tokens.get(key[:2]))
+            is_reachable = beat is not None
             beat = beat or read(attempts[key], key[2], last.beat if last else None)
             if beat and (last is None or beat.counter > last.beat.counter):
-                return _Observation(beat, self._clock(), now)
-            return last and _Observation(last.beat, last.since, now)
+                return _Observation(beat, self._clock(), now, is_reachable)
+            return last and _Observation(last.beat, last.since, now, is_reachable)
 
         found = self._observations | dict(zip(attempts, self._threads.map(observe, attempts), strict=True))
         self._observations = {key: seen for key, seen in found.items() if seen and key[:2] not in self._over}
@@ -161,9 +164,14 @@ class Peers:
         return {shard for seen in others if self._status(seen) in ACTIVE for shard in seen.beat.held}
 
     def lenders(self, own_rank: int) -> dict[str, int]:
-        """Only this attempt's ranks share a Ray cluster."""
-        others = (seen for key, seen in self._observations.items() if key[:2] == self._own and key[2] != own_rank)
-        return {name: n for seen in others if self._status(seen) == "working" for name, n in seen.beat.lenders.items()}
+        others = (seen for key, seen in self._observations.items() if key != (*self._own, own_rank))
+        working = (seen for seen in others if seen.is_reachable and self._status(seen) == "working")
+        return {name: count for seen in working for name, count in seen.beat.lenders.items()}
+
+    def exchange(self, lender: ReplicaName, message: bytes) -> bytes | None:
+        if seen := self._observations.get(lender[:3]):
+            return heartbeat.exchange(seen.beat, self._tokens.get(lender[:2]), lender.position, message)
+        return None
 
     def active_replicas(self) -> int:
         return sum(seen.beat.replicas for seen in self._observations.values() if self._status(seen) in ACTIVE)

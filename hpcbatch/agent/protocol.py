@@ -1,10 +1,11 @@
-"""The messages between a node's agent and its processes under Ray."""
+"""The messages between a node's agent and its driver, pipeline and replicas."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Self
 
 from msgspec import Struct
 
 from hpcbatch.host.rpc import Address
+from hpcbatch.spec.models import MAIN
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.heartbeats import Counters
@@ -15,9 +16,41 @@ DRIVER_VARIABLE = "HPCBATCH_DRIVER"  # the address of a resident driver
 ReplicaState = Literal["loading", "working", "flushed", "closed"]
 
 
+class ReplicaName(NamedTuple):
+    """A replica's place among all that work on the run. It keeps that through its restarts."""
+
+    launch: int
+    attempt: int
+    rank: int
+    position: int  # on its node
+
+    def __str__(self) -> str:
+        return "-".join(map(str, self))
+
+    @classmethod
+    def parse(cls, name: str) -> Self:
+        return cls(*map(int, name.split("-")))
+
+
+class Contact(Struct, frozen=True):
+    """How to call a replica's process."""
+
+    address: Address
+    ticket: str  # A resident replica makes a new one for each launch, so a late call cannot reach the wrong launch.
+
+
+class RayCluster(Struct, frozen=True):
+    """How the driver reaches Ray."""
+
+    address: str
+    own_address: str
+    env: dict[str, str]
+
+
 class Setup(Struct, frozen=True, kw_only=True):
     run: str
     launch: int
+    attempt: int
     rank: int
     replicas: int
     gpus_per_replica: int
@@ -28,6 +61,14 @@ class Setup(Struct, frozen=True, kw_only=True):
     @property
     def preparers(self) -> int:
         return max(1, min(self.replicas, self.cpus // 4))
+
+    @property
+    def models(self) -> list[str]:
+        """The model of each of the node's replicas."""
+        return [MAIN] * self.replicas + self.servers
+
+    def name_of(self, index: int) -> str:
+        return str(ReplicaName(self.launch, self.attempt, self.rank, index))
 
     def open_launch(self) -> Launch:
         return Launch(RunFolder(self.run), self.launch)
@@ -54,7 +95,7 @@ class Report(Struct, frozen=True, kw_only=True):
     state: ReplicaState
     activity: float  # changes while the engine makes progress
     held_rows: int  # the unfinished rows of its shards, and the calls that it has borrowed
-    lending: dict[str, int] = {}  # its name in Ray, and how many calls it could lend, if any
+    lending: dict[str, int] = {}  # its name, and how many calls it could lend, if any
     counters: Counters
     answers: list[tuple[int, str]]
 

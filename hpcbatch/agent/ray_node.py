@@ -40,14 +40,13 @@ _SETTINGS = {
     "RAY_agent_register_timeout_ms": "300000",
 }
 _PIPELINE_SETTINGS = {
-    # Ray chooses each replica's GPUs. We write the masks, since vLLM on AMD needs two that agree.
+    # The pipeline takes no GPU from Ray, which would then hide them from a preprocess hook.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
-    "RAY_worker_niceness": "0",  # The engines would inherit Ray's 15. Helper processes lower their own priority.
+    "RAY_worker_niceness": "0",  # With Ray's 15, they would hardly start beside an engine that loads.
     # Only actors run here, so an idle worker for every CPU would be waste.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
-    "RAY_max_direct_call_object_size": str(2 << 20),  # A shard of text then goes straight to its replica.
     "RAY_task_events_report_interval_ms": "0",  # Else the head keeps a record of every task, which nobody reads.
 }
 # By default these pools grow with the host's cores in every process, and together they pass `ulimit -u`.
@@ -58,6 +57,13 @@ _THREAD_POOLS = (
 )
 _MOST_THREADS_PER_POOL = 4
 READY_MARKER = "ray_current_cluster"
+
+
+def base_environment(scratch: Path) -> dict[str, str]:
+    """Return the variables of Ray's processes, and of the replicas, that do not depend on the cluster."""
+    inherited = {name: value for name, value in os.environ.items() if name not in _FOREIGN}
+    pools = dict.fromkeys(_THREAD_POOLS, str(min(_MOST_THREADS_PER_POOL, machine.usable_cpus())))
+    return pools | inherited | _SETTINGS | {"TMPDIR": str(scratch)}
 
 
 class RayNode:
@@ -83,10 +89,9 @@ class RayNode:
         self._folder.mkdir()
         (self._folder / "token").touch(mode=0o600)
         (self._folder / "token").write_bytes(token)
-        inherited = {name: value for name, value in os.environ.items() if name not in _FOREIGN}
-        pools = dict.fromkeys(_THREAD_POOLS, str(min(_MOST_THREADS_PER_POOL, machine.usable_cpus())))
-        self.env = pools | inherited | _SETTINGS | (_PIPELINE_SETTINGS if for_pipeline else {})
-        self.env |= {"RAY_AUTH_TOKEN_PATH": str(self._folder / "token"), "TMPDIR": str(scratch)}
+        inherited = base_environment(scratch)
+        self.env = inherited | (_PIPELINE_SETTINGS if for_pipeline else {})
+        self.env["RAY_AUTH_TOKEN_PATH"] = str(self._folder / "token")
         if runs_user_script:
             self.env |= network.bound_to(address, inherited) | {"VLLM_NO_USAGE_STATS": "1"}
             if HIP in self.env:  # Ray narrows this mask for each actor, and vLLM refuses two that differ.

@@ -9,12 +9,14 @@ import msgspec
 
 from hpcbatch.agent.context import Node
 from hpcbatch.agent.peers import ACTIVE, Peers
-from hpcbatch.agent.ray_node import RayNode
+from hpcbatch.agent.protocol import RayCluster
+from hpcbatch.agent.ray_node import RayNode, base_environment
 from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
 from hpcbatch.errors import HpcbatchError
 from hpcbatch.host import logs
 from hpcbatch.host.process_tree import ProcessTree
 from hpcbatch.host.rpc import Address
+from hpcbatch.store import files
 from hpcbatch.store.attempts import RayHead
 
 _START_TRIES = 2
@@ -36,7 +38,8 @@ class RayRuntime:
         self._setup = node.setup(agent)
         self._ray: RayNode | None = None
         self._driver: ProcessTree | None = None
-        self._ray_started = self._driver_started = 0.0
+        self._ray_started = self._pipeline_started = 0.0
+        self._cluster_file = node.scratch / "cluster.json"
         self._failed_starts = 0
         self._restarts: list[float] = []
         self.head: RayHead | None = None
@@ -57,8 +60,9 @@ class RayRuntime:
             raise HeadLostError(f"Ray's head on {host} died. Log: {self._ray.process.log}")
 
     def advance(self) -> None:
-        if self._supervisor.stopping:  # The driver then ends by itself.
+        if self._supervisor.stopping:
             return
+        self._driver = driver = self._driver or self._start_driver()
         if self._ray is None:
             if self.head or not any(map(self._may_become_head, range(self._node.rank))):
                 self._start_ray()
@@ -68,19 +72,22 @@ class RayRuntime:
             if self._node.attempt.announce_head(RayHead(self._node.rank, cluster)):
                 self.head = RayHead(self._node.rank, cluster)
             else:
-                self.stop()
+                self._stop_ray()
         elif not self._ray.process.is_running():
             if not self.is_head:
                 self._restart("Ray", self._ray.process.log, self.stop)
-        elif self._driver is None:
+        elif not driver.is_running():
+            self._restart("the Ray Data pipeline", driver.log, self._stop_driver)
+        elif not self._cluster_file.exists():
             # Ray Data puts its cluster-wide helpers on the first driver's node, which must be the head.
             if self.is_head or (self.head and self._peers.status(self.head.rank) != "starting"):
-                self._start_driver(self._ray, cluster)
-        elif not self._driver.is_running():
-            self._restart("the Ray Data pipeline", self._driver.log, self._stop_driver)
-        elif self._clock() - max(self._driver_started, self._supervisor.ray_worked_at) > self._node.job.timeouts.join:
+                self._start_pipeline(self._ray, cluster)
+        elif (
+            self._clock() - max(self._pipeline_started, self._supervisor.driver_worked_at)
+            > self._node.job.timeouts.join
+        ):
             cause = "it started no replica, or delivered no shard, in time (timeouts.join)"
-            self._restart("the Ray Data pipeline", self._driver.log, self._stop_driver, cause)
+            self._restart("the Ray Data pipeline", driver.log, self._stop_driver, cause)
 
     def _may_become_head(self, rank: int) -> bool:
         """The lowest rank that has not failed becomes the head. One that is late joins as a worker."""
@@ -96,7 +103,7 @@ class RayRuntime:
             hosts=self._node.start.hosts,
             rank=setup.rank,
             head=head.address if head else None,
-            gpus=setup.replicas * setup.gpus_per_replica,
+            gpus=0,
             token=token,
             scratch=self._node.scratch,
             log=self._node.log("ray"),
@@ -112,21 +119,26 @@ class RayRuntime:
         else:
             return
         self._note_failure(cause, ray.process.log)
-        self.stop()
+        self._stop_ray()
         self._failed_starts += 1
         if is_late or self._failed_starts >= _START_TRIES:
             raise NodeFailedError(f"{cause}. Log: {ray.process.log}")
 
-    def _start_driver(self, ray: RayNode, cluster: str) -> None:
-        setup_file = self._node.scratch / "setup.json"
+    def _start_driver(self) -> ProcessTree:
+        scratch, setup_file = self._node.scratch, self._node.scratch / "setup.json"
         setup_file.write_bytes(msgspec.json.encode(self._setup))
-        command = [sys.executable, "-P", "-m", "hpcbatch.worker.driver", str(setup_file), cluster, ray.address]
-        self._driver = ProcessTree(command, ray.env, self._node.log("driver"), self._node.scratch)
-        self._driver_started = self._clock()
+        self._cluster_file.unlink(missing_ok=True)
+        command = [sys.executable, "-P", "-m", "hpcbatch.worker.driver", str(setup_file), str(self._cluster_file)]
+        return ProcessTree(command, base_environment(scratch), self._node.log("driver"), scratch)
+
+    def _start_pipeline(self, ray: RayNode, cluster: str) -> None:
+        env = dict(ray.env.items() - base_environment(self._node.scratch).items())
+        files.replace(self._cluster_file, msgspec.json.encode(RayCluster(cluster, ray.address, env)), sync=False)
+        self._pipeline_started = self._clock()
 
     def _restart(self, what: str, log: Path, clear: Callable[[], None], cause: str | None = None) -> None:
         now = self._clock()
-        if self._restarts and self._supervisor.ray_worked_at - self._restarts[-1] > _SECONDS_TO_RESET_RESTARTS:
+        if self._restarts and self._supervisor.driver_worked_at - self._restarts[-1] > _SECONDS_TO_RESET_RESTARTS:
             self._restarts.clear()
         self._restarts.append(now)
         cause = cause or logs.last_error(log)
@@ -157,6 +169,9 @@ class RayRuntime:
 
     def stop(self) -> None:
         self._stop_driver()
+        self._stop_ray()
+
+    def _stop_ray(self) -> None:
         if self._ray:
             self._ray.process.stop()
         self._ray = None

@@ -1,4 +1,4 @@
-"""Answers the calls of the processes under Ray.
+"""Answers the calls of the driver, the pipeline and the replicas.
 
 They are not Ray calls, because the agent has to keep working when Ray is dead or frozen.
 """
@@ -9,7 +9,7 @@ from typing import Literal, cast
 
 from hpcbatch.agent.context import Node
 from hpcbatch.agent.dispatcher import Dispatcher
-from hpcbatch.agent.protocol import Claim, Grant, Report, Setup, ShardRequest
+from hpcbatch.agent.protocol import Claim, Contact, Grant, ReplicaName, Report, Setup, ShardRequest
 from hpcbatch.agent.replicas.followers import Followers
 from hpcbatch.agent.replicas.supervisor import ReplicaSupervisor
 from hpcbatch.errors import describe
@@ -30,11 +30,12 @@ class AgentServer:
         is_dead_elsewhere: Callable[[Owner], bool] = lambda owner: True,
         check_errors: Callable[[], Stop | None] = lambda: None,
         lenders_elsewhere: Callable[[], dict[str, int]] = dict,
+        exchange_elsewhere: Callable[[ReplicaName, bytes], bytes | None] = lambda name, message: None,
     ) -> None:
         """The defaults are for a node that has the run to itself."""
         self._rank = node.attempt.launch, node.attempt.number, node.rank
         self._is_dead_elsewhere, self._check_errors = is_dead_elsewhere, check_errors
-        self._lenders_elsewhere = lenders_elsewhere
+        self._lenders_elsewhere, self._exchange_elsewhere = lenders_elsewhere, exchange_elsewhere
         self.followers = Followers(node)
         self.supervisor = ReplicaSupervisor(node, self.followers)
         self.dispatcher = Dispatcher(node, self._is_dead)
@@ -46,8 +47,11 @@ class AgentServer:
             return owner.serial not in self.supervisor.serials()[1]
         return self._is_dead_elsewhere(owner)
 
-    def register(self, pid: int, index: int, gpus: list[str]) -> Grant | Literal["wait", "retired"]:
-        return self.supervisor.register(pid, index, gpus)
+    def register(self, pid: int, index: int, contact: Contact | None = None) -> Grant | Literal["wait", "retired"]:
+        return self.supervisor.register(pid, index, contact)
+
+    def contact_of(self, index: int) -> Contact | None:
+        return self.supervisor.contact_of(index)
 
     def report(self, report: Report) -> bool:
         """Return False if the replica is to save its results and stop."""
@@ -88,6 +92,10 @@ class AgentServer:
         if random.random() * self.dispatcher.replicas > _BORROWERS_AT_ONCE * len(lenders):
             return None
         return random.choices(list(lenders), list(lenders.values()))[0]
+
+    def exchange_with(self, lender: str, message: bytes) -> bytes | None:
+        """Bring a borrower's message to a replica on another node, or in another job."""
+        return self._exchange_elsewhere(ReplicaName.parse(lender), message)
 
     def retired_replicas(self, model: str) -> list[int]:
         """Return the positions, among that model's replicas on this node, of those that will never load again."""

@@ -1,16 +1,23 @@
-"""Calls to an object in another process of this node, over a socket that requires a key."""
+"""Calls to another process, over a socket that requires a key: to an object on this node, or with bytes over TCP."""
 
+import contextlib
 import os
 import secrets
+import socket
+import struct
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from multiprocessing.managers import BaseManager
 from typing import Any
 
 from msgspec import Struct
 
 GONE = (EOFError, ConnectionError, FileNotFoundError)  # what a call raises if nobody serves the address
+_NO_ANSWER = (OSError, EOFError, AuthenticationError, AssertionError)  # Python 3.11 asserts that a challenge is one.
 
 
 class Address(Struct, frozen=True):
@@ -47,3 +54,34 @@ def _manager(address: Address) -> Any:
         """`register` changes the class, so each target needs its own."""
 
     return Manager(address.socket, address.key)
+
+
+def ask(host: str, port: int, key: bytes, request: bytes, seconds: float) -> bytes | None:
+    """Return None if nobody answers. Both sides first prove that they hold the key, without sending it."""
+    with (
+        contextlib.suppress(*_NO_ANSWER),
+        socket.create_connection((host, port), seconds) as opened,
+        _timed(opened, seconds) as connection,
+    ):
+        answer_challenge(connection, key)
+        deliver_challenge(connection, key)
+        connection.send_bytes(request)
+        return connection.recv_bytes()
+    return None
+
+
+def answer(accepted: socket.socket, key: bytes, reply_to: Callable[[bytes], bytes], seconds: float) -> None:
+    """The other side of `ask`."""
+    with contextlib.suppress(*_NO_ANSWER), _timed(accepted, seconds) as connection:
+        deliver_challenge(connection, key)
+        answer_challenge(connection, key)
+        connection.send_bytes(reply_to(connection.recv_bytes()))
+
+
+def _timed(opened: socket.socket, seconds: float) -> "Connection[bytes, bytes]":
+    """A Connection has no time-out of its own, so the kernel gets one."""
+    opened.setblocking(True)
+    opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+        opened.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(seconds), int(seconds % 1 * 1e6)))
+    return Connection(opened.detach())

@@ -123,7 +123,7 @@ class Heartbeat(Struct, frozen=True):
     follower_start: FollowerStart | None = None
     has_storage: bool = True
     is_given_back: bool = False  # to Slurm, while the other ranks work on
-    lenders: dict[str, int] = {}  # how many calls each of its replicas could lend, by its name in Ray
+    lenders: dict[str, int] = {}  # how many calls each of its replicas could lend, by its name
 
 
 class FollowerHeartbeat(Struct, frozen=True):

@@ -1,7 +1,7 @@
 """The one way to run a call on another replica: that replica borrows it.
 
-Near the end of a run, a replica with room borrows from a busy one. A replica of a program's other model has no shards,
-and borrows all of its calls from the replicas on its node.
+Near the end of a run, a replica with room borrows from a busy one, in any job. A replica of a program's other model
+has no shards, and borrows all of its calls from the replicas on its node.
 
 The lender keeps the shard's claim, journal and commit. The borrower asks, and brings back tokens and samples. If
 either dies, the other only has to forget: the lender takes the calls back, or the shard's next owner makes them anew.
@@ -23,7 +23,6 @@ from hpcbatch.spec.results import CallKey, Sample
 from hpcbatch.worker.model.call import Call
 from hpcbatch.worker.model.client import ModelClient, OnResult
 
-SECONDS_TO_ANSWER = 5
 _SECONDS_PER_LEASE = 15
 _SECONDS_BETWEEN_SERVINGS = 0.04
 _CALLS_PER_EXCHANGE = 128  # With their images, more might not arrive in time.

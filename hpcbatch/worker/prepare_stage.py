@@ -1,7 +1,6 @@
 """The Ray Data stage: it prepares each shard that is still free, and hands it to the first replica with room."""
 
 import contextlib
-import functools
 import logging
 import math
 import os
@@ -11,12 +10,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
 from hpcbatch.agent.protocol import Setup, ShardRequest
 from hpcbatch.agent.replicas.environment import cache_variables, enter_job_environment, tune_gc
+from hpcbatch.agent.replicas.link import ReplicaLink
 from hpcbatch.agent.server import AgentServer, connect, input_failure
 from hpcbatch.host import machine
 from hpcbatch.inputs.reader import InputChangedError
@@ -42,10 +41,14 @@ def bundles(own: list[int], others: list[int], calls: int) -> list[list[int]]:
     return [shards[call::calls] for shards in rounds for call in range(min(calls, len(shards)))]
 
 
+def links_to_replicas(agent: AgentServer, setup: Setup) -> list[Submit]:
+    return [ReplicaLink(agent.contact_of, index).submit for index in range(setup.replicas)]
+
+
 class PrepareStage:
     """Several calls run at once. Ray may repeat a call."""
 
-    def __init__(self, setup: Setup, replicas: list[Any]) -> None:
+    def __init__(self, setup: Setup) -> None:
         launch, agent = setup.open_launch(), connect(setup)
         agent.note_pipeline()
         enter_job_environment(launch)
@@ -53,11 +56,7 @@ class PrepareStage:
         machine.lower_priority()
         hook_processes = math.ceil((launch.job.preprocess_cpus or 1) * setup.replicas / setup.preparers)
         preparer = Preparer(launch, hook_processes, agent.note_progress)
-        # Ray repeats a call after a replica's restart.
-        submits = [
-            functools.partial(lambda each, *offer: each.submit.remote(*offer).future(), each) for each in replicas
-        ]
-        self._feeder = ShardFeeder(agent, preparer.prepare, [*submits])
+        self._feeder = ShardFeeder(agent, preparer.prepare, links_to_replicas(agent, setup))
         tune_gc()
 
     def __call__(self, batch: pa.Table) -> pa.Table:

@@ -1,53 +1,44 @@
-"""A replica's process, under Ray or under a resident driver: its process group, its log and its event loop."""
+"""Inside a replica's process: its process group, its log, its event loop, and the calls that it answers."""
 
 import asyncio
 import contextlib
 import functools
 import os
+import pickle
 import queue
+import secrets
+import sys
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from msgspec import structs
 
-from hpcbatch.agent.protocol import SECONDS_BETWEEN_POLLS, Grant, Setup, ShardRequest
+from hpcbatch.agent.protocol import SECONDS_BETWEEN_POLLS, Contact, Grant, Setup, ShardRequest
 from hpcbatch.agent.replicas.environment import cache_variables, enter_job_environment, seed_cache, tune_gc
-from hpcbatch.agent.server import connect
+from hpcbatch.agent.replicas.link import SECONDS_TO_ANSWER, ReplicaLink
+from hpcbatch.agent.server import AgentServer, connect
 from hpcbatch.engines import EngineUnavailableError
 from hpcbatch.errors import HpcbatchError, describe, print_traceback
+from hpcbatch.host import rpc
 from hpcbatch.host.process_tree import ignore_slurm_signals
-from hpcbatch.spec.models import MAIN
 from hpcbatch.store import files
-from hpcbatch.worker.lending import SECONDS_TO_ANSWER, Exchange, LenderReply, OtherReplicas
+from hpcbatch.worker.lending import Exchange, OtherReplicas
 from hpcbatch.worker.model.loader import EngineLoader
 from hpcbatch.worker.prepared import Payload
 from hpcbatch.worker.replica import SECONDS_PER_REQUEST, Replica
+from hpcbatch.worker.replica_process import LastingFiles
 
 _sending = ThreadPoolExecutor(64, "exchange")  # A lender may hold a question for a second.
 
 
-class LastingFiles(NamedTuple):
-    """Where the log and the caches lie of an engine that stays loaded from one launch to the next."""
-
-    log: Path
-    cache: Path
-
-
 class ReplicaHost:
-    """No method may be async, or Ray would run its actor on an event loop of its own."""
+    """Its public methods are called over a socket, each caller on a thread of its own."""
 
-    def __init__(
-        self, call_peer: Callable[[str, Exchange], LenderReply | None], lasting: LastingFiles | None = None
-    ) -> None:
-        # The engine's children join this group, so the supervisor finds them even after their parent has died.
-        with contextlib.suppress(PermissionError):  # It leads a session, and so a group, already.
-            os.setpgid(0, 0)
-        ignore_slurm_signals()
-        self._call_peer, self._lasting = call_peer, lasting
+    def __init__(self, address: rpc.Address, lasting: LastingFiles | None) -> None:
+        self._address, self._lasting, self._ticket = address, lasting, ""
         self._lasting_variables = cache_variables(lasting.cache) if lasting else {}
         self._loader, self._loop = EngineLoader(keeps=lasting is not None), asyncio.new_event_loop()
         self._replica: Replica | None = None
@@ -56,22 +47,25 @@ class ReplicaHost:
         self._grants: queue.SimpleQueue[tuple[Grant, int]] = queue.SimpleQueue()
         threading.Thread(target=self._keep_running, name="engine", daemon=True).start()
 
-    def join(self, setup: Setup, index: int, names: list[str], gpus: list[str]) -> None:
-        """Return once the engine is loaded, or may not load.
+    def join(self, setup: Setup, index: int) -> None:
+        """Return once the engine is loaded, or may not load. In that case the process stays, and is not restarted."""
+        try:
+            self._join(setup, index)
+        except Exception as error:
+            print_traceback(error)
+            os._exit(1)
 
-        `names` are those of all this node's replicas: first of the job's own model, and then of the others.
-        """
+    def _join(self, setup: Setup, index: int) -> None:
         if self._replica:  # It has worked for an earlier launch.
             self._closed.wait()
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._replica.close()
-        models = [MAIN] * setup.replicas + setup.servers
-        by_model = {model: [name for name, own in zip(names, models, strict=True) if own == model] for model in models}
-        self._peers = OtherReplicas(names[index], functools.partial(_send, self._call_peer), by_model)
-        self._launch, self._agent = setup.open_launch().for_model(models[index]), connect(setup)
-        enter_job_environment(self._launch)
         self._replica, self._loaded, self._closed = None, threading.Event(), threading.Event()
-        while (grant := self._agent.register(os.getpid(), index, gpus)) == "wait":
+        self._ticket = secrets.token_hex(8)
+        self._launch, self._agent = setup.open_launch().for_model(setup.models[index]), connect(setup)
+        self._peers = _other_replicas(setup, index, self._agent)
+        enter_job_environment(self._launch)
+        while (grant := self._agent.register(os.getpid(), index, Contact(self._address, self._ticket))) == "wait":
             time.sleep(SECONDS_BETWEEN_POLLS)
         if grant == "retired":
             return
@@ -89,21 +83,19 @@ class ReplicaHost:
                 os.dup2(log.fileno(), stream)
         return grant
 
-    def submit(self, shard: int | None = None, payload: Payload | None = None) -> ShardRequest | None:
-        if self._replica is None:
-            time.sleep(SECONDS_PER_REQUEST)
+    def submit(self, ticket: str, shard: int | None = None, payload: Payload | None = None) -> ShardRequest | None:
+        if ticket != self._ticket:
+            raise ConnectionError
+        if not (self._loaded.wait(SECONDS_PER_REQUEST) and self._replica):
             return None
         return self._replica.submit_threadsafe(self._loop, shard, payload).result()
 
-    def exchange(self, message: Exchange) -> LenderReply | None:
+    def exchange(self, ticket: str, message: bytes) -> bytes | None:
         """Another replica borrows calls, or brings their results."""
-        if self._replica is None:
+        if ticket != self._ticket or self._replica is None:
             return None
-        return asyncio.run_coroutine_threadsafe(self._replica.exchange(message), self._loop).result(SECONDS_TO_ANSWER)
-
-    def wait_until_closed(self, seconds: float) -> None:
-        if self._replica:
-            self._closed.wait(seconds)
+        reply = asyncio.run_coroutine_threadsafe(self._replica.exchange(pickle.loads(message)), self._loop)
+        return pickle.dumps(reply.result(SECONDS_TO_ANSWER))
 
     def _keep_running(self) -> None:
         while True:
@@ -137,8 +129,28 @@ class ReplicaHost:
             os._exit(1)
 
 
-async def _send(call: Callable[[str, Any], Any], name: str, message: Exchange) -> Any:
-    try:
-        return await asyncio.wait_for(asyncio.wrap_future(_sending.submit(call, name, message)), SECONDS_TO_ANSWER)
-    except TimeoutError:
-        return None
+def _other_replicas(setup: Setup, own: int, agent: AgentServer) -> OtherReplicas:
+    """This node's replicas are called directly, and the others through the two nodes' agents."""
+    links = {setup.name_of(index): ReplicaLink(agent.contact_of, index) for index in range(len(setup.models))}
+    by_model: dict[str, list[str]] = {}
+    for name, model in zip(links, setup.models, strict=True):
+        by_model.setdefault(model, []).append(name)
+
+    def call(name: str, message: Exchange) -> Any:
+        exchange = links[name].exchange if name in links else functools.partial(agent.exchange_with, name)
+        reply = exchange(pickle.dumps(message))
+        return pickle.loads(reply) if reply else None
+
+    async def send(name: str, message: Exchange) -> Any:
+        with contextlib.suppress(TimeoutError):
+            return await asyncio.wait_for(asyncio.wrap_future(_sending.submit(call, name, message)), SECONDS_TO_ANSWER)
+
+    return OtherReplicas(setup.name_of(own), send, by_model)
+
+
+def main() -> None:
+    os.setpgid(0, 0)  # The engine's children join this group, so the supervisor finds them after their parent's death.
+    ignore_slurm_signals()
+    address, lasting = pickle.load(sys.stdin.buffer)
+    rpc.serve(ReplicaHost(address, lasting), address)
+    threading.Event().wait()

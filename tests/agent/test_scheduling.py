@@ -180,14 +180,14 @@ def test_an_engine_that_cannot_be_killed_gives_up_its_claims_and_its_gpus(projec
     node = Node(launch, launch.attempt(0), Start("", ["a"], 4, []), 0, project.path)
     node.clock = lambda: now
     supervisor = ReplicaSupervisor(node, Followers(node))
-    assert supervisor.register(os.getpid(), 0, ["3", "2"]).env["CUDA_VISIBLE_DEVICES"] == "2,3"
+    assert supervisor.register(os.getpid(), 1).env["CUDA_VISIBLE_DEVICES"] == "2,3"
     for now, alive in [(11, [0]), (60, [0]), (72, [])]:  # noqa: B007
-        assert supervisor.register(os.getpid(), 1, ["2", "3"]) == "wait"
+        assert supervisor.register(os.getpid(), 1) == "wait"
         supervisor.poll()
         assert supervisor.serials() == (1, alive)
     assert "cannot be killed" in supervisor.retirements[0]
-    assert supervisor.register(os.getpid(), 1, ["2", "3"]) == "retired"
-    assert supervisor.register(os.getpid(), 0, ["7", "GPU-b"]).owner.serial == 1
+    assert supervisor.register(os.getpid(), 1) == "retired"
+    assert supervisor.register(os.getpid(), 0).owner.serial == 1
 
 
 def stand_in(project, monkeypatch, **commands):

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.lengthy
 
 
 class Pair:
-    """A lender whose engine runs one of 24 answers at a time, and a borrower. Messages are copied, as Ray would."""
+    """A lender whose engine runs one of 24 answers at a time, and a borrower. Messages are copied."""
 
     async def start(self, project, monkeypatch, lender_slots=1, borrower_slots=100, **engine):
         project.write(questions(24, **{"TOKENS=60": range(24)}), engine={"name": STREAMING} | engine, shard_rows=24)

@@ -75,7 +75,7 @@ def _link_entries(source: Path, target: Path) -> None:
 
 def engine_variables(own_gpus: list[str], cache: Path, address: str, processes_on_node: int) -> dict[str, str]:
     env = gpus.mask_for(own_gpus, os.environ) | network.bound_to(address, os.environ)
-    env |= cache_variables(cache)
+    env |= cache_variables(cache) | network.without_proxy([address], os.environ)
     if own_gpus and "OMP_NUM_THREADS" not in os.environ:
         # vLLM then uses these threads only to load the weights. Later they would take the CPU from its loop.
         env["VLLM_OMP_NUM_THREADS_SET_BY_VLLM"] = "1"

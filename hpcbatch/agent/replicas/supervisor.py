@@ -1,4 +1,4 @@
-"""Watches this node's replicas from outside. Ray restarts their processes; this decides whether they may load again."""
+"""Watches this node's replicas from outside. The driver restarts them, and this decides whether they may load."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ import psutil
 
 from hpcbatch.agent.context import Node
 from hpcbatch.agent.metrics import Metrics
-from hpcbatch.agent.protocol import Grant, ReplicaState, Report
+from hpcbatch.agent.protocol import Contact, Grant, ReplicaState, Report
 from hpcbatch.agent.replicas.environment import engine_variables
 from hpcbatch.agent.replicas.followers import Followers
 from hpcbatch.agent.replicas.in_flight import NO_ROW, read_in_flight
@@ -40,6 +40,7 @@ _NO_MESSAGE = "its process died without an error message: a crash, or a kill for
 class _Replica:
     grant: Grant
     process: psutil.Process
+    contact: Contact | None
     active_at: float
     reported_at: float = 0
     held_rows: int = 0
@@ -82,14 +83,10 @@ class ReplicaSupervisor:
         self.serials_issued = 0
         self.stopping = False
 
-    def register(self, pid: int, index: int, own_gpus: list[str]) -> Grant | Literal["wait", "retired"]:
-        """Let an actor load its engine, once every process of the last one on its GPUs is gone."""
-        visible = gpus.visible_gpus(os.environ)
-        if own_gpus:  # After a restart, Ray may have given it another replica's.
-            own_gpus = sorted(own_gpus, key=visible.index)
-            index = visible.index(own_gpus[0]) // len(own_gpus)
-        else:  # Ray assigns only the GPUs of the job's own model, and a resident replica has no Ray.
-            own_gpus = [gpu for position, gpu in enumerate(visible) if position in self._slots[index].placement.gpus]
+    def register(self, pid: int, index: int, contact: Contact | None = None) -> Grant | Literal["wait", "retired"]:
+        """Let a process load its engine, once every process of the last one on its GPUs is gone."""
+        visible = enumerate(gpus.visible_gpus(os.environ))
+        own_gpus = [gpu for position, gpu in visible if position in self._slots[index].placement.gpus]
         with self._lock:
             slot, serial, attempt = self._slots[index], self.serials_issued, self._node.attempt
             if slot.retired_for or self.stopping:
@@ -116,10 +113,13 @@ class ReplicaSupervisor:
                 model=model,
                 is_in_doubt=slot.budget.is_in_doubt,
             )
-            slot.replica = _Replica(grant, psutil.Process(pid), self._clock())
+            slot.replica = _Replica(grant, psutil.Process(pid), contact, self._clock())
             self.metrics.note_start(serial, index)
             self.serials_issued += 1
             return grant
+
+    def contact_of(self, index: int) -> Contact | None:
+        return replica.contact if (replica := self._slots[index].replica) and replica.died_at is None else None
 
     def _memory_args(self, slot: _Slot) -> dict[str, float]:
         others = [each for each in self._slots if each is not slot and {*each.placement.gpus} & {*slot.placement.gpus}]
@@ -153,8 +153,8 @@ class ReplicaSupervisor:
         self._pipeline_active_at = self._clock()
 
     @property
-    def ray_worked_at(self) -> float:
-        """When Ray last had a process in every slot, and a pipeline that was not stuck."""
+    def driver_worked_at(self) -> float:
+        """When the driver last had a process in every slot, and a pipeline that was not stuck."""
         return min(self._slots_filled_at, self._pipeline_active_at)
 
     def poll(self) -> None:
@@ -318,7 +318,7 @@ def _is_running(process: psutil.Process) -> bool:
 
 
 def _kill_group(group: int) -> bool:
-    """Kill a process group, and return whether it was empty already. Ray's ProcessTree reaps the orphans."""
+    """Kill a process group, and return whether it was empty already. The driver's ProcessTree reaps the orphans."""
     with contextlib.suppress(ProcessLookupError):
         os.killpg(group, signal.SIGKILL)
         return False

@@ -67,7 +67,7 @@ def _layout(config: EngineConfig) -> dict[str, Any]:
     args: dict[str, Any] = {
         "tensor_parallel_size": tp,
         "pipeline_parallel_size": config.pp,
-        # Named, because inside Ray vLLM may otherwise choose its Ray executor.
+        # Named, because vLLM may otherwise choose its Ray executor.
         "distributed_executor_backend": "mp" if tp * config.pp > 1 else "uni",
     }
     if config.attention_dp > 1:

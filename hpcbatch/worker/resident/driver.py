@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 import shutil
 import threading
 import time
@@ -27,18 +26,18 @@ from hpcbatch.spec.models import model_jobs
 from hpcbatch.store import files
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch
-from hpcbatch.worker.prepare_stage import SHARDS_AHEAD, ShardFeeder
+from hpcbatch.worker.prepare_stage import SHARDS_AHEAD, ShardFeeder, links_to_replicas
 from hpcbatch.worker.preparer import Preparer
-from hpcbatch.worker.resident.replicas import ReplicaHandle
+from hpcbatch.worker.replica_process import ReplicaProcess
 from hpcbatch.worker.resident.stream import Stream
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 
 
 class Driver:
-    def __init__(self, address: rpc.Address, scratch: Path) -> None:
-        self._address, self._scratch, self._variables = address, scratch, dict(os.environ)
-        self._replicas: list[ReplicaHandle] = []
+    def __init__(self, scratch: Path) -> None:
+        self._scratch, self._variables = scratch, dict(os.environ)
+        self._replicas: list[ReplicaProcess] = []
         self._engines: Any = None  # what the replicas have loaded
         self._code: Sources = {}  # and the user's modules among that
         self._is_over = threading.Event()
@@ -58,7 +57,6 @@ class Driver:
         self._stream = stream = Stream(launch, self._scratch, self.failure)
         self._join_replicas(stream.setup)
         self._in_background(stream.supervise, self._is_over)
-        stream.connect(self._replicas[0].submit)
 
     def start_batch(self, file: Path, first_row: int) -> list[int]:
         assert self._stream
@@ -70,9 +68,6 @@ class Driver:
 
     def failure(self) -> str | None:
         return self._failure
-
-    def exchange(self, name: str, message: Any) -> Any:
-        return next((each.exchange(name, message) for each in self._replicas if each.name == name), None)
 
     def end(self) -> None:
         """Leave the engines loaded, and put copies of their logs into the run folder."""
@@ -104,12 +99,11 @@ class Driver:
         if engines != self._engines or is_edited:
             for replica in self._replicas:
                 replica.kill()
-            count = setup.replicas + len(setup.servers)
-            self._replicas, self._engines = [ReplicaHandle(self._address, self._scratch) for _ in range(count)], engines
-        names = [secrets.token_hex(8) for _ in self._replicas]
+            self._replicas = [ReplicaProcess(self._scratch, is_resident=True) for _ in setup.models]
+            self._engines = engines
         for index, replica in enumerate(self._replicas):
             replica.has_joined.clear()
-            self._in_background(replica.keep_joined, setup, index, names, self._is_over)
+            self._in_background(replica.keep_joined, setup, index, self._is_over)
 
     def _feed(self, setup: Setup) -> None:
         launch, agent = setup.open_launch(), connect(setup)
@@ -118,7 +112,7 @@ class Driver:
             # If a short launch ended while an engine was loading, that load would be lost.
             for replica in self._replicas:
                 replica.has_joined.wait()
-            feeder = ShardFeeder(agent, preparer.prepare, [each.submit for each in self._replicas[: setup.replicas]])
+            feeder = ShardFeeder(agent, preparer.prepare, links_to_replicas(agent, setup))
             threads = ThreadPoolExecutor(SHARDS_AHEAD * setup.replicas, "feed", machine.lower_thread_priority)
             with threads, contextlib.suppress(*rpc.GONE):
                 while not self._is_over.is_set() and (free := agent.free_shards()):
@@ -164,5 +158,5 @@ def _exit_with_parent(scratch: Path) -> NoReturn:
 if __name__ == "__main__":
     own, folder = msgspec.json.decode(os.environ.pop(DRIVER_VARIABLE), type=rpc.Address), Path(os.environ["TMPDIR"])
     machine.raise_limits()
-    rpc.serve(Driver(own, folder), own)
+    rpc.serve(Driver(folder), own)
     _exit_with_parent(folder)

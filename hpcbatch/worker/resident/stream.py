@@ -31,7 +31,7 @@ from hpcbatch.store.attempts import Start, Stop
 from hpcbatch.store.launches import Launch, timestamp
 from hpcbatch.store.results import Results
 from hpcbatch.tasks import task_of
-from hpcbatch.worker.prepare_stage import ShardFeeder, Submit
+from hpcbatch.worker.prepare_stage import ShardFeeder, links_to_replicas
 from hpcbatch.worker.prepared import PreparedShard
 from hpcbatch.worker.preparer import Preparer
 
@@ -61,9 +61,7 @@ class Stream:
         self._thread = ThreadPoolExecutor(1, "prepare", machine.lower_thread_priority)
         self._numbers = itertools.count()
         self._sources: dict[int, tuple[Reader, int]] = {}  # by shard: its batch, and its number in that batch's plan
-
-    def connect(self, replica: Submit) -> None:
-        self._feeder = ShardFeeder(self._agent, self._prepare, [replica])
+        self._feeder = ShardFeeder(self._agent, self._prepare, links_to_replicas(self._agent, self.setup))
 
     def supervise(self, is_over: threading.Event) -> None:
         while not is_over.wait(_SECONDS_BETWEEN_CHECKS):
