@@ -8,7 +8,7 @@ import time
 from collections import Counter
 
 import psutil
-from harness import STREAMING, project_on_cluster, questions, unbroken, wait_until
+from harness import STREAMING, most_at_once, project_on_cluster, questions, unbroken, wait_until
 
 NODES = ["node1", "node2", "node3"]
 PROCESSES = {"replica": "replica_host", "driver": "-m hpcbatch.worker.driver", "raylet": "raylet/raylet"}
@@ -31,7 +31,7 @@ class Faults:
         return methods[kind](node)
 
     def nodes_at_work(self):
-        listed = self.cluster.slurm("squeue", "-h", "-t", "running", "-o", "%N")
+        listed = self.cluster.slurm("squeue", "-h", "-t", "running", "-o", "%N").replace("\n", ",")
         return self.cluster.slurm("scontrol", "show", "hostnames", listed).split() if listed else []
 
     def last(self, mean_seconds):
@@ -92,6 +92,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=int, default=250)
+    parser.add_argument("--max-gpus", type=int, help="in place of one job of three nodes")
     options = parser.parse_args()
     chance, struck = random.Random(options.seed), Counter()
     with project_on_cluster(len(NODES)) as (project, cluster):
@@ -103,7 +104,7 @@ def main():
         given = questions(count, WAIT=[count - 1], **{"TOKENS=400": range(0, count - 1, 400)})
         rows = project.write(given, engine={"name": STREAMING, "max_restarts": 100}, shard_rows=64)
         began, done, faults = time.monotonic(), 0, Faults(project, cluster, chance)
-        project.cli("submit", "--nodes", len(NODES))
+        project.cli("submit", *(["--max-gpus", options.max_gpus] if options.max_gpus else ["--nodes", len(NODES)]))
         while struck.total() < options.faults:
             # Faults come between spells of progress, as on a real cluster. Without any, a run rightly gives up.
             wait_until(lambda done=done: project.rows_done() > done, "progress", 600)
@@ -123,6 +124,7 @@ def main():
         found, expected = project.exported(), unbroken(rows)
         copies = Counter(row["row_index"] for row in found)
         print(f"{len(rows)} rows in {time.monotonic() - began:.0f} s; attempts: {project.stops()}")
+        print(f"most GPUs at once: {most_at_once(cluster.spans('hpcbatch'))}")
         print(f"faults: {struck.total()} {dict(struck)}")
         print(f"rows lost: {len(rows) - len(copies)}, duplicated: {len(found) - len(copies)}")
         print(f"rows wrong or failed: {sum(row != expected[row['row_index']] for row in found)}")

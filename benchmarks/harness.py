@@ -9,15 +9,15 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 from support import FAKE, STREAMING, Project, questions, unbroken, wait_until
-from testbed import Testbed
+from testbed import Testbed, most_at_once
 
-__all__ = ["FAKE", "STREAMING", "project_on_cluster", "questions", "unbroken", "wait_until"]
+__all__ = ["FAKE", "STREAMING", "most_at_once", "project_on_cluster", "questions", "unbroken", "wait_until"]
 
 
 @contextlib.contextmanager
-def project_on_cluster(nodes):
+def project_on_cluster(nodes, **settings):
     folder = Path(tempfile.mkdtemp(prefix="bench-", dir="/tmp"))
-    cluster = Testbed(folder / "testbed", nodes, {})
+    cluster = Testbed(folder / "testbed", nodes, settings)
     cluster.call("up", nodes)
     try:
         project = Project(folder)

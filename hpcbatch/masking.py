@@ -83,6 +83,8 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     for section, key in _SHELL_LINES:
         if lines := settings.get(section, {}).get(key):
             public[section] = settings[section] | {key: list(map(public_line, lines))}
+    if settings.get("notify", {}).get("command"):  # A webhook's address is its password.
+        public["notify"] = settings["notify"] | {"command": HIDDEN}
     if models := settings.get("models"):
         public["models"] = {name: public_settings(each) for name, each in models.items()}
     return public

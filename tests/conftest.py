@@ -110,6 +110,19 @@ def awkward_site(start_testbed):
     return start_testbed(2, TESTBED_ACCT="0", TESTBED_PROCTRACK="linuxproc", TESTBED_CONF=conf)
 
 
+@pytest.fixture(scope="session")
+def limiting_site(start_testbed, public_folder):
+    """Two more partitions of two nodes each, limits that are enforced, and mail that goes to a file."""
+    (mailer := public_folder / "mail").write_text('#!/bin/sh\necho "$@" >> "$0.log"\n')
+    mailer.chmod(0o755)
+    conf = f"AccountingStorageEnforce=limits\nMailProg={mailer}"
+    for name, nodes in (("first", "1-2"), ("second", "3-4")):
+        conf += f"\nPartitionName={name} Nodes=node[{nodes}] PriorityTier=1 PreemptMode=REQUEUE GraceTime=10"
+    site = start_testbed(4, TESTBED_CONF=conf)
+    site.mails = mailer.with_suffix(".log")
+    return site
+
+
 def on_site(project, site):
     project.prefix = site.login
     project.env.pop("CUDA_VISIBLE_DEVICES")
@@ -125,6 +138,13 @@ def cluster(project, usual_site):
 @pytest.fixture
 def awkward_cluster(project, awkward_site):
     yield from on_site(project, awkward_site)
+
+
+@pytest.fixture
+def limiting_cluster(project, limiting_site):
+    limiting_site.mails.write_text("")
+    yield from on_site(project, limiting_site)
+    limiting_site.limit(MaxSubmitJobs=-1, MaxJobs=-1)
 
 
 @pytest.fixture(scope="session")

@@ -101,6 +101,7 @@ class FakeEngine(Engine):
         if failure := setting("START_ERROR"):
             raise MemoryError(failure)
         await asyncio.sleep(float(setting("LOAD", "0")))
+        self.context_length, self.dtype = int(setting("CONTEXT", "0")) or None, setting("DTYPE") or None
         if self.config.leader:
             with socket.create_server(self.config.leader) as server:
                 self.followers = [server.accept() for _ in range(self.config.nodes - 1)]

@@ -1,9 +1,14 @@
 """Drives slurm/testbed."""
 
 import os
+import re
 import subprocess
 
 from support import ROOT, wait_until
+
+
+def most_at_once(spans):
+    return max(sum(gpus for start, end, gpus in spans if start <= moment < end) for moment, _, _ in spans)
 
 
 class Testbed:
@@ -31,6 +36,16 @@ class Testbed:
     def field(self, job, name):
         """By squeue's name for it. The job may have ended."""
         return self.slurm("squeue", "-h", "-t", "all", "-j", job, "-O", f"{name}:0")
+
+    def limit(self, **limits):
+        changes = [f"{name}={value}" for name, value in limits.items()]
+        self.call("exec", "sacctmgr", "--immediate", "modify", "user", "root", "set", *changes, check=False)
+
+    def spans(self, name):
+        """When each start of the jobs of this name held how many GPUs, by Slurm's own accounting."""
+        listing = self.slurm("env", "SLURM_TIME_FORMAT=%s", "sacct", "-DXnP", "-o", "JobName,Start,End,AllocTRES")
+        rows = re.findall(rf"(?m)^{name}[^|]*\|(\d+)\|(\d+)\|.*gres/gpu=(\d+)", listing)
+        return [tuple(map(int, row)) for row in rows]
 
     def has_injected(self, host):
         """Whether the fault of the last `fail` or `break` on that host has struck."""

@@ -54,7 +54,7 @@ class Node:
         return self.launch.log(self.attempt.number, f"{socket.gethostname()}-{name}")
 
     def requested_stop(self) -> Stop | None:
-        return self.attempt.stop() or (Stop("cancelled") if self.launch.is_cancelled() else None)
+        return self.attempt.stop() or self.launch.requested_stop()
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,26 @@
 """Closes an attempt, continues the run by a requeue or a successor job, and gives idle nodes back."""
 
 import contextlib
-from collections.abc import Callable
+import random
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
 
 import msgspec
 
 from hpcbatch.agent.stop_conditions import over_budget
 from hpcbatch.host.logs import say
-from hpcbatch.slurm import chains, executor, liveness, requeueing
+from hpcbatch.slurm import chains, executor, liveness, pieces, requeueing
 from hpcbatch.slurm import commands as slurm
+from hpcbatch.slurm.request import shortest_minutes
 from hpcbatch.store import verdict
-from hpcbatch.store.attempts import TERMINATED, TIME_LIMIT, Attempt, Start, Stop
+from hpcbatch.store.attempts import NOT_NEEDED, TERMINATED, TIME_LIMIT, Attempt, Start, Stop
 from hpcbatch.store.commit import clean_up_finished
 from hpcbatch.store.launches import Launch, SlurmJob, add_launch, all_launches, timestamp
 
 _MAX_EMPTY_ATTEMPTS = 3
+_SECONDS_BETWEEN_TENDINGS = 120
 
 
 def open_attempt(launch: Launch, attempt: Attempt) -> None:
@@ -24,14 +30,43 @@ def open_attempt(launch: Launch, attempt: Attempt) -> None:
     for each in earlier:
         each.mark_over()
     with contextlib.suppress(slurm.SlurmError):  # Their claims then expire after timeouts.silence.
-        liveness.mark_ended_launches(launch)
-    if stop := _reason_not_to_go_on(launch, before=attempt):
+        pieces.mark_ended_launches(launch)
+    if stop := _reason_not_to_go_on(launch, before=attempt) or _reason_to_leave(launch, attempt):
         attempt.request_stop(stop)
-    elif launch.record.kind == "slurm" and launch.job.slurm.standby:
+    elif launch.record.kind == "slurm" and launch.job.slurm.standby and not launch.record.piece:
         try:
             _queue_successor(launch)
         except slurm.SlurmError as error:
             say(f"No standby job is queued. {error}")
+
+
+def _reason_to_leave(launch: Launch, attempt: Attempt) -> Stop | None:
+    """A piece may have been queued before its node failed another, or before the work ran out."""
+    if not (launch.record.piece and (start := attempt.start())):
+        return None
+    failure = next(filter(None, map(launch.failure_on, start.all_hosts)), None)
+    return failure or (None if pieces.can_help(launch) else NOT_NEEDED)
+
+
+@contextlib.contextmanager
+def tending_pieces(launch: Launch) -> Iterator[None]:
+    """Tend the run's pieces now and then, beside the work."""
+    is_over = threading.Event()
+
+    def keep_tending() -> None:
+        pieces.tend_in_a_job(launch)
+        while not is_over.wait(_SECONDS_BETWEEN_TENDINGS * random.uniform(0.5, 1.5)):
+            pieces.tend_in_a_job(launch, checks_queue=True)
+
+    thread = threading.Thread(target=keep_tending, name="pieces")
+    if launch.record.piece:
+        thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        if thread.is_alive():
+            thread.join()
 
 
 def close_attempt(
@@ -39,34 +74,64 @@ def close_attempt(
 ) -> Stop:
     """Continue the run or release its jobs. One rank calls it, once the others have saved their results."""
     attempt.mark_over()
-    if stop.continues and (reason := _reason_not_to_go_on(launch, before=None)):
+    goes_on = stop.continues or _goes_on_elsewhere(launch, attempt, stop)
+    if goes_on and (reason := _reason_not_to_go_on(launch, before=None)):
+        goes_on = False
         attempt.overrule_stop(stop := reason)
     if is_finished := launch.folder.is_finished():
-        failure = verdict.failure(launch.folder)
+        goes_on, failure = False, verdict.failure(launch.folder)
         attempt.overrule_stop(stop := Stop("failed", failure) if failure else Stop("done"))
         clean_up_finished(launch.folder)
         with contextlib.suppress(slurm.SlurmError):  # The batch script tries again.
             chains.start_waiting_runs(launch.folder)
     job = launch.slurm_job()
-    if terminated() and stop.continues:
+    if terminated() and goes_on:
         if attempt.has_timed_out():
             return stop
+        goes_on = False
         attempt.overrule_stop(stop := TERMINATED)
     try:
-        if stop.continues:
+        if goes_on:
             if job is None or requeue_or_resubmit(launch, job, terminated):
                 return stop
         elif stop.reason != "terminated":
-            _cancel_queued(launch, all_launches(launch.folder) if is_finished else launch.lineage())
+            _cancel_what_follows(launch, stop, is_finished)
     except slurm.SlurmError as error:
         if stop.continues:
             stop = stop.not_continued(error)
             attempt.overrule_stop(stop)
+    if stop.reason == "planned" or (launch.record.piece and stop.reason != "terminated" and not is_finished):
+        pieces.tend_in_a_job(launch)
     if job and not all_have_left and stop.reason != "terminated":
         # Slurm would wait for the lost nodes, or for ever if one of them ran the batch script.
+        if command := executor.notice_command(launch.job, launch):
+            subprocess.run([sys.executable, "-P", *command], check=False)
         with contextlib.suppress(slurm.SlurmError):
             slurm.cancel([job])
     return stop
+
+
+def _goes_on_elsewhere(launch: Launch, attempt: Attempt, stop: Stop) -> bool:
+    """A job leaves a faulty node out and goes on. So does the lane of a piece that had no other node."""
+    if not (launch.record.piece and stop.scope == "nodes" and (start := attempt.start())):
+        return False
+    launch.note_failed_nodes(start.all_hosts, stop)
+    with contextlib.suppress(slurm.SlurmError):
+        pieces.withdraw([pieces.lane_of(launch)])  # Its successor does not yet exclude those nodes.
+    return not pieces.pool_has_failed(launch)
+
+
+def _cancel_what_follows(launch: Launch, stop: Stop, is_finished: bool) -> None:
+    if is_finished or (launch.record.only_plans and stop.reason != "planned"):
+        _cancel_queued(launch, all_launches(launch.folder))
+    elif not launch.record.piece:
+        _cancel_queued(launch, launch.lineage())
+    elif stop.scope == "job":
+        (lane := pieces.lane_of(launch)).close()
+        _cancel_queued(launch, lane.launches)
+    elif stop.scope == "run" and stop != NOT_NEEDED:
+        launch.stop_all_pieces(stop)
+        _cancel_queued(launch, launch.lineage())
 
 
 def give_back(launch: Launch, attempt: Attempt, start: Start, rank: int) -> None:
@@ -84,11 +149,24 @@ def give_back(launch: Launch, attempt: Attempt, start: Start, rank: int) -> None
 
 def requeue_or_resubmit(launch: Launch, job: SlurmJob, terminated: Callable[[], bool]) -> bool:
     """Return True if no successor was queued."""
-    return requeueing.start_again(job, lambda: _queue_successor(launch), terminated, not launch.job.slurm.standby)
+    return requeueing.start_again(job, lambda: _queue_successor(launch), terminated, _prefers_successor(launch, job))
 
 
 def continue_after_preemption(launch: Launch, job: SlurmJob) -> None:
-    requeueing.start_again_after_preemption(job, lambda: _queue_successor(launch), not launch.job.slurm.standby)
+    requeueing.start_again_after_preemption(job, lambda: _queue_successor(launch), _prefers_successor(launch, job))
+
+
+def _prefers_successor(launch: Launch, job: SlurmJob) -> bool:
+    """A requeued job keeps the size that a dead node has left it with, and the time that Slurm has cut it down to."""
+    settings, attempts = launch.job.slurm, launch.attempts()
+    if launch.record.piece or settings.standby or shortest_minutes(settings) != settings.minutes:
+        return not launch.record.only_plans
+    if any(beat.is_given_back for attempt in attempts for beat in attempt.heartbeats().values()):
+        return False  # The work that is left needs no more.
+    nodes = max([settings.node_range[0], *(len(start.all_hosts) for each in attempts[-1:] if (start := each.start()))])
+    with contextlib.suppress(slurm.SlurmError, ValueError):
+        return nodes > 1 and int(slurm.job_fields(job, ["NumNodes"])["NumNodes"]) < nodes
+    return False
 
 
 def continue_after_timeout(launch: Launch, attempt: Attempt, job: SlurmJob) -> None:
@@ -107,20 +185,21 @@ def _reason_not_to_go_on(launch: Launch, before: Attempt | None) -> Stop | None:
     folder = launch.folder
     if folder.is_finished():
         return Stop("done")
-    if launch.is_cancelled():
-        return Stop("cancelled")
+    if stop := launch.requested_stop():
+        return stop
     return over_budget(folder, launch.job.max_gpu_hours, launch.record.without_engine) or _no_progress(launch, before)
 
 
 def _no_progress(launch: Launch, before: Attempt | None) -> Stop | None:
-    attempts = [attempt for each in launch.lineage() for attempt in each.attempts()]
+    lane = (each for each in launch.lineage() if each.record.piece == launch.record.piece)
+    attempts = [attempt for each in lane for attempt in each.attempts()]
     empty: list[Stop | None] = []
     for attempt in reversed(attempts):
         if before and attempt.path == before.path:
             continue
         if attempt.counters().has_progress:
             break
-        if (stop := attempt.stop()) is None or stop.reason != "terminated":  # A preemption is nobody's fault.
+        if (stop := attempt.stop()) is None or stop.reason not in ("terminated", "not_needed"):  # nobody's fault
             empty.append(stop)
     if len(empty) < _MAX_EMPTY_ATTEMPTS:
         return None
@@ -131,18 +210,22 @@ def _no_progress(launch: Launch, before: Attempt | None) -> Stop | None:
         "failed",
         f"{len(empty)} attempts in a row finished no row, and saved no token. The last: {cause} {fix}, then resume. "
         f"Logs: {launch.folder.logs}",
+        scope="job",
     )
 
 
 def _queue_successor(launch: Launch) -> None:
     """Queue a job that starts when this one has ended. A launch has at most one."""
-    if not launch.claim_successor():
+    if launch.record.piece:
+        pieces.continue_lane(launch)
+        return
+    if launch.record.only_plans or not launch.claim_successor():  # The job that waits for a planner can plan too.
         return
     record = msgspec.structs.replace(
         launch.record, time=timestamp(), launcher=liveness.this_process(), origin=launch.origin
     )
     try:
-        job = executor.queue_launch(add_launch(launch.folder, record), after=launch.slurm_job())
+        job = executor.queue_launch(add_launch(launch.folder, record), after=[*filter(None, [launch.slurm_job()])])
     except slurm.SlurmError:
         launch.release_successor()
         raise

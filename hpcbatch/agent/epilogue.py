@@ -19,6 +19,7 @@ from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, SlurmJob
 
 _SECONDS_BETWEEN_TRIES = 5
+_GOOD_ENDINGS = ("planned", "not_needed")  # of a job whose run is not finished
 
 
 def continue_if_due(launch: Launch, attempt: Attempt, job: SlurmJob, tasks_run: bool) -> None:
@@ -57,7 +58,7 @@ def main(run: str, number: str, status: str = "0") -> int:
             # Slurm takes the job's state from this, and not from the tasks, of which one may have been lost.
             if launch.folder.is_finished():
                 code = RunFailedError.exit_code if verdict.failure(launch.folder) else 0
-            else:
+            elif not (stop := launch.attempt(slurm.restart_count()).stop()) or stop.reason not in _GOOD_ENDINGS:
                 code = code or RunStoppedError.exit_code
             chains.start_waiting_runs(launch.folder)
             return code

@@ -55,7 +55,7 @@ def main(run: str, launch_number: str, attempt_number: str | None = None, mode: 
     except HpcbatchError as error:
         stop = Stop("failed", str(error))
     logs.say(f"{socket.gethostname()} leaves ({stop.reason}). {stop.message}")
-    return {"done": 0, "failed": 1}.get(stop.reason, RunStoppedError.exit_code)
+    return {"done": 0, "planned": 0, "not_needed": 0, "failed": 1}.get(stop.reason, RunStoppedError.exit_code)
 
 
 def _work(launch: Launch, attempt: Attempt, hosts: list[str], index: int, signals: Signals) -> Stop:
@@ -73,14 +73,18 @@ def _work(launch: Launch, attempt: Attempt, hosts: list[str], index: int, signal
         return signals.stop
 
     work = run_node_in_container if launch.job.container.image else run_node
+    tending = continuation.tending_pieces(launch) if is_first else contextlib.nullcontext()
     with machine.scratch_folder(launch.job.node.scratch) as scratch:
         node = Node(launch, attempt, start, index, scratch, outside_stop)
         ready = planning.plan_for_all(node) if start.is_planning and is_first else planning.wait_for_plan(node)
+        if not isinstance(ready, Stop):
+            ready = attempt.stop() or (Stop("planned") if launch.record.only_plans else ready)
         if isinstance(ready, Stop):
             stop = attempt.request_stop(ready)
             ending = NodeExit(stop, closes=attempt.claim_closing(), all_have_left=stop.reason != "node_lost")
         else:
-            ending = work(dataclasses.replace(node, start=ready))
+            with tending:
+                ending = work(dataclasses.replace(node, start=ready))
     if ending.stop == IDLE and not node.node_rank:
         continuation.give_back(launch, attempt, start, node.rank)
     if ending.closes:
@@ -113,7 +117,8 @@ def _pending(launch: Launch) -> list[int]:
         return sorted(pending, key=lambda shard: ((shard - own) % count, shard if shard % count == own else -shard))
     begun = pending & folder.begun()
     rest = sorted(pending - begun)
-    turn = int(len(rest) * (launch.origin * _GOLDEN_RATIO % 1)) if launch.record.alongside else 0
+    place = launch.origin + (piece.lane + 100 * piece.pool if (piece := launch.record.piece) else 0)
+    turn = int(len(rest) * (place * _GOLDEN_RATIO % 1)) if launch.record.alongside else 0
     return sorted(begun) + rest[turn:] + rest[:turn]
 
 

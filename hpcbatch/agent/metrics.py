@@ -74,6 +74,9 @@ class Metrics:
         if len(self._points) > _MOST_POINTS:
             self._points, self._seconds_between_points = self._points[::2], 2 * self._seconds_between_points
 
+    def seconds_to_start(self) -> float | None:
+        return self._before_work.seconds if self._last_progress != self._before_work else None
+
     def throughput(self, overall: bool) -> Throughput:
         first, last = (self._before_work, self._last_progress) if overall else (self._recent[0], self._recent[-1])
         if (seconds := last.seconds - first.seconds) <= 0:

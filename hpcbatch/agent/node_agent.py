@@ -19,7 +19,7 @@ from hpcbatch.errors import describe
 from hpcbatch.host import rpc
 from hpcbatch.polling import wait_for
 from hpcbatch.store import files
-from hpcbatch.store.attempts import IDLE, Stop
+from hpcbatch.store.attempts import IDLE, NOT_NEEDED, Stop
 from hpcbatch.store.heartbeats import Counters, Endpoint, Heartbeat, RankState
 from hpcbatch.store.progress import ProgressReader
 
@@ -28,6 +28,7 @@ _SECONDS_BETWEEN_TIMELINES = 10
 _SECONDS_BETWEEN_SAVED_LOGS = 60
 _SECONDS_BETWEEN_LIMITS_CHECKS = 5
 _SECONDS_TO_CLOSE = 5
+_SECONDS_IDLE_IN_A_PIECE = 4  # time to hear from the replicas that could lend
 
 
 class NodeAgent:
@@ -166,15 +167,22 @@ class NodeAgent:
         return self._check_errors() or self._check_nodes() or self._check_run_limits() or self._check_idle()
 
     def _check_idle(self) -> Stop | None:
-        """Only a job of our own is shrunk. It needs Ray's head, and its first node, where the batch script runs."""
+        """Only a job of our own is shrunk. It needs Ray's head, and its first node, where the batch script runs.
+
+        A piece ends as a whole, once its last node has nothing to do.
+        """
         node, now = self._node, self._node.clock()
-        may_leave = node.launch.record.kind == "slurm" and node.index > 0 and not self.may_stop_all
+        is_piece = node.launch.record.piece is not None
+        is_last = is_piece and not any(self._peers.status(rank) in ACTIVE for rank in self._others)
+        may_leave = is_last or (node.launch.record.kind == "slurm" and node.index > 0 and not self.may_stop_all)
         is_busy = self._supervisor.holds_rows() or self._dispatcher.held()  # A shard may wait for its hook.
         has_work = is_busy or self._dispatcher.has_free_shards() or self._lenders_elsewhere()
         if has_work or not may_leave:
             self._needed_at = now
-        self._is_idle = now - self._needed_at > self._job.timeouts.idle
-        return IDLE if self._is_idle else None
+        if now - self._needed_at <= (_SECONDS_IDLE_IN_A_PIECE if is_piece else self._job.timeouts.idle):
+            return None
+        self._is_idle = not is_last
+        return NOT_NEEDED if is_last else IDLE
 
     def _check_errors(self) -> Stop | None:
         return self._error_rate.check(self._peer_counters + self._supervisor.counters())
@@ -282,6 +290,7 @@ class NodeAgent:
             has_storage=self._has_storage and not is_stalled,
             is_given_back=self._is_idle,
             lenders=self._supervisor.lenders(),
+            seconds_to_start=metrics.seconds_to_start(),
         )
 
     def _save_heartbeat(self, beat: Heartbeat) -> None:

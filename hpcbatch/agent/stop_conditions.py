@@ -20,7 +20,7 @@ def no_node_can_work(failures: dict[str, str], lost: list[str]) -> Stop:
     causes = Counter(map(without_log, failures.values()))
     [(commonest, _)] = causes.most_common(1)
     hosts = [host for host, cause in failures.items() if cause.startswith(commonest)]
-    return Stop("failed", f"On {some_of(hosts)}, {failures[hosts[0]]}")
+    return Stop("failed", f"On {some_of(hosts)}, {failures[hosts[0]]}", scope="nodes")
 
 
 def over_budget(folder: RunFolder, max_gpu_hours: float | None, without_engine: bool) -> Stop | None:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal as file_size
 
+from hpcbatch.report.wording import expectations
+
 if TYPE_CHECKING:
     from hpcbatch import Check
     from hpcbatch.agent.exec_job.node_report import FolderReport, NodeReport
@@ -47,6 +49,14 @@ def describe_check(check: "Check") -> str:
         half = _PROMPT_CHARACTERS // 2
         prompt = f"{prompt[:half]}\n[... {len(prompt) - 2 * half:,} more characters ...]\n{prompt[-half:]}"
     lines = _table(facts)
+    if check.forecasts:
+        width = max(len(each.size) for each in check.forecasts)
+        lines.append("forecast")
+        for each in check.forecasts:
+            expected = ", ".join(map(" ".join, expectations(each).items())) or "not known"
+            lines.append(f"  {each.size:<{width}}  {each.gpus} GPU(s): {expected}")
+        basis = dict.fromkeys(line for each in check.forecasts for line in each.basis)
+        lines += textwrap.wrap(" ".join(basis), 116, initial_indent="  ", subsequent_indent="  ")
     if prompt:
         lines += ["first prompt", textwrap.indent(prompt.removesuffix("\n"), "  | ", lambda line: True)]
     lines += [f"Note: {note}" for note in check.notes]

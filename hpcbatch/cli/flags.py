@@ -20,7 +20,7 @@ KEYS_OF_FLAGS = {
     "temperature": "sampling.temperature",
     "engine": "engine.name",
     **{name: f"engine.{name}" for name in ("tp", "pp", "dp", "same_model")},
-    **{name: f"slurm.{name}" for name in ("nodes", "gpus_per_node", "time", "partition", "account")},
+    **{name: f"slurm.{name}" for name in ("nodes", "max_gpus", "gpus_per_node", "time", "partition", "account")},
 }
 _GROUP = "Settings (these override the job file and the site profile)"
 _Text = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
@@ -61,6 +61,8 @@ class ClusterFlags:
 
 @dataclass(frozen=True, kw_only=True)
 class JobFlags(ClusterFlags):
+    max_gpus: int | None = None
+    """In place of --nodes: at most this many GPUs at once, in whatever pieces start soonest."""
     input: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
     """Files, globs, folders, a finished run, or hf://datasets/OWNER/NAME."""
     output: str | None = None

@@ -170,6 +170,7 @@ class Engine:
     # `start` may set these.
     max_in_flight: int = 256  # requests at once, unless the job sets engine.max_in_flight
     context_length: int | None = None  # with token ids: a longer prompt becomes an error row
+    dtype: str | None = None  # that it computes in, which must be the same in all of a run's pools
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config

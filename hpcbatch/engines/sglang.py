@@ -69,6 +69,7 @@ class SglangEngine(Engine):
         # On a CPU, a seed needs a compiled kernel, and crashes the scheduler where that is missing.
         self._takes_seeds = bool(self.config.gpus or importlib.util.find_spec("sgl_kernel"))
         self.context_length = min(manager.max_req_len - manager.num_reserved_tokens, manager.max_req_input_len - 1)
+        self.dtype = str(manager.model_config.dtype)
         running = self.config.args.get("max_running_requests")
         self.max_in_flight = running * 3 // 2 if running else _MOST_IN_FLIGHT * self.config.attention_dp
 

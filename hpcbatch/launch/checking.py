@@ -8,7 +8,8 @@ from typing import TypeVar
 from hpcbatch.errors import log
 from hpcbatch.inputs.planning.grouping import choose_grouping, describe_grouping
 from hpcbatch.launch.chain import Chain, open_chain
-from hpcbatch.launch.checks.preflight import preflight, sbatch_script
+from hpcbatch.launch.checks.outlook import forecasts
+from hpcbatch.launch.checks.preflight import Checked, preflight, sbatch_script
 from hpcbatch.launch.checks.summary import Check, check_draft
 from hpcbatch.launch.opening import drafted, reusing
 from hpcbatch.launch.output_folder import output_folder, refuse_if_live
@@ -16,6 +17,7 @@ from hpcbatch.launch.pinning import pin_models
 from hpcbatch.launch.resolving import Draft, Resolved, resolve
 from hpcbatch.launch.stages import Stage
 from hpcbatch.launch.start import allocation_here, continues_here, resolve_for_slurm
+from hpcbatch.report.forecast import over_the_budget
 from hpcbatch.slurm.steps import Allocation
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.mode import Mode
@@ -36,8 +38,8 @@ def check_stages(stages: list[Stage], mode: Mode, here: bool, fetch: bool) -> li
 
 def sbatch_scripts(stages: list[Stage], mode: Mode) -> list[str]:
     def script(job: Job, chain: Chain) -> str:
-        resolved = resolve_for_slurm(job, mode, chain)
-        return sbatch_script(_check_job(resolved, None, chain, fetch=False, may_defer=True)[1])
+        checked = _check_job(resolve_for_slurm(job, mode, chain), None, chain, fetch=False, may_defer=True)[1]
+        return "\n".join(sbatch_script(each.resolved) for each, _ in checked.distinct_jobs())
 
     return [each for stage in _for_each_run(stages, script) for each in stage.values()]
 
@@ -63,8 +65,7 @@ def _for_each_run(stages: list[Stage], check: Callable[[Job, Chain], T]) -> list
 
 def _check_job(
     resolved: Resolved, here: Allocation | None, chain: Chain, fetch: bool, may_defer: bool
-) -> tuple[Check, Resolved]:
-    """Return also the job as the preflight has settled it."""
+) -> tuple[Check, Checked]:
     with reusing(resolved, may_defer, is_dry=True) as matched:
         checked = preflight(matched, here)
         with drafted(resolved := checked.resolved, may_defer) as draft:
@@ -72,10 +73,15 @@ def _check_job(
             may_group = not (resolved.target.resumes or resolved.input.waits_for)
             if grouping := draft.reader.plan.grouping or (may_group and choose_grouping(resolved.job, draft.reader)):
                 found.notes.append(f"{describe_grouping(grouping)} The run folder holds a copy of the input for that.")
+            if not (may_defer or resolved.target.is_finished):
+                with _quietly():
+                    found.forecasts.extend(forecasts(checked, draft, found.rows))
+                if found.forecasts and (warning := over_the_budget(found.forecasts[0], resolved.job)):
+                    found.notes.append(warning)
             _expect(chain, resolved, draft)
     if fetch:
         pin_models(resolved, draft.reader.plan, with_weights=True, drafted=draft.model)
-    return found, resolved
+    return found, checked
 
 
 def check_ahead(stages: list[Stage], mode: Mode, here: bool, gpus: Sequence[int | str] | None = None) -> None:

@@ -21,13 +21,16 @@ from hpcbatch.launch.upstream import shards_of_run
 from hpcbatch.prompts.messages import CONVERSATION_COLUMNS, as_turns, read_messages
 from hpcbatch.prompts.overrides import structured
 from hpcbatch.prompts.templates import look_up, plain_name
+from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import partitions
+from hpcbatch.slurm.executor import Executor
+from hpcbatch.slurm.request import Request
 from hpcbatch.spec.job import Job
-from hpcbatch.spec.loading import build_job, given_settings
+from hpcbatch.spec.loading import build_job, change_job, given_settings
 from hpcbatch.spec.loading.inlining import inline_files
 from hpcbatch.spec.resources import SlurmSettings
 from hpcbatch.spec.results import STANDARD_COLUMNS, Columns, ProblemError
-from hpcbatch.spec.site import with_site
+from hpcbatch.spec.site import pool_jobs, with_site
 from hpcbatch.tasks import TASKS, task_of, transcribe
 from hpcbatch.tasks.base import Entry
 
@@ -35,6 +38,9 @@ _IMAGE_MODEL = "Qwen/Qwen3-VL-8B-Instruct"
 _LIKELY_COLUMNS = ("question", "instruction", "problem", "query", "text", "input", "content")
 _USUAL_HOURS = 4
 _MAX_TOKENS = 8192
+_MOST_POOLS_TRIED = 8
+_USUAL_MAX_GPUS = 16
+_ONE_GPU = {"nodes": 1, "time": "10", "time_min": None}
 _SECTIONS = ("sampling", "engine", "slurm")
 
 
@@ -161,6 +167,8 @@ def _about_the_cluster(job: Job) -> dict[str, Entry]:
         "engine.tp": ("auto" if memory else 1, "GPUs for each replica; auto fits it to the model and slurm.gpu_memory"),
         "engine.args": (None, "for the engine itself, as in {max_model_len: 8192}"),
         "slurm.nodes": (1, "any number; it may change when you resume"),
+        "slurm.max_gpus": (None, "in place of nodes: at most this many GPUs, in whatever pieces start soonest"),
+        "slurm.pools": _proposed_pools(job, everywhere),
         "slurm.partition": (None if best == default else best, f"there are: {others}"),
         "slurm.gpus_per_node": (kind.gpus, "all that a node has; fewer may start sooner"),
         "slurm.gpu_type": (
@@ -172,8 +180,28 @@ def _about_the_cluster(job: Job) -> dict[str, Entry]:
         "slurm.account": (None, "if your site needs one"),
     }
     entries |= _share_of_a_node(settings, kind)
+    if settings.takes_pieces:
+        del entries["slurm.nodes"]
     # What the site profile says stays there.
     return {key: entry for key, entry in entries.items() if key.removeprefix("slurm.") not in settings.model_fields_set}
+
+
+def _proposed_pools(job: Job, kinds: list[partitions.NodeKind]) -> Entry:
+    """Propose the largest partitions and GPU types in which Slurm would take a job of this user's."""
+    sizes, proposals = Counter[tuple[str, str | None]](), list[str]()
+    for kind in (kind for kind in kinds if kind.gpus and kind.is_up):
+        sizes[kind.partition, kind.gpu_type] += kind.nodes * kind.gpus
+    for (partition, gpu_type), gpus in sizes.most_common(_MOST_POOLS_TRIED if len(sizes) > 1 else 0):
+        pool = {"partition": partition, "gpu_type": gpu_type}
+        trial = change_job(pool_jobs(job)[0], {f"slurm.{key}": value for key, value in (pool | _ONE_GPU).items()})
+        request = Request(trial, 1, 1, "hpcbatch-init", job.workdir)
+        with contextlib.suppress(slurm.SlurmError, JobError):
+            slurm.test_script(Executor(request, ["-c", "pass"]).script(), request.environment())
+            entries = pool | {"max_gpus": min(gpus, _USUAL_MAX_GPUS)}
+            proposals.append(f"{{{', '.join(f'{key}: {value}' for key, value in entries.items() if value)}}}")
+    if len(proposals) > 1:
+        return None, f"or several at once. You may use: [{', '.join(proposals)}]"
+    return None, "or several at once, as in [{partition: a, max_gpus: 8}, {partition: b, max_gpus: 8}]"
 
 
 def _share_of_a_node(settings: SlurmSettings, kind: partitions.NodeKind) -> dict[str, Entry]:

@@ -18,17 +18,18 @@ from hpcbatch.launch.checks.preflight import Checked, preflight
 from hpcbatch.launch.checks.summary import check_draft, check_limits, notes_on_reuse
 from hpcbatch.launch.opening import OpenRun, opened, reusing
 from hpcbatch.launch.output_folder import ConcurrentCommandError, output_folder
+from hpcbatch.launch.queueing import Submission, refuse_concurrent_launch
 from hpcbatch.launch.resolving import Draft, Resolved, resolve
+from hpcbatch.report import notices
 from hpcbatch.slurm import chains, executor, liveness, steps
 from hpcbatch.slurm import commands as slurm
-from hpcbatch.slurm.request import Request
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.layout import requested_gpus
 from hpcbatch.spec.mode import Mode
 from hpcbatch.spec.site import with_site
 from hpcbatch.store.commit import clean_up_finished
 from hpcbatch.store.folder import RunFolder
-from hpcbatch.store.launches import Launch, add_launch, all_launches
+from hpcbatch.store.launches import add_launch, all_launches
 from hpcbatch.worker.resident.handle import Resident
 
 
@@ -37,6 +38,8 @@ def queue_job(job: Job, mode: Mode, *, alongside: bool, jobs: int) -> RunFolder:
         raise JobError(f"--jobs takes a number of jobs, at least 1, not {jobs}.")
     with open_chain() as chain:
         resolved = resolve_for_slurm(job, mode, chain)
+        if jobs > 1 and resolved.job.slurm.takes_pieces:
+            raise JobError("--jobs queues copies of one job, and max_gpus pieces of its own choice. Remove one.")
         if not _is_finished(resolved):
             with reusing(resolved, may_defer=True) as matched:
                 _queue(preflight(matched), alongside, jobs)
@@ -59,13 +62,7 @@ def _queue(checked: Checked, alongside: bool, jobs: int) -> None:
                 return
             executor.cancel_unrecorded_jobs(run.folder)
         _log_plan(run, checked)
-        for _ in range(jobs):
-            launch = run.add_launch("slurm", checked.layout.gpus_per_node, alongside=alongside or jobs > 1)
-            known += 1
-            if not alongside and jobs == 1:
-                _refuse_concurrent_launch(launch, known)
-            request = Request.for_run(run.resolved.job, run.folder.path, launch.path)
-            log.info("Queued Slurm job %s: %s.", executor.queue_launch(launch).id, request.describe())
+        Submission(run, None if alongside or jobs > 1 else known).queue(checked, jobs, alongside)
     chains.release(run.folder)  # Its input may have finished meanwhile.
 
 
@@ -113,7 +110,7 @@ def run_job(
                 origin = earlier[-1].origin if earlier else None
                 launch = run.add_launch("here", allocation.gpus, alongside=bool(part), origin=origin, part=part)
                 if not part:
-                    _refuse_concurrent_launch(launch, known + 1)
+                    refuse_concurrent_launch(launch, known + 1)
     except ConcurrentCommandError:
         if not part:
             raise
@@ -124,7 +121,11 @@ def run_job(
         mask, resident.has_loaded = mask | resident.variables, True
     script = BatchScript.find() if requeue else None
     with script.handling_warnings() if script else contextlib.nullcontext():
-        foreground.run_launch(launch, allocation, mask, script, watch(run.folder))
+        try:
+            foreground.run_launch(launch, allocation, mask, script, watch(run.folder))
+        finally:
+            if not resident:
+                notices.after_a_run(launch)
     return run.folder
 
 
@@ -220,13 +221,6 @@ def _already_live(live: list[liveness.LiveLaunch]) -> str:
     return f"The run is already {'queued' if each.state == 'queued' else 'running'}, {where}."
 
 
-def _refuse_concurrent_launch(launch: Launch, expected_count: int) -> None:
-    """Two commands can find the run idle at the same moment. The first to record its launch goes on."""
-    if sum(other.number <= launch.number for other in all_launches(launch.folder)) > expected_count:
-        launch.remove()
-        raise HpcbatchError(f"Another command has just started the run at {launch.folder.path}.")
-
-
 def _check_rows(checked: Checked, draft: Draft, has_preview: bool = True) -> list[str]:
     if not has_preview:
         check_limits(checked, draft)
@@ -243,7 +237,7 @@ def _log_plan(run: OpenRun, checked: Checked) -> None:
     done = len(run.folder.committed())
     size = "the job will plan the input" if plan.is_draft else f"{plan.rows:,} rows in {len(plan.shards):,} shards"
     spread = f", each on {layout.nodes_per_rank} nodes" if layout.nodes_per_rank > 1 else ""
-    replicas = f"{layout.replicas} replica(s) of {engine.name}, tp {engine.tp} x pp {engine.pp}{spread}"
+    replicas = f"{checked.replicas} replica(s) of {engine.name}, tp {engine.tp} x pp {engine.pp}{spread}"
     log.info(
         "%s: %s%s. %s.",
         *(run.folder.path, size, f", {done:,} of them done" if done else ""),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from hpcbatch.errors import JobError
-from hpcbatch.report.history import last_layout, seconds_by_model
+from hpcbatch.report.forecast import gpus_per_replica, replica_seconds
 from hpcbatch.store import answers, shard_files
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.heartbeats import Counters
@@ -51,13 +51,8 @@ def estimate(folder: RunFolder) -> Estimate:
     launches = all_launches(folder)
     counters = sum((attempt.counters() for launch in launches for attempt in launch.attempts()), Counters())
     launch, scale = launches[-1], plan.whole.rows / plan.rows / 3600
-    # The slowest of a program's models decides.
-    least = scale * max(seconds_by_model(launch, counters.full_seconds, counters.full_by_model).values())
-    most = scale * max(seconds_by_model(launch, counters.busy_seconds, counters.busy_by_model).values())
-    least, most = (max(hours, scale * counters.program_seconds) for hours in (least, most))
-    gpus: float = launch.job.engine.size if launch.record.gpus_per_node else 0
-    if launch.job.models and (layout := last_layout(launch)):
-        gpus = len(layout.gpus_used(0)) / layout.replicas_on(0)
+    least, most = (scale * seconds for seconds in replica_seconds(launch, counters))
+    gpus = gpus_per_replica(launch)
     return Estimate(
         rows_tried=plan.rows,
         rows_total=plan.whole.rows,

@@ -56,6 +56,28 @@ class AnswerPreview:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """A pair is the least and the most. A figure that nothing backs is None."""
+
+    size: str  # "as it is", or the flags for another size
+    gpus: int
+    start_seconds: float | None = None  # from now
+    run_seconds: tuple[float, float] | None = None  # that are left, once it has its GPUs
+    end_seconds: tuple[float, float] | None = None  # from now
+    gpu_hours: tuple[float, float] | None = None  # of the whole run
+    basis: list[str]  # what the figures rest on, and what they leave out
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolStatus:
+    name: str
+    max_gpus: int
+    gpus_running: int
+    gpus_queued: int
+    failed_nodes: list[str]  # that its later pieces leave out
+
+
+@dataclass(frozen=True, kw_only=True)
 class SweepRun:
     """One run of a sweep. Fields that `Status` has too mean the same."""
 
@@ -108,3 +130,5 @@ class Status:
     # For each numeric or true/false column that the user's code added: the mean of its committed values.
     column_means: dict[str, float] = field(default_factory=dict)
     sweep: list[SweepRun] = field(default_factory=list)  # for a sweep's folder. The other fields are then totals.
+    forecast: Forecast | None = None  # while it is queued or running
+    pools: list[PoolStatus] = field(default_factory=list)  # likewise, with max_gpus

@@ -2,28 +2,32 @@
 
 import contextlib
 import itertools
+import math
 import time
+from collections import Counter
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from hpcbatch.agent.stop_conditions import without_log
 from hpcbatch.errors import HpcbatchError, quoted
 from hpcbatch.host.logs import last_error
-from hpcbatch.report import waiting
+from hpcbatch.report import forecast, waiting
 from hpcbatch.report.eta import seconds_left
 from hpcbatch.report.faults import first_fault, relevant_attempts
 from hpcbatch.report.history import History, Snapshot, latest_of_each_launch
-from hpcbatch.report.status import AnswerPreview, Diagnosis, State, Status
+from hpcbatch.report.status import AnswerPreview, Diagnosis, Forecast, PoolStatus, State, Status
 from hpcbatch.report.symptoms import SYMPTOMS, Facts
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import liveness
 from hpcbatch.store import verdict
-from hpcbatch.store.attempts import Attempt
+from hpcbatch.store.attempts import NOT_NEEDED, Attempt
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.heartbeats import Counters, Throughput
 from hpcbatch.store.launches import Launch, SlurmJob, all_launches
 from hpcbatch.store.progress import Progress, ProgressReader
 
 _ANSWERS = 3
+_BUDGET_MARGIN = 1.2
 _LEAST_SECONDS_BETWEEN_ASKS, _MOST_SECONDS_BETWEEN_ASKS = 2, 60
 
 
@@ -34,6 +38,7 @@ class StatusReader:
         self._history = History()
         self._live: list[liveness.LiveLaunch] = []
         self._unreachable: list[str] = []
+        self._speed: tuple[int, forecast.Speed | None] | None = None  # with the number of live jobs at that time
         self._inputs: dict[str, Status | None] = {}  # the runs that it waits for. None: it is gone.
 
     @property
@@ -94,10 +99,9 @@ class StatusReader:
     def read_folder(self) -> Status:
         """Read the run folder, and reuse Slurm's last answer."""
         plan, progress, launches = self._folder.plan, self._progress.read(), all_launches(self._folder)
-        # A job that was cancelled in the queue, such as a standby, says nothing about the run.
-        last = next((launch for launch in reversed(launches) if _affects_status(launch)), None)
-        state, message = self._state(progress, last)
         snapshots = self._history.read(launches)
+        last = _last_launch(launches, snapshots)
+        state, message = self._state(progress, last)
         live = self._live_among(snapshots)
         shown = live or [each for each in snapshots if last and each.launch.number == last.number][-1:]
         attempts = [each.summary(each in live) for each in snapshots]
@@ -114,7 +118,17 @@ class StatusReader:
         gpus, counters = sum(each.start.gpus for each in shown), sum((each.counters for each in snapshots), Counters())
         # Error rows take no time, and say nothing of the rest.
         has_answers = state == "running" and any(each.counters.has_answers for each in live)
-        rate = Throughput(row_rate, token_rate)
+        eta = (
+            seconds_left(plan, live[0].launch.job, progress, Throughput(row_rate, token_rate)) if has_answers else None
+        )
+        gpu_hours = self._folder.manifest.earlier_gpu_hours + sum(each.gpu_hours for each in attempts)
+        pools = self._pools() if state in ("queued", "running") else []
+        expected = None
+        if eta is not None and forecast.is_telling(counters):
+            limits = (60 * limit - each.seconds for each in live if (limit := each.launch.job.slurm.minutes))
+            expected = forecast.at_work(gpus, eta, gpu_hours, min(limits, default=None))
+        elif state in ("queued", "running") and not plan.is_draft:
+            expected = self._forecast_before_work(plan.rows - progress.rows_done, gpu_hours, pools)
 
         return Status(
             path=str(self._folder.path),
@@ -136,8 +150,8 @@ class StatusReader:
             rows_per_second=row_rate or None,
             tokens_per_second=token_rate or None,
             tokens_per_second_per_gpu=token_rate / gpus if token_rate and gpus else None,
-            eta_seconds=seconds_left(plan, live[0].launch.job, progress, rate) if has_answers else None,
-            gpu_hours=self._folder.manifest.earlier_gpu_hours + sum(each.gpu_hours for each in attempts),
+            eta_seconds=eta,
+            gpu_hours=gpu_hours,
             idle_gpu_hours=sum(each.idle_gpu_hours for each in snapshots),
             cache_hit_rate=counters.cached_tokens / counters.prompt_tokens if counters.prompt_tokens else None,
             nodes=nodes,
@@ -147,10 +161,50 @@ class StatusReader:
             ],
             diagnoses=self._held()
             + self._waiting_diagnoses()
+            + (_low_budget(expected, launches[-1]) if expected else [])
             + (_diagnose(Facts(state, progress, last, shown), snapshots, live) if last else []),
             warnings=self._unreachable + list(dict.fromkeys(warnings)),
             column_means=progress.column_means(),
+            forecast=expected,
+            pools=pools,
         )
+
+    def _pools(self) -> list[PoolStatus]:
+        lanes: dict[tuple[int, int], dict[int, list[liveness.LiveLaunch]]] = {}
+        for each in self._live:
+            if piece := each.launch.record.piece:
+                lanes.setdefault((each.launch.origin, piece.pool), {}).setdefault(piece.lane, []).append(each)
+        found = []
+        for _, pool in sorted(lanes.items()):
+            gpus = Counter[bool]()
+            for lane in pool.values():
+                gpus[any(each.state == "running" for each in lane)] += (launch := lane[0].launch).gpus
+            assert launch.record.piece
+            name, most, failed = launch.record.piece.pool_name, launch.record.piece.max_gpus, launch.failed_nodes()
+            found.append(
+                PoolStatus(
+                    name=name, max_gpus=most, gpus_running=gpus[True], gpus_queued=gpus[False], failed_nodes=failed
+                )
+            )
+        return found
+
+    def _forecast_before_work(self, rows: int, used: float, pools: list[PoolStatus]) -> Forecast | None:
+        jobs = {each.launch.origin: each.launch for each in self._live if each.job}
+        if not jobs:
+            return None
+        job = next(iter(jobs.values())).job
+        gpus = sum(pool.max_gpus for pool in pools) + sum(each.gpus for each in jobs.values() if not each.record.piece)
+        starts = [max(0, each.start - time.time()) for each in self._live if each.start and each.state == "queued"]
+        is_running = any(each.state == "running" for each in self._live)
+        if self._speed is None or self._speed[0] != len(self._live):  # It reads every attempt, so not each time.
+            speed = forecast.measured_speed(self._folder, self._folder.manifest.work, job, has_begun=True)
+            self._speed = len(self._live), speed
+        if is_running and not self._speed[1]:
+            return None
+        size = forecast.Size("as it is", gpus, job, bool(pools))
+        start = 0 if is_running else min(starts, default=None)
+        found = forecast.before_the_start(size, start, self._speed[1], rows, used)
+        return replace(found, start_seconds=None, basis=found.basis[1:]) if is_running else found
 
     def _held(self) -> list[Diagnosis]:
         return [
@@ -187,7 +241,7 @@ class StatusReader:
         if active and (inputs := list(filter(None, self._inputs.values()))):
             return "queued", waiting.describe_wait(inputs)
         if active:
-            reason = active[0].reason
+            reason = min(active, key=lambda each: each.reason == "Dependency").reason
             return "queued", f"Slurm's reason: {reason}" if reason not in (None, "None") else None
         if last is None:
             return "stopped", "It has not been started."
@@ -243,6 +297,31 @@ def _cause_in(warning: str) -> str:
     return without_log(warning.split(": ", 1)[-1])
 
 
+def _low_budget(expected: Forecast, launch: Launch) -> list[Diagnosis]:
+    if not (expected.gpu_hours and (cause := forecast.over_the_budget(expected, launch.job))):
+        return []
+    fix = "Resume it with a higher limit, after `hpcbatch cancel` or once it has stopped."
+    limit = f"--set max_gpu_hours={math.ceil(_BUDGET_MARGIN * expected.gpu_hours[1])}"
+    return [
+        Diagnosis(
+            kind="low_budget", cause=cause, fix=fix, command=f"hpcbatch resume {quoted(launch.folder.path)} {limit}"
+        )
+    ]
+
+
+def _last_launch(launches: list[Launch], snapshots: list[Snapshot]) -> Launch | None:
+    """Return the launch that tells how the run has ended. Of pieces, that is the last to start that had work."""
+    last = next((launch for launch in reversed(launches) if _affects_status(launch)), None)
+    if last and last.record.piece:
+        own = (each for each in reversed(snapshots) if each.launch.origin == last.origin and each.stop != NOT_NEEDED)
+        return next((each.launch for each in own), last)
+    return last
+
+
 def _affects_status(launch: Launch) -> bool:
-    is_extra = launch.record.origin is not None or (launch.record.alongside and launch.number > 1)
+    """A job that was cancelled in the queue, such as a standby, says nothing about the run."""
+    record = launch.record
+    if record.planner and launch.folder.plan.is_draft:
+        return bool(launch.attempts())
+    is_extra = record.origin is not None or (record.alongside and launch.number > 1 and not record.piece)
     return not is_extra or bool(launch.attempts())

@@ -1,10 +1,14 @@
 """Figures and states in words, alike in the terminal and in the HTML report."""
 
-from hpcbatch.errors import quoted
-from hpcbatch.report.status import AttemptStatus, Status
+from collections.abc import Callable
+
+from hpcbatch.errors import quoted, some_of
+from hpcbatch.report.status import AttemptStatus, Forecast, Status
 
 _ENDINGS = {
     None: "not yet",
+    "planned": "planned the input",
+    "not_needed": "no work left for it",
     "time_limit": "time limit",
     "node_lost": "lost a node",
     "terminated": "cancelled or preempted",
@@ -24,6 +28,22 @@ def duration(seconds: float) -> str:
 
 def amount(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 or value == 0 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
+
+
+def span(values: tuple[float, float], write: Callable[[float], str]) -> str:
+    return " to ".join(dict.fromkeys(map(write, values)))
+
+
+def expectations(forecast: Forecast) -> dict[str, str]:
+    """Leave out what is not known."""
+    start, end = forecast.start_seconds, forecast.end_seconds
+    found = {
+        "starts": "" if start is None else f"in {duration(start)}" if start >= 1 else "now",
+        "runs": f"for {span(forecast.run_seconds, duration)}" if forecast.run_seconds and not end else "",
+        "ends": f"in {span(end, duration)}" if end else "",
+        "takes": f"{span(forecast.gpu_hours, amount)} GPU-hours in all" if forecast.gpu_hours else "",
+    }
+    return {verb: text for verb, text in found.items() if text}
 
 
 def percent(share: float) -> str:
@@ -55,7 +75,15 @@ def figures(status: Status) -> dict[str, str]:
     def rows(count: int, words: str) -> str:
         return f"{count:,} ({percent(count / status.rows_done)}){words}" if count else ""
 
+    expected = ", ".join(map(" ".join, expectations(status.forecast).items())) if status.forecast else ""
+    pools = (
+        f"{pool.name}: {pool.gpus_running} of {pool.max_gpus} GPUs running, {pool.gpus_queued} queued"
+        + (f", without {some_of(pool.failed_nodes)}" if pool.failed_nodes else "")
+        for pool in status.pools
+    )
     found = {
+        "pieces": "\n".join(pools),
+        "forecast": " ".join([f"It {expected}.", *status.forecast.basis]) if status.forecast and expected else "",
         "speed": speed,
         "generated": made if status.generated_tokens else "",
         "used": f"{amount(status.gpu_hours)} GPU-hours, {amount(status.idle_gpu_hours)} of them idle"

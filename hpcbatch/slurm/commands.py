@@ -24,11 +24,14 @@ _ENDED = {
 
 _TRIES_TO_SHRINK = 12
 _NO_ANSWER = re.compile(r"Unable to contact|timed out|Zero Bytes|Socket|temporarily|in standby mode", re.I)
+_TOO_MANY_JOBS = re.compile(r"(Max|Grp)Submit|too many jobs", re.I)
+_EPOCH_TIMES = {"SLURM_TIME_FORMAT": "%s"}
 _HELD_BY_SLURM = re.compile(r"requeued.held|JobHoldMaxRequeue")
 
 # Sites word their own refusals, so these are only likely fixes.
 _FIXES = {
     r"time ?limit is|MaxWall": "Set slurm.time within the partition's and QOS's limit: the run continues past it",
+    _TOO_MANY_JOBS.pattern: "You have as many jobs queued as the site allows. Repeat this when one has ended",
     "accounting/QOS policy": "It is over a limit of your account or QOS: ask for fewer nodes, GPUs or hours",
     "wckey": "Add --wckey=NAME to slurm.sbatch_args",
     r"gres|--gpus": "Sites differ in how GPUs are asked for: see slurm.gpu_request and slurm.gpu_type",
@@ -51,6 +54,10 @@ class NoAnswerError(SlurmError):
     """The controller is down or busy. It may have done what was asked."""
 
 
+class LimitError(SlurmError):
+    """The user has as many jobs queued as the site allows."""
+
+
 class UnreachableError(NoAnswerError):
     """The request was never sent."""
 
@@ -59,6 +66,7 @@ class UnreachableError(NoAnswerError):
 class QueueEntry:
     state: str
     reason: str
+    start: float | None = None  # when Slurm expects it to start, in seconds since the epoch
 
 
 def is_installed(command: str = "sbatch") -> bool:
@@ -84,22 +92,23 @@ def queue(jobs: Collection[SlurmJob]) -> dict[SlurmJob, QueueEntry]:
 
 def _queue_of(cluster: str | None, jobs: list[SlurmJob]) -> dict[SlurmJob, QueueEntry]:
     ids, users = sorted({job.id for job in jobs}), {job.user for job in jobs}
-    options = ["--noheader", "--states=all", f"--jobs={','.join(ids)}", "--format=%A|%T|%r|%j|%o"]
+    options = ["--noheader", "--states=all", f"--jobs={','.join(ids)}", "--format=%A|%T %S|%r|%j|%o"]
     if len(ids) > 1 and None not in users:  # Else the controller sends every job of the cluster.
         options.append(f"--user={','.join(map(str, users))}")
     try:
-        listing = _call("squeue", *options, cluster=cluster)
+        listing = _call("squeue", *options, env=os.environ | _EPOCH_TIMES, cluster=cluster)
     except SlurmError as error:
         if "Invalid job id" in str(error):  # Its answer for a single job that it has forgotten.
             return {}
         raise
     rows = (line.split("|", 3) for line in listing.splitlines() if line.count("|") >= 3)
-    return {
-        job: QueueEntry(state, reason)
-        for id_, state, reason, name_and_script in rows
-        for job in jobs
-        if job.id == id_ and state not in _ENDED and _is_same_job(job, name_and_script)
-    }
+    found = {}
+    for id_, state_and_start, reason, name_and_script in rows:
+        state, _, start = state_and_start.partition(" ")
+        for job in jobs:
+            if job.id == id_ and state not in _ENDED and _is_same_job(job, name_and_script):
+                found[job] = QueueEntry(state, reason, int(start) if start.isdecimal() else None)
+    return found
 
 
 def jobs_with_script_in(folder: Path, clusters: list[str]) -> list[SlurmJob]:
@@ -161,9 +170,16 @@ def gpus_on_a_node() -> int:
     return int(answer.split()[-1])
 
 
-def cancel(jobs: Collection[SlurmJob]) -> None:
+def cancel(jobs: Collection[SlurmJob], only_pending: bool = False) -> None:
+    options = ["--quiet", *(["--state=PENDING"] if only_pending else [])]
     for cluster in set(map(_other_cluster, jobs)):
-        _call("scancel", "--quiet", *(job.handle for job in jobs if _other_cluster(job) == cluster), cluster=cluster)
+        _call("scancel", *options, *(job.handle for job in jobs if _other_cluster(job) == cluster), cluster=cluster)
+
+
+def update(job: SlurmJob, fields: Mapping[str, str]) -> None:
+    """`fields` are by scontrol's names."""
+    changes = (f"{name}={value}" for name, value in fields.items())
+    _call("scontrol", "update", f"JobId={job.handle}", *changes, cluster=_other_cluster(job))
 
 
 def control(action: Literal["requeue", "release"], job: SlurmJob) -> bool:
@@ -201,8 +217,10 @@ def submit(arguments: list[str], env: Mapping[str, str], name: str, folder: Path
     return SlurmJob(found[1], name, str(folder) if folder else None, task, os.getuid(), found[2] or "")
 
 
-def test_script(script: str, env: Mapping[str, str]) -> None:
-    _call("sbatch", "--test-only", env=env, script=script)
+def test_script(script: str, env: Mapping[str, str]) -> float | None:
+    """Raise if Slurm would refuse it. Return when Slurm expects that it would start, in seconds since the epoch."""
+    said = _call("sbatch", "--test-only", env={**env, **_EPOCH_TIMES}, script=script, reads_stderr=True)
+    return int(found[1]) if (found := re.search(r"to start at (\d{9,})", said)) else None
 
 
 def explain_refusal(said: str) -> str:
@@ -225,6 +243,14 @@ def show(*what: str, cluster: str | None = None) -> str:
 
 def configuration(cluster: str | None = None) -> dict[str, str]:
     return dict(re.findall(r"(?m)^(\w+) += (.*)$", _call("scontrol", "show", "config", cluster=cluster)))
+
+
+def accounting(*what: str) -> list[list[str]]:
+    """Return the rows that `sacctmgr show` prints, or none where the site has no accounting."""
+    try:
+        return [line.split("|") for line in _call("sacctmgr", "--noheader", "--parsable2", "show", *what).splitlines()]
+    except SlurmError:
+        return []
 
 
 def preempt_mode_of_qos(name: str) -> str:
@@ -252,6 +278,7 @@ def _call(
     script: str = "",
     cluster: str | None = None,
     cwd: str | None = None,
+    reads_stderr: bool = False,
 ) -> str:
     """`cluster` is as in a SlurmJob."""
     # These hold the user's default filters, which would hide our jobs.
@@ -271,5 +298,7 @@ def _call(
         message = f"{command[0]} failed: {result.stderr.strip()}"
         if "connect failure" in message:
             raise UnreachableError(message)
+        if _TOO_MANY_JOBS.search(message):
+            raise LimitError(message)
         raise NoAnswerError(message) if result.returncode < 0 or _NO_ANSWER.search(message) else SlurmError(message)
-    return re.sub(r"(?m)^CLUSTER: .*\n", "", result.stdout)
+    return re.sub(r"(?m)^CLUSTER: .*\n", "", result.stderr if reads_stderr else result.stdout)

@@ -6,6 +6,7 @@ import re
 import shlex
 import socket
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import submitit
@@ -15,7 +16,14 @@ from submitit.slurm.slurm import _parse_node_list
 from hpcbatch.errors import JobError
 from hpcbatch.slurm import chains
 from hpcbatch.slurm import commands as slurm
-from hpcbatch.slurm.request import FORGET_CPU_COUNT, Request, requested_clusters, seconds_of_warning, setup_lines
+from hpcbatch.slurm.request import (
+    FORGET_CPU_COUNT,
+    Request,
+    requested_clusters,
+    seconds_of_warning,
+    setup_lines,
+    shortest_minutes,
+)
 from hpcbatch.slurm.steps import SURVIVAL_OPTIONS, SURVIVAL_VARIABLES
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.site import host_python
@@ -34,10 +42,12 @@ class Executor(submitit.SlurmExecutor):
         request: Request,
         task: list[str],
         epilogue: list[str] | None = None,
-        after: SlurmJob | None = None,
+        after: Sequence[SlurmJob] = (),
         is_held: bool = False,
+        at_exit: list[str] | None = None,
     ) -> None:
         """`task` and `epilogue` are Python's arguments: for each node, and for the batch script after the tasks.
+        Those of `at_exit` run last, even if node.setup has failed.
 
         submitit writes the script. Its runner is not used, because that dies at the first I/O error.
         """
@@ -50,8 +60,10 @@ class Executor(submitit.SlurmExecutor):
         self._task, self._after = task, after
         # sbatch reads directives up to the first command, and of two the later wins.
         setup = [f"#SBATCH {option}" for option in resources.slurm.sbatch_args]
-        setup += [f"#SBATCH --dependency=afterany:{after.id}"] if after else []  # The user's own has been met.
+        if after:  # The user's own dependency has been met, or is one of theirs.
+            setup.append(f"#SBATCH --dependency=afterany:{':'.join(job.id for job in after)}")
         setup += ["#SBATCH --hold"] if is_held else []
+        setup += [f"trap {shlex.quote(f'{self.python} {shlex.join(at_exit)} 2>/dev/null')} EXIT"] if at_exit else []
         setup += ["ulimit -S -u hard  # Python's libraries start threads as they load.", *setup_lines(resources)]
         setup.append(FORGET_CPU_COUNT)
         options: dict[str, Any] = dict(request.options())
@@ -71,7 +83,7 @@ class Executor(submitit.SlurmExecutor):
             ]
         self.update_parameters(
             job_name=request.name,
-            signal_delay_s=seconds_of_warning(resources.slurm.minutes),
+            signal_delay_s=seconds_of_warning(shortest_minutes(resources.slurm)),
             stderr_to_stdout=True,
             setup=setup,
             additional_parameters=options,
@@ -93,7 +105,7 @@ class Executor(submitit.SlurmExecutor):
         request, script = self._request, self._request.folder / "job_submission.sh"
         files.write(script, self.script().encode(errors="surrogateescape"), mode=files.PRIVATE)
         # A job's id means nothing on another cluster.
-        where = [f"--clusters={self._after.cluster}"] if self._after and self._after.cluster and self._clusters else []
+        where = [f"--clusters={job.cluster}" for job in self._after[:1] if job.cluster and self._clusters]
         for tries in range(1, _TRIES + 1):
             try:
                 job = slurm.submit([*where, str(script)], request.environment(), request.name, request.folder)
@@ -106,7 +118,7 @@ class Executor(submitit.SlurmExecutor):
                     continue
                 job = found[0]
             except slurm.SlurmError as error:
-                raise slurm.SlurmError(slurm.explain_refusal(str(error))) from None
+                raise type(error)(slurm.explain_refusal(str(error))) from None
             break
         if tries > 1:  # A busy controller may have taken an earlier try after we had looked.
             with contextlib.suppress(slurm.SlurmError):
@@ -140,13 +152,23 @@ def check_sbatch() -> None:
 
 
 def sbatch_script(job: Job, launch: Launch, is_held: bool) -> str:
-    return _for_launch(job, launch, None, is_held).script()
+    return _for_launch(job, launch, (), is_held).script()
 
 
-def queue_launch(launch: Launch, after: SlurmJob | None = None) -> SlurmJob:
+def send(launch: Launch, job: Job, after: Sequence[SlurmJob]) -> SlurmJob:
+    """Queue the launch with this job's settings. It starts once the jobs `after` have ended."""
+    if (number := launch.record.planner) and launch.folder.plan.is_draft:
+        after = [*after, *filter(None, [Launch(launch.folder, number).slurm_job()])]
+    is_held = not launch.record.planner and bool(chains.unfinished_inputs(launch))
+    queued = _for_launch(job, launch, after, is_held).queue()
+    launch.adopt(queued)
+    return queued
+
+
+def queue_launch(launch: Launch, after: Sequence[SlurmJob] = ()) -> SlurmJob:
     """If Slurm refuses it, the launch is removed."""
     try:
-        job = _for_launch(launch.job, launch, after, is_held=bool(chains.unfinished_inputs(launch))).queue()
+        return send(launch, launch.job, after)
     except slurm.NoAnswerError as error:
         if isinstance(error, slurm.UnreachableError):
             launch.remove()
@@ -156,22 +178,31 @@ def queue_launch(launch: Launch, after: SlurmJob | None = None) -> SlurmJob:
     except slurm.SlurmError:
         launch.remove()
         raise
-    launch.adopt(job)
-    return job
 
 
 def cancel_unrecorded_jobs(folder: RunFolder) -> None:
     """For a run that is not live. A command that was killed, or got no answer, may have queued a job all the same."""
-    for launch in all_launches(folder)[-1:]:
+    launches = all_launches(folder)
+    for launch in launches:
+        if launch.record.piece and not launch.has_ended():  # Those that were never queued must not be now.
+            launch.mark_ended()
+    for launch in launches[-1:]:
         if launch.record.kind == "slurm" and launch.slurm_job() is None and not launch.is_a_copy():
             launch.mark_ended()
             slurm.cancel(slurm.jobs_with_script_in(launch.path, requested_clusters(launch.job.slurm)))
 
 
-def _for_launch(job: Job, launch: Launch, after: SlurmJob | None, is_held: bool) -> Executor:
+def _for_launch(job: Job, launch: Launch, after: Sequence[SlurmJob], is_held: bool) -> Executor:
     arguments = [str(launch.folder.path), str(launch.number)]
     task, epilogue = (["-m", f"hpcbatch.agent.{module}", *arguments] for module in ("main", "epilogue"))
-    return Executor(Request.for_run(job, launch.folder.path, launch.path), task, epilogue, after, is_held)
+    request = Request.for_run(job, launch.folder.path, launch.path)
+    return Executor(request, task, epilogue, after, is_held, notice_command(job, launch))
+
+
+def notice_command(job: Job, launch: Launch) -> list[str] | None:
+    """Return Python's arguments with which a job that is ending tells the user, if it is the last."""
+    arguments = ["-m", "hpcbatch.report.notices", str(launch.folder.path), str(launch.number)]
+    return arguments if job.notify.email or job.notify.command else None
 
 
 def hosts_and_index(in_step: bool) -> tuple[list[str], int]:

@@ -28,6 +28,7 @@ class LiveLaunch:
     state: Literal["queued", "running", "ending", "unsure"]
     job: SlurmJob | None = None
     reason: str | None = None
+    start: float | None = None  # as in a QueueEntry
 
 
 def this_process() -> Process:
@@ -61,11 +62,9 @@ def live_launches(folder: RunFolder, just_cancelled: Collection[int] = (), ask: 
     ]
 
 
-def mark_ended_launches(own: Launch) -> None:
-    """Void the claims of launches that are known to be gone, so that nobody waits for them to expire."""
-    for launch in _live_and_gone(own.folder)[1]:
-        if launch.number != own.number:
-            launch.mark_ended()
+def gone_launches(folder: RunFolder) -> list[Launch]:
+    """Return the launches that are known to have ended, and are not yet marked so."""
+    return _live_and_gone(folder)[1]
 
 
 def _live_and_gone(folder: RunFolder, ask: Ask | None = None) -> tuple[list[LiveLaunch], list[Launch]]:
@@ -77,6 +76,8 @@ def _live_and_gone(folder: RunFolder, ask: Ask | None = None) -> tuple[list[Live
     entries = (ask or slurm.queue)(queued) if queued and slurm.is_installed("squeue") else None
     live = []
     for launch, job in jobs.items():
+        if job is None and launch.record.piece and launch.record.origin:  # A piece that is yet to be queued.
+            continue
         if job is None:  # It runs without Slurm, or is being submitted just now.
             launcher = launch.record.launcher
             if running := is_running(launcher):
@@ -90,7 +91,7 @@ def _live_and_gone(folder: RunFolder, ask: Ask | None = None) -> tuple[list[Live
                 live.append(LiveLaunch(launch, "unsure", job))
         elif entry := entries.get(job):
             reason = SUSPENDED if entry.state == SUSPENDED else entry.reason
-            live.append(LiveLaunch(launch, _STATES.get(entry.state, "queued"), job, reason))
+            live.append(LiveLaunch(launch, _STATES.get(entry.state, "queued"), job, reason, entry.start))
         else:
             gone.append(launch)
     return live, gone

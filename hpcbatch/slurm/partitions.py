@@ -1,17 +1,19 @@
 """What sinfo says of the cluster's partitions and their GPUs."""
 
+import getpass
 import os
 import re
 from dataclasses import dataclass
 
 from hpcbatch.slurm import commands as slurm
-from hpcbatch.slurm.request import parse_sbatch_args, requested_clusters
+from hpcbatch.slurm.request import parse_sbatch_args, requested_clusters, split_options
 from hpcbatch.spec.resources import SlurmSettings, seconds_in
 
 # In GB, as sold. Cards that come in two sizes are left out, unless the name tells.
 _GPU_MEMORY = {"t4": 16, "p100": 16, "a10": 24, "a10g": 24, "a30": 24, "l4": 24, "a5000": 24, "3090": 24, "4090": 24}
 _GPU_MEMORY |= {"a40": 48, "a6000": 48, "l40": 48, "l40s": 48, "h100": 80, "h800": 80, "h20": 96, "gh200": 96}
 _GPU_MEMORY |= {"h200": 141, "b200": 180, "mi100": 32, "mi210": 64, "mi250": 64, "mi250x": 64, "mi300x": 192}
+_WITHOUT_BFLOAT16 = re.compile(r"(?i)(?<![a-z\d])(v100s?|t4|p100|p40)(?![a-z\d])|[12]080")
 _USABLE_MEMORY = 0.9
 _DEFAULT_MEMORY_KEYS = {"GPU": "mem_per_gpu", "CPU": "mem_per_cpu", "Node": "mem"}
 
@@ -28,6 +30,8 @@ class NodeKind:
     is_up: bool
     memory: int = 0  # in MB; 0 if it is not known
     nodelist: str = ""
+    is_exclusive: bool = False  # The partition gives only whole nodes.
+    default_seconds: int | None = None  # the time limit of a job that names none
 
     def memory_share(self, gpus: int) -> int:
         """Return the GB that go with this many of a node's GPUs. Sites hold some memory back for the system."""
@@ -41,12 +45,12 @@ def _cluster(settings: SlurmSettings) -> str | None:
 def node_kinds(settings: SlurmSettings) -> list[NodeKind]:
     """Return an empty list where Slurm does not answer."""
     try:
-        listing = slurm.sinfo("--exact", "--format=%P|%l|%D|%c|%G|%a|%T|%m|%N", cluster=_cluster(settings))
+        listing = slurm.sinfo("--exact", "--format=%P|%l|%D|%c|%G|%a|%T|%m|%N|%h|%L", cluster=_cluster(settings))
     except slurm.SlurmError:
         return []
     kinds = []
     for row in (row for line in listing.splitlines() if len(row := line.split("|")) >= 7):
-        name, limit, nodes, cpus, gres, available, state, memory, nodelist, *_ = *row, "0", ""
+        name, limit, nodes, cpus, gres, available, state, memory, nodelist, sharing, default, *_ = *row, "", "", "", ""
         is_up = available == "up" and not re.search(r"down|drain|fail|maint|reserved|unknown|\*", state)
         # As in gpu:4 or gpu:a100:4(S:0-1).
         for gpu_type, count in re.findall(r"\bgpu:(?:([^:,(]+):)?(?:no_consume:)?(\d+)(?=[,(]|$)", gres) or [("", "0")]:
@@ -59,8 +63,10 @@ def node_kinds(settings: SlurmSettings) -> list[NodeKind]:
                 gpus=int(count),
                 gpu_type=gpu_type or None,
                 is_up=is_up,
-                memory=int(memory.rstrip("+")),
+                memory=int(memory.rstrip("+") or 0),
                 nodelist=nodelist,
+                is_exclusive=sharing == "EXCLUSIVE",
+                default_seconds=seconds_in(default) or seconds_in(limit),
             )
             kinds.append(kind)
     return kinds
@@ -88,6 +94,32 @@ def default_memory(settings: SlurmSettings) -> tuple[str, int] | None:
     return None
 
 
+def gives_whole_nodes(settings: SlurmSettings, kinds: list[NodeKind]) -> bool:
+    if settings.gpu_request == "none" or "--exclusive" in split_options(settings.sbatch_args):
+        return True
+    return any(kind.is_exclusive for kind in kinds) or "select/linear" in slurm.show(
+        "config", cluster=_cluster(settings)
+    )
+
+
+def most_jobs(settings: SlurmSettings, kinds: list[NodeKind]) -> int | None:
+    """Return the lowest of the site's limits on the user's running and submitted jobs."""
+    names = {kind.partition for kind in kinds}
+    columns = "format=Account,Partition,DefaultQOS,MaxJobs,MaxSubmit"
+    rows = [
+        row
+        for row in slurm.accounting("assoc", f"user={getpass.getuser()}", columns)
+        if len(row) == 5 and settings.account in (None, row[0]) and row[1] in ("", *names)
+    ]
+    limits = [limit for row in rows for limit in row[3:]]
+    if rows:
+        listings = (slurm.show("partition", name, cluster=_cluster(settings)) for name in names)
+        qos = {settings.qos or row[2] or "normal" for row in rows} | {*re.findall(r" QoS=(\S+)", " ".join(listings))}
+        columns = "format=MaxJobsPU,MaxSubmitPU,MaxJobsPA,MaxSubmitPA"
+        limits += [limit for row in slurm.accounting("qos", ",".join(sorted(qos - {"N/A"})), columns) for limit in row]
+    return min((int(limit) for limit in limits if limit.isdecimal() and int(limit)), default=None)
+
+
 def usable_cpus(settings: SlurmSettings, kind: NodeKind) -> int:
     first = re.sub(r"\[(\d+)[^]]*\]", r"\1", kind.nodelist).partition(",")[0]
     found = first and re.search(r"\bCPUEfctv=(\d+)", slurm.show("node", first, cluster=_cluster(settings)))
@@ -100,6 +132,11 @@ def memory_by_name(gpu_type: str) -> float | None:
         return int(sized[1])
     words = re.split(r"[^a-z\d]+", gpu_type.lower())
     return None if "nvl" in words else next((_GPU_MEMORY[word] for word in words if word in _GPU_MEMORY), None)
+
+
+def lacks_bfloat16(settings: SlurmSettings) -> bool:
+    types = [settings.gpu_type] if settings.gpu_type else [kind.gpu_type for kind in kinds_for(settings)]
+    return any(_WITHOUT_BFLOAT16.search(name or "") for name in (*types, settings.constraint))
 
 
 def gpu_memory(settings: SlurmSettings) -> float | None:

@@ -1,6 +1,7 @@
 """What a Slurm job asks for, as options of sbatch and srun."""
 
 import argparse
+import math
 import os
 import re
 import shlex
@@ -10,11 +11,11 @@ from pathlib import Path
 from hpcbatch.masking import public_line
 from hpcbatch.spec.job import Job, Resources
 from hpcbatch.spec.layout import requested_cpus, requested_gpus
-from hpcbatch.spec.resources import MEMORY_KEYS, SlurmSettings
+from hpcbatch.spec.resources import MEMORY_KEYS, SlurmSettings, seconds_in
 
 FORGET_CPU_COUNT = "unset {SLURM,SRUN}_CPUS_PER_TASK SLURM_TRES_PER_TASK  # With these, srun ignores --whole."
 _LONGEST_WARNING = 120
-_PLAIN_KEYS = ("time", "partition", "account", "qos", "constraint", "reservation", "exclude", *MEMORY_KEYS)
+_PLAIN_KEYS = ("time", "time_min", "partition", "account", "qos", "constraint", "reservation", "exclude", *MEMORY_KEYS)
 # What describes a surrounding job, and would break the new one.
 _JOB_VARIABLES = re.compile(
     r"SLURM_(?!CONF$|CONF_SERVER$|JWT$)\w+|(SLURMD|SRUN|SUBMITIT|PMIX?)_\w+"
@@ -32,6 +33,12 @@ def seconds_of_warning(minutes: int | None) -> int:
     return min(_LONGEST_WARNING, (minutes or 6) * 60 // 4)
 
 
+def shortest_minutes(settings: SlurmSettings) -> int | None:
+    """Return the shortest time limit that the job may get."""
+    seconds = seconds_in(parse_sbatch_args(settings).time_min or settings.time_min or "")
+    return math.ceil(seconds / 60) if seconds else settings.minutes
+
+
 def inherited_job_variables() -> list[str]:
     return [name for name in os.environ if "SLURM_JOB_ID" in os.environ and _JOB_VARIABLES.fullmatch(name)]
 
@@ -39,7 +46,7 @@ def inherited_job_variables() -> list[str]:
 def parse_sbatch_args(settings: SlurmSettings) -> argparse.Namespace:
     """Return the options in slurm.sbatch_args that hpcbatch has to know of. None stands for an absent one."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for names in ("--partition -p", "--clusters --cluster -M", "--mem", "--mem-per-gpu", "--mem-per-cpu"):
+    for names in ("--partition -p", "--clusters --cluster -M", "--mem", "--mem-per-gpu", "--mem-per-cpu", "--time-min"):
         parser.add_argument(*names.split(), nargs="?")
     return parser.parse_known_args(split_options(settings.sbatch_args))[0]
 

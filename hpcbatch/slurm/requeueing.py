@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable
 
+from hpcbatch.host.logs import say
 from hpcbatch.polling import wait_for
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.store.launches import SlurmJob
@@ -14,7 +15,7 @@ _FIRST_TO_REQUEUE_AFTER_GRACE = (24, 5)
 
 
 def start_again(
-    job: SlurmJob, queue_successor: Callable[[], None], terminated: Callable[[], bool], may_requeue: bool = True
+    job: SlurmJob, queue_successor: Callable[[], None], terminated: Callable[[], bool], prefers_successor: bool = False
 ) -> bool:
     """Return True if no successor was queued. While the controller does not answer, try for as long as the job lives.
 
@@ -23,7 +24,9 @@ def start_again(
     pauses = iter(_SECONDS_BETWEEN_TRIES)
     while True:
         try:
-            if may_requeue and (slurm.control("requeue", job) or terminated()):
+            if prefers_successor and _is_accepted(queue_successor):
+                return False
+            if slurm.control("requeue", job) or terminated():
                 return True
             queue_successor()
         except slurm.SlurmError as error:
@@ -36,7 +39,20 @@ def start_again(
             return False
 
 
-def start_again_after_preemption(job: SlurmJob, queue_successor: Callable[[], None], may_requeue: bool = True) -> None:
+def _is_accepted(queue_successor: Callable[[], None]) -> bool:
+    try:
+        queue_successor()
+    except slurm.NoAnswerError:
+        raise
+    except slurm.SlurmError as error:
+        say(str(error))
+        return False
+    return True
+
+
+def start_again_after_preemption(
+    job: SlurmJob, queue_successor: Callable[[], None], prefers_successor: bool = False
+) -> None:
     """Continue a job that is in its preemption grace time.
 
     Up to 23.11, Slurm takes a job that ends now for finished. Later releases requeue it when its script ends, and if
@@ -44,7 +60,7 @@ def start_again_after_preemption(job: SlurmJob, queue_successor: Callable[[], No
     """
     requeues_left = _requeues_left_to_slurm(job)
     if requeues_left is None:
-        start_again(job, queue_successor, lambda: False, may_requeue)
+        start_again(job, queue_successor, lambda: False, prefers_successor)
     elif requeues_left <= 0:  # Slurm would hold it, for an administrator to release.
         queue_successor()
         slurm.cancel([job])

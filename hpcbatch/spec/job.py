@@ -21,7 +21,14 @@ from pydantic_core import ErrorDetails
 
 from hpcbatch.errors import JobError, suggest
 from hpcbatch.masking import remember_secrets
-from hpcbatch.spec.resources import ContainerSettings, EngineSettings, NodeSettings, SlurmSettings, Timeouts
+from hpcbatch.spec.resources import (
+    ContainerSettings,
+    EngineSettings,
+    NodeSettings,
+    NotifySettings,
+    SlurmSettings,
+    Timeouts,
+)
 from hpcbatch.spec.sampling import SAMPLING_TASKS, Sampling
 from hpcbatch.spec.section import Free, Function, Key, Section, TaskName, Text, Texts
 
@@ -107,6 +114,7 @@ class Resources(Section):
     node: Free[NodeSettings] = NodeSettings()
     container: Free[ContainerSettings] = ContainerSettings()
     timeouts: Free[Timeouts] = Timeouts()
+    notify: Free[NotifySettings] = NotifySettings()
     env: Free[dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str]] = {}
     """Variables for the job's processes. `$NAME` is filled in on the node, if it is set there. They are saved with the
     run, in a file that only you can read."""
@@ -358,6 +366,7 @@ def all_keys() -> list[str]:
 
 
 def _nearest_key(key: str) -> str:
+    key = re.sub(r"^slurm\.pools\.\d+", "slurm", key)
     if key.startswith("models.") and key.count(".") > 1:
         inner = key.split(".", 2)[2]
         return _nearest_key(inner) if "." in inner else suggest(inner, ModelSettings.model_fields)

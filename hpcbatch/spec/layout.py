@@ -11,6 +11,7 @@ from hpcbatch.spec.job import HOOKS, Job, Resources
 from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.models import MAIN, key_of, model_jobs, naming
 from hpcbatch.spec.resources import EngineSettings
+from hpcbatch.spec.site import pool_jobs
 
 _MEMORY_SHARES = ("gpu_memory_utilization", "mem_fraction_static")  # in vLLM and in SGLang
 _MOST_SHARED = 0.9  # the share of a GPU's memory. Each engine's CUDA context takes some of the rest.
@@ -113,6 +114,7 @@ def requested_gpus(job: Job) -> int:
 def without_gpus(job: Job) -> Job:
     """Return the job as it runs when no engine is needed: on one node, with one replica of each model."""
     changes: dict[str, Any] = {"slurm.nodes": 1, "slurm.gpus_per_node": 0, "slurm.mem_per_gpu": None}
+    job = pool_jobs(job)[0]  # Its nodes replace its max_gpus.
     for name, key in itertools.product(model_jobs(job), ("tp", "pp", "dp", "attention_dp", "nodes")):
         changes[key_of(name, f"engine.{key}")] = None
     return change_job(job, changes)

@@ -42,6 +42,7 @@ _RESERVED_OPTIONS = {
 _TIME_WITH_UNIT = r"(\d+(?:\.\d+)?) ?(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?) ?"
 _SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 MEMORY_KEYS = ("mem", "mem_per_gpu", "mem_per_cpu")
+SIZE_KEYS = ("nodes", "max_gpus", "pools")
 # One line, so that it cannot add directives to the sbatch script. sbatch reads a backslash even within quotes.
 _Word = Annotated[str, Field(pattern=r"^[^\n\r\\]+$")]
 
@@ -149,9 +150,17 @@ class SlurmSettings(Section):
 
     nodes: PositiveInt | str = 1
     """A number, or a range such as `2-8`."""
+    max_gpus: PositiveInt | None = None
+    """In place of `nodes`: at most this many GPUs at once, in [whatever pieces start
+    soonest](running.md#taking-what-is-free)."""
+    pools: "list[SlurmSettings]" = []
+    """[Several partitions or GPU types](running.md#pools), each with its `max_gpus`. A pool takes any key of `slurm`
+    but `nodes`, and those of `slurm` are its defaults."""
+    gpus_per_job: PositiveInt | None = None
+    """With `max_gpus`, the least GPUs of a piece. Default: one replica's, or what the site's limits call for."""
     gpus_per_node: NonNegativeInt | None = None
-    """For `run`, it is a ceiling on the visible GPUs. Default: tp x pp, or its share of `engine.nodes`, or enough for
-    dp; none for `openai`."""
+    """With `max_gpus`, what a node has. For `run`, it is a ceiling on the visible GPUs. Default: tp x pp, or its share
+    of `engine.nodes`, or enough for dp; none for `openai`."""
     cpus_per_node: PositiveInt | None = None
     """One is enough to work. Default: `cpus_per_gpu` for each GPU, or once without GPUs, and the hooks'."""
     cpus_per_gpu: PositiveInt = 4
@@ -172,6 +181,9 @@ class SlurmSettings(Section):
     """Or for a CPU."""
     time: str | None = None
     """The limit of each job: `2h`, `90m`, `1d12h`, or any form that sbatch takes. The run continues past it."""
+    time_min: str | None = None
+    """Lets Slurm cut a job down to this time, where it then fits into a gap. Default: with `max_gpus`, 10 times the
+    start-up; else none."""
     partition: _Word | None = None
     """As for sbatch."""
     account: _Word | None = None
@@ -225,6 +237,16 @@ class SlurmSettings(Section):
             raise ValueError("gpu_request: gpus asks for a total, so it needs one number of nodes, not a range")
         return self
 
+    @model_validator(mode="after")
+    def _has_nodes_or_pools(self) -> Self:
+        if self.nodes != 1 and self.takes_pieces:
+            raise ValueError(f"nodes and {'pools' if self.pools else 'max_gpus'} exclude each other; keep one")
+        if any(pool.nodes != 1 or pool.pools for pool in self.pools):
+            raise ValueError("a pool has max_gpus, and no nodes or pools of its own")
+        if self.time and self.time_min and _minutes(self.time_min) > _minutes(self.time):
+            raise ValueError("time_min is longer than time; lower it")
+        return self
+
     @field_validator("nodes", mode="before")
     @classmethod
     def _is_a_count_or_range(cls, nodes: Any) -> int | str:
@@ -234,7 +256,7 @@ class SlurmSettings(Section):
                 return least if least == most else f"{least}-{most}"
         raise ValueError(f"'{nodes}' is not a node count; write a number such as 4, or a range such as 2-8")
 
-    @field_validator("time")
+    @field_validator("time", "time_min")
     @classmethod
     def _is_a_time_limit(cls, time: str | None) -> str | None:
         if time is not None:
@@ -245,6 +267,10 @@ class SlurmSettings(Section):
     def node_range(self) -> tuple[int, int]:
         least, _, most = str(self.nodes).partition("-")
         return int(least), int(most or least)
+
+    @property
+    def takes_pieces(self) -> bool:
+        return bool(self.max_gpus or self.pools)
 
     @property
     def minutes(self) -> int | None:
@@ -311,6 +337,15 @@ class ContainerSettings(Section):
         for arg in args:
             shlex.split(arg)
         return args
+
+
+class NotifySettings(Section):
+    """[Tells you once](watching.md#notices) when the run is done, has failed or needs you."""
+
+    email: Annotated[str, Field(pattern=r"^\w[^\s\"'\\;|&<>()`$]*$")] | None = None
+    """The address to which Slurm sends a mail."""
+    command: Text | None = None
+    """A line of bash. It runs on a node, and gets `status --json` on its standard input."""
 
 
 class Timeouts(Section):

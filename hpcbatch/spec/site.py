@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hpcbatch.errors import JobError, suggest
-from hpcbatch.spec.job import Resources, locate
-from hpcbatch.spec.loading import given_settings, tidy_settings
+from hpcbatch.spec.job import Job, Resources, locate
+from hpcbatch.spec.loading import change_job, given_settings, tidy_settings
 from hpcbatch.spec.loading.yaml_files import read_settings
-from hpcbatch.spec.resources import MEMORY_KEYS
+from hpcbatch.spec.resources import MEMORY_KEYS, SIZE_KEYS
 
 R = TypeVar("R", bound=Resources)
 
 SITE_VARIABLE = "HPCBATCH_SITE"
-_SECTIONS = ("slurm", "node", "container", "env", "timeouts")
+_SECTIONS = ("slurm", "node", "container", "env", "timeouts", "notify")
 _PATHS = {"node": ("python",), "container": ("image", "packages", "binds")}
 
 
@@ -56,16 +56,28 @@ def with_site(own: R) -> R:
     settings = _anchored(given_settings(own), own.workdir)
     file = find_site(own)
     site = read_site(file) if file else {}
-    if settings.get("slurm", {}).keys() & set(MEMORY_KEYS):
-        for key in MEMORY_KEYS:
-            site.get("slurm", {}).pop(key, None)
     for section in site.keys() & set(_SECTIONS):
-        under, over = site[section], settings.get(section, {})
-        joined = {key: under[key] + over[key] for key in under.keys() & over.keys() if isinstance(under[key], list)}
-        if section == "slurm" and "exclude" in under.keys() & over.keys():
-            joined["exclude"] = [under["exclude"], over["exclude"]]
-        settings[section] = under | over | joined
+        settings[section] = _overlaid(site[section], settings.get(section, {}), is_slurm=section == "slurm")
     return type(own)(**settings)
+
+
+def pool_jobs(job: Job) -> list[Job]:
+    """Return the job as each of its pools runs it. A job without pools stands for itself."""
+    own = given_settings(job).get("slurm", {})
+    pools = [_overlaid(own, tidy_settings(pool), is_slurm=True) for pool in own.pop("pools", [])]
+    if not all(pool.get("max_gpus") for pool in pools):
+        raise JobError("slurm.pools: give each pool its max_gpus, as in {partition: h100, max_gpus: 16}.")
+    return [change_job(job, {"slurm": pool}) for pool in pools] or [job]
+
+
+def _overlaid(under: dict[str, Any], over: dict[str, Any], is_slurm: bool) -> dict[str, Any]:
+    for alternatives in (MEMORY_KEYS, SIZE_KEYS) if is_slurm else ():
+        if over.keys() & set(alternatives):
+            under = {key: value for key, value in under.items() if key not in alternatives}
+    joined = {key: under[key] + over[key] for key in under.keys() & over.keys() if isinstance(under[key], list)}
+    if is_slurm and "exclude" in under.keys() & over.keys():
+        joined["exclude"] = [under["exclude"], over["exclude"]]
+    return under | over | joined
 
 
 def host_python(resources: Resources) -> str:

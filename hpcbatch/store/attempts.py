@@ -14,6 +14,8 @@ from hpcbatch.store.heartbeats import Counters, FollowerHeartbeat, Heartbeat, Ti
 
 StopReason = Literal[
     "done",
+    "planned",  # That was all that the job had to do.
+    "not_needed",  # The run's other pieces do the rest.
     "time_limit",
     "node_lost",
     "terminated",  # by scancel or preemption, which look alike from inside
@@ -62,6 +64,7 @@ class RayHead(Struct, frozen=True):
 class Stop(Struct, frozen=True):
     reason: StopReason
     message: str = ""
+    scope: Literal["run", "job", "nodes"] = "run"  # where the cause of a failure lies, as far as is known
 
     @property
     def continues(self) -> bool:
@@ -73,6 +76,7 @@ class Stop(Struct, frozen=True):
 
 TERMINATED = Stop("terminated", "The job was cancelled or preempted.")
 IDLE = Stop("done", "It has no work left.")  # for one node alone
+NOT_NEEDED = Stop("not_needed", "The other pieces hold all the work that is left.")
 TIME_LIMIT = Stop("time_limit", "The job reached its time limit.")
 
 

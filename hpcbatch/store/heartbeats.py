@@ -124,6 +124,7 @@ class Heartbeat(Struct, frozen=True):
     has_storage: bool = True
     is_given_back: bool = False  # to Slurm, while the other ranks work on
     lenders: dict[str, int] = {}  # how many calls each of its replicas could lend, by its name
+    seconds_to_start: float | None = None  # until its first request
 
 
 class FollowerHeartbeat(Struct, frozen=True):

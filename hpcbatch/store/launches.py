@@ -17,7 +17,7 @@ from hpcbatch.spec.models import model_job
 from hpcbatch.spec.plan import Inputs
 from hpcbatch.spec.work import Model
 from hpcbatch.store import files
-from hpcbatch.store.attempts import Attempt
+from hpcbatch.store.attempts import Attempt, Stop
 from hpcbatch.store.folder import RunFolder
 
 
@@ -32,6 +32,17 @@ class Process(Struct, frozen=True):
 class Media(Struct, frozen=True):
     bases: list[str]  # for each input: where its rows' relative paths start
     roots: list[str]  # the input's own folders, which its rows may read from
+
+
+class Piece(Struct, frozen=True):
+    """One of the jobs that share a `max_gpus`. Those of one lane follow each other, so the lanes' GPUs are the most."""
+
+    pool: int
+    lane: int  # in its pool
+    pool_name: str
+    max_gpus: int  # of all of the pool's lanes
+    fits_time_min: bool  # to the start-up that is measured, since the user has given none
+    longest: int | None  # the time limit in minutes, if it is known
 
 
 class LaunchRecord(Struct, frozen=True):
@@ -51,6 +62,10 @@ class LaunchRecord(Struct, frozen=True):
     waits_for: list[str] = []  # the runs among its input that were not finished
     without_engine: bool = False  # --reuse has left nothing to generate
     has_hidden_values: bool = False  # It is the copy that others may read.
+    piece: Piece | None = None
+    false_starts: int = 0  # the lane's jobs in a row, before this one, that ended before hpcbatch could start
+    only_plans: bool = False  # It takes no GPU, and ends once the draft plan is complete.
+    planner: int | None = None  # the launch that only plans, and that this one waits for
 
 
 class SlurmJob(Struct, frozen=True):
@@ -115,6 +130,15 @@ class Launch:
     def origin(self) -> int:
         return self.record.origin or self.number
 
+    @property
+    def first(self) -> "Launch":
+        """The launch that the user made. Its folder holds what all of the lineage share."""
+        return Launch(self.folder, self.origin)
+
+    @property
+    def gpus(self) -> int:
+        return self.job.slurm.node_range[0] * self.record.gpus_per_node
+
     def slurm_job(self) -> SlurmJob | None:
         return files.read_if_listed(self.path / "slurm.json", SlurmJob)
 
@@ -164,6 +188,13 @@ class Launch:
     def release_successor(self) -> None:
         files.remove(self.path / "succeeded")
 
+    def claim_queueing(self) -> bool:
+        """A piece is recorded before it is queued. Return True for the first caller, which is to queue it."""
+        return files.create(self.path / "queueing", b"\n")
+
+    def release_queueing(self) -> None:
+        files.remove(self.path / "queueing")
+
     def cancel(self) -> None:
         files.create(self._cancel_marker, b"\n")
 
@@ -173,7 +204,32 @@ class Launch:
     @property
     def _cancel_marker(self) -> Path:
         # One for the lineage, so that it also stops a successor that is being queued just now.
-        return Launch(self.folder, self.origin).path / "cancelled"
+        return self.first.path / "cancelled"
+
+    def stop_all_pieces(self, stop: Stop) -> None:
+        files.create(self.first.path / "stop.json", files.encode(stop))
+
+    def requested_stop(self) -> Stop | None:
+        """Return the stop that holds for all of the lineage."""
+        if self.is_cancelled():
+            return Stop("cancelled")
+        return files.read_if_listed(self.first.path / "stop.json", Stop) if self.record.piece else None
+
+    def note_failed_nodes(self, hosts: list[str], stop: Stop) -> None:
+        """The pool's later pieces leave these nodes out."""
+        files.make_folder(self._failed_nodes)
+        for host in hosts:
+            files.create(self._failed_nodes / host, files.encode(stop))
+
+    def failed_nodes(self) -> list[str]:
+        return sorted(files.names_in(self._failed_nodes))
+
+    def failure_on(self, host: str) -> Stop | None:
+        return files.read_if_listed(self._failed_nodes / host, Stop)
+
+    @property
+    def _failed_nodes(self) -> Path:
+        return self.first.path / f"failed-nodes-{self.record.piece.pool if self.record.piece else 0}"
 
     def batch_log(self) -> Path | None:
         return next((self.path / name for name in files.names_in(self.path) if name.endswith("_0_log.out")), None)
@@ -223,6 +279,13 @@ def gpu_hours(folder: RunFolder) -> float:
     """Those of the runs that it reuses count too."""
     own = sum(attempt.gpu_hours() for launch in all_launches(folder) for attempt in launch.attempts())
     return folder.manifest.earlier_gpu_hours + own
+
+
+def seconds_to_start(folder: RunFolder) -> float | None:
+    """Return how long the latest attempt that got to work took for that."""
+    attempts = (attempt for launch in reversed(all_launches(folder)) for attempt in reversed(launch.attempts()))
+    beats = (attempt.heartbeat(0) for attempt in attempts)
+    return next((beat.seconds_to_start for beat in beats if beat and beat.seconds_to_start), None)
 
 
 def timestamp() -> str:

@@ -5,6 +5,7 @@ import os
 
 import msgspec
 import pytest
+from msgspec import structs
 from support import FAKE, questions
 
 import hpcbatch
@@ -177,6 +178,7 @@ def test_an_engine_that_cannot_be_killed_gives_up_its_claims_and_its_gpus(projec
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,GPU-b,2,3")
     project.write(questions(5), timeouts={"load": 10}, engine={"name": FAKE, "tp": 2, "dp": 2})
     launch, now = project.create_run(), 0
+    launch.record = structs.replace(launch.record, gpus_per_node=4)
     node = Node(launch, launch.attempt(0), Start("", ["a"], 4, []), 0, project.path)
     node.clock = lambda: now
     supervisor = ReplicaSupervisor(node, Followers(node))

@@ -76,6 +76,7 @@ class VllmEngine(Engine):
         self._client_error = getattr(vllm.exceptions, "VLLMClientError", ValueError)  # ValueError in 0.26
         self._dead_error = EngineDeadError
         self.context_length = self._llm.model_config.max_model_len
+        self.dtype = str(self._llm.model_config.dtype)
         if self.config.task == "transcribe":
             self._whisper = Whisper(Path(self.config.model))
             self.context_length = self._whisper.longest_context

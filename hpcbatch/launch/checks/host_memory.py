@@ -44,7 +44,7 @@ def check_memory(job: Job, layout: Layout, weight_bytes: dict[str, float]) -> tu
     counts = {"mem": 1, "mem_per_gpu": max(1, layout.gpus_per_node), "mem_per_cpu": _cpus(job, kind)}
     share = kind.memory_share(layout.gpus_per_node) if kind else 0
     advice = max(least, min(ample, share * GB or ample))
-    if asked := _asked(job.slurm):
+    if asked := asked_memory(job.slurm):
         key, text = asked
         if not (granted := (memory_bytes(text) or 0) * counts[key]):  # All of the node's, or for sbatch to refuse.
             return None, None
@@ -87,7 +87,7 @@ def _cpus(job: Job, kind: NodeKind | None) -> int:
     return kind.cpus if kind and is_exclusive else requested_cpus(job)
 
 
-def _asked(settings: SlurmSettings) -> tuple[str, str] | None:
+def asked_memory(settings: SlurmSettings) -> tuple[str, str] | None:
     given = [(key, getattr(each, key)) for each in (parse_sbatch_args(settings), settings) for key in MEMORY_KEYS]
     given += [(key, os.environ.get(name)) for key, name in _VARIABLES.items()]
     return next((each for each in given if each[1]), None)

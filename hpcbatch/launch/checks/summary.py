@@ -9,12 +9,13 @@ from msgspec import structs
 from hpcbatch.engines.models.preview import Preview
 from hpcbatch.errors import JobError, some_of
 from hpcbatch.inputs.planning.sharder import shard_sizes
-from hpcbatch.launch.checks.preflight import Checked, slurm_request
+from hpcbatch.launch.checks.preflight import Checked, describe_jobs
 from hpcbatch.launch.checks.rows import check_room_to_think, judge_rows, preview_rows
 from hpcbatch.launch.resolving import Draft
+from hpcbatch.report.status import Forecast
 from hpcbatch.spec.job import Job, named_parser
 from hpcbatch.spec.layout import Layout
-from hpcbatch.spec.models import model_job
+from hpcbatch.spec.models import MAIN, model_job
 from hpcbatch.spec.plan import Reuse
 from hpcbatch.spec.work import effective_sampling
 from hpcbatch.tasks import task_of
@@ -52,6 +53,7 @@ class Check:
     sweep: "dict[str, Check]" = field(default_factory=dict)  # for a sweep: by run. The rest is then the first run's.
     reasoning_parser: str | None = None  # these two: the name that the job gives, or the format that `auto` chose
     tool_parser: str | None = None
+    forecasts: list[Forecast] = field(default_factory=list)  # for the job as it is, and then for other sizes
 
 
 def check_limits(checked: Checked, draft: Draft, seen: Preview | None = None) -> None:
@@ -86,8 +88,8 @@ def check_draft(checked: Checked, draft: Draft, runs_hook: bool = False) -> Chec
     if (refusal := judge_rows(job, plan, seen, overflowing, context, notes)) and is_new:
         raise JobError(refusal)
     check_limits(checked, draft, seen)
-    if len(plan.shards) < layout.replicas and not plan.is_draft:
-        notes.append(f"Only {len(plan.shards)} of the {layout.replicas} replicas will get any rows.")
+    if len(plan.shards) < checked.replicas and not plan.is_draft:
+        notes.append(f"Only {len(plan.shards)} of the {checked.replicas} replicas will get any rows.")
     return Check(
         rows=rows,
         rows_are_estimated=plan.is_draft and not waits_for,
@@ -103,13 +105,13 @@ def check_draft(checked: Checked, draft: Draft, runs_hook: bool = False) -> Chec
         prompt_tokens={name: lengths[round(at * (len(lengths) - 1))] for name, at in _PERCENTILES.items() if lengths},
         context=context,
         overflow_share=overflowing / len(seen.lengths) if context and lengths else None,
-        nodes=layout.nodes,
-        replicas=layout.replicas,
+        nodes=sum(each.layout.nodes for each in checked.jobs),
+        replicas=checked.replicas,
         tp=job.engine.tp_count,
         pp=job.engine.pp,
         nodes_per_replica=layout.nodes_per_rank,
-        shards_per_rank=math.ceil(shards / layout.ranks),
-        request="" if checked.here else slurm_request(resolved).describe(),
+        shards_per_rank=math.ceil(shards / sum(each.layout.ranks for each in checked.jobs)),
+        request="" if checked.here else describe_jobs(checked),
         notes=notes,
         models={name: _describe_model(model_job(job, name), own) for name, own in layout.others.items()},
         samples_reused=reuse.samples_reused if reuse else None,
@@ -118,7 +120,7 @@ def check_draft(checked: Checked, draft: Draft, runs_hook: bool = False) -> Chec
 
 
 def _context(checked: Checked, draft: Draft) -> int | None:
-    return draft.model.within(checked.shape.context if checked.shape else None)
+    return draft.model.within(shape.context if (shape := checked.shapes.get(MAIN)) else None)
 
 
 def notes_on_reuse(reuse: Reuse) -> list[str]:

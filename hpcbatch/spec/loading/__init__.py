@@ -10,6 +10,7 @@ import yaml
 from hpcbatch.errors import JobError
 from hpcbatch.spec.job import Job, Resources, flattened
 from hpcbatch.spec.loading.yaml_files import TEXT_KEYS, parse, read_settings
+from hpcbatch.spec.resources import SIZE_KEYS
 
 
 def load_job(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Job:
@@ -34,12 +35,26 @@ def tidy_settings(settings: Mapping[str, Any], overrides: Mapping[str, Any] | No
         merged["models"] = {
             name: tidy_settings(each) if isinstance(each, Mapping) else each for name, each in models.items()
         }
-    for key, value in (overrides or {}).items():
+    for key, value in (_replaced_sizes(merged, overrides or {}) | dict(overrides or {})).items():
         path = "engine.name" if key == "engine" and isinstance(value, str) else key
         if isinstance(merged.get("sweep"), Mapping):  # A key that is set here is no longer swept.
             merged["sweep"] = {name: values for name, values in flattened(merged["sweep"]) if name not in (key, path)}
         merged = _with_value(merged, path.split(".", 1 if path.startswith("sweep.") else -1), value)
     return merged
+
+
+def _replaced_sizes(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, None]:
+    """--nodes takes the place of the job's max_gpus or pools, and either of those that of its nodes."""
+    given = {key for key in SIZE_KEYS if overrides.get(f"slurm.{key}")}
+    own = slurm if isinstance(slurm := settings.get("slurm"), Mapping) else {}
+    if "nodes" in given and len(given) > 1:
+        raise JobError("--nodes asks for one job of that size, and --max-gpus for pieces. Choose one.")
+    if "max_gpus" in given and own.get("pools") and "slurm.pools" not in overrides:
+        raise JobError(
+            "The job has pools, and --max-gpus is for one. Change each pool's max_gpus, or add --set slurm.pools=null."
+        )
+    replaced = ("max_gpus", "pools") if "nodes" in given else ("nodes",) if given else ()
+    return {f"slurm.{key}": None for key in replaced if key in own}
 
 
 def build_job(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Job:

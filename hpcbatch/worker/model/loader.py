@@ -3,12 +3,15 @@
 from datetime import datetime
 from typing import NoReturn
 
+from msgspec import Struct
+
 from hpcbatch.agent.protocol import Grant
 from hpcbatch.engines import Engine, EngineConfig, EngineUnavailableError, Request
 from hpcbatch.engines.models.digests import changed_files
 from hpcbatch.engines.registry import make_engine
 from hpcbatch.errors import print_traceback
-from hpcbatch.store.launches import Launch
+from hpcbatch.store import files
+from hpcbatch.store.launches import Launch, Piece
 from hpcbatch.tasks import task_of
 
 
@@ -21,6 +24,35 @@ class _NoEngine(Engine):
         )
 
     embed = classify = transcribe = generate
+
+
+class _Settings(Struct):
+    """What an engine has chosen for its GPUs, and what changes its answers."""
+
+    pool: str
+    context: int | None
+    dtype: str | None
+
+
+def _match_other_pools(launch: Launch, piece: Piece, model: str, engine: Engine) -> None:
+    """The first engine to load decides. A longer context is cut to its one, and any other difference is refused."""
+    file, own = (
+        launch.first.path / f"engine-{model}.json",
+        _Settings(piece.pool_name, engine.context_length, engine.dtype),
+    )
+    files.create(file, files.encode(own))
+    if (first := files.read_if_listed(file, _Settings) or own).dtype != own.dtype:
+        raise EngineUnavailableError(
+            f"it computes in {own.dtype}, and the first piece, in {first.pool}, in {first.dtype}. Their answers would "
+            "differ. Leave out one of these GPU types, or set engine.args.dtype and use --restart"
+        )
+    if first.pool != own.pool and first.context and own.context:
+        if own.context < first.context:
+            raise EngineUnavailableError(
+                f"its context is {own.context:,} tokens, and that in {first.pool} {first.context:,}. Their answers "
+                f"would differ. Raise engine.tp, or leave out the pool {own.pool}"
+            )
+        engine.context_length = first.context
 
 
 class EngineLoader:
@@ -42,6 +74,8 @@ class EngineLoader:
         task = task_of(job).name if grant.model else launch.folder.plan.task
         engine = make_engine(job, model, task, grant.gpus, grant.args, nodes=grant.nodes, leader=grant.leader)
         await engine.start()
+        if piece := launch.record.piece:
+            _match_other_pools(launch, piece, grant.model, engine)
         self._kept = engine if self._keeps else None
         return engine
 
