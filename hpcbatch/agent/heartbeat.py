@@ -6,6 +6,7 @@ It also takes the messages of other nodes' replicas that borrow calls here.
 
 import contextlib
 import errno
+import hmac
 import itertools
 import socket
 import socketserver
@@ -54,10 +55,10 @@ class Publisher(Generic[Beat]):
         self.error: OSError | None = None  # why a save failed, after all its tries
         if (token := wait_for(node.attempt.token, node.job.timeouts.storage)) is None:
             raise OSError(errno.ETIMEDOUT, "its token stays empty", str(node.attempt.path))
-        self._token = token
         self._server = _Server((_address(node), 0), self._answer)  # type: ignore[arg-type]
         address, port = self._server.socket.getsockname()
         self._endpoint = Endpoint(socket.gethostname(), address, port)
+        self._key = _key(token, self._endpoint)
 
     def start(self) -> None:
         self._beat()
@@ -96,7 +97,7 @@ class Publisher(Generic[Beat]):
             time.sleep(_SECONDS_BETWEEN_SAVES)
 
     def _answer(self, connection: socket.socket, *_: object) -> None:
-        rpc.answer(connection, self._token, self._reply_to, SECONDS_TO_ANSWER)
+        rpc.answer(connection, self._key, self._reply_to, SECONDS_TO_ANSWER)
 
     def _reply_to(self, request: bytes) -> bytes:
         if not request:
@@ -121,7 +122,12 @@ def exchange(last: Heartbeat, token: bytes | None, position: int, message: bytes
 def _send(endpoint: Endpoint | None, token: bytes | None, request: bytes, seconds: float) -> bytes | None:
     if not (token and endpoint) or (endpoint.address == network.LOOPBACK and endpoint.host != socket.gethostname()):
         return None
-    return rpc.ask(endpoint.address, endpoint.port, token, request, seconds)
+    return rpc.ask(endpoint.address, endpoint.port, _key(token, endpoint), request, seconds)
+
+
+def _key(token: bytes, endpoint: Endpoint) -> bytes:
+    """Each endpoint has its own. Else whoever gets a dead node's port could pass its callers' proofs on to another."""
+    return hmac.digest(token, f"{endpoint.address}:{endpoint.port}".encode(), "sha256")
 
 
 def _address(node: Node) -> str:

@@ -216,7 +216,11 @@ class NodeAgent:
         return stop
 
     def _lenders_elsewhere(self) -> dict[str, int]:
-        return self._peers.lenders(self._rank) if self._job.rebalance else {}
+        return (
+            self._peers.lenders(self._rank)
+            if self._job.rebalance and not self._node.launch.record.without_engine
+            else {}
+        )
 
     def _flush(self) -> None:
         self._supervisor.stopping = True

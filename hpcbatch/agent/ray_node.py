@@ -32,7 +32,7 @@ _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_START_HOOK": "hpcbatch.worker.ray_start_hook.adjust_ray_start",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    # It measures the whole host, and would kill our replicas for another job's memory.
+    # It measures the whole host, and would kill our actors for another job's memory.
     "RAY_memory_monitor_refresh_ms": "0",
     # Python starts slowly from a busy parallel file system.
     "RAY_worker_register_timeout_seconds": "600",

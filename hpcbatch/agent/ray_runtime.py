@@ -63,7 +63,10 @@ class RayRuntime:
         if self._supervisor.stopping:
             return
         self._driver = driver = self._driver or self._start_driver()
-        if self._ray is None:
+        has_ray_died = self._ray and self._ray.cluster_address() and not self._ray.process.is_running()
+        if not (driver.is_running() or has_ray_died):
+            self._restart("the Ray Data pipeline", driver.log, self._stop_driver)
+        elif self._ray is None:
             if self.head or not any(map(self._may_become_head, range(self._node.rank))):
                 self._start_ray()
         elif (cluster := self._ray.cluster_address()) is None:
@@ -76,8 +79,6 @@ class RayRuntime:
         elif not self._ray.process.is_running():
             if not self.is_head:
                 self._restart("Ray", self._ray.process.log, self.stop)
-        elif not driver.is_running():
-            self._restart("the Ray Data pipeline", driver.log, self._stop_driver)
         elif not self._cluster_file.exists():
             # Ray Data puts its cluster-wide helpers on the first driver's node, which must be the head.
             if self.is_head or (self.head and self._peers.status(self.head.rank) != "starting"):

@@ -75,7 +75,7 @@ def _check_job(
                 found.notes.append(f"{describe_grouping(grouping)} The run folder holds a copy of the input for that.")
             if not (may_defer or resolved.target.is_finished):
                 with _quietly():
-                    found.forecasts.extend(forecasts(checked, draft, found.rows))
+                    found.forecasts.extend(forecasts(checked, draft, found.rows, max(1, found.shards)))
                 if found.forecasts and (warning := over_the_budget(found.forecasts[0], resolved.job)):
                     found.notes.append(warning)
             _expect(chain, resolved, draft)

@@ -25,17 +25,24 @@ class Submission:
         if self._run.folder.plan.is_draft and checked.jobs[0].gpus:
             self._queue_planner(checked.resolved.job)
         try:
-            if checked.jobs[0].piece:
-                self._queue_pieces(checked)
-            else:
-                for _ in range(copies):
-                    self._queue(self._add_placed(checked.jobs[0], alongside=alongside or copies > 1))
-        except slurm.SlurmError:
-            if (planner := self._planner) and all_launches(planner.folder)[-1].number == planner.number:
-                planner.cancel()
-                slurm.cancel([*filter(None, [planner.slurm_job()])])
-                planner.remove()
-            raise
+            self._queue_workers(checked, copies, alongside)
+        except slurm.SlurmError as error:
+            if not (planner := self._planner) or all_launches(planner.folder)[-1].number != planner.number:
+                raise
+            slurm.cancel([*filter(None, [planner.slurm_job()])])
+            planner.remove()
+            self._planner = None
+            if not isinstance(error, slurm.LimitError):
+                raise
+            log.info("Cancelled it, since the site's limit leaves room for only one job. That plans the input too.")
+            self._queue_workers(checked, copies, alongside)
+
+    def _queue_workers(self, checked: Checked, copies: int, alongside: bool) -> None:
+        if checked.jobs[0].piece:
+            self._queue_pieces(checked)
+        else:
+            for _ in range(copies):
+                self._queue(self._add_placed(checked.jobs[0], alongside=alongside or copies > 1))
 
     def _add(self, job: Job, gpus_per_node: int, **more: Any) -> Launch:
         launch = self._run.add_launch("slurm", gpus_per_node, job=job.model_dump(mode="json"), **more)
@@ -74,7 +81,7 @@ class Submission:
             if placed is not first:
                 self._add_placed(placed, alongside=True, origin=origin.number)
         pieces.mark_ended_launches(origin)  # The shards that they held are free.
-        refusals = pieces.tend(origin.folder)
+        refusals = pieces.tend(origin)
         lanes = [lane for lane in pieces.lanes_of(origin.lineage()) if lane.jobs()]
         log.info("Queued %s of %s pieces: %s.", len(lanes), len(checked.jobs), describe_jobs(checked))
         for refusal in refusals:

@@ -50,7 +50,8 @@ def estimate(folder: RunFolder) -> Estimate:
 
     launches = all_launches(folder)
     counters = sum((attempt.counters() for launch in launches for attempt in launch.attempts()), Counters())
-    launch, scale = launches[-1], plan.whole.rows / plan.rows / 3600
+    launch = next((each for each in reversed(launches) if each.attempts()), launches[-1])
+    scale = plan.whole.rows / plan.rows / 3600
     least, most = (scale * seconds for seconds in replica_seconds(launch, counters))
     gpus = gpus_per_replica(launch)
     return Estimate(

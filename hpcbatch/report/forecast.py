@@ -31,7 +31,7 @@ class Size:
     name: str
     gpus: int
     job: Job
-    is_in_pieces: bool
+    pools: int  # 0 without max_gpus
 
 
 def replica_seconds(launch: Launch, counters: Counters) -> tuple[float, float]:
@@ -98,7 +98,7 @@ def before_the_start(size: Size, start: float | None, speed: Speed | None, rows:
     """`start` is in seconds from now, `rows` are those left, and `used` is in GPU-hours."""
     basis = ["Slurm gives no estimate of the start."]
     if start is not None:
-        whose = "The first piece's start" if size.is_in_pieces else "The start"
+        whose = "The first piece's start" if size.pools else "The start"
         basis = [f"{whose} is Slurm's estimate. Jobs that end early bring it closer, and more urgent ones put it off."]
     if not (speed and size.gpus):
         basis += ["For the time and the cost, make a trial with --limit."] if size.gpus else []
@@ -107,8 +107,10 @@ def before_the_start(size: Size, start: float | None, speed: Speed | None, rows:
     work = [rows * seconds / size.gpus for seconds in speed.gpu_seconds]
     least, most = (seconds + speed.startup * max(1, math.ceil(seconds / usable)) for seconds in work)
     basis.append(f"The speed is that of {speed.source}. The lower figures assume full batches.")
-    if size.is_in_pieces:
+    if size.pools:
         basis.append("With pieces, the end assumes that all start with the first, so it is the earliest.")
+    if size.pools > 1:
+        basis.append("All pools are taken to be as fast as that for each GPU, which they may not be.")
     if work[1] > usable:
         basis.append("The end leaves out the waits in the queue after a time limit.")
     return Forecast(

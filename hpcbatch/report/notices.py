@@ -10,6 +10,8 @@ import subprocess
 import sys
 from collections.abc import Callable, Collection
 
+import tenacity
+
 from hpcbatch.errors import HpcbatchError, describe, log
 from hpcbatch.host.logs import say
 from hpcbatch.masking import without_likely_secrets
@@ -24,24 +26,34 @@ from hpcbatch.store.launches import Launch, SlurmJob, all_launches
 
 _SECONDS_FOR_THE_COMMAND = 60
 _MAIL_TYPES = "END,FAIL"  # Slurm sends one of the two.
+_patiently = tenacity.Retrying(
+    retry=tenacity.retry_if_exception_type(slurm.NoAnswerError),
+    stop=tenacity.stop_after_delay(60),
+    wait=tenacity.wait_fixed(5),
+    reraise=True,
+)
 
 
 def after_a_job(launch: Launch, job: SlurmJob) -> None:
     """Call it in a job of `submit` that is about to end."""
     if not launch.adopt(job) or launch.is_cancelled():
         return
-    state, restarts, preempted = slurm.job_fields(job, ["State", "RestartCnt", "PreemptTime"]).values()
-    is_running = state == "RUNNING"
-    if not launch.folder.is_finished() and (
-        int(restarts) > slurm.restart_count() or (is_running and preempted.strip())
-    ):
-        return  # It will start again.
+    is_running, will_restart, is_finished = True, False, launch.folder.is_finished()
+    try:
+        state, restarts, preempted = _patiently(slurm.job_fields, job, ["State", "RestartCnt", "PreemptTime"]).values()
+        is_running = state == "RUNNING"
+        will_restart = int(restarts) > slurm.restart_count() or (is_running and bool(preempted.strip()))
+    except slurm.SlurmError:
+        if not is_finished:
+            raise
+    if will_restart and not is_finished:
+        return
     # Marked before the others are looked at. So of two jobs that end together, one finds that it is the last.
     files.create(launch.path / "leaving", b"\n")
     leaving = {each.slurm_job() for each in all_launches(launch.folder) if files.is_listed(each.path / "leaving")}
 
     def ask(jobs: Collection[SlurmJob]) -> dict[SlurmJob, slurm.QueueEntry]:
-        return {each: entry for each, entry in slurm.queue(jobs).items() if each not in leaving}
+        return {each: entry for each, entry in _patiently(slurm.queue, jobs).items() if each not in leaving}
 
     _tell(launch, StatusReader(launch.folder).read(ask), job if is_running else None, say)
 

@@ -126,7 +126,10 @@ class StatusReader:
         expected = None
         if eta is not None and forecast.is_telling(counters):
             limits = (60 * limit - each.seconds for each in live if (limit := each.launch.job.slurm.minutes))
-            expected = forecast.at_work(gpus, eta, gpu_hours, min(limits, default=None))
+            busy = (each for each in live if any(beat.throughput != Throughput() for beat in each.beats.values()))
+            expected = forecast.at_work(
+                sum(each.start.gpus for each in busy), eta, gpu_hours, min(limits, default=None)
+            )
         elif state in ("queued", "running") and not plan.is_draft:
             expected = self._forecast_before_work(plan.rows - progress.rows_done, gpu_hours, pools)
 
@@ -192,7 +195,7 @@ class StatusReader:
         jobs = {each.launch.origin: each.launch for each in self._live if each.job}
         if not jobs:
             return None
-        job = next(iter(jobs.values())).job
+        job = min(jobs.values(), key=lambda each: each.record.only_plans).job
         gpus = sum(pool.max_gpus for pool in pools) + sum(each.gpus for each in jobs.values() if not each.record.piece)
         starts = [max(0, each.start - time.time()) for each in self._live if each.start and each.state == "queued"]
         is_running = any(each.state == "running" for each in self._live)
@@ -201,7 +204,7 @@ class StatusReader:
             self._speed = len(self._live), speed
         if is_running and not self._speed[1]:
             return None
-        size = forecast.Size("as it is", gpus, job, bool(pools))
+        size = forecast.Size("as it is", gpus, job, len(pools))
         start = 0 if is_running else min(starts, default=None)
         found = forecast.before_the_start(size, start, self._speed[1], rows, used)
         return replace(found, start_seconds=None, basis=found.basis[1:]) if is_running else found
@@ -247,6 +250,8 @@ class StatusReader:
             return "stopped", "It has not been started."
         attempt = next(reversed(last.attempts()), None)
         stop = attempt.stop() if attempt else None
+        if last.record.piece:  # Another piece may have ended them all, long after this one.
+            stop = last.requested_stop() or stop
         if stop and stop.reason == "failed":
             return "failed", stop.message
         if last.is_cancelled():

@@ -29,6 +29,7 @@ class LiveLaunch:
     job: SlurmJob | None = None
     reason: str | None = None
     start: float | None = None  # as in a QueueEntry
+    is_pending: bool = False  # It has no process, which a queued job that is suspended has.
 
 
 def this_process() -> Process:
@@ -57,17 +58,12 @@ def live_launches(folder: RunFolder, just_cancelled: Collection[int] = (), ask: 
     """Call squeue at most once. A cancelled launch of unknown state counts as ended, unless `just_cancelled`."""
     return [
         each
-        for each in _live_and_gone(folder, ask)[0]
+        for each in live_and_gone(folder, ask)[0]
         if each.state != "unsure" or each.launch.number in just_cancelled or not each.launch.is_cancelled()
     ]
 
 
-def gone_launches(folder: RunFolder) -> list[Launch]:
-    """Return the launches that are known to have ended, and are not yet marked so."""
-    return _live_and_gone(folder)[1]
-
-
-def _live_and_gone(folder: RunFolder, ask: Ask | None = None) -> tuple[list[LiveLaunch], list[Launch]]:
+def live_and_gone(folder: RunFolder, ask: Ask | None = None) -> tuple[list[LiveLaunch], list[Launch]]:
     launches = [launch for launch in all_launches(folder) if not launch.has_ended()]
     gone = [launch for launch in launches if launch.is_a_copy()]
     jobs = {launch: launch.slurm_job() for launch in launches if launch not in gone}
@@ -91,7 +87,11 @@ def _live_and_gone(folder: RunFolder, ask: Ask | None = None) -> tuple[list[Live
                 live.append(LiveLaunch(launch, "unsure", job))
         elif entry := entries.get(job):
             reason = SUSPENDED if entry.state == SUSPENDED else entry.reason
-            live.append(LiveLaunch(launch, _STATES.get(entry.state, "queued"), job, reason, entry.start))
+            live.append(
+                LiveLaunch(
+                    launch, _STATES.get(entry.state, "queued"), job, reason, entry.start, entry.state == "PENDING"
+                )
+            )
         else:
             gone.append(launch)
     return live, gone

@@ -102,8 +102,8 @@ def gives_whole_nodes(settings: SlurmSettings, kinds: list[NodeKind]) -> bool:
     )
 
 
-def most_jobs(settings: SlurmSettings, kinds: list[NodeKind]) -> int | None:
-    """Return the lowest of the site's limits on the user's running and submitted jobs."""
+def job_limits(settings: SlurmSettings, kinds: list[NodeKind]) -> tuple[int | None, int | None]:
+    """Return the site's lowest limits on the user's running jobs, and on their submitted jobs."""
     names = {kind.partition for kind in kinds}
     columns = "format=Account,Partition,DefaultQOS,MaxJobs,MaxSubmit"
     rows = [
@@ -111,13 +111,15 @@ def most_jobs(settings: SlurmSettings, kinds: list[NodeKind]) -> int | None:
         for row in slurm.accounting("assoc", f"user={getpass.getuser()}", columns)
         if len(row) == 5 and settings.account in (None, row[0]) and row[1] in ("", *names)
     ]
-    limits = [limit for row in rows for limit in row[3:]]
+    pairs = [row[3:] for row in rows]
     if rows:
         listings = (slurm.show("partition", name, cluster=_cluster(settings)) for name in names)
         qos = {settings.qos or row[2] or "normal" for row in rows} | {*re.findall(r" QoS=(\S+)", " ".join(listings))}
         columns = "format=MaxJobsPU,MaxSubmitPU,MaxJobsPA,MaxSubmitPA"
-        limits += [limit for row in slurm.accounting("qos", ",".join(sorted(qos - {"N/A"})), columns) for limit in row]
-    return min((int(limit) for limit in limits if limit.isdecimal() and int(limit)), default=None)
+        for row in slurm.accounting("qos", ",".join(sorted(qos - {"N/A"})), columns):
+            pairs += [row[:2], row[2:]] if len(row) == 4 else []
+    running, submitted = ([int(pair[n]) for pair in pairs if pair[n].isdecimal() and int(pair[n])] for n in (0, 1))
+    return min(running, default=None), min(submitted, default=None)
 
 
 def usable_cpus(settings: SlurmSettings, kind: NodeKind) -> int:

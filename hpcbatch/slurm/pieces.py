@@ -5,7 +5,9 @@ A piece queues its successor when it starts, which so keeps a place in the queue
 `submit` and each piece call `tend`, which asks Slurm only if there is something to queue or to cancel.
 """
 
+import contextlib
 import math
+import random
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,12 +15,12 @@ from functools import cached_property
 from msgspec import structs
 
 from hpcbatch.errors import HpcbatchError
-from hpcbatch.host.logs import say
+from hpcbatch.host.logs import last_error, say
 from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm import executor, liveness
 from hpcbatch.spec.job import Job
 from hpcbatch.spec.loading import change_job
-from hpcbatch.store.attempts import Attempt
+from hpcbatch.store.attempts import NOT_NEEDED, Attempt, Stop
 from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, Piece, SlurmJob, add_launch, all_launches, seconds_to_start, timestamp
 
@@ -57,16 +59,17 @@ class Lane:
     def jobs(self) -> list[SlurmJob]:
         return [job for launch in self.launches if (job := launch.slurm_job())]
 
-    def queue_next_job(self) -> None:
-        """Raise a SlurmError if Slurm refuses it. It may be tried again later."""
-        if self.last.attempts() and not self.add_successor():
-            return
-        launch = self.last
-        if not launch.claim_queueing():
-            return
+    @property
+    def found_no_work(self) -> bool:
+        return any(attempt.stop() == NOT_NEEDED for launch in self.launches[-2:] for attempt in launch.attempts()[-1:])
+
+    def queue_next_job(self) -> bool:
+        """Return False if that is another process's task. Raise a SlurmError if Slurm refuses it for now."""
+        if (self.last.attempts() and not self.add_successor()) or not (launch := self.last).claim_queueing():
+            return False
         try:
             job = executor.send(launch, self._next_settings(), after=self.jobs())
-        except slurm.SlurmError as error:
+        except BaseException as error:
             if isinstance(error, slurm.NoAnswerError) and not isinstance(error, slurm.UnreachableError):
                 self.add_successor()
                 launch.mark_ended()  # If it has a job after all, that leaves as soon as it starts.
@@ -74,6 +77,7 @@ class Lane:
             raise
         if launch.requested_stop() or launch.folder.is_finished():  # The others were cancelled just before.
             slurm.cancel([job])
+        return True
 
     def _next_settings(self) -> Job:
         launch, piece, changes = self.last, self.piece, {}
@@ -114,21 +118,22 @@ def lane_of(launch: Launch) -> Lane:
 
 @dataclass(frozen=True)
 class _Need:
-    free_shards: int  # that no running job holds
+    free_shards: int  # that no running job holds, or will take once it has loaded
     can_use_more: bool  # A piece that starts now would still find work once it has loaded.
 
 
 def _need(folder: RunFolder, launches: list[Launch], startup: float) -> _Need:
     if (plan := folder.plan).is_draft:
-        return _Need(1, can_use_more=True)
+        return _Need(0, can_use_more=True)  # The first piece is queued in any case.
     pending = set(range(len(plan.shards))) - folder.committed()
-    beats = [beat for attempt in _open_attempts(launches) for beat in attempt.heartbeats().values()]
-    beats = [beat for beat in beats if beat.state not in ("failed", "left")]
+    attempts = [attempt.heartbeats().values() for attempt in _open_attempts(launches)]
+    beats = [beat for own in attempts for beat in own if beat.state not in ("failed", "left")]
+    loading = sum(not any(beat.held for beat in own) for own in attempts)
     free = pending.difference(*(beat.held for beat in beats))
     rows_at_start = sum(plan.shards[shard].rows for shard in pending) - startup * sum(b.throughput.rows for b in beats)
     if rows_at_start <= 0:
         return _Need(0, can_use_more=False)
-    return _Need(len(free), can_use_more=bool(free) or any(beat.lenders for beat in beats))
+    return _Need(max(0, len(free) - loading), can_use_more=bool(free) or any(beat.lenders for beat in beats))
 
 
 def _open_attempts(launches: list[Launch]) -> list[Attempt]:
@@ -148,15 +153,30 @@ def pool_has_failed(launch: Launch) -> bool:
 
 
 def mark_ended_launches(own: Launch) -> None:
-    """Void the claims of launches that are gone, so that nobody waits for them to expire.
+    """Void the claims of jobs that are gone or back in the queue, so that nobody waits for them to expire."""
+    others = (each for each in all_launches(own.folder) if each.number != own.number and not each.has_ended())
+    attempts = _open_attempts(list(others))  # Listed first, since a job may start after squeue has answered.
+    live, gone = liveness.live_and_gone(own.folder)
+    for attempt in attempts:
+        if any(each.is_pending and each.launch.number == attempt.launch for each in live):
+            attempt.mark_over()
+    for launch in (each for each in gone if each.number != own.number):
+        if launch.record.piece and launch.origin == own.origin and not launch.requested_stop():
+            _keep_lane(launch)
+        launch.mark_ended()
 
-    A piece may have ended before it could record its successor, as when Slurm could not open its log.
-    """
-    for launch in liveness.gone_launches(own.folder):
-        if launch.number != own.number:
-            if launch.record.piece and not launch.is_a_copy() and launch.record.false_starts < _MOST_FALSE_STARTS:
-                Lane([launch]).add_successor(0 if launch.attempts() else launch.record.false_starts + 1)
-            launch.mark_ended()
+
+def _keep_lane(launch: Launch) -> None:
+    """A piece may end before it can record its successor, as when node.setup fails or Slurm cannot open its log."""
+    false_starts = 0 if launch.attempts() else launch.record.false_starts + 1
+    if false_starts and (log := launch.batch_log()) and (job := launch.slurm_job()):
+        with contextlib.suppress(slurm.SlurmError):
+            state, host = slurm.job_fields(job, ["State", "BatchHost"]).values()
+            if state == "FAILED" and host:
+                cause = f"On {host}, the job ended before hpcbatch could start: {last_error(log)}. Log: {log}"
+                launch.note_failed_nodes([host], Stop("failed", cause, scope="nodes"))
+    if false_starts <= _MOST_FALSE_STARTS:
+        Lane([launch]).add_successor(false_starts)
 
 
 def withdraw(lanes: list[Lane]) -> None:
@@ -165,40 +185,47 @@ def withdraw(lanes: list[Lane]) -> None:
     slurm.cancel(jobs, only_pending=True)
 
 
-def tend(folder: RunFolder) -> list[slurm.SlurmError]:
-    """Queue the pieces that can help, and cancel those that cannot. Return Slurm's refusals, one for each pool."""
-    launches = [each for each in all_launches(folder) if not each.has_ended()]
-    if not (lanes := [lane for lane in lanes_of(launches) if not lane.last.requested_stop()]):
-        return []
-    pools = {(lane.last.origin, lane.piece.pool): lane for lane in lanes}
-    failed = {pool for pool, lane in pools.items() if pool_has_failed(lane.last)}
-    usable = [lane for lane in lanes if (lane.last.origin, lane.piece.pool) not in failed]
-    working, waiting = ([lane for lane in usable if lane.is_working == each] for each in (True, False))
-    need = _need(folder, launches, seconds_to_start(folder) or 0)
-    withdraw([lane for lane in lanes if not lane.is_working and not (need.can_use_more and lane in usable)])
+def tend(own: Launch) -> list[slurm.SlurmError]:
+    """Queue the pieces that can help, and cancel those that cannot. Return Slurm's refusals, one for each pool.
 
-    # A lane without a job comes before a successor, in case the site's limit leaves room for only some.
-    room = need.free_shards - sum(lane.has_next_job for lane in waiting) - (len(working) if folder.plan.is_draft else 0)
-    due = [lane for lane in waiting if not lane.has_next_job][: max(0, room)]
-    due += [lane for lane in working if not lane.has_next_job]
+    `own` is one of the pieces, or the launch that has planned for them.
+    """
+    launches = [each for each in all_launches(own.folder) if not each.has_ended()]
+    lanes = lanes_of(each for each in launches if own.origin in (each.origin, each.record.planner))
+    if not lanes or lanes[0].last.requested_stop():
+        return []
+    failed = {pool for pool, lane in {each.piece.pool: each for each in lanes}.items() if pool_has_failed(lane.last)}
+    need = _need(own.folder, launches, seconds_to_start(own.folder) or 0)
+    # A piece that found no work could not reach the lenders, or need not have.
+    useful = [lane for lane in lanes if need.can_use_more and (need.free_shards or not lane.found_no_work)]
+    waiting = [lane for lane in useful if not lane.is_working and lane.piece.pool not in failed]
+    withdraw([lane for lane in lanes if not lane.is_working and lane not in waiting])
+
+    room = need.free_shards - sum(lane.has_next_job for lane in waiting)
     refusals: dict[int, slurm.SlurmError] = {}
-    for lane in due:
+    # A lane without a job comes before a successor, in case the site's limit leaves room for only some.
+    for lane in (*waiting, *(lane for lane in lanes if lane.is_working)):
+        piece = lane.piece
+        if lane.has_next_job or piece.pool in refusals or (room <= 0 and not lane.is_working):
+            continue
+        jobs = (
+            sum(each.is_working + each.has_next_job for each in lanes if each.piece.pool == piece.pool)
+            if piece.most_jobs
+            else 0
+        )
         try:
-            if lane.piece.pool not in refusals:
-                lane.queue_next_job()
+            room -= jobs < (piece.most_jobs or math.inf) and lane.queue_next_job()
         except slurm.SlurmError as error:
-            refusals[lane.piece.pool] = error
+            refusals[piece.pool] = error
     return list(refusals.values())
 
 
 def tend_in_a_job(own: Launch, checks_queue: bool = False) -> None:
-    """With `checks_queue`, the first of the running pieces also asks Slurm which have ended."""
-    folder = own.folder
+    """With `checks_queue`, about one of the running pieces also asks Slurm which have ended."""
     try:
-        running = (lane for lane in lanes_of(all_launches(folder)) if lane.is_working)
-        if checks_queue and (first := next(running, None)) and first.piece == own.record.piece:
+        if checks_queue and random.random() * sum(lane.is_working for lane in lanes_of(all_launches(own.folder))) < 1:
             mark_ended_launches(own)
-        for refusal in tend(folder):
+        for refusal in tend(own):
             say(f"A piece was not queued, and will be tried again. {refusal}")
     except (HpcbatchError, OSError) as error:  # The piece works on, and the next call may succeed.
         say(f"The pieces in the queue were left as they are. {error}")

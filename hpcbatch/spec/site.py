@@ -65,6 +65,8 @@ def pool_jobs(job: Job) -> list[Job]:
     """Return the job as each of its pools runs it. A job without pools stands for itself."""
     own = given_settings(job).get("slurm", {})
     pools = [_overlaid(own, tidy_settings(pool), is_slurm=True) for pool in own.pop("pools", [])]
+    if job.slurm.max_gpus and pools and all(pool.max_gpus for pool in job.slurm.pools):
+        raise JobError("slurm.max_gpus is only the pools' default, and each has its own. Remove it.")
     if not all(pool.get("max_gpus") for pool in pools):
         raise JobError("slurm.pools: give each pool its max_gpus, as in {partition: h100, max_gpus: 16}.")
     return [change_job(job, {"slurm": pool}) for pool in pools] or [job]

@@ -103,7 +103,7 @@ class Attempt:
         return files.read_if_listed(self.path / "start.json", Start)
 
     def token(self) -> bytes | None:
-        """The secret that admits a process to this attempt's Ray cluster, and to its nodes' heartbeats."""
+        """The secret that admits a process to this attempt's Ray cluster, and to its nodes' heartbeats and replicas."""
         if not files.is_listed(self._token):
             files.create(self._token, secrets.token_hex(32).encode(), mode=0o600)
         return self.existing_token()

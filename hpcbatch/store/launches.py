@@ -43,6 +43,7 @@ class Piece(Struct, frozen=True):
     max_gpus: int  # of all of the pool's lanes
     fits_time_min: bool  # to the start-up that is measured, since the user has given none
     longest: int | None  # the time limit in minutes, if it is known
+    most_jobs: int | None = None  # that the pool may have submitted
 
 
 class LaunchRecord(Struct, frozen=True):

@@ -23,14 +23,16 @@ from hpcbatch.agent.server import AgentServer, connect
 from hpcbatch.engines import EngineUnavailableError
 from hpcbatch.errors import HpcbatchError, describe, print_traceback
 from hpcbatch.host import rpc
+from hpcbatch.host.logs import say
 from hpcbatch.host.process_tree import ignore_slurm_signals
 from hpcbatch.store import files
 from hpcbatch.worker.lending import Exchange, OtherReplicas
 from hpcbatch.worker.model.loader import EngineLoader
 from hpcbatch.worker.prepared import Payload
 from hpcbatch.worker.replica import SECONDS_PER_REQUEST, Replica
-from hpcbatch.worker.replica_process import LastingFiles
+from hpcbatch.worker.replica_process import FALSE_START, LastingFiles
 
+_DIED = 70  # an exit code
 _sending = ThreadPoolExecutor(64, "exchange")  # A lender may hold a question for a second.
 
 
@@ -53,7 +55,7 @@ class ReplicaHost:
             self._join(setup, index)
         except Exception as error:
             print_traceback(error)
-            os._exit(1)
+            os._exit(FALSE_START)
 
     def _join(self, setup: Setup, index: int) -> None:
         if self._replica:  # It has worked for an earlier launch.
@@ -64,7 +66,6 @@ class ReplicaHost:
         self._ticket = secrets.token_hex(8)
         self._launch, self._agent = setup.open_launch().for_model(setup.models[index]), connect(setup)
         self._peers = _other_replicas(setup, index, self._agent)
-        enter_job_environment(self._launch)
         while (grant := self._agent.register(os.getpid(), index, Contact(self._address, self._ticket))) == "wait":
             time.sleep(SECONDS_BETWEEN_POLLS)
         if grant == "retired":
@@ -74,6 +75,7 @@ class ReplicaHost:
 
     def _enter(self, grant: Grant) -> Grant:
         os.environ.update(grant.env | self._lasting_variables)
+        enter_job_environment(self._launch)
         if self._lasting:
             Path(grant.log).parent.mkdir(parents=True, exist_ok=True)
             Path(grant.log).symlink_to(self._lasting.log)
@@ -126,7 +128,7 @@ class ReplicaHost:
                 print_traceback(error)
             self._agent.report_death(grant.owner, describe(error), is_final)
         finally:
-            os._exit(1)
+            os._exit(_DIED)
 
 
 def _other_replicas(setup: Setup, own: int, agent: AgentServer) -> OtherReplicas:
@@ -142,8 +144,11 @@ def _other_replicas(setup: Setup, own: int, agent: AgentServer) -> OtherReplicas
         return pickle.loads(reply) if reply else None
 
     async def send(name: str, message: Exchange) -> Any:
-        with contextlib.suppress(TimeoutError):
+        try:
             return await asyncio.wait_for(asyncio.wrap_future(_sending.submit(call, name, message)), SECONDS_TO_ANSWER)
+        except Exception as error:  # A lender's fault must not end the borrower, whose rows would be blamed.
+            say(f"The replica {name} gave no answer: {describe(error)}")
+            return None
 
     return OtherReplicas(setup.name_of(own), send, by_model)
 
@@ -151,6 +156,8 @@ def _other_replicas(setup: Setup, own: int, agent: AgentServer) -> OtherReplicas
 def main() -> None:
     os.setpgid(0, 0)  # The engine's children join this group, so the supervisor finds them after their parent's death.
     ignore_slurm_signals()
+    with contextlib.suppress(OSError):  # Without memory, the kernel is to kill what will be restarted.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     address, lasting = pickle.load(sys.stdin.buffer)
     rpc.serve(ReplicaHost(address, lasting), address)
     threading.Event().wait()

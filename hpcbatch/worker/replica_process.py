@@ -16,7 +16,9 @@ from hpcbatch.agent.protocol import Setup
 from hpcbatch.host import logs, rpc
 
 _SECONDS_BETWEEN_CHECKS = 0.05
-_START_TRIES = 3
+FALSE_START = 1  # the exit code of a process that failed before it could load, as in an import
+_MOST_FALSE_STARTS = 3
+_VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}  # so that a crash leaves its last words
 _MAIN = "from hpcbatch.worker.replica_host import main; main()"  # With -m, an engine's children would import it again.
 
 
@@ -33,35 +35,40 @@ class ReplicaProcess:
         self._scratch, self._is_resident = scratch, is_resident
         self._cache = scratch / f"cache-{secrets.token_hex(4)}"
         self._process: subprocess.Popen[bytes] | None = None
-        self._host: Any = None
+        self._false_starts = 0
         self.has_joined = threading.Event()
 
     def keep_joined(self, setup: Setup, index: int, is_over: threading.Event) -> None:
         while not is_over.is_set():
             process = self._process if self._process and self._process.poll() is None else self._start()
             with contextlib.suppress(*rpc.GONE):
-                self._host.join(setup, index)
+                self._connect(process).join(setup, index)
+                self._false_starts = 0
             self.has_joined.set()
             while process.poll() is None and not is_over.wait(_SECONDS_BETWEEN_CHECKS):
                 pass
+            # The agent hears of any other death, and counts it.
+            self._false_starts += process.returncode == FALSE_START
+            if self._false_starts >= _MOST_FALSE_STARTS:
+                raise ChildProcessError(f"a replica's process did not start: {logs.last_error(self._log)}")
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        log = self._scratch / f"replica-{secrets.token_hex(4)}.log"
-        command, env = [sys.executable, "-P", "-c", _MAIN], os.environ | {"PYTHONUNBUFFERED": "1"}
-        for _ in range(_START_TRIES):
-            address = rpc.new_address()
-            with log.open("ab") as output:
-                process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=env)
-            self._process = process
-            assert process.stdin
-            with contextlib.suppress(BrokenPipeError), process.stdin:
-                pickle.dump((address, LastingFiles(log, self._cache) if self._is_resident else None), process.stdin)
-            while process.poll() is None:
-                with contextlib.suppress(*rpc.GONE):
-                    self._host = rpc.connect(address)
-                    return process
-                time.sleep(_SECONDS_BETWEEN_CHECKS)
-        raise ChildProcessError(f"a replica's process did not start: {logs.last_error(log)}")
+        self._log, self._address = self._scratch / f"replica-{secrets.token_hex(4)}.log", rpc.new_address()
+        command, env = [sys.executable, "-P", "-c", _MAIN], os.environ | _VARIABLES
+        with self._log.open("ab") as output:
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=env)
+        self._process, lasting = process, LastingFiles(self._log, self._cache) if self._is_resident else None
+        assert process.stdin
+        with contextlib.suppress(BrokenPipeError), process.stdin:
+            pickle.dump((self._address, lasting), process.stdin)
+        return process
+
+    def _connect(self, process: "subprocess.Popen[bytes]") -> Any:
+        while process.poll() is None:
+            with contextlib.suppress(*rpc.GONE):
+                return rpc.connect(self._address)
+            time.sleep(_SECONDS_BETWEEN_CHECKS)
+        raise ConnectionError
 
     def kill(self) -> None:
         if self._process and self._process.poll() is None:

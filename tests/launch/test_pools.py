@@ -98,6 +98,7 @@ def test_a_flag_or_the_job_replaces_the_size_that_it_overrides(project, check):
         (["--max-gpus", 4], {"slurm": {"pools": [{"max_gpus": 8}]}}, "The job has pools"),
         ([], {"slurm": {"pools": [{"partition": "gpu"}]}}, "give each pool its max_gpus"),
         ([], {"slurm": {"pools": [{"partiton": "gpu"}]}}, "Did you mean 'partition'"),
+        ([], {"slurm": {"max_gpus": 4, "pools": [{"max_gpus": 8}]}}, "only the pools' default"),
         (["--max-gpus", 2, "--partition", "whole"], {}, "the smallest job here takes 4 GPUs"),
         (["--max-gpus", 4, "--dp", 2], {}, "engine.dp counts one job's replicas"),
         (["--max-gpus", 4], {"rebalance": False}, "Remove rebalance: false"),

@@ -46,7 +46,7 @@ def test_two_pools_through_a_time_limit_a_preemption_and_a_limit_on_jobs(project
     wait_until(lambda: site.field(first, "RestartCnt") == "1", "the requeue")
     site.slurm("scancel", *theirs)
     wait_until(lambda: [each["gpus_running"] for each in project.status()["pools"]] == [2, 1], "all three pieces")
-    wait_until(lambda: len(site.jobs()) == 5, "as many successors as the limit allows")
+    wait_until(lambda: len(site.jobs()) == 4, "the one successor for which its share of the limit has room")
 
     site.limit(MaxSubmitJobs=-1)
     urgent = site.slurm("sbatch", "--parsable", "--exclusive", "-p", "high", "-w", "node[3-4]", "--wrap=sleep 600")

@@ -76,6 +76,8 @@ def _link_entries(source: Path, target: Path) -> None:
 def engine_variables(own_gpus: list[str], cache: Path, address: str, processes_on_node: int) -> dict[str, str]:
     env = gpus.mask_for(own_gpus, os.environ) | network.bound_to(address, os.environ)
     env |= cache_variables(cache) | network.without_proxy([address], os.environ)
+    # By default vLLM forks, which can hang in a process that has threads, as a replica has.
+    env["VLLM_WORKER_MULTIPROC_METHOD"] = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     if own_gpus and "OMP_NUM_THREADS" not in os.environ:
         # vLLM then uses these threads only to load the weights. Later they would take the CPU from its loop.
         env["VLLM_OMP_NUM_THREADS_SET_BY_VLLM"] = "1"

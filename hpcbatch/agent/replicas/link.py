@@ -32,7 +32,7 @@ class ReplicaLink:
             return None
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        with contextlib.suppress(*rpc.GONE, TimeoutError):
+        with contextlib.suppress(OSError, EOFError):  # It has died, perhaps in the middle of a reply.
             if not (connection := self._connection) and (contact := self._find(self._index)):
                 connection = self._connection = rpc.connect(contact.address), contact.ticket
             if connection:

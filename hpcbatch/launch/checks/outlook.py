@@ -18,8 +18,8 @@ from hpcbatch.store.launches import gpu_hours
 from hpcbatch.store.progress import ProgressReader
 
 
-def forecasts(checked: Checked, draft: Draft, rows: int) -> list[Forecast]:
-    """`rows` are all of the input's. Return nothing where neither Slurm nor a measurement backs any figure."""
+def forecasts(checked: Checked, draft: Draft, rows: int, shards: int) -> list[Forecast]:
+    """`rows` and `shards` are the whole input's. Return nothing if no figure can be backed."""
     resolved, folder, plan = checked.resolved, checked.resolved.target.folder, draft.reader.plan
     if checked.here or resolved.without_engine or resolved.input.waits_for:
         return []
@@ -31,8 +31,10 @@ def forecasts(checked: Checked, draft: Draft, rows: int) -> list[Forecast]:
     used = gpu_hours(folder) if resolved.target.resumes else resolved.target.earlier_gpu_hours
 
     def of(size: str, jobs: list[Placed]) -> Forecast:
+        jobs = sorted(jobs, key=lambda each: each.piece.lane if each.piece else 0)[:shards]
+        pools = len({each.piece.pool for each in jobs if each.piece})
         starts = [max(0, each.start - time.time()) for each in jobs if each.start]
-        sizes = forecast.Size(size, sum(each.gpus for each in jobs), jobs[0].resolved.job, jobs[0].piece is not None)
+        sizes = forecast.Size(size, sum(each.gpus for each in jobs), jobs[0].resolved.job, pools)
         return forecast.before_the_start(sizes, min(starts, default=None), speed, left, used)
 
     found = [of("as it is", checked.jobs)]

@@ -14,6 +14,7 @@ from hpcbatch.spec.loading import change_job
 from hpcbatch.spec.models import key_of, model_jobs
 from hpcbatch.spec.work import context_key, token_count
 
+_SHARE_OF_SUBMITTED_JOBS = 0.8
 _MOST_PIECES = 32  # in a pool. More would burden the controller, and start no sooner.
 
 
@@ -49,8 +50,11 @@ def check_pools(pools: list[Job]) -> None:
             )
 
 
-def cut_into_pieces(job: Job, pools: int) -> list[Job]:
-    """Return the job of each lane. They are as small as the site allows, since those start soonest."""
+def cut_into_pieces(job: Job, sharers: int) -> tuple[list[Job], int | None]:
+    """Return the job of each lane, and how many jobs the pool may have queued.
+
+    The pieces are as small as the site allows, since those start soonest. `sharers` pools share the site's limits.
+    """
     settings, left = job.slurm, job.slurm.max_gpus or 0
     kinds = [kind for kind in partitions.fitting_kinds(settings, 1) if kind.gpus]
     sizes = _sizes(job, kinds)
@@ -59,7 +63,10 @@ def cut_into_pieces(job: Job, pools: int) -> list[Job]:
             f"max_gpus is {left}, and the smallest job here takes {sizes[0][0] * sizes[0][1]} GPUs: one replica, or "
             "whole nodes where the partition gives only those. Raise it."
         )
-    most = min(_MOST_PIECES, max(1, (partitions.most_jobs(settings, kinds) or _MOST_PIECES * pools) // pools))
+    running, submitted = partitions.job_limits(settings, kinds)
+    # The rest is for the user's other jobs, and for the successor of a piece that is ending.
+    most_jobs = submitted and max(1, int(submitted * _SHARE_OF_SUBMITTED_JOBS) // sharers)
+    most = min(filter(None, [_MOST_PIECES, most_jobs, running and max(1, running // sharers)]))
     pieces: list[Job] = []
     while len(pieces) < most and (fitting := [(nodes, gpus) for nodes, gpus in sizes if nodes * gpus <= left]):
         wanted = max(settings.gpus_per_job or 1, left / (most - len(pieces)))
@@ -68,7 +75,7 @@ def cut_into_pieces(job: Job, pools: int) -> list[Job]:
         nodes, gpus = next(((nodes, gpus) for nodes, gpus in fitting if nodes * gpus >= wanted), fitting[-1])
         pieces.append(_piece(job, nodes, gpus))
         left -= nodes * gpus
-    return pieces
+    return pieces, most_jobs
 
 
 def _sizes(job: Job, kinds: list[NodeKind]) -> list[tuple[int, int]]:

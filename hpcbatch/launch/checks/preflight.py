@@ -26,7 +26,9 @@ from hpcbatch.spec.job import Job, job_variables
 from hpcbatch.spec.layout import Layout, fit_job, requested_gpus
 from hpcbatch.spec.models import MAIN, key_of, model_job, model_jobs, naming
 from hpcbatch.spec.site import pool_jobs
+from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, Piece, all_launches
+from hpcbatch.store.sweeps import read_sweep
 
 _NOT_HERE = re.compile(r"Cannot run|configuration source", re.I)
 _NOT_NOW = re.compile(r"node configuration is not available|Required node not available|not available now", re.I)
@@ -168,12 +170,17 @@ def _place_pieces(
     fits_time_min = shortest_minutes(settings) == settings.minutes and not settings.time_min
     if fits_time_min:
         resolved = resolved.settled("slurm.time_min", str(pieces.shortest_time(startup, longest)))
-    for job, same in itertools.groupby(pools.cut_into_pieces(resolved.job, pool_count)):
+    sweep = read_sweep(RunFolder(resolved.target.folder.path.parent))
+    lanes, most_jobs = pools.cut_into_pieces(resolved.job, pool_count * (len(sweep.current) if sweep else 1))
+    for job, same in itertools.groupby(lanes):
         own = replace(resolved, job=job)
         own = own.settled("slurm.mem", mem) if (mem := pools.share_of_memory(job)) else own
         placed += _place_job(own, shapes, found, prefix=prefix) * len(list(same))
     name, gpus = pools.pool_name(resolved.job), sum(each.gpus for each in placed)
-    return [replace(each, piece=Piece(pool, n, name, gpus, fits_time_min, longest)) for n, each in enumerate(placed)]
+    return [
+        replace(each, piece=Piece(pool, n, name, gpus, fits_time_min, longest, most_jobs))
+        for n, each in enumerate(placed)
+    ]
 
 
 def _place_job(
