@@ -215,7 +215,7 @@ def _release_held(live: list[liveness.LiveLaunch]) -> list[liveness.LiveLaunch]:
 
 
 def _already_live(live: list[liveness.LiveLaunch]) -> str:
-    each = live[-1]
+    each = max(reversed(live), key=lambda each: each.state != "queued")
     process = each.launch.record.launcher
     where = f"as Slurm job {each.job.id}" if each.job else f"in process {process.pid} on {process.host}"
     return f"The run is already {'queued' if each.state == 'queued' else 'running'}, {where}."

@@ -125,7 +125,7 @@ def before_the_start(size: Size, start: float | None, speed: Speed | None, rows:
 
 
 def at_work(gpus: int, seconds: float, used: float, seconds_to_limit: float | None) -> Forecast:
-    basis = [f"It goes on at its present speed{f', on {gpus} GPU(s)' if gpus else ''}."]
+    basis = [f"That is at its present speed{f', on {gpus} GPU(s)' if gpus else ''}."]
     if seconds_to_limit is not None and seconds > seconds_to_limit:
         basis.append("The end leaves out the waits in the queue after a time limit.")
     hours = used + seconds * gpus / 3600

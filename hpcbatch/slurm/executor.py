@@ -61,7 +61,8 @@ class Executor(submitit.SlurmExecutor):
         # sbatch reads directives up to the first command, and of two the later wins.
         setup = [f"#SBATCH {option}" for option in resources.slurm.sbatch_args]
         if after:  # The user's own dependency has been met, or is one of theirs.
-            setup.append(f"#SBATCH --dependency=afterany:{':'.join(job.id for job in after)}")
+            ids = ":".join(job.id for job in after)
+            setup.append(f"#SBATCH --dependency=afterany:{ids}")
         setup += ["#SBATCH --hold"] if is_held else []
         setup += [f"trap {shlex.quote(f'{self.python} {shlex.join(at_exit)} 2>/dev/null')} EXIT"] if at_exit else []
         setup += ["ulimit -S -u hard  # Python's libraries start threads as they load.", *setup_lines(resources)]

@@ -30,7 +30,7 @@ _FAILED_NODES_PER_POOL = 3  # If so many have failed and none has worked, the ca
 
 
 def shortest_time(startup: float, longest: int | None) -> int:
-    """Return a piece's --time-min, in minutes."""
+    """Return a piece's slurm.time_min, in minutes."""
     minutes = math.ceil(_STARTUPS_PER_PIECE * startup / 60)
     return min(minutes, longest or minutes)
 

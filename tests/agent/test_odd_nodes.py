@@ -116,7 +116,7 @@ def test_chosen_amd_gpus_on_a_workstation_with_low_limits_behind_a_proxy(project
             caught.append(self.raw_requestline)
             return False
 
-    rows = project.write_gated(100)
+    rows = project.write_gated(100, engine={"name": FAKE, "url": "http://gpu17:8000/v1"})
     project.prefix = ["prlimit", "--nofile=64:1024", "--"]
     with serving(Proxy) as url:
         project.env = {name: value for name, value in project.env.items() if name.lower() != "no_proxy"}
@@ -135,6 +135,7 @@ def test_chosen_amd_gpus_on_a_workstation_with_low_limits_behind_a_proxy(project
         (e["env"]["ROCR_VISIBLE_DEVICES"], e["env"]["HIP_VISIBLE_DEVICES"], e["gpus"]) for e in project.events("start")
     ]
     assert sorted(masks) == [("2,3", "0", "0"), ("2,3", "1", "1")]
+    assert all("gpu17" in event["env"]["no_proxy"] for event in project.events("start"))
 
 
 TWICE_BESIDE_RAY = """

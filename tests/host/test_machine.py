@@ -1,5 +1,7 @@
 """GPU masks, scratch space, addresses and compile caches, on one node."""
 
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,7 @@ from support import questions
 from hpcbatch.agent.replicas import caches
 from hpcbatch.agent.replicas.environment import cache_variables
 from hpcbatch.errors import HpcbatchError
-from hpcbatch.host import gpus, machine, network
+from hpcbatch.host import gpus, machine, network, rpc
 from hpcbatch.host.gpus import CUDA, HIP, ROCR
 
 
@@ -119,3 +121,16 @@ def test_a_home_that_cannot_be_written_to_can_still_be_read(tmp_path, monkeypatc
     (home / ".cache/kernels").mkdir()
     assert (home / ".netrc").read_text() == "mine" and (home / ".cache/huggingface").is_dir()
     assert not (tmp_path / "real/.cache/kernels").exists()
+
+
+def test_only_a_holder_of_the_key_is_heard_or_told_anything():
+    heard = []
+
+    def ask(key):
+        with socket.create_server((network.LOOPBACK, 0)) as server, ThreadPoolExecutor(1) as thread:
+            thread.submit(lambda: rpc.answer(server.accept()[0], b"key", lambda said: heard.append(said) or b"no", 5))
+            return rpc.ask(*server.getsockname(), key, b"any rows?", 5)
+
+    assert [ask(b"another"), ask(b"key")] == [None, b"no"] and heard == [b"any rows?"]
+    with socket.create_server((network.LOOPBACK, 0)) as silent:
+        assert rpc.ask(*silent.getsockname(), b"key", b"any rows?", 0.1) is None

@@ -43,6 +43,8 @@ def test_a_running_job_at_a_glance(project, cli):
         """\
 out  running (Slurm job 7)
 ███████░░░░░░░░░░░░░░░░░░░░░░░ 25%  10 of 40 rows  ETA 54s
+forecast   It ends in 54s, takes 3.6 GPU-hours in all. That is at its present
+           speed, on 10 GPU(s).
 speed      0.5 rows/s, 200 tokens/s (20.0 per GPU)
 generated  3,600 tokens, 10 finished samples
 used       3.5 GPU-hours, 3.0 of them idle

@@ -73,6 +73,8 @@ JOB_FOR |= {
     "models": "program",
 }
 VALUES = {
+    "slurm.pools": [[{"max_gpus": 2}]],
+    "slurm.time_min": ["5"],
     "input": ["more.jsonl"],
     "model": ["other"],
     "lora": ["other"],
@@ -132,7 +134,8 @@ def values_for(key):
 
 @functools.cache
 def schema_of(section):
-    return section.model_json_schema()["properties"]
+    schema = section.model_json_schema()
+    return schema.get("properties") or schema["$defs"][section.__name__]["properties"]  # if it holds its own kind
 
 
 def values_of(schema):

@@ -122,7 +122,7 @@ def test_cancel_resume_and_the_budget_take_all_pieces_as_one_run(project, limiti
     project.env |= {"FAKE_DELAY": "1", "FAKE_HURRY": str(project.path / "hurry")}
     rows = project.write(questions(3000), engine={"name": FAKE, "max_in_flight": 4}, notify=NOTIFY)
     project.cli("submit", "--max-gpus", 2)
-    wait_until(lambda: len(site.jobs()) == 4 and project.rows_done() > 50, "two pieces, and their successors")
+    wait_until(lambda: len(site.jobs()) == 4 and project.rows_done() > 250, "two pieces, and their successors")
     assert "already running" in project.cli("submit", "--max-gpus", 2)
     project.cli("cancel", "out")
     site.wait_until_idle()

@@ -137,7 +137,7 @@ def test_env_may_name_variables(monkeypatch):
 def test_a_successor_waits_for_its_predecessor_and_not_for_the_users_dependency(tmp_path):
     request = Request(Resources(slurm={"sbatch_args": "--dependency=afterok:1"}), 0, 1, "name", tmp_path)
     assert (
-        Executor(request, [], [], SlurmJob("2", "name"))
+        Executor(request, [], [], [SlurmJob("2", "name")])
         .script()
         .rpartition("#SBATCH ")[2]
         .startswith("--dependency=afterany:2")
