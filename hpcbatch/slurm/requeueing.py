@@ -61,7 +61,7 @@ def start_again_after_preemption(
     requeues_left = _requeues_left_to_slurm(job)
     if requeues_left is None:
         start_again(job, queue_successor, lambda: False, prefers_successor)
-    elif requeues_left <= 0:  # Slurm would hold it, for an administrator to release.
+    elif prefers_successor or requeues_left <= 0:  # In the second case, Slurm would hold it for an administrator.
         queue_successor()
         slurm.cancel([job])
 

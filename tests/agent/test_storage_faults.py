@@ -12,12 +12,14 @@ pytestmark = pytest.mark.cluster
 slow = pytest.mark.slow
 NODES = ["node1", "node2"]
 KNOCK = """
-import json, multiprocessing.managers, os, socket, sys
+import json, multiprocessing.connection, multiprocessing.managers, sys
 head, beat, desk, token = json.loads(sys.argv[1])
 endpoint = beat["endpoint"]["address"], beat["endpoint"]["port"]
-with socket.create_connection(endpoint) as connection:
-    connection.sendall(bytes(32))
-    print("heartbeat", connection.recv(100))
+for key in (b"wrong", token.encode()):  # The token alone is not that socket's key either.
+    try:
+        multiprocessing.connection.Client(endpoint, authkey=key)
+    except multiprocessing.AuthenticationError:
+        print("heartbeat refused")
 try:
     multiprocessing.managers.BaseManager(desk, b"wrong").connect()
 except multiprocessing.AuthenticationError:
@@ -76,7 +78,7 @@ def test_single_io_errors_cost_nothing_and_strangers_are_refused(project, mounte
     desk = next("\0" + word[1:] for word in sockets if word.startswith("@hpcbatch-"))
     known = json.dumps([head["address"], beat, desk, (attempt / "token").read_text()])
     said = mounted.call("on", "node1", sys.executable, "-c", KNOCK, known).stdout.splitlines()
-    assert said == ["heartbeat b''", "desk refused", "ray UNAUTHENTICATED", "ray UNAUTHENTICATED", "ray admitted"]
+    assert said == [*["heartbeat refused"] * 2, "desk refused", *["ray UNAUTHENTICATED"] * 2, "ray admitted"]
 
     finish(project, mounted, rows)
     assert_undisturbed(project, mounted)
