@@ -45,7 +45,7 @@ def measure(way, seed, tp):
         project.env |= {"FAKE_DELAY": str(SECONDS_PER_ANSWER), "FAKE_LOAD": str(SECONDS_TO_LOAD)}
         given = questions(GPUS // tp * IN_FLIGHT * SECONDS_OF_WORK // SECONDS_PER_ANSWER)
         engine = {"name": FAKE, "tp": tp, "max_in_flight": IN_FLIGHT}
-        rows = project.write(given, engine=engine, slurm={"time": "6", "cpus_per_gpu": 1})
+        rows = project.write(given, engine=engine, slurm={"time": "8", "cpus_per_gpu": 1})
         others = threading.Thread(target=keep_busy, args=(cluster, seed, is_over := threading.Event()), daemon=True)
         if seed is not None:
             others.start()

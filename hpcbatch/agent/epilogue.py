@@ -19,7 +19,6 @@ from hpcbatch.store.folder import RunFolder
 from hpcbatch.store.launches import Launch, SlurmJob
 
 _SECONDS_BETWEEN_TRIES = 5
-_GOOD_ENDINGS = ("planned", "not_needed")  # of a job whose run is not finished
 
 
 def continue_if_due(launch: Launch, attempt: Attempt, job: SlurmJob, tasks_run: bool) -> None:
@@ -40,6 +39,12 @@ def continue_if_due(launch: Launch, attempt: Attempt, job: SlurmJob, tasks_run: 
         continuation.close_attempt(launch, attempt, stop, terminated=lambda: False, all_have_left=True)
 
 
+def _has_done_its_part(launch: Launch) -> bool:
+    """The planner and the pieces end before the run does, and have not failed for that."""
+    reason = stop.reason if (stop := launch.attempt(slurm.restart_count()).stop()) else None
+    return reason in ("planned", "not_needed") or (reason == "time_limit" and launch.record.piece is not None)
+
+
 def _is_running(job: SlurmJob) -> bool:
     return (entry := slurm.queue([job]).get(job)) is not None and entry.state == "RUNNING"
 
@@ -58,7 +63,9 @@ def main(run: str, number: str, status: str = "0") -> int:
             # Slurm takes the job's state from this, and not from the tasks, of which one may have been lost.
             if launch.folder.is_finished():
                 code = RunFailedError.exit_code if verdict.failure(launch.folder) else 0
-            elif not (stop := launch.attempt(slurm.restart_count()).stop()) or stop.reason not in _GOOD_ENDINGS:
+            elif _has_done_its_part(launch):
+                code = 0
+            else:
                 code = code or RunStoppedError.exit_code
             chains.start_waiting_runs(launch.folder)
             return code

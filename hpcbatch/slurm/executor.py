@@ -19,6 +19,7 @@ from hpcbatch.slurm import commands as slurm
 from hpcbatch.slurm.request import (
     FORGET_CPU_COUNT,
     Request,
+    parse_sbatch_args,
     requested_clusters,
     seconds_of_warning,
     setup_lines,
@@ -45,9 +46,11 @@ class Executor(submitit.SlurmExecutor):
         after: Sequence[SlurmJob] = (),
         is_held: bool = False,
         at_exit: list[str] | None = None,
+        keeps_dependency: bool = False,
     ) -> None:
         """`task` and `epilogue` are Python's arguments: for each node, and for the batch script after the tasks.
-        Those of `at_exit` run last, even if node.setup has failed.
+        Those of `at_exit` run last, even if node.setup has failed. `after` replaces the user's own dependency, which
+        has been met, unless `keeps_dependency`.
 
         submitit writes the script. Its runner is not used, because that dies at the first I/O error.
         """
@@ -60,9 +63,11 @@ class Executor(submitit.SlurmExecutor):
         self._task, self._after = task, after
         # sbatch reads directives up to the first command, and of two the later wins.
         setup = [f"#SBATCH {option}" for option in resources.slurm.sbatch_args]
-        if after:  # The user's own dependency has been met, or is one of theirs.
-            ids = ":".join(job.id for job in after)
-            setup.append(f"#SBATCH --dependency=afterany:{ids}")
+        if after:
+            theirs = parse_sbatch_args(resources.slurm).dependency if keeps_dependency else None
+            ours = ":".join(["afterany", *(job.id for job in after)])
+            both = f"{theirs},{ours}" if theirs and "?" not in theirs else ours  # Slurm cannot mix "or" with "and".
+            setup.append(f"#SBATCH --dependency={both}")
         setup += ["#SBATCH --hold"] if is_held else []
         setup += [f"trap {shlex.quote(f'{self.python} {shlex.join(at_exit)} 2>/dev/null')} EXIT"] if at_exit else []
         setup += ["ulimit -S -u hard  # Python's libraries start threads as they load.", *setup_lines(resources)]
@@ -197,7 +202,8 @@ def _for_launch(job: Job, launch: Launch, after: Sequence[SlurmJob], is_held: bo
     arguments = [str(launch.folder.path), str(launch.number)]
     task, epilogue = (["-m", f"hpcbatch.agent.{module}", *arguments] for module in ("main", "epilogue"))
     request = Request.for_run(job, launch.folder.path, launch.path)
-    return Executor(request, task, epilogue, after, is_held, notice_command(job, launch))
+    is_early = bool(after) and not any(each.attempts() for each in launch.lineage())
+    return Executor(request, task, epilogue, after, is_held, notice_command(job, launch), keeps_dependency=is_early)
 
 
 def notice_command(job: Job, launch: Launch) -> list[str] | None:

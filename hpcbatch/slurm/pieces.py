@@ -1,11 +1,12 @@
 """Keeps the pieces of a run with `max_gpus` queued, for as long as they can help.
 
 The GPUs are divided into lanes. A lane's jobs depend on each other, so Slurm itself keeps the run within its limit.
-A piece queues its successor when it starts, which so keeps a place in the queue. No process stays on the login node:
-`submit` and each piece call `tend`, which asks Slurm only if there is something to queue or to cancel.
+Each lane has two jobs, so that a piece which takes a short gap leaves its place in the queue to the next. No process
+stays on the login node: `submit` and each piece call `tend`, which asks Slurm only if it has to queue or cancel.
 """
 
 import contextlib
+import itertools
 import math
 import random
 from collections.abc import Iterable
@@ -53,8 +54,13 @@ class Lane:
         return bool(_open_attempts(self.launches))
 
     @property
-    def has_next_job(self) -> bool:
-        return self.last.slurm_job() is not None and not self.last.attempts()
+    def pending_jobs(self) -> int:
+        pending = itertools.takewhile(lambda each: each.slurm_job() and not each.attempts(), reversed(self.launches))
+        return len(list(pending))
+
+    @property
+    def job_count(self) -> int:
+        return self.is_working + self.pending_jobs
 
     def jobs(self) -> list[SlurmJob]:
         return [job for launch in self.launches if (job := launch.slurm_job())]
@@ -65,7 +71,7 @@ class Lane:
 
     def queue_next_job(self) -> bool:
         """Return False if that is another process's task. Raise a SlurmError if Slurm refuses it for now."""
-        if (self.last.attempts() and not self.add_successor()) or not (launch := self.last).claim_queueing():
+        if (self.last.slurm_job() and not self.add_successor()) or not (launch := self.last).claim_queueing():
             return False
         try:
             job = executor.send(launch, self._next_settings(), after=self.jobs())
@@ -181,7 +187,7 @@ def _keep_lane(launch: Launch) -> None:
 
 def withdraw(lanes: list[Lane]) -> None:
     """Cancel these lanes' jobs in the queue. `tend` may queue others."""
-    jobs = [job for lane in lanes if lane.has_next_job and lane.add_successor() for job in lane.jobs()]
+    jobs = [job for lane in lanes if lane.pending_jobs and lane.add_successor() for job in lane.jobs()]
     slurm.cancel(jobs, only_pending=True)
 
 
@@ -196,27 +202,31 @@ def tend(own: Launch) -> list[slurm.SlurmError]:
         return []
     failed = {pool for pool, lane in {each.piece.pool: each for each in lanes}.items() if pool_has_failed(lane.last)}
     need = _need(own.folder, launches, seconds_to_start(own.folder) or 0)
-    # A piece that found no work could not reach the lenders, or need not have.
+    # After a piece that found no work, only free shards count: it may not be able to reach the lenders.
     useful = [lane for lane in lanes if need.can_use_more and (need.free_shards or not lane.found_no_work)]
     waiting = [lane for lane in useful if not lane.is_working and lane.piece.pool not in failed]
     withdraw([lane for lane in lanes if not lane.is_working and lane not in waiting])
 
-    room = need.free_shards - sum(lane.has_next_job for lane in waiting)
     refusals: dict[int, slurm.SlurmError] = {}
-    # A lane without a job comes before a successor, in case the site's limit leaves room for only some.
-    for lane in (*waiting, *(lane for lane in lanes if lane.is_working)):
+
+    def queue_job(lane: Lane) -> None:
         piece = lane.piece
-        if lane.has_next_job or piece.pool in refusals or (room <= 0 and not lane.is_working):
-            continue
-        jobs = (
-            sum(each.is_working + each.has_next_job for each in lanes if each.piece.pool == piece.pool)
-            if piece.most_jobs
-            else 0
-        )
+        in_pool = (each.job_count for each in lanes if each.piece.pool == piece.pool)
         try:
-            room -= jobs < (piece.most_jobs or math.inf) and lane.queue_next_job()
+            if piece.pool not in refusals and not (piece.most_jobs and sum(in_pool) >= piece.most_jobs):
+                lane.queue_next_job()
         except slurm.SlurmError as error:
             refusals[piece.pool] = error
+
+    # First jobs come before second ones, in case the site's limit leaves room for only some.
+    room = need.free_shards - sum(lane.job_count > 0 for lane in waiting)
+    for lane in waiting:
+        if room > 0 and not lane.job_count:
+            queue_job(lane)
+            room -= lane.job_count > 0
+    for lane in (*(lane for lane in lanes if lane.is_working), *(waiting if need.free_shards else ())):
+        if lane.job_count == 1:
+            queue_job(lane)
     return list(refusals.values())
 
 
@@ -234,7 +244,7 @@ def tend_in_a_job(own: Launch, checks_queue: bool = False) -> None:
 def continue_lane(launch: Launch) -> None:
     """Make sure that a job will follow this one, or raise a SlurmError."""
     mark_ended_launches(launch)  # Its successor may have been cancelled.
-    if not (lane := lane_of(launch)).has_next_job:
+    if not (lane := lane_of(launch)).pending_jobs:
         lane.queue_next_job()
-    if not lane.has_next_job:
+    if not lane.pending_jobs:
         raise slurm.SlurmError("The piece has no successor.")

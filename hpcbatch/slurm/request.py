@@ -46,7 +46,15 @@ def inherited_job_variables() -> list[str]:
 def parse_sbatch_args(settings: SlurmSettings) -> argparse.Namespace:
     """Return the options in slurm.sbatch_args that hpcbatch has to know of. None stands for an absent one."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for names in ("--partition -p", "--clusters --cluster -M", "--mem", "--mem-per-gpu", "--mem-per-cpu", "--time-min"):
+    for names in (
+        "--partition -p",
+        "--clusters --cluster -M",
+        "--mem",
+        "--mem-per-gpu",
+        "--mem-per-cpu",
+        "--time-min",
+        "--dependency -d",
+    ):
         parser.add_argument(*names.split(), nargs="?")
     return parser.parse_known_args(split_options(settings.sbatch_args))[0]
 

@@ -130,7 +130,7 @@ def test_cancel_resume_and_the_budget_take_all_pieces_as_one_run(project, limiti
 
     budget = project.status()["gpu_hours"] + 50 / 3600
     assert "will not be enough" in project.cli("check", "--max-gpus", 2, "--set", f"max_gpu_hours={budget}")
-    assert "max_gpu_hours is" in project.cli("resume", "out", "--wait", "--set", f"max_gpu_hours={budget}", code=3)
+    assert "max_gpu_hours is" in project.cli("resume", "out", "--wait", "--set", f"max_gpu_hours={budget}", code=75)
     assert project.stops()[2:] == ["budget", "budget"]
     assert_one_notice(project, site, "stopped")
 

@@ -142,6 +142,8 @@ def test_a_successor_waits_for_its_predecessor_and_not_for_the_users_dependency(
         .rpartition("#SBATCH ")[2]
         .startswith("--dependency=afterany:2")
     )
+    early = Executor(request, [], [], [SlurmJob("2", "name")], keeps_dependency=True)
+    assert early.script().rpartition("#SBATCH ")[2].startswith("--dependency=afterok:1,afterany:2")
 
 
 def test_a_setup_line_that_fails_ends_the_script_with_its_name():
