@@ -62,7 +62,8 @@ class Executor(submitit.SlurmExecutor):
         self._request, self._has_epilogue = request, epilogue is not None
         self._task, self._after = task, after
         # sbatch reads directives up to the first command, and of two the later wins.
-        setup = [f"#SBATCH {option}" for option in resources.slurm.sbatch_args]
+        released = ("--hold", "-H") if after and not keeps_dependency else ()  # The user has let the run begin.
+        setup = [f"#SBATCH {option}" for option in resources.slurm.sbatch_args if option not in released]
         if after:
             theirs = parse_sbatch_args(resources.slurm).dependency if keeps_dependency else None
             ours = ":".join(["afterany", *(job.id for job in after)])

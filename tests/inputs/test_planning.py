@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import shutil
 
 import pandas as pd
 import pyarrow as pa
@@ -169,21 +170,28 @@ def test_a_draft_refuses_what_the_first_rows_show(project):
 
 
 @pytest.mark.cluster
-def test_the_job_plans_while_its_other_nodes_wait(project, cluster):
+def test_a_job_without_gpus_plans_first(project, cluster):
     rows = [{"id": n, "q": f"{n % 10} " * 300} for n in range(120)]
     project.write(rows, plan_in_job=True)
     said = project.cli("submit", "--nodes", 2, "--wait")
     assert "the job will plan the input" in said and "Done: 120 rows" in said
     assert project.exported() == unbroken(rows) and project.folder.plan.grouping
     assert len(list(project.out.glob("logs/*/*-plan.log"))) == 1
+    assert [(each["ended"], each["nodes"]) for each in project.status()["attempts"]] == [("planned", 1), ("done", 2)]
 
 
 @pytest.mark.cluster
 @pytest.mark.slow
-def test_planning_outlives_its_node_and_says_why_it_fails(project, cluster):
+@pytest.mark.parametrize("needs_gpus", [False, True])
+def test_planning_outlives_its_node_and_says_why_it_fails(project, cluster, needs_gpus):
+    if needs_gpus:  # The job's first node then plans, and its second notices the loss.
+        sbatch = shutil.which("sbatch")
+        test = f'script=$(cat); [[ $script == *--gpus* ]] && {sbatch} "$@" <<<"$script"'
+        project.program_stub("sbatch", f'if [ "$1" = --test-only ]; then {test}; else exec {sbatch} "$@"; fi')
     project.write(questions(12_000), input="*.jsonl", plan_in_job=True, timeouts={"silence": 5})
     (later := project.path / "z.jsonl").write_text('{"q": "a"}\n')
-    project.cli("submit", "--nodes", 2, "--set", "slurm.sbatch_args=[--hold]")
+    said = project.cli("submit", "--nodes", 2, "--set", "slurm.sbatch_args=[--hold]")
+    assert ("which plans the input" in said) != needs_gpus
     later.unlink()
     os.mkfifo(later)  # Planning hangs on it.
     cluster.call("exec", "scontrol", "release", project.status()["job_id"])
@@ -192,10 +200,11 @@ def test_planning_outlives_its_node_and_says_why_it_fails(project, cluster):
     cluster.call("kill-node", node := log.name.partition("-")[0])
     later.unlink()
     later.write_text('{"generated_text": "a"}\n')
-    wait_until(lambda: project.stops()[0] == "node_lost", "the loss to be noticed")
+    wait_until(lambda: project.stops()[0] == "node_lost" or len(project.stops()) > 1, "the loss to be noticed")
     cluster.call("revive-node", node)
     wait_until(lambda: project.status()["state"] == "failed", "the second attempt")
     assert "The input cannot be planned: The input has a column 'generated_text'" in project.status()["message"]
+    cluster.wait_until_idle()
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl.gz", "parquet"])
