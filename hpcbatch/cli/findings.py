@@ -53,7 +53,7 @@ def describe_check(check: "Check") -> str:
         width = max(len(each.size) for each in check.forecasts)
         lines.append("forecast")
         for each in check.forecasts:
-            expected = ", ".join(map(" ".join, expectations(each).items())) or "not known"
+            expected = expectations(each) or "not known"
             lines.append(f"  {each.size:<{width}}  {each.gpus} GPU(s): {expected}")
         basis = dict.fromkeys(line for each in check.forecasts for line in each.basis)
         lines += textwrap.wrap(" ".join(basis), 116, initial_indent="  ", subsequent_indent="  ")

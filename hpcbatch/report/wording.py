@@ -34,7 +34,7 @@ def span(values: tuple[float, float], write: Callable[[float], str]) -> str:
     return " to ".join(dict.fromkeys(map(write, values)))
 
 
-def expectations(forecast: Forecast) -> dict[str, str]:
+def expectations(forecast: Forecast) -> str:
     """Leave out what is not known."""
     start, end = forecast.start_seconds, forecast.end_seconds
     found = {
@@ -43,7 +43,7 @@ def expectations(forecast: Forecast) -> dict[str, str]:
         "ends": f"in {span(end, duration)}" if end else "",
         "takes": f"{span(forecast.gpu_hours, amount)} GPU-hours in all" if forecast.gpu_hours else "",
     }
-    return {verb: text for verb, text in found.items() if text}
+    return ", ".join(f"{verb} {text}" for verb, text in found.items() if text)
 
 
 def percent(share: float) -> str:
@@ -75,7 +75,7 @@ def figures(status: Status) -> dict[str, str]:
     def rows(count: int, words: str) -> str:
         return f"{count:,} ({percent(count / status.rows_done)}){words}" if count else ""
 
-    expected = ", ".join(map(" ".join, expectations(status.forecast).items())) if status.forecast else ""
+    expected = expectations(status.forecast) if status.forecast else ""
     pools = (
         f"{pool.name}: {pool.gpus_running} of {pool.max_gpus} GPUs running, {pool.gpus_queued} queued"
         + (f", without {some_of(pool.failed_nodes)}" if pool.failed_nodes else "")

@@ -69,10 +69,10 @@ class Lane:
     def found_no_work(self) -> bool:
         return any(attempt.stop() == NOT_NEEDED for launch in self.launches[-2:] for attempt in launch.attempts()[-1:])
 
-    def queue_next_job(self) -> bool:
-        """Return False if that is another process's task. Raise a SlurmError if Slurm refuses it for now."""
+    def queue_next_job(self) -> None:
+        """Do nothing if that is another process's task. Raise a SlurmError if Slurm refuses it for now."""
         if (self.last.slurm_job() and not self.add_successor()) or not (launch := self.last).claim_queueing():
-            return False
+            return
         try:
             job = executor.send(launch, self._next_settings(), after=self.jobs())
         except BaseException as error:
@@ -83,7 +83,6 @@ class Lane:
             raise
         if launch.requested_stop() or launch.folder.is_finished():  # The others were cancelled just before.
             slurm.cancel([job])
-        return True
 
     def _next_settings(self) -> Job:
         launch, piece, changes = self.last, self.piece, {}
