@@ -20,6 +20,9 @@ from hpcbatch import Job
 from hpcbatch.cli import execute
 from hpcbatch.engines.models.resolve import resolve_model
 
+# By default PyTorch's threads spin while they wait for each other. On busy cores that takes most of an engine's time.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
 
 def unavailable(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
