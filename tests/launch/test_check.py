@@ -88,7 +88,7 @@ def test_an_engine_without_a_tokenizer_gets_its_messages_shown(project, cli):
     project.write(questions(5000), system="Be brief.")
     shown = found(cli)
     assert (shown["rows"], shown["first_prompt"]) == (5000, "system: Be brief.\nuser: Q: question 0")
-    assert (shown["prompt_tokens"], shown["overflow_share"]) == ({}, None) and 500 < shown["rows_sampled"] < 1100
+    assert (shown["prompt_tokens"], shown["overflow_share"]) == ({}, None) and 500 < shown["rows_sampled"] <= 1000
 
 
 @pytest.mark.parametrize(

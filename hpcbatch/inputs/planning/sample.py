@@ -34,8 +34,9 @@ def sample_rows(
     job: Job, reader: Reader, preprocess: Preprocess | None = None, first_prompt: FirstPrompt | None = None
 ) -> RowSample:
     """The sample is fixed, and starts with the first row. An input of up to 1,000 rows is taken whole."""
-    shards = _ROWS if reader.plan.rows <= _ROWS else SAMPLED_SHARDS
-    chosen = dict(reader.sample(shards, _ROWS, random.Random(0)))
+    # A larger input leaves room for the first row, and for rounding up in each shard.
+    shards, rows = (_ROWS, _ROWS) if reader.plan.rows <= _ROWS else (SAMPLED_SHARDS, _ROWS - SAMPLED_SHARDS)
+    chosen = dict(reader.sample(shards, rows, random.Random(0)))
     chosen[0] = sorted({0, *chosen.get(0, ())})
     builder, found = PromptBuilder(job, reader.plan), RowSample()
     deadline = time.monotonic() + _SECONDS_FOR_CHILDREN
