@@ -101,7 +101,8 @@ class Tiff:
         height = image.height * (across / down if down > 0 and 0.25 < across / down < 4 else 1)
         scale = min(1, pixels / max(image.width, height))
         image = image.resize((max(1, round(image.width * scale)), max(1, round(height * scale))), reducing_gap=2)
-        canvas[: 4 * image.width * image.height] = image.convert("RGB").tobytes("raw", "RGBX")
+        drawn = image.convert("RGB").tobytes("raw", "RGBX")
+        canvas[: len(drawn)] = drawn
         return image.size
 
     def close(self) -> None:

@@ -78,7 +78,8 @@ class Child:
         # Both outlast a crash: the number of the work at hand, and the stacks at the end.
         self._marker, self._dump = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         self._marker.truncate(channel.NUMBER.size)
-        shared = [each.fileno() for each in (theirs, self._marker, self._dump)]
+        self._memory_file = tempfile.TemporaryFile()  # noqa: SIM115
+        shared = [each.fileno() for each in (theirs, self._marker, self._dump, self._memory_file)]
         function = getattr(job, code.key, "").rpartition(":")[2]
         env = {**(variables or {}), **os.environ, **({} if code.is_in_job else job_variables(job))}
         with theirs:
@@ -153,10 +154,10 @@ class Child:
         return int(channel.NUMBER.unpack(os.pread(self._marker.fileno(), channel.NUMBER.size, 0))[0])
 
     def shared_memory(self, size: int) -> mmap.mmap:
-        """A child that marks nothing may map its marker, and write there what would take long through the channel."""
+        """The child may map it from now on. The first call fixes its size."""
         if self._memory is None:
-            os.posix_fallocate(self._marker.fileno(), 0, size)  # Else a full disk would kill the child.
-            self._memory = mmap.mmap(self._marker.fileno(), size)
+            os.posix_fallocate(self._memory_file.fileno(), 0, size)  # Else a full disk would kill the child.
+            self._memory = mmap.mmap(self._memory_file.fileno(), size)
         return self._memory
 
     def _descendants(self) -> list[psutil.Process]:
@@ -172,5 +173,5 @@ class Child:
         self._process.kill()
         self._process.wait()
         (self._writer or self._socket).close()
-        self._marker.close()
-        self._dump.close()
+        for file in (self._marker, self._dump, self._memory_file):
+            file.close()

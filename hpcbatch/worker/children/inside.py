@@ -21,6 +21,7 @@ signalled: list[int] = []  # Slurm's signals so far
 class Arguments(NamedTuple):
     connection: socket.socket
     marker: int  # a file for the number of the work at hand, which the parent reads after a crash
+    memory: int  # a file that both map, for what would take long through the channel
     source: str
     home: str
     function: str
@@ -28,14 +29,14 @@ class Arguments(NamedTuple):
 
 
 def enter() -> Arguments:
-    connection, marker, dump = descriptors = list(map(int, sys.argv[1:4]))
+    connection, marker, dump, memory = descriptors = list(map(int, sys.argv[1:5]))
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     faulthandler.enable(dump)
     faulthandler.register(DUMP_SIGNAL, dump, chain=True)
     _outlive_signals()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    return Arguments(socket.socket(fileno=connection), marker, *sys.argv[4:])
+    return Arguments(socket.socket(fileno=connection), marker, memory, *sys.argv[5:])
 
 
 def load(given: Arguments) -> Callable[..., Any]:

@@ -69,7 +69,7 @@ class _Documents:
 
 
 def _serve(given: inside.Arguments) -> None:
-    documents = _Documents(given.marker)
+    documents = _Documents(given.memory)
     with contextlib.suppress(ConnectionError), given.connection.makefile("rb") as requests:
         given.connection.sendall(channel.framed(channel.Ready(None)))
         while packed := channel.read(requests):
