@@ -55,8 +55,9 @@ class Testbed:
         wait_until(lambda: not self.jobs(), "the queue to empty", timeout)
 
     def occupy(self, nodes, partition="high"):
-        """Starts a job that holds these nodes whole, preempting where it can."""
-        options = ["--parsable", "--exclusive", "--output=/dev/null", f"--partition={partition}", f"--nodes={nodes}"]
+        """Starts a job that holds these nodes whole, preempting where it can. `nodes` is a count or their names."""
+        which = f"--nodes={nodes}" if isinstance(nodes, int) else f"--nodelist={nodes}"
+        options = ["--parsable", "--exclusive", "--output=/dev/null", f"--partition={partition}", which]
         return self.slurm("sbatch", *options, "--wrap=sleep 3600")
 
     def reset(self):

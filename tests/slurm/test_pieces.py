@@ -49,7 +49,7 @@ def test_two_pools_through_a_time_limit_a_preemption_and_a_limit_on_jobs(project
     wait_until(lambda: len(site.jobs()) == 4, "the one successor for which its share of the limit has room")
 
     site.limit(MaxSubmitJobs=-1)
-    urgent = site.slurm("sbatch", "--parsable", "--exclusive", "-p", "high", "-w", "node[3-4]", "--wrap=sleep 600")
+    urgent = site.occupy("node[3-4]")
     wait_until(lambda: site.jobs()[urgent] == "RUNNING", "the preemption")
     site.slurm("scancel", urgent)
     wait_until(lambda: running(site, "-p", "second"), "the second pool to go on")
@@ -83,7 +83,7 @@ def test_pieces_share_the_last_shard_and_then_leave(project, cluster):
 def test_pieces_leave_a_faulty_node_out(project, limiting_cluster):
     project.env["FAKE_START_ERROR_node1"] = "this GPU is broken"
     rows = project.write(questions(400), slurm={"partition": "first", "max_gpus": 2}, notify=NOTIFY)
-    blocker = limiting_cluster.slurm("sbatch", "--parsable", "--exclusive", "-w", "node2", "--wrap=sleep 600")
+    blocker = limiting_cluster.occupy("node2")
     project.cli("submit")
     wait_until(lambda: project.stops().count("failed") >= 2 and project.status()["state"] == "queued", "both to fail")
     assert project.status()["pools"][0]["failed_nodes"] == ["node1"]
@@ -96,7 +96,7 @@ def test_pieces_leave_a_faulty_node_out(project, limiting_cluster):
 def test_a_lane_whose_jobs_were_all_cancelled_by_hand_comes_back(project, cluster):
     project.env |= {"FAKE_DELAY": "1", "FAKE_HURRY": str(project.path / "hurry")}
     rows = project.write(questions(6000), engine={"name": FAKE, "max_in_flight": 4})
-    blocker = cluster.slurm("sbatch", "--parsable", "--exclusive", "-w", "node[2-4]", "--wrap=sleep 600")
+    blocker = cluster.occupy("node[2-4]")
     project.cli("submit", "--max-gpus", 3)
     wait_until(lambda: len(running(cluster, "-n", "hpcbatch-out")) == 2, "two of the three pieces")
     cluster.slurm("scancel", "--state=PENDING", "--name=hpcbatch-out")
