@@ -5,6 +5,8 @@ import hashlib
 import io
 import json
 import multiprocessing
+import pickle
+import subprocess
 import sys
 import tarfile
 import tracemalloc
@@ -16,6 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from installing import SYSTEM_PYTHON
 from support import ECHO, ROOT, picture, serving, texts
 
 from hpcbatch import JobError
@@ -63,6 +66,14 @@ def test_the_scanner_finds_each_item_wherever_its_chunks_end(tmp_path, monkeypat
     assert [json.loads(row) for _, row in found] == [
         {"text": each} if isinstance(each, str) else each for each in values
     ]
+
+
+@pytest.mark.skipif(not SYSTEM_PYTHON.exists(), reason="the system has no Python")
+def test_the_scanner_stops_at_an_open_string_on_the_systems_python_too():
+    """Debian 12 has 3.11.2, whose possessive repeats have a fault."""
+    code = """import pickle, sys
+assert sys.version_info < (3, 11) or pickle.load(sys.stdin.buffer).match('a "b}').end() == 2"""
+    subprocess.run([SYSTEM_PYTHON, "-c", code], input=pickle.dumps(json_document._UP_TO_A_BRACKET), check=True)
 
 
 def test_a_broken_item_of_an_array_spoils_only_itself(project):

@@ -16,9 +16,10 @@ from hpcbatch.spec.results import ProblemError
 from hpcbatch.spec.row import MAX_ROW_BYTES
 
 # A string also ends at a line break, which it cannot hold. So a stray quote spoils no more than its line.
-_IN_STRING = r'(?:[^"\\\n]++|\\.)*+'
+# Before Python 3.11.5, `*+` keeps what its last, failed round has passed. The branch `(?!)` fails without passing any.
+_IN_STRING = r'(?:[^"\\\n]++|\\.|(?!))*+'
 _REST_OF_STRING = re.compile(_IN_STRING, re.DOTALL)
-_UP_TO_A_BRACKET = re.compile(rf'(?:[^"\[\]{{}}]++|"{_IN_STRING}["\n])*+', re.DOTALL)
+_UP_TO_A_BRACKET = re.compile(rf'(?:[^"\[\]{{}}]++|"{_IN_STRING}["\n]|(?!))*+', re.DOTALL)
 _GAP = re.compile("[\\s,\ufeff\x1a]*")
 _WORD = re.compile(r'[^\s,"\[\]{}]*')
 _MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"}
