@@ -33,7 +33,8 @@ def thaw(release, project, monkeypatch):
     """Returns a function that gives one of the release's projects, by name."""
     root = Path(tempfile.mkdtemp(prefix="hb-", dir="/tmp"))
     with tarfile.open(RELEASES / f"{release}.tar.xz") as archive:
-        archive.extractall(root, [member for member in archive if not member.issym()], filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it from 3.11.4.
+        archive.extractall(root, [member for member in archive if not member.issym()])
     for path in root.rglob("*"):
         if path.is_file() and FROZEN_AT in (content := path.read_bytes()):
             path.write_bytes(content.replace(FROZEN_AT, bytes(root)))
