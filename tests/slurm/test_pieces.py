@@ -135,7 +135,8 @@ def test_a_failed_setup_and_a_plain_scancel_are_told(project, limiting_cluster):
 def test_cancel_resume_and_the_budget_take_all_pieces_as_one_run(project, limiting_cluster):
     site = limiting_cluster
     project.env |= {"FAKE_DELAY": "1", "FAKE_HURRY": str(project.path / "hurry")}
-    rows = project.write(questions(3000), engine={"name": FAKE, "max_in_flight": 4}, notify=NOTIFY)
+    # A forecast needs most of the begun rows to be finished, and a shard's rows are all begun at once.
+    rows = project.write(questions(3000), engine={"name": FAKE, "max_in_flight": 4}, notify=NOTIFY, shard_rows=10)
     project.cli("submit", "--max-gpus", 2)
     wait_until(lambda: len(site.jobs()) == 4 and project.rows_done() > 250, "two pieces, and their successors")
     assert "already running" in project.cli("submit", "--max-gpus", 2)
