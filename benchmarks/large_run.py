@@ -1,4 +1,4 @@
-"""A made-up run folder of 100 million rows and 1,024 replicas, on nodes of 8. Its shards are empty files."""
+"""A made-up run folder of 100 million rows and 1,024 replicas, on nodes of 8. All shards but one are empty."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ from hpcbatch.launch.opening import opened
 from hpcbatch.launch.resolving import resolve
 from hpcbatch.spec.plan import Shard, checksum
 from hpcbatch.spec.results import Sample
-from hpcbatch.store import claims, files, journal
+from hpcbatch.store import claims, files, journal, output
 from hpcbatch.store.attempts import Start
 from hpcbatch.store.claims import Owner
 from hpcbatch.store.commit import clean_up_finished, make_receipt
@@ -85,6 +85,10 @@ def commit_empty(folder, shards):
         (folder.receipts / f"{folder.shard_name(shard)}.{receipt.checksum}.json").write_bytes(files.encode(receipt))
 
 
+def long_sample(row):
+    return Sample(row, 0, "word " * 100, "stop", 100, 100)
+
+
 def large_run(place, options):
     total, sizes = options.rows or 100_000_000, []
     run = open_run(place / "large")
@@ -103,15 +107,18 @@ def large_run(place, options):
     # Three quarters are done, and each replica has two shards open.
     done = max(0, len(sizes) * 3 // 4 - REPLICAS)
     commit_empty(folder, range(done))
+    first = [output.added_values([long_sample(row)], folder.plan) for row in range(sizes[0])]
+    local.write_rows(folder.shard_file(0), [{"prompt": "3"} | added for added in first])
     for shard in range(done, min(len(sizes), done + 2 * REPLICAS)):
         owner = Owner(launch.number, 0, *divmod(shard % REPLICAS, REPLICAS_A_NODE))
         claims.claim(folder, shard, owner, lambda other: False)
-        samples = [Sample(row, 0, "word " * 100, "stop", 100, 100) for row in range(1000)]
+        samples = map(long_sample, range(1000))
         with contextlib.closing(journal.Journal(folder, shard, owner, 0)) as own:
-            own.append([*map(journal.encode, [*samples, journal.Summary(len(samples))])])
+            own.append([*map(journal.encode, [*samples, journal.Summary(1000)])])
     print(f"{total:,} rows in {len(sizes):,} shards, {REPLICAS:,} replicas")
-    seconds = statistics.median(local.watch([*local.HPCBATCH, "status", folder.path])[0] for _ in range(3))
-    print(f"  status: {seconds:.1f} s")
+    for command in ("status", "show"):
+        seconds = statistics.median(local.watch([*local.HPCBATCH, command, folder.path])[0] for _ in range(3))
+        print(f"  {command}: {seconds:.1f} s")
     launch.mark_ended()
     seconds, _ = local.watch([sys.executable, "-c", RESUME, folder.path])
     print(f"  resume, up to the list of pending shards: {seconds:.1f} s")
