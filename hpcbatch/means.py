@@ -70,12 +70,13 @@ def _t(degrees: int) -> float:
 def numbers_in(row: Mapping[str, Any], samples_column: str | None, num_samples: int) -> dict[str, list[float]]:
     """Return the row's numbers and truth values by column, with those of its samples.
 
-    `samples_column` lists what each rollout of a program returned. A hook gives a list with an item for each sample.
+    `samples_column` lists what each rollout of a program returned. With several samples, a hook gives a list.
+    It counts whatever its length: the hook may leave failed samples out, and such rows must still be in the mean.
     """
     listed, found = row.get(samples_column) if samples_column else None, defaultdict(list)
     for each in (row, *(each for each in listed if isinstance(each, dict))) if isinstance(listed, list) else (row,):
         for name, value in each.items():
-            for item in value if isinstance(value, list) and len(value) == num_samples > 1 else (value,):
+            for item in value if isinstance(value, list) and num_samples > 1 else (value,):
                 if isinstance(item, int | float) and abs(item) < _LARGEST:
                     found[name].append(float(item))
     return found

@@ -133,6 +133,12 @@ def test_the_samples_of_a_row_count_as_one(project, is_exploded):
     assert project.run_without_ray().status().column_intervals["x"] == pytest.approx(tuple(expected), abs=0.01)
 
 
+def test_a_hooks_list_counts_though_it_leaves_samples_out(project):
+    (project.path / "own.py").write_text("def grade(row):\n    return row | {'right': [row['id'] == 3] * row['id']}\n")
+    project.write(questions(4), engine=ECHO, postprocess="own.py:grade", sampling={"n": 3})
+    assert project.run_without_ray().status().column_means["right"] == 3 / 6
+
+
 def test_no_interval_is_given_where_a_rows_items_lie_apart(project, quick_cli, graded):
     rows = [row | {"voice": ["a", "b", "c"]} for row in questions(12)]
     for own, flags in ((rows, []), (rows[1:], ["--reuse", "--prompt", "{{ voice }} {{ '!' * id }}"])):
