@@ -109,12 +109,12 @@ def large_run(place, options):
     commit_empty(folder, range(done))
     first = [output.added_values([long_sample(row)], folder.plan) for row in range(sizes[0])]
     local.write_rows(folder.shard_file(0), [{"prompt": "3"} | added for added in first])
+    samples = [long_sample(row) for row in range(1000)]
     for shard in range(done, min(len(sizes), done + 2 * REPLICAS)):
         owner = Owner(launch.number, 0, *divmod(shard % REPLICAS, REPLICAS_A_NODE))
         claims.claim(folder, shard, owner, lambda other: False)
-        samples = map(long_sample, range(1000))
         with contextlib.closing(journal.Journal(folder, shard, owner, 0)) as own:
-            own.append([*map(journal.encode, [*samples, journal.Summary(1000)])])
+            own.append([*map(journal.encode, [*samples, journal.Summary(len(samples))])])
     print(f"{total:,} rows in {len(sizes):,} shards, {REPLICAS:,} replicas")
     for command in ("status", "show"):
         seconds = statistics.median(local.watch([*local.HPCBATCH, command, folder.path])[0] for _ in range(3))
