@@ -1,5 +1,7 @@
 """Runs in the batch script, for the endings that the tasks cannot deal with themselves.
 
+It continues a job that has passed its time limit or is preempted, or whose agents were killed or lost the run folder.
+
 Queued jobs name this module, so it must keep its name and arguments: the run, the launch, and optionally srun's
 exit code, or "signalled" while srun still runs.
 """

@@ -1,4 +1,8 @@
-"""Sorts more rows than fit in memory: a merge sort that reads and writes in long stretches."""
+"""Sorts more rows than fit in memory: a merge sort that reads and writes in long stretches.
+
+Rows must keep their types. DuckDB 2.0 refuses float16 and 256-bit decimals, and changes durations, dictionaries and
+time zones.
+"""
 
 import os
 import tempfile

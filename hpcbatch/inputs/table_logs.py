@@ -1,4 +1,7 @@
-"""Delta, Iceberg and Hudi tables keep replaced files beside the current ones. Reading all would double rows."""
+"""Delta, Iceberg and Hudi tables keep replaced files beside the current ones. Reading all would double rows.
+
+The log is read here, since deltalake 1.7 takes 144 MB and cannot open a table whose path holds %20.
+"""
 
 import functools
 import itertools

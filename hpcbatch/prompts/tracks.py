@@ -1,4 +1,8 @@
-"""Reads the sound of the files that libsndfile does not know: M4A, AAC, WebM, and videos."""
+"""Reads the sound of the files that libsndfile does not know: M4A, AAC, WebM, and videos.
+
+PyAV seeks by timestamps, so it reads only these. libsndfile seeks to the exact sample, and the windows of existing runs
+were cut by its samples.
+"""
 
 import contextlib
 import errno

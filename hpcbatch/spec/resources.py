@@ -278,7 +278,10 @@ class SlurmSettings(Section):
 
 
 def seconds_in(time: str) -> int | None:
-    """Read the forms that sbatch(1) lists for --time, which squeue and sinfo print too."""
+    """Read the forms that sbatch(1) lists for --time, which squeue and sinfo print too.
+
+    No library reads them as Slurm does: a bare number means minutes, and 1:30 means 90 seconds.
+    """
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
         return None
     parts = [int(part) for part in match[2].split(":")]

@@ -1,4 +1,7 @@
-"""What the model was asked in a committed shard, and its samples before any hook. A retry or --reuse starts here."""
+"""What the model was asked in a committed shard, and its samples before any hook. A retry or --reuse starts here.
+
+For a program, the samples are the results of its calls and steps. Replaying those gives the row's own sample again.
+"""
 
 import contextlib
 import itertools

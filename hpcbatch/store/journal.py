@@ -1,4 +1,7 @@
-"""The finished samples and saved tokens of shards that are not committed yet. Each owner appends to its own file."""
+"""The finished samples and saved tokens of shards that are not committed yet. Each owner appends to its own file.
+
+A record is a newline, its CRC-32 in hex, a space, a letter for some kinds, and JSON. It is dropped if its CRC is wrong.
+"""
 
 import contextlib
 import errno

@@ -1,6 +1,10 @@
 """Turns the records of earlier formats into today's, as they are read.
 
 No file is rewritten. So a folder that we may not write opens too, and a crash cannot leave a migration half done.
+
+Format 2 lacks plan-ID.code/, private.json, began_in_format, the plan's system_column, the model's text settings, parser
+formats and file digests, the GPU-hours of reused runs, the count of answers cut off while thinking, and all of a
+receipt's sums but the total and the count. Format 1 also lacks answers/, chunks and a sample's last five fields.
 """
 
 from collections.abc import Callable, Mapping

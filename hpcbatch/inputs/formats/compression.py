@@ -1,4 +1,7 @@
-"""Opens a file whatever it is compressed with. Its first bytes tell, and not its name."""
+"""Opens a file whatever it is compressed with. Its first bytes tell, and not its name.
+
+Arrow and fsspec go by the name. xopen lacks lz4 and pzstd's frames, and takes any text that starts with BZh for bzip2.
+"""
 
 import bz2
 import contextlib
